@@ -1,0 +1,1 @@
+"""Milepost's control plane."""

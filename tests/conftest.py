@@ -1,0 +1,132 @@
+import json
+import os
+import secrets
+import socket
+import subprocess
+import time
+import urllib.request
+from dataclasses import dataclass
+
+import pytest
+from click.testing import CliRunner
+
+from milepost.cli import milepost as command_line
+from support import rig
+
+S3_USER, S3_PASSWORD = "milepost", "milepost-test"
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        # A test that forgets the `bucket` fixture reaches a closed port of this machine, and never AWS.
+        AWS_ENDPOINT_URL="http://127.0.0.1:9",
+        HF_HUB_OFFLINE="1",
+        GLOO_SOCKET_IFNAME="lo",
+    )
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def fails_with(self, *phrases, code=1):
+        """One clear line, and no traceback."""
+        errors = [line for line in self.err.splitlines() if not line.startswith("warning: ")]
+        assert self.code == code and len(errors) == 1 and errors[0].startswith("error: "), self
+        for phrase in phrases:
+            assert phrase in errors[0]
+
+
+class Cli:
+    def attempt(self, *arguments):
+        result = CliRunner().invoke(command_line, [*map(str, arguments)], catch_exceptions=False)
+        return Result(result.exit_code, result.stdout, result.stderr)
+
+    def __call__(self, *arguments):
+        """Run a command that must succeed, and return its JSON."""
+        result = self.attempt(*arguments, "--json")
+        assert result.code == 0, result
+        return result.json
+
+    def names(self, store):
+        return [archive["name"] for archive in self("list", store)]
+
+
+@pytest.fixture(scope="session")
+def cli():
+    return Cli()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    home = tmp_path_factory.mktemp("minio")
+    settings = {"MINIO_ROOT_USER": S3_USER, "MINIO_ROOT_PASSWORD": S3_PASSWORD, "HOME": str(home)}
+    quiet = {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
+    command = [rig.tool("s3/bin/minio"), "server", "--quiet", "--address", address, home / "data"]
+    with subprocess.Popen(command, env=os.environ | settings | quiet, stdout=subprocess.DEVNULL) as server:
+        try:
+            rig.wait_for(lambda: _answers(f"http://{address}/minio/health/cluster"), "MinIO to start")
+            yield f"http://{address}"
+        finally:
+            server.kill()
+
+
+def _answers(url):
+    try:
+        return urllib.request.urlopen(url, timeout=2).status == 200
+    except OSError:
+        time.sleep(0.1)
+        return False
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A new bucket, which the usual AWS settings reach."""
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", S3_USER)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3_PASSWORD)
+    name = f"test-{secrets.token_hex(6)}"
+    boto3.Session().client("s3").create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture(params=["directory", "s3"])
+def store(request, tmp_path):
+    """A STORE argument of each kind."""
+    if request.param == "s3":
+        return f"s3://{request.getfixturevalue('bucket')}/some/prefix"
+    return str(tmp_path / "store")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts a real file system of the given size."""
+    rig.require_root()
+    mounted = []
+
+    def mount(name, size):
+        path = tmp_path / name
+        path.mkdir(exist_ok=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path], check=True)
+        mounted.append(path)
+        return path
+
+    yield mount
+    for path in mounted:
+        subprocess.run(["umount", "--lazy", path], check=True)

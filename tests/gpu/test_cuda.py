@@ -1,0 +1,103 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from milepost.codec import open_backend
+from milepost.errors import Unavailable
+from support import golden
+from support.blocks import decode, encode, original, sample_blocks
+from support.files import flip_bit, packs, save_weights, snapshot, weights
+
+pytestmark = pytest.mark.gpu
+PORTABLE = ["deflate", "zstd", "none"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cuda():
+    try:
+        return open_backend("cuda", 2)
+    except Unavailable as error:
+        if os.environ.get("MILEPOST_REQUIRE_GPU"):
+            raise
+        pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Large enough for every lane, with many small tensors and files, odd sizes, and bytes of no known format."""
+    root = tmp_path_factory.mktemp("gpu") / "step-7"
+    save_weights(root / "large.safetensors", 80_000_001)
+    kinds = ["f2", "f4", "f8", "u1"]
+    save_file({f"t{n}": weights(300 + 37 * n, n, kinds[n % 4]) for n in range(2000)}, root / "small.safetensors")
+    (root / "noise.bin").write_bytes(np.random.default_rng(0).bytes(50_000_003))
+    for number in range(600):
+        save_weights(root / f"many/{number}.safetensors", 1 + 50 * number, number)
+    return root
+
+
+@pytest.mark.parametrize("algorithm", [*PORTABLE, "ans"])
+def test_blocks_round_trip(cuda, algorithm):
+    for block in sample_blocks():
+        coding, stored = encode(cuda, algorithm, block)
+        assert decode(cuda, coding, stored, len(original(block))) == original(block)
+
+
+@pytest.mark.parametrize("algorithm", PORTABLE)
+@pytest.mark.parametrize("gpu_writes", [True, False])
+def test_each_back_end_reads_the_others_blocks(cuda, algorithm, gpu_writes):
+    cpu = open_backend("cpu", 1)
+    writer, reader = (cuda, cpu) if gpu_writes else (cpu, cuda)
+    for block in sample_blocks():
+        coding, stored = encode(writer, algorithm, block)
+        assert decode(reader, coding, stored, len(original(block))) == original(block)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "writer", "reader"),
+    [("ans", "cuda", "cuda")]
+    + [(a, *pair) for a in ("deflate", "zstd") for pair in (("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda"))],
+)
+def test_checkpoint_round_trips(cli, checkpoint, tmp_path, algorithm, writer, reader):
+    archived = cli("archive", checkpoint, tmp_path / "store", "--device", writer, "--algorithm", algorithm)
+    assert (archived["device"], archived["algorithm"]) == (writer, algorithm)
+    assert archived["storedBytes"] < 0.92 * archived["originalBytes"]
+    assert cli("restore", tmp_path / "store", tmp_path / "out", "--device", reader)["device"] == reader
+    assert snapshot(tmp_path / "out/step-7") == snapshot(checkpoint)
+
+
+def test_auto_picks_the_gpu_and_says_so(cli, cuda, tmp_path):
+    result = cli.attempt("archive", save_weights(tmp_path / "step-1.safetensors"), tmp_path / "store")
+    assert cuda.description in result.out and "deflate" in result.out
+
+
+def test_damage_never_reaches_the_decoder(cli, tmp_path, monkeypatch):
+    cli("archive", save_weights(tmp_path / "step-1.safetensors"), tmp_path / "store", "--device", "cuda")
+    flip_bit(packs(tmp_path / "store")[0], -20)
+    monkeypatch.setattr("milepost.codec.cuda.backend.CudaLane.decode", lambda *_, **__: pytest.fail("decoded"))
+    cli.attempt("verify", tmp_path / "store", "--device", "cuda").fails_with("fails its checksum")
+
+
+def test_raw_checkpoints_stay_while_only_ans_holds_them(cli, tmp_path):
+    spec = {
+        "source": {"path": "run", "settle": "0s", "keep": {"last": 1}},
+        "compression": {"algorithm": "ans", "device": "cuda"},
+        "tiers": [{"name": name, "path": name, "keep": {"last": 2}} for name in ("fast", "durable")],
+    }
+    policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "ans"}}
+    (tmp_path / "policy.yaml").write_text(json.dumps(policy | {"spec": spec}))
+    for step in (1, 2, 3):
+        save_weights(tmp_path / f"run/step-{step}.safetensors", 500_000, step)
+    cli("sync", "-f", tmp_path / "policy.yaml")
+    assert [(a["step"], a["algorithm"], a["verified"]) for a in cli("list", tmp_path / "durable")] == [
+        (2, "ans", True),
+        (3, "ans", True),
+    ]
+    assert sorted(os.listdir(tmp_path / "run")) == ["step-2.safetensors", "step-3.safetensors"]
+
+
+@pytest.mark.parametrize("store", golden.STORES, ids=golden.name)
+def test_golden_archives_open(cli, store, tmp_path):
+    golden.check_restores(cli, store, tmp_path, "cuda")

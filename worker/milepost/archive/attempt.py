@@ -1,0 +1,74 @@
+"""Begin, write parts, commit. Until the manifest exists, what has been written is nobody's archive."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from milepost.archive import keys, removal
+from milepost.archive.catalog import Catalog
+from milepost.archive.leases import lease
+from milepost.archive.manifest import Manifest, new_token
+from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
+from milepost.stores.base import Store, StoredObject
+
+
+class Attempt:
+    def __init__(self, catalog: Catalog, checkpoint: str) -> None:
+        self.catalog, self.checkpoint = catalog, checkpoint
+        self.uncommitted: set[str] = set()
+
+    def new_part(self) -> str:
+        key = new_token()
+        self.uncommitted.add(key)
+        return key
+
+    def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
+        """Returns the manifest that stands, which is another writer's if that one was first."""
+        store, key = self.catalog.store, keys.manifest(self.checkpoint)
+        try:
+            stored_objects(store, manifest)
+        except Corrupt:
+            raise Unavailable(f"what was written of {manifest.checkpoint.name} is gone from {store.url}") from None
+        # If the write below fails it may still have happened, so from here on the data is for the sweep to judge.
+        written, self.uncommitted = self.uncommitted, set()
+        if replacing and self.catalog.holds(replacing):
+            store.put(key, manifest.sealed())
+            removal.discard(store, replacing)
+            return manifest
+        if store.create(key, manifest.sealed()):
+            return manifest
+        try:
+            winner = self.catalog.manifest(self.checkpoint)
+        except Corrupt:
+            store.put(key, manifest.sealed())
+            return manifest
+        if winner is None or winner.copy_id != manifest.copy_id:
+            self.uncommitted = written
+        if winner is None:
+            raise Conflict(f"{manifest.checkpoint.name} is being written and deleted by others; try again")
+        return winner
+
+
+@contextmanager
+def begin(catalog: Catalog, checkpoint: str) -> Iterator[Attempt]:
+    attempt = Attempt(catalog, checkpoint)
+    with lease(catalog.store, checkpoint, writing=True):
+        try:
+            yield attempt
+        finally:
+            if attempt.uncommitted:
+                with suppress(MilepostError):
+                    removal.discard_parts(catalog.store, checkpoint, attempt.uncommitted)
+
+
+def stored_objects(store: Store, manifest: Manifest) -> list[StoredObject]:
+    """The copy's packs and indexes, from one listing. Raises Corrupt if any is missing or has the wrong size."""
+    expected = {part.key: part.pack_bytes + part.index_bytes for part in manifest.parts}
+    objects, sizes = [], Counter[str]()
+    for found in store.list(keys.data(manifest.checkpoint.id)):
+        if (match := keys.DATA_KEY.fullmatch(found.key)) and match[2] in expected:
+            objects.append(found)
+            sizes[match[2]] += found.size
+    if sizes != expected:
+        raise Corrupt(f"{manifest.checkpoint.name} in {store.url} is damaged: some of its data is missing")
+    return objects

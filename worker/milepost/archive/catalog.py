@@ -1,0 +1,179 @@
+"""A store as a collection of archives: its marker, and the manifests, pins and receipts in it."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from milepost.archive import keys
+from milepost.archive.leases import lease, leased
+from milepost.archive.manifest import FORMAT_VERSION, Checkpoint, Manifest, check_format, new_token, read_manifest
+from milepost.archive.records import Record, parse, unseal
+from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavailable, Unsupported
+from milepost.stores.base import Store, StoredObject
+
+
+class MarkerMissing(Unavailable):
+    reason = "Unavailable"
+
+
+class Marker(Record):
+    format: int
+    id: str
+    owner: str | None = None
+
+
+class Note(Record):
+    """A pin or a receipt. Its key says all that a scan needs, so that a scan costs listings only."""
+
+    at: float
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One store's archive of a checkpoint."""
+
+    manifest: Manifest
+    verified_at: float | None = None
+    damaged: bool = False
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.manifest.checkpoint
+
+    @property
+    def verified(self) -> bool:
+        return self.verified_at is not None and not self.damaged
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything is by checkpoint id."""
+
+    copies: dict[str, Copy] = field(default_factory=dict)
+    unreadable: dict[str, MilepostError] = field(default_factory=dict)
+    pinned: frozenset[str] = frozenset()
+    being_read: frozenset[str] = frozenset()
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
+
+    def marker(self) -> Marker | None:
+        """None means that there is no store here."""
+        what = f"{self.store.url}/{keys.MARKER}"
+        try:
+            fields = unseal(self.store.get(keys.MARKER), what)
+        except NotFound:
+            if any(keys.MANIFEST_KEY.fullmatch(found.key) for found in self.store.list(keys.MANIFESTS)):
+                raise MarkerMissing(f"{what} is missing; `milepost adopt` writes a new one") from None
+            return None
+        except Corrupt as error:
+            raise Corrupt(f"{error}; `milepost adopt` writes a new one") from None
+        check_format(fields.get("format"), what)
+        return parse(Marker, fields, what)
+
+    def require(self) -> Marker:
+        marker = self.marker()
+        if marker is None:
+            raise NotFound(f"there is no Milepost store at {self.store.url}")
+        return marker
+
+    def initialise(self, owner: str | None = None) -> Marker:
+        """The store's marker, which is created if this is a new store."""
+        if marker := self.marker():
+            return marker
+        self.store.prepare()
+        self.store.create(keys.MARKER, Marker(format=FORMAT_VERSION, id=new_token(), owner=owner).sealed())
+        return self.require()
+
+    def set_owner(self, owner: str | None) -> Marker:
+        """Also replaces a marker that is damaged, or missing from beside its archives."""
+        try:
+            marker = self.require()
+        except (Corrupt, MarkerMissing):
+            marker = Marker(format=FORMAT_VERSION, id=new_token())
+        marker = marker.model_copy(update={"owner": owner})
+        self.store.put(keys.MARKER, marker.sealed())
+        return marker
+
+    def scan(self) -> Contents:
+        listing = [found for found in self.store.list(keys.MANIFESTS) if keys.MANIFEST_KEY.fullmatch(found.key)]
+        # A damaged manifest is read again, in case it has been put right.
+        unread = [found for found in listing if not isinstance(self._manifests.get(found), Manifest)]
+        with ThreadPoolExecutor(16) as pool:
+            self._manifests.update(zip(unread, pool.map(self._load, unread), strict=True))
+        self._manifests = {found: self._manifests[found] for found in listing}
+        receipts = {found.key: found.modified for found in self.store.list(keys.RECEIPTS)}
+        copies, unreadable = {}, {}
+        for found, manifest in self._manifests.items():
+            checkpoint = _id_of(found)
+            if isinstance(manifest, Manifest):
+                verified_at = receipts.get(keys.receipt(checkpoint, manifest.copy_id, good=True))
+                damaged = keys.receipt(checkpoint, manifest.copy_id, good=False) in receipts
+                copies[checkpoint] = Copy(manifest, verified_at, damaged)
+            elif manifest:
+                unreadable[checkpoint] = manifest
+        return Contents(copies, unreadable, self.pinned(), frozenset(leased(self.store, writing=False)))
+
+    def _load(self, found: StoredObject) -> Manifest | MilepostError | None:
+        try:
+            return self.manifest(_id_of(found))
+        except (Corrupt, Unsupported) as error:
+            return error
+
+    def manifest(self, checkpoint: str) -> Manifest | None:
+        key = keys.manifest(checkpoint)
+        try:
+            manifest = read_manifest(self.store.get(key), f"{self.store.url}/{key}")
+        except NotFound:
+            return None
+        if manifest.checkpoint.id != checkpoint:
+            raise Corrupt(f"{self.store.url}/{key} describes another checkpoint")
+        return manifest
+
+    def holds(self, manifest: Manifest) -> bool:
+        current = self.manifest(manifest.checkpoint.id)
+        return current is not None and current.copy_id == manifest.copy_id
+
+    @contextmanager
+    def reading(self, manifest: Manifest) -> Iterator[None]:
+        """Keeps the copy's data from being deleted meanwhile."""
+        with lease(self.store, manifest.checkpoint.id, writing=False):
+            # Deletion removes the manifest and then looks for leases, so one of the two sees the other.
+            if not self.holds(manifest):
+                raise NotFound(f"{manifest.checkpoint.name} has just been deleted from {self.store.url}")
+            yield
+
+    def pinned(self) -> frozenset[str]:
+        return frozenset(
+            match[1] for found in self.store.list(keys.PINS) if (match := keys.PIN_KEY.fullmatch(found.key))
+        )
+
+    def pin(self, manifest: Manifest) -> None:
+        with self.reading(manifest):
+            self.store.put(keys.pin(manifest.checkpoint.id), Note(at=time.time()).sealed())
+            if not self.holds(manifest):
+                raise Conflict(f"{manifest.checkpoint.name} was deleted while it was being pinned")
+
+    def unpin(self, checkpoint: str) -> None:
+        self.store.delete([keys.pin(checkpoint)])
+
+    def record_check(self, manifest: Manifest, damage: str | None) -> None:
+        checkpoint, copy, good = manifest.checkpoint.id, manifest.copy_id, damage is None
+        self.store.put(keys.receipt(checkpoint, copy, good), Note(at=time.time(), detail=damage).sealed())
+        self.store.delete([keys.receipt(checkpoint, copy, not good)])
+
+    def known_stores(self) -> set[str]:
+        return {found.key.rpartition("/")[2] for found in self.store.list(keys.KNOWN)}
+
+    def make_known(self, tier_key: str, marker: Marker) -> None:
+        self.store.put(keys.known(tier_key), marker.sealed())
+
+
+def _id_of(manifest: StoredObject) -> str:
+    return manifest.key.rpartition("/")[2].removesuffix(".json")

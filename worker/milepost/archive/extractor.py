@@ -1,0 +1,118 @@
+"""Turns an archive back into files."""
+
+import os
+import stat
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from milepost.archive.lanes import Advance, run_lanes
+from milepost.archive.reader import Archive, Pack, pack_matches
+from milepost.archive.target import TargetFile
+from milepost.archive.tree import Entry
+from milepost.codec.base import Backend
+from milepost.stores.files import opened, sync_directory
+
+_WRITE = os.O_WRONLY | os.O_NOFOLLOW
+
+
+def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) -> None:
+    """Write the checkpoint as `root`, durably. If an interrupted call left it, what is already right is kept.
+
+    The caller gives a directory its mode once it has moved it: a read-only one could not be renamed.
+    """
+    continuing = root.exists()
+    files = [entry for entry in archive.entries if entry.kind == "file"]
+    directories = [entry for entry in archive.entries if entry.kind == "directory"]
+    for entry in directories:
+        (root / entry.path).mkdir(exist_ok=True)
+        if continuing:
+            (root / entry.path).chmod(0o700)
+    for entry in files:
+        _create(root / entry.path, entry.size, continuing)
+
+    queue = _FileQueue(archive.packs())
+    targets = {entry.path: TargetFile(root / entry.path, entry.size) for entry in files}
+
+    def write(path: str, offset: int, data: memoryview) -> None:
+        targets[path].write(offset, data)
+
+    def restore_pack(lane: int, pack: Pack) -> None:
+        if continuing and pack_matches(pack, root):
+            advance(pack.original_bytes)
+        else:
+            archive.decode(backend, lane, pack, write, advance)
+        queue.finished(pack)
+
+    try:
+        run_lanes(backend.lane_count, queue, restore_pack)
+    finally:
+        for target in targets.values():
+            target.close()
+    run_lanes(min(backend.lane_count, len(files)), files, lambda _, entry: _finish_file(root / entry.path, entry))
+    # Links come last, so that no write can pass through one.
+    for entry in archive.entries:
+        if entry.kind == "link":
+            link = root / entry.path
+            link.unlink(missing_ok=True)
+            link.symlink_to(str(entry.target))
+            os.utime(link, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
+    for entry in reversed(directories):
+        sync_directory(root / entry.path)
+        if entry.path:
+            set_attributes(root / entry.path, entry)
+
+
+def set_attributes(target: Path | int, entry: Entry) -> None:
+    # The owner is whoever restores, so set-user-ID files would grant that user's rights.
+    unsafe = stat.S_ISUID | stat.S_ISGID if entry.kind == "file" else 0
+    os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
+    os.chmod(target, entry.mode & 0o7777 & ~unsafe)
+
+
+def _create(path: Path, size: int, continuing: bool) -> None:
+    if continuing and path.is_file() and not path.is_symlink():
+        path.chmod(0o600)
+    with opened(path, _WRITE | os.O_CREAT, 0o600) as descriptor:
+        os.ftruncate(descriptor, size)
+
+
+def _finish_file(path: Path, entry: Entry) -> None:
+    with opened(path, _WRITE) as descriptor:
+        # Data first: on NFS, writes that are flushed later would move the mtime again.
+        os.fdatasync(descriptor)
+        set_attributes(descriptor, entry)
+        os.fsync(descriptor)
+
+
+class _FileQueue:
+    """Hands out each file's packs in order, and spreads the lanes over as many files as it can."""
+
+    _CANDIDATES = 64
+
+    def __init__(self, packs: Iterable[Pack]) -> None:
+        by_file: dict[str, deque[Pack]] = defaultdict(deque)
+        for pack in packs:
+            by_file[pack.first_file].append(pack)
+        self._waiting = sorted(by_file.values(), key=len)
+        self._busy = Counter[str]()
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[Pack]:
+        started: dict[str, deque[Pack]] = {}
+        while self._waiting or started:
+            while self._waiting and len(started) < self._CANDIDATES:
+                packs = self._waiting.pop()
+                started[packs[0].first_file] = packs
+            with self._lock:
+                path = min(started, key=lambda path: (self._busy[path], -len(started[path])))
+                self._busy[path] += 1
+            pack = started[path].popleft()
+            if not started[path]:
+                del started[path]
+            yield pack
+
+    def finished(self, pack: Pack) -> None:
+        with self._lock:
+            self._busy[pack.first_file] -= 1

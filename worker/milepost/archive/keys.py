@@ -1,0 +1,47 @@
+"""Where things are in a store. Whatever else a store holds is not Milepost's, and is left alone."""
+
+import re
+
+from milepost.archive.manifest import TOKEN
+
+MARKER = "milepost-store.json"
+MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "receipts", "leases", "known"
+
+MANIFEST_KEY = re.compile(rf"{MANIFESTS}/({TOKEN})\.json")
+DATA_KEY = re.compile(rf"{DATA}/({TOKEN})/({TOKEN})/(index|\d+\.pack)")
+PIN_KEY = re.compile(rf"{PINS}/({TOKEN})\.json")
+RECEIPT_KEY = re.compile(rf"{RECEIPTS}/({TOKEN})\.({TOKEN})\.(good|damaged)\.json")
+LEASE_KEY = re.compile(rf"{LEASES}/({TOKEN})\.{TOKEN}\.(read|write)\.json")
+STAGED_KEY = re.compile(rf"tmp/{TOKEN}\.staged")
+
+
+def manifest(checkpoint: str) -> str:
+    return f"{MANIFESTS}/{checkpoint}.json"
+
+
+def data(checkpoint: str) -> str:
+    return f"{DATA}/{checkpoint}"
+
+
+def index(checkpoint: str, part: str) -> str:
+    return f"{DATA}/{checkpoint}/{part}/index"
+
+
+def pack(checkpoint: str, part: str, number: int) -> str:
+    return f"{DATA}/{checkpoint}/{part}/{number}.pack"
+
+
+def pin(checkpoint: str) -> str:
+    return f"{PINS}/{checkpoint}.json"
+
+
+def receipt(checkpoint: str, copy: str, good: bool) -> str:
+    return f"{RECEIPTS}/{checkpoint}.{copy}.{'good' if good else 'damaged'}.json"
+
+
+def lease(checkpoint: str, holder: str, writing: bool) -> str:
+    return f"{LEASES}/{checkpoint}.{holder}.{'write' if writing else 'read'}.json"
+
+
+def known(tier_key: str) -> str:
+    return f"{KNOWN}/{tier_key}"

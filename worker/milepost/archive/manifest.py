@@ -1,0 +1,129 @@
+"""The root manifest: a checkpoint's frozen facts, and the parts that hold its bytes."""
+
+import hashlib
+import secrets
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from milepost.archive.records import Record, parse, unseal
+from milepost.errors import Unsupported
+
+FORMAT_VERSION = 1
+# nvCOMP's ANS bitstream is private, and may change with its major version.
+FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", "ans": "ans-nvcomp6"}
+KNOWN_FEATURES = frozenset(FEATURE_OF_ALGORITHM.values())
+TOKEN = "[0-9a-f]{16}"
+
+
+def is_file_name(name: str) -> bool:
+    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def _file_name(name: str) -> str:
+    if not is_file_name(name):
+        raise ValueError("is not the name of a file")
+    return name
+
+
+Token = Annotated[str, Field(pattern=f"^{TOKEN}$")]
+FileName = Annotated[str, AfterValidator(_file_name)]
+Size = Annotated[int, Field(ge=0)]
+Time = Annotated[float, Field(ge=-1e10, le=1e11)]
+PointerKind = Literal["link", "name", "step"]
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
+
+
+def checkpoint_id(name: str, fingerprint: str) -> str:
+    """Derived and not random, so that two workers that archive one checkpoint compete for one manifest."""
+    return hashlib.sha256(f"{name}\0{fingerprint}".encode()).hexdigest()[:16]
+
+
+class Fork(Record):
+    """Training went back: from this step on, checkpoints of earlier timelines are abandoned."""
+
+    step: int
+    at: Time
+
+
+class Checkpoint(Record):
+    """What is known of a checkpoint when it is archived, and never changes."""
+
+    id: Token
+    name: FileName
+    step: int | None
+    saved_at: Time
+    original_bytes: Size
+    fingerprints: list[str]
+    witness: str
+    sample: str
+    layout: str | None = None
+    metrics: dict[str, float] = {}  # noqa: RUF012
+    best: FileName | None = None
+    """The checkpoint that the trainer held to be its best when it saved this one."""
+    pointers: dict[FileName, PointerKind] = {}  # noqa: RUF012
+    """Files beside the checkpoints through which the trainer finds its latest."""
+    flaw: str | None = None
+    """Why it is not whole. Such an archive can be restored, but takes no part in retention or resume."""
+    forks: list[Fork] = []  # noqa: RUF012
+    """How each timeline after the first began, up to this checkpoint's own."""
+    seen_until: Time = 0
+    """Saves up to this time were already there, and so are not a return to an earlier step."""
+
+    @property
+    def timeline(self) -> int:
+        return len(self.forks) + 1
+
+
+class Part(Record):
+    key: Token
+    algorithm: Literal["none", "deflate", "zstd", "ans"]
+    packs: Size
+    pack_bytes: Size
+    index_bytes: Size
+    index_sha256: str
+
+
+class Manifest(Record):
+    format: int
+    features: list[str]
+    checkpoint: Checkpoint
+    parts: Annotated[list[Part], Field(min_length=1)]
+    archived_at: Time
+    device: str
+    writer: str
+
+    @property
+    def copy_id(self) -> str:
+        """Tells this copy from other copies of the checkpoint, earlier ones in the same store included."""
+        return hashlib.sha256(" ".join(part.key for part in self.parts).encode()).hexdigest()[:16]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.pack_bytes + part.index_bytes for part in self.parts)
+
+    @property
+    def algorithm(self) -> str:
+        return "+".join(sorted({part.algorithm for part in self.parts}))
+
+    @property
+    def needs_gpu(self) -> bool:
+        return any(part.algorithm == "ans" for part in self.parts)
+
+
+def read_manifest(data: bytes, what: str) -> Manifest:
+    fields = unseal(data, what)
+    # These two come first, because a later format may change everything else.
+    check_format(fields.get("format"), what)
+    features = fields.get("features")
+    if isinstance(features, list) and (unknown := sorted(set(map(str, features)) - KNOWN_FEATURES)):
+        raise Unsupported(f"{what} needs the feature {', '.join(unknown)}; upgrade Milepost")
+    return parse(Manifest, fields, what)
+
+
+def check_format(version: object, what: str) -> None:
+    if version != FORMAT_VERSION:
+        raise Unsupported(f"{what} has format version {version}; upgrade Milepost")

@@ -1,0 +1,151 @@
+"""Packs to original bytes: fetch, check, decode and check again, a batch at a time."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32
+
+from milepost.archive import keys
+from milepost.archive.cutting import grouped
+from milepost.archive.index import Blocks, Index, fetch_index, merge_entries
+from milepost.archive.lanes import Advance, run_lanes
+from milepost.archive.manifest import Manifest, Part
+from milepost.codec.base import Backend
+from milepost.codec.block import BLOCK_BYTES
+from milepost.errors import Corrupt, NotFound, Unsupported
+from milepost.stores.base import Store
+from milepost.stores.files import forget, opened, read_at
+
+Deliver = Callable[[str, int, memoryview], None]
+"""Takes checked original bytes: the file's path in the checkpoint, the offset, and the data."""
+
+
+class Block(NamedTuple):
+    """A row of the index's table."""
+
+    offset: int
+    entry: int
+    pack: int
+    length: int
+    stored_length: int
+    crc: int
+    stored_crc: int
+    segments: int
+
+
+@dataclass(frozen=True)
+class Pack:
+    part: Part
+    index: Index
+    number: int
+    table: Blocks
+
+    def blocks(self) -> list[Block]:
+        return [Block(*row) for row in self.table.tolist()]
+
+    @property
+    def original_bytes(self) -> int:
+        return int(self.table["length"].sum(dtype="i8"))
+
+    @property
+    def first_file(self) -> str:
+        return self.index.entries[int(self.table["entry"][0])].path
+
+
+class Archive:
+    """A copy that has been opened, with its indexes checked against its manifest and against each other."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store, self.manifest = store, manifest
+        with self._naming_itself():
+            fetched = [fetch_index(store, manifest, part) for part in manifest.parts]
+            self.stored_indexes = [data for data, _ in fetched]
+            self._indexes = [index for _, index in fetched]
+            self.entries = merge_entries(self._indexes)
+
+    def packs(self) -> Iterator[Pack]:
+        for part, index in zip(self.manifest.parts, self._indexes, strict=True):
+            yield from (Pack(part, index, number, table) for number, table in index.packs())
+
+    def fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
+        """Fill the buffer with one batch of stored blocks after another, each checked."""
+        key, blocks = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number), pack.blocks()
+        with self._naming_itself(), self.store.reading(key, 0, sum(block.stored_length for block in blocks)) as fill:
+            for batch in grouped(blocks, lambda block: (block.length, block.segments), batch_bytes):
+                size = sum(block.stored_length for block in batch)
+                if size > len(buffer):
+                    raise Corrupt(f"{key} has blocks of an impossible size")
+                fill(buffer[:size])
+                offset = 0
+                for block in batch:
+                    if crc32(buffer[offset : offset + block.stored_length]) != block.stored_crc:
+                        raise Corrupt(f"{key} fails its checksum")
+                    offset += block.stored_length
+                yield batch, buffer[:size]
+
+    def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
+        lane = backend.lane(lane_number)
+        for batch, _ in self.fetch(pack, lane.buffer, backend.batch_bytes):
+            with self._naming_itself():
+                sizes = [(block.stored_length, block.length) for block in batch]
+                decoded = lane.decode(pack.index.coding, sizes, want_data=deliver is not None)
+                if decoded.checksums != [block.crc for block in batch]:
+                    raise Corrupt(f"pack {pack.number} does not decode to the original bytes")
+            start = 0
+            for entry, offset, length in _runs(batch):
+                if deliver:
+                    deliver(pack.index.entries[entry].path, offset, decoded.data[start : start + length])
+                start += length
+            advance(start)
+
+    def verify(self, backend: Backend, advance: Advance) -> None:
+        run_lanes(backend.lane_count, self.packs(), lambda lane, pack: self.decode(backend, lane, pack, None, advance))
+
+    def matches(self, root: Path, threads: int) -> bool:
+        """Whether files with the archive's names and sizes also have its bytes. Reads nothing from the store."""
+        differing: list[Pack] = []
+
+        def compare(_: int, pack: Pack) -> None:
+            if not differing and not pack_matches(pack, root):
+                differing.append(pack)
+
+        run_lanes(threads, self.packs(), compare)
+        return not differing
+
+    @contextmanager
+    def _naming_itself(self) -> Iterator[None]:
+        what = f"{self.manifest.checkpoint.name} in {self.store.url}"
+        try:
+            yield
+        except (Corrupt, NotFound) as error:
+            raise Corrupt(f"{what} is damaged: {str(error).replace(self.store.url + '/', '')}") from error
+        except Unsupported as error:
+            raise Unsupported(f"{what} cannot be read: {error}") from error
+
+
+def pack_matches(pack: Pack, root: Path) -> bool:
+    buffer = memoryview(bytearray(min(BLOCK_BYTES, pack.original_bytes)))
+    for entry, blocks in groupby(pack.blocks(), lambda block: block.entry):
+        with opened(root / pack.index.entries[entry].path, os.O_RDONLY | os.O_NOFOLLOW) as descriptor:
+            for block in blocks:
+                data = buffer[: block.length]
+                if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
+                    return False
+                forget(descriptor, block.offset, block.length)
+    return True
+
+
+def _runs(blocks: Iterable[Block]) -> list[tuple[int, int, int]]:
+    """(entry, offset, length) of each stretch of one file."""
+    runs: list[tuple[int, int, int]] = []
+    for block in blocks:
+        if runs and runs[-1][0] == block.entry and runs[-1][1] + runs[-1][2] == block.offset:
+            runs[-1] = (block.entry, runs[-1][1], runs[-1][2] + block.length)
+        else:
+            runs.append((block.entry, block.offset, block.length))
+    return runs

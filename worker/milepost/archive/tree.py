@@ -1,0 +1,140 @@
+"""A checkpoint's files at one moment, and the digests that tell later whether they are the same."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from milepost.errors import SourceChanged, Unsupported, describe_os_error
+from milepost.formats import parse_files
+from milepost.formats.base import Parsed
+from milepost.stores.files import opened
+
+# An NFS client leaves these in place of deleted files that are still open.
+_NFS_LEFTOVER = re.compile(r"\.nfs[0-9a-f]{8,}")
+# Nanoseconds in the steps to which file systems round times: SMB, some NFS servers, some FUSE mounts, Lustre.
+_COARSE_CLOCKS = (100, 10**3, 10**6, 10**9)
+
+
+class Entry(NamedTuple):
+    path: str
+    """Relative to the checkpoint, which itself is ""."""
+    kind: Literal["file", "directory", "link"]
+    mode: int
+    mtime_ns: int
+    size: int = 0
+    target: str | None = None
+
+
+class Inode(NamedTuple):
+    number: int
+    ctime_ns: int
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: Path
+    entries: list[Entry]
+    """Each directory comes before what it holds."""
+    inodes: list[Inode]
+
+    @cached_property
+    def files(self) -> dict[str, Entry]:
+        return {entry.path: entry for entry in self.entries if entry.kind == "file"}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files.values())
+
+    @cached_property
+    def parsed(self) -> dict[str, Parsed]:
+        with reading(self.root):
+            return parse_files(self.root, {path: entry.size for path, entry in self.files.items()})
+
+    @cached_property
+    def changed_at(self) -> float:
+        """When it was last written. A ctime cannot be set, so it caps an mtime that lies in the future."""
+        return max(min(e.mtime_ns, i.ctime_ns) for e, i in zip(self.entries, self.inodes, strict=True)) / 1e9
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names, sizes and mtimes: what a restore brings back."""
+        return self._fingerprint(1)
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        """The fingerprint, and what it becomes on a file system with a coarser clock."""
+        return list(dict.fromkeys([self.fingerprint, *map(self._fingerprint, _COARSE_CLOCKS)]))
+
+    @cached_property
+    def witness(self) -> str:
+        """Adds inodes and ctimes, so it is equal only for these very files, untouched."""
+        files = (inode for entry, inode in zip(self.entries, self.inodes, strict=True) if entry.kind == "file")
+        return _digest([self.fingerprint, *(f"{inode.number} {inode.ctime_ns}" for inode in files)])
+
+    @cached_property
+    def sample(self) -> str:
+        """A few bytes of the largest files: enough to tell a step that was saved again from one that was copied."""
+        digest = hashlib.sha256()
+        for entry in sorted(self.files.values(), key=lambda entry: -entry.size)[:16]:
+            with reading(self.root), opened(self.root / entry.path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+                for eighth in range(1, 9):
+                    digest.update(os.pread(descriptor, 512, max(0, entry.size * eighth // 8 - 512)))
+        return digest.hexdigest()[:32]
+
+    def check_unchanged(self) -> None:
+        if scan(self.root).witness != self.witness:
+            raise changed(self.root)
+
+    def _fingerprint(self, clock_ns: int) -> str:
+        def line(entry: Entry) -> str:
+            mtime = entry.mtime_ns - entry.mtime_ns % clock_ns if entry.kind == "file" else 0
+            return f"{entry.path}\0{entry.kind}\0{entry.size}\0{mtime}\0{entry.target or ''}"
+
+        return _digest(map(line, self.entries))
+
+
+def scan(root: Path) -> Tree:
+    entries, inodes, pending = [], [], [""]
+    with reading(root):
+        while pending:
+            path = pending.pop()
+            full = f"{root}/{path}" if path else str(root)
+            status = os.lstat(full)
+            mode, mtime = stat.S_IMODE(status.st_mode), status.st_mtime_ns
+            if stat.S_ISREG(status.st_mode):
+                entries.append(Entry(path, "file", mode, mtime, status.st_size))
+            elif stat.S_ISLNK(status.st_mode):
+                entries.append(Entry(path, "link", mode, mtime, target=os.readlink(full)))
+            elif stat.S_ISDIR(status.st_mode):
+                entries.append(Entry(path, "directory", mode, mtime))
+                names = sorted((n for n in os.listdir(full) if not _NFS_LEFTOVER.fullmatch(n)), reverse=True)
+                pending += [f"{path}/{name}" if path else name for name in names]
+            else:
+                raise Unsupported(f"{full} is a pipe, socket or device, which cannot be archived; move it away")
+            inodes.append(Inode(status.st_ino, status.st_ctime_ns))
+    return Tree(root, entries, inodes)
+
+
+def changed(root: Path) -> SourceChanged:
+    return SourceChanged(f"{root} was changed or removed while it was being read")
+
+
+@contextmanager
+def reading(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise changed(root) from error
+    except OSError as error:
+        raise describe_os_error(f"read {error.filename or root}", error) from error
+
+
+def _digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:32]

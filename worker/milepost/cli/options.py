@@ -1,0 +1,117 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import click
+
+from milepost.archive.catalog import Catalog
+from milepost.errors import Invalid
+from milepost.lifecycle.selection import Selector
+from milepost.lifecycle.tiers import Tiers
+from milepost.policy.loading import load_policy
+from milepost.policy.models import Device, Policy
+from milepost.policy.resolver import ResolvedPolicy, resolve, resolve_tiers
+from milepost.stores import open_store, parse_location
+from milepost.units import parse_time
+
+Command = Callable[..., None]
+
+
+def _apply(command: Command, *options: Callable[[Command], Command]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def open_catalog(store: str) -> Catalog:
+    return Catalog(open_store(parse_location(store)))
+
+
+def computing(command: Command) -> Command:
+    return _apply(
+        command,
+        click.option(
+            "--device", type=click.Choice(get_args(Device)), help="Where to code.  [default: the policy's, or auto]"
+        ),
+        click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 24]"),
+    )
+
+
+def selecting(command: Command) -> Command:
+    """Passes `selector`."""
+
+    @wraps(command)
+    def with_selector(
+        *args: Any, name: str | None, id_: str | None, step: int | None, as_of: str | None, **rest: Any
+    ) -> None:
+        if "" in (name, id_, as_of):
+            raise Invalid("--name, --id and --as-of cannot be empty")
+        try:
+            time = parse_time(as_of) if as_of else None
+        except ValueError:
+            raise Invalid(f"--as-of {as_of}: write a time such as 2026-03-01T12:00:00Z") from None
+        command(*args, selector=Selector(name.rstrip("/") if name else None, id_, step, time), **rest)
+
+    return _apply(
+        with_selector,
+        click.option("--name", help="Pick the checkpoint with this name."),
+        click.option("--id", "id_", help="Pick the checkpoint whose id starts with this."),
+        click.option("--step", type=click.IntRange(0), metavar="N", help="Pick the checkpoint of this step."),
+        click.option("--as-of", metavar="TIME", help="Pick the latest that was saved by this ISO 8601 time (UTC)."),
+    )
+
+
+class PolicyFile(NamedTuple):
+    policy: Policy
+    base: Path
+    mounts: dict[str, Path]
+    secrets: dict[str, Path]
+
+    def resolved(self) -> ResolvedPolicy:
+        return resolve(*self)
+
+    def tiers(self) -> Tiers:
+        return Tiers(self.policy, resolve_tiers(*self))
+
+
+def with_policy(required: bool = True) -> Callable[[Command], Command]:
+    """Passes `file`, a PolicyFile."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_file(
+            *args: Any, path: Path | None, mount: tuple[str, ...], secret: tuple[str, ...], **rest: Any
+        ) -> None:
+            mounts, secrets = _directories("--mount", mount), _directories("--secret", secret)
+            file = PolicyFile(load_policy(path), path.absolute().parent, mounts, secrets) if path else None
+            command(*args, file=file, **rest)
+
+        policy = click.Path(path_type=Path)
+        return _apply(
+            with_file,
+            click.option(
+                "-f", "--file", "path", type=policy, required=required, metavar="POLICY", help="A CheckpointPolicy."
+            ),
+            click.option("--mount", multiple=True, metavar="CLAIM=DIR", help="Where a claim's volume is. Repeatable."),
+            click.option(
+                "--secret",
+                multiple=True,
+                metavar="NAME=DIR",
+                help="Where a Secret's keys are, a file each. Without it, the usual AWS settings apply.",
+            ),
+        )
+
+    return decorate
+
+
+def _directories(option: str, values: tuple[str, ...]) -> dict[str, Path]:
+    directories = {}
+    for value in values:
+        name, _, directory = value.partition("=")
+        if not name or not directory:
+            raise Invalid(f"{option} {value}: write it as NAME=DIR")
+        directories[name] = Path(directory).expanduser()
+    return directories

@@ -1,0 +1,129 @@
+"""How every command reports: lines for people or one JSON document, progress on a terminal, and one-line errors."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from milepost.archive.lanes import Advance
+from milepost.errors import MilepostError, describe_os_error
+from milepost.units import printable
+
+# The operator sets this to a pod's termination message, of which Kubernetes keeps 4,096 bytes.
+RESULT_FILE_VARIABLE = "MILEPOST_RESULT_FILE"
+_RESULT_BYTES = 4000
+
+
+class Interrupted(MilepostError):
+    pass
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.errors: list[MilepostError] = []
+        self._lines: list[str] = []
+        self._warnings: list[str] = []
+        self._facts: dict[str, Any] = {}
+        self._has_result = False
+
+    def say(self, line: str = "") -> None:
+        self._lines = [*self._lines[-50:], line]
+        if not self.as_json:
+            print(printable(line), flush=True)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            self.say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+    def warn(self, *warnings: str) -> None:
+        for warning in warnings:
+            self._warnings = [*self._warnings[-50:], warning]
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+
+    def fail(self, *errors: MilepostError) -> None:
+        """Report errors that set the exit code, and go on."""
+        for error in errors:
+            self.errors.append(error)
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+
+    def result(self, document: Any, one_line: bool = False) -> None:
+        self._has_result = True
+        if self.as_json:
+            print(json.dumps(document, indent=None if one_line else 2), flush=True)
+
+    def tell_operator(self, **facts: Any) -> None:
+        self._facts.update(facts)
+
+    @contextmanager
+    def progress(self, label: str, total: int) -> Iterator[Advance]:
+        if not sys.stderr.isatty():
+            yield lambda _: None
+            return
+        from rich import console, progress
+
+        text = progress.TextColumn("{task.description}", markup=False)
+        rates = progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+        with progress.Progress(
+            text, progress.BarColumn(), *rates, console=console.Console(stderr=True), transient=True
+        ) as bar:
+            task = bar.add_task(printable(label), total=total)
+            yield lambda count: bar.advance(task, count)
+
+    def finish(self) -> int:
+        """Returns the exit code."""
+        if self.errors and not self._has_result:
+            self.result({"errors": [error_json(error) for error in self.errors]})
+        if path := os.environ.get(RESULT_FILE_VARIABLE):
+            with suppress(OSError):
+                Path(path).write_bytes(self._summary())
+        return max((error.exit_code for error in self.errors), default=0)
+
+    def _summary(self) -> bytes:
+        def clipped(text: str) -> str:
+            return printable(text).encode()[:600].decode(errors="ignore")
+
+        summary = {
+            **self._facts,
+            "lines": [*map(clipped, self._lines)],
+            "warnings": [*map(clipped, self._warnings[:2])],
+        }
+        if self.errors:
+            summary["error"] = {"reason": self.errors[0].reason, "message": clipped(str(self.errors[0]))}
+        while len(data := json.dumps(summary, ensure_ascii=False).encode()) > _RESULT_BYTES and summary["lines"]:
+            del summary["lines"][0]
+        return data
+
+
+def error_json(error: MilepostError) -> dict[str, str]:
+    return {"reason": error.reason, "message": str(error)}
+
+
+def reporting(function: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command `--json`, and an Output as its first argument."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    @wraps(function)
+    def command(as_json: bool, **options: Any) -> None:
+        output = Output(as_json)
+        try:
+            function(output, **options)
+        except MilepostError as error:
+            output.fail(error)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            output.fail(describe_os_error(f"use {error.filename or 'a file'}", error))
+        except KeyboardInterrupt:
+            output.fail(Interrupted("interrupted; nothing is lost, and the command can be run again"))
+        sys.exit(output.finish())
+
+    return command

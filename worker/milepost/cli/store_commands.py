@@ -1,0 +1,234 @@
+"""Commands that act on one store."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from milepost.archive import removal
+from milepost.archive.catalog import Catalog, Contents, Copy
+from milepost.cli import views
+from milepost.cli.options import PolicyFile, computing, open_catalog, selecting, with_policy
+from milepost.cli.output import Output, reporting
+from milepost.errors import Corrupt, Invalid, MilepostError, Unavailable
+from milepost.lifecycle import restoring
+from milepost.lifecycle.archiving import archive_path
+from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.restoring import Origin
+from milepost.lifecycle.selection import Selector
+from milepost.planner.history import oldest_first
+from milepost.policy.models import Algorithm, Device
+from milepost.units import format_bytes, format_time
+
+
+def _open(store: str) -> tuple[Catalog, Contents]:
+    catalog = open_catalog(store)
+    catalog.require()
+    return catalog, catalog.scan()
+
+
+def _pick(catalog: Catalog, contents: Contents, selector: Selector) -> Copy:
+    checkpoints = [copy.checkpoint for copy in contents.copies.values()]
+    return contents.copies[selector.pick(checkpoints, contents.unreadable, catalog.store.url).id]
+
+
+def _in_order(contents: Contents) -> list[Copy]:
+    return [contents.copies[c.id] for c in oldest_first(copy.checkpoint for copy in contents.copies.values())]
+
+
+@click.command()
+@click.argument("path", type=click.Path(path_type=Path, readable=False))
+@click.argument("store")
+@reporting
+@click.option("--name", help="The archive's name.  [default: that of PATH]")
+@click.option("--algorithm", type=click.Choice(get_args(Algorithm)), default="auto", show_default=True)
+@click.option("--force", is_flag=True, help="Archive a trainer's checkpoint even though it is not complete.")
+@computing
+def archive(
+    output: Output,
+    path: Path,
+    store: str,
+    name: str | None,
+    algorithm: Algorithm,
+    force: bool,
+    device: Device | None,
+    threads: int | None,
+) -> None:
+    """Archive one file or directory."""
+    engine = Engine(device or "auto", threads, progress=output.progress)
+    result = archive_path(path, open_catalog(store), engine, algorithm, name, force)
+    manifest, checkpoint = result.manifest, result.manifest.checkpoint
+    if checkpoint.flaw:
+        output.warn(f"{path} is archived exactly as it is, but it is not complete: {checkpoint.flaw}")
+    if result.is_new:
+        how = f"{views.speed(checkpoint, result.seconds)} on {engine.backend.description}"
+        output.say(f"archived {checkpoint.name} as {checkpoint.id}: {views.compression(manifest)} in {how}")
+    else:
+        output.say(f"{checkpoint.name} is already archived as {checkpoint.id}")
+    output.result({**views.archive_json(manifest), "alreadyThere": not result.is_new, "seconds": result.seconds})
+
+
+@click.command()
+@click.argument("places", nargs=-1, metavar="[STORE] DIR")
+@reporting
+@selecting
+@with_policy(required=False)
+@click.option("--tier", help="With -f, use only this tier.  [default: the nearest good copy]")
+@computing
+def restore(
+    output: Output,
+    places: tuple[str, ...],
+    selector: Selector,
+    file: PolicyFile | None,
+    tier: str | None,
+    device: Device | None,
+    threads: int | None,
+) -> None:
+    """Restore a checkpoint as DIR/<name>, from STORE or from a policy's tiers.
+
+    It is the latest unless one is picked. Nothing is overwritten.
+    """
+    if len(places) != (1 if file else 2) or not all(places) or (tier and not file):
+        raise Invalid("call it as `milepost restore STORE DIR` or `milepost restore -f POLICY [--tier NAME] DIR`")
+    if file:
+        origins, warnings = restoring.find_in_tiers(file.tiers(), file.policy.spec.restore, selector, tier)
+        output.warn(*warnings)
+    else:
+        catalog, contents = _open(places[0])
+        origins = [Origin(None, catalog, _pick(catalog, contents, selector))]
+    engine = Engine(device or "auto", threads, progress=output.progress)
+    result = restoring.restore(origins, Path(places[-1]), engine)
+    checkpoint, origin = result.checkpoint, result.origin
+    output.warn(*result.warnings)
+    if origin:
+        how = f"{views.speed(checkpoint, result.seconds)} on {engine.backend.description}"
+        source = f" from {origin.tier}" if origin.tier else ""
+        output.say(f"restored {result.path}{source}: {format_bytes(checkpoint.original_bytes)} in {how}")
+    else:
+        output.say(f"{result.path} is already there")
+    facts = {"tier": origin and origin.tier, "seconds": result.seconds}
+    output.tell_operator(checkpoint=views.identity(checkpoint), **facts)
+    document = {**views.archive_json((origin or origins[0]).copy.manifest), "path": str(result.path), **facts}
+    output.result({**document, "device": engine.backend.device if origin else None, "alreadyThere": not origin})
+
+
+@click.command("list")
+@click.argument("store")
+@reporting
+def list_(output: Output, store: str) -> None:
+    """List a store's checkpoints, oldest first."""
+    _, contents = _open(store)
+    output.warn(*map(str, contents.unreadable.values()))
+    rows, documents = [], []
+    for copy in _in_order(contents):
+        c, manifest = copy.checkpoint, copy.manifest
+        states = {"pinned": c.id in contents.pinned, "verified": copy.verified, "damaged": copy.damaged}
+        documents.append(views.archive_json(manifest) | states)
+        notes = [state for state, applies in (states | {"incomplete": c.flaw}).items() if applies]
+        notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
+        sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
+        step = "-" if c.step is None else str(c.step)
+        rows.append([c.id, c.name, step, format_time(c.saved_at), *sizes, manifest.algorithm, ", ".join(notes)])
+    output.table(["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM", "STATE"], rows)
+    output.result(documents)
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@selecting
+@computing
+def verify(output: Output, store: str, selector: Selector, device: Device | None, threads: int | None) -> None:
+    """Read back and decode every checkpoint, or the one that is picked."""
+    catalog, contents = _open(store)
+    engine = Engine(device or "auto", threads, progress=output.progress)
+    results = []
+    for copy in _in_order(contents) if selector.is_default else [_pick(catalog, contents, selector)]:
+        backend, watch, problem = engine.backend, Stopwatch(), None
+        try:
+            engine.verify(catalog, copy.manifest)
+        except MilepostError as error:
+            output.fail(error)
+            problem = str(error)
+        seconds = watch.lap()
+        if not problem:
+            output.say(
+                f"{copy.checkpoint.name} is good ({views.speed(copy.checkpoint, seconds)} on {backend.description})"
+            )
+            with suppress(Unavailable):  # A read-only store can be checked too.
+                catalog.record_check(copy.manifest, damage=None)
+        results.append({**views.identity(copy.checkpoint), "ok": not problem, "error": problem, "seconds": seconds})
+    for id_, unreadable in contents.unreadable.items() if selector.is_default else ():
+        output.fail(unreadable)
+        results.append({"id": id_, "name": None, "step": None, "ok": False, "error": str(unreadable), "seconds": 0})
+    if not results:
+        output.say(f"{catalog.store.url} holds no checkpoint")
+    output.result(results)
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@selecting
+def pin(output: Output, store: str, selector: Selector) -> None:
+    """Keep a checkpoint, the latest by default, from being pruned anywhere."""
+    catalog, contents = _open(store)
+    copy = _pick(catalog, contents, selector)
+    catalog.pin(copy.manifest)
+    output.say(f"pinned {copy.checkpoint.name} ({copy.checkpoint.id})")
+    output.result({**views.identity(copy.checkpoint), "pinned": True})
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@selecting
+def unpin(output: Output, store: str, selector: Selector) -> None:
+    """Remove a checkpoint's pin in this store."""
+    catalog, contents = _open(store)
+    checkpoint = _pick(catalog, contents, selector).checkpoint
+    catalog.unpin(checkpoint.id)
+    was = "unpinned" if checkpoint.id in contents.pinned else "there is no pin on"
+    output.say(f"{was} {checkpoint.name} ({checkpoint.id})")
+    output.result({**views.identity(checkpoint), "pinned": False})
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@selecting
+def delete(output: Output, store: str, selector: Selector) -> None:
+    """Delete one checkpoint from a store. It must be picked, and not be pinned."""
+    if selector.is_default:
+        raise Invalid("say which checkpoint to delete, with --name, --id, --step or --as-of")
+    catalog, contents = _open(store)
+    if selector.id and isinstance(contents.unreadable.get(selector.id), Corrupt):
+        removal.delete(catalog, selector.id, None)
+        deleted = {"id": selector.id, "name": None, "step": None}
+    else:
+        copy = _pick(catalog, contents, selector)
+        removal.delete(catalog, copy.checkpoint.id, copy.manifest)
+        deleted = views.identity(copy.checkpoint)
+    output.say(f"deleted {deleted['name'] or 'the damaged archive'} ({deleted['id']})")
+    output.result({**deleted, "deleted": True})
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@with_policy(required=False)
+def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
+    """Give a store to the policy in -f, or else to the next policy that syncs it.
+
+    It also replaces a marker that is missing or damaged.
+    """
+    catalog = open_catalog(store)
+    owner = catalog.set_owner(file.policy.owner if file else None).owner
+    output.say(
+        f"{catalog.store.url} now belongs to {f'the policy {owner}' if owner else 'the next policy that syncs it'}"
+    )
+    output.result({"store": catalog.store.url, "owner": owner})
+
+
+COMMANDS = (archive, restore, list_, verify, pin, unpin, delete, adopt)

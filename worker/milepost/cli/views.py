@@ -1,0 +1,39 @@
+"""How checkpoints and copies appear in output. The JSON fields are public, and can only be added to."""
+
+from typing import Any
+
+from milepost.archive.manifest import Checkpoint, Manifest
+from milepost.units import format_bytes, format_time
+
+
+def identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"id": checkpoint.id, "name": checkpoint.name, "step": checkpoint.step}
+
+
+def archive_json(manifest: Manifest) -> dict[str, Any]:
+    checkpoint = manifest.checkpoint
+    return {
+        **identity(checkpoint),
+        "timeline": checkpoint.timeline,
+        "savedAt": format_time(checkpoint.saved_at),
+        "originalBytes": checkpoint.original_bytes,
+        "storedBytes": manifest.stored_bytes,
+        "algorithm": manifest.algorithm,
+        "device": manifest.device,
+        "layout": checkpoint.layout,
+        "metrics": checkpoint.metrics,
+        "complete": checkpoint.flaw is None,
+    }
+
+
+def ratio(manifest: Manifest) -> str:
+    return f"{manifest.checkpoint.original_bytes / manifest.stored_bytes:.2f}x"
+
+
+def compression(manifest: Manifest) -> str:
+    sizes = f"{format_bytes(manifest.checkpoint.original_bytes)} -> {format_bytes(manifest.stored_bytes)}"
+    return f"{sizes} ({ratio(manifest)}, {manifest.algorithm})"
+
+
+def speed(checkpoint: Checkpoint, seconds: float) -> str:
+    return f"{seconds:.1f} s, {format_bytes(checkpoint.original_bytes / max(seconds, 0.001))}/s"

@@ -1,0 +1,23 @@
+"""The CUDA back end. Importing this package loads no CUDA library."""
+
+import ctypes
+from importlib.util import find_spec
+
+from milepost.codec.base import Backend
+from milepost.errors import Unavailable
+
+
+def open_cuda(threads: int, gpus: int) -> Backend:
+    """Raises Unavailable, with the reason, where there is no GPU that works."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Unavailable("no NVIDIA driver was found") from None
+    if not (find_spec("cupy") and find_spec("nvidia") and find_spec("nvidia.libnvcomp")):
+        raise Unavailable("CuPy or nvCOMP is not installed, as Milepost's gpu extra would")
+    try:
+        from milepost.codec.cuda.backend import CudaBackend
+
+        return CudaBackend(threads, gpus)
+    except Exception as error:  # CuPy's failures share no narrower base
+        raise Unavailable(f"CUDA does not start: {' '.join(str(error).split())[:300]}") from error

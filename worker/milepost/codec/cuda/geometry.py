@@ -1,0 +1,54 @@
+"""Where a batch's segments, planes and frames lie in GPU memory. Whole-array arithmetic keeps the GIL free."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from milepost.codec.block import Segment
+
+Ints = NDArray[np.int64]
+
+
+def starts(sizes: Ints) -> Ints:
+    """The offsets of things of these sizes, laid end to end."""
+    return np.cumsum(sizes) - sizes
+
+
+def aligned(sizes: Ints, alignment: int) -> Ints:
+    return (sizes + (alignment - 1)) & -alignment
+
+
+class Geometry:
+    def __init__(self, blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> None:
+        self._segments = np.array([(*s, *s.planes) for segments in blocks for s in segments], np.int64)
+        self.segment_count = len(self._segments)
+        first_segments = starts(np.array([len(segments) for segments in blocks], np.int64))
+        self.block_sizes: Ints = np.add.reduceat(self._segments[:, 0], first_segments)
+        self.original_bytes = int(self.block_sizes.sum())
+
+        plane_sizes = self._segments[:, 2:].ravel()
+        room = aligned(plane_sizes, alignment)
+        self._plane_offsets = starts(room)
+        self.planes_bytes = int(room.sum())
+
+        counts = (plane_sizes + (frame_bytes - 1)) // frame_bytes
+        first_frames = starts(counts)
+        within = (np.arange(counts.sum()) - first_frames.repeat(counts)) * frame_bytes
+        self.frame_offsets: Ints = self._plane_offsets.repeat(counts) + within
+        self.frame_sizes: Ints = np.minimum(plane_sizes.repeat(counts) - within, frame_bytes)
+        self.first_frames: Ints = first_frames[3 * first_segments]
+        """The number of each block's first frame."""
+        self.frame_counts: Ints = np.add.reduceat(counts, 3 * first_segments)
+
+    def segment_table(self, original: int, planes: int) -> Ints:
+        """Rows of the kernels' `Segment`, given the addresses of the two buffers."""
+        lengths, widths = self._segments[:, 0], self._segments[:, 1]
+        table = np.empty((self.segment_count, 6), np.int64)
+        table[:, 0], table[:, 1], table[:, 2] = original + starts(lengths), lengths // widths, widths
+        table[:, 3:] = (planes + self._plane_offsets).reshape(-1, 3)
+        return table
+
+    def stored_offsets(self, stored_sizes: Ints, header_lengths: Ints) -> Ints:
+        """Where each frame lies among the stored blocks."""
+        return starts(stored_sizes) + np.cumsum(header_lengths).repeat(self.frame_counts)

@@ -1,0 +1,72 @@
+"""Standard Deflate and Zstandard frames on a CPU."""
+
+import sys
+import zlib
+from collections.abc import Sequence
+
+import zstandard
+from isal import isal_zlib
+
+from milepost.errors import Corrupt, Unsupported
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PARAMETER = zstd.CompressionParameter
+_LITERAL_COMPRESSION_MODE = 1002  # ZSTD_c_literalCompressionMode, which has no name in Python
+# Planes have no repeats to find. So let the match finder skip ahead, and keep the Huffman coder that libzstd would
+# then turn off. Only this binding can set that, and only `zstandard` can decode into a buffer: hence the two.
+_ENTROPY_ONLY = {
+    _PARAMETER.strategy: zstd.Strategy.fast,
+    _PARAMETER.hash_log: 6,
+    _PARAMETER.min_match: 7,
+    _PARAMETER.target_length: 4096,
+    _LITERAL_COMPRESSION_MODE: 1,
+}
+
+
+class FrameCoder:
+    """Not thread-safe: each lane has its own."""
+
+    def __init__(self) -> None:
+        self._entropy = zstd.ZstdCompressor(options=_ENTROPY_ONLY)
+        self._general = zstd.ZstdCompressor(level=1)
+        self._decompressor = zstandard.ZstdDecompressor()
+
+    def compress(self, algorithm: str, data: memoryview, has_repeats: bool) -> bytes:
+        if algorithm == "zstd":
+            return (self._general if has_repeats else self._entropy).compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
+        deflater = zlib.compressobj(
+            1, zlib.DEFLATED, -15, 9, zlib.Z_DEFAULT_STRATEGY if has_repeats else zlib.Z_HUFFMAN_ONLY
+        )
+        return deflater.compress(data) + deflater.flush()
+
+    def decompress(self, algorithm: str, frames: memoryview, sizes: Sequence[int], out: memoryview) -> None:
+        """Decode frames that lie end to end, of these stored sizes, to fill `out` exactly."""
+        try:
+            if algorithm == "zstd":
+                reader = self._decompressor.stream_reader(frames, read_size=len(frames), read_across_frames=True)
+                filled = reader.readinto(out)
+            elif algorithm == "deflate":
+                filled = self._inflate(frames, sizes, out)
+            elif algorithm == "ans":
+                raise Unsupported("it was written with ans, which only a GPU can read; use device cuda")
+            else:
+                raise Corrupt("a frame is shorter than its contents")
+        except (zstandard.ZstdError, isal_zlib.error) as error:  # type: ignore[misc]
+            raise Corrupt(f"a frame does not decode: {error}") from error
+        if filled != len(out):
+            raise Corrupt("a frame decodes to the wrong size")
+
+    @staticmethod
+    def _inflate(frames: memoryview, sizes: Sequence[int], out: memoryview) -> int:
+        filled = 0
+        for size in sizes:
+            if filled == len(out):
+                return -1
+            plain = isal_zlib.decompressobj(-15).decompress(frames[:size], len(out) - filled)
+            out[filled : filled + len(plain)] = plain
+            frames, filled = frames[size:], filled + len(plain)
+        return filled

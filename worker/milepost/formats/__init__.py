@@ -1,0 +1,65 @@
+"""Finds the typed extents of a checkpoint's files, and whether they are whole. Never unpickles, and needs no torch."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from milepost.formats import dcp, safetensors, torch_save
+from milepost.formats.base import Extent, NotUnderstood, NotWhole, Parsed, Window
+from milepost.stores.files import opened
+
+_NEVER_TINY = (".pt", ".pth", ".ckpt")
+
+
+def parse_files(root: Path, sizes: Mapping[str, int]) -> dict[str, Parsed]:
+    """Parse the files of one checkpoint, given by path below `root`; "" is `root` itself."""
+    results: dict[str, Parsed] = {}
+    items: dict[str, list[dcp.Item]] = {}
+
+    def read_metadata(directory: PurePosixPath, window: Window) -> list[Extent]:
+        shards = {str(directory / name): found for name, found in dcp.parse_metadata(window).items()}
+        items.update(shards)
+        if missing := sorted(shards.keys() - sizes.keys()):
+            raise NotWhole(f"it names {missing[0]}, which is missing")
+        return []
+
+    for path, size in sizes.items():
+        if PurePosixPath(path).name == dcp.METADATA and size:
+            results[path] = _parse(root / path, size, partial(read_metadata, PurePosixPath(path).parent))
+    for path, size in sizes.items():
+        if path not in results:
+            file = root / path
+            results[path] = _parse(file, size, partial(_by_content, file.suffix, items.get(path)))
+    return results
+
+
+def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> list[Extent]:
+    head = window.read_at(0, 32)
+    if items or suffix == dcp.SHARD_SUFFIX:
+        return dcp.parse_shard(window, items)
+    if head.startswith(torch_save.ZIP_MAGIC):
+        return torch_save.parse_zip(window)
+    if torch_save.is_legacy(head):
+        return torch_save.parse_legacy(window)
+    if suffix == ".safetensors" or safetensors.looks_like(head):
+        return safetensors.parse(window)
+    if suffix in _NEVER_TINY and torch_save.ZIP_MAGIC.startswith(head):
+        raise NotWhole("it is empty")
+    return []
+
+
+def _parse(path: Path, size: int, parser: Callable[[Window], list[Extent]]) -> Parsed:
+    with opened(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+        try:
+            extents = parser(Window(descriptor, 0, size))
+        except NotWhole as flaw:
+            return Parsed(flaw=str(flaw))
+        except NotUnderstood:
+            return Parsed()
+    disjoint, end = [], 0
+    for extent in sorted(extents, key=lambda extent: extent[:2]):
+        if end <= extent.offset <= extent.offset + extent.length <= size:
+            disjoint.append(extent)
+            end = extent.offset + extent.length
+    return Parsed(disjoint)

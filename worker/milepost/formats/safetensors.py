@@ -1,0 +1,46 @@
+"""safetensors: a length, a JSON header, and the tensors end to end."""
+
+import json
+
+from milepost.formats.base import Extent, NotUnderstood, NotWhole, Window
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def looks_like(head: bytes) -> bool:
+    return head[8:10] in (b'{"', b"{}") and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+
+
+def parse(window: Window) -> list[Extent]:
+    header_bytes = int.from_bytes(window.read_at(0, 8), "little")
+    data_start = 8 + header_bytes
+    if not 2 <= header_bytes <= _MAX_HEADER_BYTES or data_start > window.size:
+        raise NotWhole("its header is missing or cut short")
+    try:
+        header = json.loads(window.read_at(8, header_bytes))
+        header.pop("__metadata__", None)
+        extents = []
+        for name, tensor in header.items():
+            begin, end = map(int, tensor["data_offsets"])
+            dtype = _DTYPES.get(tensor["dtype"], tensor["dtype"].lower())
+            shape = tuple(map(int, tensor["shape"]))
+            extents.append(Extent(window.start + data_start + begin, end - begin, dtype, name, shape))
+    except (ValueError, RecursionError) as error:
+        raise NotWhole("its header is not valid JSON") from error
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise NotUnderstood from error
+    missing = max((extent.offset + extent.length for extent in extents), default=0) - window.start - window.size
+    if missing > 0:
+        raise NotWhole(f"its last {missing} bytes are missing")
+    return extents

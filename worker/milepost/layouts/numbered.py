@@ -1,0 +1,26 @@
+"""Plain numbered files or directories, such as `step-100.pt`. They have no marker, so only their files can tell."""
+
+import re
+from pathlib import Path
+
+from milepost.archive.tree import Tree
+from milepost.layouts.base import Facts, Layout, broken_file, saved_at
+from milepost.layouts.names import find_step
+
+_SUFFIX = re.compile(r"\.(pth?(\.tar)?|ckpt|bin|safetensors|np[yz]|pkl|h5|msgpack)$")
+_PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
+
+
+class Numbered(Layout):
+    name = "numbered"
+
+    def step(self, path: Path, guessing: bool) -> int | None:
+        stem = _SUFFIX.sub("", path.name)
+        if path.is_dir():
+            match = find_step(stem, guessing)
+        else:
+            match = find_step(stem, guessing and not _PLAIN_FILE.fullmatch(stem)) if stem != path.name else None
+        return int(match[1]) if match else None
+
+    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+        return Facts(saved_at(tree), broken_file(tree) if tree.size else "it is empty")

@@ -1,0 +1,66 @@
+"""Links and small files beside the checkpoints that name one of them, such as `latest`."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from milepost.archive.manifest import PointerKind
+
+_LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
+_MAX_POINTER_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Pointers:
+    targets: dict[str, str] = field(default_factory=dict)
+    """Each checkpoint that something points to, and the pointer's name."""
+    to_latest: dict[str, PointerKind] = field(default_factory=dict)
+    """The pointers that resume must aim at the checkpoint that it picks."""
+
+
+def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) -> Pointers:
+    """`others` are the entries that are not checkpoints, and `steps` has those that are."""
+    found, by_step = Pointers(), {str(step): name for name, step in steps.items()}
+    for name in others:
+        path, kind, target = directory / name, None, None
+        with suppress(OSError, ValueError):
+            if path.is_symlink():
+                # The link may be absolute, in the trainer's own mounts, or lead to a file inside the checkpoint.
+                kind, target = "link", next((part for part in reversed(path.readlink().parts) if part in steps), None)
+                kind = kind if target == path.readlink().name else None
+            elif _LATEST.fullmatch(name) and path.is_file() and path.stat().st_size <= _MAX_POINTER_BYTES:
+                text = path.read_text().strip()
+                kind, target = ("name", text) if text in steps else ("step", by_step.get(text))
+                if target is None and Path(text).name in steps:
+                    kind, target = None, Path(text).name
+        if target:
+            found.targets[target] = name
+            if kind and _LATEST.fullmatch(name):
+                found.to_latest[name] = kind  # type: ignore[assignment]
+    return found
+
+
+def aim(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
+    """Replace the pointer atomically, by way of `staged`, unless it is already right."""
+    text = str(step) if kind == "step" else name
+    with suppress(OSError, ValueError):
+        if (pointer.readlink().name if kind == "link" else pointer.read_text().strip()) == text:
+            return
+    if (
+        not pointer.is_symlink()
+        and pointer.exists()
+        and (kind == "link" or pointer.stat().st_size > _MAX_POINTER_BYTES)
+    ):
+        return  # Something other than a pointer has the name now.
+    staged.unlink(missing_ok=True)
+    if kind == "link":
+        staged.symlink_to(name)
+    else:
+        with staged.open("w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+    staged.replace(pointer)

@@ -1,0 +1,1 @@
+"""Takes an inventory, carries out a plan, restores and resumes."""

@@ -1,0 +1,81 @@
+"""Archives one file or directory that the user names, without a policy."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from milepost.archive.attempt import stored_objects
+from milepost.archive.catalog import Catalog
+from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_file_name
+from milepost.archive.reader import Archive
+from milepost.archive.source import FileSource
+from milepost.archive.tree import Tree, scan
+from milepost.errors import Conflict, Corrupt, Invalid, NotFound, os_errors
+from milepost.layouts import NUMBERED, identify
+from milepost.layouts.names import find_step
+from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.source import MAX_CLOCK_SLACK, describe
+from milepost.planner import history
+from milepost.policy.models import Algorithm
+from milepost.stores.directory import DirectoryStore
+
+
+@dataclass(frozen=True)
+class Archived:
+    manifest: Manifest
+    is_new: bool
+    seconds: float = 0
+
+
+def archive_path(
+    path: Path, catalog: Catalog, engine: Engine, algorithm: Algorithm, name: str | None = None, force: bool = False
+) -> Archived:
+    checkpoint, tree = _describe(path, name, force)
+    if isinstance(catalog.store, DirectoryStore) and catalog.store.root.resolve().is_relative_to(tree.root):
+        raise Invalid(f"the store {catalog.store.url} is inside {path}; put it somewhere else")
+    engine.backend.coding(algorithm)  # refuses a wrong device or algorithm before anything is created
+    watch = Stopwatch()
+    catalog.initialise()
+    copies = catalog.scan().copies
+    replacing = None
+    for copy in copies.values():
+        if copy.checkpoint.name == checkpoint.name and tree.fingerprint in copy.checkpoint.fingerprints:
+            try:
+                if _is_archive_of(catalog, copy.manifest, tree, engine) and not copy.damaged:
+                    return Archived(copy.manifest, is_new=False)
+            except Corrupt:
+                pass
+            if copy.damaged and copy.checkpoint.witness == tree.witness:
+                checkpoint, replacing = copy.checkpoint, copy.manifest
+                break
+            # The same sizes and times as an archive, but not provably its bytes: it needs an id of its own.
+            checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.name, tree.witness)})
+    if replacing is None:
+        [checkpoint] = history.place([checkpoint], [copy.checkpoint for copy in copies.values()])
+    return Archived(engine.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
+
+
+def _is_archive_of(catalog: Catalog, manifest: Manifest, tree: Tree, engine: Engine) -> bool:
+    archive = Archive(catalog.store, manifest)
+    stored_objects(catalog.store, manifest)
+    with os_errors(f"read {tree.root}"):
+        return manifest.checkpoint.witness == tree.witness or archive.matches(tree.root, engine.threads)
+
+
+def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tree]:
+    with os_errors(f"read {path}"):
+        if not path.exists():
+            raise NotFound(f"{path} does not exist")
+        real = path.resolve()
+    layout, step = identify(real)
+    # A link such as `latest` stands for its checkpoint, but one into a cache of blobs has the better name.
+    name = (path.name if path.is_symlink() and step is None else real.name) if name is None else name
+    if not is_file_name(name) or not name.isprintable():
+        raise Invalid(f"{name!r} cannot be the name of a file; choose another with --name")
+    if name != real.name and (match := find_step(Path(name).stem if real.is_file() else name, guessing=False)):
+        step = int(match[1])
+    tree = scan(real)
+    facts = layout.inspect(tree, MAX_CLOCK_SLACK)
+    if facts.flaw and layout is not NUMBERED and not force:
+        raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")
+    return describe(name, step, layout, tree, facts).model_copy(update={"seen_until": time.time()}), tree

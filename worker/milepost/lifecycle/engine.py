@@ -1,0 +1,83 @@
+"""The three things done to a single copy: write it, copy it and check it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
+
+from milepost.archive.catalog import Catalog
+from milepost.archive.copier import copy_archive
+from milepost.archive.lanes import Advance
+from milepost.archive.manifest import Checkpoint, Manifest
+from milepost.archive.reader import Archive
+from milepost.archive.source import FileSource
+from milepost.archive.writer import write_archive
+from milepost.codec import default_threads, open_backend
+from milepost.codec.base import Backend
+from milepost.errors import Corrupt, Unavailable
+from milepost.policy.models import Algorithm, Device
+
+Progress = Callable[[str, int], AbstractContextManager[Advance]]
+"""Opens a progress bar, given its label and the total bytes."""
+
+
+def no_progress(label: str, total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda _: None)
+
+
+class Engine:
+    def __init__(
+        self, device: Device = "auto", threads: int | None = None, gpus: int = 1, progress: Progress = no_progress
+    ) -> None:
+        self._device, self._gpus, self.progress = device, gpus, progress
+        self.threads = threads or default_threads()
+
+    @cached_property
+    def backend(self) -> Backend:
+        """Opened on first use: starting CUDA takes seconds, and often there is nothing to do."""
+        return open_backend(self._device, self.threads, self._gpus)
+
+    def archive(
+        self,
+        catalog: Catalog,
+        checkpoint: Checkpoint,
+        source: FileSource,
+        algorithm: Algorithm,
+        replacing: Manifest | None = None,
+    ) -> Manifest:
+        coding = self.backend.coding(algorithm)
+        with self.progress(f"archive {checkpoint.name}", source.tree.size) as advance:
+            return write_archive(catalog, checkpoint, source, self.backend, coding, advance, replacing)
+
+    def copy(self, origin: Catalog, manifest: Manifest, target: Catalog, replacing: Manifest | None = None) -> Manifest:
+        with self.reading("copy", origin, manifest) as (archive, advance):
+            return copy_archive(archive, target, advance, replacing)
+
+    def verify(self, catalog: Catalog, manifest: Manifest) -> None:
+        """Read back and decode. The caller decides whether a receipt that cannot be written matters."""
+        with self.reading("verify", catalog, manifest) as (archive, advance):
+            archive.verify(self.backend, advance)
+
+    @contextmanager
+    def reading(self, verb: str, catalog: Catalog, manifest: Manifest) -> Iterator[tuple[Archive, Advance]]:
+        """Any damage that turns up is recorded, so that the next sync repairs it and nothing relies on the copy."""
+        checkpoint = manifest.checkpoint
+        with (
+            catalog.reading(manifest),
+            self.progress(f"{verb} {checkpoint.name}", checkpoint.original_bytes) as advance,
+        ):
+            try:
+                yield Archive(catalog.store, manifest), advance
+            except Corrupt as error:
+                with suppress(Unavailable):
+                    catalog.record_check(manifest, damage=str(error))
+                raise
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+
+    def lap(self) -> float:
+        start, self._start = self._start, time.perf_counter()
+        return round(self._start - start, 3)

@@ -1,0 +1,58 @@
+"""Deletes a raw checkpoint: it is renamed away, checked again where the trainer cannot reach it, and then removed."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.archive.manifest import new_token
+from milepost.archive.tree import Tree, scan
+from milepost.errors import Conflict, SourceChanged, os_errors
+from milepost.layouts.base import names_in
+from milepost.lifecycle.workspace import Workspace, move, remove
+from milepost.planner.inventory import Raw
+
+_CHECKING, _TRASH = "checking", "trash"
+
+
+def delete_raw(workspace: Workspace, raw: Raw, has_archived_bytes: Callable[[Path], bool]) -> None:
+    """`has_archived_bytes` is asked unless these are the very files that were archived, untouched since."""
+    path = raw.tree.root
+    with os_errors(f"delete {path}"), workspace.locked():
+        if not os.path.lexists(path):
+            return
+        raw.tree.check_unchanged()
+        if raw.tree.witness != raw.checkpoint.witness and not has_archived_bytes(path):
+            raise Conflict(
+                f"{path} has its archive's sizes and times but other bytes, so it stays; touch it to archive it"
+            )
+        held = workspace.subdirectory(_CHECKING) / path.name
+        move(path, held)
+        try:
+            if not _same_files(scan(held), raw.tree):
+                raise SourceChanged(f"{path} was saved again just now, so it stays")
+            move(held, workspace.subdirectory(_TRASH) / new_token())
+        finally:
+            recover(workspace)
+
+
+def _same_files(after: Tree, before: Tree) -> bool:
+    # The rename itself moves the ctime of the root.
+    return after.fingerprint == before.fingerprint and after.inodes[1:] == before.inodes[1:]
+
+
+def has_leftovers(workspace: Workspace) -> bool:
+    return bool(names_in(workspace.path / _CHECKING) or names_in(workspace.path / _TRASH))
+
+
+def recover(workspace: Workspace) -> None:
+    """With the lock held: put back what has not passed its check, and remove what has."""
+    for name in names_in(workspace.path / _CHECKING):
+        held = workspace.path / _CHECKING / name
+        try:
+            move(held, workspace.directory / name)
+        except (FileExistsError, FileNotFoundError):
+            workspace.move_aside(held)
+    for name in names_in(workspace.path / _TRASH):
+        with suppress(FileNotFoundError):
+            remove(workspace.path / _TRASH / name)

@@ -1,0 +1,126 @@
+"""Brings a checkpoint back: staged out of sight, checked, and then renamed into place."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.archive.catalog import Catalog, Copy
+from milepost.archive.extractor import extract, set_attributes
+from milepost.archive.manifest import Checkpoint
+from milepost.archive.reader import Archive
+from milepost.archive.tree import Entry, scan
+from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
+from milepost.layouts.base import names_in
+from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.selection import Selector
+from milepost.lifecycle.tiers import Tiers
+from milepost.lifecycle.workspace import Workspace, move, remove
+from milepost.planner.inventory import TierState, archived
+from milepost.policy.models import Restore
+from milepost.stores.files import make_directories
+
+
+class Origin(NamedTuple):
+    tier: str | None
+    catalog: Catalog
+    copy: Copy
+
+
+class Staged(NamedTuple):
+    path: Path
+    root: Entry
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Restored:
+    checkpoint: Checkpoint
+    path: Path
+    origin: Origin | None
+    """None if it was already there."""
+    seconds: float = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def origins_in(tiers: Tiers, states: dict[str, TierState], id_: str) -> list[Origin]:
+    """The copies of one checkpoint, nearest first."""
+    held = {name: state.contents.copies.get(id_) for name, state in states.items()}
+    return [Origin(name, tiers.catalogs[name], copy) for name, copy in held.items() if copy]
+
+
+def find_in_tiers(tiers: Tiers, rules: Restore, selector: Selector, only: str | None) -> tuple[list[Origin], list[str]]:
+    """The copies of the checkpoint that is picked from the tiers, and warnings."""
+    if only and only not in tiers.catalogs:
+        raise Invalid(f"the policy has no tier {only}; it has {', '.join(tiers.catalogs)}")
+    states = {name: state for name, state in tiers.scan().items() if only in (None, name)}
+    errors = [state.error for state in states.values() if state.error]
+    # An unreachable tier could hold a later checkpoint, but not a better match for an id.
+    if errors and not selector.id and rules.on_unreachable_tier == "Fail":
+        raise type(errors[0])(f"{errors[0]}" + " (naming a tier uses that one alone)" * (len(states) > 1))
+    unreadable = {id_: error for state in states.values() for id_, error in state.contents.unreadable.items()}
+    try:
+        checkpoint = selector.pick(archived(states).values(), unreadable, f"the tier {only}" if only else "the policy")
+    except NotFound as missing:
+        raise (errors[0] if errors else missing) from None
+    return origins_in(tiers, states, checkpoint.id), [*map(str, errors)]
+
+
+def restore(origins: Sequence[Origin], directory: Path, engine: Engine) -> Restored:
+    """Restore as `directory/<name>`, from the first of these copies that is good. Nothing is ever overwritten."""
+    checkpoint, warnings = origins[0].copy.checkpoint, list[str]()
+    with os_errors(f"restore into {directory}"):
+        if os.path.lexists(directory) and not directory.is_dir():
+            raise Conflict(f"{directory} is not a directory")
+        make_directories(directory)
+        workspace = Workspace(directory.resolve())
+        target = workspace.directory / checkpoint.name
+        with workspace.locked():
+            if os.path.lexists(target):
+                if not _is_same(origins, target, engine):
+                    raise Conflict(f"{target} exists and is not this checkpoint; move it away, or restore elsewhere")
+                return Restored(checkpoint, target, None)
+            engine.backend  # noqa: B018  CUDA's start-up is not part of the restore's time
+            watch = Stopwatch()
+            staged = stage(origins, workspace, engine, warnings)
+            publish(staged, target)
+    return Restored(checkpoint, target, staged.origin, watch.lap(), warnings)
+
+
+def stage(origins: Sequence[Origin], workspace: Workspace, engine: Engine, warnings: list[str]) -> Staged:
+    """With the workspace locked. What a killed process had staged is used; after an error nothing is left.
+
+    Raises Corrupt only if every copy is damaged, and OSError if the fault is the target's.
+    """
+    path = workspace.subdirectory("staging") / origins[0].copy.checkpoint.id
+    for stale in names_in(path.parent) - {path.name}:
+        remove(path.parent / stale)
+    failures: list[MilepostError] = []
+    try:
+        for origin in sorted(origins, key=lambda origin: origin.copy.damaged):
+            try:
+                with engine.reading("restore", origin.catalog, origin.copy.manifest) as (archive, advance):
+                    extract(archive, path, engine.backend, advance)
+            except MilepostError as error:
+                failures.append(error)
+            else:
+                warnings += map(str, failures)
+                return Staged(path, archive.entries[0], origin)
+        raise min(failures, key=lambda error: isinstance(error, Corrupt))
+    except Exception:
+        remove(path)
+        raise
+
+
+def publish(staged: Staged, target: Path) -> None:
+    # Trainer rotates by the directories' mtimes, so this one must not appear with a new one even for a moment.
+    os.utime(staged.path, ns=(staged.root.mtime_ns, staged.root.mtime_ns))
+    move(staged.path, target)
+    set_attributes(target, staged.root)
+
+
+def _is_same(origins: Sequence[Origin], target: Path, engine: Engine) -> bool:
+    _, catalog, copy = min(origins, key=lambda origin: origin.copy.damaged)
+    same_listing = scan(target).fingerprint in copy.checkpoint.fingerprints
+    return same_listing and Archive(catalog.store, copy.manifest).matches(target, engine.threads)

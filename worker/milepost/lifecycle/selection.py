@@ -1,0 +1,55 @@
+"""Picks one checkpoint by name, id, step or time."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from milepost.archive.manifest import Checkpoint
+from milepost.errors import Invalid, MilepostError, NotFound
+from milepost.planner import history
+from milepost.units import format_time
+
+
+@dataclass(frozen=True)
+class Selector:
+    """With nothing set, it picks the latest."""
+
+    name: str | None = None
+    id: str | None = None
+    """The id, or its first characters."""
+    step: int | None = None
+    as_of: float | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self == Selector()
+
+    def pick(self, checkpoints: Collection[Checkpoint], unreadable: dict[str, MilepostError], where: str) -> Checkpoint:
+        """Of several that match, such as a step that was saved twice, the newest."""
+        matching = history.oldest_first(filter(self._matches, checkpoints))
+        if self.id and len(matching) > 1:
+            raise Invalid(f"--id {self.id} matches {len(matching)} checkpoints; give more of it")
+        # An archive that cannot be read may be the very one that is meant.
+        known = {checkpoint.id for checkpoint in checkpoints}
+        for id_, error in unreadable.items():
+            if id_ not in known and id_.startswith(self.id or "") and (self.is_default or not matching):
+                raise type(error)(f"{error}" + "; pick another with --name or --step" * bool(matching))
+        if matching:
+            return ([c for c in matching if not c.flaw] or matching)[-1]
+        if not checkpoints:
+            raise NotFound(f"{where} holds no checkpoint")
+        names = ", ".join(c.name for c in history.oldest_first(checkpoints)[-5:])
+        raise NotFound(f"{where} holds no checkpoint {self._wanted()}; its newest are {names}")
+
+    def _matches(self, checkpoint: Checkpoint) -> bool:
+        return (
+            self.name in (None, checkpoint.name)
+            and self.step in (None, checkpoint.step)
+            and checkpoint.id.startswith(self.id or "")
+            # Times are shown to the second, so one that is pasted from a listing must match its checkpoint.
+            and (self.as_of is None or checkpoint.saved_at // 1 <= self.as_of)
+        )
+
+    def _wanted(self) -> str:
+        time = None if self.as_of is None else format_time(self.as_of)
+        parts = {"named": self.name, "with id": self.id, "of step": self.step, "saved by": time}
+        return " ".join(f"{label} {value}" for label, value in parts.items() if value is not None)

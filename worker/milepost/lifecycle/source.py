@@ -1,0 +1,84 @@
+"""Looks at the trainer's directory, and changes nothing in it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from milepost.archive.manifest import Checkpoint, checkpoint_id
+from milepost.archive.tree import Tree, scan
+from milepost.errors import MilepostError, SourceChanged
+from milepost.layouts import discover
+from milepost.layouts.base import Facts, Layout
+from milepost.planner import history
+from milepost.planner.inventory import Raw, SourceState, Unfinished
+from milepost.policy.models import Source
+from milepost.units import seconds
+
+MAX_CLOCK_SLACK = 2.0
+
+
+def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
+    return Checkpoint(
+        id=checkpoint_id(name, tree.fingerprint),
+        name=name,
+        step=step,
+        saved_at=facts.saved_at,
+        original_bytes=tree.size,
+        fingerprints=tree.fingerprints,
+        witness=tree.witness,
+        sample=tree.sample,
+        layout=None if step is None else layout.name,
+        metrics=facts.metrics,
+        best=facts.best,
+        flaw=facts.flaw,
+    )
+
+
+class SourceScanner:
+    """Remembers what it has parsed, so that a scan of an unchanged directory opens no checkpoint."""
+
+    def __init__(self, directory: Path, spec: Source) -> None:
+        self._directory, self._spec = directory, spec
+        self._settle = seconds(spec.settle)
+        self._seen: dict[str, tuple[tuple[str, str], Checkpoint | Unfinished]] = {}
+
+    def scan(self, archived: Collection[Checkpoint], now: float) -> SourceState:
+        try:
+            found = discover(self._directory, self._spec.layout)
+        except MilepostError as error:
+            return SourceState(error=error)
+        known = {(c.name, fingerprint): c for c in archived if not c.flaw for fingerprint in c.fingerprints}
+        self._seen = {name: seen for name, seen in self._seen.items() if name in found.steps}
+        old, new, unfinished = [], [], []
+        for name, step in sorted(found.steps.items(), key=lambda item: item[1]):
+            assert found.layout
+            try:
+                tree = scan(self._directory / name)
+                if checkpoint := known.get((name, tree.fingerprint)):
+                    old.append(Raw(checkpoint, tree))
+                    continue
+                outcome = self._inspect(name, step, found.layout, tree)
+            except SourceChanged:
+                unfinished.append(Unfinished(name, step, "it is being written or removed"))
+                continue
+            except MilepostError as error:
+                unfinished.append(Unfinished(name, step, str(error), error=error))
+                continue
+            if isinstance(outcome, Unfinished):
+                unfinished.append(outcome)
+            else:
+                settled = not self._settle or now - tree.changed_at >= self._settle
+                new.append(Raw(outcome.model_copy(update={"pointers": found.pointers.to_latest}), tree, settled))
+        placed = history.place([raw.checkpoint for raw in new], archived)
+        raws = old + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
+        return SourceState(raws, unfinished, found.pointers, found.others, found.layout.name if found.layout else None)
+
+    def _inspect(self, name: str, step: int, layout: Layout, tree: Tree) -> Checkpoint | Unfinished:
+        state = tree.witness, layout.name
+        if name not in self._seen or self._seen[name][0] != state:
+            facts = layout.inspect(tree, min(self._settle, MAX_CLOCK_SLACK))
+            if facts.flaw:
+                self._seen[name] = state, Unfinished(name, step, facts.flaw, facts.was_finished)
+            else:
+                self._seen[name] = state, describe(name, step, layout, tree, facts)
+        return self._seen[name][1]

@@ -1,0 +1,221 @@
+"""Carries out plans until nothing is left to do. One failure does not stop the work that does not depend on it."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from milepost.archive import removal
+from milepost.archive.attempt import stored_objects
+from milepost.archive.catalog import Catalog
+from milepost.archive.manifest import Manifest
+from milepost.archive.reader import Archive
+from milepost.archive.source import FileSource
+from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, SourceChanged, os_errors
+from milepost.lifecycle import raw
+from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.survey import Survey
+from milepost.lifecycle.tiers import in_tier
+from milepost.planner.actions import STAGES, Action, Stage
+from milepost.planner.inventory import Inventory, Raw
+from milepost.planner.plan import make_plan
+from milepost.units import bytes_per_second
+
+# After this long a plan is made afresh, so that a new save goes first and no deletion rests on an old view.
+_PLAN_LIFETIME_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Done:
+    action: Action
+    seconds: float = 0
+    verify_seconds: float | None = None
+    manifest: Manifest | None = None
+    device: str | None = None
+
+
+@dataclass
+class Outcome:
+    done: list[Done] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[MilepostError] = field(default_factory=list)
+
+
+class _Replan(Exception):
+    """Storage is not as the plan believed."""
+
+
+class Sync:
+    """One pass over a policy."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        engine: Engine,
+        stages: Collection[Stage] = STAGES,
+        on_done: Callable[[Done], None] | None = None,
+    ) -> None:
+        self._survey, self._engine, self._stages, self._on_done = survey, engine, stages, on_done
+        self._catalogs = survey.tiers.catalogs
+        self._outcome = Outcome()
+        self._tried: set[tuple[str | None, ...]] = set()
+        self._failed: set[tuple[str | None, str]] = set()
+        self._confirmed: set[tuple[str, str]] = set()
+        self._doubted: set[tuple[str, str]] = set()
+        self._damage: dict[str, Corrupt] = {}
+
+    def run(self) -> Outcome:
+        spec, outcome = self._survey.spec, self._outcome
+        inventory = self._survey.take()
+        is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
+        if not spec.suspend and not is_a_typo:
+            inventory = self._prepare(inventory)
+        while True:
+            plan = make_plan(spec, inventory, time.time(), self._failed)
+            todo = [a for a in plan.actions if a.ready and a.stage in self._stages and a.key not in self._tried]
+            if not todo:
+                break
+            self._carry_out(todo, inventory)
+            inventory = self._survey.take()
+        if "tier" in self._stages and not spec.suspend:
+            self._sweep(inventory)
+        for id_, damage in self._damage.items():
+            if any(copy.damaged for tier in inventory.tiers.values() if (copy := tier.contents.copies.get(id_))):
+                outcome.errors.append(damage)
+            else:
+                outcome.warnings.append(f"{damage}; it has been repaired")
+        outcome.warnings += plan.warnings
+        outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
+        return outcome
+
+    def _prepare(self, inventory: Inventory) -> Inventory:
+        tiers, workspace = self._survey.tiers, self._survey.workspace
+        self._outcome.errors += tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error).values()
+        # A read-only source can still be archived; the stores then vouch for each other.
+        with suppress(OSError):
+            for key in (tiers.known & set(tiers.keys.values())) - workspace.known_stores():
+                if workspace.directory.is_dir():
+                    workspace.make_known(key)
+        if not raw.has_leftovers(workspace):
+            return inventory
+        with os_errors(f"clear {workspace.path}"), workspace.locked():
+            raw.recover(workspace)
+        return self._survey.take()
+
+    def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
+        deadline = time.monotonic() + _PLAN_LIFETIME_SECONDS
+        self._confirmed.clear()
+        for action in actions:
+            self._tried.add(action.key)
+            try:
+                done = self._delete(action, inventory) if action.deletes else self._transfer(action, inventory)
+            except _Replan:
+                return
+            except (SourceChanged, NotFound) as overtaken:
+                self._outcome.warnings.append(f"did not {action.describe()}: {overtaken}")
+                return
+            except MilepostError as error:
+                self._failed.add((action.tier, action.checkpoint.id))
+                self._outcome.errors.append(in_tier(action.tier, error) if action.tier else error)
+                return
+            if done:
+                self._outcome.done.append(done)
+                if self._on_done:
+                    self._on_done(done)
+            if time.monotonic() > deadline:
+                return
+
+    def _transfer(self, action: Action, inventory: Inventory) -> Done:
+        assert action.tier
+        engine, catalog, id_ = self._engine, self._catalogs[action.tier], action.checkpoint.id
+        backend = engine.backend  # CUDA's start-up is not part of the action's time
+        existing, watch = inventory.tiers[action.tier].contents.copies.get(id_), Stopwatch()
+        manifest = existing.manifest if existing else None
+        if action.kind == "archive":
+            algorithm = self._survey.spec.compression.algorithm
+            if algorithm == "ans" and backend.device == "cpu":
+                self._outcome.warnings.append(f"{action.checkpoint.name} is written with zstd, since ans needs a GPU")
+                algorithm = "zstd"
+            source = FileSource(_raw(inventory, id_).tree, bytes_per_second(self._survey.spec.source.max_bandwidth))
+            manifest = engine.archive(catalog, action.checkpoint, source, algorithm, manifest)
+        elif action.from_tier:
+            original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
+            try:
+                manifest = engine.copy(self._catalogs[action.from_tier], original, catalog, manifest)
+            except Corrupt as damage:
+                raise self._note_damage(action.from_tier, id_, damage) from damage
+        assert manifest
+        seconds = watch.lap()
+        self._verify(action.tier, manifest)
+        done = Done(action, seconds, watch.lap(), manifest, backend.description)
+        return replace(done, seconds=done.verify_seconds or 0) if action.kind == "verify" else done
+
+    def _verify(self, tier: str, manifest: Manifest) -> None:
+        try:
+            self._engine.verify(self._catalogs[tier], manifest)
+        except Corrupt as damage:
+            raise self._note_damage(tier, manifest.checkpoint.id, damage) from damage
+        self._catalogs[tier].record_check(manifest, damage=None)
+
+    def _note_damage(self, tier: str, id_: str, damage: Corrupt) -> _Replan:
+        if id_ not in self._damage:
+            # What was tried for this checkpoint may be needed once more, to repair it.
+            self._tried = {key for key in self._tried if id_ not in key}
+        self._damage[id_] = Corrupt(f"tier {tier}: {damage}")
+        return _Replan()
+
+    def _delete(self, action: Action, inventory: Inventory) -> Done | None:
+        watch, id_ = Stopwatch(), action.checkpoint.id
+        for tier, relied_on in set(action.relies_on) - self._confirmed:
+            try:
+                self._confirm(tier, relied_on, inventory)
+            except _Replan:
+                if (tier, relied_on) not in self._doubted:
+                    self._doubted.add((tier, relied_on))
+                    self._tried.discard(action.key)  # It may be justified again once the copy is repaired.
+                raise
+        if any(id_ in self._catalogs[name].pinned() for name, tier in inventory.tiers.items() if tier.has_store):
+            return None
+        if action.tier:
+            try:
+                removal.delete(
+                    self._catalogs[action.tier], id_, inventory.tiers[action.tier].contents.copies[id_].manifest
+                )
+            except Conflict:
+                return None  # Pinned or opened since the plan was made; the next one will say so.
+        else:
+            remaining = [self._copy(inventory, tier, id_) for tier, relied_on in action.relies_on if relied_on == id_]
+            archives = (Archive(catalog.store, manifest) for catalog, manifest in remaining[:1])
+            threads = self._engine.threads
+            raw.delete_raw(
+                self._survey.workspace, _raw(inventory, id_), lambda p: all(a.matches(p, threads) for a in archives)
+            )
+        return Done(action, watch.lap())
+
+    def _confirm(self, tier: str, id_: str, inventory: Inventory) -> None:
+        """A receipt may be old. Before deleting on its word, see that the copy has not been touched since."""
+        catalog, manifest = self._copy(inventory, tier, id_)
+        if not catalog.holds(manifest):
+            raise _Replan
+        try:
+            written = max(found.modified for found in stored_objects(catalog.store, manifest))
+        except Corrupt:
+            written = float("inf")
+        if written > (inventory.tiers[tier].contents.copies[id_].verified_at or 0):
+            self._verify(tier, manifest)
+        self._confirmed.add((tier, id_))
+
+    def _copy(self, inventory: Inventory, tier: str, id_: str) -> tuple[Catalog, Manifest]:
+        return self._catalogs[tier], inventory.tiers[tier].contents.copies[id_].manifest
+
+    def _sweep(self, inventory: Inventory) -> None:
+        for name, tier in inventory.tiers.items():
+            if tier.has_store and self._outcome.done and self._survey.spec.prune:
+                try:
+                    removal.sweep(self._catalogs[name])
+                except MilepostError as error:
+                    self._outcome.warnings.append(f"tier {name} was not swept: {error}")
+
+
+def _raw(inventory: Inventory, id_: str) -> Raw:
+    return next(found for found in inventory.source.raws if found.checkpoint.id == id_)

@@ -1,0 +1,77 @@
+"""A policy's tiers: what they hold, whether they are there at all, and whose they are."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from milepost.archive.catalog import Catalog, Marker
+from milepost.errors import Conflict, MilepostError, Unavailable
+from milepost.planner.inventory import TierState
+from milepost.policy.models import Policy
+from milepost.policy.resolver import ResolvedTier
+from milepost.stores import open_store
+from milepost.stores.throttle import Throttle
+from milepost.units import bytes_per_second
+
+
+class Tiers:
+    def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier]) -> None:
+        self._policy = policy
+        self.keys = {tier.name: tier.key for tier in tiers}
+        self.catalogs = {tier.name: Catalog(open_store(tier.location)) for tier in tiers}
+        for tier in tiers:
+            self.catalogs[tier.name].store.throttle = Throttle(bytes_per_second(tier.spec.max_bandwidth))
+        self.known = set(policy.known_stores)
+        """The keys of the tiers that are known to have had a store. One that lacks it now is unavailable, not empty."""
+
+    def scan(self, known_elsewhere: Iterable[str] = ()) -> dict[str, TierState]:
+        self.known.update(known_elsewhere)
+        with ThreadPoolExecutor(len(self.catalogs)) as pool:
+            states = dict(zip(self.catalogs, pool.map(self._scan, self.catalogs), strict=True))
+        # A tier may have been vouched for by one that answered later.
+        doubtful = [name for name, state in states.items() if not state.has_store and not state.error]
+        return states | {name: self._scan(name) for name in doubtful if self.keys[name] in self.known}
+
+    def _scan(self, name: str) -> TierState:
+        catalog, was_known = self.catalogs[name], self.keys[name] in self.known
+        try:
+            marker = catalog.marker()
+            if marker is None:
+                if was_known:
+                    fix = "mount its volume; if it is gone for good, give the tier a new name"
+                    raise Unavailable(f"the store at {catalog.store.url} has disappeared; {fix}")
+                return TierState()
+            self._check_owner(catalog, marker)
+            self.known.update({self.keys[name], *catalog.known_stores()})
+            return TierState(catalog.scan(), has_store=True)
+        except MilepostError as error:
+            return TierState(error=in_tier(name, error))
+
+    def claim(self, names: Iterable[str]) -> dict[str, MilepostError]:
+        """Make these tiers' stores exist, belong to the policy, and know of each other. Returns what failed."""
+        markers, errors = {}, {}
+        for name in names:
+            try:
+                marker = self.catalogs[name].initialise(self._policy.owner)
+                self._check_owner(self.catalogs[name], marker)
+                markers[name] = marker if marker.owner else self.catalogs[name].set_owner(self._policy.owner)
+                self.known.add(self.keys[name])
+            except MilepostError as error:
+                errors[name] = in_tier(name, error)
+        for name in markers:
+            try:
+                known = self.catalogs[name].known_stores()
+                for other in markers:
+                    if other != name and self.keys[other] not in known:
+                        self.catalogs[name].make_known(self.keys[other], markers[other])
+            except MilepostError as error:
+                errors[name] = in_tier(name, error)
+        return errors
+
+    def _check_owner(self, catalog: Catalog, marker: Marker) -> None:
+        if marker.owner and not self._policy.owns(marker.owner):
+            fix = "use another path or prefix, or hand it over with `milepost adopt`"
+            raise Conflict(f"{catalog.store.url} belongs to the policy {marker.owner}; {fix}")
+
+
+def in_tier(name: str, error: MilepostError) -> MilepostError:
+    return type(error)(f"tier {name}: {error}")

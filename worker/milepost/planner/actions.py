@@ -1,0 +1,63 @@
+"""What the planner returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from milepost.archive.manifest import Checkpoint
+
+Kind = Literal["archive", "copy", "verify", "prune", "deleteRaw"]
+Stage = Literal["compress", "tier"]
+STAGES: tuple[Stage, ...] = ("compress", "tier")
+
+
+@dataclass(frozen=True)
+class Action:
+    kind: Kind
+    checkpoint: Checkpoint
+    reason: str
+    tier: str | None = None
+    """The tier that it acts on; None for the source."""
+    from_tier: str | None = None
+    ready: bool = True
+    """False while it depends on another action of the plan."""
+    stage: Stage = "tier"
+    """`compress` is the work that a GPU is wanted for."""
+    relies_on: tuple[tuple[str, str], ...] = ()
+    """The (tier, id) of the verified copies that justify a deletion."""
+
+    @property
+    def key(self) -> tuple[str, str, str | None, str | None]:
+        return self.kind, self.checkpoint.id, self.tier, self.from_tier
+
+    @property
+    def deletes(self) -> bool:
+        return self.kind in ("prune", "deleteRaw")
+
+    def describe(self) -> str:
+        name = self.checkpoint.name
+        return {
+            "archive": f"archive {name} to {self.tier}",
+            "copy": f"copy {name} from {self.from_tier} to {self.tier}",
+            "verify": f"verify {name} in {self.tier}",
+            "prune": f"prune {name} from {self.tier}",
+            "deleteRaw": f"delete {name} from the source",
+        }[self.kind]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Whether one place holds one checkpoint once the plan has been carried out."""
+
+    checkpoint: Checkpoint
+    tier: str | None
+    keep: bool
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    actions: list[Action] = field(default_factory=list)
+    """In the order in which to carry them out."""
+    decisions: list[Decision] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    latest: Checkpoint | None = None

@@ -1,0 +1,67 @@
+"""What the source and the tiers hold at one moment."""
+
+from dataclasses import dataclass, field
+
+from milepost.archive.catalog import Contents
+from milepost.archive.manifest import Checkpoint
+from milepost.archive.tree import Tree
+from milepost.errors import MilepostError
+from milepost.layouts.pointers import Pointers
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A complete checkpoint in the source."""
+
+    checkpoint: Checkpoint
+    tree: Tree
+    settled: bool = True
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Something in the source that has a checkpoint's name, but cannot be used as one."""
+
+    name: str
+    step: int
+    reason: str
+    was_finished: bool = False
+    error: MilepostError | None = None
+    """Set when it could not be read, and so may well be whole."""
+
+
+@dataclass(frozen=True)
+class SourceState:
+    raws: list[Raw] = field(default_factory=list)
+    unfinished: list[Unfinished] = field(default_factory=list)
+    pointers: Pointers = field(default_factory=Pointers)
+    others: list[str] = field(default_factory=list)
+    layout: str | None = None
+    error: MilepostError | None = None
+
+
+@dataclass(frozen=True)
+class TierState:
+    contents: Contents = field(default_factory=Contents)
+    error: MilepostError | None = None
+    has_store: bool = False
+
+
+@dataclass(frozen=True)
+class Inventory:
+    source: SourceState
+    tiers: dict[str, TierState]
+    """By name, nearest first."""
+
+    def errors(self) -> list[MilepostError]:
+        unreadable = (unfinished.error for unfinished in self.source.unfinished)
+        return [error for error in (self.source.error, *unreadable, *(t.error for t in self.tiers.values())) if error]
+
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        """Every checkpoint that is archived or could be, by id."""
+        raws = {raw.checkpoint.id: raw.checkpoint for raw in self.source.raws if raw.settled}
+        return raws | archived(self.tiers)
+
+
+def archived(tiers: dict[str, TierState]) -> dict[str, Checkpoint]:
+    return {id_: copy.checkpoint for tier in reversed(tiers.values()) for id_, copy in tier.contents.copies.items()}

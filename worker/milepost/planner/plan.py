@@ -1,0 +1,59 @@
+"""Puts transfers and pruning together."""
+
+from collections.abc import Collection, Iterator
+
+from milepost.planner.actions import Action, Plan
+from milepost.planner.inventory import Inventory
+from milepost.planner.pruning import Pruning
+from milepost.planner.transfers import holdings_now, plan_transfers
+from milepost.planner.wishes import Wishes
+from milepost.policy.models import PolicySpec
+
+
+def make_plan(
+    spec: PolicySpec, inventory: Inventory, now: float, failed: Collection[tuple[str | None, str]] = ()
+) -> Plan:
+    """`failed` has the (tier, id) that could not be written just now, so that the other tiers do not wait for them."""
+    wishes = Wishes(spec, inventory, now)
+    before = holdings_now(wishes)
+    transfers, after = ([], before) if spec.suspend else plan_transfers(wishes, failed)
+    eventual = Pruning(wishes, after)
+    decisions = list(eventual.decisions())
+    # A deletion is ready only if what is stored and verified now justifies it, whatever becomes of the transfers.
+    present = Pruning(wishes, before) if transfers else eventual
+    allowed = {(d.checkpoint.id, d.tier) for d in (present.decisions() if transfers else decisions) if not d.keep}
+    deletions = [
+        Action(
+            "prune" if decision.tier else "deleteRaw",
+            decision.checkpoint,
+            decision.reasons[0],
+            decision.tier,
+            ready=(decision.checkpoint.id, decision.tier) in allowed,
+            relies_on=present.relies_on(decision),
+        )
+        for decision in decisions
+        if not decision.keep
+    ]
+    # Deletions that are ready come first, since the transfers may need the room.
+    actions = [*(d for d in deletions if d.ready), *transfers, *(d for d in deletions if not d.ready)]
+    return Plan(actions, decisions, list(_warnings(wishes)), wishes.latest)
+
+
+def _warnings(wishes: Wishes) -> Iterator[str]:
+    inventory, source = wishes.inventory, wishes.inventory.source
+    for id_ in sorted(wishes.lost):
+        yield f"{wishes.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
+    for tier in inventory.tiers.values():
+        yield from map(str, tier.contents.unreadable.values())
+    for unfinished in source.unfinished:
+        if unfinished.was_finished:
+            yield f"{unfinished.name} is not being archived: {unfinished.reason}"
+    visible = [name for name in source.others if not name.startswith(".") and name != "lost+found"]
+    if visible and source.layout is None:
+        shown = ", ".join(visible[:5]) + ", ..." * (len(visible) > 5)
+        yield f"the source holds no checkpoint, only {shown}; check spec.source.path and spec.source.layout"
+    rules = {place.keep.best.metric for _, place in wishes.spec.places() if place.keep and place.keep.best}
+    reported = {metric for checkpoint in wishes.lineage for metric in checkpoint.metrics}
+    for metric in sorted(rules - reported) if wishes.lineage else ():
+        others = ", ".join(sorted(reported)) or "none"
+        yield f"keep.best keeps everything, because no checkpoint reports {metric} (reported: {others})"

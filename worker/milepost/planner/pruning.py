@@ -1,0 +1,133 @@
+"""Decides what may be deleted. Everything stays unless no rule, protection or missing copy speaks for it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner import history
+from milepost.planner.actions import Decision
+from milepost.planner.retention import Reasons, select
+from milepost.planner.transfers import Holdings
+from milepost.planner.wishes import Wishes
+from milepost.policy.models import Keep, Tier
+from milepost.units import seconds
+
+
+class Pruning:
+    """The decisions for one set of holdings: those of now, or those after the planned transfers."""
+
+    def __init__(self, wishes: Wishes, holdings: Holdings) -> None:
+        self._wishes, self._holdings = wishes, holdings
+        self._verified = {name: {id_ for id_, h in held.items() if h.verified} for name, held in holdings.items()}
+        self._behind = [
+            tier for tier in wishes.spec.tiers if wishes.tiers[tier.name].keys() - self._verified[tier.name]
+        ]
+        self._standing_in = {tier.name: self._stand_ins(tier) for tier in self._behind}
+        self._newest_verified = {
+            name: next((c.id for c in reversed(wishes.lineage) if c.id in ids), None)
+            for name, ids in self._verified.items()
+        }
+
+    def decisions(self) -> Iterator[Decision]:
+        wishes = self._wishes
+        for checkpoint in history.oldest_first(wishes.checkpoints.values()):
+            if checkpoint.id in wishes.raw_ids:
+                yield self._decide(checkpoint, None, wishes.spec.source.keep, wishes.source)
+            for tier in wishes.spec.tiers:
+                if checkpoint.id in self._holdings[tier.name]:
+                    yield self._decide(checkpoint, tier.name, tier.keep, wishes.tiers[tier.name])
+
+    def relies_on(self, deletion: Decision) -> tuple[tuple[str, str], ...]:
+        """The copies that remain of the checkpoint, and the newest of those that replace it."""
+        remaining = [(name, deletion.checkpoint.id) for name in self._wanted_by(deletion.checkpoint)]
+        newest = [(name, id_) for name, id_ in self._newest_verified.items() if id_ and deletion.tier in (None, name)]
+        return (*remaining, *newest)
+
+    def _decide(self, checkpoint: Checkpoint, tier: str | None, keep: Keep | None, selected: Reasons) -> Decision:
+        if keep is None:
+            return Decision(checkpoint, tier, True, ["no keep rules, so everything stays"])
+        reasons = selected.get(checkpoint.id, []) + self._protections(checkpoint)
+        if not reasons and (hold := self._abandoned(checkpoint, keep) or self._hold(checkpoint, tier)):
+            reasons = [hold]
+        if reasons:
+            return Decision(checkpoint, tier, True, reasons)
+        held_by = self._wanted_by(checkpoint)
+        why = "no rule keeps it here" + (f"; it is verified in {', '.join(held_by)}" if held_by else ", or in any tier")
+        return Decision(checkpoint, tier, False, [why])
+
+    def _protections(self, checkpoint: Checkpoint) -> list[str]:
+        wishes, id_ = self._wishes, checkpoint.id
+        latest, contents = wishes.latest, [tier.contents for tier in wishes.inventory.tiers.values()]
+        pointer = wishes.inventory.source.pointers.targets.get(checkpoint.name)
+        protections = {
+            "latest": latest and history.position(checkpoint) == history.position(latest),
+            "pinned": any(id_ in held.pinned for held in contents),
+            f"{pointer} points to it": pointer,
+            "the trainer's best": checkpoint.name in self._trainers_best,
+            "being read": any(id_ in held.being_read for held in contents),
+            "not a complete, numbered checkpoint": not history.in_history(checkpoint),
+            "damaged, with no other copy": id_ in wishes.lost,
+        }
+        return [reason for reason, applies in protections.items() if applies]
+
+    @cached_property
+    def _trainers_best(self) -> set[str | None]:
+        """As the latest checkpoint records it, and as any save that is still settling does."""
+        settling = [raw.checkpoint for raw in self._wishes.inventory.source.raws if not raw.settled]
+        return {checkpoint.best for checkpoint in (*self._wishes.lineage[-1:], *settling)}
+
+    def _abandoned(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
+        fork = history.abandoned_by(checkpoint, self._wishes.forks)
+        if fork is None or (keep.abandoned and self._wishes.now - fork.at >= seconds(keep.abandoned)):
+            return None
+        return (
+            f"abandoned less than {keep.abandoned} ago"
+            if keep.abandoned
+            else "abandoned, and keep.abandoned is not set"
+        )
+
+    def _hold(self, checkpoint: Checkpoint, tier: str | None) -> str | None:
+        wishes, id_ = self._wishes, checkpoint.id
+        if not wishes.spec.prune:
+            return "prune is false"
+        if wishes.spec.suspend:
+            return "the policy is suspended"
+        if self._is_blind:
+            return "nothing is pruned while the source or a tier cannot be read"
+        wanted_by = self._wanted_by(checkpoint)
+        if lacking := [name for name in wanted_by if id_ not in self._verified[name]]:
+            return f"{', '.join(lacking)} has no verified copy yet"
+        if tier is None:
+            unreplaced = [t.name for t in self._behind if id_ in self._stand_ins(t, checkpoint)]
+        else:
+            unreplaced = [tier] if id_ in self._standing_in.get(tier, ()) else []
+        if unreplaced:
+            return f"what replaces it has not reached {', '.join(unreplaced)} yet"
+        if tier is None or not self._holdings[tier][id_].needs_gpu:
+            only_ans_remains = wanted_by and all(self._holdings[name][id_].needs_gpu for name in wanted_by)
+            if only_ans_remains or (tier and not wanted_by and id_ == self._last_portable):
+                return "the last copy that a CPU can read"
+        return None
+
+    @cached_property
+    def _is_blind(self) -> bool:
+        return bool(self._wishes.inventory.errors())
+
+    def _wanted_by(self, checkpoint: Checkpoint) -> list[str]:
+        return [name for name, selected in self._wishes.tiers.items() if checkpoint.id in selected]
+
+    def _stand_ins(self, tier: Tier, raw: Checkpoint | None = None) -> set[str]:
+        """What a tier that is behind would keep if its own verified copies, and this raw one, were all there is."""
+        present = [c for c in self._wishes.lineage if c.id in self._verified[tier.name] or c is raw]
+        return {*select(tier.keep, present, self._wishes.now), *(c.id for c in present[-1:])}
+
+    @cached_property
+    def _last_portable(self) -> str | None:
+        """The newest archive that a CPU can read, if only ans has been written since."""
+        passed_ans = False
+        for checkpoint in reversed(self._wishes.lineage):
+            copies = [held[checkpoint.id] for held in self._holdings.values() if checkpoint.id in held]
+            if any(copy.verified and not copy.needs_gpu for copy in copies):
+                return checkpoint.id if passed_ans else None
+            passed_ans = passed_ans or any(copy.needs_gpu for copy in copies)
+        return None

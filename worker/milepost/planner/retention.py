@@ -1,0 +1,62 @@
+"""The keep rules. Each selects saves and says why; a place keeps their union."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner.history import position
+from milepost.policy.models import Best, Keep
+from milepost.units import seconds
+
+Reasons = dict[str, list[str]]
+Selected = Iterator[tuple[Checkpoint, str]]
+_PERIODS = {"hourly": "%Y-%m-%d %Hh", "daily": "%Y-%m-%d", "weekly": "%G-W%V", "monthly": "%Y-%m"}
+
+
+def select(keep: Keep | None, lineage: Sequence[Checkpoint], now: float) -> Reasons:
+    """The reasons for each checkpoint that is kept, by id. `lineage` is oldest first."""
+    if keep is None:
+        return {checkpoint.id: ["no keep rules, so everything stays"] for checkpoint in lineage}
+    # The variants of a save count once, and stay or go together.
+    saves = list({position(checkpoint): checkpoint for checkpoint in lineage}.values())
+    reasons = defaultdict(list)
+    for save, reason in _apply(keep, saves, now):
+        reasons[position(save)].append(reason)
+    return {checkpoint.id: reasons[position(checkpoint)] for checkpoint in lineage if position(checkpoint) in reasons}
+
+
+def _apply(keep: Keep, saves: list[Checkpoint], now: float) -> Selected:
+    if keep.last:
+        yield from ((save, f"last {keep.last}") for save in saves[-keep.last :])
+    if keep.within:
+        oldest = now - seconds(keep.within)
+        yield from ((save, f"within {keep.within}") for save in saves if save.saved_at >= oldest)
+    if keep.every_steps:
+        yield from _every(keep.every_steps, saves)
+    for rule, period_format in _PERIODS.items():
+        if count := getattr(keep, rule):
+            by_time = sorted(saves, key=lambda save: save.saved_at)
+            last_saves = {time.strftime(period_format, time.gmtime(save.saved_at)): save for save in by_time}
+            yield from ((save, f"{rule} ({period})") for period, save in list(last_saves.items())[-count:])
+    if keep.best:
+        yield from _best(keep.best, saves)
+
+
+def _every(interval: int, saves: list[Checkpoint]) -> Selected:
+    """Not only exact multiples: a trainer that saves by the clock may never hit one."""
+    previous = 0
+    for save in saves:
+        multiple, beyond = divmod(save.step or 0, interval)
+        if multiple > previous or not beyond:
+            yield save, f"every {interval} steps"
+        previous = multiple
+
+
+def _best(rule: Best, saves: list[Checkpoint]) -> Selected:
+    scored = [save for save in reversed(saves) if rule.metric in save.metrics]
+    if not scored:
+        # The name may be misspelt, and then any of them could be the best.
+        yield from ((save, f"best {rule.metric}, which no checkpoint reports") for save in saves)
+    scored.sort(key=lambda save: save.metrics[rule.metric], reverse=rule.mode == "max")
+    yield from ((save, f"best {rule.metric} ({save.metrics[rule.metric]:.6g})") for save in scored[: rule.count])

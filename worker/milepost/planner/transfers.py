@@ -1,0 +1,67 @@
+"""Plans what must be written or read back, so that each tier holds what it should."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner.actions import Action, Stage
+from milepost.planner.wishes import Wishes
+from milepost.units import seconds
+
+
+class Holding(NamedTuple):
+    """All that pruning needs to know of a copy, whether it exists or is only planned."""
+
+    verified: bool
+    needs_gpu: bool
+
+
+Holdings = dict[str, dict[str, Holding]]
+
+
+def holdings_now(wishes: Wishes) -> Holdings:
+    return {
+        name: {id_: Holding(copy.verified, copy.manifest.needs_gpu) for id_, copy in tier.contents.copies.items()}
+        for name, tier in wishes.inventory.tiers.items()
+    }
+
+
+def plan_transfers(wishes: Wishes, failed: Collection[tuple[str | None, str]]) -> tuple[list[Action], Holdings]:
+    """The actions, and what the tiers hold after them. `failed` has the (tier, id) that are not to be tried again."""
+    after = holdings_now(wishes)
+    actions = [action for c in wishes.newest_first for action in _for_checkpoint(wishes, c, failed, after)]
+    # The latest goes everywhere first. Then come the raw ones, which the trainer's own rotation may soon delete.
+    actions.sort(key=lambda action: (action.checkpoint is not wishes.latest, action.kind != "archive"))
+    return actions, after
+
+
+def _for_checkpoint(
+    wishes: Wishes, checkpoint: Checkpoint, failed: Collection[tuple[str | None, str]], after: Holdings
+) -> Iterator[Action]:
+    id_, tiers = checkpoint.id, wishes.inventory.tiers
+    sound = {name: c for name, tier in tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
+    origin = min(sound, key=lambda name: (sound[name].manifest.needs_gpu, not sound[name].verified), default=None)
+    needs_gpu = sound[origin].manifest.needs_gpu if origin else wishes.spec.compression.algorithm == "ans"
+    for tier in wishes.spec.tiers:
+        name, state = tier.name, tiers[tier.name]
+        unreadable = state.contents.unreadable.get(id_)
+        if state.error or (name, id_) in failed or (unreadable and unreadable.reason != "Corrupt"):
+            continue
+        if copy := sound.get(name):
+            is_due = tier.verify and wishes.now - (copy.verified_at or 0) >= seconds(tier.verify.every)
+            if id_ in wishes.tiers[name] and (is_due or not copy.verified):
+                why = "its last check is too old" if copy.verified else "it has not been read back yet"
+                yield Action("verify", checkpoint, why, name, stage=_stage(copy.manifest.needs_gpu))
+                after[name][id_] = Holding(True, copy.manifest.needs_gpu)
+        elif reasons := wishes.tiers[name].get(id_):
+            why = "its copy there is damaged" if unreadable or id_ in state.contents.copies else ", ".join(reasons)
+            if origin:
+                yield Action("copy", checkpoint, why, name, origin, ready=origin in sound, stage=_stage(needs_gpu))
+            else:
+                yield Action("archive", checkpoint, why, name, stage="compress")
+                origin = name
+            after[name][id_] = Holding(True, needs_gpu)
+
+
+def _stage(needs_gpu: bool) -> Stage:
+    return "compress" if needs_gpu else "tier"

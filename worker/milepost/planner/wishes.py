@@ -1,0 +1,27 @@
+"""Which checkpoints each place should hold, by its rules over the merged inventory."""
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner import history
+from milepost.planner.inventory import Inventory
+from milepost.planner.retention import Reasons, select
+from milepost.policy.models import PolicySpec
+
+
+class Wishes:
+    def __init__(self, spec: PolicySpec, inventory: Inventory, now: float) -> None:
+        self.spec, self.inventory, self.now = spec, inventory, now
+        self.checkpoints = inventory.checkpoints()
+        self.raw_ids = {raw.checkpoint.id for raw in inventory.source.raws if raw.settled}
+        sound = {id_ for tier in inventory.tiers.values() for id_, c in tier.contents.copies.items() if not c.damaged}
+        self.lost = self.checkpoints.keys() - sound - self.raw_ids
+        """Those with nothing but damaged copies. They must not push a good one out."""
+        self.forks = history.current_forks(self.checkpoints.values())
+        usable = [c for c in self.checkpoints.values() if c.id not in self.lost]
+        self.lineage = history.lineage(usable, self.forks)
+        self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
+        everything = history.oldest_first(filter(history.in_history, usable))
+        self.tiers: dict[str, Reasons] = {
+            tier.name: select(tier.keep, self.lineage if tier.keep else everything, now) for tier in spec.tiers
+        }
+        self.source = select(spec.source.keep, [c for c in self.lineage if c.id in self.raw_ids], now)
+        self.newest_first = everything[::-1]

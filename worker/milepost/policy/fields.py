@@ -1,0 +1,82 @@
+"""Building blocks of the resource models. Each constraint here also reaches the generated CRDs."""
+
+import difflib
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+from milepost.units import DURATION_PATTERN, RATE_PATTERN
+
+GROUP = "milepost.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+
+class Model(BaseModel):
+    """A section of a resource. Docstrings under fields become the descriptions that `kubectl explain` shows."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            known = {str(field.alias).lower(): str(field.alias) for field in cls.model_fields.values()}
+            for name in data:
+                if name not in known.values():
+                    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+                    fix = f"did you mean {known[close[0]]!r}?" if close else f"use {', '.join(known.values())}"
+                    raise FieldError(str(name), f"unknown field; {fix}")
+        return data
+
+
+class FieldError(ValueError):
+    """A model's complaint about one field below it."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def cel(*rules: tuple[str, str]) -> dict[str, Any]:
+    """Schema extras that make the API server check each (rule, message)."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
+
+
+def _text(pattern: str, max_length: int, fix: str) -> tuple[BeforeValidator, WithJsonSchema]:
+    def check(value: Any) -> Any:
+        if not isinstance(value, str) or len(value) > max_length or not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} is not valid; {fix}")
+        return value
+
+    # A CEL rule rather than `pattern`, so that the API server gives the fix and not a regular expression.
+    schema = {"type": "string", "maxLength": max_length, **cel((f"self.matches(r'{pattern}')", fix))}
+    return BeforeValidator(check), WithJsonSchema(schema)
+
+
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_NAME_FIX = "use lower-case letters, digits and '-'"
+
+Duration = Annotated[str, *_text(DURATION_PATTERN, 32, "write a duration with its unit, such as 90s, 1h30m or 7d")]
+Rate = Annotated[str, *_text(RATE_PATTERN, 32, "write a rate in bytes, such as 500MB/s or 1.5GiB/s")]
+ShortName = Annotated[str, *_text(f"^{_LABEL}$", 63, _NAME_FIX)]
+ObjectName = Annotated[str, *_text(rf"^{_LABEL}(\.{_LABEL})*$", 253, _NAME_FIX)]
+BucketName = Annotated[str, *_text("^[A-Za-z0-9._-]+$", 255, "give the bucket's name alone, without s3:// or a prefix")]
+Url = Annotated[str, *_text("^https?://[^/@ ]+(/[^ ]*)?$", 512, "give an http:// or https:// URL without credentials")]
+Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]
+Natural = Annotated[int, Field(strict=True, ge=0, le=2**53)]
+Flag = Annotated[bool, Field(strict=True)]
+PathText = Annotated[str, Field(max_length=1024), AfterValidator(lambda path: str(PurePosixPath(path)))]
+
+INSIDE_CLAIM = "path is relative to the volume's root: remove the leading '/' and any '..'"
+INSIDE_CLAIM_RULE = ("!has(self.path) || !self.path.matches(r'^/|(^|/)[.][.](/|$)')", INSIDE_CLAIM)
+
+
+def check_inside_claim(path: str) -> None:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise FieldError("path", INSIDE_CLAIM)

@@ -1,0 +1,82 @@
+"""Reads a policy from YAML, and words what is wrong with one as `field: problem; fix`."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from milepost.errors import Invalid
+from milepost.policy.fields import FieldError
+from milepost.policy.models import Policy
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # PyYAML lets the last of two equal keys win, which could silently drop a keep rule.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice; remove one", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_policy(path: Path) -> Policy:
+    try:
+        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+    except OSError as error:
+        raise Invalid(f"cannot read the policy {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        fix = "; indent with spaces" if "\\t" in str(error.problem) else ""
+        raise Invalid(f"{path}, line {line}: {error.problem}{fix}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise Invalid(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from error
+    try:
+        return validate(Policy, _the_policy(documents))
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}") from error
+
+
+def _the_policy(documents: list[Any]) -> Any:
+    objects = [document for document in documents if isinstance(document, dict)]
+    for listing in list(objects):
+        if isinstance(listing.get("items"), list):
+            objects += [item for item in listing["items"] if isinstance(item, dict)]
+    policies = [candidate for candidate in objects if candidate.get("kind") == "CheckpointPolicy"]
+    if len(policies) > 1:
+        raise Invalid(f"it holds {len(policies)} policies; put the one that you mean in a file of its own")
+    if not policies and len(objects) != 1:
+        raise Invalid("it holds no document with 'kind: CheckpointPolicy'")
+    return (policies or objects)[0]
+
+
+def validate(model: type[M], data: Any) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise Invalid(" | ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        field += f".{cause.field}"
+    if cause:
+        message = str(cause)
+    elif problem["type"] == "missing":
+        message = "is required; add it"
+    elif problem["type"] == "model_type":
+        message = f"should be a mapping of fields, not {problem['input']!r}"
+    elif problem["type"] == "too_short":
+        message = "is empty; add at least one"
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
+    return f"{field.lstrip('.')}: {message}"

@@ -1,0 +1,96 @@
+"""Turns a policy's claims into directories, and its Secrets into each tier's credentials."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from milepost.errors import Invalid, Unavailable, os_errors
+from milepost.policy.fields import FieldError
+from milepost.policy.models import S3, Policy, Source, Tier, address, check_apart
+
+_REQUIRED_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
+
+@dataclass(frozen=True)
+class Bucket:
+    settings: S3
+    secret: Path | None = None
+    """A directory with one file for each key of the Secret. Without it, the usual AWS settings apply."""
+
+    def credentials(self) -> dict[str, str]:
+        """Read on every call, because the kubelet rewrites the files when the Secret changes."""
+        if self.secret is None:
+            return {}
+        with os_errors(f"read the Secret {self.settings.secret_name}"):
+            files = {key: self.secret / key for key in (*_REQUIRED_KEYS, "AWS_SESSION_TOKEN")}
+            values = {key: file.read_text().strip() for key, file in files.items() if file.exists()}
+        if not all(values.get(key) for key in _REQUIRED_KEYS):
+            keys = " and ".join(_REQUIRED_KEYS)
+            raise Unavailable(f"the Secret {self.settings.secret_name} is missing or lacks a key; it needs {keys}")
+        return {key.lower(): value for key, value in values.items()}
+
+
+Location = Path | Bucket
+
+
+@dataclass(frozen=True)
+class ResolvedTier:
+    spec: Tier
+    location: Location
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def key(self) -> str:
+        """Remembers that this tier has held a store. A tier that is renamed or moved starts afresh."""
+        return f"{self.name}.{hashlib.sha256(str(address(self.spec)).encode()).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class ResolvedPolicy:
+    policy: Policy
+    source: Path
+    tiers: tuple[ResolvedTier, ...]
+
+
+def resolve(policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path]) -> ResolvedPolicy:
+    """`base` is the directory that local paths are relative to."""
+    source = _directory("source", policy.spec.source, base, mounts)
+    return ResolvedPolicy(policy, source, resolve_tiers(policy, base, mounts, secrets, apart_from=source))
+
+
+def resolve_tiers(
+    policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path], apart_from: Path | None = None
+) -> tuple[ResolvedTier, ...]:
+    directories: dict[str, PurePosixPath] = {"source": PurePosixPath(apart_from)} if apart_from else {}
+    tiers = []
+    for position, tier in enumerate(policy.spec.tiers):
+        field = f"tiers[{position}]"
+        if tier.s3:
+            tiers.append(ResolvedTier(tier, Bucket(tier.s3, secrets.get(tier.s3.secret_name or ""))))
+        else:
+            directory = _directory(field, tier, base, mounts)
+            directories[field] = PurePosixPath(directory)
+            tiers.append(ResolvedTier(tier, directory))
+    try:
+        check_apart(directories)
+    except FieldError as error:
+        raise Invalid(f"spec.{error.field}: {error}") from None
+    return tuple(tiers)
+
+
+def _directory(field: str, place: Source | Tier, base: Path, mounts: Mapping[str, Path]) -> Path:
+    if place.claim_name is None:
+        return (base / Path(str(place.path)).expanduser()).resolve()
+    if place.claim_name not in mounts:
+        raise Invalid(f"spec.{field}.claimName: say where this volume is, with --mount {place.claim_name}=DIR")
+    root = mounts[place.claim_name].resolve()
+    if not root.is_dir():
+        raise Invalid(f"--mount {place.claim_name}: {root} is not a directory")
+    directory = (root / str(place.path)).resolve()
+    if not directory.is_relative_to(root):
+        raise Invalid(f"spec.{field}.path: a link in it leads out of the volume; name the real directory")
+    return directory

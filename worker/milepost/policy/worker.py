@@ -1,0 +1,57 @@
+"""The policy's `worker` section: settings of the pods that Milepost runs."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, WithJsonSchema
+
+from milepost.policy.fields import Duration, Model, Natural, ObjectName
+
+Quantity = Annotated[int | float | str, WithJsonSchema({"x-kubernetes-int-or-string": True})]
+UnixId = Annotated[int, Field(strict=True, ge=0, le=2**31 - 1)]
+
+
+class Resources(Model):
+    requests: dict[str, Quantity] | None = None
+    """As in a container."""
+    limits: dict[str, Quantity] | None = None
+    """As in a container. The number of threads follows the CPU limit."""
+
+
+class Toleration(Model):
+    model_config = ConfigDict(json_schema_extra={"description": "A toleration, as in a pod."})
+
+    key: str | None = None
+    """The taint's key."""
+    operator: Literal["Exists", "Equal"] | None = None
+    """How the value is compared."""
+    value: str | None = None
+    """The taint's value."""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect."""
+    toleration_seconds: Natural | None = None
+    """How long a NoExecute taint is tolerated."""
+
+
+class Worker(Model):
+    gpus: Annotated[int, Field(strict=True, ge=0, le=16)] = 1
+    """GPUs for a Job that compresses. With 0 it runs on CPUs."""
+    gpu_wait_timeout: Duration = "2m"
+    """How long a Job waits for its GPUs before it is run on CPUs."""
+    run_as_user: UnixId = 1000
+    """The trainer's user ID: safetensors files can be read by their owner only. 0 fails Pod Security `restricted`."""
+    run_as_group: UnixId | None = None
+    """The group ID. Left out, it equals runAsUser."""
+    fs_group: UnixId | None = None
+    """As in a pod. Set it where a new volume belongs to root."""
+    resources: Resources | None = None
+    """CPU and memory of each Job, in place of the chart's defaults."""
+    node_selector: dict[str, str] | None = None
+    """Node labels that the Jobs and the watcher require."""
+    tolerations: list[Toleration] | None = None
+    """Taints that the Jobs and the watcher tolerate."""
+    labels: dict[str, str] | None = None
+    """Labels for the Jobs and their pods."""
+    annotations: dict[str, str] | None = None
+    """Annotations for the pods of the Jobs and the watcher."""
+    runtime_class_name: ObjectName | None = None
+    """The RuntimeClass of Jobs that have a GPU."""

@@ -1,0 +1,60 @@
+"""The contract that every store keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from milepost.stores.throttle import Throttle
+
+Append = Callable[[memoryview], None]
+Fill = Callable[[memoryview], None]
+
+
+class StoredObject(NamedTuple):
+    key: str
+    size: int
+    modified: float
+    """By the store's clock."""
+
+
+class Store(ABC):
+    """Keys are relative paths with '/'. Methods are thread-safe.
+
+    NotFound means that the store answered and lacks the key; every other failure is Unavailable.
+    """
+
+    url: str
+    throttle = Throttle()
+    """Limits `writing` and `reading`."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make room for a new store. No other method does, so a store that vanishes is not silently begun again."""
+
+    @abstractmethod
+    def get(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> None:
+        """Write or replace a small object, atomically and durably."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """As `put`, but only if the key is absent. Of several callers, exactly one gets True."""
+
+    @abstractmethod
+    def writing(self, key: str) -> AbstractContextManager[Append]:
+        """Stream a large object to a key that nobody else uses. It is durable once the block ends normally."""
+
+    @abstractmethod
+    def reading(self, key: str, offset: int, length: int) -> AbstractContextManager[Fill]:
+        """Stream a range. Each call fills its buffer with the next bytes, or raises Corrupt if they run out."""
+
+    @abstractmethod
+    def list(self, directory: str) -> list[StoredObject]:
+        """Everything below a directory, sorted by key."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Durably remove objects. One that is already gone is a success."""

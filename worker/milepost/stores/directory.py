@@ -1,0 +1,152 @@
+"""A store in a directory of a local or shared file system."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from milepost.errors import Corrupt, NotFound, Unavailable, describe_os_error, os_errors
+from milepost.stores.base import Append, Fill, Store, StoredObject
+from milepost.stores.files import forget, make_directories, opened, read_at, sync_directory, write_at
+
+TEMPORARY = "tmp"
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+class DirectoryStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.url = str(root)
+
+    def prepare(self) -> None:
+        with os_errors(f"create {self.root}"):
+            make_directories(self.root)
+
+    def get(self, key: str) -> bytes:
+        with self._open(key) as descriptor, os_errors(f"read {self.root / key}"):
+            return open(descriptor, "rb", closefd=False).read()
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._staged(key, data) as (staged, path):
+            staged.replace(path)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._staged(key, data) as (staged, path):
+            try:
+                os.link(staged, path)
+            except FileExistsError:
+                # NFS may repeat a request whose reply was lost, and then report the link that it made itself.
+                return staged.stat().st_nlink == 2
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+                raise Unavailable(f"{self.root} has no hard links, which commits need; use another volume") from error
+            return True
+
+    @contextmanager
+    def writing(self, key: str) -> Iterator[Append]:
+        path, offset, doing = self.root / key, 0, f"write to {self.root}"
+
+        def append(data: memoryview) -> None:
+            nonlocal offset
+            self.throttle.admit(len(data))
+            with os_errors(doing):
+                write_at(descriptor, data, offset)
+            offset += len(data)
+
+        with os_errors(doing):
+            self._make_parent(path)
+            descriptor = os.open(path, _NEW_FILE, 0o666)
+        try:
+            yield append
+            with os_errors(doing):
+                os.fsync(descriptor)
+                forget(descriptor)  # which also makes the read-back a real one
+                sync_directory(path.parent)
+        except BaseException:
+            with suppress(OSError):
+                path.unlink()
+            raise
+        finally:
+            with suppress(OSError):  # fsync has reported whatever close could
+                os.close(descriptor)
+
+    @contextmanager
+    def reading(self, key: str, offset: int, length: int) -> Iterator[Fill]:
+        def fill(buffer: memoryview) -> None:
+            nonlocal offset
+            self.throttle.admit(len(buffer))
+            with os_errors(f"read {self.url}/{key}"):
+                if not read_at(descriptor, buffer, offset):
+                    raise Corrupt(f"{self.url}/{key} is cut short")
+            offset += len(buffer)
+
+        with self._open(key) as descriptor:
+            yield fill
+            with suppress(OSError):
+                forget(descriptor)
+
+    def list(self, directory: str) -> list[StoredObject]:
+        with os_errors(f"list {self.root / directory}"):
+            return sorted(self._walk(directory))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        with os_errors(f"delete from {self.root}"):
+            parents = set()
+            for key in keys:
+                (self.root / key).unlink(missing_ok=True)
+                parents.add(Path(key).parent)
+            for parent in parents:
+                with suppress(FileNotFoundError):
+                    sync_directory(self.root / parent)
+                # A bucket has no empty directories. The top ones stay, since others are writing into them.
+                with suppress(OSError):
+                    while len(parent.parts) > 1:
+                        (self.root / parent).rmdir()
+                        parent = parent.parent
+
+    def _walk(self, directory: str) -> Iterator[StoredObject]:
+        with suppress(FileNotFoundError), os.scandir(self.root / directory) as entries:
+            for entry in entries:
+                key = f"{directory}/{entry.name}"
+                with suppress(FileNotFoundError):
+                    if entry.is_dir(follow_symlinks=False):
+                        yield from self._walk(key)
+                    else:
+                        status = entry.stat()
+                        yield StoredObject(key, status.st_size, status.st_mtime)
+
+    @contextmanager
+    def _open(self, key: str) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.root / key, os.O_RDONLY)
+        except FileNotFoundError:
+            raise NotFound(f"{self.url}/{key} does not exist") from None
+        except OSError as error:
+            raise describe_os_error(f"read {self.url}/{key}", error) from error
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _staged(self, key: str, data: bytes) -> Iterator[tuple[Path, Path]]:
+        staged, path = self.root / TEMPORARY / f"{secrets.token_hex(8)}.staged", self.root / key
+        with os_errors(f"write to {self.root}"):
+            self._make_parent(staged)
+            try:
+                with opened(staged, _NEW_FILE) as descriptor:
+                    write_at(descriptor, memoryview(data), 0)
+                    os.fsync(descriptor)
+                self._make_parent(path)
+                yield staged, path
+                sync_directory(path.parent)
+            finally:
+                staged.unlink(missing_ok=True)
+
+    def _make_parent(self, path: Path) -> None:
+        if not self.root.is_dir():
+            raise Unavailable(f"{self.root} is gone; check that its volume is mounted")
+        make_directories(path.parent)

@@ -1,0 +1,44 @@
+"""Sizes, durations and times, as people write and read them."""
+
+import re
+from datetime import UTC, datetime
+
+DURATION_PATTERN = r"^([0-9]{1,9}[wdhms]){1,5}$"
+RATE_PATTERN = r"^([1-9][0-9]*([.][0-9]+)?|0[.][0-9]*[1-9][0-9]*) ?[kKMGT]i?B/s$"
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def seconds(duration: str) -> int:
+    """The length of a duration that matches DURATION_PATTERN, such as `90s` or `1h30m`."""
+    return sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([wdhms])", duration))
+
+
+def bytes_per_second(rate: str | None) -> float | None:
+    """The value of a rate that matches RATE_PATTERN, such as `500MB/s`."""
+    match = re.fullmatch(r"([\d.]+) ?(\w)(i?)B/s", rate or "")
+    return (
+        float(match[1]) * float(1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1) if match else None
+    )
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if abs(count) < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} PB"
+
+
+def format_time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def parse_time(text: str) -> float:
+    """An ISO 8601 time; one without a zone is UTC."""
+    moment = datetime.fromisoformat(text)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def printable(text: str) -> str:
+    """One line without control characters: names come from checkpoints, and must not drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
