@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from milepost.codec.base import Stored
 from milepost.codec.block import Segment
 from support.files import weights
 
@@ -35,13 +36,12 @@ def encode(backend, algorithm, block):
     lane, coding, data = backend.lane(0), backend.coding(algorithm), original(block)
     lane.buffer[: len(data)] = data
     encoded = lane.encode(coding, [[Segment(len(part), transform) for part, transform in block]])
-    assert encoded.sizes == [len(encoded.data)] and encoded.checksums == [zlib.crc32(data)]
+    assert encoded.blocks == [(len(data), len(encoded.data), zlib.crc32(data), zlib.crc32(encoded.data))]
     return coding, bytes(encoded.data)
 
 
-def decode(backend, coding, stored, size):
+def decode(backend, coding, stored, expected):
     lane = backend.lane(0)
     lane.buffer[: len(stored)] = stored
-    decoded = lane.decode(coding, [(len(stored), size)], want_data=True)
-    assert decoded.checksums == [zlib.crc32(decoded.data)]
-    return bytes(decoded.data)
+    block = Stored(len(expected), len(stored), zlib.crc32(expected), zlib.crc32(stored))
+    return bytes(lane.decode(coding, [block], want_data=True))

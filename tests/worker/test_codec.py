@@ -21,7 +21,7 @@ CPU = open_backend("cpu", 1)
 def test_blocks_round_trip(algorithm):
     for block in sample_blocks():
         coding, stored = encode(CPU, algorithm, block)
-        assert decode(CPU, coding, stored, len(original(block))) == original(block)
+        assert decode(CPU, coding, stored, original(block)) == original(block)
 
 
 @pytest.mark.parametrize("algorithm", ["zstd", "deflate"])
@@ -70,13 +70,13 @@ def test_the_sign_plane_of_second_moments_is_coded_too():
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.sampled_from(["zstd", "deflate"]), st.integers(0, 3000), st.integers(1, 255))
-def test_a_damaged_block_is_refused_or_decodes_to_its_size(algorithm, offset, mask):
+def test_a_malformed_block_with_a_right_checksum_is_refused(algorithm, offset, mask):
     block = [(b"abc" * 500, 1), (weights(3000).tobytes(), 2)]
     coding, stored = encode(CPU, algorithm, block)
     damaged = bytearray(stored)
     damaged[offset % 60 if mask % 2 else -offset] ^= mask
     try:
-        assert len(decode(CPU, coding, damaged, len(original(block)))) == len(original(block))
+        assert decode(CPU, coding, damaged, original(block)) == original(block)
     except Corrupt as error:
         assert "block" in str(error) or "frame" in str(error)
 
@@ -91,7 +91,7 @@ def test_the_gpu_geometry_finds_the_frames_that_the_cpu_wrote():
     shape = Geometry([header.segments for header in headers], frame_bytes, 16)
     assert shape.frame_sizes.tolist() == [size for header in headers for size in header.frame_sizes]
     assert not (shape.frame_offsets % 16).any()
-    offsets = shape.stored_offsets(shape.frame_sizes, np.array([header.length for header in headers]))
+    offsets = shape.stored_offsets(shape.frame_sizes)
     assert offsets[-1] + shape.frame_sizes[-1] == sum(len(data) for _, data in stored)
 
 

@@ -22,9 +22,9 @@ def copy_archive(archive: Archive, target: Catalog, advance: Advance, replacing:
             if lane not in buffers:
                 buffers[lane] = memoryview(bytearray(2 * BLOCK_BYTES))
             with target.store.writing(keys.pack(checkpoint, new_keys[pack.part.key], pack.number)) as append:
-                for blocks, stored in archive.fetch(pack, buffers[lane], BLOCK_BYTES):
+                for original_bytes, stored in archive.stored_bytes(pack, buffers[lane]):
                     append(stored)
-                    advance(sum(block.length for block in blocks))
+                    advance(original_bytes)
 
         run_lanes(_THREADS, archive.packs(), copy_pack)
         for part, index in zip(manifest.parts, archive.stored_indexes, strict=True):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from milepost.archive.cutting import grouped
 from milepost.archive.index import Blocks, Index, fetch_index, merge_entries
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.manifest import Manifest, Part
-from milepost.codec.base import Backend
+from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.stores.base import Store
@@ -36,6 +36,10 @@ class Block(NamedTuple):
     crc: int
     stored_crc: int
     segments: int
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.length, self.stored_length, self.crc, self.stored_crc)
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,15 @@ class Archive:
         for part, index in zip(self.manifest.parts, self._indexes, strict=True):
             yield from (Pack(part, index, number, table) for number, table in index.packs())
 
-    def fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
-        """Fill the buffer with one batch of stored blocks after another, each checked."""
+    def stored_bytes(self, pack: Pack, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
+        """The pack as it is stored, checked, in pieces; each with the number of original bytes that it stands for."""
+        for batch, stored in self._fetch(pack, buffer, BLOCK_BYTES):
+            offsets = accumulate((block.stored_length for block in batch), initial=0)
+            with self._naming_itself(pack):
+                check_stored([block.stored for block in batch], [crc32(stored[a:b]) for a, b in pairwise(offsets)])
+            yield sum(block.length for block in batch), stored
+
+    def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
         key, blocks = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number), pack.blocks()
         with self._naming_itself(), self.store.reading(key, 0, sum(block.stored_length for block in blocks)) as fill:
             for batch in grouped(blocks, lambda block: (block.length, block.segments), batch_bytes):
@@ -81,25 +92,17 @@ class Archive:
                 if size > len(buffer):
                     raise Corrupt(f"{key} has blocks of an impossible size")
                 fill(buffer[:size])
-                offset = 0
-                for block in batch:
-                    if crc32(buffer[offset : offset + block.stored_length]) != block.stored_crc:
-                        raise Corrupt(f"{key} fails its checksum")
-                    offset += block.stored_length
                 yield batch, buffer[:size]
 
     def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
         lane = backend.lane(lane_number)
-        for batch, _ in self.fetch(pack, lane.buffer, backend.batch_bytes):
-            with self._naming_itself():
-                sizes = [(block.stored_length, block.length) for block in batch]
-                decoded = lane.decode(pack.index.coding, sizes, want_data=deliver is not None)
-                if decoded.checksums != [block.crc for block in batch]:
-                    raise Corrupt(f"pack {pack.number} does not decode to the original bytes")
+        for batch, _ in self._fetch(pack, lane.buffer, backend.batch_bytes):
+            with self._naming_itself(pack):
+                data = lane.decode(pack.index.coding, [block.stored for block in batch], want_data=deliver is not None)
             start = 0
             for entry, offset, length in _runs(batch):
                 if deliver:
-                    deliver(pack.index.entries[entry].path, offset, decoded.data[start : start + length])
+                    deliver(pack.index.entries[entry].path, offset, data[start : start + length])
                 start += length
             advance(start)
 
@@ -118,12 +121,13 @@ class Archive:
         return not differing
 
     @contextmanager
-    def _naming_itself(self) -> Iterator[None]:
+    def _naming_itself(self, pack: Pack | None = None) -> Iterator[None]:
         what = f"{self.manifest.checkpoint.name} in {self.store.url}"
         try:
             yield
         except (Corrupt, NotFound) as error:
-            raise Corrupt(f"{what} is damaged: {str(error).replace(self.store.url + '/', '')}") from error
+            cause = str(error).replace(f"{self.store.url}/", "") + (f", in pack {pack.number}" if pack else "")
+            raise Corrupt(f"{what} is damaged: {cause}") from error
         except Unsupported as error:
             raise Unsupported(f"{what} cannot be read: {error}") from error
 

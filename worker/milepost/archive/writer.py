@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-from isal.isal_zlib import crc32
 
 from milepost import __version__
 from milepost.archive import keys
@@ -64,13 +63,9 @@ def write_part(
         with store.writing(keys.pack(attempt.checkpoint, key, number)) as append:
             for batch in grouped(blocks, lambda block: (block.length, len(block.segments)), backend.batch_bytes):
                 size = source.read(batch, lane.buffer)
-                encoded, offset = lane.encode(coding, [block.segments for block in batch]), 0
-                for block, stored, crc in zip(batch, encoded.sizes, encoded.checksums, strict=True):
-                    stored_crc = crc32(encoded.data[offset : offset + stored])
-                    rows.append(
-                        (block.offset, block.entry, number, block.length, stored, crc, stored_crc, len(block.segments))
-                    )
-                    offset += stored
+                encoded = lane.encode(coding, [block.segments for block in batch])
+                for block, stored in zip(batch, encoded.blocks, strict=True):
+                    rows.append((block.offset, block.entry, number, *stored, len(block.segments)))
                 append(encoded.data)
                 advance(size)
         source.forget(blocks)

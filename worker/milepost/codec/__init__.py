@@ -8,7 +8,6 @@ from pathlib import Path
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Unavailable
-from milepost.policy.models import Device
 
 # Each thread may hold a whole pack for S3, so this bounds memory on a host with hundreds of cores.
 MAX_DEFAULT_THREADS = 24
@@ -18,7 +17,7 @@ def default_threads() -> int:
     return min(usable_cpus(), MAX_DEFAULT_THREADS)
 
 
-def open_backend(device: Device, threads: int, gpus: int = 1) -> Backend:
+def open_backend(device: str, threads: int, gpus: int = 1) -> Backend:
     if device == "cpu":
         return CpuBackend(threads)
     from milepost.codec.cuda import open_cuda

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from milepost.codec.block import MAX_HEADER_BYTES, Segment
-from milepost.policy.models import Algorithm
+from milepost.errors import Corrupt
 
 # A batch is limited in blocks and segments as well as bytes, which bounds the tables and buffers that it needs.
 MAX_BATCH_SEGMENTS = 256
@@ -16,17 +16,29 @@ class Coding(NamedTuple):
     frame_bytes: int
 
 
+class Stored(NamedTuple):
+    """A block's size and CRC-32, as it was and as it is stored."""
+
+    length: int
+    stored_length: int
+    crc: int
+    stored_crc: int
+
+
 class Encoded(NamedTuple):
     data: memoryview
     """The stored blocks, end to end."""
-    sizes: list[int]
-    checksums: list[int]
-    """The CRC-32 of each block's original bytes."""
+    blocks: list[Stored]
 
 
-class Decoded(NamedTuple):
-    data: memoryview
-    checksums: list[int]
+def check_stored(blocks: Sequence[Stored], checksums: list[int]) -> None:
+    if checksums != [block.stored_crc for block in blocks]:
+        raise Corrupt("a block fails its checksum")
+
+
+def check_original(blocks: Sequence[Stored], checksums: list[int]) -> None:
+    if checksums != [block.crc for block in blocks]:
+        raise Corrupt("a block does not decode to the original bytes")
 
 
 class Lane(ABC):
@@ -41,8 +53,8 @@ class Lane(ABC):
     def encode(self, coding: Coding, blocks: Sequence[Sequence[Segment]]) -> Encoded: ...
 
     @abstractmethod
-    def decode(self, coding: Coding, sizes: Sequence[tuple[int, int]], want_data: bool) -> Decoded:
-        """`sizes` holds each block's stored and original size. The caller has checked the stored bytes."""
+    def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
+        """Checks the stored bytes before any decoder sees them, and the original bytes afterwards."""
 
 
 class Backend(ABC):
@@ -63,10 +75,11 @@ class Backend(ABC):
     @property
     def buffer_bytes(self) -> int:
         """Room for a batch that did not compress at all."""
-        return self.batch_bytes + self.batch_bytes // 512 + 32 * MAX_BATCH_SEGMENTS + MAX_HEADER_BYTES
+        size = self.batch_bytes + self.batch_bytes // 512 + 32 * MAX_BATCH_SEGMENTS + MAX_HEADER_BYTES
+        return size + -size % 4096
 
     @abstractmethod
-    def coding(self, algorithm: Algorithm) -> Coding:
+    def coding(self, algorithm: str) -> Coding:
         """How this back end writes the algorithm."""
 
     @abstractmethod

@@ -60,10 +60,9 @@ def header_length(segments: int, frames: int) -> int:
     return 4 + 8 * segments + 4 * frames
 
 
-def write_header(out: memoryview, segments: Sequence[Segment], frame_sizes: Sequence[int] | NDArray[np.int64]) -> None:
-    struct.pack_into(f"<{1 + 2 * len(segments)}I", out, 0, len(segments), *(n for s in segments for n in s))
-    start = header_length(len(segments), 0)
-    out[start : start + 4 * len(frame_sizes)] = np.asarray(frame_sizes, "<u4").tobytes()
+def write_header(out: memoryview, segments: Sequence[Segment], frame_sizes: Sequence[int]) -> None:
+    words = [len(segments), *(word for segment in segments for word in segment), *frame_sizes]
+    struct.pack_into(f"<{len(words)}I", out, 0, *words)
 
 
 def read_header(stored: memoryview, original_bytes: int, frame_bytes: int) -> Header:
@@ -79,7 +78,7 @@ def read_header(stored: memoryview, original_bytes: int, frame_bytes: int) -> He
     if sum(segment.length for segment in segments) != original_bytes or length > len(stored):
         raise Corrupt("a block's segments do not add up to its size")
     sizes = np.frombuffer(stored, "<u4", frames, header_length(count, 0))
-    if length + int(sizes.sum(dtype=np.int64)) != len(stored):
+    if length + sum(sizes.tolist()) != len(stored):
         raise Corrupt("a block's frames do not add up to its size")
     return Header(segments, sizes, length)
 

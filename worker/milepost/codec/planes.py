@@ -1,9 +1,12 @@
 """Splits floats into planes with NumPy, and joins them again.
 
 The top 16 bits of each float are rotated left by one, which puts the whole exponent of bf16 and fp32 into one byte.
-Every step is a contiguous cast or shift, since those are the loops that NumPy vectorises; a strided copy is a tenth
-as fast.
+Every step is a contiguous cast or shift, since those are the loops that NumPy vectorises, on a tile that stays in
+the core's own cache.
 """
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,48 +14,66 @@ from numpy.typing import NDArray
 from milepost.codec.block import Transform
 
 Bytes = NDArray[np.uint8]
+Halves = NDArray[np.uint16]
+_TILE_ELEMENTS = 128 << 10
+_1, _7, _8, _15, _16 = np.uint16(1), np.uint16(7), np.uint16(8), np.uint16(15), np.uint32(16)
 
 
-class Planes:
-    """Scratch memory for segments up to a given size."""
+class Planes(NamedTuple):
+    low: Bytes
+    rest: Bytes
+    exponent: Bytes
 
-    def __init__(self, capacity: int) -> None:
-        self._scratch = np.empty((2, capacity), np.uint8)
 
-    def split(self, data: Bytes, transform: int, low: Bytes, rest: Bytes, exponent: Bytes) -> None:
-        a, b = self._scratch[:, : 2 * len(rest)].view("<u2")
-        top = data.view("<u2")
-        if transform == Transform.FLOAT32:
-            np.copyto(low.view("<u2"), data.view("<u4"), casting="unsafe")
-            # Read two bytes further on, each element's top half is where the cast takes it from.
-            np.copyto(a[:-1], data[2:-2].view("<u4"), casting="unsafe")
-            a[-1], top = top[-1], a
-        elif transform == Transform.FLOAT64:
-            low.view("<u2").reshape(-1, 3)[:] = top.reshape(-1, 4)[:, :3]
-            a[:], top = top[3::4], a
-        np.right_shift(top, 7, out=b)
-        np.copyto(exponent, b, casting="unsafe")
-        np.right_shift(b, 8, out=b)
-        b += top
-        b += top
-        np.copyto(rest, b, casting="unsafe")
+class Splitter:
+    def __init__(self) -> None:
+        self._a, self._b = np.empty((2, _TILE_ELEMENTS), "<u2")
+        self._wide = np.empty(_TILE_ELEMENTS, "<u4")
 
-    def join(self, low: Bytes, rest: Bytes, exponent: Bytes, transform: int, data: Bytes) -> None:
-        a, b = self._scratch[:, : 2 * len(rest)].view("<u2")
-        top = data.view("<u2") if transform == Transform.FLOAT16 else a
-        np.copyto(top, exponent)
-        top <<= 8
-        np.copyto(b, rest)
-        top |= b
-        top >>= 1
-        b <<= 15
-        top |= b
-        if transform == Transform.FLOAT32:
-            words, wide = data.view("<u4"), self._scratch[1, : len(data)].view("<u4")
-            np.copyto(words, top)
-            words <<= 16
-            np.copyto(wide, low.view("<u2"))
-            words |= wide
-        elif transform == Transform.FLOAT64:
-            halves = data.view("<u2").reshape(-1, 4)
-            halves[:, :3], halves[:, 3] = low.view("<u2").reshape(-1, 3), top
+    def split(self, whole: Bytes, transform: int, planes: Planes) -> None:
+        for data, low, rest, exponent, a, b in self._tiles(whole, transform, planes):
+            top = data
+            if transform == Transform.FLOAT32:
+                low[:] = data.view("<u4")
+                # Read one half further on, each element's top half is where the cast takes it from.
+                a[:-1], a[-1], top = data[1:-1].view("<u4"), data[-1], a
+            elif transform == Transform.FLOAT64:
+                low.reshape(-1, 3)[:] = data.reshape(-1, 4)[:, :3]
+                a[:], top = data[3::4], a
+            np.right_shift(top, _7, b)
+            exponent[:] = b
+            b >>= _8
+            b += top
+            b += top
+            rest[:] = b
+
+    def join(self, planes: Planes, transform: int, whole: Bytes) -> None:
+        for data, low, rest, exponent, a, b in self._tiles(whole, transform, planes):
+            a[:], b[:] = exponent, rest
+            a <<= _8
+            a |= b
+            a >>= _1
+            b <<= _15
+            np.bitwise_or(a, b, data if transform == Transform.FLOAT16 else a)
+            if transform == Transform.FLOAT32:
+                words, wide = data.view("<u4"), self._wide[: len(a)]
+                wide[:], words[:] = a, low
+                wide <<= _16
+                words |= wide
+            elif transform == Transform.FLOAT64:
+                data.reshape(-1, 4)[:, :3], data[3::4] = low.reshape(-1, 3), a
+
+    def _tiles(
+        self, whole: Bytes, width: int, planes: Planes
+    ) -> Iterator[tuple[Halves, Halves, Bytes, Bytes, Halves, Halves]]:
+        data, low, halves = whole.view("<u2"), planes.low.view("<u2"), width // 2
+        for start in range(0, len(planes.rest), _TILE_ELEMENTS):
+            end = min(start + _TILE_ELEMENTS, len(planes.rest))
+            yield (
+                data[start * halves : end * halves],
+                low[start * (halves - 1) : end * (halves - 1)],
+                planes.rest[start:end],
+                planes.exponent[start:end],
+                self._a[: end - start],
+                self._b[: end - start],
+            )

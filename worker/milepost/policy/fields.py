@@ -66,6 +66,7 @@ Duration = Annotated[str, *_text(DURATION_PATTERN, 32, "write a duration with it
 Rate = Annotated[str, *_text(RATE_PATTERN, 32, "write a rate in bytes, such as 500MB/s or 1.5GiB/s")]
 ShortName = Annotated[str, *_text(f"^{_LABEL}$", 63, _NAME_FIX)]
 ObjectName = Annotated[str, *_text(rf"^{_LABEL}(\.{_LABEL})*$", 253, _NAME_FIX)]
+ResourceName = Annotated[str, *_text(rf"^{_LABEL}(\.{_LABEL})*$", 63, f"{_NAME_FIX}, 63 at most")]
 BucketName = Annotated[str, *_text("^[A-Za-z0-9._-]+$", 255, "give the bucket's name alone, without s3:// or a prefix")]
 Url = Annotated[str, *_text("^https?://[^/@ ]+(/[^ ]*)?$", 512, "give an http:// or https:// URL without credentials")]
 Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]

@@ -17,6 +17,7 @@ from milepost.policy.fields import (
     ObjectName,
     PathText,
     Rate,
+    ResourceName,
     ShortName,
     Url,
     cel,
@@ -256,7 +257,7 @@ def _is_local(place: Source | Tier) -> bool:
 
 
 class Metadata(BaseModel):
-    name: ShortName
+    name: ResourceName
     namespace: ShortName | None = None
 
 

@@ -1,6 +1,7 @@
 """Where a batch's segments, planes and frames lie in GPU memory. Whole-array arithmetic keeps the GIL free."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +13,25 @@ Ints = NDArray[np.int64]
 
 def starts(sizes: Ints) -> Ints:
     """The offsets of things of these sizes, laid end to end."""
-    return np.cumsum(sizes) - sizes
+    return np.add.accumulate(sizes) - sizes
 
 
 def aligned(sizes: Ints, alignment: int) -> Ints:
     return (sizes + (alignment - 1)) & -alignment
 
 
+def geometry_of(blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> "Geometry":
+    """Batches inside large tensors are all alike, so most are found in the cache."""
+    return _cached(tuple(map(tuple, blocks)), frame_bytes, alignment)
+
+
 class Geometry:
     def __init__(self, blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> None:
         self._segments = np.array([(*s, *s.planes) for segments in blocks for s in segments], np.int64)
-        self.segment_count = len(self._segments)
-        first_segments = starts(np.array([len(segments) for segments in blocks], np.int64))
+        segment_counts = np.array([len(segments) for segments in blocks], np.int64)
+        first_segments = starts(segment_counts)
         self.block_sizes: Ints = np.add.reduceat(self._segments[:, 0], first_segments)
+        self.block_offsets = starts(self.block_sizes)
         self.original_bytes = int(self.block_sizes.sum())
 
         plane_sizes = self._segments[:, 2:].ravel()
@@ -40,15 +47,23 @@ class Geometry:
         self.first_frames: Ints = first_frames[3 * first_segments]
         """The number of each block's first frame."""
         self.frame_counts: Ints = np.add.reduceat(counts, 3 * first_segments)
+        self.header_lengths: Ints = 4 + 8 * segment_counts + 4 * self.frame_counts
+        self._headers_before: Ints = self.header_lengths.cumsum().repeat(self.frame_counts)
+        is_last = (np.arange(3) == np.where(self._segments[:, 1:2] == 1, 0, 2)).ravel()
+        self.is_last_plane = is_last.repeat(counts)
+        """For each frame, whether it holds exponents or untyped bytes."""
 
     def segment_table(self, original: int, planes: int) -> Ints:
         """Rows of the kernels' `Segment`, given the addresses of the two buffers."""
         lengths, widths = self._segments[:, 0], self._segments[:, 1]
-        table = np.empty((self.segment_count, 6), np.int64)
+        table = np.empty((len(lengths), 6), np.int64)
         table[:, 0], table[:, 1], table[:, 2] = original + starts(lengths), lengths // widths, widths
         table[:, 3:] = (planes + self._plane_offsets).reshape(-1, 3)
         return table
 
-    def stored_offsets(self, stored_sizes: Ints, header_lengths: Ints) -> Ints:
+    def stored_offsets(self, stored_sizes: Ints) -> Ints:
         """Where each frame lies among the stored blocks."""
-        return starts(stored_sizes) + np.cumsum(header_lengths).repeat(self.frame_counts)
+        return starts(stored_sizes) + self._headers_before
+
+
+_cached = lru_cache(64)(Geometry)

@@ -3,11 +3,12 @@
 import ctypes
 import struct
 from ctypes import byref, c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from nvidia.libnvcomp import load_library
 
+from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Unavailable
 
 MAJOR_VERSION = 6
@@ -21,6 +22,7 @@ def _by_value(size: int) -> Any:
 _Options, _CrcOptions = _by_value(64), _by_value(128)
 _ANY_TYPE = 0xFF  # NVCOMP_TYPE_BITS: take the element type from the bitstream
 _CRC32_SPEC = struct.pack("<II??xxI16x", 0x04C11DB7, 0xFFFFFFFF, True, True, 0xFFFFFFFF)
+_crc_options: dict[int, Any] = {}
 
 
 class Chunks(NamedTuple):
@@ -58,15 +60,19 @@ class Coder:
         self._compress_options, self._decompress_options = _Options(), _Options()
         if algorithm == "ans":
             self._decompress_options.bytes[1] = _ANY_TYPE
+        self.max_output = lru_cache(64)(self._max_output)
 
-    def max_output(self, frame_bytes: int) -> int:
+    def _max_output(self, frame_bytes: int) -> int:
         return _size(f"{self._prefix}CompressGetMaxOutputChunkSize", (c_size_t(frame_bytes), self._compress_options))
 
-    def scratch_bytes(self, compressing: bool, count: int, frame_bytes: int, total: int, stream: int) -> int:
+    def scratch_bytes(self, compressing: bool, count: int, frame_bytes: int, stream: int) -> int:
         verb, options = (
             ("Compress", self._compress_options) if compressing else ("Decompress", self._decompress_options)
         )
-        before, after = (c_size_t(count), c_size_t(frame_bytes), options), (c_size_t(total), c_void_p(stream))
+        before, after = (
+            (c_size_t(count), c_size_t(frame_bytes), options),
+            (c_size_t(count * frame_bytes), c_void_p(stream)),
+        )
         return _size(f"{self._prefix}{verb}GetTempSize", before, after)
 
     def compress(
@@ -110,13 +116,14 @@ class Coder:
         )
 
 
-def crc32(messages: Chunks, count: int, longest: int, results: int, stream: int) -> None:
+def crc32(messages: Chunks, count: int, results: int, stream: int) -> None:
     """zlib's CRC-32 of each message, so that a CPU can check it."""
-    configuration = ctypes.create_string_buffer(32)
-    _call(
-        "nvcompBatchedCRC32GetHeuristicConf", None, c_size_t(count), configuration, c_size_t(longest), c_void_p(stream)
-    )
-    options = _CrcOptions.from_buffer_copy(_CRC32_SPEC + configuration.raw + bytes(64))
+    if count not in _crc_options:
+        tuning = ctypes.create_string_buffer(32)
+        _call(
+            "nvcompBatchedCRC32GetHeuristicConf", None, c_size_t(count), tuning, c_size_t(BLOCK_BYTES), c_void_p(stream)
+        )
+        _crc_options[count] = _CrcOptions.from_buffer_copy(_CRC32_SPEC + tuning.raw + bytes(64))
     whole_message = c_int(0)
-    arguments = (c_size_t(count), c_void_p(results), options, whole_message, None, c_void_p(stream))
+    arguments = (c_size_t(count), c_void_p(results), _crc_options[count], whole_message, None, c_void_p(stream))
     _call("nvcompBatchedCRC32Async", *map(c_void_p, messages), *arguments)

@@ -1,0 +1,82 @@
+"""A CPU lane in a process of its own.
+
+NumPy is fast only on pieces that fit the cache, and that many small calls from many threads queue for the GIL. So
+lanes after the first do their coding in helper processes, on buffers that they share with their threads.
+"""
+
+import json
+import mmap
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from milepost import errors
+from milepost.codec.base import Coding, Encoded, Lane, Stored
+from milepost.codec.block import Segment
+from milepost.codec.cpu_lane import CpuLane
+
+
+class HelperLane(Lane):
+    def __init__(self, buffer_bytes: int) -> None:
+        descriptor = os.memfd_create("milepost-lane")
+        try:
+            os.ftruncate(descriptor, 2 * buffer_bytes)
+            shared = memoryview(mmap.mmap(descriptor, 0))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as helper; helper.serve({descriptor})"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[descriptor],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent. A helper ends when its input does.
+            )
+        finally:
+            os.close(descriptor)
+        weakref.finalize(self, _end, self._process)
+        self.buffer, self._output = shared[:buffer_bytes], shared[buffer_bytes:]
+
+    def encode(self, coding: Coding, blocks: Sequence[Sequence[Segment]]) -> Encoded:
+        stored = [Stored(*fields) for fields in self._ask("encode", coding, blocks)]
+        return Encoded(self._output[: sum(block.stored_length for block in stored)], stored)
+
+    def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
+        return self._output[: self._ask("decode", coding, blocks)]
+
+    def _ask(self, *request: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+        line = self._process.stdout.readline()
+        if not line:
+            raise errors.Unavailable(f"a helper process ended with status {self._process.wait()}; is memory short?")
+        failure, result = json.loads(line)
+        if failure:
+            raise getattr(errors, failure)(result)
+        return result
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.communicate()
+
+
+def serve(descriptor: int) -> None:
+    lane = CpuLane(memoryview(mmap.mmap(descriptor, 0)))
+    for line in sys.stdin:
+        verb, coding, blocks = json.loads(line)
+        try:
+            if verb == "encode":
+                reply: Any = None, lane.encode(Coding(*coding), [[Segment(*s) for s in b] for b in blocks]).blocks
+            else:
+                reply = None, len(lane.decode(Coding(*coding), [Stored(*block) for block in blocks], want_data=True))
+        except errors.MilepostError as error:
+            reply = error.reason, str(error)
+        try:
+            print(json.dumps(reply), flush=True)
+        except BrokenPipeError:
+            os._exit(0)  # The parent was killed.
