@@ -1,1 +1,1 @@
-"""Milepost's control plane."""
+"""Milepost's control plane: the operator, and the watcher that it runs for each policy."""

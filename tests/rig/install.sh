@@ -1,18 +1,19 @@
 #!/bin/bash
-# install.sh basic | cluster : put the tests' programs under $TOOLS. Nothing is installed on the machine.
+# Put the tests' programs under $TOOLS.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 mkdir -p "$TOOLS"/{bin,debs,deb}
 fetch() { local dir=$TOOLS/$1; shift; "${PYTHON:-python3}" "$RIG/fetch.py" "$dir" "$@"; }
 fetch s3 minio-server
 fetch helm kubernetes-helm
-[[ $1 == cluster ]] || exit 0
+[[ $EUID == 0 && -e /etc/debian_version && -d /sys/fs/cgroup/memory ]] || exit 0
 
 fetch k8s kubernetes-{server,node,client}=1.34.3 etcd runc
 fetch dns coredns
 fetch buildah buildah
 [[ ! -e $TOOLS/bin/buildah ]] || exit 0
 apt-get update -qq
+command -v ip pgrep openssl gcc | wc -l | grep -qx 4 || apt-get install -qq -y iproute2 procps openssl gcc libc6-dev
 (cd "$TOOLS/debs" && apt-get download -qq containerd containernetworking-plugins busybox-static \
   iptables libip4tc2 libip6tc2 libxtables12 libnfnetlink0 libnetfilter-conntrack3 \
   nftables libnftables1 libnftnl11 netavark mmdebstrap 2>/dev/null)

@@ -61,14 +61,14 @@ class Checkpoint(Record):
     witness: str
     sample: str
     layout: str | None = None
-    metrics: dict[str, float] = {}  # noqa: RUF012
+    metrics: dict[str, float] = {}
     best: FileName | None = None
     """The checkpoint that the trainer held to be its best when it saved this one."""
-    pointers: dict[FileName, PointerKind] = {}  # noqa: RUF012
+    pointers: dict[FileName, PointerKind] = {}
     """Files beside the checkpoints through which the trainer finds its latest."""
     flaw: str | None = None
     """Why it is not whole. Such an archive can be restored, but takes no part in retention or resume."""
-    forks: list[Fork] = []  # noqa: RUF012
+    forks: list[Fork] = []
     """How each timeline after the first began, up to this checkpoint's own."""
     seen_until: Time = 0
     """Saves up to this time were already there, and so are not a return to an earlier step."""

@@ -1,0 +1,34 @@
+# Two targets, neither with torch: `gpu` for Jobs that have a GPU, and `slim` (the default) for everything else.
+ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS dependencies
+# A CA bundle for pip, where the package index needs one.
+ARG PIP_CERT
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+# Dependencies have layers of their own, so that a new release is a small pull.
+COPY pyproject.toml /src/
+RUN python -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
+e = p['optional-dependencies']; open('/src/slim.txt', 'w').write('\n'.join(p['dependencies'] + e['operator'])); \
+open('/src/gpu.txt', 'w').write('\n'.join(e['gpu']))" \
+ && pip install -r /src/slim.txt
+
+FROM dependencies AS wheel
+ARG PIP_CERT
+COPY README.md /src/
+COPY worker /src/worker
+COPY operator /src/operator
+RUN pip wheel --no-deps --wheel-dir /wheel /src && pip install --no-deps --prefix /installed /wheel/*.whl
+
+FROM dependencies AS gpu
+ARG PIP_CERT
+RUN pip install -r /src/gpu.txt
+COPY --from=wheel /installed /usr/local
+# The container toolkit mounts the driver. NVIDIA_VISIBLE_DEVICES is left to the device plugin, which grants the GPUs.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 1000:1000
+ENTRYPOINT ["milepost"]
+
+FROM dependencies AS slim
+COPY --from=wheel /installed /usr/local
+USER 1000:1000
+ENTRYPOINT ["milepost"]

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' worker/milepost/__init__.py)
+RIG := tests/rig
+
+.PHONY: demo test lint generate tools images push
+
+demo: $(VENV)/.runtime
+	@$(BIN)/milepost demo
+
+# PYTEST passes options on, as in `make test PYTEST='-m "not cluster"'`.
+test: lint
+	$(BIN)/pytest $(PYTEST)
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	bash -c '. $(RIG)/env.sh && helm lint --strict charts/milepost --set image.repository=milepost'
+
+generate: $(VENV)/.dev
+	$(BIN)/python -m milepost_operator.resources.crds .
+
+# The cluster needs root, Debian and cgroup v1. Elsewhere only MinIO and Helm are fetched, and its tests skip.
+tools: $(VENV)/.dev
+	PYTHON=$(abspath $(BIN))/python $(RIG)/install.sh
+
+images:
+	@test -n "$(IMAGE)" || { echo "set IMAGE to your repository, as in: make $@ IMAGE=REGISTRY/milepost" >&2; exit 2; }
+	docker build --target slim --tag $(IMAGE):$(VERSION) .
+	docker build --target gpu --tag $(IMAGE):$(VERSION)-gpu .
+
+push: images
+	docker push $(IMAGE):$(VERSION)
+	docker push $(IMAGE):$(VERSION)-gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[operator,dev]'
+	@touch $@

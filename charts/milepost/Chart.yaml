@@ -1,0 +1,8 @@
+apiVersion: v2
+name: milepost
+description: Compresses, tiers, prunes and restores the checkpoints of training jobs
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"
+keywords: [checkpoint, gpu, nvcomp, training]

@@ -1,0 +1,34 @@
+{{- define "milepost.name" -}}
+{{- ternary .Release.Name (printf "%s-milepost" .Release.Name) (contains "milepost" .Release.Name) | trunc 54 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "milepost.selector" -}}
+app.kubernetes.io/name: milepost
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end -}}
+
+{{- define "milepost.labels" -}}
+{{ include "milepost.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "milepost.image" -}}
+{{- $repository := required "set image.repository to where you pushed the images with `make push IMAGE=...`" .Values.image.repository -}}
+{{- printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- end -}}
+
+{{- define "milepost.settings" -}}
+image: {{ include "milepost.image" . | quote }}
+{{- if .Values.image.gpuTag }}
+gpuImage: {{ printf "%s:%s" .Values.image.repository .Values.image.gpuTag | quote }}
+{{- else }}
+gpuImage: {{ printf "%s-gpu" (include "milepost.image" .) | quote }}
+{{- end }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+priorityClassName: {{ .Values.worker.priorityClassName | default (printf "%s-worker" (include "milepost.name" .)) | quote }}
+workerResources: {{ toJson .Values.worker.resources }}
+watcherResources: {{ toJson .Values.watcher.resources }}
+namespaces: {{ toJson .Values.watchNamespaces }}
+{{- end -}}

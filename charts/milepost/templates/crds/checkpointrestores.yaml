@@ -1,0 +1,248 @@
+{{- if .Values.crds.install }}
+# Generated from the models by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: checkpointrestores.milepost.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: milepost.dev
+  scope: Namespaced
+  names:
+    kind: CheckpointRestore
+    plural: checkpointrestores
+    singular: checkpointrestore
+    shortNames:
+    - ckptrestore
+    categories:
+    - milepost
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Policy
+      type: string
+      jsonPath: .spec.policyName
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Checkpoint
+      type: string
+      jsonPath: .status.checkpoint.name
+    - name: Tier
+      type: string
+      jsonPath: .status.tier
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Restores one checkpoint of a policy to a volume, once.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+            description: The group and version of this schema.
+          kind:
+            type: string
+            description: The kind of resource.
+          metadata:
+            type: object
+          spec:
+            required:
+            - policyName
+            - target
+            type: object
+            properties:
+              policyName:
+                description: The CheckpointPolicy in this namespace whose tiers hold the checkpoint.
+                maxLength: 63
+                type: string
+                x-kubernetes-validations:
+                - message: use lower-case letters, digits and '-', 63 at most
+                  rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+              checkpoint:
+                description: Which checkpoint. Left out, it is the latest.
+                type: object
+                properties:
+                  name:
+                    description: The name of its file or directory, such as checkpoint-1000.
+                    maxLength: 255
+                    minLength: 1
+                    type: string
+                  id:
+                    description: Its id, or the start of it.
+                    pattern: ^[0-9a-f]{1,16}$
+                    type: string
+                  step:
+                    description: Its training step.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  asOf:
+                    description: The latest that was saved by this time.
+                    format: date-time
+                    type: string
+              tier:
+                description: Use this tier alone. Left out, it is the nearest that has a good copy.
+                maxLength: 63
+                type: string
+                x-kubernetes-validations:
+                - message: use lower-case letters, digits and '-'
+                  rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+              target:
+                description: Where to put it. Nothing is overwritten.
+                required:
+                - claimName
+                type: object
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in this namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: use lower-case letters, digits and '-'
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                  path:
+                    description: A directory, relative to the volume's root. The checkpoint lands in it under its own name.
+                    default: .
+                    maxLength: 1024
+                    type: string
+                x-kubernetes-validations:
+                - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
+                  rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+              device:
+                description: cuda requests a GPU. Left out, it is cpu unless the policy's algorithm is ans.
+                enum:
+                - cpu
+                - cuda
+                type: string
+            x-kubernetes-validations:
+            - message: a restore is carried out once; create a new CheckpointRestore
+              rule: self == oldSelf
+            description: What is asked for.
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation of the spec that the operator last acted on.
+                type: integer
+                format: int64
+              conditions:
+                description: The state in brief.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                  properties:
+                    type:
+                      description: Ready, Reconciling or Stalled, as kstatus defines them; or Synced.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, for programs.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that it is about.
+                      type: integer
+                      format: int64
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              attempts:
+                description: The Jobs that carry it out.
+                type: object
+                properties:
+                  started:
+                    description: How many Jobs have been started.
+                    type: integer
+                    format: int64
+                  job:
+                    description: The Job that is under way.
+                    type: string
+                  waiting:
+                    description: Why that Job's pod is not running.
+                    type: string
+                  failures:
+                    description: How many Jobs in a row have failed.
+                    type: integer
+                    format: int64
+                  error:
+                    description: What the last of them said.
+                    required:
+                    - reason
+                    - message
+                    type: object
+                    properties:
+                      reason:
+                        description: The kind of failure, for programs.
+                        type: string
+                      message:
+                        description: What failed, and the fix where one is known.
+                        type: string
+                  retryAt:
+                    description: No Job starts before this time.
+                    format: date-time
+                    type: string
+              checkpoint:
+                description: What was restored.
+                required:
+                - id
+                - name
+                type: object
+                properties:
+                  id:
+                    description: The checkpoint's immutable id.
+                    type: string
+                  name:
+                    description: The name of its file or directory.
+                    type: string
+                  step:
+                    description: Its training step.
+                    type: integer
+                    format: int64
+              tier:
+                description: Where it came from. It is absent if the checkpoint was already in the target.
+                type: string
+              path:
+                description: Where it is now, relative to the volume's root.
+                type: string
+              seconds:
+                description: How long the transfer took.
+                type: number
+            description: What Milepost has observed.
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: the name becomes a label, so use 63 characters at most
+{{- end }}

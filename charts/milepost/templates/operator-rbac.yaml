@@ -1,0 +1,65 @@
+{{- $name := printf "%s-operator" (include "milepost.name" .) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "milepost.labels" . | nindent 4 }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespaces) }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ . }}
+  {{- end }}
+  labels: {{- include "milepost.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [milepost.dev]
+    resources: [checkpointpolicies, checkpointrestores]
+    verbs: [get, list, watch]
+  - apiGroups: [milepost.dev]
+    resources: [checkpointpolicies/status, checkpointrestores/status]
+    verbs: [patch]
+  # The operator only passes these on to watchers. Without `escalate` or `bind`, it can grant nothing that it lacks.
+  - apiGroups: [milepost.dev]
+    resources: [checkpoints]
+    verbs: [list, create, update, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, update]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get, create]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ . }}
+  {{- end }}
+  labels: {{- include "milepost.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $name }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}

@@ -1,0 +1,781 @@
+# Generated from the models by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: checkpointpolicies.milepost.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: milepost.dev
+  scope: Namespaced
+  names:
+    kind: CheckpointPolicy
+    plural: checkpointpolicies
+    singular: checkpointpolicy
+    shortNames:
+    - ckptpolicy
+    categories:
+    - milepost
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Synced
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Synced")].status
+    - name: Latest
+      type: integer
+      jsonPath: .status.inventory.latest.step
+    - name: Checkpoints
+      type: integer
+      jsonPath: .status.inventory.checkpoints
+    - name: Stored
+      type: string
+      jsonPath: .status.inventory.stored
+    - name: Layout
+      type: string
+      jsonPath: .status.inventory.layout
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+    subresources:
+      status: {}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Says where a training run saves its checkpoints, which tiers keep them, and for how long.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+            description: The group and version of this schema.
+          kind:
+            type: string
+            description: The kind of resource.
+          metadata:
+            type: object
+          spec:
+            required:
+            - source
+            - tiers
+            type: object
+            properties:
+              source:
+                description: Where the trainer saves.
+                type: object
+                properties:
+                  claimName:
+                    description: The PersistentVolumeClaim that the trainer saves to. Only the command line accepts a source
+                      without one.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: use lower-case letters, digits and '-'
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                  path:
+                    description: 'The directory that holds the checkpoints: relative to the volume''s root, or else to the
+                      policy file.'
+                    default: .
+                    maxLength: 1024
+                    type: string
+                  layout:
+                    description: How the trainer names and completes its checkpoints.
+                    default: auto
+                    enum:
+                    - auto
+                    - huggingface
+                    - dcp
+                    - torchtitan
+                    - numbered
+                    type: string
+                  settle:
+                    description: How long a checkpoint must be unchanged before it is archived. NFS caches attributes for
+                      60s.
+                    default: 90s
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                      rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                  keep:
+                    description: Which raw checkpoints stay. Left out, Milepost deletes none.
+                    type: object
+                    properties:
+                      last:
+                        description: Keep this many of the newest checkpoints.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      within:
+                        description: Keep every checkpoint saved within this time.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                          rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                      everySteps:
+                        description: Keep the first checkpoint at or after each multiple of this many steps.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      hourly:
+                        description: Keep the last save of each of this many UTC hours that have one.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      daily:
+                        description: Keep the last save of each of this many UTC days that have one.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      weekly:
+                        description: Keep the last save of each of this many ISO weeks that have one.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      monthly:
+                        description: Keep the last save of each of this many UTC months that have one.
+                        maximum: 9007199254740992
+                        minimum: 1
+                        type: integer
+                        format: int64
+                      best:
+                        description: Keep the checkpoints with the best value of a metric.
+                        required:
+                        - metric
+                        - mode
+                        type: object
+                        properties:
+                          metric:
+                            description: A metric that the trainer records in its checkpoints, such as eval_loss.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          mode:
+                            description: Whether the lowest or the highest value is best.
+                            enum:
+                            - min
+                            - max
+                            type: string
+                          count:
+                            description: How many checkpoints to keep.
+                            default: 1
+                            maximum: 9007199254740992
+                            minimum: 1
+                            type: integer
+                            format: int64
+                      abandoned:
+                        description: How long checkpoints stay after training went back to an earlier step. Left out, they
+                          stay.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                          rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                    x-kubernetes-validations:
+                    - message: 'keep has no rule: add one, such as ''last: 3'', or remove keep to keep everything'
+                      rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
+                        || has(self.weekly) || has(self.monthly) || has(self.best)
+                  maxBandwidth:
+                    description: The most that one worker reads from the source to archive it, such as 2GB/s.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a rate in bytes, such as 500MB/s or 1.5GiB/s
+                      rule: self.matches(r'^([1-9][0-9]*([.][0-9]+)?|0[.][0-9]*[1-9][0-9]*) ?[kKMGT]i?B/s$')
+                x-kubernetes-validations:
+                - message: set claimName to a PersistentVolumeClaim; a local path works only with the command line
+                  rule: has(self.claimName)
+                - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
+                  rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+              compression:
+                description: How checkpoints are compressed.
+                type: object
+                properties:
+                  algorithm:
+                    description: auto is deflate on a GPU and zstd on CPUs. Only a GPU can read ans.
+                    default: auto
+                    enum:
+                    - auto
+                    - deflate
+                    - zstd
+                    - ans
+                    - none
+                    type: string
+                  device:
+                    description: auto uses a GPU where there is one, and CPUs otherwise. cuda never falls back.
+                    default: auto
+                    enum:
+                    - auto
+                    - cuda
+                    - cpu
+                    type: string
+                x-kubernetes-validations:
+                - message: 'ans runs only on a GPU: use algorithm auto, or device auto'
+                  rule: self.algorithm != 'ans' || self.device != 'cpu'
+              tiers:
+                description: Where archives are kept, nearest first.
+                items:
+                  required:
+                  - name
+                  type: object
+                  properties:
+                    name:
+                      description: The tier's name in status, events and plans.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: use lower-case letters, digits and '-'
+                        rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                    claimName:
+                      description: The PersistentVolumeClaim of a directory tier.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: use lower-case letters, digits and '-'
+                        rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    path:
+                      description: 'The tier''s directory: relative to the volume''s root, or without a claim to the policy
+                        file.'
+                      maxLength: 1024
+                      type: string
+                    s3:
+                      description: The bucket of an object-store tier.
+                      required:
+                      - bucket
+                      type: object
+                      properties:
+                        bucket:
+                          description: The bucket, which must exist.
+                          maxLength: 255
+                          type: string
+                          x-kubernetes-validations:
+                          - message: give the bucket's name alone, without s3:// or a prefix
+                            rule: self.matches(r'^[A-Za-z0-9._-]+$')
+                        prefix:
+                          description: Where in the bucket this tier's objects go.
+                          default: ''
+                          maxLength: 512
+                          type: string
+                        secretName:
+                          description: A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and optionally AWS_SESSION_TOKEN.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: use lower-case letters, digits and '-'
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                        endpoint:
+                          description: The server's URL. Left out, it is AWS.
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: give an http:// or https:// URL without credentials
+                            rule: self.matches(r'^https?://[^/@ ]+(/[^ ]*)?$')
+                        region:
+                          description: The bucket's region.
+                          maxLength: 64
+                          type: string
+                        caBundle:
+                          description: PEM certificates to trust for the endpoint, in place of the usual ones.
+                          maxLength: 65536
+                          type: string
+                        pathStyle:
+                          description: Whether the bucket's name goes in the URL's path and not in its host. Left out, true
+                            with an endpoint.
+                          type: boolean
+                        storageClass:
+                          description: The storage class of checkpoint data. It must allow immediate reads, as STANDARD_IA
+                            and GLACIER_IR do.
+                          maxLength: 64
+                          type: string
+                    keep:
+                      description: Which checkpoints this tier holds; the rules form a union. Left out, it keeps everything.
+                      type: object
+                      properties:
+                        last:
+                          description: Keep this many of the newest checkpoints.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        within:
+                          description: Keep every checkpoint saved within this time.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                        everySteps:
+                          description: Keep the first checkpoint at or after each multiple of this many steps.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        hourly:
+                          description: Keep the last save of each of this many UTC hours that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        daily:
+                          description: Keep the last save of each of this many UTC days that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        weekly:
+                          description: Keep the last save of each of this many ISO weeks that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        monthly:
+                          description: Keep the last save of each of this many UTC months that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        best:
+                          description: Keep the checkpoints with the best value of a metric.
+                          required:
+                          - metric
+                          - mode
+                          type: object
+                          properties:
+                            metric:
+                              description: A metric that the trainer records in its checkpoints, such as eval_loss.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            mode:
+                              description: Whether the lowest or the highest value is best.
+                              enum:
+                              - min
+                              - max
+                              type: string
+                            count:
+                              description: How many checkpoints to keep.
+                              default: 1
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              format: int64
+                        abandoned:
+                          description: How long checkpoints stay after training went back to an earlier step. Left out, they
+                            stay.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                      x-kubernetes-validations:
+                      - message: 'keep has no rule: add one, such as ''last: 3'', or remove keep to keep everything'
+                        rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
+                          || has(self.weekly) || has(self.monthly) || has(self.best)
+                    verify:
+                      description: Checks after the one that every new copy gets.
+                      required:
+                      - every
+                      type: object
+                      properties:
+                        every:
+                          description: Read back and decode each copy again after this time.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                    maxBandwidth:
+                      description: The most that one worker reads from and writes to this tier, together, such as 500MB/s.
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a rate in bytes, such as 500MB/s or 1.5GiB/s
+                        rule: self.matches(r'^([1-9][0-9]*([.][0-9]+)?|0[.][0-9]*[1-9][0-9]*) ?[kKMGT]i?B/s$')
+                  x-kubernetes-validations:
+                  - message: set claimName to a PersistentVolumeClaim; a local path works only with the command line
+                    rule: has(self.claimName) || has(self.s3)
+                  - message: 'a tier is a directory (claimName and path) or a bucket (s3): give exactly one'
+                    rule: 'has(self.s3) ? !has(self.claimName) && !has(self.path) : has(self.path)'
+                  - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
+                    rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+                maxItems: 8
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: give each tier a name of its own
+                  rule: self.all(a, self.exists_one(b, a.name == b.name))
+              restore:
+                description: How training resumes.
+                type: object
+                properties:
+                  required:
+                    description: Whether finding nothing to resume from is an error.
+                    default: false
+                    type: boolean
+                  onUnreachableTier:
+                    description: What resume does when a tier cannot be read, and so might hold a newer checkpoint.
+                    default: Fail
+                    enum:
+                    - Fail
+                    - UseAvailable
+                    type: string
+              worker:
+                description: The pods that Milepost runs for this policy.
+                type: object
+                properties:
+                  gpus:
+                    description: GPUs for a Job that compresses. With 0 it runs on CPUs.
+                    default: 1
+                    maximum: 16
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  gpuWaitTimeout:
+                    description: How long a Job waits for its GPUs before it is run on CPUs.
+                    default: 2m
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                      rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                  runAsUser:
+                    description: 'The trainer''s user ID: safetensors files can be read by their owner only. 0 fails Pod Security
+                      `restricted`.'
+                    default: 1000
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  runAsGroup:
+                    description: The group ID. Left out, it equals runAsUser.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  fsGroup:
+                    description: As in a pod. Set it where a new volume belongs to root.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  resources:
+                    description: CPU and memory of each Job, in place of the chart's defaults.
+                    type: object
+                    properties:
+                      requests:
+                        description: As in a container.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                      limits:
+                        description: As in a container. The number of threads follows the CPU limit.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        type: object
+                  nodeSelector:
+                    description: Node labels that the Jobs and the watcher require.
+                    additionalProperties:
+                      type: string
+                    type: object
+                  tolerations:
+                    description: Taints that the Jobs and the watcher tolerate.
+                    items:
+                      description: A toleration, as in a pod.
+                      type: object
+                      properties:
+                        key:
+                          description: The taint's key.
+                          type: string
+                        operator:
+                          description: How the value is compared.
+                          enum:
+                          - Exists
+                          - Equal
+                          type: string
+                        value:
+                          description: The taint's value.
+                          type: string
+                        effect:
+                          description: The taint's effect.
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                        tolerationSeconds:
+                          description: How long a NoExecute taint is tolerated.
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                          format: int64
+                    type: array
+                  labels:
+                    description: Labels for the Jobs and their pods.
+                    additionalProperties:
+                      type: string
+                    type: object
+                  annotations:
+                    description: Annotations for the pods of the Jobs and the watcher.
+                    additionalProperties:
+                      type: string
+                    type: object
+                  runtimeClassName:
+                    description: The RuntimeClass of Jobs that have a GPU.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: use lower-case letters, digits and '-'
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+              prune:
+                description: 'false: go on archiving, but delete nothing.'
+                default: true
+                type: boolean
+              suspend:
+                description: 'true: write nothing to any tier. Resume and restore still work.'
+                default: false
+                type: boolean
+            description: What is asked for.
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation of the spec that the operator last acted on.
+                type: integer
+                format: int64
+              conditions:
+                description: The state in brief.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                  properties:
+                    type:
+                      description: Ready, Reconciling or Stalled, as kstatus defines them; or Synced.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, for programs.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that it is about.
+                      type: integer
+                      format: int64
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              inventory:
+                description: What the watcher sees in storage.
+                required:
+                - generation
+                type: object
+                properties:
+                  generation:
+                    description: The generation of the spec that the watcher used.
+                    type: integer
+                    format: int64
+                  layout:
+                    description: The layout of the source.
+                    type: string
+                  latest:
+                    description: The latest complete checkpoint, wherever it is.
+                    required:
+                    - id
+                    - name
+                    type: object
+                    properties:
+                      id:
+                        description: The checkpoint's immutable id.
+                        type: string
+                      name:
+                        description: The name of its file or directory.
+                        type: string
+                      step:
+                        description: Its training step.
+                        type: integer
+                        format: int64
+                  checkpoints:
+                    description: How many checkpoints there are, in the source and the tiers together.
+                    type: integer
+                    format: int64
+                  stored:
+                    description: The size of all tiers, for people.
+                    type: string
+                  settling:
+                    description: How many saves in the source are not complete, or have not been unchanged for long enough.
+                    type: integer
+                    format: int64
+                  tiers:
+                    description: What each tier holds.
+                    items:
+                      required:
+                      - name
+                      - checkpoints
+                      - originalBytes
+                      - storedBytes
+                      type: object
+                      properties:
+                        name:
+                          description: The tier's name.
+                          type: string
+                        checkpoints:
+                          description: How many checkpoints it holds.
+                          type: integer
+                          format: int64
+                        originalBytes:
+                          description: Their size as the trainer wrote them.
+                          type: integer
+                          format: int64
+                        storedBytes:
+                          description: Their size in the tier.
+                          type: integer
+                          format: int64
+                        latest:
+                          description: The newest one that has been read back and decoded.
+                          required:
+                          - id
+                          - name
+                          type: object
+                          properties:
+                            id:
+                              description: The checkpoint's immutable id.
+                              type: string
+                            name:
+                              description: The name of its file or directory.
+                              type: string
+                            step:
+                              description: Its training step.
+                              type: integer
+                              format: int64
+                        error:
+                          description: Why the tier cannot be used.
+                          type: string
+                    type: array
+                  pending:
+                    description: 'The work to be done, by stage: `compress`, which wants a GPU, and `tier`.'
+                    additionalProperties:
+                      required:
+                      - actions
+                      - digest
+                      - afterJobs
+                      type: object
+                      properties:
+                        actions:
+                          description: How many actions are ready to be carried out.
+                          type: integer
+                          format: int64
+                        next:
+                          description: The first of them.
+                          type: string
+                        digest:
+                          description: Changes when the actions do.
+                          type: string
+                        afterJobs:
+                          description: How many Jobs of this stage had ended when the watcher looked.
+                          type: integer
+                          format: int64
+                    type: object
+                  errors:
+                    description: What could not be read.
+                    items:
+                      required:
+                      - reason
+                      - message
+                      type: object
+                      properties:
+                        reason:
+                          description: The kind of failure, for programs.
+                          type: string
+                        message:
+                          description: What failed, and the fix where one is known.
+                          type: string
+                    type: array
+                  warnings:
+                    description: What needs a person's attention, but stops nothing.
+                    items:
+                      type: string
+                    type: array
+              knownStores:
+                description: The tiers that have held a store. If one is found empty, it counts as unavailable.
+                items:
+                  type: string
+                type: array
+              workers:
+                description: The Jobs of each stage.
+                additionalProperties:
+                  type: object
+                  properties:
+                    started:
+                      description: How many Jobs have been started.
+                      type: integer
+                      format: int64
+                    job:
+                      description: The Job that is under way.
+                      type: string
+                    waiting:
+                      description: Why that Job's pod is not running.
+                      type: string
+                    failures:
+                      description: How many Jobs in a row have failed.
+                      type: integer
+                      format: int64
+                    error:
+                      description: What the last of them said.
+                      required:
+                      - reason
+                      - message
+                      type: object
+                      properties:
+                        reason:
+                          description: The kind of failure, for programs.
+                          type: string
+                        message:
+                          description: What failed, and the fix where one is known.
+                          type: string
+                    retryAt:
+                      description: No Job starts before this time.
+                      format: date-time
+                      type: string
+                    fruitless:
+                      description: The digest of pending work that a Job was started for, until a Job has done something.
+                      type: string
+                type: object
+            description: What Milepost has observed.
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: the name becomes a label, so use 63 characters at most

@@ -1,0 +1,176 @@
+# Generated from the models by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: checkpoints.milepost.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: milepost.dev
+  scope: Namespaced
+  names:
+    kind: Checkpoint
+    plural: checkpoints
+    singular: checkpoint
+    shortNames:
+    - ckpt
+    categories:
+    - milepost
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Policy
+      type: string
+      jsonPath: .spec.policyName
+    - name: Step
+      type: integer
+      jsonPath: .spec.step
+    - name: Size
+      type: string
+      jsonPath: .status.size
+    - name: Ratio
+      type: string
+      jsonPath: .status.ratio
+    - name: Places
+      type: string
+      jsonPath: .status.places
+    - name: Pinned
+      type: boolean
+      jsonPath: .status.pinned
+    - name: Saved
+      type: date
+      jsonPath: .spec.savedAt
+    - name: ID
+      type: string
+      jsonPath: .spec.id
+      priority: 1
+    - name: Timeline
+      type: integer
+      jsonPath: .spec.timeline
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: One checkpoint, as Milepost sees it in storage. Changing or deleting this object changes nothing there.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+            description: The group and version of this schema.
+          kind:
+            type: string
+            description: The kind of resource.
+          metadata:
+            type: object
+          spec:
+            required:
+            - id
+            - name
+            - policyName
+            - timeline
+            - savedAt
+            - originalBytes
+            type: object
+            properties:
+              id:
+                description: The checkpoint's immutable id.
+                type: string
+              name:
+                description: The name of its file or directory.
+                type: string
+              step:
+                description: Its training step.
+                type: integer
+                format: int64
+              policyName:
+                description: The CheckpointPolicy that it belongs to.
+                type: string
+              timeline:
+                description: Starts at 1, and rises each time that training goes back to an earlier step.
+                type: integer
+                format: int64
+              savedAt:
+                description: When the trainer saved it.
+                format: date-time
+                type: string
+              originalBytes:
+                description: Its size as the trainer wrote it.
+                type: integer
+                format: int64
+              metrics:
+                description: What the trainer logged at this step.
+                additionalProperties:
+                  type: number
+                type: object
+            description: Facts that never change.
+          status:
+            required:
+            - inSource
+            - copies
+            - pinned
+            - places
+            - size
+            type: object
+            properties:
+              inSource:
+                description: Whether the raw checkpoint is in the trainer's directory.
+                type: boolean
+              sourceReasons:
+                description: Why the source keeps it, or is about to delete it.
+                items:
+                  type: string
+                type: array
+              copies:
+                description: Its archives, nearest tier first.
+                items:
+                  required:
+                  - tier
+                  - storedBytes
+                  - algorithm
+                  - device
+                  - verified
+                  - damaged
+                  - reasons
+                  type: object
+                  properties:
+                    tier:
+                      description: The tier's name.
+                      type: string
+                    storedBytes:
+                      description: The copy's size.
+                      type: integer
+                      format: int64
+                    algorithm:
+                      description: What it was compressed with.
+                      type: string
+                    device:
+                      description: Whether a GPU (cuda) or CPUs compressed it.
+                      type: string
+                    verified:
+                      description: Whether it has been read back and decoded.
+                      type: boolean
+                    damaged:
+                      description: Whether it has failed a check.
+                      type: boolean
+                    reasons:
+                      description: Why the tier keeps it, or is about to prune it.
+                      items:
+                        type: string
+                      type: array
+                type: array
+              pinned:
+                description: Whether it is pinned in any tier.
+                type: boolean
+              places:
+                description: Where it is, for people.
+                type: string
+              size:
+                description: Its original size, for people.
+                type: string
+              ratio:
+                description: How much smaller its archive is, for people.
+                type: string
+            description: What Milepost has observed.

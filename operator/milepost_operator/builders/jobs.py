@@ -1,0 +1,112 @@
+"""Worker Jobs. They run the ordinary command line, and have no Kubernetes credentials."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from milepost.planner.actions import Stage
+from milepost.policy.fields import GROUP
+from milepost.policy.models import PolicySpec
+from milepost_operator.builders.metadata import child, child_name, labels
+from milepost_operator.builders.pods import SECRETS, VOLUMES, pod_spec
+from milepost_operator.kube import Object
+from milepost_operator.resources.restore import RestoreSpec
+from milepost_operator.settings import Settings
+
+GPU = "nvidia.com/gpu"
+GENERATION = f"{GROUP}/policy-generation"
+_POLICY_DOCUMENT = f"{GROUP}/policy-document"
+_POLICY_DIRECTORY = "/etc/milepost"
+_KEEP_FINISHED_SECONDS = 3600
+
+
+def job_name(owner: Object, component: str, number: int) -> str:
+    """The UID keeps it apart from the Jobs of an earlier resource with the same name."""
+    return child_name(owner, f"{component}-{owner['metadata']['uid'][:4]}-{number}")
+
+
+@dataclass(frozen=True)
+class Jobs:
+    policy: Object
+    spec: PolicySpec
+    settings: Settings
+
+    def sync(self, stage: Stage, number: int, gpus: int) -> Object:
+        device = self.spec.compression.device if gpus else "cpu"
+        arguments = ["sync", f"--stage={stage}", f"--device={device}"]
+        return self._job(self.policy, stage, number, arguments, self.spec.claims(), gpus)
+
+    def restore(self, restore: Object, request: RestoreSpec, number: int) -> Object:
+        device = request.device or ("cuda" if self.spec.compression.algorithm == "ans" else "cpu")
+        picked = request.checkpoint
+        options = {
+            "name": picked.name,
+            "id": picked.id,
+            "step": picked.step,
+            "as-of": picked.as_of,
+            "tier": request.tier,
+        }
+        arguments = ["restore", f"--device={device}", *(f"--{k}={v}" for k, v in options.items() if v is not None)]
+        arguments.append(str(VOLUMES / request.target.claim_name / request.target.path))
+        # Not the source's claim, which may be the very thing that was lost.
+        claims = {request.target.claim_name, *(tier.claim_name for tier in self.spec.tiers if tier.claim_name)}
+        return self._job(restore, "restore", number, arguments, sorted(claims), int(device == "cuda"))
+
+    def _job(
+        self, owner: Object, component: str, number: int, arguments: list[str], claims: Sequence[str], gpus: int
+    ) -> Object:
+        worker, settings = self.spec.worker, self.settings
+        arguments = [*arguments, f"--file={_POLICY_DIRECTORY}/policy.json"]
+        arguments += [f"--mount={claim}={VOLUMES / claim}" for claim in claims]
+        arguments += [f"--secret={secret}={SECRETS / secret}" for secret in self.spec.secrets()]
+        container = {
+            "name": "worker",
+            "image": settings.gpu_image if gpus else settings.image,
+            # The kubelet would expand $(NAME) in a checkpoint's name.
+            "command": ["milepost", *(argument.replace("$", "$$") for argument in arguments)],
+            "env": [{"name": "MILEPOST_RESULT_FILE", "value": "/dev/termination-log"}],
+            "resources": self._resources(gpus),
+            "volumeMounts": [{"name": "policy", "mountPath": _POLICY_DIRECTORY, "readOnly": True}],
+        }
+        pod = pod_spec(self.spec, settings, container, claims, read_only=False)
+        document = {"path": "policy.json", "fieldRef": {"fieldPath": f"metadata.annotations['{_POLICY_DOCUMENT}']"}}
+        pod["volumes"].append({"name": "policy", "downwardAPI": {"items": [document]}})
+        pod |= {"restartPolicy": "Never", "automountServiceAccountToken": False}
+        if settings.priority_class_name:
+            pod["priorityClassName"] = settings.priority_class_name
+        if gpus:
+            pod["tolerations"].append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+            if worker.runtime_class_name:
+                pod["runtimeClassName"] = worker.runtime_class_name
+        all_labels = (worker.labels or {}) | labels(owner, component)
+        annotations = (worker.annotations or {}) | {_POLICY_DOCUMENT: self._document()}
+        template = {"metadata": {"labels": all_labels, "annotations": annotations}, "spec": pod}
+        # The operator retries, since only it can tell a preemption from a failure and report the cause.
+        spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS, "template": template}
+        job = child(owner, "Job", job_name(owner, component, number), component, spec=spec)
+        job["metadata"] |= {
+            "labels": all_labels,
+            "annotations": {GENERATION: str(self.policy["metadata"]["generation"])},
+        }
+        return job
+
+    def _resources(self, gpus: int) -> Object:
+        own = self.spec.worker.resources
+        given = own.model_dump(exclude_none=True) if own else self.settings.worker_resources
+        resources = {
+            kind: {k: v for k, v in given.get(kind, {}).items() if k != GPU} for kind in ("requests", "limits")
+        }
+        if gpus:
+            resources["limits"][GPU] = gpus
+        return resources
+
+    def _document(self) -> str:
+        policy = self.policy
+        document = {key: policy[key] for key in ("apiVersion", "kind", "spec")}
+        document["metadata"] = {key: policy["metadata"][key] for key in ("name", "namespace")}
+        document["status"] = {"knownStores": policy.get("status", {}).get("knownStores", [])}
+        return json.dumps(document, ensure_ascii=False)
+
+
+def gpus_of(job: Object) -> int:
+    return int(job["spec"]["template"]["spec"]["containers"][0]["resources"].get("limits", {}).get(GPU, 0))

@@ -1,0 +1,48 @@
+"""Names, labels and ownership of what the operator creates."""
+
+import hashlib
+
+from milepost.policy.fields import GROUP
+from milepost_operator.kube import KINDS, Object
+
+MANAGED_BY = "app.kubernetes.io/managed-by"
+MANAGER = "milepost"
+COMPONENT = "app.kubernetes.io/component"
+# Not milepost.dev/policy, which marks a user's training pods.
+POLICY_LABEL = f"{GROUP}/for-policy"
+RESTORE_LABEL = f"{GROUP}/for-restore"
+OWNER_LABELS = {"CheckpointPolicy": POLICY_LABEL, "CheckpointRestore": RESTORE_LABEL}
+
+
+def child_name(owner: Object, suffix: str) -> str:
+    """At most 63 characters, since a Job's name becomes a label."""
+    name, room = owner["metadata"]["name"], 62 - len(suffix)
+    if len(name) > room:
+        name = f"{name[: room - 7].rstrip('.-')}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    return f"{name}-{suffix}"
+
+
+def labels(owner: Object, component: str) -> dict[str, str]:
+    return {MANAGED_BY: MANAGER, COMPONENT: component, OWNER_LABELS[owner["kind"]]: owner["metadata"]["name"]}
+
+
+def child(owner: Object, kind: str, name: str, component: str, **fields: object) -> Object:
+    """An object that is garbage-collected with its owner, so that no finalizer is needed."""
+    metadata = owner["metadata"]
+    reference = {
+        "apiVersion": owner["apiVersion"],
+        "kind": owner["kind"],
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+    }
+    return {
+        "apiVersion": KINDS[kind][0],
+        "kind": kind,
+        "metadata": {
+            "namespace": metadata["namespace"],
+            "name": name,
+            "labels": labels(owner, component),
+            "ownerReferences": [reference | {"controller": True}],
+        },
+        **fields,
+    }

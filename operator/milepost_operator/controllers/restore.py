@@ -1,0 +1,89 @@
+"""Reconciles a CheckpointRestore: one Job, tried again only where that can help."""
+
+from pathlib import PurePosixPath
+
+from milepost.errors import Invalid
+from milepost.policy.loading import validate
+from milepost.policy.models import Policy
+from milepost_operator.builders.jobs import Jobs
+from milepost_operator.controllers.job_state import PATIENCE_SECONDS, JobState, observe_job
+from milepost_operator.controllers.reconciliation import Reconciliation
+from milepost_operator.kube import Kube, Object
+from milepost_operator.resources.restore import RestoreSpec, RestoreStatus
+from milepost_operator.resources.status import Attempts, Identity
+from milepost_operator.settings import Settings
+
+_MAX_FAILURES = 5
+_FINAL = ("Invalid", "NotFound", "Conflict", "Corrupt", "Unsupported")
+
+
+def reconcile_restore(kube: Kube, settings: Settings, restore: Object) -> float | None:
+    status = RestoreStatus.model_validate(restore.get("status", {}))
+    if any(c.type in ("Ready", "Stalled") and c.status == "True" for c in status.conditions):
+        return None
+    run, spec = Reconciliation(kube, restore, status), validate(RestoreSpec, restore["spec"])
+    attempts = status.attempts = status.attempts or Attempts()
+    job = kube.get("Job", run.namespace, attempts.job) if attempts.job else None
+    state = observe_job(kube, job, run.now) if job else None
+    attempts.waiting = state.waiting if state else None
+    if state and state.phase in ("unscheduled", "starting", "running"):
+        waiting = f" is waiting: {state.waiting}" if state.waiting else " is restoring it"
+        run.conclude("Reconciling", "Progressing", f"the Job {attempts.job}{waiting}")
+        run.look_again(PATIENCE_SECONDS)
+        return run.publish()
+    attempts.job = None
+    if state and state.phase == "succeeded":
+        attempts.failures, attempts.error = 0, None
+        _succeed(run, status, spec, state)
+    elif not (state and _gives_up(run, attempts, state)):
+        _start(run, settings, spec, attempts)
+    return run.publish()
+
+
+def _succeed(run: Reconciliation, status: RestoreStatus, spec: RestoreSpec, state: JobState) -> None:
+    result, message = state.result, "the checkpoint has been restored"
+    if "checkpoint" in result:  # The pod may have been collected while the operator was down.
+        status.checkpoint = Identity.model_validate(result["checkpoint"])
+        status.tier, status.seconds = result["tier"], result["seconds"]
+        status.path = str(PurePosixPath(spec.target.path, status.checkpoint.name))
+        how = f"restored from {status.tier} to" if status.tier else "was already at"
+        message = f"{status.checkpoint.name} {how} {status.path} on the claim {spec.target.claim_name}"
+    for warning in result.get("warnings", ()):
+        run.event("WorkerWarning", warning, warning=True)
+    run.conclude("Ready", "Restored", message)
+    run.event("Restored", message)
+
+
+def _gives_up(run: Reconciliation, attempts: Attempts, state: JobState) -> bool:
+    assert state.problem
+    if state.phase == "disrupted":
+        run.pause(attempts)
+        run.event("JobDisrupted", f"the restore will go on where it stopped: {state.problem.message}")
+        return False
+    run.record_failure(attempts, state.problem)
+    run.event("JobFailed", state.problem.message, warning=True)
+    if state.problem.reason not in _FINAL and attempts.failures < _MAX_FAILURES:
+        return False
+    attempts.retry_at = None
+    run.conclude("Stalled", state.problem.reason, state.problem.message)
+    return True
+
+
+def _start(run: Reconciliation, settings: Settings, spec: RestoreSpec, attempts: Attempts) -> None:
+    policy = run.kube.get("CheckpointPolicy", run.namespace, spec.policy_name)
+    try:
+        if policy is None:
+            raise Invalid("it does not exist in this namespace")
+        jobs = Jobs(policy, validate(Policy, policy).spec, settings)
+    except Invalid as error:
+        if run.conclude("Reconciling", "PolicyNotReady", message := f"the policy {spec.policy_name}: {error}"):
+            run.event("PolicyNotReady", message, warning=True)
+        run.look_again(10)
+        return
+    if run.may_start(attempts) and run.start(attempts, jobs.restore(run.resource, spec, attempts.started + 1)):
+        run.event("JobStarted", f"started the Job {attempts.job}")
+        run.conclude("Reconciling", "Progressing", f"the Job {attempts.job} is restoring it")
+    elif attempts.error:
+        run.conclude("Reconciling", attempts.error.reason, attempts.error.message)
+    else:
+        run.conclude("Reconciling", "Progressing", "the Job was disrupted, and is about to be run again")

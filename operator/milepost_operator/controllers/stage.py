@@ -1,0 +1,112 @@
+"""Turns one stage's pending work into Jobs, one at a time, and none when there is none."""
+
+from milepost.planner.actions import Stage
+from milepost.units import seconds
+from milepost_operator.builders.jobs import GENERATION, Jobs, gpus_of
+from milepost_operator.controllers.job_state import PATIENCE_SECONDS, JobState, observe_job
+from milepost_operator.controllers.reconciliation import Reconciliation
+from milepost_operator.kube import Object
+from milepost_operator.resources.status import Pending, Problem, WorkerStatus
+
+# The fault may be the GPU's or its node's, so after this many failures in a row the CPUs get a turn.
+_GPU_FAILURES = 2
+_EVENT_REASONS = {"archive": "Archived", "copy": "Copied", "verify": "Verified", "prune": "Pruned", "delete": "Pruned"}
+
+
+class StageController:
+    def __init__(self, run: Reconciliation, jobs: Jobs, stage: Stage, status: WorkerStatus) -> None:
+        self._run, self._jobs, self._stage, self._status = run, jobs, stage, status
+        self._may_use_cpus = jobs.spec.compression.device != "cuda"
+
+    def advance(self, pending: Pending | None) -> Problem | None:
+        """Returns what is keeping the work from being done, if anything."""
+        stuck = self._follow(self._status.job) if self._status.job else None
+        # What the watcher saw before the last Job ended may be done by now.
+        if not self._status.job and pending and pending.after_jobs == self._status.started:
+            self._consider(pending)
+        return stuck or self._status.error
+
+    def _consider(self, pending: Pending) -> None:
+        run, status = self._run, self._status
+        if not pending.actions or self._jobs.spec.suspend:
+            status.failures, status.error, status.retry_at, status.fruitless = 0, None, None, None
+            return
+        if status.fruitless == pending.digest:
+            status.fruitless = None
+            message = f"the watcher wants to {pending.next}, but the worker found nothing to do; see its log"
+            run.record_failure(status, Problem(reason="NoProgress", message=message))
+        if run.may_start(status):
+            wants_gpu = self._stage == "compress" and self._jobs.spec.compression.device != "cpu"
+            gpu_is_suspect = self._may_use_cpus and status.failures >= _GPU_FAILURES and status.failures % 2 == 0
+            more = f", and {pending.actions - 1} more" * (pending.actions > 1)
+            self._start(
+                self._jobs.spec.worker.gpus if wants_gpu and not gpu_is_suspect else 0, f"to {pending.next}{more}"
+            )
+            status.fruitless = pending.digest if status.job else None
+
+    def _start(self, gpus: int, purpose: str) -> None:
+        if self._run.start(self._status, self._jobs.sync(self._stage, self._status.started + 1, gpus)):
+            device = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "CPUs"
+            self._run.event("JobStarted", f"started the Job {self._status.job} on {device} {purpose}")
+            self._run.look_again(1)
+
+    def _follow(self, name: str) -> Problem | None:
+        run, status = self._run, self._status
+        job = run.kube.get("Job", run.namespace, name)
+        state = observe_job(run.kube, job, run.now) if job else None
+        status.waiting = state.waiting if state else None
+        if job is None or state is None:
+            status.job = status.fruitless = None
+        elif state.phase in ("succeeded", "failed", "disrupted"):
+            self._finish(name, state)
+        elif job["metadata"].get("annotations", {}).get(GENERATION) != str(run.generation):
+            # It would go on pruning by rules that no longer hold. A worker can be stopped at any moment.
+            self._stop(name)
+            status.fruitless = None
+            run.event("JobStopped", f"stopped the Job {name}, because the policy has changed")
+        elif state.phase != "running":
+            return self._wait(job, state)
+        return None
+
+    def _wait(self, job: Object, state: JobState) -> Problem | None:
+        run, name, timeout = self._run, job["metadata"]["name"], self._jobs.spec.worker.gpu_wait_timeout
+        patience = PATIENCE_SECONDS
+        if state.phase == "unscheduled" and gpus_of(job):
+            patience = max(seconds(timeout), 1)
+            if state.age >= patience and self._may_use_cpus:
+                self._stop(name)
+                run.event(
+                    "GpuWaitTimedOut", f"no GPU was free within {timeout}: {state.waiting or 'no pod'}", warning=True
+                )
+                self._start(0, f"in place of {name}")
+                return None
+        run.look_again(min(patience - state.age, PATIENCE_SECONDS) if state.age < patience else PATIENCE_SECONDS)
+        if state.age >= patience and state.waiting:
+            return Problem(reason="WorkerNotRunning", message=f"the Job {name} cannot start: {state.waiting}")
+        return None
+
+    def _stop(self, name: str) -> None:
+        self._run.kube.delete("Job", self._run.namespace, name)
+        self._status.job = self._status.waiting = None
+
+    def _finish(self, name: str, state: JobState) -> None:
+        run, status = self._run, self._status
+        status.job = None
+        for line in state.result.get("lines", ()):
+            if reason := _EVENT_REASONS.get(line.partition(" ")[0]):
+                run.event(reason, line)
+        for warning in state.result.get("warnings", ()):
+            run.event("WorkerWarning", warning, warning=True)
+        if state.problem is None:
+            if state.result.get("actions"):
+                status.failures, status.error, status.fruitless = 0, None, None
+            return
+        status.fruitless = None
+        if state.phase == "disrupted":
+            run.pause(status)
+            run.event("JobDisrupted", f"the Job {name} will be run again: {state.problem.message}")
+        else:
+            delay = run.record_failure(status, state.problem)
+            run.event(
+                "JobFailed", f"the Job {name} failed: {state.problem.message}; next try in {delay} s", warning=True
+            )

@@ -1,0 +1,130 @@
+"""The few calls that Milepost makes to the Kubernetes API, on plain dictionaries."""
+
+import json
+import time
+from typing import Any
+
+import urllib3.exceptions
+from kubernetes import client, config
+
+from milepost.policy.fields import API_VERSION
+from milepost.units import format_time
+
+Object = dict[str, Any]
+_TIMEOUT_SECONDS = 30
+KINDS = {
+    "CheckpointPolicy": (API_VERSION, "checkpointpolicies"),
+    "Checkpoint": (API_VERSION, "checkpoints"),
+    "CheckpointRestore": (API_VERSION, "checkpointrestores"),
+    "Deployment": ("apps/v1", "deployments"),
+    "Event": ("v1", "events"),
+    "Job": ("batch/v1", "jobs"),
+    "Pod": ("v1", "pods"),
+    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "ServiceAccount": ("v1", "serviceaccounts"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """The object itself was refused, by validation, admission or quota; the server is well."""
+        return self.status in (400, 403, 422)
+
+
+class Kube:
+    def __init__(self) -> None:
+        config.load_incluster_config()
+        self._client = client.ApiClient()
+
+    def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        return self._request("GET", _path(kind, namespace, name), tolerate=404)
+
+    def list(self, kind: str, namespace: str, **selectors: str) -> list[Object]:
+        reply = self._request("GET", _path(kind, namespace), query=selectors)
+        return reply["items"] if reply else []
+
+    def serves(self, kind: str) -> bool:
+        version, plural = KINDS[kind]
+        reply = self._request("GET", f"/apis/{version}", tolerate=404)
+        return any(resource["name"] == plural for resource in (reply or {}).get("resources", ()))
+
+    def create(self, body: Object) -> None:
+        """One that exists already is a success: every name is derived from what it is for."""
+        self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body, tolerate=409)
+
+    def replace(self, body: Object) -> None:
+        self._request("PUT", _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"]), body)
+
+    def delete(self, kind: str, namespace: str, name: str) -> None:
+        self._request("DELETE", _path(kind, namespace, name), query={"propagationPolicy": "Background"}, tolerate=404)
+
+    def set_status(self, resource: Object, fields: Object) -> bool:
+        """Replace those of these status fields that differ. The operator and the watcher each have their own."""
+        metadata, current = resource["metadata"], resource.get("status", {})
+        changes = [{"op": "add", "path": f"/status/{k}", "value": v} for k, v in fields.items() if current.get(k) != v]
+        if changes:
+            same_object = {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]}
+            path = _path(resource["kind"], metadata["namespace"], metadata["name"]) + "/status"
+            self._request("PATCH", path, [same_object, *changes], tolerate=404)
+        return bool(changes)
+
+    def post_event(self, resource: Object, warning: bool, reason: str, message: str) -> None:
+        metadata, now = resource["metadata"], format_time(time.time())
+        about = {key: resource[key] for key in ("apiVersion", "kind")} | {
+            k: metadata[k] for k in ("namespace", "name", "uid")
+        }
+        self.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Event",
+                "metadata": {"namespace": metadata["namespace"], "name": f"{metadata['name']}.{time.time_ns():x}"},
+                "involvedObject": about,
+                "type": "Warning" if warning else "Normal",
+                "reason": reason,
+                "message": message[:1024],
+                "source": {"component": "milepost"},
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+        )
+
+    def _request(
+        self, method: str, path: str, body: Any = None, query: dict[str, str] | None = None, tolerate: int | None = None
+    ) -> Object | None:
+        headers = {"Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json"}
+        request = self._client.param_serialize(
+            method,
+            path,
+            query_params=[*(query or {}).items()],
+            header_params=headers,
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+            data = response.read()
+        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+            raise ApiError(0, f"the API server does not answer: {error}") from error
+        if response.status == tolerate:
+            return None
+        try:
+            document: Object = json.loads(data)
+        except ValueError:
+            raise ApiError(response.status, f"{method} {path}: {data[:200]!r}") from None
+        if response.status >= 300:
+            raise ApiError(response.status, document.get("message", f"{method} {path} failed"))
+        return document
+
+
+def _path(kind: str, namespace: str, name: str | None = None) -> str:
+    version, plural = KINDS[kind]
+    return f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{namespace}/{plural}" + (
+        f"/{name}" if name else ""
+    )

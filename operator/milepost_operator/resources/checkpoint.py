@@ -1,0 +1,50 @@
+"""The Checkpoint resource. It is output only: storage is the truth."""
+
+from milepost_operator.resources.status import Identity, Report, Time
+
+
+class CheckpointSpec(Identity):
+    policy_name: str
+    """The CheckpointPolicy that it belongs to."""
+    timeline: int
+    """Starts at 1, and rises each time that training goes back to an earlier step."""
+    saved_at: Time
+    """When the trainer saved it."""
+    original_bytes: int
+    """Its size as the trainer wrote it."""
+    metrics: dict[str, float] | None = None
+    """What the trainer logged at this step."""
+
+
+class CopyReport(Report):
+    tier: str
+    """The tier's name."""
+    stored_bytes: int
+    """The copy's size."""
+    algorithm: str
+    """What it was compressed with."""
+    device: str
+    """Whether a GPU (cuda) or CPUs compressed it."""
+    verified: bool
+    """Whether it has been read back and decoded."""
+    damaged: bool
+    """Whether it has failed a check."""
+    reasons: list[str]
+    """Why the tier keeps it, or is about to prune it."""
+
+
+class CheckpointStatus(Report):
+    in_source: bool
+    """Whether the raw checkpoint is in the trainer's directory."""
+    source_reasons: list[str] | None = None
+    """Why the source keeps it, or is about to delete it."""
+    copies: list[CopyReport]
+    """Its archives, nearest tier first."""
+    pinned: bool
+    """Whether it is pinned in any tier."""
+    places: str
+    """Where it is, for people."""
+    size: str
+    """Its original size, for people."""
+    ratio: str | None = None
+    """How much smaller its archive is, for people."""

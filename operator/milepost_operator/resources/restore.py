@@ -1,0 +1,58 @@
+"""The CheckpointRestore resource."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from milepost.policy.fields import INSIDE_CLAIM_RULE, Model, Natural, ObjectName, PathText, ResourceName, ShortName, cel
+from milepost_operator.resources.status import Attempts, Conditioned, Identity, Time
+
+
+class Selection(Model):
+    name: Annotated[str, Field(min_length=1, max_length=255)] | None = None
+    """The name of its file or directory, such as checkpoint-1000."""
+    id: Annotated[str, Field(pattern="^[0-9a-f]{1,16}$")] | None = None
+    """Its id, or the start of it."""
+    step: Natural | None = None
+    """Its training step."""
+    as_of: Time | None = None
+    """The latest that was saved by this time."""
+
+
+class Target(Model):
+    model_config = ConfigDict(json_schema_extra=cel(INSIDE_CLAIM_RULE))
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in this namespace."""
+    path: PathText = "."
+    """A directory, relative to the volume's root. The checkpoint lands in it under its own name."""
+
+
+class RestoreSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=cel(("self == oldSelf", "a restore is carried out once; create a new CheckpointRestore"))
+    )
+
+    policy_name: ResourceName
+    """The CheckpointPolicy in this namespace whose tiers hold the checkpoint."""
+    checkpoint: Selection = Field(default_factory=Selection)
+    """Which checkpoint. Left out, it is the latest."""
+    tier: ShortName | None = None
+    """Use this tier alone. Left out, it is the nearest that has a good copy."""
+    target: Target
+    """Where to put it. Nothing is overwritten."""
+    device: Literal["cpu", "cuda"] | None = None
+    """cuda requests a GPU. Left out, it is cpu unless the policy's algorithm is ans."""
+
+
+class RestoreStatus(Conditioned):
+    attempts: Attempts | None = None
+    """The Jobs that carry it out."""
+    checkpoint: Identity | None = None
+    """What was restored."""
+    tier: str | None = None
+    """Where it came from. It is absent if the checkpoint was already in the target."""
+    path: str | None = None
+    """Where it is now, relative to the volume's root."""
+    seconds: float | None = None
+    """How long the transfer took."""

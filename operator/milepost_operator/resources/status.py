@@ -1,0 +1,138 @@
+"""What the operator and the watcher report."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+
+class Condition(Report):
+    type: str
+    """Ready, Reconciling or Stalled, as kstatus defines them; or Synced."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, for programs."""
+    message: str
+    """The cause, for people."""
+    last_transition_time: Time
+    """When the status last changed."""
+    observed_generation: int
+    """The generation of the spec that it is about."""
+
+
+class Problem(Report):
+    reason: str
+    """The kind of failure, for programs."""
+    message: str
+    """What failed, and the fix where one is known."""
+
+
+class Identity(Report):
+    id: str
+    """The checkpoint's immutable id."""
+    name: str
+    """The name of its file or directory."""
+    step: int | None = None
+    """Its training step."""
+
+
+class Conditioned(Report):
+    observed_generation: int = -1
+    """The generation of the spec that the operator last acted on."""
+    conditions: Annotated[
+        list[Condition],
+        Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
+    ] = []
+    """The state in brief."""
+
+
+class Attempts(Report):
+    """A series of Jobs, one at a time."""
+
+    started: int = 0
+    """How many Jobs have been started."""
+    job: str | None = None
+    """The Job that is under way."""
+    waiting: str | None = None
+    """Why that Job's pod is not running."""
+    failures: int = 0
+    """How many Jobs in a row have failed."""
+    error: Problem | None = None
+    """What the last of them said."""
+    retry_at: Time | None = None
+    """No Job starts before this time."""
+
+
+class WorkerStatus(Attempts):
+    fruitless: str | None = None
+    """The digest of pending work that a Job was started for, until a Job has done something."""
+
+
+class Pending(Report):
+    actions: int
+    """How many actions are ready to be carried out."""
+    next: str | None = None
+    """The first of them."""
+    digest: str
+    """Changes when the actions do."""
+    after_jobs: int
+    """How many Jobs of this stage had ended when the watcher looked."""
+
+
+class TierReport(Report):
+    name: str
+    """The tier's name."""
+    checkpoints: int
+    """How many checkpoints it holds."""
+    original_bytes: int
+    """Their size as the trainer wrote them."""
+    stored_bytes: int
+    """Their size in the tier."""
+    latest: Identity | None = None
+    """The newest one that has been read back and decoded."""
+    error: str | None = None
+    """Why the tier cannot be used."""
+
+
+class InventoryReport(Report):
+    generation: int
+    """The generation of the spec that the watcher used."""
+    layout: str | None = None
+    """The layout of the source."""
+    latest: Identity | None = None
+    """The latest complete checkpoint, wherever it is."""
+    checkpoints: int = 0
+    """How many checkpoints there are, in the source and the tiers together."""
+    stored: str | None = None
+    """The size of all tiers, for people."""
+    settling: int = 0
+    """How many saves in the source are not complete, or have not been unchanged for long enough."""
+    tiers: list[TierReport] = []
+    """What each tier holds."""
+    pending: dict[str, Pending] = {}
+    """The work to be done, by stage: `compress`, which wants a GPU, and `tier`."""
+    errors: list[Problem] = []
+    """What could not be read."""
+    warnings: list[str] = []
+    """What needs a person's attention, but stops nothing."""
+
+
+class PolicyStatus(Conditioned):
+    inventory: InventoryReport | None = None
+    """What the watcher sees in storage."""
+    known_stores: list[str] = []
+    """The tiers that have held a store. If one is found empty, it counts as unavailable."""
+    workers: dict[str, WorkerStatus] = {}
+    """The Jobs of each stage."""

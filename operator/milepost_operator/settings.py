@@ -1,0 +1,21 @@
+"""What the chart tells the operator."""
+
+import os
+from typing import Any
+
+from milepost_operator.resources.status import Report
+
+
+class Settings(Report):
+    image: str
+    gpu_image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[dict[str, str]] = []
+    priority_class_name: str | None = None
+    worker_resources: dict[str, Any] = {}
+    watcher_resources: dict[str, Any] = {}
+    namespaces: list[str] = []
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls.model_validate_json(os.environ["MILEPOST_SETTINGS"])

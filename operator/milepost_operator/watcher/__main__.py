@@ -1,0 +1,52 @@
+"""python -m milepost_operator.watcher NAMESPACE POLICY"""
+
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import logging
+import signal
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from milepost_operator.builders.watcher import HEALTH_PORT
+from milepost_operator.kube import ApiError, Kube
+from milepost_operator.watcher.loop import Watcher
+
+_SCAN_SECONDS = 4
+# A hung mount must show in the policy's status, and not leave it green with an old inventory.
+_STALE_SECONDS = 300
+
+
+class Health(BaseHTTPRequestHandler):
+    last_scan = float("-inf")
+
+    def do_GET(self) -> None:
+        self.send_response(200 if time.monotonic() - self.last_scan < _STALE_SECONDS else 503)
+        self.end_headers()
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+def main(namespace: str, name: str) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s: %(message)s")
+    logging.getLogger("botocore").setLevel(logging.WARNING)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    threading.Thread(target=ThreadingHTTPServer(("", HEALTH_PORT), Health).serve_forever, daemon=True).start()
+    watcher = Watcher(Kube(), namespace, name)
+    logging.info("watching the storage of %s/%s; what it finds is in that policy's status", namespace, name)
+    while True:
+        try:
+            watcher.scan()
+            Health.last_scan = time.monotonic()
+        except ApiError as error:
+            logging.warning("%s", error)
+        time.sleep(_SCAN_SECONDS)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,109 @@
+"""Puts an inventory and its plan into the form of a policy's status and of Checkpoint objects."""
+
+import hashlib
+from collections.abc import Mapping
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner import history
+from milepost.planner.actions import STAGES, Plan
+from milepost.planner.inventory import Inventory, TierState
+from milepost.units import format_bytes, format_time, printable
+from milepost_operator.builders.metadata import child, child_name
+from milepost_operator.kube import Object
+from milepost_operator.resources.checkpoint import CheckpointSpec, CheckpointStatus, CopyReport
+from milepost_operator.resources.status import Identity, InventoryReport, Pending, Problem, TierReport
+
+# etcd is no place for a bucket's whole history. `milepost list` shows the rest.
+MAX_CHECKPOINT_OBJECTS = 200
+_MAX_METRICS, _MAX_MESSAGES = 32, 10
+
+
+def inventory_report(
+    generation: int, inventory: Inventory, plan: Plan, jobs_ended: Mapping[str, int]
+) -> InventoryReport:
+    tiers, source = [_tier(name, state) for name, state in inventory.tiers.items()], inventory.source
+    pending = {}
+    for stage in STAGES:
+        actions = [action for action in plan.actions if action.ready and action.stage == stage]
+        digest = hashlib.sha256(repr([action.key for action in actions]).encode()).hexdigest()[:16]
+        first = actions[0].describe() if actions else None
+        pending[stage] = Pending(actions=len(actions), next=first, digest=digest, after_jobs=jobs_ended.get(stage, 0))
+    return InventoryReport(
+        generation=generation,
+        layout=source.layout,
+        latest=_identity(plan.latest),
+        checkpoints=len(inventory.checkpoints()),
+        stored=format_bytes(sum(tier.stored_bytes for tier in tiers)),
+        settling=len(source.unfinished) + sum(not raw.settled for raw in source.raws),
+        tiers=tiers,
+        pending=pending,
+        errors=[Problem(reason=e.reason, message=printable(str(e))) for e in inventory.errors()[:_MAX_MESSAGES]],
+        warnings=[*map(printable, plan.warnings[:_MAX_MESSAGES])],
+    )
+
+
+def _identity(checkpoint: Checkpoint | None) -> Identity | None:
+    return Identity(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step) if checkpoint else None
+
+
+def _tier(name: str, state: TierState) -> TierReport:
+    copies = state.contents.copies.values()
+    verified = history.oldest_first(copy.checkpoint for copy in copies if copy.verified)
+    return TierReport(
+        name=name,
+        checkpoints=len(copies),
+        original_bytes=sum(copy.checkpoint.original_bytes for copy in copies),
+        stored_bytes=sum(copy.manifest.stored_bytes for copy in copies),
+        latest=_identity(verified[-1] if verified else None),
+        error=printable(str(state.error)) if state.error else None,
+    )
+
+
+def checkpoint_objects(policy: Object, inventory: Inventory, plan: Plan) -> list[Object]:
+    reasons = {(decision.checkpoint.id, decision.tier): decision.reasons for decision in plan.decisions}
+    objects = []
+    for checkpoint in history.oldest_first(inventory.checkpoints().values())[-MAX_CHECKPOINT_OBJECTS:]:
+        spec = CheckpointSpec(
+            id=checkpoint.id,
+            name=checkpoint.name,
+            step=checkpoint.step,
+            policy_name=policy["metadata"]["name"],
+            timeline=checkpoint.timeline,
+            saved_at=format_time(checkpoint.saved_at),
+            original_bytes=checkpoint.original_bytes,
+            metrics=dict(sorted(checkpoint.metrics.items())[:_MAX_METRICS]) or None,
+        )
+        # Padded, so that kubectl's order by name is the order of the steps.
+        name = child_name(policy, f"{checkpoint.step or 0:07}-{checkpoint.id[:6]}")
+        status = _status(checkpoint, inventory, reasons)
+        objects.append(child(policy, "Checkpoint", name, "checkpoint", spec=spec.document(), status=status.document()))
+    return objects
+
+
+def _status(
+    checkpoint: Checkpoint, inventory: Inventory, reasons: dict[tuple[str, str | None], list[str]]
+) -> CheckpointStatus:
+    id_ = checkpoint.id
+    copies = [
+        CopyReport(
+            tier=name,
+            stored_bytes=copy.manifest.stored_bytes,
+            algorithm=copy.manifest.algorithm,
+            device=copy.manifest.device,
+            verified=copy.verified,
+            damaged=copy.damaged,
+            reasons=reasons.get((id_, name), []),
+        )
+        for name, tier in inventory.tiers.items()
+        if (copy := tier.contents.copies.get(id_))
+    ]
+    in_source = (id_, None) in reasons
+    return CheckpointStatus(
+        in_source=in_source,
+        source_reasons=reasons.get((id_, None)),
+        copies=copies,
+        pinned=any(id_ in tier.contents.pinned for tier in inventory.tiers.values()),
+        places=",".join(["source"] * in_source + [copy.tier + "(damaged)" * copy.damaged for copy in copies]),
+        size=format_bytes(checkpoint.original_bytes),
+        ratio=f"{checkpoint.original_bytes / copies[0].stored_bytes:.2f}" if copies else None,
+    )

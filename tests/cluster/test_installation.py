@@ -1,0 +1,128 @@
+"""The CRDs' rules, the chart's rights, the images, and uninstalling."""
+
+import json
+
+import pytest
+import yaml
+
+from support import rig
+from support.cluster import INSTALL, inside
+from support.policies import policy_document
+
+pytestmark = pytest.mark.cluster
+SOURCE, TIER = {"claimName": "training", "path": "run"}, {"name": "fast", "claimName": "scratch", "path": "fast"}
+OPERATOR = "--as=system:serviceaccount:milepost-system:milepost-operator"
+
+
+def test_the_api_server_refuses_a_wrong_policy_with_the_field_and_the_fix(team):
+    for change, field, fix in [
+        ({"tiers": [TIER | {"keep": {}}]}, "spec.tiers[0].keep", "add one, such as 'last: 3'"),
+        ({"tiers": [TIER | {"keep": {"lats": 2}}]}, "spec.tiers[0].keep.lats", "unknown field"),
+        ({"tiers": [TIER | {"keep": {"last": 0}}]}, "spec.tiers[0].keep.last", "greater than or equal to 1"),
+        ({"tiers": [TIER | {"keep": {"within": "2 days"}}]}, "spec.tiers[0].keep.within", "such as 90s, 1h30m or 7d"),
+        ({"tiers": [TIER | {"s3": {"bucket": "b"}}]}, "spec.tiers[0]", "give exactly one"),
+        ({"tiers": [{"name": "s3", "s3": {"bucket": "s3://b"}}]}, "spec.tiers[0].s3.bucket", "without s3://"),
+        ({"tiers": [TIER, TIER | {"path": "other"}]}, "spec.tiers", "a name of its own"),
+        ({"source": {"path": "run"}}, "spec.source", "set claimName"),
+        ({"source": SOURCE | {"path": "a/../../b"}}, "spec.source", "remove the leading '/' and any '..'"),
+        ({"source": SOURCE | {"layout": "megatorn"}}, "spec.source.layout", "supported values"),
+        ({"compression": {"algorithm": "ans", "device": "cpu"}}, "spec.compression", "ans runs only on a GPU"),
+    ]:
+        refusal = team.apply(
+            policy_document({"source": SOURCE, "tiers": [TIER]} | change), check=False, dry_run="server"
+        )
+        assert refusal.returncode and field in refusal.stderr and fix in refusal.stderr, (change, refusal)
+
+
+def test_a_policy_that_only_the_operator_can_fault_stalls(team):
+    team.policy(source=SOURCE, tiers=[TIER | {"claimName": "training", "path": "run/archives"}])
+    team.wait("checkpointpolicy/run", "Stalled")
+    team.wait_for_failure("checkpointpolicy/run", "spec.tiers[0]: this and spec.source are the same place")
+    assert team.get("deployments,jobs") == []
+
+
+def test_the_examples_are_accepted(team):
+    for example in (rig.REPOSITORY / "examples").glob("kubernetes-*.yaml"):
+        assert "created" in team.apply(*yaml.safe_load_all(example.read_text()), dry_run="server").stdout
+    assert "NFS caches" in team.kubectl("explain", "checkpointpolicy.spec.source.settle").stdout
+
+
+def test_the_operator_and_the_watcher_have_few_rights(team):
+    def may(who, verb, *what):
+        return team.kubectl("auth", "can-i", verb, *what, who, check=False).stdout.strip() == "yes"
+
+    assert may(OPERATOR, "create", "jobs")
+    forbidden = [
+        "get secrets",
+        "list secrets",
+        "delete pvc",
+        "create pods",
+        "update checkpointpolicies",
+        "escalate roles",
+    ]
+    assert not [right for right in forbidden if may(OPERATOR, *right.split())]
+    team.policy(source=SOURCE, tiers=[TIER])
+    rig.wait_for(lambda: team.get("rolebindings"), "the watcher's rights")
+    watcher = f"--as=system:serviceaccount:{team.name}:run-milepost-watcher"
+    assert may(watcher, "patch", "checkpointpolicies/run", "--subresource=status")
+    assert not may(watcher, "patch", "checkpointpolicies/other", "--subresource=status")
+    assert not [
+        right
+        for right in ("patch checkpointpolicies/run", "create jobs", "get secrets")
+        if may(watcher, *right.split())
+    ]
+
+
+GPU_IMAGE_CHECK = """
+from importlib.resources import files
+from cupy_backends.cuda.libs import nvrtc
+from milepost.codec.cuda import backend, nvcomp
+program = nvrtc.createProgram(files("milepost.codec.cuda").joinpath("kernels.cu").read_text(), "kernels.cu", [], [])
+nvrtc.compileProgram(program, ["-arch=sm_90"])
+assert b"split_planes" in nvrtc.getCUBIN(program) and nvcomp.Coder("deflate").max_output(65536) > 65536
+"""
+
+
+@pytest.mark.parametrize(
+    ("tag", "check"), [("slim", "assert not find_spec('cupy')"), ("gpu", GPU_IMAGE_CHECK)], ids=["slim", "gpu"]
+)
+def test_the_images_hold_what_they_need_and_no_torch(cluster, tag, check):
+    script = f"from importlib.util import find_spec\nassert not find_spec('torch')\n{check}\nprint('checked')"
+    inside(
+        "kubectl",
+        "run",
+        tag,
+        f"--image=localhost/milepost:{tag}",
+        "--restart=Never",
+        "--command",
+        "--",
+        "python",
+        "-c",
+        script,
+    )
+
+    def phase():
+        return json.loads(inside("kubectl", "get", "pod", tag, "-ojson").stdout)["status"]["phase"]
+
+    rig.wait_for(lambda: phase() in ("Succeeded", "Failed"), "the pod to end")
+    assert inside("kubectl", "logs", tag).stdout == "checked\n"
+
+
+def test_uninstalling_keeps_policies_and_an_install_for_one_namespace_takes_them_up(team):
+    team.claim("training")
+    team.claim("scratch")
+    team.policy(source=SOURCE | {"path": "."}, tiers=[TIER])
+    try:
+        inside("helm", "uninstall", "milepost", "--namespace=milepost-system", "--wait")
+        assert len(inside("kubectl", "get", "crds", "-oname").stdout.split()) == 3
+        team.policy(source=SOURCE | {"path": "."}, tiers=[TIER], suspend=True)
+        inside("helm", *INSTALL, f"--set=watchNamespaces={{{team.name}}}")
+        team.kubectl(
+            "wait",
+            "checkpointpolicy/run",
+            '--for=jsonpath={.status.conditions[?(@.type=="Ready")].reason}=Suspended',
+            "--timeout=90s",
+        )
+        assert inside("kubectl", "auth", "can-i", "create", "jobs", "-ndefault", OPERATOR, check=False).stdout == "no\n"
+    finally:
+        inside("helm", *INSTALL)

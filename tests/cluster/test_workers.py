@@ -1,0 +1,140 @@
+"""GPUs, failures and what users are told about them."""
+
+import json
+import os
+from datetime import datetime
+from itertools import pairwise
+
+import pytest
+
+from support import rig
+from support.cluster import SMALL_VOLUME, TRAINER_UID, condition, inside
+from support.files import flip_bit, packs, save_weights, snapshot
+
+pytestmark = pytest.mark.cluster
+SOURCE = {"claimName": "training", "settle": "0s"}
+POLICY = "checkpointpolicy/run"
+
+
+def save(volume, step, count=20_000):
+    staged = save_weights(volume / ".staged", count, step)
+    os.chown(staged, TRAINER_UID, TRAINER_UID)
+    return staged.rename(volume / f"step-{step}.safetensors")
+
+
+def container(job):
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.fixture
+def gpu_node(cluster):
+    """n2 advertises a GPU. No device is behind it."""
+
+    def advertise(count):
+        patch = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(count)}}})
+        inside("kubectl", "patch", "node/n2", "--subresource=status", "--type=merge", "-p", patch)
+        inside("kubectl", "wait", "node/n2", f"--for=jsonpath={{.status.allocatable.nvidia\\.com/gpu}}={count}")
+
+    advertise(1)
+    yield "n2"
+    advertise(0)
+
+
+def test_only_compression_requests_a_gpu(team, gpu_node):
+    training, _ = team.claim("training"), team.claim("scratch")
+    save(training, 1)
+    team.policy(source=SOURCE, tiers=[{"name": n, "claimName": "scratch", "path": n} for n in ("fast", "slow")])
+    team.wait_for_places({1: "source,fast,slow"})
+    jobs = {job["metadata"]["labels"]["app.kubernetes.io/component"]: job for job in team.get("jobs")}
+    assert container(jobs["compress"])["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    assert container(jobs["compress"])["image"] == "localhost/milepost:gpu"
+    assert "nvidia.com/gpu" not in container(jobs["tier"])["resources"]["limits"]
+    assert container(jobs["tier"])["image"] == "localhost/milepost:slim"
+    [pod] = team.get("pods", "--selector=app.kubernetes.io/component=compress")
+    assert (pod["spec"]["nodeName"], pod["spec"]["preemptionPolicy"]) == (gpu_node, "Never")
+    assert not any("kube-api-access" in volume["name"] for volume in pod["spec"]["volumes"])
+    assert "no NVIDIA driver was found" in team.events("Archived")[0]
+
+
+def test_device_cuda_waits_for_its_gpu_and_never_falls_back(team, request):
+    save(team.claim("training"), 1)
+    team.claim("scratch")
+    tiers = [{"name": "fast", "claimName": "scratch", "path": "fast"}]
+    team.policy(source=SOURCE, tiers=tiers, compression={"device": "cuda"}, worker={"gpuWaitTimeout": "1s"})
+    assert team.wait_for_failure(POLICY, "Insufficient nvidia.com/gpu")["reason"] == "WorkerNotRunning"
+    assert len(team.get("jobs")) == 1
+    request.getfixturevalue("gpu_node")
+    team.wait_for_failure(POLICY, "device cuda cannot be used: no NVIDIA driver was found")
+    assert team.places() == {1: "source"}
+
+
+def test_a_failing_job_backs_off_and_its_error_reaches_the_status(team):
+    training, small = team.claim("training"), team.claim("small", SMALL_VOLUME)
+    (small / "ballast").write_bytes(bytes(3_500_000))
+    raws = [save(training, step, 300_000) for step in (1, 2)]
+    tiers = [{"name": "fast", "claimName": "small", "path": "fast", "keep": {"last": 1}}]
+    team.policy(source=SOURCE | {"keep": {"last": 1}}, tiers=tiers, worker={"gpus": 0})
+
+    ready = team.wait_for_failure(POLICY, "No space left on device")
+    assert ready["reason"] == "Unavailable" and ready["message"].startswith(
+        "tier fast: cannot write to /volumes/small/fast"
+    )
+    rig.wait_for(lambda: len(team.events("JobFailed")) == 2, "a second try")
+    assert [message.rpartition("; ")[2] for message in team.events("JobFailed")] == [
+        "next try in 10 s",
+        "next try in 20 s",
+    ]
+    assert condition(team.get(POLICY), "Reconciling")["status"] == "True"
+    assert all(raw.exists() for raw in raws) and not packs(small / "fast")
+
+    (small / "ballast").unlink()
+    team.wait_for_places({2: "source,fast"})
+    jobs = team.get("jobs", "--selector=app.kubernetes.io/component=compress")
+    starts = sorted(datetime.fromisoformat(job["metadata"]["creationTimestamp"]) for job in jobs)
+    waits = [(later - earlier).seconds for earlier, later in pairwise(starts)]
+    assert waits[0] >= 10 and waits[1] >= 20
+    assert [c["type"] for c in team.get(POLICY)["status"]["conditions"] if c["status"] == "True"] == ["Synced", "Ready"]
+
+
+def test_each_missing_piece_is_named_in_turn(team):
+    bucket = team.bucket()
+    team.policy(source=SOURCE, tiers=[{"name": "durable", "s3": bucket}], worker={"gpus": 0})
+    team.wait_for_failure(POLICY, 'persistentvolumeclaim "training" not found')
+    save(team.claim("training"), 1)
+    team.wait_for_failure(POLICY, "the Secret s3 is missing or lacks a key")
+
+    def change_secret(**keys):
+        team.secret(**keys)
+        # The kubelet refreshes a pod's Secrets within a minute or two, and at once when the pod changes.
+        team.kubectl("annotate", "pods", "--all", "--overwrite", f"refreshed={len(keys)}")
+
+    change_secret(AWS_SECRET_ACCESS_KEY="wrong-secret")
+    team.wait_for_failure(POLICY, "access refused (SignatureDoesNotMatch); check the credentials in the Secret s3")
+    assert team.get("jobs") == [] and "wrong-secret" not in json.dumps(team.get("milepost,events"))
+    change_secret()
+    team.wait_for_places({1: "source,durable"})
+
+
+def test_restores_that_cannot_succeed_stall_with_the_reason(team):
+    training, scratch, target = (team.claim(name) for name in ("training", "scratch", "target"))
+    raw = save(training, 1)
+    team.restore("early", target={"claimName": "target"})
+    team.wait_for_failure("checkpointrestore/early", "the policy run: it does not exist")
+    team.kubectl("delete", "checkpointrestore/early")
+    team.policy(source=SOURCE, tiers=[{"name": "fast", "claimName": "scratch", "path": "fast"}], worker={"gpus": 0})
+    team.wait_for_places({1: "source,fast"})
+
+    flip_bit(packs(scratch / "fast")[0])
+    team.restore("absent", checkpoint={"name": "$(HOME)"}, target={"claimName": "target"})
+    team.restore("damaged", target={"claimName": "target"})
+    for name, reason, phrase in [("absent", "NotFound", "named $(HOME)"), ("damaged", "Corrupt", "fails its checksum")]:
+        team.wait(f"checkpointrestore/{name}", "Stalled")
+        assert team.wait_for_failure(f"checkpointrestore/{name}", phrase)["reason"] == reason
+    assert os.listdir(target) == []
+    assert "carried out once" in team.restore("damaged", target={"claimName": "training"}).stderr
+
+    # The restore recorded the damage, so the next Job writes the copy again from the raw checkpoint.
+    rig.wait_for(lambda: any("its copy there is damaged" in message for message in team.events("Archived")), "a repair")
+    team.restore("repaired", target={"claimName": "target"})
+    team.wait("checkpointrestore/repaired")
+    assert snapshot(target / raw.name) == snapshot(raw)

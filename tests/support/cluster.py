@@ -1,0 +1,113 @@
+"""Drives the two-node cluster of tests/rig, with the programs that a user would."""
+
+import json
+import os
+import subprocess
+import sys
+
+from support import rig
+from support.policies import policy_document
+
+TRAINER_UID = 1000
+S3 = {"endpoint": "http://10.77.0.1:9000", "secretName": "s3"}
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "milepost", "AWS_SECRET_ACCESS_KEY": "milepost-test"}
+VOLUMES = rig.ROOT / "volumes"
+SMALL_VOLUME = VOLUMES / "small"
+INSTALL = [
+    *("upgrade", "--install", "milepost", rig.REPOSITORY / "charts/milepost", "--namespace=milepost-system", "--wait"),
+    *("--set=image.repository=localhost/milepost", "--set=image.tag=slim", "--set=image.gpuTag=gpu"),
+    "--set=worker.resources.requests.cpu=100m",
+]
+
+
+def inside(*command, input=None, check=True):
+    """Run a command in the cluster's network, with its tools and credentials."""
+    script = f'. "{rig.SCRIPTS}/env.sh" && in_cp "$@"'
+    environment = os.environ | S3_KEYS | {"AWS_ENDPOINT_URL": S3["endpoint"]}
+    arguments = ["bash", "-c", script, "-", *map(str, command)]
+    result = subprocess.run(arguments, input=input, env=environment, capture_output=True, text=True, timeout=300)
+    assert not check or result.returncode == 0, f"{command}: {result.stdout}{result.stderr}"
+    return result
+
+
+def create_namespace(name):
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
+    inside("kubectl", "apply", "-f-", input=json.dumps(namespace))
+
+
+def condition(resource, kind="Ready"):
+    return next((c for c in resource["status"].get("conditions", ()) if c["type"] == kind), {})
+
+
+class Team:
+    """A namespace that enforces Pod Security `restricted`."""
+
+    def __init__(self, name):
+        self.name = name
+        create_namespace(name)
+
+    def kubectl(self, *arguments, **options):
+        return inside("kubectl", f"--namespace={self.name}", *arguments, **options)
+
+    def apply(self, *objects, check=True, dry_run="none"):
+        text = "\n---\n".join(map(json.dumps, objects))
+        return self.kubectl("apply", f"--dry-run={dry_run}", "-f-", input=text, check=check)
+
+    def get(self, *what):
+        found = json.loads(self.kubectl("get", *what, "-ojson").stdout)
+        return found.get("items", found)
+
+    def wait(self, resource, kind="Ready"):
+        self.kubectl("wait", f"--for=condition={kind}", resource, "--timeout=150s")
+
+    def wait_for_failure(self, resource, phrase):
+        def failing():
+            ready = condition(self.get(resource))
+            return ready.get("status") == "False" and phrase in ready["message"] and ready
+
+        return rig.wait_for(failing, f"{resource} to say {phrase!r}")
+
+    def events(self, reason):
+        return [event["message"] for event in self.get("events", f"--field-selector=reason={reason}")]
+
+    def claim(self, name, directory=None):
+        """A volume that both nodes share, as a parallel file system would be."""
+        directory = directory or VOLUMES / f"{self.name}-{name}"
+        directory.mkdir(parents=True, exist_ok=True)
+        os.chown(directory, TRAINER_UID, TRAINER_UID)
+        common, size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}, {"storage": "1Gi"}
+        reference = {"namespace": self.name, "name": name}
+        volume = {**common, "capacity": size, "hostPath": {"path": str(directory)}, "claimRef": reference}
+        claim = {**common, "resources": {"requests": size}, "volumeName": f"{self.name}-{name}"}
+        self.apply(
+            {
+                "apiVersion": "v1",
+                "kind": "PersistentVolume",
+                "metadata": {"name": f"{self.name}-{name}"},
+                "spec": volume,
+            },
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim},
+        )
+        return directory
+
+    def secret(self, **changes):
+        self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": S3_KEYS | changes})
+
+    def bucket(self):
+        inside(sys.executable, "-c", f"import boto3; boto3.client('s3').create_bucket(Bucket='{self.name}')")
+        return {"bucket": self.name, "prefix": "run", **S3}
+
+    def policy(self, **spec):
+        self.apply(policy_document(spec))
+
+    def restore(self, name, **spec):
+        resource = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointRestore", "metadata": {"name": name}}
+        return self.apply(resource | {"spec": {"policyName": "run", **spec}}, check=False)
+
+    def places(self):
+        return {c["spec"]["step"]: c["status"]["places"] for c in self.get("checkpoints")}
+
+    def wait_for_places(self, expected):
+        rig.wait_for(lambda: self.places() == expected, f"the checkpoints to be in {expected}", 180)
+        self.wait("checkpointpolicy/run", "Synced")
