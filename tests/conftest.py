@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from milepost.cli import milepost as command_line
 from support import rig
+from support.policies import Run
 
 S3_USER, S3_PASSWORD = "milepost", "milepost-test"
 
@@ -130,3 +131,8 @@ def small_disk(tmp_path):
     yield mount
     for path in mounted:
         subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@pytest.fixture
+def run(tmp_path, cli):
+    return Run(tmp_path, cli)

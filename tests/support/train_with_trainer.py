@@ -13,7 +13,7 @@ class StopAt(TrainerCallback):
         self.step = step
 
     def on_save(self, args, state, control, **_):
-        control.should_training_stop = state.global_step == self.step
+        control.should_training_stop |= state.global_step == self.step
 
 
 def train(directory, steps, stop_at=None, resume=False, **options):

@@ -34,8 +34,10 @@ def make_plan(
         for decision in decisions
         if not decision.keep
     ]
-    # Deletions that are ready come first, since the transfers may need the room.
-    actions = [*(d for d in deletions if d.ready), *transfers, *(d for d in deletions if not d.ready)]
+    # Deletions come first, since the transfers may need the room; but not those that a transfer could prove wrong.
+    to_be_read = {(transfer.from_tier or transfer.tier, transfer.checkpoint.id) for transfer in transfers}
+    early = {d.key for d in deletions if d.ready and to_be_read.isdisjoint(d.relies_on)}
+    actions = [*(d for d in deletions if d.key in early), *transfers, *(d for d in deletions if d.key not in early)]
     return Plan(actions, decisions, list(_warnings(wishes)), wishes.latest)
 
 

@@ -1,0 +1,155 @@
+"""Runs one contender on one input, checks what comes back, and records a row."""
+
+import json
+import os
+import shutil
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import Run, run_module
+from benchmarks.tensors import files_in, size_of
+
+
+@dataclass
+class Row:
+    """Each list has a value for each repetition."""
+
+    bytes: int
+    seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
+    wall_seconds: list[float] = field(default_factory=list)
+    first_byte_seconds: list[float] = field(default_factory=list)
+    ratio: float | None = None
+    host_bytes: int = 0
+    gpu_bytes: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.bytes / 1e9 / statistics.median(self.seconds)
+
+    @property
+    def cpu_per_gb(self) -> float:
+        return statistics.median(self.cpu_seconds) / (self.bytes / 1e9)
+
+
+class Bench:
+    def __init__(self, directory: Path, threads: int) -> None:
+        self.directory, self.threads = directory, threads
+        self.rows: dict[str, Row] = {}
+        self._store, self._out = directory / "store", directory / "out"
+
+    def peer(self, label: str, name: str, source: Path, threads: int | None = None, rate: float | None = None) -> None:
+        """zstd and ZipNN are also restored, under the same label."""
+        threads, size = threads or self.threads, size_of(source)
+        run = run_module("benchmarks.peers", name, source, self._store, threads, *[rate] * bool(rate))
+        is_copy = name in ("copy", "pwrite", "sendfile")
+        self.add_peer(label if is_copy else f"{label}: archive", size, run).ratio = size / size_of(self._store)
+        if name in ("zstd", "zipnn"):
+            run = run_module("benchmarks.peers", f"{name}-restore", self._store, self._out, threads)
+            self.add_peer(f"{label}: restore", size, run)
+        clear(self._store, self._out)
+
+    def add_peer(self, label: str, size: int, run: Run) -> Row:
+        row = self._add(label, size, run.result["seconds"])
+        row.cpu_seconds.append(run.result["cpuSeconds"])
+        return row
+
+    def milepost(
+        self,
+        label: str,
+        source: Path,
+        device: str,
+        algorithm: str = "auto",
+        threads: int | None = None,
+        rate: float | None = None,
+    ) -> None:
+        """The command lines of the worker Jobs: `sync --stage=compress`, which also reads back, and `restore`."""
+        tier = {"name": "fast", "path": str(self._store), **({"maxBandwidth": f"{rate / 1e9}GB/s"} if rate else {})}
+        spec = {
+            "source": {"path": str(source.parent), "settle": "0s"},
+            "compression": {"algorithm": algorithm},
+            "tiers": [tier],
+        }
+        policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "benchmark"}}
+        (self.directory / "policy.json").write_text(json.dumps(policy | {"spec": spec}))
+        options = [f"--device={device}", f"--file={self.directory}/policy.json", f"--threads={threads or self.threads}"]
+        size = size_of(source)
+
+        def has_begun() -> bool:
+            return any(pack.stat().st_size for pack in self._store.glob("data/*/*/*.pack"))
+
+        run = run_module("milepost", "sync", "--stage=compress", *options, "--json", has_begun=has_begun)
+        [action] = run.result["actions"]
+        row = self.add_command(f"{label}: archive", size, run, action)
+        row.cpu_seconds.clear()  # The process also did the read-back; `plain` measures the archiving alone.
+        self._add(f"{label}: read-back", size, action["verifySeconds"])
+        self._restore(label, source, *options)
+        clear(source.parent.with_name(f".{source.parent.name}.milepost"))
+
+    def plain(
+        self, label: str, source: Path, device: str, threads: int | None = None, store: str | None = None
+    ) -> None:
+        """`archive` and `restore`, for the CPU time of each."""
+        options = [store or self._store, f"--device={device}", f"--threads={threads or self.threads}"]
+        run = run_module("milepost", "archive", source, *options, "--json")
+        self.add_command(f"{label}: archive", size_of(source), run, run.result)
+        self._restore(label, source, *options)
+
+    def _restore(self, label: str, source: Path, *options: object) -> None:
+        run = run_module("milepost", "restore", *options, self._out, "--json")
+        self.add_command(f"{label}: restore", size_of(source), run, run.result).ratio = None
+        check_same(source, self._out / source.name)
+        clear(self._store, self._out)
+
+    def add_command(self, label: str, size: int, run: Run, result: Any) -> Row:
+        row = self._add(label, size, result["seconds"])
+        row.cpu_seconds.append(run.cpu)
+        row.wall_seconds.append(run.wall)
+        row.first_byte_seconds += [run.first_byte] if run.first_byte else []
+        row.ratio = size / result["storedBytes"]
+        row.host_bytes, row.gpu_bytes = max(row.host_bytes, run.host_bytes), max(row.gpu_bytes, run.gpu_bytes)
+        return row
+
+    def _add(self, label: str, size: int, seconds: float) -> Row:
+        row = self.rows.setdefault(label, Row(size))
+        row.seconds.append(seconds)
+        print(f"{label}: {size / 1e9 / seconds:.2f} GB/s", flush=True)
+        return row
+
+
+def check_same(original: Path, restored: Path) -> None:
+    import numpy as np
+
+    pairs, piece = list(zip(files_in(original), files_in(restored), strict=True)), 256 << 20
+
+    def differs(first: Path, second: Path, start: int) -> bool:
+        buffers, size = np.zeros((2, 1 << 17), np.uint64), first.stat().st_size
+        with first.open("rb") as a, second.open("rb") as b:
+            for offset in range(start, min(start + piece, size), buffers[0].nbytes):
+                counts = [
+                    os.preadv(file.fileno(), [buffer.data], offset)
+                    for file, buffer in zip((a, b), buffers, strict=True)
+                ]
+                if counts[0] != counts[1] or not np.array_equal(*buffers):
+                    return True
+        return size != second.stat().st_size
+
+    tasks = [(first, second, start) for first, second in pairs for start in range(0, first.stat().st_size + 1, piece)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        if any(pool.map(lambda task: differs(*task), tasks)):
+            raise SystemExit(f"{restored} differs from {original}")
+
+
+def clear(*directories: Path) -> None:
+    """Freeing a tmpfs's pages is slow enough to be worth threads."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(
+            pool.map(
+                os.unlink, (file for directory in directories if directory.exists() for file in files_in(directory))
+            )
+        )
+    for directory in directories:
+        shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,165 @@
+"""What Milepost is measured against. `python -m benchmarks.peers NAME SOURCE TARGET THREADS [RATE]` runs one.
+
+A peer's clock starts after its imports and its set-up.
+"""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.tensors import files_in, tensors_in
+from milepost.stores.throttle import Throttle
+
+Work = Callable[[], object]
+_BUFFER_BYTES = 1 << 20  # the fastest of 1, 4 and 16 MiB, since it stays in the core's cache
+
+
+class Job(NamedTuple):
+    source: Path
+    target: Path
+    threads: int
+    rate: float | None = None
+
+    def each(self, function: Callable[[Any], object], items: Iterable[Any]) -> Work:
+        return lambda: list(ThreadPoolExecutor(self.threads).map(function, items))
+
+    def ranges(self) -> list[tuple[Path, int, int]]:
+        """Whole files, unless there is only one to share among the threads."""
+        files = files_in(self.source)
+        shares = self.threads if len(files) == 1 else 1
+        return [
+            (f, n * f.stat().st_size // shares, (n + 1) * f.stat().st_size // shares)
+            for f in files
+            for n in range(shares)
+        ]
+
+
+def copy(job: Job, into_one_file: bool = False) -> Work:
+    throttle = Throttle(job.rate)
+
+    def copy_range(task: tuple[Path, int, int]) -> None:
+        file, offset, end = task
+        name, shift = (file.name, 0) if into_one_file else (f"{file.name}.{offset}", offset)
+        source, target = os.open(file, os.O_RDONLY), os.open(job.target / name, os.O_WRONLY | os.O_CREAT)
+        buffer = memoryview(bytearray(min(_BUFFER_BYTES, end - offset)))
+        while offset < end:
+            count = os.preadv(source, [buffer[: end - offset]], offset)
+            throttle.admit(count)
+            offset += os.pwrite(target, buffer[:count], offset - shift)
+        os.fsync(target)
+        os.close(source)
+        os.close(target)
+
+    return job.each(copy_range, job.ranges())
+
+
+def sendfile(job: Job) -> Work:
+    return job.each(lambda file: shutil.copyfile(file, job.target / file.name), files_in(job.source))
+
+
+def zstd(job: Job, restoring: bool = False) -> Work:
+    import zstandard
+
+    def stream(file: Path) -> None:
+        coder: Any = zstandard.ZstdDecompressor() if restoring else zstandard.ZstdCompressor(3, write_checksum=True)
+        with file.open("rb") as source, (job.target / file.name).open("wb") as target:
+            coder.copy_stream(source, target, read_size=_BUFFER_BYTES, write_size=_BUFFER_BYTES)
+
+    return job.each(stream, files_in(job.source))
+
+
+def zipnn(job: Job, restoring: bool = False) -> Work:
+    """Tensor by tensor, as its safetensors script does, with its own threads."""
+    from zipnn import ZipNN
+
+    coders = {
+        k: ZipNN(bytearray_dtype=dtype, threads=job.threads) for k, dtype in (("BF16", "bfloat16"), ("F32", "float32"))
+    }
+
+    def archive() -> None:
+        for number, tensor in enumerate(tensors_in(job.source)):
+            (job.target / f"{number}.{tensor.dtype}").write_bytes(coders[tensor.dtype].compress(tensor.read()))
+
+    def restore() -> None:
+        with (job.target / "tensors").open("wb") as target:
+            for file in files_in(job.source):
+                target.write(coders[file.suffix[1:]].decompress(file.read_bytes()))
+
+    return restore if restoring else archive
+
+
+def nvidia(job: Job, algorithm: str) -> Work:
+    """NVIDIA's recipe: for each tensor `Codec.encode`, `.cpu()` and `write`. It starts with the tensors on the GPU."""
+    import cupy
+    import numpy as np
+    from nvidia import nvcomp
+
+    types = {"BF16": "<f2", "F32": "<f4"}
+    codecs = {
+        k: nvcomp.Codec(algorithm=algorithm, **({"data_type": t} if algorithm == "ANS" else {}))
+        for k, t in types.items()
+    }
+    tensors = [
+        (tensor.dtype, cupy.asarray(np.frombuffer(tensor.read(), np.uint8))) for tensor in tensors_in(job.source)
+    ]
+    codecs[tensors[0][0]].encode(nvcomp.as_array(tensors[0][1])).cpu()
+
+    def archive() -> None:
+        with (job.target / "tensors").open("wb") as target:
+            for dtype, tensor in tensors:
+                target.write(codecs[dtype].encode(nvcomp.as_array(tensor)).cpu())
+
+    return archive
+
+
+def boto3_transfer(job: Job, downloading: bool = False) -> Work:
+    """The raw files, through the transfer manager with its defaults. The bucket's side is `s3:/bucket/prefix`."""
+    import boto3
+    from boto3.s3.transfer import TransferConfig, create_transfer_manager
+
+    client = boto3.client("s3")
+    _, bucket, *prefix = (job.source if downloading else job.target).parts
+
+    def transfer() -> None:
+        with create_transfer_manager(client, TransferConfig()) as manager:
+            if downloading:
+                keys = [
+                    item["Key"] for item in client.list_objects_v2(Bucket=bucket, Prefix="/".join(prefix))["Contents"]
+                ]
+                futures = [manager.download(bucket, key, str(job.target / Path(key).name)) for key in keys]
+            else:
+                futures = [manager.upload(str(f), bucket, "/".join([*prefix, f.name])) for f in files_in(job.source)]
+            for future in futures:
+                future.result()
+
+    return transfer
+
+
+PEERS: dict[str, Callable[[Job], Work]] = {
+    "copy": copy,
+    "pwrite": lambda job: copy(job, into_one_file=True),
+    "sendfile": sendfile,
+    "zstd": zstd,
+    "zstd-restore": lambda job: zstd(job, restoring=True),
+    "zipnn": zipnn,
+    "zipnn-restore": lambda job: zipnn(job, restoring=True),
+    "nvidia-zstd": lambda job: nvidia(job, "Zstd"),
+    "nvidia-ans": lambda job: nvidia(job, "ANS"),
+    "upload": boto3_transfer,
+    "download": lambda job: boto3_transfer(job, downloading=True),
+}
+
+if __name__ == "__main__":
+    name, source, target, threads, *rate = sys.argv[1:]
+    if not target.startswith("s3:"):
+        Path(target).mkdir(parents=True)
+    work = PEERS[name](Job(Path(source), Path(target), int(threads), *map(float, rate)))
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    print(json.dumps({"seconds": time.perf_counter() - wall, "cpuSeconds": time.process_time() - cpu}))

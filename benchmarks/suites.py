@@ -1,0 +1,116 @@
+"""The measurements, in suites that can be run alone. `state` is the checkpoint of 16 files."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.bench import Bench, check_same, clear
+from benchmarks.measure import run_module
+from benchmarks.tensors import Tensor, files_in, size_of, tensors_in, write_files
+
+LIMITED_RATE = 5e9
+REPETITIONS = 3
+
+
+@contextmanager
+def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
+    """A checkpoint of these files."""
+    root = bench.directory / "other/step-1"
+    write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
+    yield root
+    clear(root.parent)
+
+
+def some_files(state: Path, count: int) -> list[list[Tensor]]:
+    return [tensors_in(file) for file in files_in(state)[:count]]
+
+
+def gpu(bench: Bench, state: Path) -> None:
+    # In turns, so that a busy neighbour slows all of them alike.
+    for _ in range(REPETITIONS):
+        bench.peer("Plain copy", "copy", state)
+        bench.milepost("GPU", state, "cuda")
+    bench.peer("Plain copy with sendfile", "sendfile", state)
+    bench.plain("GPU without read-back", state, "cuda")
+    with rearranged(bench, some_files(state, 2)) as part:
+        bench.peer("NVIDIA's recipe with Zstd", "nvidia-zstd", part)
+        bench.peer("NVIDIA's recipe with float ANS", "nvidia-ans", part)
+        bench.milepost("GPU, an eighth of the size", part, "cuda")
+
+
+def algorithms(bench: Bench, state: Path) -> None:
+    for algorithm in ("ans", "zstd"):
+        bench.milepost(f"GPU with {algorithm}", state, "cuda", algorithm)
+    with rearranged(bench, [[t for t in file if t.dtype == "BF16"] for file in some_files(state, 16)]) as weights:
+        bench.milepost("GPU, bf16 weights", weights, "cuda")
+
+
+def one_file(bench: Bench, state: Path) -> None:
+    with rearranged(bench, [tensors_in(state)]) as one:
+        bench.peer("One file, plain copy into 16", "copy", one)
+        bench.peer("One file, pwrite", "pwrite", one)
+        bench.milepost("GPU, one file", one, "cuda")
+
+
+def limited(bench: Bench, state: Path) -> None:
+    bench.peer("Storage at 5 GB/s, plain copy", "copy", state, rate=LIMITED_RATE)
+    bench.milepost("Storage at 5 GB/s, GPU", state, "cuda", rate=LIMITED_RATE)
+
+
+def shapes(bench: Bench, state: Path) -> None:
+    files = some_files(state, 16)
+    with rearranged(bench, [[piece for t in file for piece in t.pieces(1 << 20)] for file in files]) as small:
+        bench.milepost("GPU, tensors of 1 MiB", small, "cuda")
+    with rearranged(bench, [[piece] for file in files for t in file for piece in t.pieces(4 << 20)]) as small:
+        bench.peer("Files of 4 MiB, plain copy", "copy", small)
+        bench.milepost("GPU, files of 4 MiB", small, "cuda")
+    noise = bench.directory / "other/step-1"
+    noise.mkdir(parents=True)
+
+    def write_noise(file: Path) -> None:
+        generator = np.random.SFC64(secrets.randbits(64))
+        with (noise / f"{file.stem}.bin").open("wb") as out:
+            for _ in range(file.stat().st_size >> 24):
+                out.write(generator.random_raw(1 << 21).data)
+
+    with ThreadPoolExecutor(bench.threads) as pool:
+        list(pool.map(write_noise, files_in(state)))
+    bench.milepost("GPU, random bytes", noise, "cuda")
+    clear(noise.parent)
+
+
+def cpu(bench: Bench, state: Path) -> None:
+    bench.plain("CPU", state, "cpu")
+    bench.peer("zstd -3", "zstd", state)
+    with rearranged(bench, some_files(state, 4)) as part:
+        bench.plain("CPU, 1 thread", part, "cpu", threads=1)
+    with rearranged(bench, some_files(state, 2)) as part:
+        bench.plain("CPU, 2 threads", part, "cpu", threads=2)
+        bench.peer("ZipNN", "zipnn", part)
+        bench.peer("zstd -3, 1 thread", "zstd", part, threads=1)
+        bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)
+
+
+def s3(bench: Bench, state: Path) -> None:
+    """MILEPOST_BENCHMARK_BUCKET names a bucket that the usual AWS settings reach. What is written there is deleted."""
+    import boto3
+
+    name, out = os.environ["MILEPOST_BENCHMARK_BUCKET"], bench.directory / "downloaded"
+    for _ in range(REPETITIONS):
+        prefix = f"milepost-benchmark-{secrets.token_hex(4)}"
+        raw = f"s3:/{name}/{prefix}/raw"
+        bench.add_peer("S3, boto3: upload", size_of(state), run_module("benchmarks.peers", "upload", state, raw, 1))
+        bench.add_peer("S3, boto3: download", size_of(state), run_module("benchmarks.peers", "download", raw, out, 1))
+        check_same(state, out)
+        clear(out)
+        bench.plain("S3, CPU", state, "cpu", store=f"s3://{name}/{prefix}/store")
+        boto3.resource("s3").Bucket(name).objects.filter(Prefix=f"{prefix}/").delete()
+
+
+ON_GPU = [gpu, algorithms, one_file, limited, shapes]
+SUITES: dict[str, Callable[[Bench, Path], None]] = {suite.__name__: suite for suite in (*ON_GPU, cpu, s3)}

@@ -1,0 +1,43 @@
+"""The command as a user meets it: from a wheel, on a terminal."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+from support.files import save_weights
+from support.rig import REPOSITORY
+
+
+def test_the_demo_runs_from_a_wheel_with_no_extras(tmp_path):
+    def call(*command):
+        return subprocess.run(command, check=True, cwd=tmp_path, stdout=subprocess.PIPE, text=True).stdout
+
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, REPOSITORY)
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    call(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-compile", *tmp_path.glob("*.whl"))
+    assert not list(tmp_path.glob("venv/lib/*/site-packages/kopf"))
+    result = json.loads(call("venv/bin/milepost", "demo", "--json", "--dir", "demo"))
+    assert result["resumedStep"] == 300 and result["loss"] < 2.5
+    assert result["writtenBytes"] > result["originalBytes"] > 1.2 * result["storedBytes"]
+    assert [a["step"] for a in json.loads(call("venv/bin/milepost", "list", "demo/durable", "--json"))] == [150, 300]
+
+
+def test_progress_shows_on_a_terminal_only(tmp_path):
+    path = save_weights(tmp_path / "step-1.safetensors")
+    command = [sys.executable, "-m", "milepost", "archive", "--json", path]
+    assert subprocess.run([*command, tmp_path / "a"], capture_output=True, check=True).stderr == b""
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    result = subprocess.run(
+        [*command, tmp_path / "b"], stdout=subprocess.PIPE, stderr=terminal, env=environment, check=True
+    )
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(screen, 65536):
+            shown += chunk
+    assert "archive step-1.safetensors" in shown.decode() and "━" in shown.decode()
+    assert json.loads(result.stdout)["step"] == 1

@@ -1,0 +1,172 @@
+"""Real frameworks: train, sync, lose the directory, and resume with the framework's own mechanism."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from milepost.errors import Invalid
+from milepost.layouts import discover
+from support.files import snapshot
+from support.train_with_trainer import same_weights, train
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint"
+)
+
+
+@pytest.fixture(scope="module")
+def trainer_run(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("trainer")
+    return directory, train(directory, steps=20)[1]
+
+
+def waiting(run):
+    return {entry["name"]: entry["reason"].removeprefix("not complete: ") for entry in run("plan")["waiting"]}
+
+
+def test_trainer_resumes_bit_for_bit_after_a_kill_in_mid_save(run, trainer_run):
+    shutil.copytree(trainer_run[0], run.source, dirs_exist_ok=True)
+    (run.source / "checkpoint-20/trainer_state.json").unlink()
+    run.policy(keep={"last": 1}, fast={"last": 1})
+    assert run("plan")["layout"] == "huggingface"
+    run.sync()
+    shutil.rmtree(run.source / "checkpoint-15")
+    assert run("resume")["name"] == "checkpoint-15" and os.listdir(run.source) == ["checkpoint-15"]
+    started_from, weights = train(run.source, steps=20, resume=True)
+    assert started_from == 15 and same_weights(weights, trainer_run[1])
+
+
+def test_trainers_metrics_and_its_own_best_are_kept_and_restored(cli, run):
+    train(run.source, steps=20, stop_at=15, metric_for_best_model="eval_loss", greater_is_better=True)
+    state = json.loads((run.source / "checkpoint-15/trainer_state.json").read_text())
+    losses = {log["step"]: log["eval_loss"] for log in state["log_history"] if "eval_loss" in log}
+    assert state["best_global_step"] == 5
+    run.policy(keep={"last": 1}, fast={"last": 1, "best": {"metric": "eval_loss", "mode": "max"}})
+    run.sync()
+    assert {a["step"]: a["metrics"]["eval_loss"] for a in cli("list", run.root / "fast")} == {
+        n: losses[n] for n in (5, 15)
+    }
+    assert run.reasons(5) == ["the trainer's best"]
+    shutil.rmtree(run.source)
+    run("resume")
+    assert sorted(os.listdir(run.source)) == ["checkpoint-15", "checkpoint-5"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda c: os.truncate(c / "trainer_state.json", 40), "trainer_state.json has not been written"),
+        (lambda c: (c / "optimizer.pt").unlink(), "optimizer.pt is missing"),
+        (lambda c: (c / "model.safetensors").unlink(), "it has no weights"),
+        (lambda c: os.truncate(c / "optimizer.pt", 5000), "optimizer.pt: it is cut short"),
+        (lambda c: (c / "checkpoint-is-incomplete.txt").touch(), "checkpoint-is-incomplete.txt shows"),
+        (lambda c: os.utime(c / "model.safetensors", (0, time.time() + 5)), "model.safetensors is newer than"),
+    ],
+)
+def test_a_trainer_checkpoint_that_is_not_whole_is_not_archived(cli, run, trainer_run, spoil, reason):
+    checkpoint = shutil.copytree(trainer_run[0] / "checkpoint-5", run.source / "checkpoint-5")
+    spoil(checkpoint)
+    run.policy(fast=None)
+    assert run.sync()["actions"] == [] and waiting(run)["checkpoint-5"].startswith(reason)
+    cli.attempt("archive", checkpoint, run.root / "fast").fails_with(reason, "--force")
+    assert not cli("archive", checkpoint, run.root / "fast", "--force")["complete"]
+    assert run("plan")["actions"] == []
+
+
+def test_results_added_to_an_old_checkpoint_do_not_make_it_the_latest(cli, run, trainer_run):
+    shutil.copytree(trainer_run[0], run.source, dirs_exist_ok=True)
+    run.policy(fast=None)
+    run.sync()
+    (run.source / "checkpoint-5/eval_results.json").write_text("{}")
+    assert [action["name"] for action in run.sync()["actions"]] == ["checkpoint-5"]
+    assert run("resume")["name"] == "checkpoint-20"
+    cli("restore", run.root / "fast", run.root / "out", "--step=5")
+    assert snapshot(run.root / "out/checkpoint-5") == snapshot(run.source / "checkpoint-5")
+
+
+TWO_RANKS = """
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/../rendezvous", rank=int(sys.argv[2]), world_size=2)
+torch.manual_seed(0)
+model = fully_shard(torch.nn.Linear(301, 301), mesh=dist.init_device_mesh("cpu", (2,)))
+optimizer = torch.optim.AdamW(model.parameters())
+for step in (1, 2):
+    model(torch.ones(4, 301)).square().sum().backward()
+    optimizer.step()
+    dcp.save(model.state_dict(), checkpoint_id=f"{sys.argv[1]}/step-{step}")
+torch.save(model.weight.full_tensor().detach(), f"{sys.argv[1]}/../weight-{sys.argv[2]}.pt")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_dcp_from_two_ranks_loads_after_a_resume(cli, run):
+    ranks = [subprocess.Popen([sys.executable, "-c", TWO_RANKS, run.source, rank]) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    (run.source / "step-3").mkdir()
+    shutil.copy(run.source / "step-2/__0_0.distcp", run.source / "step-3")
+    run.policy(fast=None)
+    run.sync()
+    assert waiting(run) == {"step-3": ".metadata has not been written"}
+    assert all(
+        a["layout"] == "dcp" and a["originalBytes"] > 1.18 * a["storedBytes"] for a in cli("list", run.root / "fast")
+    )
+    shutil.rmtree(run.source)
+    state = {"weight": torch.zeros(301, 301)}
+    dcp.load(state, checkpoint_id=run("resume")["path"])
+    assert torch.equal(state["weight"], torch.load(run.root / "weight-0.pt"))
+
+
+def test_dcp_shards_overwritten_under_old_metadata_are_not_complete(run):
+    dcp.save({"w": torch.ones(9)}, checkpoint_id=run.source / "step-1")
+    dcp.save({"w": torch.zeros(9)}, checkpoint_id=run.root / "again")
+    time.sleep(0.02)
+    shutil.copyfile(run.root / "again/__0_0.distcp", run.source / "step-1/__0_0.distcp")
+    run.policy(source={"layout": "torchtitan"}, fast=None)
+    assert "is newer than .metadata" in run.sync()["warnings"][0] and run.steps("fast") == []
+
+
+def make(directory, names):
+    for name in names:
+        (directory / name).mkdir() if name.endswith("/") else (directory / name).touch()
+    return directory
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["step-100.pt", "step-20.pt", "step-300.pt.tmp", "best-step-20.pt", "events.out.tfevents.17"], [20, 100]),
+        (["llama-7b_ckpt_0005.pth", "llama-7b_ckpt_0010.pth"], [5, 10]),
+        (["epoch=1-step=50-val_loss=0.31.ckpt", "epoch=2-step=100-val_loss=0.25.ckpt", "last.ckpt"], [50, 100]),
+        (["model_10.safetensors", "model_2.safetensors"], [2, 10]),
+        (["step_1/", "step_2/", "tmp_step_3/", "logs/", "lost+found/"], [1, 2]),
+        (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], []),
+        (["run-1/", "run-2/", "version_0/", "2024/", "rng_state_0.pth", "rank1.pt"], []),
+    ],
+)
+def test_numbered_names(tmp_path, names, steps):
+    assert sorted(discover(make(tmp_path, names), "auto").steps.values()) == steps
+
+
+def test_any_number_counts_once_the_layout_is_named(tmp_path):
+    assert sorted(discover(make(tmp_path, ["10/", "20/"]), "numbered").steps.values()) == [10, 20]
+
+
+@pytest.mark.parametrize("names", [["model-step-1.pt", "optimizer-step-1.pt"], ["step-1-rank0.pt", "step-1-rank1.pt"]])
+def test_two_series_are_refused_and_not_guessed_at(tmp_path, names):
+    with pytest.raises(Invalid, match="several series of checkpoints"):
+        discover(make(tmp_path, names), "auto")
+
+
+def test_a_source_without_checkpoints_says_what_it_holds(run):
+    make(run.source, ["outputs/", "train.log"])
+    run.policy(fast=None)
+    assert "only outputs, train.log; check spec.source.path" in run("plan")["warnings"][0]

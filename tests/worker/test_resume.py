@@ -1,0 +1,108 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.files import flip_bit, packs, snapshot
+
+
+@pytest.fixture
+def originals(run):
+    """Steps 1 and 2 are in two tiers, and the working directory is lost."""
+    run.policy(fast=None, slow=None)
+    originals = {step: snapshot(run.save(step)) for step in (1, 2)}
+    (run.source / "latest").symlink_to(run.path(2).name)
+    (run.source / "latest_step.txt").write_text("2")
+    run.sync()
+    shutil.rmtree(run.source)
+    return originals
+
+
+def damage(run, tier, step):
+    flip_bit(packs(run.root / tier, run.id_of(tier, step))[0])
+
+
+def test_the_latest_comes_from_the_nearest_tier_with_its_pointers(run, originals):
+    assert (lambda result: (result["step"], result["tier"]))(run("resume")) == (2, "fast")
+    assert snapshot(run.path(2)) == originals[2]
+    assert sorted(os.listdir(run.source)) == ["latest", "latest_step.txt", "step-2.safetensors"]
+    before = snapshot(run.source)
+    assert run("resume")["tier"] is None and snapshot(run.source) == before
+
+
+def test_damage_falls_back_to_the_next_tier_then_to_the_previous_checkpoint_and_never_to_zero(run, originals):
+    damage(run, "fast", 2)
+    result = run("resume")
+    assert (result["step"], result["tier"]) == (2, "slow") and "is damaged" in result["warnings"][0]
+
+    shutil.rmtree(run.source)
+    damage(run, "slow", 2)
+    result = run("resume")
+    assert result["step"] == 1 and "falling back to an earlier checkpoint" in result["warnings"][0]
+    assert snapshot(run.source / os.readlink(run.source / "latest")) == originals[1]
+    assert (run.source / "latest_step.txt").read_text() == "1"
+
+    shutil.rmtree(run.source)
+    for tier in ("fast", "slow"):
+        damage(run, tier, 1)
+    run.attempt("resume").fails_with("no checkpoint can be used", "is damaged")
+
+
+def test_a_half_written_save_is_moved_aside_and_not_deleted(run, originals):
+    for step in (2, 3):
+        os.truncate(run.save(step), 1000)
+    result = run("resume")
+    assert run.raw_steps() == [2] and snapshot(run.path(2)) == originals[2]
+    assert [Path(path).stat().st_size for path in result["movedAside"]] == [1000, 1000]
+
+
+def test_a_complete_save_that_was_not_archived_yet_wins(run, originals):
+    run.policy(source={"settle": "1h"}, fast=None, slow=None)
+    run.save(3)
+    assert run("resume")["path"] == str(run.path(3))
+
+
+def test_an_abandoned_higher_step_is_moved_aside(run):
+    run.policy(fast=None)
+    run.save(100, 200, 300)
+    run.sync()
+    again = snapshot(run.save(200, seed=1))
+    assert [Path(path).name for path in run("resume")["movedAside"]] == ["step-300.safetensors"]
+    assert run.raw_steps() == [100, 200] and snapshot(run.path(200)) == again
+
+
+def test_a_new_run_starts_from_the_beginning_unless_a_checkpoint_is_required(run):
+    run.policy(spec={"restore": {"required": True}}, fast=None)
+    run.attempt("resume").fails_with("spec.restore.required")
+    run.policy(fast=None)
+    os.truncate(run.save(1), 1000)
+    assert run("resume")["step"] is None and run.raw_steps() == []
+
+
+def test_several_broken_saves_are_history(run):
+    run.policy(fast=None)
+    for step in (1, 2):
+        os.truncate(run.save(step), 1000)
+    run.attempt("resume").fails_with("no checkpoint can be used", "step-1.safetensors: its last")
+    assert run.raw_steps() == [1, 2]
+
+
+def test_an_unreachable_tier_fails_unless_the_policy_says_otherwise(run, originals):
+    shutil.rmtree(run.root / "fast")
+    run.attempt("resume").fails_with("tier fast:", "has disappeared", "UseAvailable")
+    run.policy(spec={"restore": {"onUnreachableTier": "UseAvailable"}}, fast=None, slow=None)
+    assert run("resume")["tier"] == "slow"
+    for directory in ("slow", "run"):
+        shutil.rmtree(run.root / directory)
+    run.attempt("resume").fails_with("no checkpoint can be used")
+
+
+def test_a_full_disk_is_no_reason_to_fall_back(run, small_disk):
+    run.policy(fast=None)
+    run.save(1)
+    run.save(2, count=1_000_000)
+    run.sync()
+    small_disk("run", "1m")
+    run.attempt("resume").fails_with("No space left on device")
+    assert os.listdir(run.source) == []

@@ -1,0 +1,116 @@
+"""One contract, on a directory and on MinIO."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import urllib3
+from botocore.response import StreamingBody
+
+from milepost.errors import Corrupt, Invalid, NotFound, Unavailable
+from milepost.stores import open_store, parse_location
+from milepost.stores.throttle import Throttle
+
+
+@pytest.fixture
+def opened(store):
+    opened = open_store(parse_location(store))
+    opened.prepare()
+    return opened
+
+
+def read(store, key, offset, length):
+    buffer = memoryview(bytearray(length))
+    with store.reading(key, offset, length) as fill:
+        fill(buffer[: length // 3])
+        fill(buffer[length // 3 :])
+    return bytes(buffer)
+
+
+def test_put_replaces_and_create_does_not(opened):
+    assert opened.create("a/b", b"first")
+    assert not opened.create("a/b", b"second") and not opened.create("a/b", b"first")
+    assert opened.get("a/b") == b"first"
+    opened.put("a/b", b"")
+    assert opened.get("a/b") == b""
+
+
+def test_exactly_one_of_many_creates_wins(opened):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda n: opened.create("race/key", b"%d" % n), range(8)))
+    assert won.count(True) == 1 and opened.get("race/key") == b"%d" % won.index(True)
+
+
+def test_streams_and_ranges(opened):
+    data = os.urandom(3_000_000)
+    with opened.writing("data/x/0.pack") as append:
+        append(memoryview(data)[:1000])
+        append(memoryview(data)[1000:])
+    assert read(opened, "data/x/0.pack", 0, len(data)) == data
+    assert read(opened, "data/x/0.pack", 999, 2_000_001) == data[999:2_001_000]
+    for offset in (len(data) - 5, len(data) + 5):
+        with pytest.raises(Corrupt, match="cut short"):
+            read(opened, "data/x/0.pack", offset, 30)
+
+
+def test_a_stream_that_fails_leaves_no_object(opened):
+    with pytest.raises(KeyError), opened.writing("data/x/0.pack") as append:
+        append(memoryview(b"half"))
+        raise KeyError
+    assert opened.list("data") == []
+
+
+def test_listing_and_deleting(opened):
+    names = sorted(f"data/{n % 7}/{n}" for n in range(1010))  # more than one page, and more than one delete request
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: opened.put(key, b"abc"), [*names, "database/other"]))
+    assert [(found.key, found.size) for found in opened.list("data")] == [(name, 3) for name in names]
+    opened.delete([*names, "data/never/there"])
+    assert opened.list("data") == opened.list("nothing") == [] and len(opened.list("database")) == 1
+
+
+def test_a_missing_key_is_not_found(opened):
+    with pytest.raises(NotFound):
+        opened.get("no/such")
+    with pytest.raises(NotFound):
+        read(opened, "no/such", 0, 10)
+
+
+def test_a_directory_that_vanishes_is_not_begun_again(tmp_path):
+    with pytest.raises(Unavailable, match="check that its volume is mounted"):
+        open_store(tmp_path / "unmounted").put("a/b", b"")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_download_that_breaks_off_goes_on_from_there(bucket, monkeypatch):
+    store, data = open_store(parse_location(f"s3://{bucket}")), os.urandom(5_000_000)
+    store.put("key", data)
+    real, calls = StreamingBody.read, []
+
+    def flaky(self, amount=None):
+        calls.append(amount)
+        if len(calls) in (2, 5):
+            raise urllib3.exceptions.ProtocolError("reset")
+        return real(self, amount)
+
+    monkeypatch.setattr(StreamingBody, "read", flaky)
+    assert read(store, "key", 0, len(data)) == data and len(calls) > 5
+
+
+@pytest.mark.parametrize("text", ["gs://bucket", "s3://", "s3://bucket/../x", ""])
+def test_a_wrong_store_is_refused(text):
+    with pytest.raises(Invalid):
+        parse_location(text)
+
+
+def test_a_throttle_spaces_transfers_out(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr("time.sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
+    throttle = Throttle(1000)
+    for _ in range(10):
+        throttle.admit(500)
+    assert now[0] == pytest.approx(5, abs=0.1)
+    now[0] += 100
+    throttle.admit(2000)
+    assert now[0] == pytest.approx(107, abs=0.2)
