@@ -1,17 +1,22 @@
-"""The few calls that Milepost makes to the Kubernetes API, on plain dictionaries."""
+"""The few calls that Milepost makes to the Kubernetes API, on plain dictionaries.
+
+The official client would add 126 MB to an image that is pulled while training waits.
+"""
 
 import json
+import os
 import time
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import urllib3.exceptions
-from kubernetes import client, config
+import urllib3
 
 from milepost.policy.fields import API_VERSION
 from milepost.units import format_time
 
 Object = dict[str, Any]
-_TIMEOUT_SECONDS = 30
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KINDS = {
     "CheckpointPolicy": (API_VERSION, "checkpointpolicies"),
     "Checkpoint": (API_VERSION, "checkpoints"),
@@ -39,8 +44,13 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self) -> None:
-        config.load_incluster_config()
-        self._client = client.ApiClient()
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
+        # urllib3 retries only what is safe to, and heeds Retry-After when the server sheds load.
+        retries = urllib3.Retry(3, backoff_factor=0.5, raise_on_status=False)
+        certificates = str(_ACCOUNT / "ca.crt")
+        self._server = urllib3.HTTPSConnectionPool(
+            host, port, timeout=30, maxsize=8, retries=retries, ca_certs=certificates
+        )
 
     def get(self, kind: str, namespace: str, name: str) -> Object | None:
         return self._request("GET", _path(kind, namespace, name), tolerate=404)
@@ -98,20 +108,16 @@ class Kube:
     def _request(
         self, method: str, path: str, body: Any = None, query: dict[str, str] | None = None, tolerate: int | None = None
     ) -> Object | None:
-        headers = {"Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json"}
-        request = self._client.param_serialize(
-            method,
-            path,
-            query_params=[*(query or {}).items()],
-            header_params=headers,
-            body=body,
-            auth_settings=["BearerToken"],
-        )
+        headers = {
+            "Authorization": f"Bearer {(_ACCOUNT / 'token').read_text()}",  # The kubelet rotates it.
+            "Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json",
+        }
+        url, text = f"{path}?{urlencode(query or {})}", None if body is None else json.dumps(body)
         try:
-            response = self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-            data = response.read()
-        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+            response = self._server.request(method, url, text, headers=headers)
+        except urllib3.exceptions.HTTPError as error:
             raise ApiError(0, f"the API server does not answer: {error}") from error
+        data = response.data
         if response.status == tolerate:
             return None
         try:

@@ -36,7 +36,7 @@ def computing(command: Command) -> Command:
         click.option(
             "--device", type=click.Choice(get_args(Device)), help="Where to code.  [default: the policy's, or auto]"
         ),
-        click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 24]"),
+        click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 20]"),
     )
 
 

@@ -9,8 +9,8 @@ from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Unavailable
 
-# Each thread may hold a whole pack for S3, so this bounds memory on a host with hundreds of cores.
-MAX_DEFAULT_THREADS = 24
+# Each thread may hold a batch for the GPU and a pack for S3, so this bounds memory on a host with hundreds of cores.
+MAX_DEFAULT_THREADS = 20
 
 
 def default_threads() -> int:

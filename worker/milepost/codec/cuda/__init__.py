@@ -1,7 +1,6 @@
 """The CUDA back end. Importing this package loads no CUDA library."""
 
 import ctypes
-import os
 from importlib.util import find_spec
 
 from milepost.codec.base import Backend
@@ -10,8 +9,6 @@ from milepost.errors import Unavailable
 
 def open_cuda(threads: int, gpus: int) -> Backend:
     """Raises Unavailable, with the reason, where there is no GPU that works."""
-    # By default streams share eight hardware queues, and so lanes would wait for each other.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

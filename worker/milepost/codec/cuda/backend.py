@@ -5,13 +5,12 @@ from cupy.cuda import runtime
 from milepost.codec.base import Backend, Coding, Lane
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.lane import CudaLane
-from milepost.codec.cuda.stream import Gpu, Stream
+from milepost.codec.cuda.stream import Gpu
 
-# ANS spends about 2 KiB on each frame's states, so it needs large frames.
-FRAME_BYTES = {"deflate": 64 << 10, "zstd": 64 << 10, "ans": 256 << 10, "none": 256 << 10}
-BATCH_BYTES = 32 << 20
-# A lane takes up to 140 MiB of GPU memory.
-MAX_LANES_PER_GPU = 20
+# ANS spends about 2 KiB on each frame's states, so it needs large frames. Zstd's time goes with its frames' size.
+FRAME_BYTES = {"deflate": 64 << 10, "zstd": 32 << 10, "ans": 256 << 10, "none": 256 << 10}
+# Each batch holds the GIL for about 1.5 ms, so smaller ones would cap the rate.
+BATCH_BYTES = 64 << 20
 
 
 class CudaBackend(Backend):
@@ -22,9 +21,9 @@ class CudaBackend(Backend):
         nvcomp.library()
         self._gpus = [Gpu(number) for number in range(min(gpus, runtime.getDeviceCount()))]
         self.batch_bytes = BATCH_BYTES
-        # More lanes than cores, since each sleeps for part of every batch.
+        # A few more lanes than cores, since each sleeps for part of every batch.
         count = len(self._gpus)
-        self.lane_count = max(min(threads + (threads + 3) // 4, MAX_LANES_PER_GPU * count), count)
+        self.lane_count = max(threads + 1 + threads // 16, count)
         self.description = f"{count} x " * (count > 1) + runtime.getDeviceProperties(0)["name"].decode()
 
     def coding(self, algorithm: str) -> Coding:
@@ -32,4 +31,4 @@ class CudaBackend(Backend):
         return Coding(chosen, FRAME_BYTES[chosen])
 
     def _new_lane(self, number: int) -> Lane:
-        return CudaLane(Stream(self._gpus[number % len(self._gpus)], self.buffer_bytes))
+        return CudaLane(self._gpus[number % len(self._gpus)], self.buffer_bytes)

@@ -1,10 +1,12 @@
-"""One lane's share of a GPU: a stream, pinned memory, and device memory that is reused from batch to batch."""
+"""A GPU's streams, each with device memory that is reused from batch to batch.
 
-import mmap
+A lane spends most of its time reading and writing, so it borrows a stream only while it codes.
+"""
+
+import queue
 import threading
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -13,13 +15,13 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from milepost.codec.cuda.pinned import pinned
 from milepost.errors import MilepostError, Unavailable
 
-_TABLE_BYTES, _RESULT_BYTES = 768 << 10, 256 << 10
-_HUGE_PAGE = 2 << 20
-_PORTABLE_AND_MAPPED = 3
-# Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the lanes take turns with one area.
-_MAX_OWN_SCRATCH = 64 << 20
+STREAMS = 6
+_TABLE_BYTES, _RESULT_BYTES = 1536 << 10, 512 << 10
+# Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the streams take turns with one area.
+_MAX_OWN_SCRATCH = 256 << 20
 
 
 class Result(NamedTuple):
@@ -42,56 +44,53 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.number = number
         self.shared_memory, self.shared_memory_lock = _Memory(), threading.Lock()
-        with cupy.cuda.Device(number):
+        with self.current():
             module = cupy.RawModule(code=files(__package__).joinpath("kernels.cu").read_text())
             self.kernels = {name: module.get_function(name) for name in ("split_planes", "join_planes", "move_frames")}
+            # Last in, first out: a stream that is never needed never takes any device memory.
+            self._idle = queue.LifoQueue[Stream]()
+            for _ in range(STREAMS):
+                self._idle.put(Stream(self))
 
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        try:
+            runtime.setDevice(self.number)
+            yield
+        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            raise Unavailable(f"GPU {self.number} failed: {error}") from error
 
-def _pinned(size: int) -> NDArray[np.uint8]:
-    # Touching the pages here runs in parallel and gets huge pages; cudaHostAlloc would do it under one lock.
-    memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(memory, np.uint8)
-    array[::4096] = 0
-    runtime.hostRegister(array.ctypes.data, len(array), _PORTABLE_AND_MAPPED)
-    weakref.finalize(array, _unpin, array.ctypes.data, memory).atexit = False
-    return array
-
-
-def _unpin(address: int, memory: mmap.mmap) -> None:
-    """`memory` is passed only to keep it mapped until now."""
-    runtime.hostUnregister(address)
+    @contextmanager
+    def stream(self) -> Iterator["Stream"]:
+        """For one batch."""
+        stream = self._idle.get()
+        try:
+            with self.current():
+                stream.begin()
+                try:
+                    yield stream
+                except MilepostError:
+                    stream.wait()  # Kernels may still be reading the tables that the next batch will overwrite.
+                    raise
+        finally:
+            self._idle.put(stream)
 
 
 class Stream:
-    def __init__(self, gpu: Gpu, buffer_bytes: int) -> None:
-        self._gpu, self._memory = gpu, _Memory()
-        self.memory = self._memory.address
-        with self.active():
-            self._stream = cupy.cuda.Stream(non_blocking=True)
-            # A waiting thread sleeps, which leaves its core to the lanes that are reading and writing.
-            self._event = cupy.cuda.Event(block=True, disable_timing=True)
-            pinned = _pinned(_TABLE_BYTES + _RESULT_BYTES + buffer_bytes)
-            self._tables, self._results, self.host = np.split(pinned, [_TABLE_BYTES, _TABLE_BYTES + _RESULT_BYTES])
-            self._device_tables = runtime.pointerGetAttributes(pinned.ctypes.data).devicePointer
-            self._device_results = self.memory("results", _RESULT_BYTES)
-        self._table_words = self._tables.view(np.int64)
-        self._results_address, self._host_address = self._results.ctypes.data, self.host.ctypes.data
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.memory = _Memory().address
+        self._stream = cupy.cuda.Stream(non_blocking=True)
         self.handle: int = self._stream.ptr
+        # A waiting thread sleeps, which leaves its core to the lanes that are reading and writing.
+        self._event = cupy.cuda.Event(block=True, disable_timing=True)
+        host = pinned(_TABLE_BYTES + _RESULT_BYTES)
+        self._tables, self._results = host[:_TABLE_BYTES].view(np.int64), host[_TABLE_BYTES:]
+        self._device_tables = runtime.pointerGetAttributes(host.ctypes.data).devicePointer
+        self._host_results, self._device_results = self._results.ctypes.data, self.memory("results", _RESULT_BYTES)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Brackets one batch."""
+    def begin(self) -> None:
         self._words_used = self._results_used = 0
-        try:
-            runtime.setDevice(self._gpu.number)
-            yield
-        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-            raise Unavailable(f"GPU {self._gpu.number} failed: {error}") from error
-        except MilepostError:
-            self.wait()  # Kernels may still be reading the tables that the next batch will overwrite.
-            raise
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[tuple[int, int]]:
@@ -105,17 +104,17 @@ class Stream:
             finally:
                 self.wait()
 
-    def upload(self, address: int, size: int) -> None:
-        runtime.memcpyAsync(address, self._host_address, size, runtime.memcpyHostToDevice, self.handle)
+    def upload(self, device: int, host: int, size: int) -> None:
+        runtime.memcpyAsync(device, host, size, runtime.memcpyHostToDevice, self.handle)
 
-    def download(self, address: int, size: int) -> None:
-        runtime.memcpyAsync(self._host_address, address, size, runtime.memcpyDeviceToHost, self.handle)
+    def download(self, host: int, device: int, size: int) -> None:
+        runtime.memcpyAsync(host, device, size, runtime.memcpyDeviceToHost, self.handle)
 
     def share(self, table: NDArray[np.int64]) -> int:
         """An address at which kernels can read the table. It stays in pinned memory, which saves a copy's call."""
         start, self._words_used = self._words_used, self._words_used + table.size
-        _check_room(8 * self._words_used <= _TABLE_BYTES)
-        self._table_words[start : self._words_used].reshape(table.shape)[:] = table
+        _check_room(self._words_used <= len(self._tables))
+        self._tables[start : self._words_used].reshape(table.shape)[:] = table
         return int(self._device_tables + 8 * start)
 
     def reserve(self, length: int, dtype: Any) -> Result:
@@ -124,9 +123,8 @@ class Stream:
         return Result(self._device_results + start, length, dtype)
 
     def receive(self, *results: Result) -> list[NDArray[Any]]:
-        """Wait for the stream, and fetch these."""
-        size = self._results_used
-        runtime.memcpyAsync(self._results_address, self._device_results, size, runtime.memcpyDeviceToHost, self.handle)
+        """Wait for the stream, and fetch these. They are valid until it is given back."""
+        self.download(self._host_results, self._device_results, self._results_used)
         self.wait()
         return [np.frombuffer(self._results, r.dtype, r.length, r.address - self._device_results) for r in results]
 

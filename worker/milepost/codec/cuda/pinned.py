@@ -1,0 +1,29 @@
+"""Host memory that a GPU can reach."""
+
+import mmap
+import weakref
+from contextlib import suppress
+
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20
+_PORTABLE_AND_MAPPED = 3
+
+
+def pinned(size: int) -> NDArray[np.uint8]:
+    # Touching the pages here runs in parallel and gets huge pages; cudaHostAlloc would do it under one lock.
+    memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    array[::4096] = 0
+    runtime.hostRegister(array.ctypes.data, len(array), _PORTABLE_AND_MAPPED)
+    weakref.finalize(array, _unpin, array.ctypes.data, memory).atexit = False
+    return array
+
+
+def _unpin(address: int, memory: mmap.mmap) -> None:
+    """`memory` is passed only to keep it mapped until now."""
+    runtime.hostUnregister(address)
