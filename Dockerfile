@@ -25,6 +25,8 @@ RUN pip install -r /src/gpu.txt
 COPY --from=wheel /installed /usr/local
 # The container toolkit mounts the driver. NVIDIA_VISIBLE_DEVICES is left to the device plugin, which grants the GPUs.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# CuPy cannot be imported without a place for its kernel cache, and the user has no home.
+ENV CUPY_CACHE_DIR=/tmp/cupy
 USER 1000:1000
 ENTRYPOINT ["milepost"]
 

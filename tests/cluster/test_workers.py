@@ -56,6 +56,32 @@ def test_only_compression_requests_a_gpu(team, gpu_node):
     assert "no NVIDIA driver was found" in team.events("Archived")[0]
 
 
+def test_training_preempts_a_worker_and_a_change_of_policy_stops_one(team, gpu_node):
+    def running():
+        return team.get(
+            "pods", "--selector=app.kubernetes.io/component=compress", "--field-selector=status.phase=Running"
+        )
+
+    save(team.claim("training"), 1, 1_000_000)
+    team.claim("scratch")
+    tiers, worker = [{"name": "fast", "claimName": "scratch", "path": "fast"}], {"gpuWaitTimeout": "3s"}
+    team.policy(source=SOURCE | {"maxBandwidth": "100kB/s"}, tiers=tiers, worker=worker)
+    rig.wait_for(running, "a worker on the GPU")
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True}
+    trainer = {"name": "trainer", "image": "localhost/pause:dev", "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    trainer["securityContext"] = restricted | {"seccompProfile": {"type": "RuntimeDefault"}}
+    team.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trainer"}, "spec": {"containers": [trainer]}})
+    team.wait("pod/trainer")
+    rig.wait_for(lambda: team.events("GpuWaitTimedOut") and running(), "a worker on CPUs")
+    assert team.events("JobDisrupted") and not team.events("JobFailed")
+    assert condition(team.get(POLICY))["status"] == "True"
+
+    team.policy(source=SOURCE, tiers=tiers, worker=worker)
+    team.wait_for_places({1: "source,fast"})
+    assert team.events("JobStopped") and team.get("pod/trainer")["status"]["phase"] == "Running"
+    team.kubectl("delete", "pod/trainer")
+
+
 def test_device_cuda_waits_for_its_gpu_and_never_falls_back(team, request):
     save(team.claim("training"), 1)
     team.claim("scratch")

@@ -23,7 +23,7 @@ from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS
 from milepost.formats.base import Extent
 from milepost.layouts import NUMBERED
 from milepost.lifecycle.source import describe
-from support import golden
+from support import golden, rig
 from support.files import flip_bit, packs, save_weights, snapshot, weights
 
 
@@ -225,7 +225,7 @@ def test_neither_the_source_nor_the_packs_stay_in_the_page_cache(cli, tmp_path):
         return sum(int(file["res"]) for file in listing["fincore"])
 
     if not shutil.which("fincore") or subprocess.getoutput(f"stat -fc %T {tmp_path}") == "tmpfs":
-        pytest.skip("needs fincore, and a temporary directory on a disk")
+        rig.unavailable("needs fincore, and a temporary directory on a disk")
     path = save_weights(tmp_path / "step-1.safetensors", 20_000_000)
     os.sync()
     assert cached(path) > 70e6

@@ -1,0 +1,38 @@
+import json
+import subprocess
+
+import yaml
+
+from milepost import __version__
+from milepost_operator.settings import Settings
+from support import rig
+
+CHART = rig.REPOSITORY / "charts/milepost"
+
+
+def render(*values):
+    command = [rig.tool("helm/bin/helm"), "template", "milepost", CHART, *(f"--set={value}" for value in values)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_wrong_values_are_refused():
+    assert "set image.repository" in render().stderr
+    assert "repositry" in render("image.repository=x", "image.repositry=x").stderr
+    assert "pullPolicy" in render("image.repository=x", "image.pullPolicy=Sometimes").stderr
+
+
+def test_the_operator_is_told_of_the_images_that_make_builds():
+    objects = list(
+        filter(None, yaml.safe_load_all(render("image.repository=example/milepost", "crds.install=false").stdout))
+    )
+    assert "CustomResourceDefinition" not in {found["kind"] for found in objects}
+    [container] = next(o for o in objects if o["kind"] == "Deployment")["spec"]["template"]["spec"]["containers"]
+    given = json.loads(
+        next(variable["value"] for variable in container["env"] if variable["name"] == "MILEPOST_SETTINGS")
+    )
+    settings = Settings.model_validate(given)
+    assert settings.document().keys() == given.keys()
+    assert (settings.image, settings.gpu_image) == (
+        f"example/milepost:{__version__}",
+        f"example/milepost:{__version__}-gpu",
+    )
