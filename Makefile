@@ -36,13 +36,15 @@ push: images
 	docker push $(IMAGE):$(VERSION)
 	docker push $(IMAGE):$(VERSION)-gpu
 
-$(BIN)/python:
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Milepost needs Python 3.11: set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
+	@touch $@
 
-$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+$(VENV)/.runtime: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet --editable '.[operator,dev]'
 	@touch $@

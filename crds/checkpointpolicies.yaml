@@ -454,9 +454,8 @@ spec:
                     - message: write a duration with its unit, such as 90s, 1h30m or 7d
                       rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
                   runAsUser:
-                    description: 'The trainer''s user ID: safetensors files can be read by their owner only. 0 fails Pod Security
-                      `restricted`.'
-                    default: 1000
+                    description: The trainer's user ID, since only their owner can read safetensors files. Left out, it is
+                      1000.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -635,7 +634,11 @@ spec:
                     description: The size of all tiers, for people.
                     type: string
                   settling:
-                    description: How many saves in the source are not complete, or have not been unchanged for long enough.
+                    description: How many saves in the source are complete, but have not been unchanged for long enough.
+                    type: integer
+                    format: int64
+                  unfinished:
+                    description: How many saves in the source are not complete.
                     type: integer
                     format: int64
                   tiers:
@@ -701,10 +704,10 @@ spec:
                           description: The first of them.
                           type: string
                         digest:
-                          description: Changes when the actions do.
+                          description: 'Internal, and may change: a digest of the actions.'
                           type: string
                         afterJobs:
-                          description: How many Jobs of this stage had ended when the watcher looked.
+                          description: 'Internal, and may change: how many Jobs of this stage had ended when the watcher looked.'
                           type: integer
                           format: int64
                     type: object
@@ -752,8 +755,12 @@ spec:
                       description: How many Jobs in a row have failed.
                       type: integer
                       format: int64
+                    disruptions:
+                      description: How many in a row were preempted or evicted. From the third on, they count as failures.
+                      type: integer
+                      format: int64
                     error:
-                      description: What the last of them said.
+                      description: What the last failure said.
                       required:
                       - reason
                       - message
@@ -770,7 +777,8 @@ spec:
                       format: date-time
                       type: string
                     fruitless:
-                      description: The digest of pending work that a Job was started for, until a Job has done something.
+                      description: 'Internal, and may change: the digest of pending work that a Job was started for, until
+                        a Job has done something.'
                       type: string
                 type: object
             description: What Milepost has observed.

@@ -24,7 +24,7 @@ rbac:
 operator:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    limits: {cpu: "1", memory: 512Mi}
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -35,12 +35,12 @@ operator:
 watcher:
   resources:
     requests: {cpu: 10m, memory: 128Mi}
-    limits: {memory: 2Gi}
+    limits: {cpu: "1", memory: 2Gi}
 
 worker:
   # For policies without spec.worker.resources. Speed follows the CPU limit, also on a GPU.
   resources:
-    requests: {cpu: 500m, memory: 1Gi}
+    requests: {cpu: 500m, memory: 2Gi}
     limits: {cpu: "16", memory: 6Gi}
   # Left empty, the chart creates a class that never preempts, and ranks below pods without a class.
   priorityClassName: ""

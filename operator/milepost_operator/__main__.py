@@ -1,6 +1,7 @@
 """The operator. kopf watches; each event queues the resource that it concerns for its reconciler."""
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -75,13 +76,14 @@ def main() -> None:
         again_in = _RECONCILERS[key[0]](kube, settings, resource)
         return min(again_in or _RESYNC_SECONDS, _RESYNC_SECONDS) if key[0] == "CheckpointPolicy" else again_in
 
+    address = os.environ["POD_IP"]
     kopf.run(
         registry=_registry(WorkQueue(reconcile)),
         settings=_operator_settings(),
         standalone=True,
         clusterwide=not settings.namespaces,
         namespaces=settings.namespaces,
-        liveness_endpoint="http://0.0.0.0:8080/healthz",
+        liveness_endpoint=f"http://{f'[{address}]' if ':' in address else address}:8080/healthz",
     )
 
 

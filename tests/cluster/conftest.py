@@ -1,6 +1,7 @@
 import itertools
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,9 @@ def _clear():
 def cluster():
     """Two nodes, with the Dockerfile's images and the chart installed."""
     rig.require_root()
-    rig.tool("k8s/bin/kubelet")  # which is installed only on Debian with cgroup v1
+    if not (Path("/etc/debian_version").exists() and Path("/sys/fs/cgroup/memory").is_dir()):
+        rig.unavailable("the test cluster needs Debian and cgroup v1")
+    rig.tool("k8s/bin/kubelet")
     for images in ("tiny", "base", "milepost"):
         _script("image.sh", images)
     _clear()

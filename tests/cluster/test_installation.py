@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from support import rig
-from support.cluster import INSTALL, inside
+from support.cluster import INSTALL, argo_cd_health, inside
 from support.policies import policy_document
 
 pytestmark = pytest.mark.cluster
@@ -38,7 +38,7 @@ def test_a_policy_that_only_the_operator_can_fault_stalls(team):
     team.policy(source=SOURCE, tiers=[TIER | {"claimName": "training", "path": "run/archives"}])
     team.wait("checkpointpolicy/run", "Stalled")
     team.wait_for_failure("checkpointpolicy/run", "spec.tiers[0]: this and spec.source are the same place")
-    assert team.get("deployments,jobs") == []
+    assert team.get("deployments,jobs") == [] and argo_cd_health(team.get("checkpointpolicy/run")) == "Degraded"
 
 
 def test_the_examples_are_accepted(team):

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from support import rig
-from support.cluster import TRAINER_UID, condition, inside
+from support.cluster import TRAINER_UID, argo_cd_health, condition, inside
 from support.files import snapshot
 
 pytestmark = pytest.mark.cluster
@@ -36,9 +36,6 @@ def test_trainer_checkpoints_are_tiered_pruned_and_restored(team, cli, tmp_path)
 
     training, scratch, recovery = (team.claim(name) for name in ("training", "scratch", "recovery"))
     run = training / "runs/llama"
-    for directory in (run.parent, run):
-        directory.mkdir()
-        os.chown(directory, TRAINER_UID, TRAINER_UID)
     team.secret()
     source = {"claimName": "training", "path": "runs/llama", "settle": "2s"}
     fast = {"name": "fast", "claimName": "scratch", "path": "milepost/llama"}
@@ -47,7 +44,7 @@ def test_trainer_checkpoints_are_tiered_pruned_and_restored(team, cli, tmp_path)
 
     team.policy(source=source, tiers=[fast, durable], worker=worker)
     team.wait("checkpointpolicy/run")
-    assert team.get("jobs") == []
+    assert team.get("jobs") == [] and "does not exist" in team.events("NeedsAttention")[0]
 
     train_as_the_trainers_user(run, training, steps=40, stop_at=25)
     original = snapshot(run / "checkpoint-20")
@@ -82,6 +79,8 @@ def test_trainer_checkpoints_are_tiered_pruned_and_restored(team, cli, tmp_path)
         o["metadata"]["uid"]: o["metadata"]["resourceVersion"] for o in team.get("milepost,jobs,deployments")
     } == before
 
+    assert argo_cd_health(team.get("checkpointpolicy/run")) == "Healthy"
+
     shutil.rmtree(run)
     team.restore("back", checkpoint={"step": 20}, tier="durable", target={"claimName": "recovery", "path": "llama"})
     team.wait("checkpointrestore/back")
@@ -94,6 +93,7 @@ def test_trainer_checkpoints_are_tiered_pruned_and_restored(team, cli, tmp_path)
     assert snapshot(recovery / "llama/checkpoint-20") == original
     assert os.listdir(recovery) == ["llama"] and os.listdir(recovery / "llama") == ["checkpoint-20"]
     assert [c["type"] for c in status["conditions"]] == ["Ready"]
+    assert argo_cd_health(team.get("checkpointrestore/back")) == "Healthy"
 
     started_from, resumed = train(recovery / "llama", steps=40, resume=True)
     assert started_from == 20
@@ -105,4 +105,5 @@ def test_trainer_checkpoints_are_tiered_pruned_and_restored(team, cli, tmp_path)
     team.policy(source=source, tiers=[fast | {"keep": {"last": 2}}, durable])
     assert condition(team.get("checkpointpolicy/run")).get("status") != "True"
     assert team.wait_for_failure("checkpointpolicy/run", "runs/llama does not exist")["reason"] == "NotFound"
+    assert argo_cd_health(team.get("checkpointpolicy/run")) == "Progressing"
     assert team.places() == {10: "durable", 20: "fast,durable", 25: "fast,durable"}

@@ -122,6 +122,24 @@ def test_a_failing_job_backs_off_and_its_error_reaches_the_status(team):
     assert [c["type"] for c in team.get(POLICY)["status"]["conditions"] if c["status"] == "True"] == ["Synced", "Ready"]
 
 
+def test_a_quota_on_checkpoint_objects_and_a_lost_volume_stop_neither_archiving_nor_a_restore(team):
+    quota = {"hard": {"count/checkpoints.milepost.dev": 0}}
+    team.apply({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "none"}, "spec": quota})
+    raw, target = save(team.claim("training"), 1), team.claim("target")
+    team.secret()
+    durable = {"name": "durable", "s3": team.bucket()}
+    team.policy(source=SOURCE | {"settle": "1h"}, tiers=[durable], worker={"gpus": 0})
+    rig.wait_for(lambda: condition(team.get(POLICY), "Synced").get("reason") == "Settling", "the save to be seen")
+    team.policy(source=SOURCE, tiers=[durable], worker={"gpus": 0})
+    team.wait(POLICY, "Synced")
+    assert "Checkpoint objects are out of date" in condition(team.get(POLICY))["message"]
+
+    team.policy(source=SOURCE, tiers=[{"name": "fast", "claimName": "lost", "path": "fast"}, durable])
+    team.restore("back", tier="durable", target={"claimName": "target"})
+    team.wait("checkpointrestore/back")
+    assert snapshot(target / raw.name) == snapshot(raw)
+
+
 def test_each_missing_piece_is_named_in_turn(team):
     bucket = team.bucket()
     team.policy(source=SOURCE, tiers=[{"name": "durable", "s3": bucket}], worker={"gpus": 0})

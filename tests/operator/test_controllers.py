@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -56,7 +57,10 @@ def test_the_real_cause_of_a_failed_job(terminated, status, reason, phrase):
         "metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"},
         "status": {"conditions": [{"type": "Failed", "status": "True"}]},
     }
-    pod = {"status": {"containerStatuses": [{"name": "worker", "state": {"terminated": terminated}}], **status}}
+    pod = {
+        "metadata": {},
+        "status": {"containerStatuses": [{"name": "worker", "state": {"terminated": terminated}}], **status},
+    }
     problem = interpret(job, pod, 0).problem
     assert problem.reason == reason and phrase in problem.message
 
@@ -66,10 +70,14 @@ class Stage:
 
     def __init__(self, monkeypatch):
         self.status, self.created, self.now, self.refusal = WorkerStatus(), [], 1e9, None
+        self.deleted = 0
         monkeypatch.setattr("milepost_operator.controllers.stage.observe_job", lambda *_: self.state)
 
     def get(self, *_):
         return self.created[-1]
+
+    def delete(self, *_):
+        self.deleted += 1
 
     def create(self, job):
         if self.refusal:
@@ -110,6 +118,46 @@ def test_cpus_get_a_turn_when_gpu_jobs_keep_failing(monkeypatch):
         stage.advance(after=600)
         stage.advance(JobState("failed", problem=Problem(reason="Unavailable", message="GPU 0 failed")))
     assert [gpus_of(job) for job in stage.created] == [2, 2, 0, 2]
+
+
+def test_a_pod_that_hangs_on_a_dead_node_is_a_disruption():
+    pod = {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}, "status": {"phase": "Running"}}
+    assert (
+        interpret({"status": {"conditions": [{"type": "FailureTarget", "status": "True"}]}}, pod, 0).phase
+        == "disrupted"
+    )
+
+
+def test_disruptions_that_keep_happening_become_failures(monkeypatch):
+    stage, problems = Stage(monkeypatch), []
+    for _ in range(3):
+        stage.advance(after=600)
+        problems.append(stage.advance(JobState("disrupted", problem=Problem(reason="Disrupted", message="evicted"))))
+    assert [problem and problem.message for problem in problems] == [None, None, "evicted"]
+
+
+def test_a_gpu_job_whose_image_cannot_be_pulled_falls_back_and_a_slow_pull_does_not(monkeypatch):
+    stage = Stage(monkeypatch)
+    stage.advance()
+    stage.advance(JobState("starting", age=500))
+    assert stage.deleted == 0
+    stage.advance(JobState("starting", age=500, waiting="ImagePullBackOff"))
+    assert stage.deleted == 1 and [gpus_of(job) for job in stage.created] == [2, 0]
+
+
+def test_new_settings_replace_a_job_only_if_it_is_not_running():
+    jobs = jobs_for()
+    job, upgraded = jobs.sync("tier", 1, 0), replace(jobs, settings=Settings(image="new", gpu_image="new"))
+    assert upgraded.is_outdated(job, is_running=False)
+    assert not upgraded.is_outdated(job, is_running=True) and not jobs.is_outdated(job, is_running=False)
+
+
+def test_a_job_that_the_policy_does_not_own_is_left_alone(monkeypatch):
+    stage = Stage(monkeypatch)
+    stage.created.append({"metadata": {"name": "trainer"}})
+    stage.status.job = "trainer"
+    stage.advance(JobState("running"), fresh=False)
+    assert stage.deleted == 0 and stage.status.job is None
 
 
 def test_a_job_that_is_refused_is_reported(monkeypatch):

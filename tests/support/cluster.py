@@ -5,6 +5,9 @@ import os
 import subprocess
 import sys
 
+import yaml
+from lupa import lua51 as lupa
+
 from support import rig
 from support.policies import policy_document
 
@@ -38,6 +41,14 @@ def create_namespace(name):
 
 def condition(resource, kind="Ready"):
     return next((c for c in resource["status"].get("conditions", ()) if c["type"] == kind), {})
+
+
+def argo_cd_health(resource):
+    """What the health check that Milepost ships for Argo CD makes of a resource."""
+    patch = yaml.safe_load((rig.REPOSITORY / "examples/argocd-cm.yaml").read_text())
+    lua = lupa.LuaRuntime()
+    lua.globals().obj = lua.table_from(resource, recursive=True)
+    return lua.execute(patch["data"][f"resource.customizations.health.milepost.dev_{resource['kind']}"]).status
 
 
 class Team:

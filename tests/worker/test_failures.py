@@ -47,6 +47,9 @@ def test_wrong_calls(cli, tmp_path):
     cli.attempt("archive", path, tmp_path / "s", "--algorithm=ans", "--device=cpu").fails_with("only on a GPU", code=2)
     cli.attempt("archive", path, path / "model.safetensors/x").fails_with(code=2)
     cli.attempt("restore", tmp_path).fails_with("restore STORE DIR", code=2)
+    cli.attempt("archive", path, tmp_path / "s", "--name", "x" * 300).fails_with("--name", code=2)
+    (path / "loop").symlink_to("loop")
+    cli.attempt("archive", path / "model.safetensors", path / "loop").fails_with("Too many levels of symbolic links")
     os.mkfifo(path / "pipe")
     cli.attempt("archive", path, tmp_path / "s").fails_with("pipe, socket or device")
     assert os.listdir(tmp_path) == ["step-1"]
@@ -72,6 +75,12 @@ def test_bad_credentials_and_a_missing_bucket(cli, bucket, tmp_path, monkeypatch
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     cli.attempt("list", f"s3://{bucket}").fails_with("no credentials", "AWS_ACCESS_KEY_ID")
+
+
+def test_a_store_inside_another_is_refused(cli, store, tmp_path):
+    path = save_weights(tmp_path / "step-1.safetensors")
+    cli("archive", path, store)
+    cli.attempt("archive", path, f"{store}/data/x").fails_with(f"is inside the store {store};")
 
 
 def test_a_full_store(cli, tmp_path, small_disk):

@@ -80,6 +80,14 @@ def test_a_trainer_checkpoint_that_is_not_whole_is_not_archived(cli, run, traine
     assert run("plan")["actions"] == []
 
 
+def test_files_with_one_mtime_are_not_newer_than_their_marker(run, trainer_run):
+    checkpoint = shutil.copytree(trainer_run[0] / "checkpoint-5", run.source / "checkpoint-5")
+    for file in checkpoint.iterdir():
+        os.utime(file, ns=(0, 2**60 + 100))  # which a float would round down
+    run.policy(fast=None)
+    assert waiting(run) == {}
+
+
 def test_results_added_to_an_old_checkpoint_do_not_make_it_the_latest(cli, run, trainer_run):
     shutil.copytree(trainer_run[0], run.source, dirs_exist_ok=True)
     run.policy(fast=None)

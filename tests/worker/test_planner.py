@@ -19,7 +19,7 @@ def saved(step, at=None, **facts):
     at = step if at is None else at
     identity = f"{abs(hash((step, at))):016x}"
     plain = {"name": f"step-{step}", "original_bytes": 1, "fingerprints": [], "witness": "", "sample": identity}
-    return Checkpoint(id=identity, step=step, saved_at=at, **(plain | facts))
+    return Checkpoint(id=identity, step=step, saved_at=at, seen_until=at, **(plain | facts))
 
 
 def kept(rules, checkpoints, now=0):
@@ -61,19 +61,23 @@ def test_rules_form_a_union_and_each_gives_its_reason():
     assert len(kept({"best": {"metric": "los", "mode": "min"}}, saves)) == 5
 
 
+def place(new, archived):
+    return history.place(new, archived, {c.id: {c.saved_at} for c in new})
+
+
 def timelines(new, archived=()):
-    return {c.step: c.timeline for c in history.place(new, archived)}
+    return {c.step: c.timeline for c in place(new, archived)}
 
 
 def test_saves_that_are_first_seen_together_go_by_their_steps():
-    newest, older = history.place([saved(10000, at=1), saved(9900, at=2)], [])
+    newest, older = place([saved(10000, at=1), saved(9900, at=2)], [])
     assert (newest.timeline, older.timeline) == (1, 1)
     assert timelines([saved(9900, at=2)], [newest]) == {9900: 1}
 
 
 def test_going_back_starts_a_timeline_and_abandons_the_repeated_steps():
-    archived = history.place([saved(100), saved(200), saved(300)], [])
-    new = history.place([saved(400), saved(200, at=500), saved(250, at=600)], archived)
+    archived = place([saved(100), saved(200), saved(300)], [])
+    new = place([saved(400), saved(200, at=500), saved(250, at=600)], archived)
     assert [(c.step, c.timeline) for c in new] == [(400, 1), (200, 2), (250, 2)]
     line = history.lineage([*archived, *new], history.current_forks(new))
     assert [(c.step, c.timeline) for c in line] == [(100, 1), (200, 2), (250, 2)]
@@ -82,7 +86,7 @@ def test_going_back_starts_a_timeline_and_abandons_the_repeated_steps():
 
 
 def test_a_checkpoint_that_is_copied_back_or_added_to_starts_no_timeline():
-    archived = history.place([saved(100), saved(200)], [])
+    archived = place([saved(100), saved(200)], [])
     assert timelines([saved(100, at=900, sample=archived[0].sample)], archived) == {100: 1}
     assert timelines([saved(100, sample="other", original_bytes=2)], archived) == {100: 1}
 
@@ -99,9 +103,9 @@ def plan(source_keep, raws, now=0, spec=None, **tiers):
         name: TierState(Contents({saved(s).id: copy(s, v) for s, v in held.items()}))
         for name, (_, held) in tiers.items()
     }
-    listed = [{"name": name, "path": name, "keep": rules} for name, (rules, _) in tiers.items()]
+    listed = [{"name": name, "path": name, **({"keep": rules} if rules else {})} for name, (rules, _) in tiers.items()]
     policy = PolicySpec.model_validate(
-        {"source": {"path": "run", "keep": source_keep}, "tiers": listed, **(spec or {})}
+        {"source": {"path": "run"} | ({"keep": source_keep} if source_keep else {}), "tiers": listed, **(spec or {})}
     )
     result = make_plan(policy, Inventory(SourceState([Raw(saved(step), None) for step in raws]), states), now)
     return [action.describe() + " later" * (not action.ready) for action in result.actions]

@@ -105,4 +105,4 @@ def test_a_full_disk_is_no_reason_to_fall_back(run, small_disk):
     run.sync()
     small_disk("run", "1m")
     run.attempt("resume").fails_with("No space left on device")
-    assert os.listdir(run.source) == []
+    assert run.raw_steps() == [] and not (run.source / ".milepost/staging").exists()

@@ -247,8 +247,11 @@ def test_after_going_back_the_abandoned_steps_count_for_no_other_rule(cli, run):
     ]
     assert run.reasons(300, "fast") == ["abandoned, and keep.abandoned is not set"]
     run.policy(fast={"last": 2, "abandoned": "0s"})
+    assert run.sync()["actions"] == []
+    assert run.reasons(300, "fast") == ["abandoned, but training has not gone on from step 200"]
+    run.save(250)
     run.sync()
-    assert [(a["step"], a["timeline"]) for a in cli("list", run.root / "fast")] == [(100, 1), (200, 2)]
+    assert [(a["step"], a["timeline"]) for a in cli("list", run.root / "fast")] == [(200, 2), (250, 2)]
 
 
 def test_workers_that_run_at_once_agree(cli, run):
@@ -273,3 +276,50 @@ def test_watch_takes_up_new_saves_until_it_is_stopped(run):
         finally:
             watcher.terminate()
     assert rig.wait_for(lambda: watcher.poll() == 0, "a clean exit", 10)
+
+
+def test_a_source_that_two_policies_archive_loses_no_raw_checkpoint(run):
+    run.policy(name="everything", all=None)
+    run.save(1)
+    run.sync()
+    run.save(2, 3)
+    run.policy(keep={"last": 1}, fast={"last": 1})
+    assert "the policy everything has this source too" in run.sync()["warnings"][0]
+    assert run.raw_steps() == [1, 2, 3]
+
+
+def test_what_looks_like_a_save_and_is_not_archived_is_named(run):
+    run.policy(fast=None)
+    for name in ("model-100", "optimizer-100"):
+        save_weights(run.source / f"{name}.safetensors")
+    assert run.sync()["warnings"] == [
+        "not part of the series of checkpoints, and so not archived: optimizer-100.safetensors"
+    ]
+
+
+def test_permissions_that_stop_a_deletion_stop_nothing_else(run):
+    def sync():
+        # Without its capabilities, root meets permissions as any user does.
+        command = [
+            "setpriv",
+            "--bounding-set=-all",
+            "--inh-caps=-all",
+            sys.executable,
+            "-m",
+            "milepost",
+            "sync",
+            "-f",
+            run.file,
+        ]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    rig.require_root()
+    run.policy(keep={"last": 1}, fast=None)
+    for step in (1, 2, 3):
+        save_weights(run.source / f"step-{step}/part/model.safetensors", seed=step)
+    (run.source / "step-1").chmod(0o555)
+    os.chown(run.source / "step-2/part", 4321, 4321)
+    assert "Permission denied" in sync().stderr and run.raw_steps() == [3]
+    save_weights(run.source / "step-4/part/model.safetensors")
+    assert "warning: cannot remove" in sync().stderr and run.steps("fast") == [1, 2, 3, 4]
+    assert run.raw_steps() == [4]

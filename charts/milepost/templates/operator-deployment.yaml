@@ -39,6 +39,9 @@ spec:
           env:
             - name: USER # kopf asks for a user name, and the UID has none
               value: milepost
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: OPENBLAS_NUM_THREADS
               value: "1"
             - name: MILEPOST_SETTINGS

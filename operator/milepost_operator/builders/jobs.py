@@ -1,8 +1,9 @@
 """Worker Jobs. They run the ordinary command line, and have no Kubernetes credentials."""
 
+import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from milepost.planner.actions import Stage
 from milepost.policy.fields import GROUP
@@ -14,7 +15,7 @@ from milepost_operator.resources.restore import RestoreSpec
 from milepost_operator.settings import Settings
 
 GPU = "nvidia.com/gpu"
-GENERATION = f"{GROUP}/policy-generation"
+_GENERATION, _SETTINGS = f"{GROUP}/policy-generation", f"{GROUP}/settings"
 _POLICY_DOCUMENT = f"{GROUP}/policy-document"
 _POLICY_DIRECTORY = "/etc/milepost"
 _KEEP_FINISHED_SECONDS = 3600
@@ -48,9 +49,22 @@ class Jobs:
         }
         arguments = ["restore", f"--device={device}", *(f"--{k}={v}" for k, v in options.items() if v is not None)]
         arguments.append(str(VOLUMES / request.target.claim_name / request.target.path))
-        # Not the source's claim, which may be the very thing that was lost.
-        claims = {request.target.claim_name, *(tier.claim_name for tier in self.spec.tiers if tier.claim_name)}
-        return self._job(restore, "restore", number, arguments, sorted(claims), int(device == "cuda"))
+        # Only what it will read: the source's claim, or another tier's, may be the very thing that was lost.
+        tiers = [tier for tier in self.spec.tiers if request.tier == tier.name] or self.spec.tiers
+        claims = {request.target.claim_name, *(tier.claim_name for tier in tiers if tier.claim_name)}
+        narrowed = replace(self, spec=self.spec.model_copy(update={"tiers": tiers}))
+        return narrowed._job(restore, "restore", number, arguments, sorted(claims), int(device == "cuda"))
+
+    def is_outdated(self, job: Object, is_running: bool) -> bool:
+        """A running Job would prune by rules that no longer hold; one that cannot start may need the new settings."""
+        built_from = job["metadata"].get("annotations", {})
+        return any(
+            built_from.get(key) != self._versions()[key] for key in ([_GENERATION] if is_running else self._versions())
+        )
+
+    def _versions(self) -> dict[str, str]:
+        settings = hashlib.sha256(self.settings.model_dump_json().encode()).hexdigest()[:16]
+        return {_GENERATION: str(self.policy["metadata"]["generation"]), _SETTINGS: settings}
 
     def _job(
         self, owner: Object, component: str, number: int, arguments: list[str], claims: Sequence[str], gpus: int
@@ -84,10 +98,7 @@ class Jobs:
         # The operator retries, since only it can tell a preemption from a failure and report the cause.
         spec = {"backoffLimit": 0, "ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS, "template": template}
         job = child(owner, "Job", job_name(owner, component, number), component, spec=spec)
-        job["metadata"] |= {
-            "labels": all_labels,
-            "annotations": {GENERATION: str(self.policy["metadata"]["generation"])},
-        }
+        job["metadata"] |= {"labels": all_labels, "annotations": self._versions()}
         return job
 
     def _resources(self, gpus: int) -> Object:
@@ -102,7 +113,8 @@ class Jobs:
 
     def _document(self) -> str:
         policy = self.policy
-        document = {key: policy[key] for key in ("apiVersion", "kind", "spec")}
+        document = {key: policy[key] for key in ("apiVersion", "kind")}
+        document["spec"] = self.spec.model_dump(by_alias=True, exclude_unset=True)
         document["metadata"] = {key: policy["metadata"][key] for key in ("name", "namespace")}
         document["status"] = {"knownStores": policy.get("status", {}).get("knownStores", [])}
         return json.dumps(document, ensure_ascii=False)

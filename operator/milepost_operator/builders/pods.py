@@ -9,6 +9,7 @@ from milepost_operator.settings import Settings
 
 VOLUMES = Path("/volumes")
 SECRETS = Path("/secrets")
+_DEFAULT_USER = 1000
 
 
 def pod_spec(spec: PolicySpec, settings: Settings, container: Object, claims: Sequence[str], read_only: bool) -> Object:
@@ -24,10 +25,11 @@ def pod_spec(spec: PolicySpec, settings: Settings, container: Object, claims: Se
         volumes.append({"name": f"secret-{number}", "secret": {"secretName": secret, "optional": True}})
         mounts.append({"name": f"secret-{number}", "mountPath": str(SECRETS / secret), "readOnly": True})
     environment = {"HOME": "/tmp", "USER": "milepost", "AWS_EC2_METADATA_DISABLED": "true"}
-    group = worker.run_as_user if worker.run_as_group is None else worker.run_as_group
-    security = {
-        "runAsNonRoot": worker.run_as_user != 0,
-        "runAsUser": worker.run_as_user,
+    user = _DEFAULT_USER if worker.run_as_user is None else worker.run_as_user
+    group = user if worker.run_as_group is None else worker.run_as_group
+    security: Object = {
+        "runAsNonRoot": user != 0,
+        "runAsUser": user,
         "runAsGroup": group,
         "seccompProfile": {"type": "RuntimeDefault"},
     }

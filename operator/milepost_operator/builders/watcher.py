@@ -24,6 +24,7 @@ def watcher_objects(policy: Object, spec: PolicySpec, settings: Settings) -> lis
         "name": "watcher",
         "image": settings.image,
         "command": ["python", "-m", "milepost_operator.watcher", metadata["namespace"], metadata["name"]],
+        "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
         "resources": settings.watcher_resources,
         "readinessProbe": {**probe, "periodSeconds": 3},
         "livenessProbe": {**probe, "periodSeconds": 30, "failureThreshold": 30},
@@ -33,7 +34,8 @@ def watcher_objects(policy: Object, spec: PolicySpec, settings: Settings) -> lis
     deployment = {
         "replicas": 1,
         "revisionHistoryLimit": 1,
-        "strategy": {"type": "Recreate"},
+        # Not Recreate, which would wait for ever for a pod on a dead node.
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
         "selector": {"matchLabels": selector},
         "template": {
             "metadata": {"labels": selector, "annotations": spec.worker.annotations or {}},

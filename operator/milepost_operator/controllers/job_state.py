@@ -34,28 +34,33 @@ def observe_job(kube: Kube, job: Object, now: float) -> JobState:
 
 
 def interpret(job: Object, pod: Object | None, now: float) -> JobState:
-    age = now - parse_time(job["metadata"]["creationTimestamp"])
-    ended = _true_conditions(job)
-    if not ended.keys() & {"Complete", "Failed"}:
-        if pod is None or not pod["spec"].get("nodeName"):
-            return JobState("unscheduled", age, why_waiting(pod) if pod else None)
+    """The state's age counts from the Job's creation until its pod is scheduled, and from then on afterwards."""
+    ended = _true_conditions(job).keys() & {"Complete", "Failed"}
+    # A Job does not fail until its pod is gone, and a pod on a dead node never goes.
+    if not ended and not (pod and "deletionTimestamp" in pod["metadata"]):
+        scheduled = _true_conditions(pod).get("PodScheduled") if pod else None
+        if pod is None or scheduled is None:
+            return JobState(
+                "unscheduled", now - parse_time(job["metadata"]["creationTimestamp"]), why_waiting(pod) if pod else None
+            )
+        age = now - parse_time(scheduled["lastTransitionTime"])
         return (
             JobState("starting", age, why_waiting(pod))
             if pod["status"]["phase"] == "Pending"
             else JobState("running", age)
         )
-    termination = _container(pod).get("state", {}).get("terminated", {}) if pod else {}
+    if pod is None:
+        gone = Problem(reason="Disrupted", message="its pod was preempted or removed")
+        return JobState("succeeded") if "Complete" in ended else JobState("disrupted", problem=gone)
+    termination = _container(pod).get("state", {}).get("terminated", {})
     result = _parse_result(termination.get("message", ""))
     if "Complete" in ended:
-        return JobState("succeeded", age, result=result)
-    disruption = (
-        _true_conditions(pod).get("DisruptionTarget") if pod else {"message": "its pod was preempted or removed"}
-    )
-    if disruption or result.get("error", {}).get("reason") == "Interrupted":
-        message = (disruption or {}).get("message", "its pod was stopped")
-        return JobState("disrupted", age, problem=Problem(reason="Disrupted", message=message), result=result)
-    assert pod
-    return JobState("failed", age, problem=_cause(pod, termination, result), result=result)
+        return JobState("succeeded", result=result)
+    disruption = _true_conditions(pod).get("DisruptionTarget", {})
+    if disruption or not ended or result.get("error", {}).get("reason") == "Interrupted":
+        problem = Problem(reason="Disrupted", message=disruption.get("message", "its pod was stopped"))
+        return JobState("disrupted", problem=problem, result=result)
+    return JobState("failed", problem=_cause(pod, termination, result), result=result)
 
 
 def _cause(pod: Object, termination: Object, result: Object) -> Problem:
@@ -90,6 +95,8 @@ def last_warning(kube: Kube, resource: Object) -> str | None:
     events = kube.list(
         "Event", metadata["namespace"], fieldSelector=f"involvedObject.uid={metadata['uid']},type=Warning"
     )
+    # The pod's own condition says this while it holds, and afterwards it is old news.
+    events = [event for event in events if event.get("reason") != "FailedScheduling"]
     return max(events, key=lambda event: event.get("lastTimestamp") or "").get("message") if events else None
 
 

@@ -25,9 +25,8 @@ def reconcile_policy(kube: Kube, settings: Settings, policy: Object) -> float | 
         spec = validate(Policy, policy).spec
     except Invalid as error:
         for worker in status.workers.values():
-            if worker.job:
-                kube.delete("Job", run.namespace, worker.job)
-                worker.job = worker.waiting = worker.fruitless = None
+            run.stop(worker)
+            worker.fruitless = None
         _conclude(run, status, None, Problem(reason="Invalid", message=str(error)), None)
         return run.publish(_WATCHERS_FIELDS)
 
@@ -37,7 +36,7 @@ def reconcile_policy(kube: Kube, settings: Settings, policy: Object) -> float | 
     for stage in STAGES:
         worker = status.workers.setdefault(stage, WorkerStatus())
         if status.observed_generation != run.generation:
-            worker.failures, worker.error, worker.retry_at = 0, None, None  # The change may be the fix.
+            worker.clear_failures()  # The change may be the fix.
         controller = StageController(run, Jobs(policy, spec, settings), stage, worker)
         problems.append(controller.advance(inventory.pending.get(stage) if inventory else None))
     _conclude(run, status, spec, next(filter(None, problems), None), inventory)
@@ -79,6 +78,8 @@ def _progress(status: PolicyStatus, spec: PolicySpec, inventory: InventoryReport
         if pending.actions or worker.job or pending.after_jobs != worker.started:
             doing = f"next: {pending.next}" if pending.next else "a Job is finishing"
             return False, "WorkPending", doing + (f" (waiting: {worker.waiting})" if worker.waiting else "")
+    if inventory.settling:
+        return False, "Settling", f"a save has not been unchanged for {spec.source.settle} yet"
     if inventory.latest is None:
         return True, "NoCheckpoints", "waiting for the first complete checkpoint"
     return True, "UpToDate", f"every tier holds what its rules select, up to {inventory.latest.name}"

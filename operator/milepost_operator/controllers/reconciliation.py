@@ -10,6 +10,7 @@ from milepost_operator.resources.status import Attempts, Condition, Conditioned,
 
 log = logging.getLogger("milepost")
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 10, 600
+_FORGIVEN_DISRUPTIONS = 2
 
 
 class Reconciliation:
@@ -51,9 +52,23 @@ class Reconciliation:
         attempts.retry_at = format_time(self.now + delay)
         return delay
 
-    def pause(self, attempts: Attempts) -> None:
-        """After a disruption, which is nobody's failure but must not become a hot loop."""
+    def forgive(self, attempts: Attempts) -> bool:
+        """A disruption is nobody's failure, unless it keeps happening: then no work is getting done."""
+        attempts.disruptions += 1
         attempts.retry_at = format_time(self.now + _FIRST_RETRY_SECONDS)
+        return attempts.disruptions <= _FORGIVEN_DISRUPTIONS
+
+    def job(self, name: str | None) -> Object | None:
+        """Only a Job that this resource owns: the name comes from its status, which a tenant's pod can write."""
+        job = self.kube.get("Job", self.namespace, name) if name else None
+        owners = [owner["uid"] for owner in job["metadata"].get("ownerReferences", ())] if job else []
+        return job if self.resource["metadata"]["uid"] in owners else None
+
+    def stop(self, attempts: Attempts) -> None:
+        """A worker can be stopped at any moment."""
+        if job := self.job(attempts.job):
+            self.kube.delete("Job", self.namespace, job["metadata"]["name"])
+        attempts.job = attempts.waiting = None
 
     def may_start(self, attempts: Attempts) -> bool:
         wait = parse_time(attempts.retry_at) - self.now if attempts.retry_at else 0

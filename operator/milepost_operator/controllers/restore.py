@@ -23,21 +23,37 @@ def reconcile_restore(kube: Kube, settings: Settings, restore: Object) -> float 
         return None
     run, spec = Reconciliation(kube, restore, status), validate(RestoreSpec, restore["spec"])
     attempts = status.attempts = status.attempts or Attempts()
-    job = kube.get("Job", run.namespace, attempts.job) if attempts.job else None
+    job = run.job(attempts.job)
     state = observe_job(kube, job, run.now) if job else None
     attempts.waiting = state.waiting if state else None
-    if state and state.phase in ("unscheduled", "starting", "running"):
-        waiting = f" is waiting: {state.waiting}" if state.waiting else " is restoring it"
-        run.conclude("Reconciling", "Progressing", f"the Job {attempts.job}{waiting}")
-        run.look_again(PATIENCE_SECONDS)
-        return run.publish()
+    if job and state and state.phase in ("unscheduled", "starting", "running"):
+        # Correcting the policy or the chart must free a Job that cannot start.
+        jobs = _jobs(run, settings, spec) if state.waiting else None
+        if not (isinstance(jobs, Jobs) and jobs.is_outdated(job, is_running=False)):
+            waiting = f" is waiting: {state.waiting}" if state.waiting else " is restoring it"
+            run.conclude("Reconciling", "Progressing", f"the Job {attempts.job}{waiting}")
+            run.look_again(PATIENCE_SECONDS)
+            return run.publish()
+        run.stop(attempts)
+        state = None
     attempts.job = None
     if state and state.phase == "succeeded":
-        attempts.failures, attempts.error = 0, None
+        attempts.clear_failures()
         _succeed(run, status, spec, state)
     elif not (state and _gives_up(run, attempts, state)):
         _start(run, settings, spec, attempts)
     return run.publish()
+
+
+def _jobs(run: Reconciliation, settings: Settings, spec: RestoreSpec) -> Jobs | str:
+    """Or what is wrong with the policy."""
+    policy = run.kube.get("CheckpointPolicy", run.namespace, spec.policy_name)
+    try:
+        return (
+            Jobs(policy, validate(Policy, policy).spec, settings) if policy else "it does not exist in this namespace"
+        )
+    except Invalid as error:
+        return str(error)
 
 
 def _succeed(run: Reconciliation, status: RestoreStatus, spec: RestoreSpec, state: JobState) -> None:
@@ -57,7 +73,7 @@ def _succeed(run: Reconciliation, status: RestoreStatus, spec: RestoreSpec, stat
 def _gives_up(run: Reconciliation, attempts: Attempts, state: JobState) -> bool:
     assert state.problem
     if state.phase == "disrupted":
-        run.pause(attempts)
+        run.forgive(attempts)  # However often: each Job goes on from where the last one stopped.
         run.event("JobDisrupted", f"the restore will go on where it stopped: {state.problem.message}")
         return False
     run.record_failure(attempts, state.problem)
@@ -70,13 +86,9 @@ def _gives_up(run: Reconciliation, attempts: Attempts, state: JobState) -> bool:
 
 
 def _start(run: Reconciliation, settings: Settings, spec: RestoreSpec, attempts: Attempts) -> None:
-    policy = run.kube.get("CheckpointPolicy", run.namespace, spec.policy_name)
-    try:
-        if policy is None:
-            raise Invalid("it does not exist in this namespace")
-        jobs = Jobs(policy, validate(Policy, policy).spec, settings)
-    except Invalid as error:
-        if run.conclude("Reconciling", "PolicyNotReady", message := f"the policy {spec.policy_name}: {error}"):
+    jobs = _jobs(run, settings, spec)
+    if isinstance(jobs, str):
+        if run.conclude("Reconciling", "PolicyNotReady", message := f"the policy {spec.policy_name}: {jobs}"):
             run.event("PolicyNotReady", message, warning=True)
         run.look_again(10)
         return

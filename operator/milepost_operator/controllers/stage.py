@@ -2,7 +2,7 @@
 
 from milepost.planner.actions import Stage
 from milepost.units import seconds
-from milepost_operator.builders.jobs import GENERATION, Jobs, gpus_of
+from milepost_operator.builders.jobs import Jobs, gpus_of
 from milepost_operator.controllers.job_state import PATIENCE_SECONDS, JobState, observe_job
 from milepost_operator.controllers.reconciliation import Reconciliation
 from milepost_operator.kube import Object
@@ -29,7 +29,8 @@ class StageController:
     def _consider(self, pending: Pending) -> None:
         run, status = self._run, self._status
         if not pending.actions or self._jobs.spec.suspend:
-            status.failures, status.error, status.retry_at, status.fruitless = 0, None, None, None
+            status.clear_failures()
+            status.fruitless = None
             return
         if status.fruitless == pending.digest:
             status.fruitless = None
@@ -52,18 +53,19 @@ class StageController:
 
     def _follow(self, name: str) -> Problem | None:
         run, status = self._run, self._status
-        job = run.kube.get("Job", run.namespace, name)
+        job = run.job(name)
         state = observe_job(run.kube, job, run.now) if job else None
         status.waiting = state.waiting if state else None
         if job is None or state is None:
             status.job = status.fruitless = None
         elif state.phase in ("succeeded", "failed", "disrupted"):
             self._finish(name, state)
-        elif job["metadata"].get("annotations", {}).get(GENERATION) != str(run.generation):
-            # It would go on pruning by rules that no longer hold. A worker can be stopped at any moment.
-            self._stop(name)
+        elif self._jobs.is_outdated(job, is_running=state.phase == "running"):
+            run.stop(status)
             status.fruitless = None
-            run.event("JobStopped", f"stopped the Job {name}, because the policy has changed")
+            run.event(
+                "JobStopped", f"stopped the Job {name}, because the policy or the operator's settings have changed"
+            )
         elif state.phase != "running":
             return self._wait(job, state)
         return None
@@ -71,12 +73,14 @@ class StageController:
     def _wait(self, job: Object, state: JobState) -> Problem | None:
         run, name, timeout = self._run, job["metadata"]["name"], self._jobs.spec.worker.gpu_wait_timeout
         patience = PATIENCE_SECONDS
-        if state.phase == "unscheduled" and gpus_of(job):
-            patience = max(seconds(timeout), 1)
-            if state.age >= patience and self._may_use_cpus:
-                self._stop(name)
+        if gpus_of(job):
+            patience = max(seconds(timeout), 1 if state.phase == "unscheduled" else PATIENCE_SECONDS)
+            # A pod that has its GPU and is merely pulling a large image has no reason for waiting.
+            if state.age >= patience and self._may_use_cpus and (state.phase == "unscheduled" or state.waiting):
+                run.stop(self._status)
+                cause = state.waiting or "it has no pod"
                 run.event(
-                    "GpuWaitTimedOut", f"no GPU was free within {timeout}: {state.waiting or 'no pod'}", warning=True
+                    "GpuWaitTimedOut", f"the Job {name} did not start on a GPU within {timeout}: {cause}", warning=True
                 )
                 self._start(0, f"in place of {name}")
                 return None
@@ -84,10 +88,6 @@ class StageController:
         if state.age >= patience and state.waiting:
             return Problem(reason="WorkerNotRunning", message=f"the Job {name} cannot start: {state.waiting}")
         return None
-
-    def _stop(self, name: str) -> None:
-        self._run.kube.delete("Job", self._run.namespace, name)
-        self._status.job = self._status.waiting = None
 
     def _finish(self, name: str, state: JobState) -> None:
         run, status = self._run, self._status
@@ -99,11 +99,11 @@ class StageController:
             run.event("WorkerWarning", warning, warning=True)
         if state.problem is None:
             if state.result.get("actions"):
-                status.failures, status.error, status.fruitless = 0, None, None
+                status.clear_failures()
+                status.fruitless = None
             return
         status.fruitless = None
-        if state.phase == "disrupted":
-            run.pause(status)
+        if state.phase == "disrupted" and run.forgive(status):
             run.event("JobDisrupted", f"the Job {name} will be run again: {state.problem.message}")
         else:
             delay = run.record_failure(status, state.problem)

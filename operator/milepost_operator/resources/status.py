@@ -69,15 +69,20 @@ class Attempts(Report):
     """Why that Job's pod is not running."""
     failures: int = 0
     """How many Jobs in a row have failed."""
+    disruptions: int = 0
+    """How many in a row were preempted or evicted. From the third on, they count as failures."""
     error: Problem | None = None
-    """What the last of them said."""
+    """What the last failure said."""
     retry_at: Time | None = None
     """No Job starts before this time."""
+
+    def clear_failures(self) -> None:
+        self.failures, self.disruptions, self.error, self.retry_at = 0, 0, None, None
 
 
 class WorkerStatus(Attempts):
     fruitless: str | None = None
-    """The digest of pending work that a Job was started for, until a Job has done something."""
+    """Internal, and may change: the digest of the work that a Job was started for, until one does something."""
 
 
 class Pending(Report):
@@ -86,9 +91,9 @@ class Pending(Report):
     next: str | None = None
     """The first of them."""
     digest: str
-    """Changes when the actions do."""
+    """Internal, and may change: a digest of the actions."""
     after_jobs: int
-    """How many Jobs of this stage had ended when the watcher looked."""
+    """Internal, and may change: how many Jobs of this stage had ended when the watcher looked."""
 
 
 class TierReport(Report):
@@ -118,7 +123,9 @@ class InventoryReport(Report):
     stored: str | None = None
     """The size of all tiers, for people."""
     settling: int = 0
-    """How many saves in the source are not complete, or have not been unchanged for long enough."""
+    """How many saves in the source are complete, but have not been unchanged for long enough."""
+    unfinished: int = 0
+    """How many saves in the source are not complete."""
     tiers: list[TierReport] = []
     """What each tier holds."""
     pending: dict[str, Pending] = {}

@@ -6,6 +6,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import logging
 import signal
+import socket
 import sys
 import threading
 import time
@@ -36,7 +37,9 @@ def main(namespace: str, name: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s: %(message)s")
     logging.getLogger("botocore").setLevel(logging.WARNING)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    threading.Thread(target=ThreadingHTTPServer(("", HEALTH_PORT), Health).serve_forever, daemon=True).start()
+    address = os.environ["POD_IP"]
+    ThreadingHTTPServer.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    threading.Thread(target=ThreadingHTTPServer((address, HEALTH_PORT), Health).serve_forever, daemon=True).start()
     watcher = Watcher(Kube(), namespace, name)
     logging.info("watching the storage of %s/%s; what it finds is in that policy's status", namespace, name)
     while True:

@@ -12,7 +12,7 @@ from milepost.policy.models import Policy
 from milepost.policy.resolver import resolve
 from milepost_operator.builders.metadata import POLICY_LABEL
 from milepost_operator.builders.pods import SECRETS, VOLUMES
-from milepost_operator.kube import Kube, Object
+from milepost_operator.kube import ApiError, Kube, Object
 from milepost_operator.resources.status import InventoryReport, PolicyStatus, Problem
 from milepost_operator.watcher.report import checkpoint_objects, inventory_report
 
@@ -46,9 +46,15 @@ class Watcher:
         jobs_ended = {stage: worker.started - bool(worker.job) for stage, worker in status.workers.items()}
         inventory = self._take(survey, jobs_ended)
         plan = make_plan(survey.spec, inventory, time.time())
-        self._mirror(checkpoint_objects(resource, inventory, plan))
         known = sorted({*status.known_stores, *survey.tiers.known} & set(survey.tiers.keys.values()))
         report = inventory_report(generation, inventory, plan, jobs_ended)
+        try:
+            self._mirror(checkpoint_objects(resource, inventory, plan))
+        except ApiError as error:
+            # The objects are only a view. Archiving must not stop because a quota refuses one.
+            if not error.is_refusal:
+                raise
+            report.warnings.append(f"the Checkpoint objects are out of date: {error}")
         self._kube.set_status(resource, {"inventory": report.document(), "knownStores": known})
 
     def _survey_for(self, resource: Object) -> Survey | None:
@@ -80,12 +86,12 @@ class Watcher:
             return
         listed = self._kube.list("Checkpoint", self._namespace, labelSelector=f"{POLICY_LABEL}={self._name}")
         existing = {found["metadata"]["name"]: found for found in listed}
-        for checkpoint in wanted:
-            current = existing.pop(checkpoint["metadata"]["name"], None)
+        for name in existing.keys() - {checkpoint["metadata"]["name"] for checkpoint in wanted}:
+            self._kube.delete("Checkpoint", self._namespace, name)
+        for checkpoint in reversed(wanted):
+            current = existing.get(checkpoint["metadata"]["name"])
             if current is None:
                 self._kube.create(checkpoint)
             elif any(current.get(section) != checkpoint[section] for section in ("spec", "status")):
                 self._kube.replace({**checkpoint, "metadata": current["metadata"]})
-        for name in existing:
-            self._kube.delete("Checkpoint", self._namespace, name)
         self._mirrored = wanted

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 
 from milepost.archive.manifest import Checkpoint
+from milepost.errors import NotFound
 from milepost.planner import history
 from milepost.planner.actions import STAGES, Plan
 from milepost.planner.inventory import Inventory, TierState
@@ -28,17 +29,22 @@ def inventory_report(
         digest = hashlib.sha256(repr([action.key for action in actions]).encode()).hexdigest()[:16]
         first = actions[0].describe() if actions else None
         pending[stage] = Pending(actions=len(actions), next=first, digest=digest, after_jobs=jobs_ended.get(stage, 0))
+    errors, warnings = inventory.errors(), plan.warnings
+    # A policy is often applied before its trainer has made the directory. With history, a missing one is trouble.
+    if isinstance(source.error, NotFound) and not inventory.checkpoints():
+        errors, warnings = errors[1:], [f"{source.error} if training has begun", *warnings]
     return InventoryReport(
         generation=generation,
         layout=source.layout,
         latest=_identity(plan.latest),
         checkpoints=len(inventory.checkpoints()),
         stored=format_bytes(sum(tier.stored_bytes for tier in tiers)),
-        settling=len(source.unfinished) + sum(not raw.settled for raw in source.raws),
+        settling=sum(not raw.settled for raw in source.raws),
+        unfinished=len(source.unfinished),
         tiers=tiers,
         pending=pending,
-        errors=[Problem(reason=e.reason, message=printable(str(e))) for e in inventory.errors()[:_MAX_MESSAGES]],
-        warnings=[*map(printable, plan.warnings[:_MAX_MESSAGES])],
+        errors=[Problem(reason=e.reason, message=printable(str(e))) for e in errors[:_MAX_MESSAGES]],
+        warnings=[*map(printable, warnings[:_MAX_MESSAGES])],
     )
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from milepost.archive import keys
@@ -56,6 +56,7 @@ class Contents:
     unreadable: dict[str, MilepostError] = field(default_factory=dict)
     pinned: frozenset[str] = frozenset()
     being_read: frozenset[str] = frozenset()
+    has_receipts: bool = False
 
 
 class Catalog:
@@ -87,6 +88,10 @@ class Catalog:
         """The store's marker, which is created if this is a new store."""
         if marker := self.marker():
             return marker
+        for outer in self.store.enclosing():
+            with suppress(NotFound, Unavailable):
+                outer.get(keys.MARKER)
+                raise Conflict(f"{self.store.url} is inside the store {outer.url}; put it beside that one")
         self.store.prepare()
         self.store.create(keys.MARKER, Marker(format=FORMAT_VERSION, id=new_token(), owner=owner).sealed())
         return self.require()
@@ -118,7 +123,7 @@ class Catalog:
                 copies[checkpoint] = Copy(manifest, verified_at, damaged)
             elif manifest:
                 unreadable[checkpoint] = manifest
-        return Contents(copies, unreadable, self.pinned(), frozenset(leased(self.store, writing=False)))
+        return Contents(copies, unreadable, self.pinned(), frozenset(leased(self.store, writing=False)), bool(receipts))
 
     def _load(self, found: StoredObject) -> Manifest | MilepostError | None:
         try:

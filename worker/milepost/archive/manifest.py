@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
@@ -49,6 +49,14 @@ class Fork(Record):
     at: Time
 
 
+class Sighting(NamedTuple):
+    """A save that was seen in the source, whether or not any tier wanted it."""
+
+    step: int
+    saved_at: float
+    sample: str
+
+
 class Checkpoint(Record):
     """What is known of a checkpoint when it is archived, and never changes."""
 
@@ -60,6 +68,8 @@ class Checkpoint(Record):
     fingerprints: list[str]
     witness: str
     sample: str
+    file_count: Size = 0
+    changed_at: Time = 0
     layout: str | None = None
     metrics: dict[str, float] = {}
     best: FileName | None = None
@@ -72,6 +82,8 @@ class Checkpoint(Record):
     """How each timeline after the first began, up to this checkpoint's own."""
     seen_until: Time = 0
     """Saves up to this time were already there, and so are not a return to an earlier step."""
+    seen: list[Sighting] = []
+    """The saves that were not archived then, so that they are known again if they are copied or touched."""
 
     @property
     def timeline(self) -> int:

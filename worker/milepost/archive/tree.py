@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from milepost.stores.files import opened
 _NFS_LEFTOVER = re.compile(r"\.nfs[0-9a-f]{8,}")
 # Nanoseconds in the steps to which file systems round times: SMB, some NFS servers, some FUSE mounts, Lustre.
 _COARSE_CLOCKS = (100, 10**3, 10**6, 10**9)
+_SAMPLED_TENSORS = 1024
 
 
 class Entry(NamedTuple):
@@ -80,13 +82,22 @@ class Tree:
 
     @cached_property
     def sample(self) -> str:
-        """A few bytes of the largest files: enough to tell a step that was saved again from one that was copied."""
+        """A few bytes from all over it: enough to tell a step that was saved again from one that was copied."""
+        largest = sorted(self.files.values(), key=lambda entry: -entry.size)[:16]
+        spots = [(entry.path, max(0, entry.size * eighth // 8 - 256)) for entry in largest for eighth in range(1, 9)]
+        # Also in the tensors, large and small alike, since most of a model may be frozen.
+        tensors = [(path, e.offset + e.length // 2) for path in self.files for e in self.parsed[path].extents]
+        spots += tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
         digest = hashlib.sha256()
-        for entry in sorted(self.files.values(), key=lambda entry: -entry.size)[:16]:
-            with reading(self.root), opened(self.root / entry.path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
-                for eighth in range(1, 9):
-                    digest.update(os.pread(descriptor, 512, max(0, entry.size * eighth // 8 - 512)))
-        return digest.hexdigest()[:32]
+        for path, in_file in groupby(sorted(spots), lambda spot: spot[0]):
+            with reading(self.root), opened(self.root / path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+                for _, offset in in_file:
+                    digest.update(os.pread(descriptor, 256, offset))
+        return digest.hexdigest()[:16]
+
+    @property
+    def file_times(self) -> set[float]:
+        return {entry.mtime_ns / 1e9 for entry in self.files.values()}
 
     def check_unchanged(self) -> None:
         if scan(self.root).witness != self.witness:

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -113,5 +114,5 @@ def _directories(option: str, values: tuple[str, ...]) -> dict[str, Path]:
         name, _, directory = value.partition("=")
         if not name or not directory:
             raise Invalid(f"{option} {value}: write it as NAME=DIR")
-        directories[name] = Path(directory).expanduser()
+        directories[name] = Path(os.path.expanduser(directory))
     return directories

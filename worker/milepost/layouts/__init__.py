@@ -27,6 +27,8 @@ class Discovery:
     """The checkpoints by name, whether finished or not."""
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
+    overlooked: list[str] = field(default_factory=list)
+    """Those of the others that a user may well expect to be archived."""
 
 
 def discover(directory: Path, layout_name: LayoutName) -> Discovery:
@@ -55,7 +57,14 @@ def discover(directory: Path, layout_name: LayoutName) -> Discovery:
     steps = next(iter(members.values()), {})
     others = [name for name in names if name not in steps]
     chosen = layouts[min(ranks.values())] if ranks else None
-    return Discovery(chosen, steps, find_pointers(directory, others, steps), others)
+    overlooked = [name for name in others if steps and _resembles_a_save(directory / name, steps)]
+    return Discovery(chosen, steps, find_pointers(directory, others, steps), others, overlooked)
+
+
+def _resembles_a_save(path: Path, steps: dict[str, int]) -> bool:
+    """Such as optimizer-100.pt beside model-100.pt, or a link to a checkpoint somewhere else."""
+    step = NUMBERED.step(path, guessing=path.is_dir())
+    return step is not None and not (path.is_symlink() and path.resolve().name in steps)
 
 
 def identify(path: Path) -> tuple[Layout, int | None]:

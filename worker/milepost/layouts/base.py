@@ -37,6 +37,10 @@ class Layout(ABC):
     def inspect(self, tree: Tree, clock_slack: float) -> Facts:
         """`clock_slack` is how many seconds the mtimes that different nodes write may disagree by."""
 
+    def lacks(self, newest: Tree, previous: Tree) -> str | None:
+        """For a layout without a marker: why the newest save looks cut short beside the one before it."""
+        return None
+
 
 def names_in(directory: Path) -> set[str]:
     with suppress(OSError):
@@ -46,7 +50,8 @@ def names_in(directory: Path) -> set[str]:
 
 def saved_at(tree: Tree, marker: str | None = None) -> float:
     largest = max(tree.files.values(), key=lambda entry: entry.size, default=tree.entries[0])
-    return (tree.files.get(marker or "", largest)).mtime_ns / 1e9
+    # Never later than the last change, which is not the case for an mtime from a clock that runs ahead.
+    return min(tree.files.get(marker or "", largest).mtime_ns / 1e9, tree.changed_at)
 
 
 def broken_file(tree: Tree) -> str | None:
@@ -64,7 +69,7 @@ def broken_file(tree: Tree) -> str | None:
 
 def overwritten(tree: Tree, marker: str, payload: Iterable[str], clock_slack: float) -> str | None:
     """A step that is saved again is written in place, under the old marker."""
-    deadline = tree.files[marker].mtime_ns + clock_slack * 1e9
+    deadline = tree.files[marker].mtime_ns + int(clock_slack * 1e9)
     for path in payload:
         if tree.files[path].mtime_ns > deadline:
             return f"{path} is newer than {marker}; if it was copied without its times and is whole, touch {marker}"

@@ -7,7 +7,7 @@ from milepost.archive.tree import Tree
 from milepost.layouts.base import Facts, Layout, broken_file, saved_at
 from milepost.layouts.names import find_step
 
-_SUFFIX = re.compile(r"\.(pth?(\.tar)?|ckpt|bin|safetensors|np[yz]|pkl|h5|msgpack)$")
+SUFFIX = re.compile(r"\.(pth?(\.tar)?|ckpt|bin|safetensors|np[yz]|pkl|h5|msgpack)$")
 _PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
 
 
@@ -15,7 +15,7 @@ class Numbered(Layout):
     name = "numbered"
 
     def step(self, path: Path, guessing: bool) -> int | None:
-        stem = _SUFFIX.sub("", path.name)
+        stem = SUFFIX.sub("", path.name)
         if path.is_dir():
             match = find_step(stem, guessing)
         else:
@@ -24,3 +24,7 @@ class Numbered(Layout):
 
     def inspect(self, tree: Tree, clock_slack: float) -> Facts:
         return Facts(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
+
+    def lacks(self, newest: Tree, previous: Tree) -> str | None:
+        ours, theirs = ({path for path in tree.files if SUFFIX.search(path)} for tree in (newest, previous))
+        return f"it lacks {min(theirs - ours)}, which {previous.root.name} has" if ours < theirs else None

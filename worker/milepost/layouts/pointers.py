@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from milepost.archive.manifest import PointerKind
+from milepost.layouts.names import find_step
 
 _LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
 _MAX_POINTER_BYTES = 256
@@ -19,17 +20,20 @@ class Pointers:
     """Each checkpoint that something points to, and the pointer's name."""
     to_latest: dict[str, PointerKind] = field(default_factory=dict)
     """The pointers that resume must aim at the checkpoint that it picks."""
+    dangling: list[str] = field(default_factory=list)
+    """Pointers to a latest checkpoint that is not there."""
 
 
 def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) -> Pointers:
     """`others` are the entries that are not checkpoints, and `steps` has those that are."""
     found, by_step = Pointers(), {str(step): name for name, step in steps.items()}
     for name in others:
-        path, kind, target = directory / name, None, None
+        path, kind, target, text = directory / name, None, None, ""
         with suppress(OSError, ValueError):
             if path.is_symlink():
                 # The link may be absolute, in the trainer's own mounts, or lead to a file inside the checkpoint.
                 kind, target = "link", next((part for part in reversed(path.readlink().parts) if part in steps), None)
+                text = "" if path.exists() else path.readlink().name
                 kind = kind if target == path.readlink().name else None
             elif _LATEST.fullmatch(name) and path.is_file() and path.stat().st_size <= _MAX_POINTER_BYTES:
                 text = path.read_text().strip()
@@ -40,6 +44,8 @@ def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) 
             found.targets[target] = name
             if kind and _LATEST.fullmatch(name):
                 found.to_latest[name] = kind  # type: ignore[assignment]
+        elif _LATEST.fullmatch(name) and (text.isdigit() or (" " not in text and find_step(text, guessing=True))):
+            found.dangling.append(name)
     return found
 
 

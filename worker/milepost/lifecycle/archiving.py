@@ -1,5 +1,6 @@
 """Archives one file or directory that the user names, without a policy."""
 
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,9 @@ def archive_path(
     path: Path, catalog: Catalog, engine: Engine, algorithm: Algorithm, name: str | None = None, force: bool = False
 ) -> Archived:
     checkpoint, tree = _describe(path, name, force)
-    if isinstance(catalog.store, DirectoryStore) and catalog.store.root.resolve().is_relative_to(tree.root):
+    if isinstance(catalog.store, DirectoryStore) and Path(os.path.realpath(catalog.store.root)).is_relative_to(
+        tree.root
+    ):
         raise Invalid(f"the store {catalog.store.url} is inside {path}; put it somewhere else")
     engine.backend.coding(algorithm)  # refuses a wrong device or algorithm before anything is created
     watch = Stopwatch()
@@ -51,7 +54,9 @@ def archive_path(
             # The same sizes and times as an archive, but not provably its bytes: it needs an id of its own.
             checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.name, tree.witness)})
     if replacing is None:
-        [checkpoint] = history.place([checkpoint], [copy.checkpoint for copy in copies.values()])
+        [checkpoint] = history.place(
+            [checkpoint], [c.checkpoint for c in copies.values()], {checkpoint.id: tree.file_times}
+        )
     return Archived(engine.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
 
 
@@ -70,8 +75,8 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     layout, step = identify(real)
     # A link such as `latest` stands for its checkpoint, but one into a cache of blobs has the better name.
     name = (path.name if path.is_symlink() and step is None else real.name) if name is None else name
-    if not is_file_name(name) or not name.isprintable():
-        raise Invalid(f"{name!r} cannot be the name of a file; choose another with --name")
+    if not is_file_name(name) or not name.isprintable() or len(name.encode()) > 255:
+        raise Invalid(f"{name!r:.60} cannot be the name of a file; choose another with --name")
     if name != real.name and (match := find_step(Path(name).stem if real.is_file() else name, guessing=False)):
         step = int(match[1])
     tree = scan(real)

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from milepost.archive.manifest import new_token
 from milepost.archive.tree import Tree, scan
-from milepost.errors import Conflict, SourceChanged, os_errors
+from milepost.errors import Conflict, SourceChanged, Unavailable, describe_os_error, os_errors
 from milepost.layouts.base import names_in
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.planner.inventory import Raw
@@ -22,10 +21,8 @@ def delete_raw(workspace: Workspace, raw: Raw, has_archived_bytes: Callable[[Pat
         if not os.path.lexists(path):
             return
         raw.tree.check_unchanged()
-        if raw.tree.witness != raw.checkpoint.witness and not has_archived_bytes(path):
-            raise Conflict(
-                f"{path} has its archive's sizes and times but other bytes, so it stays; touch it to archive it"
-            )
+        if not workspace.is_as_archived(raw) and not has_archived_bytes(path):
+            raise Conflict(f"{path} has its archive's sizes and times but other bytes, so it stays; see which is right")
         held = workspace.subdirectory(_CHECKING) / path.name
         move(path, held)
         try:
@@ -33,7 +30,9 @@ def delete_raw(workspace: Workspace, raw: Raw, has_archived_bytes: Callable[[Pat
                 raise SourceChanged(f"{path} was saved again just now, so it stays")
             move(held, workspace.subdirectory(_TRASH) / new_token())
         finally:
-            recover(workspace)
+            warnings = recover(workspace)
+        if warnings:
+            raise Unavailable(warnings[0])
 
 
 def _same_files(after: Tree, before: Tree) -> bool:
@@ -45,14 +44,18 @@ def has_leftovers(workspace: Workspace) -> bool:
     return bool(names_in(workspace.path / _CHECKING) or names_in(workspace.path / _TRASH))
 
 
-def recover(workspace: Workspace) -> None:
-    """With the lock held: put back what has not passed its check, and remove what has."""
+def recover(workspace: Workspace) -> list[str]:
+    """With the lock held: put back what has not passed its check, and remove what has. Returns warnings."""
     for name in names_in(workspace.path / _CHECKING):
         held = workspace.path / _CHECKING / name
         try:
             move(held, workspace.directory / name)
         except (FileExistsError, FileNotFoundError):
             workspace.move_aside(held)
+    warnings = []
     for name in names_in(workspace.path / _TRASH):
-        with suppress(FileNotFoundError):
+        try:
             remove(workspace.path / _TRASH / name)
+        except OSError as error:
+            warnings.append(str(describe_os_error(f"remove {workspace.path / _TRASH / name}", error)))
+    return warnings

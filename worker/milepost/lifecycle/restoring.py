@@ -74,11 +74,12 @@ def restore(origins: Sequence[Origin], directory: Path, engine: Engine) -> Resto
         if os.path.lexists(directory) and not directory.is_dir():
             raise Conflict(f"{directory} is not a directory")
         make_directories(directory)
-        workspace = Workspace(directory.resolve())
+        workspace = Workspace(Path(os.path.realpath(directory)))
         target = workspace.directory / checkpoint.name
         with workspace.locked():
             if os.path.lexists(target):
-                if not _is_same(origins, target, engine):
+                same_listing = scan(target).fingerprint in checkpoint.fingerprints
+                if not (same_listing and has_archived_bytes(origins, target, engine)):
                     raise Conflict(f"{target} exists and is not this checkpoint; move it away, or restore elsewhere")
                 return Restored(checkpoint, target, None)
             engine.backend  # noqa: B018  CUDA's start-up is not part of the restore's time
@@ -120,7 +121,7 @@ def publish(staged: Staged, target: Path) -> None:
     set_attributes(target, staged.root)
 
 
-def _is_same(origins: Sequence[Origin], target: Path, engine: Engine) -> bool:
+def has_archived_bytes(origins: Sequence[Origin], path: Path, engine: Engine) -> bool:
+    """For files that have the checkpoint's names and sizes."""
     _, catalog, copy = min(origins, key=lambda origin: origin.copy.damaged)
-    same_listing = scan(target).fingerprint in copy.checkpoint.fingerprints
-    return same_listing and Archive(catalog.store, copy.manifest).matches(target, engine.threads)
+    return Archive(catalog.store, copy.manifest).matches(path, engine.threads)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from milepost.archive.manifest import Checkpoint
+from milepost.archive.tree import scan
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported, os_errors
 from milepost.layouts.pointers import aim
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.restoring import Origin, origins_in, publish, stage
+from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish, stage
 from milepost.lifecycle.survey import Survey
 from milepost.planner import history
-from milepost.planner.inventory import Inventory, Unfinished
+from milepost.planner.inventory import Inventory, Raw, Unfinished
 from milepost.stores.files import make_directories, sync_directory
 
 
@@ -37,8 +38,10 @@ class Resume:
         with os_errors(f"prepare {directory}"):
             make_directories(directory)
             with self._workspace.locked():
-                raw.recover(self._workspace)
-                self._resume(self._survey.take())
+                self._result.warnings += raw.recover(self._workspace)
+                inventory = self._survey.take()
+                self._survey.remember_stores()
+                self._resume(inventory)
         return self._result
 
     def _resume(self, inventory: Inventory) -> None:
@@ -48,15 +51,17 @@ class Resume:
             found.checkpoint.id: found.checkpoint for found in inventory.source.raws
         } | inventory.checkpoints()
         candidates = history.lineage(checkpoints.values(), history.current_forks(checkpoints.values()))[::-1]
+        damage = []
         for checkpoint in candidates:
             try:
                 self._result.origin = self._put_in_place(checkpoint, inventory)
-            except Corrupt as damage:
-                self._result.warnings.append(f"{damage}; falling back to an earlier checkpoint")
+            except Corrupt as error:
+                damage.append(str(error))
+                self._result.warnings.append(f"{error}; falling back to an earlier checkpoint")
                 continue
             self._finish(checkpoint, candidates, inventory)
             return
-        self._start_afresh(inventory, has_history=bool(checkpoints))
+        self._start_afresh(inventory, damage)
 
     def _check_visibility(self, inventory: Inventory) -> None:
         """What cannot be read might be the latest checkpoint."""
@@ -74,13 +79,32 @@ class Resume:
                 self._result.warnings.append(str(error))
 
     def _put_in_place(self, checkpoint: Checkpoint, inventory: Inventory) -> Origin | None:
-        if any(found.checkpoint.id == checkpoint.id for found in inventory.source.raws):
+        origins, path = (
+            origins_in(self._survey.tiers, inventory.tiers, checkpoint.id),
+            self._workspace.directory / checkpoint.name,
+        )
+        if any(
+            found.checkpoint.id == checkpoint.id and self._is_sound(found, origins) for found in inventory.source.raws
+        ):
             return None
-        origins = origins_in(self._survey.tiers, inventory.tiers, checkpoint.id)
         staged = stage(origins, self._workspace, self._engine, self._result.warnings)
         self._move_aside(checkpoint.name)
-        publish(staged, self._workspace.directory / checkpoint.name)
+        publish(staged, path)
+        self._workspace.vouch_for(scan(path))
         return staged.origin
+
+    def _is_sound(self, found: Raw, origins: list[Origin]) -> bool:
+        if not origins or self._workspace.is_as_archived(found):
+            return True
+        try:
+            matches = has_archived_bytes(origins, found.tree.root, self._engine)
+        except Corrupt:
+            return True  # It is the archive that is damaged.
+        if matches:
+            self._workspace.vouch_for(found.tree)
+        else:
+            self._result.warnings.append(f"{found.tree.root} has its archive's sizes and times, but other bytes")
+        return matches
 
     def _finish(self, chosen: Checkpoint, candidates: list[Checkpoint], inventory: Inventory) -> None:
         source, directory, step = inventory.source, self._workspace.directory, chosen.step or 0
@@ -101,14 +125,28 @@ class Resume:
             aim(directory / name, kind, chosen.name, step, self._workspace.path / "pointer")
         sync_directory(directory)
 
-    def _start_afresh(self, inventory: Inventory, has_history: bool) -> None:
-        unfinished, tiers = inventory.source.unfinished, inventory.tiers.values()
-        # A kill leaves one unfinished save at most. More than that, or one with its marker, is history.
-        has_history = has_history or len(unfinished) > 1 or any(found.was_finished for found in unfinished)
-        if has_history or any(tier.error or tier.contents.unreadable for tier in tiers):
-            causes = [*self._result.warnings, *(f"{found.name}: {found.reason}" for found in unfinished)]
-            cause = causes[0].partition("; falling")[0].partition("; going on")[0] if causes else "none has a step"
-            raise Corrupt(f"no checkpoint can be used, and starting again could discard the run's history: {cause}")
+    def _start_afresh(self, inventory: Inventory, damage: list[str]) -> None:
+        source, tiers, unfinished = inventory.source, inventory.tiers, inventory.source.unfinished
+        signs_of_history = [
+            *damage,
+            *(
+                str(error)
+                for tier in tiers.values()
+                for error in (tier.error, *tier.contents.unreadable.values())
+                if error
+            ),
+            # A kill leaves one unfinished save at most, and without its marker.
+            *(f"{found.name}: {found.reason}" for found in unfinished if found.was_finished or len(unfinished) > 1),
+            *(f"{c.name}: {c.flaw or 'it has no step'}" for c in inventory.checkpoints().values()),
+            *(f"{name} points to a checkpoint that is gone" for name in source.pointers.dangling),
+            *(
+                f"tier {name} has receipts, but no manifests"
+                for name, tier in tiers.items()
+                if tier.contents.has_receipts
+            ),
+        ]
+        if signs_of_history:
+            raise Corrupt(f"no checkpoint can be used, and this is not a new run: {signs_of_history[0]}")
         if self._survey.spec.restore.required:
             raise NotFound("there is no checkpoint to resume from, and spec.restore.required is true")
         for found in unfinished:

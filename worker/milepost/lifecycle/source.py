@@ -27,6 +27,8 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Fac
         fingerprints=tree.fingerprints,
         witness=tree.witness,
         sample=tree.sample,
+        file_count=len(tree.files),
+        changed_at=tree.changed_at,
         layout=None if step is None else layout.name,
         metrics=facts.metrics,
         best=facts.best,
@@ -49,15 +51,18 @@ class SourceScanner:
             return SourceState(error=error)
         known = {(c.name, fingerprint): c for c in archived if not c.flaw for fingerprint in c.fingerprints}
         self._seen = {name: seen for name, seen in self._seen.items() if name in found.steps}
-        old, new, unfinished = [], [], []
-        for name, step in sorted(found.steps.items(), key=lambda item: item[1]):
+        old, new, unfinished, trees = [], [], [], []
+        ordered = sorted(found.steps.items(), key=lambda item: item[1])
+        for name, step in ordered:
             assert found.layout
             try:
-                tree = scan(self._directory / name)
+                trees.append(tree := scan(self._directory / name))
                 if checkpoint := known.get((name, tree.fingerprint)):
                     old.append(Raw(checkpoint, tree))
                     continue
                 outcome = self._inspect(name, step, found.layout, tree)
+                if name == ordered[-1][0] and len(trees) > 1 and (lack := found.layout.lacks(tree, trees[-2])):
+                    outcome = Unfinished(name, step, lack, was_finished=self._has_settled(tree, now))
             except SourceChanged:
                 unfinished.append(Unfinished(name, step, "it is being written or removed"))
                 continue
@@ -67,11 +72,17 @@ class SourceScanner:
             if isinstance(outcome, Unfinished):
                 unfinished.append(outcome)
             else:
-                settled = not self._settle or now - tree.changed_at >= self._settle
+                settled = self._has_settled(tree, now)
                 new.append(Raw(outcome.model_copy(update={"pointers": found.pointers.to_latest}), tree, settled))
-        placed = history.place([raw.checkpoint for raw in new], archived)
+        placed = history.place(
+            [raw.checkpoint for raw in new], archived, {r.checkpoint.id: r.tree.file_times for r in new}
+        )
         raws = old + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
-        return SourceState(raws, unfinished, found.pointers, found.others, found.layout.name if found.layout else None)
+        layout = found.layout.name if found.layout else None
+        return SourceState(raws, unfinished, found.pointers, found.others, found.overlooked, layout)
+
+    def _has_settled(self, tree: Tree, now: float) -> bool:
+        return not self._settle or now - tree.changed_at >= self._settle
 
     def _inspect(self, name: str, step: int, layout: Layout, tree: Tree) -> Checkpoint | Unfinished:
         state = tree.witness, layout.name

@@ -2,18 +2,16 @@
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from milepost.archive import removal
 from milepost.archive.attempt import stored_objects
-from milepost.archive.catalog import Catalog
 from milepost.archive.manifest import Manifest
-from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
 from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, SourceChanged, os_errors
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.restoring import has_archived_bytes, origins_in
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.actions import STAGES, Action, Stage
@@ -91,15 +89,11 @@ class Sync:
     def _prepare(self, inventory: Inventory) -> Inventory:
         tiers, workspace = self._survey.tiers, self._survey.workspace
         self._outcome.errors += tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error).values()
-        # A read-only source can still be archived; the stores then vouch for each other.
-        with suppress(OSError):
-            for key in (tiers.known & set(tiers.keys.values())) - workspace.known_stores():
-                if workspace.directory.is_dir():
-                    workspace.make_known(key)
+        self._survey.remember_stores()
         if not raw.has_leftovers(workspace):
             return inventory
         with os_errors(f"clear {workspace.path}"), workspace.locked():
-            raw.recover(workspace)
+            self._outcome.warnings += raw.recover(workspace)
         return self._survey.take()
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
@@ -184,29 +178,28 @@ class Sync:
             except Conflict:
                 return None  # Pinned or opened since the plan was made; the next one will say so.
         else:
-            remaining = [self._copy(inventory, tier, id_) for tier, relied_on in action.relies_on if relied_on == id_]
-            archives = (Archive(catalog.store, manifest) for catalog, manifest in remaining[:1])
-            threads = self._engine.threads
+            origins = [
+                o for o in origins_in(self._survey.tiers, inventory.tiers, id_) if (o.tier, id_) in action.relies_on
+            ]
+            found = _raw(inventory, id_)
             raw.delete_raw(
-                self._survey.workspace, _raw(inventory, id_), lambda p: all(a.matches(p, threads) for a in archives)
+                self._survey.workspace, found, lambda p: not origins or has_archived_bytes(origins, p, self._engine)
             )
         return Done(action, watch.lap())
 
     def _confirm(self, tier: str, id_: str, inventory: Inventory) -> None:
         """A receipt may be old. Before deleting on its word, see that the copy has not been touched since."""
-        catalog, manifest = self._copy(inventory, tier, id_)
+        catalog, copy = self._catalogs[tier], inventory.tiers[tier].contents.copies[id_]
+        manifest = copy.manifest
         if not catalog.holds(manifest):
             raise _Replan
         try:
             written = max(found.modified for found in stored_objects(catalog.store, manifest))
         except Corrupt:
             written = float("inf")
-        if written > (inventory.tiers[tier].contents.copies[id_].verified_at or 0):
+        if written > (copy.verified_at or 0):
             self._verify(tier, manifest)
         self._confirmed.add((tier, id_))
-
-    def _copy(self, inventory: Inventory, tier: str, id_: str) -> tuple[Catalog, Manifest]:
-        return self._catalogs[tier], inventory.tiers[tier].contents.copies[id_].manifest
 
     def _sweep(self, inventory: Inventory) -> None:
         for name, tier in inventory.tiers.items():

@@ -4,13 +4,16 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from milepost.archive.manifest import new_token
+from milepost.archive.tree import Tree
 from milepost.layouts.base import names_in
+from milepost.planner.inventory import Raw
 from milepost.stores.files import make_directories, opened, sync_directory
 
 _INSIDE = ".milepost"
@@ -40,8 +43,35 @@ class Workspace:
     def known_stores(self) -> set[str]:
         return names_in(self._beside / "known") | names_in(self._inside / "known")
 
-    def make_known(self, tier_key: str) -> None:
-        (self.subdirectory("known") / tier_key).touch()
+    def remember(self, policy: str, tier_keys: set[str]) -> None:
+        """Record that this policy archives the directory, into stores that exist."""
+        for key in tier_keys - self.known_stores():
+            (self.subdirectory("known") / key).touch()
+        if tier_keys and self._tiers_of(policy) != tier_keys:
+            (self.subdirectory("policies") / policy).write_text("\n".join(sorted(tier_keys)))
+
+    def other_policies(self, policy: str, tier_keys: set[str]) -> list[Path]:
+        """The records of policies with other names and other tiers. One with the same tiers has been renamed."""
+        others = sorted(names_in(self.path / "policies") - {policy})
+        return [self.path / "policies" / name for name in others if self._tiers_of(name).isdisjoint(tier_keys)]
+
+    def _tiers_of(self, policy: str) -> set[str]:
+        with suppress(OSError):
+            return set((self.path / "policies" / policy).read_text().split())
+        return set()
+
+    def vouch_for(self, tree: Tree) -> None:
+        """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""
+        for name in names_in(self.path / "restored") - names_in(self.directory):
+            (self.path / "restored" / name).unlink()
+        (self.subdirectory("restored") / tree.root.name).write_text(tree.witness)
+
+    def is_as_archived(self, raw: Raw) -> bool:
+        """False means only that its bytes must be compared."""
+        if raw.tree.witness == raw.checkpoint.witness:
+            return True
+        record = self.path / "restored" / raw.tree.root.name
+        return record.is_file() and record.read_text() == raw.tree.witness
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -83,7 +113,13 @@ class _Stale(Exception):
 def move(source: Path, target: Path) -> None:
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
+    mode = source.lstat().st_mode
+    # A directory can only be moved to another parent by someone who may write to it.
+    if is_read_only := stat.S_ISDIR(mode) and not os.access(source, os.W_OK):
+        source.chmod(mode | stat.S_IWUSR)
     source.rename(target)
+    if is_read_only:
+        target.chmod(mode)
     sync_directory(target.parent)
     sync_directory(source.parent)
 

@@ -1,10 +1,14 @@
 """Timelines. Training that goes back to an earlier step starts a new one, and abandons the steps that it repeats."""
 
 import heapq
-from collections.abc import Collection, Iterable, Sequence
-from itertools import takewhile
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, takewhile
 
-from milepost.archive.manifest import Checkpoint, Fork
+from milepost.archive.manifest import Checkpoint, Fork, Sighting
+
+_MAX_SIGHTINGS = 256
 
 
 def in_history(checkpoint: Checkpoint) -> bool:
@@ -17,8 +21,8 @@ def position(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """By timeline and step, with the fullest variant last. Those without a step fit in by their save time."""
-    ordered = sorted(checkpoints, key=lambda c: (position(c), c.saved_at, c.original_bytes, c.id))
+    """By timeline and step, the fullest variant last. Those without a step fit in by their save time."""
+    ordered = sorted(checkpoints, key=lambda c: (position(c), c.saved_at, c.file_count, c.changed_at, c.id))
     others = sorted((c for c in ordered if not in_history(c)), key=lambda c: c.saved_at)
     return list(heapq.merge(filter(in_history, ordered), others, key=lambda c: c.saved_at))
 
@@ -36,36 +40,64 @@ def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[
     return oldest_first(c for c in checkpoints if in_history(c) and not abandoned_by(c, forks))
 
 
-def place(new: Sequence[Checkpoint], archived: Collection[Checkpoint]) -> list[Checkpoint]:
-    """Give each checkpoint that is not archived yet its timeline.
+def reconcile(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """Start the timelines that these checkpoints show, and move each to the one in which it was saved.
 
-    Among saves that are first seen together the steps decide, since a copy may have shuffled their mtimes. Only one
-    that appears after an archived checkpoint, without passing its step, shows that training went back.
+    A save shows that training went back if it appeared after another had been archived, and did not pass its step.
+    That is usually found before it is archived, but not if the tier that held the other one was out of reach.
+    """
+    result = list(checkpoints)
+    forks = current_forks(result)
+    while True:
+        result = [_on_its_timeline(c, forks) if in_history(c) else c for c in result]
+        saves = sorted((c for c in result if in_history(c) and len(c.forks) == len(forks)), key=lambda c: c.seen_until)
+        horizons, highest = [c.seen_until for c in saves], list(accumulate((c.step or 0 for c in saves), max))
+        repeats = [
+            c for c in saves if (earlier := bisect_left(horizons, c.saved_at)) and (c.step or 0) <= highest[earlier - 1]
+        ]
+        at = min((c.saved_at for c in repeats), default=None)
+        if at is None or (forks and at <= forks[-1].at):
+            return result
+        forks = [*forks, Fork(step=min(c.step or 0 for c in repeats), at=at)]
+
+
+def _on_its_timeline(checkpoint: Checkpoint, forks: list[Fork]) -> Checkpoint:
+    begun = list(takewhile(lambda fork: fork.at <= checkpoint.saved_at, forks))
+    return checkpoint.model_copy(update={"forks": begun}) if len(begun) > len(checkpoint.forks) else checkpoint
+
+
+def place(
+    new: Sequence[Checkpoint], archived: Collection[Checkpoint], file_times: Mapping[str, Collection[float]]
+) -> list[Checkpoint]:
+    """Give each checkpoint that is not archived yet its timeline. `file_times` has the mtimes in each, by id.
+
+    Among saves that are first seen together the steps decide, since a copy may have shuffled their mtimes.
     """
     if not new:
         return []
-    forks = current_forks(archived)
-    past = lineage(archived, forks)
-    by_time = {(c.step, c.saved_at): c for c in archived if in_history(c)}
-    by_content = {(c.step, c.sample): c for c in past}
-    twins = {c.id: by_time.get((c.step, c.saved_at)) or by_content.get((c.step, c.sample)) for c in new}
-    saves = [c for c in new if in_history(c) and not twins[c.id]]
+    forks, sightings = current_forks(archived), defaultdict(list)
+    for c in filter(in_history, archived):
+        for sighting in (*c.seen, Sighting(c.step or 0, c.saved_at, c.sample)):
+            sightings[sighting.step].append(sighting)
 
-    if past:
-        seen_until = max(c.seen_until for c in past if c.timeline == past[-1].timeline)
-        if repeats := [c for c in saves if c.saved_at > seen_until and position(c)[1] <= position(past[-1])[1]]:
-            forks = [*forks, Fork(step=min(position(c)[1] for c in repeats), at=min(c.saved_at for c in repeats))]
+    def first_saved(c: Checkpoint) -> float:
+        """A save that has been copied, touched or added to is not a new one."""
+        for seen in sorted(sightings.get(c.step or 0, ()), reverse=True):
+            is_abandoned = any(fork.at > seen.saved_at and fork.step <= seen.step for fork in forks)
+            if seen.saved_at in file_times.get(c.id, ()) or (seen.sample == c.sample and not is_abandoned):
+                return seen.saved_at
+        return c.saved_at
 
-    own_forks = {c.id: list(takewhile(lambda fork: fork.at <= c.saved_at, forks)) for c in saves}  # noqa: B023
-    newest = {len(own_forks[c.id]): c.saved_at for c in sorted(saves, key=lambda c: c.saved_at)}
-
-    def placed(c: Checkpoint) -> Checkpoint:
-        if twin := twins[c.id]:
-            return c.model_copy(update={"forks": twin.forks, "saved_at": twin.saved_at, "seen_until": twin.seen_until})
-        if c.id not in own_forks:
-            return c
-        return c.model_copy(
-            update={"forks": own_forks[c.id], "seen_until": max(c.seen_until, newest[len(own_forks[c.id])])}
+    dated = [c.model_copy(update={"saved_at": first_saved(c)}) for c in new]
+    together = max(c.saved_at for c in dated)
+    placed = reconcile([*(c.model_copy(update={"seen_until": together}) for c in dated), *archived])[: len(new)]
+    newest = {c.timeline: c.saved_at for c in sorted(placed, key=lambda c: c.saved_at)}
+    seen = [Sighting(c.step or 0, c.saved_at, c.sample) for c in oldest_first(filter(in_history, placed))][
+        -_MAX_SIGHTINGS:
+    ]
+    return [
+        c.model_copy(
+            update={"seen_until": max(given.seen_until, newest[c.timeline]), "seen": seen if len(new) > 1 else []}
         )
-
-    return [placed(c) for c in new]
+        for c, given in zip(placed, new, strict=True)
+    ]

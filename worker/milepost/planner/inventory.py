@@ -1,12 +1,14 @@
 """What the source and the tiers hold at one moment."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from milepost.archive.catalog import Contents
 from milepost.archive.manifest import Checkpoint
 from milepost.archive.tree import Tree
 from milepost.errors import MilepostError
 from milepost.layouts.pointers import Pointers
+from milepost.planner.history import reconcile
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,11 @@ class SourceState:
     unfinished: list[Unfinished] = field(default_factory=list)
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
+    overlooked: list[str] = field(default_factory=list)
     layout: str | None = None
     error: MilepostError | None = None
+    shared_with: list[Path] = field(default_factory=list)
+    """The records of other policies that archive this directory."""
 
 
 @dataclass(frozen=True)
@@ -64,4 +69,5 @@ class Inventory:
 
 
 def archived(tiers: dict[str, TierState]) -> dict[str, Checkpoint]:
-    return {id_: copy.checkpoint for tier in reversed(tiers.values()) for id_, copy in tier.contents.copies.items()}
+    merged = {id_: copy.checkpoint for tier in reversed(tiers.values()) for id_, copy in tier.contents.copies.items()}
+    return {checkpoint.id: checkpoint for checkpoint in reconcile(merged.values())}

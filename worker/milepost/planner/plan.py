@@ -41,6 +41,10 @@ def make_plan(
     return Plan(actions, decisions, list(_warnings(wishes)), wishes.latest)
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+
+
 def _warnings(wishes: Wishes) -> Iterator[str]:
     inventory, source = wishes.inventory, wishes.inventory.source
     for id_ in sorted(wishes.lost):
@@ -50,10 +54,19 @@ def _warnings(wishes: Wishes) -> Iterator[str]:
     for unfinished in source.unfinished:
         if unfinished.was_finished:
             yield f"{unfinished.name} is not being archived: {unfinished.reason}"
+    if source.overlooked:
+        yield f"not part of the series of checkpoints, and so not archived: {_some(source.overlooked)}"
+    if wishes.latest and (
+        unwanted := [c.name for c in wishes.out_of_order if not any(c.id in w for w in wishes.tiers.values())]
+    ):
+        yield f"{wishes.latest.name} counts as the latest by its step, although it was saved before {_some(unwanted)}"
+    if source.shared_with and wishes.spec.source.keep:
+        record = source.shared_with[0]
+        fix = f"if it is gone, remove {record}"
+        yield f"no raw checkpoint is deleted, since the policy {record.name} has this source too; {fix}"
     visible = [name for name in source.others if not name.startswith(".") and name != "lost+found"]
     if visible and source.layout is None:
-        shown = ", ".join(visible[:5]) + ", ..." * (len(visible) > 5)
-        yield f"the source holds no checkpoint, only {shown}; check spec.source.path and spec.source.layout"
+        yield f"the source holds no checkpoint, only {_some(visible)}; check spec.source.path and spec.source.layout"
     rules = {place.keep.best.metric for _, place in wishes.spec.places() if place.keep and place.keep.best}
     reported = {metric for checkpoint in wishes.lineage for metric in checkpoint.metrics}
     for metric in sorted(rules - reported) if wishes.lineage else ():

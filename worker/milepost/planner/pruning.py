@@ -78,8 +78,12 @@ class Pruning:
 
     def _abandoned(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
         fork = history.abandoned_by(checkpoint, self._wishes.forks)
-        if fork is None or (keep.abandoned and self._wishes.now - fork.at >= seconds(keep.abandoned)):
+        if fork is None:
             return None
+        if keep.abandoned and self._wishes.now - fork.at >= seconds(keep.abandoned):
+            # One odd save, such as a test run in the same directory, must not cost the run its history.
+            went_on = any(c.saved_at > fork.at and c.step != fork.step for c in self._wishes.lineage[-1:])
+            return None if went_on else f"abandoned, but training has not gone on from step {fork.step}"
         return (
             f"abandoned less than {keep.abandoned} ago"
             if keep.abandoned
@@ -94,7 +98,11 @@ class Pruning:
             return "the policy is suspended"
         if self._is_blind:
             return "nothing is pruned while the source or a tier cannot be read"
+        if tier is None and wishes.inventory.source.shared_with:
+            return "another policy archives this source too"
         wanted_by = self._wanted_by(checkpoint)
+        if not wanted_by and checkpoint in wishes.out_of_order:
+            return "saved after the latest, and archived nowhere"
         if lacking := [name for name in wanted_by if id_ not in self._verified[name]]:
             return f"{', '.join(lacking)} has no verified copy yet"
         if tier is None:

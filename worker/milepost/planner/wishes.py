@@ -24,4 +24,8 @@ class Wishes:
             tier.name: select(tier.keep, self.lineage if tier.keep else everything, now) for tier in spec.tiers
         }
         self.source = select(spec.source.keep, [c for c in self.lineage if c.id in self.raw_ids], now)
+        stored = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
+        after = self.latest.saved_at if self.latest else 0
+        self.out_of_order = [c for c in self.lineage[:-1] if c.id not in stored and c.saved_at > after]
+        """Raw saves that are newer than the latest, yet have lower steps. Their times or their steps mislead."""
         self.newest_first = everything[::-1]

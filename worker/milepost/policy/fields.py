@@ -13,6 +13,7 @@ from milepost.units import DURATION_PATTERN, RATE_PATTERN
 GROUP = "milepost.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
+EMPTY_KEEP = "keep has no rule: add one, such as 'last: 3', or remove keep to keep everything"
 
 
 class Model(BaseModel):
@@ -32,6 +33,8 @@ class Model(BaseModel):
                     close = difflib.get_close_matches(str(name).lower(), known, n=1)
                     fix = f"did you mean {known[close[0]]!r}?" if close else f"use {', '.join(known.values())}"
                     raise FieldError(str(name), f"unknown field; {fix}")
+            if data.get("keep", ...) is None:
+                raise FieldError("keep", EMPTY_KEEP)
         return data
 
 
@@ -72,7 +75,15 @@ Url = Annotated[str, *_text("^https?://[^/@ ]+(/[^ ]*)?$", 512, "give an http://
 Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]
 Natural = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 Flag = Annotated[bool, Field(strict=True)]
-PathText = Annotated[str, Field(max_length=1024), AfterValidator(lambda path: str(PurePosixPath(path)))]
+
+
+def _path(text: str) -> str:
+    if "://" in text or not text.isprintable():
+        raise ValueError(f"{text!r} is not a directory's path; for a bucket, use s3 in place of path")
+    return str(PurePosixPath(text))
+
+
+PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path)]
 
 INSIDE_CLAIM = "path is relative to the volume's root: remove the leading '/' and any '..'"
 INSIDE_CLAIM_RULE = ("!has(self.path) || !self.path.matches(r'^/|(^|/)[.][.](/|$)')", INSIDE_CLAIM)

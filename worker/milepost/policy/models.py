@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from milepost.policy.fields import (
+    EMPTY_KEEP,
     INSIDE_CLAIM_RULE,
     BucketName,
     Count,
@@ -24,13 +25,13 @@ from milepost.policy.fields import (
     check_inside_claim,
 )
 from milepost.policy.worker import Worker
+from milepost.units import seconds
 
 Algorithm = Literal["auto", "deflate", "zstd", "ans", "none"]
 Device = Literal["auto", "cuda", "cpu"]
 LayoutName = Literal["auto", "huggingface", "dcp", "torchtitan", "numbered"]
 
 _RULES = ("last", "within", "everySteps", "hourly", "daily", "weekly", "monthly", "best")
-_EMPTY_KEEP = "keep has no rule: add one, such as 'last: 3', or remove keep to keep everything"
 _NEEDS_CLAIM = "set claimName to a PersistentVolumeClaim; a local path works only with the command line"
 _ONE_PLACE = "a tier is a directory (claimName and path) or a bucket (s3): give exactly one"
 _ANS_ON_CPU = "ans runs only on a GPU: use algorithm auto, or device auto"
@@ -47,7 +48,7 @@ class Best(Model):
 
 
 class Keep(Model):
-    model_config = ConfigDict(json_schema_extra=cel((" || ".join(f"has(self.{r})" for r in _RULES), _EMPTY_KEEP)))
+    model_config = ConfigDict(json_schema_extra=cel((" || ".join(f"has(self.{r})" for r in _RULES), EMPTY_KEEP)))
 
     last: Count | None = None
     """Keep this many of the newest checkpoints."""
@@ -71,7 +72,7 @@ class Keep(Model):
     @model_validator(mode="after")
     def _has_a_rule(self) -> Self:
         if not self.model_dump(by_alias=True, exclude_none=True).keys() & set(_RULES):
-            raise ValueError(_EMPTY_KEEP)
+            raise ValueError(EMPTY_KEEP)
         return self
 
 
@@ -147,6 +148,12 @@ class S3(Model):
 class Verify(Model):
     every: Duration
     """Read back and decode each copy again after this time."""
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if not seconds(self.every):
+            raise FieldError("every", "would never stop verifying; give a time such as 7d")
+        return self
 
 
 class Tier(Model):

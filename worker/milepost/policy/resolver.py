@@ -1,6 +1,7 @@
 """Turns a policy's claims into directories, and its Secrets into each tier's credentials."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -84,13 +85,13 @@ def resolve_tiers(
 
 def _directory(field: str, place: Source | Tier, base: Path, mounts: Mapping[str, Path]) -> Path:
     if place.claim_name is None:
-        return (base / Path(str(place.path)).expanduser()).resolve()
+        return Path(os.path.realpath(base / os.path.expanduser(str(place.path))))
     if place.claim_name not in mounts:
         raise Invalid(f"spec.{field}.claimName: say where this volume is, with --mount {place.claim_name}=DIR")
-    root = mounts[place.claim_name].resolve()
+    root = Path(os.path.realpath(mounts[place.claim_name]))
     if not root.is_dir():
         raise Invalid(f"--mount {place.claim_name}: {root} is not a directory")
-    directory = (root / str(place.path)).resolve()
+    directory = Path(os.path.realpath(root / str(place.path)))
     if not directory.is_relative_to(root):
         raise Invalid(f"spec.{field}.path: a link in it leads out of the volume; name the real directory")
     return directory

@@ -37,8 +37,8 @@ class Worker(Model):
     """GPUs for a Job that compresses. With 0 it runs on CPUs."""
     gpu_wait_timeout: Duration = "2m"
     """How long a Job waits for its GPUs before it is run on CPUs."""
-    run_as_user: UnixId = 1000
-    """The trainer's user ID: safetensors files can be read by their owner only. 0 fails Pod Security `restricted`."""
+    run_as_user: UnixId | None = None
+    """The trainer's user ID, since only their owner can read safetensors files. Left out, it is 1000."""
     run_as_group: UnixId | None = None
     """The group ID. Left out, it equals runAsUser."""
     fs_group: UnixId | None = None

@@ -33,6 +33,10 @@ class Store(ABC):
         """Make room for a new store. No other method does, so a store that vanishes is not silently begun again."""
 
     @abstractmethod
+    def enclosing(self) -> Iterable["Store"]:
+        """The directories or prefixes that this one lies in."""
+
+    @abstractmethod
     def get(self, key: str) -> bytes: ...
 
     @abstractmethod

@@ -24,6 +24,9 @@ class DirectoryStore(Store):
         with os_errors(f"create {self.root}"):
             make_directories(self.root)
 
+    def enclosing(self) -> Iterable[Store]:
+        return map(DirectoryStore, self.root.parents)
+
     def get(self, key: str) -> bytes:
         with self._open(key) as descriptor, os_errors(f"read {self.root / key}"):
             return open(descriptor, "rb", closefd=False).read()

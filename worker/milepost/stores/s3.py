@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import boto3
@@ -40,6 +41,17 @@ class S3Store(Store):
 
     def prepare(self) -> None:
         """A prefix needs no creating, and the bucket is the user's to create."""
+
+    def enclosing(self) -> Iterable[Store]:
+        parts = self._prefix.split("/")[:-1]
+        for length in range(len(parts)):
+            outer = S3Store(
+                replace(
+                    self._bucket, settings=self._bucket.settings.model_copy(update={"prefix": "/".join(parts[:length])})
+                )
+            )
+            outer._connected = self._connected
+            yield outer
 
     def get(self, key: str) -> bytes:
         with self._errors("read", key):

@@ -196,8 +196,12 @@ spec:
                     description: How many Jobs in a row have failed.
                     type: integer
                     format: int64
+                  disruptions:
+                    description: How many in a row were preempted or evicted. From the third on, they count as failures.
+                    type: integer
+                    format: int64
                   error:
-                    description: What the last of them said.
+                    description: What the last failure said.
                     required:
                     - reason
                     - message
