@@ -40,7 +40,8 @@ def gpu(bench: Bench, state: Path) -> None:
     with rearranged(bench, some_files(state, 2)) as part:
         bench.peer("NVIDIA's recipe with Zstd", "nvidia-zstd", part)
         bench.peer("NVIDIA's recipe with float ANS", "nvidia-ans", part)
-        bench.milepost("GPU, an eighth of the size", part, "cuda")
+    with rearranged(bench, [file[::10] for file in some_files(state, 16)]) as part:
+        bench.milepost("GPU, a tenth of the size", part, "cuda")
 
 
 def algorithms(bench: Bench, state: Path) -> None:
@@ -87,10 +88,10 @@ def shapes(bench: Bench, state: Path) -> None:
 def cpu(bench: Bench, state: Path) -> None:
     bench.plain("CPU", state, "cpu")
     bench.peer("zstd -3", "zstd", state)
-    with rearranged(bench, some_files(state, 4)) as part:
+    with rearranged(bench, some_files(state, 3)) as part:
         bench.plain("CPU, 1 thread", part, "cpu", threads=1)
-    with rearranged(bench, some_files(state, 2)) as part:
         bench.plain("CPU, 2 threads", part, "cpu", threads=2)
+    with rearranged(bench, some_files(state, 1)) as part:
         bench.peer("ZipNN", "zipnn", part)
         bench.peer("zstd -3, 1 thread", "zstd", part, threads=1)
         bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)

@@ -16,7 +16,7 @@ from milepost.archive import target, writer
 from milepost.archive.attempt import begin
 from milepost.archive.cutting import blocks_of, segments_of
 from milepost.archive.source import FileSource
-from milepost.archive.tree import scan
+from milepost.archive.tree import Entry, scan
 from milepost.cli.options import open_catalog
 from milepost.codec import open_backend
 from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS
@@ -80,15 +80,13 @@ def test_any_single_file_comes_back_under_its_given_name(cli, tmp_path, content)
 def test_a_busy_file_is_written_through_a_mapping(tmp_path, small_disk, monkeypatch):
     monkeypatch.setattr(target, "_MIN_MAPPED_BYTES", 0)
     path, data = small_disk("disk", "1m") / "file", os.urandom(3_000_000)
-    path.touch()
-    os.truncate(path, len(data))
-    file = target.TargetFile(path, len(data))
+    file = target.TargetFile(path, Entry("", "file", 0o644, 0, len(data)))
     with file._writing:
         file.write(4097, memoryview(data)[4097:500_000])
         assert not file._write_mapped(500_000, memoryview(data)[500_000:])  # a full disk, and no SIGBUS
     with pytest.raises(OSError, match="No space"):
         file.write(500_000, memoryview(data)[500_000:])
-    file.close()
+    file.unmap()
     assert path.read_bytes()[:500_000] == bytes(4097) + data[4097:500_000]
 
 

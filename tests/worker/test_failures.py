@@ -12,7 +12,7 @@ import pytest
 
 from milepost.archive import removal, writer
 from milepost.archive.index import fetch_index
-from milepost.archive.source import FileSource
+from milepost.archive.source import Cursor
 from milepost.archive.tree import Entry
 from milepost.cli.options import open_catalog
 from support import rig
@@ -167,8 +167,8 @@ def test_a_path_that_leaves_the_checkpoint_is_refused(cli, archived, tmp_path, e
 
 @pytest.mark.parametrize("change", [flip_bit, lambda path: flip_bit(path, keep_times=True), os.unlink])
 def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_path, monkeypatch, change):
-    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), FileSource.read
-    monkeypatch.setattr(FileSource, "read", lambda *arguments: (read(*arguments), change(path))[0])
+    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), Cursor.read
+    monkeypatch.setattr(Cursor, "read", lambda *arguments: (read(*arguments), change(path))[0])
     cli.attempt("archive", path, tmp_path / "store").fails_with("was changed or removed while it was being read")
     assert cli("list", tmp_path / "store") == packs(tmp_path / "store") == []
 

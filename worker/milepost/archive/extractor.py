@@ -1,7 +1,6 @@
 """Turns an archive back into files."""
 
 import os
-import stat
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -9,12 +8,9 @@ from pathlib import Path
 
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.reader import Archive, Pack, pack_matches
-from milepost.archive.target import TargetFile
-from milepost.archive.tree import Entry
+from milepost.archive.target import TargetFile, set_attributes
 from milepost.codec.base import Backend
-from milepost.stores.files import opened, sync_directory
-
-_WRITE = os.O_WRONLY | os.O_NOFOLLOW
+from milepost.stores.files import sync_directory
 
 
 def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) -> None:
@@ -23,17 +19,15 @@ def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) ->
     The caller gives a directory its mode once it has moved it: a read-only one could not be renamed.
     """
     continuing = root.exists()
-    files = [entry for entry in archive.entries if entry.kind == "file"]
     directories = [entry for entry in archive.entries if entry.kind == "directory"]
     for entry in directories:
         (root / entry.path).mkdir(exist_ok=True)
         if continuing:
             (root / entry.path).chmod(0o700)
-    for entry in files:
-        _create(root / entry.path, entry.size, continuing)
-
+    targets = {entry.path: TargetFile(root, entry) for entry in archive.entries if entry.kind == "file"}
+    for target in targets.values() if continuing else ():
+        target.create()
     queue = _FileQueue(archive.packs())
-    targets = {entry.path: TargetFile(root / entry.path, entry.size) for entry in files}
 
     def write(path: str, offset: int, data: memoryview) -> None:
         targets[path].write(offset, data)
@@ -49,8 +43,9 @@ def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) ->
         run_lanes(backend.lane_count, queue, restore_pack)
     finally:
         for target in targets.values():
-            target.close()
-    run_lanes(min(backend.lane_count, len(files)), files, lambda _, entry: _finish_file(root / entry.path, entry))
+            target.unmap()
+    unfinished = [target for target in targets.values() if not target.is_finished]
+    run_lanes(min(backend.lane_count, len(unfinished)), unfinished, lambda _, target: target.finish())
     # Links come last, so that no write can pass through one.
     for entry in archive.entries:
         if entry.kind == "link":
@@ -62,28 +57,6 @@ def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) ->
         sync_directory(root / entry.path)
         if entry.path:
             set_attributes(root / entry.path, entry)
-
-
-def set_attributes(target: Path | int, entry: Entry) -> None:
-    # The owner is whoever restores, so set-user-ID files would grant that user's rights.
-    unsafe = stat.S_ISUID | stat.S_ISGID if entry.kind == "file" else 0
-    os.utime(target, ns=(entry.mtime_ns, entry.mtime_ns))
-    os.chmod(target, entry.mode & 0o7777 & ~unsafe)
-
-
-def _create(path: Path, size: int, continuing: bool) -> None:
-    if continuing and path.is_file() and not path.is_symlink():
-        path.chmod(0o600)
-    with opened(path, _WRITE | os.O_CREAT, 0o600) as descriptor:
-        os.ftruncate(descriptor, size)
-
-
-def _finish_file(path: Path, entry: Entry) -> None:
-    with opened(path, _WRITE) as descriptor:
-        # Data first: on NFS, writes that are flushed later would move the mtime again.
-        os.fdatasync(descriptor)
-        set_attributes(descriptor, entry)
-        os.fsync(descriptor)
 
 
 class _FileQueue:

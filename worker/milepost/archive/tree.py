@@ -33,6 +33,10 @@ class Entry(NamedTuple):
     size: int = 0
     target: str | None = None
 
+    def under(self, root: Path) -> str:
+        """Without pathlib, whose cost shows in a checkpoint of thousands of files."""
+        return f"{root}/{self.path}" if self.path else str(root)
+
 
 class Inode(NamedTuple):
     number: int

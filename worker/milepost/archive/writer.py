@@ -60,15 +60,14 @@ def write_part(
 
     def write_pack(lane_number: int, pack: tuple[int, list[BlockPlan]]) -> None:
         lane, (number, blocks), rows = backend.lane(lane_number), pack, []
-        with store.writing(keys.pack(attempt.checkpoint, key, number)) as append:
+        with store.writing(keys.pack(attempt.checkpoint, key, number)) as append, source.cursor() as cursor:
             for batch in grouped(blocks, lambda block: (block.length, len(block.segments)), backend.batch_bytes):
-                size = source.read(batch, lane.buffer)
+                size = cursor.read(batch, lane.buffer)
                 encoded = lane.encode(coding, [block.segments for block in batch])
                 for block, stored in zip(batch, encoded.blocks, strict=True):
                     rows.append((block.offset, block.entry, number, *stored, len(block.segments)))
                 append(encoded.data)
                 advance(size)
-        source.forget(blocks)
         tables[number] = np.array(rows, BLOCK)
 
     packs = packs_of(_share_of(tree, *share), tree.size // share[1], backend.lane_count)

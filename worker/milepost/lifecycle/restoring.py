@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milepost.archive.catalog import Catalog, Copy
-from milepost.archive.extractor import extract, set_attributes
+from milepost.archive.extractor import extract
 from milepost.archive.manifest import Checkpoint
 from milepost.archive.reader import Archive
+from milepost.archive.target import set_attributes
 from milepost.archive.tree import Entry, scan
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
 from milepost.layouts.base import names_in
