@@ -9,6 +9,7 @@ import pytest
 
 from milepost.archive.source import Cursor
 from milepost.cli.options import open_catalog
+from milepost.errors import Unavailable
 from milepost.lifecycle import raw
 from support import rig
 from support.files import flip_bit, packs, save_weights, snapshot
@@ -88,6 +89,18 @@ def test_a_restored_checkpoint_is_not_archived_again_even_on_a_coarse_clock(run)
     assert run("plan")["actions"] == []
     os.utime(run.path(1), (0, int(run.path(1).stat().st_mtime)))
     assert run("plan")["actions"] == []
+
+
+def test_a_gpu_that_is_required_and_missing_is_one_error(run, monkeypatch):
+    def no_gpu(*_):
+        raise Unavailable("no NVIDIA driver was found")
+
+    monkeypatch.setattr("milepost.codec.cuda.open_cuda", no_gpu)
+    run.policy(spec={"compression": {"device": "cuda"}}, fast=None, slow=None)
+    run.save(1, 2)
+    run.attempt("sync").fails_with("error: device cuda cannot be used")
+    run.policy(spec={"compression": {"algorithm": "ans"}}, fast=None)
+    assert "is written with zstd, since ans needs a GPU" in run.sync()["warnings"][0]
 
 
 def test_a_missing_source_is_an_error_and_creates_nothing(run):

@@ -8,6 +8,7 @@ from milepost.archive import removal
 from milepost.archive.attempt import stored_objects
 from milepost.archive.manifest import Manifest
 from milepost.archive.source import FileSource
+from milepost.codec.base import Backend
 from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, SourceChanged, os_errors
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
@@ -101,8 +102,10 @@ class Sync:
         self._confirmed.clear()
         for action in actions:
             self._tried.add(action.key)
+            # Opened here, because a GPU that does not start is no tier's failure, and no part of an action's time.
+            backend = None if action.deletes else self._engine.backend
             try:
-                done = self._delete(action, inventory) if action.deletes else self._transfer(action, inventory)
+                done = self._transfer(action, inventory, backend) if backend else self._delete(action, inventory)
             except _Replan:
                 return
             except (SourceChanged, NotFound) as overtaken:
@@ -119,10 +122,9 @@ class Sync:
             if time.monotonic() > deadline:
                 return
 
-    def _transfer(self, action: Action, inventory: Inventory) -> Done:
+    def _transfer(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
         assert action.tier
         engine, catalog, id_ = self._engine, self._catalogs[action.tier], action.checkpoint.id
-        backend = engine.backend  # CUDA's start-up is not part of the action's time
         existing, watch = inventory.tiers[action.tier].contents.copies.get(id_), Stopwatch()
         manifest = existing.manifest if existing else None
         if action.kind == "archive":
