@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default="/dev/shm", help="needs room for four times the state")
     parser.add_argument("--out", type=Path, default="build/benchmarks", help="for the table, the chart and the figures")
     parser.add_argument("--state", type=Path, help="a directory that keeps the trained state from run to run")
-    parser.add_argument("--layers", type=int, default=28 if gpu_name() else 8)
+    parser.add_argument("--layers", type=int, default=24 if gpu_name() else 8)
     parser.add_argument("--width", type=int, default=2048 if gpu_name() else 512)
     parser.add_argument("--steps", type=int, default=300)
     options = parser.parse_args()
