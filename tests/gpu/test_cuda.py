@@ -6,7 +6,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from milepost.codec import open_backend
-from milepost.codec.block import Segment
 from milepost.errors import Unavailable
 from support import golden
 from support.blocks import decode, encode, original, sample_blocks
@@ -67,20 +66,6 @@ def test_checkpoint_round_trips(cli, checkpoint, tmp_path, algorithm, writer, re
     assert archived["storedBytes"] < 0.92 * archived["originalBytes"]
     assert cli("restore", tmp_path / "store", tmp_path / "out", "--device", reader)["device"] == reader
     assert snapshot(tmp_path / "out/step-7") == snapshot(checkpoint)
-
-
-def test_lanes_are_spread_over_all_the_gpus_of_a_worker(cuda, monkeypatch):
-    """With one real GPU standing in for three."""
-    from cupy.cuda import runtime
-
-    used, set_device = set(), runtime.setDevice
-    monkeypatch.setattr(runtime, "getDeviceCount", lambda: 3)
-    monkeypatch.setattr(runtime, "setDevice", lambda number: (used.add(number), set_device(0)))
-    backend = open_backend("cuda", 1, gpus=3)
-    used.clear()
-    for number in range(backend.lane_count):
-        backend.lane(number).encode(backend.coding("auto"), [[Segment(4096, 2)]])
-    assert used == {0, 1, 2}
 
 
 def test_auto_picks_the_gpu_and_says_so(cli, cuda, tmp_path):

@@ -1,7 +1,6 @@
 """The CUDA back end. Importing this package loads no CUDA library."""
 
 import ctypes
-import threading
 from importlib.util import find_spec
 
 from milepost.codec.base import Backend
@@ -11,22 +10,14 @@ from milepost.errors import Unavailable
 def open_cuda(threads: int, gpus: int) -> Backend:
     """Raises Unavailable, with the reason, where there is no GPU that works."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise Unavailable("no NVIDIA driver was found") from None
     if not (find_spec("cupy") and find_spec("nvidia") and find_spec("nvidia.libnvcomp")):
         raise Unavailable("CuPy or nvCOMP is not installed, as Milepost's gpu extra would")
-    # The driver takes about as long to start as CuPy does to import, and lets go of the GIL meanwhile.
-    threading.Thread(target=_start_driver, args=(driver,)).start()
     try:
         from milepost.codec.cuda.backend import CudaBackend
 
         return CudaBackend(threads, gpus)
     except Exception as error:  # CuPy's failures share no narrower base
         raise Unavailable(f"CUDA does not start: {' '.join(str(error).split())[:300]}") from error
-
-
-def _start_driver(driver: ctypes.CDLL) -> None:
-    """Failures are left for CuPy to meet again and report."""
-    if driver.cuInit(0) == 0:
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)

@@ -23,7 +23,7 @@ class CudaBackend(Backend):
         self.batch_bytes = BATCH_BYTES
         # A few more lanes than cores, since each sleeps for part of every batch.
         count = len(self._gpus)
-        self.lane_count = max(threads + (threads + 3) // 4, count)
+        self.lane_count = max(threads + 1 + threads // 16, count)
         self.description = f"{count} x " * (count > 1) + runtime.getDeviceProperties(0)["name"].decode()
 
     def coding(self, algorithm: str) -> Coding:
