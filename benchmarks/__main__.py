@@ -25,12 +25,16 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=24 if gpu_name() else 8)
     parser.add_argument("--width", type=int, default=2048 if gpu_name() else 512)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--repetitions", type=int, default=3, help="of the rows that are compared most closely")
     options = parser.parse_args()
     suites = options.suites or [*(suite.__name__ for suite in ON_GPU if gpu_name()), "cpu"]
     options.out.mkdir(parents=True, exist_ok=True)
 
     directory = Path(tempfile.mkdtemp(prefix="milepost-benchmark-", dir=options.dir))
-    bench, state = Bench(directory, usable_cpus()), (options.state or directory / "run").absolute() / "step-1"
+    bench, state = (
+        Bench(directory, usable_cpus(), options.repetitions),
+        (options.state or directory / "run").absolute() / "step-1",
+    )
     try:
         if not state.exists():
             shape = map(str, (options.layers, options.width, options.steps))

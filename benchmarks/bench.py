@@ -36,8 +36,9 @@ class Row:
 
 
 class Bench:
-    def __init__(self, directory: Path, threads: int) -> None:
-        self.directory, self.threads = directory, threads
+    def __init__(self, directory: Path, threads: int, repetitions: int) -> None:
+        self.directory, self.threads, self.repetitions = directory, threads, repetitions
+        self._start_up: dict[str, float] = {}
         self.rows: dict[str, Row] = {}
         self._store, self._out = directory / "store", directory / "out"
 
@@ -106,12 +107,24 @@ class Bench:
 
     def add_command(self, label: str, size: int, run: Run, result: Any) -> Row:
         row = self._add(label, size, result["seconds"])
-        row.cpu_seconds.append(run.cpu)
+        row.cpu_seconds.append(run.cpu - self._start_up_cpu(result["device"]))
         row.wall_seconds.append(run.wall)
         row.first_byte_seconds += [run.first_byte] if run.first_byte else []
         row.ratio = size / result["storedBytes"]
         row.host_bytes, row.gpu_bytes = max(row.host_bytes, run.host_bytes), max(row.gpu_bytes, run.gpu_bytes)
         return row
+
+    def _start_up_cpu(self, device: str) -> float:
+        """What the command costs on one byte. It is taken off, as the peers' imports are."""
+        if device not in self._start_up:
+            tiny = self.directory / "start-up"
+            tiny.mkdir()
+            (tiny / "byte").write_bytes(b"!")
+            self._start_up[device] = run_module(
+                "milepost", "archive", tiny / "byte", tiny / "store", f"--device={device}", "--json"
+            ).cpu
+            clear(tiny)
+        return self._start_up[device]
 
     def _add(self, label: str, size: int, seconds: float) -> Row:
         row = self.rows.setdefault(label, Row(size))

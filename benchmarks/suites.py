@@ -14,7 +14,6 @@ from benchmarks.measure import run_module
 from benchmarks.tensors import Tensor, files_in, size_of, tensors_in, write_files
 
 LIMITED_RATE = 5e9
-REPETITIONS = 3
 
 
 @contextmanager
@@ -32,7 +31,7 @@ def some_files(state: Path, count: int) -> list[list[Tensor]]:
 
 def gpu(bench: Bench, state: Path) -> None:
     # In turns, so that a busy neighbour slows all of them alike.
-    for _ in range(REPETITIONS):
+    for _ in range(bench.repetitions):
         bench.peer("Plain copy", "copy", state)
         bench.milepost("GPU", state, "cuda")
     bench.peer("Plain copy with sendfile", "sendfile", state)
@@ -88,13 +87,14 @@ def shapes(bench: Bench, state: Path) -> None:
 def cpu(bench: Bench, state: Path) -> None:
     bench.plain("CPU", state, "cpu")
     bench.peer("zstd -3", "zstd", state)
-    with rearranged(bench, some_files(state, 3)) as part:
-        bench.plain("CPU, 1 thread", part, "cpu", threads=1)
+    # One thread is slow, so these get about a gigabyte: the same one, in turns.
+    with rearranged(bench, some_files(state, max(1, round(16e9 / size_of(state))))) as part:
         bench.plain("CPU, 2 threads", part, "cpu", threads=2)
-    with rearranged(bench, some_files(state, 1)) as part:
         bench.peer("ZipNN", "zipnn", part)
-        bench.peer("zstd -3, 1 thread", "zstd", part, threads=1)
-        bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)
+        for _ in range(bench.repetitions):
+            bench.plain("CPU, 1 thread", part, "cpu", threads=1)
+            bench.peer("zstd -3, 1 thread", "zstd", part, threads=1)
+            bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)
 
 
 def s3(bench: Bench, state: Path) -> None:
@@ -102,7 +102,7 @@ def s3(bench: Bench, state: Path) -> None:
     import boto3
 
     name, out = os.environ["MILEPOST_BENCHMARK_BUCKET"], bench.directory / "downloaded"
-    for _ in range(REPETITIONS):
+    for _ in range(bench.repetitions):
         prefix = f"milepost-benchmark-{secrets.token_hex(4)}"
         raw = f"s3:/{name}/{prefix}/raw"
         bench.add_peer("S3, boto3: upload", size_of(state), run_module("benchmarks.peers", "upload", state, raw, 1))
