@@ -31,10 +31,8 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
 
     directory = Path(tempfile.mkdtemp(prefix="milepost-benchmark-", dir=options.dir))
-    bench, state = (
-        Bench(directory, usable_cpus(), options.repetitions),
-        (options.state or directory / "run").absolute() / "step-1",
-    )
+    bench = Bench(directory, usable_cpus(), options.repetitions)
+    state = (options.state or directory / "run").absolute() / "step-1"
     try:
         if not state.exists():
             shape = map(str, (options.layers, options.width, options.steps))

@@ -1,10 +1,7 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
-import time
-import urllib.request
 from dataclasses import dataclass
 
 import pytest
@@ -12,9 +9,8 @@ from click.testing import CliRunner
 
 from milepost.cli import milepost as command_line
 from support import rig
+from support.minio import KEYS, running_minio
 from support.policies import Run
-
-S3_USER, S3_PASSWORD = "milepost", "milepost-test"
 
 
 def pytest_configure():
@@ -71,27 +67,8 @@ def cli():
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    home = tmp_path_factory.mktemp("minio")
-    settings = {"MINIO_ROOT_USER": S3_USER, "MINIO_ROOT_PASSWORD": S3_PASSWORD, "HOME": str(home)}
-    quiet = {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
-    command = [rig.tool("s3/bin/minio"), "server", "--quiet", "--address", address, home / "data"]
-    with subprocess.Popen(command, env=os.environ | settings | quiet, stdout=subprocess.DEVNULL) as server:
-        try:
-            rig.wait_for(lambda: _answers(f"http://{address}/minio/health/cluster"), "MinIO to start")
-            yield f"http://{address}"
-        finally:
-            server.kill()
-
-
-def _answers(url):
-    try:
-        return urllib.request.urlopen(url, timeout=2).status == 200
-    except OSError:
-        time.sleep(0.1)
-        return False
+    with running_minio(tmp_path_factory.mktemp("minio")) as url:
+        yield url
 
 
 @pytest.fixture
@@ -99,9 +76,8 @@ def bucket(minio, monkeypatch):
     """A new bucket, which the usual AWS settings reach."""
     import boto3
 
-    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", S3_USER)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3_PASSWORD)
+    for variable, value in {"AWS_ENDPOINT_URL": minio, **KEYS}.items():
+        monkeypatch.setenv(variable, value)
     name = f"test-{secrets.token_hex(6)}"
     boto3.Session().client("s3").create_bucket(Bucket=name)
     return name

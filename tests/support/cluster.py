@@ -9,11 +9,11 @@ import yaml
 from lupa import lua51 as lupa
 
 from support import rig
+from support.minio import KEYS
 from support.policies import policy_document
 
 TRAINER_UID = 1000
 S3 = {"endpoint": "http://10.77.0.1:9000", "secretName": "s3"}
-S3_KEYS = {"AWS_ACCESS_KEY_ID": "milepost", "AWS_SECRET_ACCESS_KEY": "milepost-test"}
 VOLUMES = rig.ROOT / "volumes"
 SMALL_VOLUME = VOLUMES / "small"
 INSTALL = [
@@ -26,7 +26,7 @@ INSTALL = [
 def inside(*command, input=None, check=True):
     """Run a command in the cluster's network, with its tools and credentials."""
     script = f'. "{rig.SCRIPTS}/env.sh" && in_cp "$@"'
-    environment = os.environ | S3_KEYS | {"AWS_ENDPOINT_URL": S3["endpoint"]}
+    environment = os.environ | KEYS | {"AWS_ENDPOINT_URL": S3["endpoint"]}
     arguments = ["bash", "-c", script, "-", *map(str, command)]
     result = subprocess.run(arguments, input=input, env=environment, capture_output=True, text=True, timeout=300)
     assert not check or result.returncode == 0, f"{command}: {result.stdout}{result.stderr}"
@@ -103,7 +103,7 @@ class Team:
         return directory
 
     def secret(self, **changes):
-        self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": S3_KEYS | changes})
+        self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": KEYS | changes})
 
     def bucket(self):
         inside(sys.executable, "-c", f"import boto3; boto3.client('s3').create_bucket(Bucket='{self.name}')")

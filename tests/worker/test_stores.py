@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import pytest
 import urllib3
 from botocore.response import StreamingBody
@@ -10,6 +11,7 @@ from botocore.response import StreamingBody
 from milepost.errors import Corrupt, Invalid, NotFound, Unavailable
 from milepost.stores import open_store, parse_location
 from milepost.stores.throttle import Throttle
+from support.minio import KEYS, running_minio
 
 
 @pytest.fixture
@@ -95,6 +97,35 @@ def test_a_download_that_breaks_off_goes_on_from_there(bucket, monkeypatch):
 
     monkeypatch.setattr(StreamingBody, "read", flaky)
     assert read(store, "key", 0, len(data)) == data and len(calls) > 5
+
+
+def test_a_private_certificate_and_a_storage_class(run, tmp_path_factory, monkeypatch):
+    for variable, value in KEYS.items():
+        monkeypatch.setenv(variable, value)
+    monkeypatch.setattr("milepost.stores.s3._ATTEMPTS", 1)
+    home = tmp_path_factory.mktemp("tls")
+    run.save(1)
+    with running_minio(home, tls=True) as url:
+        client = boto3.Session().client("s3", endpoint_url=url, verify=str(home / "public.crt"))
+        client.create_bucket(Bucket="private")
+        s3 = {"bucket": "private", "endpoint": url, "storageClass": "REDUCED_REDUNDANCY", "pathStyle": True}
+        run.policy(durable={"s3": s3})
+        run.attempt("sync").fails_with("CERTIFICATE_VERIFY_FAILED")
+        run.policy(durable={"s3": s3 | {"caBundle": (home / "public.crt").read_text()}})
+        run.sync()
+        objects = client.list_objects_v2(Bucket="private")["Contents"]
+    assert {(o["Key"].endswith(".pack"), o["StorageClass"]) for o in objects} == {
+        (True, "REDUCED_REDUNDANCY"),
+        (False, "STANDARD"),
+    }
+
+
+def test_a_create_whose_reply_was_lost_still_wins(bucket):
+    store = open_store(parse_location(f"s3://{bucket}"))
+    store._client().meta.events.register_first(
+        "needs-retry.s3.PutObject", lambda attempts, **_: 0 if attempts == 1 else None
+    )
+    assert store.create("key", b"ours") and not store.create("key", b"theirs")
 
 
 @pytest.mark.parametrize("text", ["gs://bucket", "s3://", "s3://bucket/../x", ""])

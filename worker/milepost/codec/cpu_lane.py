@@ -37,10 +37,8 @@ class CpuLane(Lane):
         read = written = 0
         stored = []
         for segments in blocks:
-            original, out = (
-                self._input[read : read + sum(segment.length for segment in segments)],
-                self._output[written:],
-            )
+            original = self._input[read : read + sum(segment.length for segment in segments)]
+            out = self._output[written:]
             crc, size = crc32(original.data), self._encode_block(coding, original, segments, out)
             stored.append(Stored(len(original), size, crc, crc32(out[:size].data)))
             read, written = read + len(original), written + size
@@ -94,10 +92,8 @@ class CpuLane(Lane):
     def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
         read = written = 0
         for block in blocks:
-            stored, original = (
-                self._input[read : read + block.stored_length],
-                self._output[written : written + block.length],
-            )
+            stored = self._input[read : read + block.stored_length]
+            original = self._output[written : written + block.length]
             check_stored([block], [crc32(stored.data)])
             self._decode_block(coding, stored, original)
             check_original([block], [crc32(original.data)])

@@ -79,10 +79,8 @@ class Resume:
                 self._result.warnings.append(str(error))
 
     def _put_in_place(self, checkpoint: Checkpoint, inventory: Inventory) -> Origin | None:
-        origins, path = (
-            origins_in(self._survey.tiers, inventory.tiers, checkpoint.id),
-            self._workspace.directory / checkpoint.name,
-        )
+        origins = origins_in(self._survey.tiers, inventory.tiers, checkpoint.id)
+        path = self._workspace.directory / checkpoint.name
         if any(
             found.checkpoint.id == checkpoint.id and self._is_sound(found, origins) for found in inventory.source.raws
         ):

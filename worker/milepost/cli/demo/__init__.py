@@ -75,10 +75,8 @@ def _run(output: Output, root: Path) -> None:
     output.say(f"   at step {successor.step} it equals the uninterrupted run, bit for bit")
 
     copies = [copy for tier in survey.take().tiers.values() for copy in tier.contents.copies.values()]
-    original, stored = (
-        sum(copy.checkpoint.original_bytes for copy in copies),
-        _size(root / "fast") + _size(root / "durable"),
-    )
+    original = sum(copy.checkpoint.original_bytes for copy in copies)
+    stored = _size(root / "fast") + _size(root / "durable")
     saved = format_bytes(written - stored)
     output.say()
     output.say(f"3. The trainer wrote {format_bytes(written)} in {_SAVES} checkpoints.")
