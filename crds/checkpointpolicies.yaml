@@ -777,8 +777,8 @@ spec:
                       format: date-time
                       type: string
                     fruitless:
-                      description: 'Internal, and may change: the digest of pending work that a Job was started for, until
-                        a Job has done something.'
+                      description: 'Internal, and may change: the digest of the work that a Job was started for, until one
+                        does something.'
                       type: string
                 type: object
             description: What Milepost has observed.
