@@ -43,6 +43,7 @@ def test_without_keep_nothing_is_deleted_and_the_newest_goes_first(run):
 def test_stages_split_the_work_that_wants_a_gpu_from_the_rest(run):
     run.policy(keep={"last": 1}, fast=None, slow=None)
     run.save(1, 2)
+    assert run.reasons(1) == ["no rule keeps it here; it will first be verified in fast, slow"]
     assert run("sync", "--stage=tier")["actions"] == []
     assert {action["action"] for action in run("sync", "--stage=compress")["actions"]} == {"archive"}
     assert {action["action"] for action in run("sync", "--stage=tier")["actions"]} == {"copy", "deleteRaw"}

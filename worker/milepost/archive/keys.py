@@ -10,7 +10,6 @@ MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "r
 MANIFEST_KEY = re.compile(rf"{MANIFESTS}/({TOKEN})\.json")
 DATA_KEY = re.compile(rf"{DATA}/({TOKEN})/({TOKEN})/(index|\d+\.pack)")
 PIN_KEY = re.compile(rf"{PINS}/({TOKEN})\.json")
-RECEIPT_KEY = re.compile(rf"{RECEIPTS}/({TOKEN})\.({TOKEN})\.(good|damaged)\.json")
 LEASE_KEY = re.compile(rf"{LEASES}/({TOKEN})\.{TOKEN}\.(read|write)\.json")
 STAGED_KEY = re.compile(rf"tmp/{TOKEN}\.staged")
 

@@ -52,8 +52,10 @@ class Pruning:
         if reasons:
             return Decision(checkpoint, tier, True, reasons)
         held_by = self._wanted_by(checkpoint)
-        why = "no rule keeps it here" + (f"; it is verified in {', '.join(held_by)}" if held_by else ", or in any tier")
-        return Decision(checkpoint, tier, False, [why])
+        copies = (self._wishes.inventory.tiers[name].contents.copies.get(checkpoint.id) for name in held_by)
+        tense = "is" if all(copy and copy.verified for copy in copies) else "will first be"
+        elsewhere = f"; it {tense} verified in {', '.join(held_by)}" if held_by else ", or in any tier"
+        return Decision(checkpoint, tier, False, [f"no rule keeps it here{elsewhere}"])
 
     def _protections(self, checkpoint: Checkpoint) -> list[str]:
         wishes, id_ = self._wishes, checkpoint.id
