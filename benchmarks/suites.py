@@ -39,8 +39,7 @@ def gpu(bench: Bench, state: Path) -> None:
     with rearranged(bench, some_files(state, 2)) as part:
         bench.peer("NVIDIA's recipe with Zstd", "nvidia-zstd", part)
         bench.peer("NVIDIA's recipe with float ANS", "nvidia-ans", part)
-    with rearranged(bench, [file[::10] for file in some_files(state, 16)]) as part:
-        bench.milepost("GPU, a tenth of the size", part, "cuda")
+        bench.milepost("GPU, an eighth of the size", part, "cuda")
 
 
 def algorithms(bench: Bench, state: Path) -> None:
