@@ -11,7 +11,8 @@ from milepost.archive.manifest import Checkpoint
 from milepost.errors import Conflict, MilepostError, SourceChanged
 from milepost.layouts import Discovery
 from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.nodes.board import Call, Report, Round, Verdict
+from milepost.lifecycle.nodes.backlog import Backlog
+from milepost.lifecycle.nodes.board import Call, Round, Verdict
 from milepost.lifecycle.nodes.joining import Node, Ticket
 from milepost.lifecycle.nodes.neighbours import Neighbours
 from milepost.lifecycle.nodes.pieces import Piece, Save
@@ -51,7 +52,7 @@ class Drain:
         self._sealed: dict[str, tuple[str, bool]] = {}
         self._retries: dict[str, _Retry] = {}
         self._restless: dict[str, float] = {}
-        self._report, self._backlog, self._missed = Report(), dict[str, int](), dict[str, int]()
+        self._backlog = Backlog(node, warn)
         self._ended, self._has_stopped = 0, False
         self._next_poll = self._next_prune = 0.0
 
@@ -134,6 +135,8 @@ class Drain:
     def _look(self) -> list[str]:
         """Returns the saves that are waiting, and that this node can see to have ended."""
         self._found, self._saves, self._unreadable = self._node.pieces.look(self._last)
+        self._sealed = {name: found for name, found in self._sealed.items() if name in self._found.steps}
+        self._retries = {name: found for name, found in self._retries.items() if name in self._found.steps}
         ended = []
         for name in (undrained := self._undrained()):
             try:
@@ -214,7 +217,7 @@ class Drain:
                     piece = Piece(witness=witness, checkpoint=archive.id, committed=archive, inherited=inherited)
                     self._node.pieces.replace(call.name, piece)
                 self._retries.pop(call.name, None)
-                self._backlog.pop(call.name, None)
+                self._backlog.remove(call.name)
                 self._next_prune = 0
             elif save and end.failure:
                 if delivered:
@@ -247,7 +250,7 @@ class Drain:
                 is_whole_file = "" in own.files and bool(own.parsed[""].extents)
                 self._sealed[name] = save.tree.witness, facts.was_finished or is_whole_file
             if not layout.unconfirmed(own, save.step, MAX_CLOCK_SLACK):
-                self._backlog[name] = save.step
+                self._backlog.add(name, save.step)
                 return True
         return False
 
@@ -286,21 +289,7 @@ class Drain:
             self._node.seats.sit(self._generation)
 
     def _publish(self, problem: str) -> None:
-        for name in self._backlog.keys() - self._found.steps.keys() - {self._round and self._round.call.name}:
-            self._missed = dict([*self._missed.items(), (name, self._backlog.pop(name))][-_REMEMBERED:])
-            self._warn(f"missed {name}: it was removed before it could be drained")
         undrained = self._undrained()
-        self._backlog = {name: step for name, step in self._backlog.items() if name in undrained or self._round}
-        self._sealed = {name: found for name, found in self._sealed.items() if name in self._found.steps}
-        self._retries = {name: found for name, found in self._retries.items() if name in self._found.steps}
-        obstacles = {name: self._obstacle(name) for name in (*undrained, *self._unreadable)}
-        warnings = [f"{name} is not being archived: {reason}" for name, reason in obstacles.items() if reason]
-        unclaimed = [
-            name for name in undrained if name not in self._backlog and not obstacles[name] and self._is_stale(name)
-        ]
-        warnings += [f"{name} is not being archived: no node has seen the save end" for name in unclaimed]
-        warnings = [f"{self._node.pod}: {warning}" for warning in (problem, *warnings[-3:]) if warning]
-        report = Report(backlog=self._backlog, missed=self._missed, warnings=warnings)
-        if report != self._report:
-            self._node.board.report(self._generation, self._node.seats.rank, report)
-            self._report = report
+        self._backlog.compare(self._found.steps, undrained, self._round.call.name if self._round else None)
+        obstacles = {name: reason for name in (*undrained, *self._unreadable) if (reason := self._obstacle(name))}
+        self._backlog.publish(self._generation, problem, obstacles, [*filter(self._is_stale, undrained)])
