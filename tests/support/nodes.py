@@ -90,7 +90,10 @@ class Pod:
         return self.result.checkpoint and self.result.checkpoint.step
 
     def says(self, phrase):
-        return eventually(lambda: self.error or next((line for line in self.said if phrase in line), None), phrase)
+        line = eventually(lambda: self.error or next((line for line in self.said if phrase in line), None), phrase)
+        if self.error:
+            raise self.error
+        return line
 
     def stop(self):
         """The trainer has ended."""
@@ -140,6 +143,9 @@ class Job:
     def warns(self, phrase):
         """In the policy's status."""
         return eventually(lambda: [w for report in self.reports() for w in report.warnings if phrase in w], phrase)
+
+    def has_seen_a_save(self, rank):
+        eventually(lambda: list(self.store.glob(f"gang/seats/*r{rank}*.saved.json")), "the sidecar to see the save")
 
     def go_silent(self, pod):
         """As a node that is lost: its seat stays, and grows old."""

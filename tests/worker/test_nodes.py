@@ -97,7 +97,7 @@ def test_a_last_save_is_drained_after_the_trainer_has_ended_and_new_pods_wait_fo
     for pod in old:
         pod.is_leaving = True
     new = [job.pod(0, "a"), job.pod(1, "b")]
-    assert [pod.says("waiting for pod-") for pod in new]
+    assert all(pod.says("waiting for pod-") for pod in new)
     shard(old[1], 1, 1)
     old[1].stop()
     eventually(lambda: list(job.store.glob("gang/seats/*.idle.json")), "node 1 to wait for node 0")
@@ -176,7 +176,7 @@ def test_a_slow_sidecar_takes_the_newest_first_and_reports_what_it_missed(job, m
 def test_a_node_that_has_lost_its_files_of_a_save_spoils_it(job):
     pods = job.start()
     shard(pods[1], 1, 1)
-    eventually(lambda: list(job.store.glob("gang/seats/*r1*.saved.json")))
+    job.has_seen_a_save(rank=1)
     shutil.rmtree(pods[1].directory / "step-1")
     save(pods[:1], 1)
     job.end(*pods)

@@ -6,8 +6,11 @@ import threading
 
 import pytest
 
+from milepost.archive.tree import scan
 from milepost.errors import Unavailable
 from milepost.lifecycle.nodes import draining, rounds
+from milepost.lifecycle.nodes.judging import answer_for
+from milepost.lifecycle.nodes.pieces import Save
 from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
 
 # Without a marker, and drained only once the trainers have ended.
@@ -18,10 +21,6 @@ PLAIN = {"layout": "numbered", "settle": "1h"}
 def job(node_job):
     node_job.policy(CUSTOM)
     return node_job
-
-
-def has_been_seen(job, rank):
-    eventually(lambda: list(job.store.glob(f"gang/seats/*r{rank}*.saved.json")), "the sidecar to see the save")
 
 
 @pytest.mark.parametrize("source", [CUSTOM, PLAIN], ids=["marker", "no marker"])
@@ -139,6 +138,21 @@ def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypat
     job.start(step=2)
 
 
+def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest(tmp_path):
+    def answer():
+        try:
+            answer_for("r0", scanned, None, ["shared"], threads=1)
+        except Unavailable as error:
+            refusals.append(str(error))
+
+    (tmp_path / "shared").write_bytes(b"weights")
+    scanned, refusals = Save(1, scan(tmp_path), None), []
+    (tmp_path / "shared").unlink()
+    os.mkfifo(tmp_path / "shared")
+    threading.Thread(target=answer, daemon=True).start()  # Nothing interrupts an open that hangs.
+    assert "cannot read" in eventually(lambda: refusals, "the refusal")[0]
+
+
 def test_a_save_that_comes_and_goes_during_a_slow_delivery_is_reported(job, monkeypatch):
     begun, may_go_on, write = threading.Event(), threading.Event(), rounds.Participation._write
 
@@ -184,7 +198,7 @@ def test_a_sidecar_that_comes_back_after_it_has_left_is_waited_for_again(job):
 def test_a_restarted_sidecar_knows_which_saves_it_has_lost(job):
     pods = job.start()
     shard(pods[1], 1, 1)
-    has_been_seen(job, 1)
+    job.has_seen_a_save(rank=1)
     pods[1].kill()
     shutil.rmtree(pods[1].directory / "step-1")
     pods[1].start()

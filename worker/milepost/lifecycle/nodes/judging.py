@@ -1,11 +1,10 @@
 """Puts the nodes' answers together, and asks the layout whether they make one complete checkpoint."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from milepost.archive.lanes import run_lanes
 from milepost.archive.tree import Entry, Tree, digest_of, reading
@@ -17,7 +16,6 @@ from milepost.layouts.base import Layout
 from milepost.lifecycle.nodes.board import Answer, Call, Portion, Verdict
 from milepost.lifecycle.nodes.pieces import ListedTree, Save
 from milepost.lifecycle.source import MAX_CLOCK_SLACK, describe
-from milepost.stores.files import opened
 
 _OWN_NAMES = "each rank's files need names of their own, in one directory for the save"
 
@@ -35,8 +33,11 @@ def answer_for(rank: str, save: Save, layout: Layout | None, compare: Collection
     own, digests = save.own(), {}
 
     def digest(_: int, entry: Entry) -> None:
-        with reading(own.root), open(entry.under(own.root), "rb") as file:
-            digests[entry.path] = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        hashed = hashlib.sha256()
+        with reading(own.root), own.open(entry.path) as descriptor:
+            for piece in Window(descriptor, 0, entry.size).pieces(1 << 20, overlap=0):
+                hashed.update(piece)
+        digests[entry.path] = hashed.hexdigest()[:32]
 
     run_lanes(threads, (own.files[path] for path in compare if path in own.files), digest)
     return Answer(
@@ -129,7 +130,7 @@ def _missing_shard(tree: Tree, own: Tree) -> str | None:
             continue
         if path not in own.files:
             return f"{path} is on another node"
-        for name, items in _shards(own.root / path, own.files[path].size).items():
+        for name, items in _shards(own, path).items():
             shard = str(PurePosixPath(path).parent / name)
             if shard not in tree.files:
                 return f"{path} names {shard}, which no node has"
@@ -138,8 +139,9 @@ def _missing_shard(tree: Tree, own: Tree) -> str | None:
     return None
 
 
-def _shards(metadata: Path, size: int) -> Mapping[str, list[dcp.Item]]:
-    with reading(metadata), opened(metadata, os.O_RDONLY) as descriptor:
+def _shards(own: Tree, metadata: str) -> Mapping[str, list[dcp.Item]]:
+    size = own.files[metadata].size
+    with reading(own.root / metadata), own.open(metadata) as descriptor:
         try:
             return dcp.parse_metadata(Window(descriptor, 0, size))
         except BeyondLimit:  # The names alone still show a shard that is missing.
