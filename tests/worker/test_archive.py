@@ -165,6 +165,14 @@ def test_archiving_again_replaces_a_damaged_copy(cli, tmp_path):
     assert [result["ok"] for result in cli("verify", store)] == [True] and len(packs(store)) == 1
 
 
+def test_archiving_again_finds_a_pinned_copy_that_a_killed_deletion_had_taken(cli, tmp_path):
+    path, store = save_weights(tmp_path / "step-1.safetensors"), tmp_path / "s"
+    cli("archive", path, store)
+    cli("pin", store)
+    next(store.glob("manifests/*")).unlink()
+    assert cli("archive", path, store)["alreadyThere"]
+
+
 def test_picking_a_checkpoint(cli, tmp_path):
     store = tmp_path / "s"
     for step, mtime in ((10000, 2000), (9900, 3000), (200, 1000)):

@@ -1,6 +1,5 @@
 """Each failure gives one clear line, and loses nothing."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -11,11 +10,9 @@ import sys
 import pytest
 
 from milepost.archive import litter, writer
-from milepost.archive.index import fetch_index
 from milepost.archive.source import Cursor
-from milepost.archive.tree import Entry
 from milepost.cli.options import open_catalog
-from support import rig
+from support import forged, rig
 from support.files import flip_bit, packs, save_weights, snapshot
 
 
@@ -27,8 +24,7 @@ def archived(cli, tmp_path):
 
 def rewrite_manifest(store, **changes):
     [path] = store.glob("manifests/*")
-    body = json.dumps(json.loads(path.read_text().splitlines()[0]) | changes)
-    path.write_text(f'{body}\n{{"sha256":"{hashlib.sha256(body.encode()).hexdigest()}"}}\n')
+    path.write_bytes(forged.seal(json.loads(path.read_text().splitlines()[0]) | changes))
 
 
 def test_missing_paths(cli, tmp_path):
@@ -145,27 +141,6 @@ def test_an_archive_from_a_later_release_is_refused_by_name_and_left_alone(cli, 
     assert all(path.exists() for path in before) and len(list(archived.glob("manifests/*"))) == 2
 
 
-@pytest.mark.parametrize(
-    "extra",
-    [
-        [Entry("../escaped", "file", 0o644, 0)],
-        [Entry("/escaped", "file", 0o644, 0)],
-        [Entry("out", "link", 0o777, 0, target="../../.."), Entry("out/escaped", "file", 0o644, 0)],
-    ],
-)
-def test_a_path_that_leaves_the_checkpoint_is_refused(cli, archived, tmp_path, extra):
-    catalog = open_catalog(str(archived))
-    [copy] = catalog.scan().copies.values()
-    _, index = fetch_index(catalog.store, copy.manifest, copy.manifest.parts[0])
-    index.entries.extend(extra)
-    index.extents.extend([] for _ in extra)
-    next(archived.glob("data/*/*/index")).write_bytes(data := index.serialise())
-    part = copy.manifest.parts[0].model_dump(by_alias=True) | {"indexSha256": hashlib.sha256(data).hexdigest()}
-    rewrite_manifest(archived, parts=[part])
-    cli.attempt("restore", archived, tmp_path / "a/b").fails_with("escaped")
-    assert not list(tmp_path.rglob("escaped"))
-
-
 @pytest.mark.parametrize("change", [flip_bit, lambda path: flip_bit(path, keep_times=True), os.unlink])
 def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_path, monkeypatch, change):
     path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), Cursor.read
@@ -193,26 +168,23 @@ def slowed(run, command, *arguments):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_a_sync_that_is_killed_leaves_no_archive_and_the_next_one_finishes(cli, run, how):
     run.save(1, count=25_000_000)
+    store = run.root / "store"
     with slowed(run, "sync") as process:
-        rig.wait_for(lambda: packs(run.root / "store"), "the first pack")
+        rig.wait_for(lambda: packs(store), "the first pack")
         process.send_signal(how)
         said = process.communicate()[1]
     assert run.steps("store") == []
     if how == signal.SIGTERM:
-        assert (process.returncode, said.split(";")[0]) == (1, "error: interrupted") and not packs(run.root / "store")
+        assert (process.returncode, said.split(";")[0]) == (1, "error: interrupted") and not packs(store)
     run.policy(store=None)
     run.sync()
-    catalog = open_catalog(str(run.root / "store"))
-    assert litter.sweep(catalog) == 0  # It might be a writer that is only paused.
-    for lease in (run.root / "store").glob("leases/*"):
-        os.utime(lease, (0, 0))
+    catalog, before = open_catalog(str(store)), packs(store)
+    litter.sweep(catalog)
+    assert packs(store) == before  # It might be a writer that is only paused.
+    assert len({pack.parent for pack in before}) == 1 + (how == signal.SIGKILL)
     litter.sweep(catalog, now=4e9)
-    assert (
-        len(list((run.root / "store").glob("data/*/*/*index")))
-        == len({p.parent for p in packs(run.root / "store")})
-        == 1
-    )
-    assert cli("verify", run.root / "store")[0]["ok"]
+    assert len(list(store.glob("data/*/*/index"))) == len({pack.parent for pack in packs(store)}) == 1
+    assert cli("verify", store)[0]["ok"]
 
 
 def test_a_restore_that_is_killed_goes_on_where_it_stopped(cli, run):

@@ -27,21 +27,22 @@ def has_litter(catalog: Catalog, contents: Contents) -> bool:
     return any(_pinned_and_half_deleted(catalog, contents)) or any(litter)
 
 
-def sweep(catalog: Catalog, now: float | None = None) -> int:
-    """Remove what is old, no archive's, and not in use. Returns the bytes freed."""
-    store, contents, freed, empty = catalog.store, catalog.scan(), 0, list[str]()
+def sweep(catalog: Catalog, now: float | None = None) -> Contents:
+    """Remove what is old, no archive's, and not in use. Returns what the store holds."""
+    store, contents, has_put_back, empty = catalog.store, catalog.scan(), False, list[str]()
     for manifest in _pinned_and_half_deleted(catalog, contents):
         store.create(keys.manifest(manifest.checkpoint.id), manifest.sealed())
+        has_put_back = True
+    # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
     if now is None and any(_litter(catalog, contents, time.time(), empty)):
         now = _time_in(store, contents)
     for objects in _litter(catalog, contents, now, empty) if now else ():
         store.delete([found.key for found in objects])
-        freed += sum(found.size for found in objects)
         for found in objects:
             log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
     # Deleting what is not there takes the empty directories above it away.
     store.delete([f"{directory}/{new_token()}" for directory in empty])
-    return freed
+    return catalog.scan() if has_put_back else contents
 
 
 def _time_in(store: Store, contents: Contents) -> float:

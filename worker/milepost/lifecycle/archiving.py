@@ -9,6 +9,7 @@ from pathlib import Path
 from milepost.archive import litter
 from milepost.archive.attempt import stored_objects
 from milepost.archive.catalog import Catalog
+from milepost.archive.contents import Contents
 from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_file_name
 from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
@@ -39,11 +40,7 @@ def archive_path(
     ):
         raise Invalid(f"the store {catalog.store.url} is inside {path}; put it somewhere else")
     engine.backend.coding(algorithm)  # refuses a wrong device or algorithm before anything is created
-    if catalog.initialise().owner is None:  # No policy's sync will ever do it.
-        with suppress(MilepostError):
-            litter.sweep(catalog)
-    watch = Stopwatch()
-    contents = catalog.scan()
+    contents, watch = _prepare(catalog), Stopwatch()
     copies = contents.copies
     replacing = None
     for copy in copies.values():
@@ -63,6 +60,13 @@ def archive_path(
             [checkpoint], [c.checkpoint for c in copies.values()], {checkpoint.id: tree.file_times}, contents.rollbacks
         )
     return Archived(engine.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
+
+
+def _prepare(catalog: Catalog) -> Contents:
+    if catalog.initialise().owner is None:  # No policy's sync will ever sweep it.
+        with suppress(MilepostError):
+            return litter.sweep(catalog)
+    return catalog.scan()
 
 
 def _is_archive_of(catalog: Catalog, manifest: Manifest, tree: Tree, engine: Engine) -> bool:

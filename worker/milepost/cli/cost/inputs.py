@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from milepost.cli.options import open_catalog
+from milepost.cli.options import scan_store
 from milepost.cli.output import Output
 from milepost.cost import ways
 from milepost.cost.scenario import BYTES_PER_PARAMETER, Scenario
@@ -83,9 +83,7 @@ def read_scenario(output: Output, store: str | None, options: Mapping[str, str |
 
 
 def _measure(output: Output, store: str) -> dict[str, Any]:
-    catalog = open_catalog(store)
-    catalog.require()
-    contents = catalog.scan()
+    catalog, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
     whole = [copy for copy in contents.copies.values() if copy.checkpoint.original_bytes and not copy.checkpoint.flaw]
     if not whole:
