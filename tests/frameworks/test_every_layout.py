@@ -12,6 +12,7 @@ from milepost.lifecycle.source import SourceScanner
 from milepost.policy.source import LayoutName, Source
 from support.files import snapshot
 from support.saves import FRAMEWORKS, TRACKER, write
+from support.saving import save, save_into
 
 CUSTOM = {"layout": "custom", "custom": {"pattern": "modèle [a=1] {step} *", "marker": "state/DONE"}}
 
@@ -25,12 +26,6 @@ def settings(framework):
     return CUSTOM if framework.layout == "custom" else {}
 
 
-def save(directory, writes):
-    time.sleep(0.01)  # so that each save has a later mtime
-    for path, content in writes:
-        write(directory, path, content)
-
-
 def test_every_layout_is_tested_and_can_be_named():
     tested = {framework.layout for framework in FRAMEWORKS.values()}
     assert tested == {*LAYOUTS, "custom"} == set(get_args(LayoutName)) - {"auto", "torchtitan"}
@@ -38,7 +33,7 @@ def test_every_layout_is_tested_and_can_be_named():
 
 def test_a_save_that_is_killed_anywhere_is_never_counted(tmp_path, framework):
     """Before each write, and halfway through it, whatever counts already has all that it will ever have."""
-    save(tmp_path, framework.save(100))
+    save_into(tmp_path, framework.save(100))
     spec = {"path": str(tmp_path), "settle": "0s"}
     scanners = [
         SourceScanner(tmp_path, Source.model_validate(spec | layout))
@@ -69,7 +64,7 @@ def test_its_own_auto_resume_finds_what_milepost_picks(cli, run, framework):
     keep = None if framework.layout == "composer" else {"last": 1}
     run.policy(keep=keep, source=settings(framework), everything=None, best=best)
     for step in (100, 200):
-        save(run.source, framework.save(step))
+        save(run, framework.save(step))
         assert run("sync")["warnings"] == [] and framework.resumes_from(run.source) == step
     shutil.rmtree(run.source)
     assert (resumed := run("resume"))["step"] == 200 == framework.resumes_from(run.source)
@@ -83,7 +78,7 @@ def test_its_own_auto_resume_finds_what_milepost_picks(cli, run, framework):
     before = snapshot(run.source)
     assert run("resume")["name"] == resumed["name"] and snapshot(run.source) == before
 
-    save(run.source, framework.save(300))
+    save(run, framework.save(300))
     originals = {path.name: snapshot(path) for path in run.source.iterdir()}
     run.sync()
     assert {(a["step"], a["timeline"]) for a in cli("list", run.root / "everything")} == {(100, 1), (200, 1), (300, 1)}

@@ -10,10 +10,12 @@ from support import forged, saves
 from support.files import save_weights, snapshot
 from support.forged import ROOT, directory, file, link
 from support.saves import TRACKER, Link
+from support.saving import save, save_into
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J\r\nerror: \u202e"
 NOT_UTF8 = os.fsdecode(b"\xff\xfe")
-WAYS = {"whole": [], "include": ["--include", "*"], "share": ["--share", "0/1", "--crew", "a"]}
+# The options of each restore that it takes.
+WAYS = {"whole": [[]], "include": [["--include=*"]], "shares": [[f"--share={n}/2", "--crew=a"] for n in range(2)]}
 
 
 @pytest.fixture
@@ -24,12 +26,6 @@ def outside(tmp_path):
     before = snapshot(path)
     yield path
     assert snapshot(path) == before
-
-
-def save(directory, *batches):
-    for writes in batches:
-        for path, content in writes:
-            saves.write(directory, path, content)
 
 
 def is_inert(text):
@@ -54,7 +50,8 @@ def is_inert(text):
 )
 def test_an_index_cannot_lead_out_of_the_target(cli, tmp_path, outside, entries, reason, way):
     store = forged.forge(tmp_path / "store", entries(outside))
-    cli.attempt("restore", store, tmp_path / "out", *WAYS[way]).fails_with(reason)
+    for options in WAYS[way]:
+        cli.attempt("restore", store, tmp_path / "out", *options).fails_with(reason)
     assert not (tmp_path / "out/step-1").exists()
 
 
@@ -84,7 +81,8 @@ def test_links_come_back_as_links_and_are_never_followed(cli, tmp_path, outside,
     }.items():
         (root / name).symlink_to(to)
     assert cli("archive", root, tmp_path / "store")["originalBytes"] == (root / "model.safetensors").stat().st_size
-    cli("restore", tmp_path / "store", tmp_path / "out", *WAYS[way])
+    for options in WAYS[way]:
+        cli("restore", tmp_path / "store", tmp_path / "out", *options)
     assert snapshot(tmp_path / "out/step-1") == snapshot(root)
 
 
@@ -114,7 +112,7 @@ def test_an_archive_with_the_name_of_the_workspace_cannot_lead_the_next_restore_
 
 def test_pruning_removes_a_link_and_not_what_it_leads_to(run, outside):
     run.policy(keep={"last": 1}, fast={"last": 1})
-    save(run.source, saves.huggingface(100), [("checkpoint-100/data", Link(outside))], saves.huggingface(200))
+    save(run, saves.huggingface(100), [("checkpoint-100/data", Link(outside))], saves.huggingface(200))
     (run.source / "checkpoint-50").symlink_to(outside)
     run.sync()
     assert sorted(os.listdir(run.source)) == ["checkpoint-200", "checkpoint-50"]
@@ -122,9 +120,9 @@ def test_pruning_removes_a_link_and_not_what_it_leads_to(run, outside):
 
 def test_a_tracker_that_is_a_link_out_of_the_source_is_neither_read_nor_written(run, outside):
     run.policy(fast=None)
-    save(run.source, saves.megatron(100))
+    save(run, saves.megatron(100))
     run.sync()
-    save(run.source, saves.megatron(200), [(TRACKER, Link(outside / "secret"))])
+    save(run, saves.megatron(200), [(TRACKER, Link(outside / "secret"))])
     run.sync()
     assert run.steps("fast") == [100]
     run("resume")
@@ -134,16 +132,16 @@ def test_a_tracker_that_is_a_link_out_of_the_source_is_neither_read_nor_written(
 @pytest.mark.parametrize("pointer", [b"../outside", Link("../outside"), Link("../outside/global_step100")])
 def test_resume_aims_a_pointer_that_leads_out_back_at_the_checkpoint(run, outside, pointer):
     run.policy(fast=None)
-    save(run.source, saves.deepspeed(100))
+    save(run, saves.deepspeed(100))
     run.sync()
-    save(run.source, [("latest", pointer)])
+    save(run, [("latest", pointer)])
     run("resume")
     assert not (run.source / "latest").is_symlink() and (run.source / "latest").read_text() == "global_step100"
 
 
 def test_a_tracker_that_is_a_pipe_hangs_nothing(run):
     run.policy(fast=None)
-    save(run.source, saves.megatron(100), [(TRACKER, None)])
+    save(run, saves.megatron(100), [(TRACKER, None)])
     os.mkfifo(run.source / TRACKER)
     assert "has not reached it" in run("plan")["waiting"][0]["reason"]
 
@@ -162,14 +160,16 @@ def test_a_manifest_cannot_have_another_file_of_the_run_replaced(run):
 
 
 def test_a_state_behind_a_link_does_not_make_a_directory_a_checkpoint_of_lightnings(cli, tmp_path):
-    save(tmp_path, [("elsewhere/common.pt", saves.pickled(100, **saves.lightning_state(100, "last.ckpt")))])
-    save(tmp_path, [("last.ckpt/weights", Link("../elsewhere"))])
+    save_into(tmp_path, [("elsewhere/common.pt", saves.pickled(100, **saves.lightning_state(100, "last.ckpt")))])
+    save_into(tmp_path, [("last.ckpt/weights", Link("../elsewhere"))])
     assert cli("archive", tmp_path / "last.ckpt", tmp_path / "store")["step"] is None
 
 
 def test_metadata_that_names_a_shard_outside_is_a_flaw_and_is_not_followed(cli, tmp_path):
     [(_, shard), (_, metadata)] = saves.shards("", 100)
-    save(tmp_path, [("step-1/.metadata", metadata.replace(b"__0_0.distcp", b"../00.distcp")), ("00.distcp", shard)])
+    save_into(
+        tmp_path, [("step-1/.metadata", metadata.replace(b"__0_0.distcp", b"../00.distcp")), ("00.distcp", shard)]
+    )
     assert (
         "../00.distcp, which is missing" in cli.attempt("archive", tmp_path / "step-1", tmp_path / "s", "--force").err
     )
@@ -202,10 +202,10 @@ def test_a_run_with_odd_names_everywhere_comes_back_exactly(run, odd, monkeypatc
     run.policy(fast=None)
     state = saves.as_json(global_step=100, best_model_checkpoint=odd, log_history=[{"step": 100, odd: 1.0}])
     extra = {f"{odd}/{odd}.safetensors": saves.tensors(1), "link": Link(odd), "trainer_state.json": state}
-    save(run.source, saves.huggingface(100), [(f"checkpoint-100/{path}", content) for path, content in extra.items()])
-    save(run.source, saves.huggingface(200), [(f"checkpoint-200/{odd}.pt", b"PK")])
+    save(run, saves.huggingface(100), [(f"checkpoint-100/{path}", content) for path, content in extra.items()])
+    save(run, saves.huggingface(200), [(f"checkpoint-200/{odd}.pt", b"PK")])
     pointer = "latest-" + odd.replace("\n", "")
-    save(run.source, [(pointer, b"checkpoint-100"), (f"{odd}-5.pt", saves.pickled(5))])
+    save(run, [(pointer, b"checkpoint-100"), (f"{odd}-5.pt", saves.pickled(5))])
     before = snapshot(run.source / "checkpoint-100")
     results = [run.attempt("plan"), run.attempt("sync"), run.attempt("plan", "--json")]
     shutil.rmtree(run.source / "checkpoint-100")
@@ -219,7 +219,7 @@ def test_a_run_with_odd_names_everywhere_comes_back_exactly(run, odd, monkeypatc
 
 @pytest.mark.parametrize("odd", [ESCAPES, NOT_UTF8], ids=["escapes", "not UTF-8"])
 def test_a_broken_file_with_an_odd_name_is_archived_and_named_safely(cli, tmp_path, odd):
-    save(tmp_path / odd, [(f"{odd}.pt", b"PK")])
+    save_into(tmp_path / odd, [(f"{odd}.pt", b"PK")])
     cli.attempt("archive", tmp_path / odd, tmp_path / "store").fails_with("choose another with --name", code=2)
     result = cli.attempt("archive", tmp_path / odd, tmp_path / "store", "--name", "plain")
     assert result.code == 0 and "it is empty" in result.err and is_inert(result.out + result.err)

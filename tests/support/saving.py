@@ -5,11 +5,15 @@ import time
 from support import saves
 
 
-def save(run, *writes):
+def save_into(directory, *writes):
     for batch in writes:
-        time.sleep(0.01)
+        time.sleep(0.01)  # so that each has a later mtime
         for path, content in batch:
-            saves.write(run.source, path, content)
+            saves.write(directory, path, content)
+
+
+def save(run, *writes):
+    save_into(run.source, *writes)
 
 
 def without(text, writes):

@@ -19,6 +19,9 @@ class Model(lightning.LightningModule):
         torch.manual_seed(0)
         self.layer = torch.nn.Linear(40, 40)
 
+    def on_train_start(self):
+        self.started_from = self.global_step
+
     def training_step(self, batch):
         return self.layer(batch).square().mean()
 
@@ -26,11 +29,13 @@ class Model(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def fit(directory, epochs, plugin=None, resume_from=None):
+def fit(directory, epochs, plugin=None, resume_from=None, starts_from=0):
+    """The run is deterministic, so its weights alone would not show that it began again from zero."""
     saves = ModelCheckpoint(directory / "raw", save_last=True)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, plugins=plugin, callbacks=[saves], **quiet)
     trainer.fit(model := Model(), torch.utils.data.DataLoader(normal(8, 40), 4), ckpt_path=resume_from)
+    assert model.started_from == starts_from
     return model.state_dict()
 
 
@@ -41,10 +46,10 @@ def test_a_trainer_saves_prunes_and_resumes(cli, tmp_path, asynchronous):
     fit(tmp_path, 3, plugin, mt.latest(store))
     assert cli.names(store) == ["epoch=2-step=6.ckpt", "last.ckpt"]
     assert all(stub.stat().st_size < 300 for stub in (tmp_path / "raw").iterdir())
-    resumed = fit(tmp_path, 5, pickle.loads(pickle.dumps(plugin)), "last")
+    resumed = fit(tmp_path, 5, pickle.loads(pickle.dumps(plugin)), "last", starts_from=6)
     assert cli.names(store) == ["epoch=4-step=10.ckpt", "last.ckpt"]
     assert_same(resumed, fit(tmp_path / "straight", 5))
-    on_a_new_volume = fit(tmp_path / "new", 6, CheckpointIO(store), mt.latest(store))
+    on_a_new_volume = fit(tmp_path / "new", 6, CheckpointIO(store), mt.latest(store), starts_from=10)
     assert_same(on_a_new_volume, fit(tmp_path / "longer", 6))
 
 
@@ -67,7 +72,7 @@ def test_checkpoints_with_one_name_are_told_apart_as_their_files_would_be(cli, t
 
 def test_a_run_goes_on_from_an_ordinary_checkpoint(tmp_path):
     fit(tmp_path, 1)
-    fit(tmp_path / "next", 2, CheckpointIO(tmp_path / "store"), tmp_path / "raw/epoch=0-step=2.ckpt")
+    fit(tmp_path / "next", 2, CheckpointIO(tmp_path / "store"), tmp_path / "raw/epoch=0-step=2.ckpt", starts_from=2)
     assert mt.load(tmp_path / "store")["global_step"] == 4
     fit(tmp_path / "other", 3, plugin := CheckpointIO(tmp_path / "store"))
     assert plugin.load_checkpoint(tmp_path / "raw/epoch=0-step=2.ckpt")["global_step"] == 2

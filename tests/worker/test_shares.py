@@ -142,7 +142,7 @@ def test_only_limits_the_transfers_and_the_first_share_prunes(run):
     assert [run.attempt("sync", f"--share={text}").code for text in ("2/2", "1", "-1/2")] == [2] * 3
 
 
-def test_a_crew_keeps_to_the_checkpoint_that_was_the_latest_when_it_began(run, cli, tmp_path):
+def test_a_crew_keeps_to_the_checkpoint_that_was_the_latest_when_it_began(run, tmp_path):
     run.policy(fast=None)
     original = snapshot(run.save(1, count=100_000))
     run.sync()
@@ -201,3 +201,4 @@ def test_a_full_disk_and_an_abandoned_restore_leave_nothing(run, checkpoint, sma
     run("restore", disk / "back", "--share=0/2", "--crew=a")
     monkeypatch.setattr(crew_restore, "_ABANDONED_SECONDS", -1)
     assert not run("restore", disk / "back", "--share=0/2", "--crew=b")["finished"]
+    assert len(list(disk.glob(".back.milepost/crews/*/files"))) == 1
