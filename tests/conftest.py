@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import secrets
@@ -29,6 +30,17 @@ def pytest_configure():
         HF_HUB_OFFLINE="1",
         GLOO_SOCKET_IFNAME="lo",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the frameworks import stays for good, and the collector would walk it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -34,6 +34,7 @@ def as_rank(rank, work):
     dist.barrier()
 
 
+torch.optim.AdamW([torch.zeros(1)])  # It imports torch._dynamo, as each rank otherwise would.
 for work in (save, load):
     torch.multiprocessing.start_processes(as_rank, (work,), nprocs=2, start_method="fork")
     print(work.__name__, flush=True)

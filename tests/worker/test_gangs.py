@@ -11,6 +11,7 @@ import time
 import pytest
 
 from support import rig
+from support.commands import Command
 from support.files import snapshot
 
 PRESENCE = [sys.executable, "-m", "milepost.lifecycle.presence"]
@@ -23,13 +24,8 @@ class Pod:
         self._processes, name = processes, f"pod-{len(processes)}"
         self._ticket, self._log = run.root / f"{name}.ticket", run.root / f"{name}.log"
         self.environment = os.environ | {"MILEPOST_MEMBER": f"{job}+{attempt}+{rank}+{name}", "MILEPOST_POD": name}
-        with self._log.open("w") as log:
-            self.init = subprocess.Popen(
-                [sys.executable, "-m", "milepost", "resume", "-f", run.file],
-                env=self.environment | {"MILEPOST_TICKET_FILE": str(self._ticket)},
-                stdout=log,
-                stderr=log,
-            )
+        ticket = {"MILEPOST_TICKET_FILE": str(self._ticket)}
+        self.init = Command("resume", "-f", run.file, env=self.environment | ticket, log=self._log)
         processes.append(self.init)
 
     def up(self):
@@ -156,7 +152,7 @@ def test_a_pod_of_another_job_does_not_keep_the_trainer_from_being_put_right(run
     assert pod(0).up().step == 3 and run.raw_steps() == [1, 2, 3]
 
 
-def test_a_straggler_of_an_earlier_attempt_holds_nobody_up(run, pod):
+def test_a_straggler_of_an_earlier_attempt_holds_nobody_up(pod):
     pod(0, attempt="2").up()
     pod(1, attempt="1").waits("to stop")
     assert pod(1, attempt="2").up().step == 2

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import time
 
 import pytest
@@ -14,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 from milepost.errors import Invalid
 from milepost.layouts import discover
 from support.files import snapshot
+from support.saving import waiting
+from support.states import normal
 from support.train_with_trainer import same_weights, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -25,10 +25,6 @@ pytestmark = pytest.mark.filterwarnings(
 def trainer_run(tmp_path_factory):
     directory = tmp_path_factory.mktemp("trainer")
     return directory, train(directory, steps=20)[1]
-
-
-def waiting(run):
-    return {entry["name"]: entry["reason"].removeprefix("not complete: ") for entry in run("plan")["waiting"]}
 
 
 def test_trainer_resumes_bit_for_bit_after_a_kill_in_mid_save(run, trainer_run):
@@ -99,26 +95,11 @@ def test_results_added_to_an_old_checkpoint_do_not_make_it_the_latest(cli, run, 
     assert snapshot(run.root / "out/checkpoint-5") == snapshot(run.source / "checkpoint-5")
 
 
-TWO_RANKS = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-from torch.distributed.fsdp import fully_shard
-dist.init_process_group("gloo", f"file://{sys.argv[1]}/../rendezvous", rank=int(sys.argv[2]), world_size=2)
-torch.manual_seed(0)
-model = fully_shard(torch.nn.Linear(301, 301), mesh=dist.init_device_mesh("cpu", (2,)))
-optimizer = torch.optim.AdamW(model.parameters())
-for step in (1, 2):
-    model(torch.ones(4, 301)).square().sum().backward()
-    optimizer.step()
-    dcp.save(model.state_dict(), checkpoint_id=f"{sys.argv[1]}/step-{step}")
-torch.save(model.weight.full_tensor().detach(), f"{sys.argv[1]}/../weight-{sys.argv[2]}.pt")
-dist.barrier()
-dist.destroy_process_group()
-"""
-
-
-def test_dcp_from_two_ranks_loads_after_a_resume(cli, run):
-    ranks = [subprocess.Popen([sys.executable, "-c", TWO_RANKS, run.source, rank]) for rank in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
+def test_dcp_is_compressed_and_loads_after_a_resume(cli, run):
+    """tests/frameworks has it from two real ranks."""
+    for step in (1, 2):
+        saved = {"weight": normal(301, 301, seed=step), "bias": normal(301, seed=step)}
+        dcp.save(saved, storage_writer=dcp.FileSystemWriter(run.source / f"step-{step}", thread_count=2))
     (run.source / "step-3").mkdir()
     shutil.copy(run.source / "step-2/__0_0.distcp", run.source / "step-3")
     run.policy(fast=None)
@@ -130,7 +111,7 @@ def test_dcp_from_two_ranks_loads_after_a_resume(cli, run):
     shutil.rmtree(run.source)
     state = {"weight": torch.zeros(301, 301)}
     dcp.load(state, checkpoint_id=run("resume")["path"])
-    assert torch.equal(state["weight"], torch.load(run.root / "weight-0.pt"))
+    assert torch.equal(state["weight"], saved["weight"])
 
 
 def test_dcp_shards_overwritten_under_old_metadata_are_not_complete(run):

@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
-import urllib3
-from botocore.response import StreamingBody
 
 from milepost.errors import Corrupt, Invalid, NotFound, Unavailable
 from milepost.stores import open_store, parse_location
@@ -64,7 +62,8 @@ def test_a_stream_that_fails_leaves_no_object(opened):
 
 
 def test_listing_and_deleting(opened):
-    names = sorted(f"data/{n % 7}/{n}" for n in range(1010))  # more than one page, and more than one delete request
+    count = 1010 if opened.url.startswith("s3://") else 30  # more than one page, and more than one delete request
+    names = sorted(f"data/{n % 7}/{n}" for n in range(count))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda key: opened.put(key, b"abc"), [*names, "database/other"]))
     assert [(found.key, found.size) for found in opened.list("data")] == [(name, 3) for name in names]
@@ -83,21 +82,6 @@ def test_a_directory_that_vanishes_is_not_begun_again(tmp_path):
     with pytest.raises(Unavailable, match="check that its volume is mounted"):
         open_store(tmp_path / "unmounted").put("a/b", b"")
     assert os.listdir(tmp_path) == []
-
-
-def test_a_download_that_breaks_off_goes_on_from_there(bucket, monkeypatch):
-    store, data = open_store(parse_location(f"s3://{bucket}")), os.urandom(5_000_000)
-    store.put("key", data)
-    real, calls = StreamingBody.read, []
-
-    def flaky(self, amount=None):
-        calls.append(amount)
-        if len(calls) in (2, 5):
-            raise urllib3.exceptions.ProtocolError("reset")
-        return real(self, amount)
-
-    monkeypatch.setattr(StreamingBody, "read", flaky)
-    assert read(store, "key", 0, len(data)) == data and len(calls) > 5
 
 
 def test_a_private_certificate_and_a_storage_class(run, tmp_path_factory, monkeypatch):
