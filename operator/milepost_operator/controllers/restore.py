@@ -75,7 +75,7 @@ def _succeed(run: Reconciliation, status: RestoreStatus, spec: RestoreSpec, stat
     result, message = state.result, "the checkpoint has been restored"
     if "checkpoint" in result:  # The pod may have been collected while the operator was down.
         status.checkpoint = Identity.model_validate(result["checkpoint"])
-        status.tier, status.seconds = result["tier"], result["seconds"]
+        status.tier, status.seconds, status.resumable = result["tier"], result["seconds"], result.get("resumable")
         status.path = str(PurePosixPath(spec.target.path, result.get("landed", status.checkpoint.name)))
         how = f"restored from {status.tier} to" if status.tier else "was already at"
         message = f"{status.checkpoint.name} {how} {status.path} on the claim {spec.target.claim_name}"

@@ -11,7 +11,14 @@ from milepost_operator.resources.status import Pending, Problem, WorkerStatus
 
 # The fault may be the GPU's or its node's, so after this many failures in a row the CPUs get a turn.
 _GPU_FAILURES = 2
-_EVENT_REASONS = {"archive": "Archived", "copy": "Copied", "verify": "Verified", "prune": "Pruned", "delete": "Pruned"}
+_EVENT_REASONS = {
+    "archive": "Archived",
+    "strip": "Stripped",
+    "copy": "Copied",
+    "verify": "Verified",
+    "prune": "Pruned",
+    "delete": "Pruned",
+}
 
 
 class StageController:

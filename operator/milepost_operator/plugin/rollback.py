@@ -26,7 +26,9 @@ def rollback(kubectl: Kubectl, name: str | None, step: int, run: str | None, dry
     if policy.spec.source is None:
         raise Invalid("the policy has no spec.source, so have the trainer load the earlier step")
     checkpoints = checkpoints_of(kubectl, resource, run)
-    steps = sorted({checkpoint["step"] for checkpoint in checkpoints if "step" in checkpoint})
+    steps = sorted({c["step"] for c in checkpoints if "step" in c and c.get("resumable", True)})
+    if step not in steps and any(checkpoint.get("step") == step for checkpoint in checkpoints):
+        raise NotFound(f"step {step} cannot be resumed from, as `kubectl get checkpoints` shows")
     count = resource.get("status", {}).get("inventory", {}).get("checkpoints", 0)
     may_be_older = count > len(checkpoints_of(kubectl, resource) if run else checkpoints) and step < min(
         steps, default=0

@@ -129,6 +129,7 @@ def _table(policy: Object, checkpoints: list[Object]) -> list[str]:
     for checkpoint in checkpoints:
         copies = {copy["tier"]: copy for copy in checkpoint["copies"]}
         name = checkpoint["name"] + " (abandoned)" * checkpoint.get("abandoned", False)
+        name += " (not resumable)" * (not checkpoint.get("resumable", True))
         facts = [checkpoint.get("run", ""), name, checkpoint["id"][:8], _ago(checkpoint["savedAt"]), checkpoint["size"]]
         rows.append([*facts, _why(checkpoint.get("sourceReasons")), *(_copy(copies.get(tier)) for tier in tiers)])
     shown = [number for number, title in enumerate(header) if number >= 6 or columns.get(title, True)]

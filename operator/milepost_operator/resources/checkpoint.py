@@ -13,7 +13,9 @@ class CheckpointSpec(Identity):
     saved_at: Time
     """When the trainer saved it."""
     original_bytes: int
-    """Its size as the trainer wrote it."""
+    """Its size when it is restored."""
+    resumable: bool = True
+    """Whether training can go on from it. It cannot from one that keepWeights has kept without its optimizer state."""
     metrics: dict[str, float] | None = None
     """What the trainer logged at this step."""
 

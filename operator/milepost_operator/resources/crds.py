@@ -59,6 +59,7 @@ def definitions() -> list[Schema]:
                 _column("Ratio", ".status.ratio"),
                 _column("Places", ".status.places"),
                 _column("Pinned", ".status.pinned", "boolean"),
+                _column("Resumable", ".spec.resumable", "boolean"),
                 _column("Abandoned", ".status.abandoned", "boolean"),
                 _column("Saved", ".spec.savedAt", "date"),
                 _column("ID", ".spec.id", wide=True),

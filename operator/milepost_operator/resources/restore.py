@@ -68,6 +68,8 @@ class RestoreStatus(Conditioned):
     """The Jobs that carry it out."""
     checkpoint: Identity | None = None
     """What was restored."""
+    resumable: bool | None = None
+    """False if the checkpoint is weights only, or was not complete."""
     tier: str | None = None
     """Where it came from. It is absent if the checkpoint was already in the target."""
     path: str | None = None

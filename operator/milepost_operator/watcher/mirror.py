@@ -40,6 +40,7 @@ def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
             timeline=checkpoint.timeline,
             saved_at=format_time(checkpoint.saved_at),
             original_bytes=checkpoint.original_bytes,
+            resumable=checkpoint.resumable,
             metrics=dict(sorted(checkpoint.metrics.items())[:_MAX_METRICS]) or None,
         )
         # Padded, so that kubectl's order by name is the order of the steps.

@@ -16,7 +16,9 @@ from milepost.errors import Unsupported
 FORMAT_VERSION = 1
 # nvCOMP's ANS bitstream is private, and may change with its major version.
 FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", "ans": "ans-nvcomp6"}
-KNOWN_FEATURES = frozenset(FEATURE_OF_ALGORITHM.values())
+# A reader that did not know it would resume from such an archive.
+WEIGHTS_ONLY = "weights-only"
+KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), WEIGHTS_ONLY])
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
 
@@ -54,6 +56,11 @@ def new_token() -> str:
 def checkpoint_id(name: str, fingerprint: str) -> str:
     """Derived and not random, so that two workers that archive one checkpoint compete for one manifest."""
     return hashlib.sha256(f"{name}\0{fingerprint}".encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def weights_id(whole: str) -> str:
+    """Of the weights of the checkpoint with this id. No fingerprint is this short, so it is no other's."""
+    return checkpoint_id("weights", whole)
 
 
 class Fork(Record):
@@ -117,10 +124,23 @@ class Checkpoint(Record):
     """The saves that were not archived then, so that they are known again if they are copied or touched."""
     nodes: int | None = None
     """How many nodes the job had, if it saved to their local volumes."""
+    weights_of: Token | None = None
+    """Set if this is that checkpoint without its optimizer state. The sizes and fingerprints here are its own."""
 
     @property
     def timeline(self) -> int:
         return len(self.forks) + 1
+
+    @property
+    def resumable(self) -> bool:
+        return self.flaw is None and self.weights_of is None
+
+    @property
+    def whole_id(self) -> str:
+        return self.weights_of or self.id
+
+    def as_weights(self) -> "Checkpoint":
+        return self.model_copy(update={"id": weights_id(self.id), "weights_of": self.id})
 
 
 class Part(Record):
@@ -170,7 +190,8 @@ class Manifest(Record):
 def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Manifest:
     return Manifest(
         format=FORMAT_VERSION,
-        features=sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)}),
+        features=sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
+        + [WEIGHTS_ONLY] * bool(checkpoint.weights_of),
         checkpoint=checkpoint,
         parts=parts,
         archived_at=time.time(),

@@ -73,8 +73,9 @@ def annotate(output: Output, store: str, selector: Selector, pairs: tuple[str, .
     catalog, contents = scan_store(store)
     checkpoint = selector.pick_copy(contents, catalog.store.url).checkpoint
     # Later than those before it, whatever the clocks that dated them.
-    at = max([time.time(), *(found.at + 0.001 for found in contents.annotations if found.checkpoint == checkpoint.id)])
-    catalog.add(Annotation(token=new_token(), checkpoint=checkpoint.id, at=at, metrics=metrics))
+    earlier = (found.at for found in contents.annotations if found.checkpoint == checkpoint.whole_id)
+    at = max(time.time(), max(earlier, default=0) + 0.001)
+    catalog.add(Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics=metrics))
     now = views.metrics_in(catalog.scan()).get(checkpoint.id, {})
     output.say(
         f"{checkpoint.name} ({checkpoint.id}) has {', '.join(f'{k}={v:g}' for k, v in now.items()) or 'no metrics'}"

@@ -14,11 +14,13 @@ from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
 from milepost.errors import Invalid
 from milepost.lifecycle.runs import Run, about, in_run, is_bystander
+from milepost.lifecycle.stripping import foreseen
+from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.sync import Done, Outcome, Scope, sync_runs
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.inventory import Inventory
 from milepost.planner.plan import make_plan
-from milepost.policy.models import Device, PolicySpec
+from milepost.policy.models import Device
 from milepost.units import format_bytes
 
 _WATCH_INTERVAL_SECONDS = 10
@@ -26,7 +28,8 @@ _WATCH_INTERVAL_SECONDS = 10
 
 def _action_json(action: Action, run: Run) -> dict[str, Any]:
     where = {"run": run, "tier": action.tier, "fromTier": action.from_tier}
-    return {"action": action.kind, **views.identity(action.checkpoint), **where, "reason": action.reason}
+    what = {**views.identity(action.checkpoint), "resumable": action.checkpoint.resumable}
+    return {"action": action.kind, **what, **where, "reason": action.reason}
 
 
 @click.command()
@@ -42,7 +45,7 @@ def plan(output: Output, file: PolicyFile) -> None:
                 document["layout"] = inventory.source.layout
             else:
                 output.say(f"Run {run}:")
-            for key, values in _show_plan(output, run, survey.spec, inventory).items():
+            for key, values in _show_plan(output, run, survey, inventory).items():
                 document[key] += values
             errors += [in_run(run, error) for error in inventory.errors()]
     if not document["actions"] and not errors:
@@ -52,14 +55,17 @@ def plan(output: Output, file: PolicyFile) -> None:
     output.result(document | {"errors": [*map(error_json, errors)]})
 
 
-def _show_plan(output: Output, run: Run, spec: PolicySpec, inventory: Inventory) -> dict[str, list[Any]]:
-    result, source = make_plan(spec, inventory, time.time()), inventory.source
+def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -> dict[str, list[Any]]:
+    spec, source = survey.spec, inventory.source
+    result = make_plan(spec, inventory, time.time())
+    if strips := [action for action in result.actions if action.kind == "strip"]:
+        result = make_plan(spec, foreseen(survey, inventory, strips), time.time())
     waiting = {found.name: f"not complete: {found.reason}" for found in source.unfinished}
     if spec.source:
         settling = f"changed within the last {spec.source.settle} (spec.source.settle)"
         waiting |= {found.checkpoint.name: settling for found in source.raws if not found.settled}
     rows = [
-        [d.checkpoint.name, d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
+        [views.label(d.checkpoint), d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
         for d in result.decisions
     ]
     rows += [[name, "(source)", "wait", reason] for name, reason in waiting.items()]
@@ -74,6 +80,7 @@ def _show_plan(output: Output, run: Run, spec: PolicySpec, inventory: Inventory)
     checkpoints = [
         {
             **views.identity(decisions[0].checkpoint),
+            "resumable": decisions[0].checkpoint.resumable,
             "run": run,
             "places": [{"tier": d.tier, "keep": d.keep, "reasons": d.reasons} for d in decisions],
         }
@@ -133,7 +140,7 @@ def sync(
         if not outcome.done and not outcome.errors:
             output.say("Nothing to do.")
         _report(output, outcome, one_line=False)
-        if any(done.action.kind == "archive" for done in outcome.done):
+        if any(done.action.kind in ("archive", "strip") for done in outcome.done):
             output.tell_operator(device=engine.backend.device)
         return
     said: set[str] = set()
@@ -160,7 +167,8 @@ def describe_done(done: Done) -> str:
     if done.manifest is None:
         return f"did share {done.share} of: {action.describe()}, in {how}"
     how += f", for the last of {done.share.of} shares" * (done.share != WHOLE)
-    size = views.compression(done.manifest) if action.kind == "archive" else format_bytes(done.manifest.stored_bytes)
+    is_coded = action.kind in ("archive", "strip")
+    size = views.compression(done.manifest) if is_coded else format_bytes(done.manifest.stored_bytes)
     return f"{action.describe()}: {action.reason}; {size} in {how}"
 
 

@@ -7,6 +7,7 @@ from typing import get_args
 import click
 
 from milepost.archive import scrub
+from milepost.archive.annotations import why_inseparable
 from milepost.archive.contents import DAMAGED_RECORD_FIX, Contents, Copy
 from milepost.archive.excerpt import Excerpt
 from milepost.archive.shares import WHOLE, Share
@@ -117,6 +118,8 @@ def restore(
         output.tell_operator(damaged=engine.damaged_copies)
     checkpoint, origin = result.checkpoint, result.origin
     output.warn(*result.warnings)
+    if checkpoint.weights_of:
+        output.warn(f"{checkpoint.name} is weights only: it has no optimizer state, so training cannot resume from it")
     size = checkpoint.original_bytes // share.of if result.size is None else result.size
     if origin:
         how = f"{views.speed(checkpoint, result.seconds, size)} on {engine.backend.description}"
@@ -128,6 +131,7 @@ def restore(
     facts = {"tier": origin and origin.tier, "seconds": result.seconds}
     if result.is_whole:
         output.tell_operator(checkpoint=views.identity(checkpoint), landed=result.path.name, **facts)
+        output.tell_operator(resumable=checkpoint.resumable)
     document = {
         **views.archive_json((origin or origins[0]).copy.manifest),
         "path": str(result.path),
@@ -146,11 +150,14 @@ def list_(output: Output, store: str) -> None:
     _, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
     rows, documents, metrics = [], [], views.metrics_in(contents)
+    inseparable = why_inseparable(contents.annotations)
     for copy in _in_order(contents):
         c, manifest = copy.checkpoint, copy.manifest
         states = {"pinned": c.id in contents.pinned, "verified": copy.verified, "damaged": copy.damaged}
-        documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id]} | states)
-        notes = [state for state, applies in (states | {"incomplete": c.flaw}).items() if applies]
+        whole = inseparable.get(c.id)
+        documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
+        kinds = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
+        notes = [state for state, applies in (states | kinds).items() if applies]
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
         sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
         step = "-" if c.step is None else str(c.step)

@@ -25,7 +25,13 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
         "layout": checkpoint.layout,
         "metrics": checkpoint.metrics,
         "complete": checkpoint.flaw is None,
+        "resumable": checkpoint.resumable,
+        "weightsOf": checkpoint.weights_of,
     }
+
+
+def label(checkpoint: Checkpoint) -> str:
+    return checkpoint.name + " (weights only)" * bool(checkpoint.weights_of)
 
 
 def ratio(manifest: Manifest) -> str:

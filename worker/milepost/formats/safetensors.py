@@ -37,6 +37,10 @@ def header_for(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> byte
     for name, dtype, shape, size in tensors:
         header[name] = {"dtype": _WRITTEN[dtype], "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
+    return framed(header)
+
+
+def framed(header: dict[str, object]) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

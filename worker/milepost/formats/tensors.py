@@ -11,8 +11,6 @@ from milepost.formats.base import Budget, Extent, NotUnderstood, Window, is_shap
 from milepost.formats.pickles import Global, Node, walk
 
 Shape = tuple[int, ...]
-# A zip's local header is its name and padding, so its bytes come no later than this.
-_LONGEST_HEADER = 8 << 10
 
 
 class View(NamedTuple):
@@ -58,7 +56,7 @@ def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[st
             case _:
                 raise NotUnderstood
         after = bisect_right(offsets, header)
-        if after == len(offsets) or offsets[after] > header + _LONGEST_HEADER:
+        if after == len(offsets) or offsets[after] > header + torch_save.LONGEST_HEADER:
             raise NotUnderstood
         own = [value.name for value in rest[2:3] if isinstance(value, Global)]
         # Beyond that come flags that a view is conjugated or negated, which its bytes do not show.

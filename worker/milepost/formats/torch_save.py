@@ -25,6 +25,8 @@ from milepost.formats.zips import payload_offset as payload_offset
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 MAX_DEPTH = 1000
+# A zip's local header is its name and padding, so its bytes come no later than this.
+LONGEST_HEADER = 8 << 10
 _MAX_ARGUMENTS, _STEPS_PER_TENSOR = 16, 8
 # Each is read from the start, so together they are all that a file's budget has.
 _LEGACY_TRIES = (1 << 20, 16 << 20, MAX_HEADER_BYTES - (18 << 20))
@@ -63,6 +65,20 @@ def is_legacy(head: bytes) -> bool:
 def zip_members(window: Window) -> dict[str, zipfile.ZipInfo]:
     """By their names below the zip's one directory."""
     return {member.filename.partition("/")[2]: member for member in members_of(window)}
+
+
+def extents_of_members(members: dict[str, zipfile.ZipInfo], extents: Sequence[Extent]) -> dict[str, Extent]:
+    """Each storage that has bytes, by its key. This reads no local header, which may cost the decoding of a block."""
+    storages = sorted((m.header_offset, name, m) for name, m in members.items() if name.startswith("data/"))
+    filled = [(name, member) for _, name, member in storages if member.file_size]
+    extents = [extent for extent in extents if extent.length]
+    if len(filled) != len(extents):
+        raise NotUnderstood
+    for (_, member), extent in zip(filled, extents, strict=True):
+        is_there = 0 < extent.offset - member.header_offset <= LONGEST_HEADER and extent.length == member.file_size
+        if not is_there or member.compress_type != zipfile.ZIP_STORED:
+            raise NotUnderstood
+    return {name.removeprefix("data/"): extent for (name, _), extent in zip(filled, extents, strict=True)}
 
 
 def parse_zip(window: Window) -> list[Extent]:

@@ -61,14 +61,19 @@ class Engine:
 
     @contextmanager
     def reading(self, verb: str, catalog: Catalog, manifest: Manifest) -> Iterator[tuple[Archive, Advance]]:
-        """Any damage that turns up is recorded, so that the next sync repairs it and nothing relies on the copy."""
         checkpoint = manifest.checkpoint
         with (
-            catalog.reading(manifest),
+            self.opened(catalog, manifest) as archive,
             self.progress(f"{verb} {checkpoint.name}", checkpoint.original_bytes) as advance,
         ):
+            yield archive, advance
+
+    @contextmanager
+    def opened(self, catalog: Catalog, manifest: Manifest) -> Iterator[Archive]:
+        """Any damage that turns up is recorded, so that the next sync repairs it and nothing relies on the copy."""
+        with catalog.reading(manifest):
             try:
-                yield Archive(catalog.store, manifest), advance
+                yield Archive(catalog.store, manifest)
             except Corrupt as error:
                 self.damaged_copies += 1
                 with suppress(Unavailable):

@@ -78,12 +78,16 @@ class Resume:
         return next((checkpoint.id for checkpoint in self._newest_first() if checkpoint.id in raws), None)
 
     def find(self, selector: Selector) -> Checkpoint:
-        usable = [*filter(history.in_history, self._checkpoints)]
-        return selector.pick(usable, self._inventory.rollbacks(), {}, "the policy")
+        # A time means the last one by then that will do, and a step or a name means that very one.
+        usable = [c for c in self._checkpoints if history.in_history(c) and (c.resumable or selector.as_of is None)]
+        picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy")
+        if picked.weights_of:
+            raise NotFound(f"only the weights of {picked.name} are left, so training cannot go on from it")
+        return picked
 
     def abandoned_by_going_to(self, target: Checkpoint) -> list[Checkpoint]:
         forks = [*self.forks, Fork(step=(target.step or 0) + 1, at=0, parent=target.timeline)]
-        return [c for c in history.lineage(self._checkpoints, self.forks) if history.abandoned_by(c, forks)]
+        return [c for c in history.saves(self._checkpoints, self.forks) if history.abandoned_by(c, forks)]
 
     def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
         at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
@@ -102,9 +106,8 @@ class Resume:
         self._result.rollback = id_
         self._clear_the_way(target)
         self._finish(target)
-        stored = {
-            copy.checkpoint.name for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values()
-        }
+        copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
+        stored = {copy.checkpoint.name for copy in copies if not copy.checkpoint.weights_of}
         complete = {found.checkpoint.name for found in self._inventory.source.raws}
         for path in self._result.moved_aside:
             if path.name in complete - stored:
@@ -242,7 +245,7 @@ class Resume:
             ),
             # A kill leaves one unfinished save at most, and without its marker.
             *(f"{found.name}: {found.reason}" for found in unfinished if found.was_finished or len(unfinished) > 1),
-            *(f"{c.name}: {c.flaw or 'it has no step'}" for c in inventory.checkpoints().values()),
+            *(f"{c.name}: {_why_unusable(c)}" for c in inventory.checkpoints().values()),
             *(f"{name} points to a checkpoint that is gone" for name in source.pointers.dangling),
             *(
                 f"tier {name} has receipts, but no manifests"
@@ -264,3 +267,7 @@ class Resume:
     def _move_aside(self, name: str) -> None:
         if os.path.lexists(path := self._workspace.directory / name):
             self._result.moved_aside.append(self._workspace.move_aside(path))
+
+
+def _why_unusable(checkpoint: Checkpoint) -> str:
+    return checkpoint.flaw or ("only its weights are left" if checkpoint.weights_of else "it has no step")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from milepost.archive.contents import Contents, Copy
 from milepost.archive.manifest import Checkpoint, Fork, Rollback
-from milepost.errors import Invalid, MilepostError, NotFound
+from milepost.errors import Conflict, Invalid, MilepostError, NotFound
 from milepost.planner import history
 from milepost.units import format_time
 
@@ -31,7 +31,10 @@ class Selector:
         unreadable: dict[str, MilepostError],
         where: str,
     ) -> Checkpoint:
-        """Of several that match, such as a step that was saved twice, the newest that was not abandoned."""
+        """Of several that match, such as a step that was saved twice, the newest that was not abandoned.
+
+        Weights alone are picked only if their save is not there whole.
+        """
         matching = history.oldest_first(filter(self._matches, checkpoints))
         if self.id and len(matching) > 1:
             raise Invalid(f"--id {self.id} matches {len(matching)} checkpoints; give more of it")
@@ -40,10 +43,16 @@ class Selector:
         for id_, error in unreadable.items():
             if id_ not in known and id_.startswith(self.id or "") and (self.is_default or not matching):
                 raise type(error)(f"{error}" + "; pick another with --name or --step" * bool(matching))
+        if matching and self.is_default:
+            newest, matching = matching[-1], [checkpoint for checkpoint in matching if not checkpoint.weights_of]
+            if not matching:  # Not NotFound, which would tell a trainer to start from zero.
+                raise Conflict(f"{where} holds only weights, so none is the latest; pick one, such as {newest.name}")
         if matching:
             # What was abandoned later was not yet abandoned at the time that is asked for.
             forks = [] if self.as_of else history.current_forks(checkpoints, rollbacks)
-            return min(reversed(matching), key=lambda c: (bool(c.flaw), _is_abandoned(c, forks)))
+            picked = min(reversed(matching), key=lambda c: (bool(c.flaw), _is_abandoned(c, forks)))
+            variants = (c for c in reversed(matching) if history.position(c) == history.position(picked))
+            return next((c for c in variants if c.resumable), picked) if picked.weights_of else picked
         if not checkpoints:
             raise NotFound(f"{where} holds no checkpoint")
         names = ", ".join(c.name for c in history.oldest_first(checkpoints)[-5:])

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from milepost.archive.manifest import Manifest
+from milepost.archive.manifest import Manifest, weights_id
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable, os_errors
+from milepost.layouts.optimizer_state import Inseparable
 from milepost.lifecycle import raw, tidying
 from milepost.lifecycle.crew import Crew
 from milepost.lifecycle.damage import Damage
@@ -16,6 +17,7 @@ from milepost.lifecycle.deleting import Deleter, Doubted
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.runs import Run, Runs, about, in_run, is_bystander
 from milepost.lifecycle.scrubbing import scrub_tiers
+from milepost.lifecycle.stripping import Stripper
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
@@ -89,6 +91,7 @@ class Sync:
         self._unclaimed: set[str] = set()
         self._doubted: set[tuple[str, str]] = set()
         self._damage = Damage()
+        self._stripper = Stripper(survey, engine, scope.share)
 
     def run(self) -> Outcome:
         spec, outcome = self._survey.spec, self._outcome
@@ -129,7 +132,7 @@ class Sync:
             self._outcome.errors += refusals.values()
             inventory = self._survey.take()  # Another policy may have been first.
             self._unclaimed = {name for name in refusals if not inventory.tiers[name].has_store}
-        known = inventory.complete()
+        known = inventory.whole_ids()
         annotations = [found for found in annotations_in(inventory.tiers) if found.checkpoint in known]
         self._outcome.errors += tiers.spread([*inventory.rollbacks(), *annotations], inventory.tiers)
         self._survey.remember_stores()
@@ -155,7 +158,7 @@ class Sync:
                 done = (
                     self._transfer(action, inventory, backend) if backend else self._delete(action, inventory, deleter)
                 )
-            except _Replan:
+            except (_Replan, Inseparable):
                 return
             except (SourceChanged, NotFound) as overtaken:
                 self._outcome.warnings.append(f"did not {action.describe()}: {overtaken}")
@@ -177,11 +180,8 @@ class Sync:
         assert action.tier
         catalog, id_, watch = self._catalogs[action.tier], action.checkpoint.id, Stopwatch()
         crew = None if self._scope.share == WHOLE else Crew(self._engine, self._scope.share)
-        existing, worker, read_from = (
-            inventory.tiers[action.tier].contents.copies.get(id_),
-            crew or self._engine,
-            action.tier,
-        )
+        existing, worker = inventory.tiers[action.tier].contents.copies.get(id_), crew or self._engine
+        read = (action.from_tier, action.reads[1]) if action.from_tier else (action.tier, id_)
         manifest = existing.manifest if existing else None
         try:
             if action.kind == "archive":
@@ -190,21 +190,23 @@ class Sync:
                 manifest = worker.archive(
                     catalog, action.checkpoint, source, self._algorithm(action, backend), manifest
                 )
+            elif action.kind == "strip":
+                manifest = self._stripper.strip(action, inventory, manifest)
             elif action.from_tier:
-                original, read_from = inventory.tiers[action.from_tier].contents.copies[id_].manifest, action.from_tier
-                manifest = worker.copy(self._catalogs[read_from], original, catalog, manifest)
+                original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
+                manifest = worker.copy(self._catalogs[action.from_tier], original, catalog, manifest)
             elif crew and existing:
                 manifest = crew.verify(catalog, existing)
-            seconds, read_from = watch.lap(), action.tier
+            seconds, read = watch.lap(), (action.tier, id_)
             if crew:  # Each share reads back what it writes.
                 return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
             assert manifest
             self._verify(action.tier, manifest)
         except Corrupt as damage:
-            raise self._note_damage(read_from, id_, damage, inventory) from damage
+            raise self._note_damage(*read, damage, inventory) from damage
         except Unreadable as error:  # The next plan takes it from somewhere else.
-            self._failed.add((read_from, id_))
-            self._outcome.errors.append(in_tier(read_from, error))
+            self._failed.add(read)
+            self._outcome.errors.append(in_tier(read[0], error))
             raise _Replan from error
         done = Done(action, seconds, watch.lap(), manifest, backend.description)
         return replace(done, seconds=done.verify_seconds or 0) if action.kind == "verify" else done
@@ -222,7 +224,8 @@ class Sync:
 
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
         # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
-        unclaimed = {(name, id_) for name in self._unclaimed for id_ in inventory.checkpoints()}
+        ids = inventory.checkpoints() if self._unclaimed else ()
+        unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
         return self._failed | unclaimed | self._damage.unrecorded(inventory)
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:

@@ -36,7 +36,7 @@ def is_untidy(survey: Survey, inventory: Inventory) -> bool:
 
 def sweep_tiers(survey: Survey, inventory: Inventory) -> Iterator[str]:
     """Yields warnings."""
-    known = {*inventory.complete(), *(id_ for tier in inventory.tiers.values() for id_ in tier.contents.unreadable)}
+    known = {*inventory.whole_ids(), *(id_ for tier in inventory.tiers.values() for id_ in tier.contents.unreadable)}
     for name in _swept_tiers(survey, inventory):
         try:
             litter.sweep(catalog := survey.tiers.catalogs[name])

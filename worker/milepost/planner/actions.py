@@ -6,7 +6,7 @@ from typing import Literal
 
 from milepost.archive.manifest import Checkpoint
 
-Kind = Literal["archive", "copy", "verify", "prune", "deleteRaw"]
+Kind = Literal["archive", "strip", "copy", "verify", "prune", "deleteRaw"]
 Stage = Literal["compress", "tier", "flush"]
 ROUTINE_STAGES: tuple[Stage, ...] = ("compress", "tier")
 STAGES: tuple[Stage, ...] = (*ROUTINE_STAGES, "flush")
@@ -35,10 +35,18 @@ class Action:
     def deletes(self) -> bool:
         return self.kind in ("prune", "deleteRaw")
 
+    @property
+    def reads(self) -> tuple[str | None, str]:
+        """The (tier, id) whose bytes a transfer needs."""
+        if self.kind == "strip":
+            return self.from_tier, self.checkpoint.whole_id
+        return self.from_tier or self.tier, self.checkpoint.id
+
     def describe(self) -> str:
-        name = self.checkpoint.name
+        name = "the weights of " * bool(self.checkpoint.weights_of) + self.checkpoint.name
         return {
             "archive": f"archive {name} to {self.tier}",
+            "strip": f"strip {self.checkpoint.name} of its optimizer state, for {self.tier}",
             "copy": f"copy {name} from {self.from_tier} to {self.tier}",
             "verify": f"verify {name} in {self.tier}",
             "prune": f"prune {name} from {self.tier}",

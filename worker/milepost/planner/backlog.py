@@ -6,7 +6,8 @@ from milepost.planner.inventory import Inventory
 
 
 def backlog_of(plan: Plan) -> list[Checkpoint]:
-    return [action.checkpoint for action in plan.actions if action.kind == "archive"]
+    from_source = (a.checkpoint for a in plan.actions if a.kind in ("archive", "strip") and not a.from_tier)
+    return list({checkpoint.whole_id: checkpoint for checkpoint in from_source}.values())
 
 
 class MissedSaves:

@@ -52,9 +52,14 @@ def _leads_to(checkpoint: Checkpoint, forks: Sequence[Fork]) -> bool:
     return timeline == checkpoint.timeline
 
 
-def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
-    """The saves that lead to the latest one, oldest first."""
+def saves(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
+    """Those that lead to the latest one, oldest first, whether they are whole or weights only."""
     return oldest_first(c for c in checkpoints if in_history(c) and not abandoned_by(c, forks))
+
+
+def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
+    """Those of the saves that can be resumed from."""
+    return [checkpoint for checkpoint in saves(checkpoints, forks) if checkpoint.resumable]
 
 
 def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Checkpoint]:
@@ -67,10 +72,10 @@ def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] =
     forks = current_forks(result, rollbacks)
     while True:
         result = [_on_its_timeline(c, forks) if in_history(c) else c for c in result]
-        saves = sorted((c for c in result if in_history(c) and len(c.forks) == len(forks)), key=lambda c: c.seen_until)
-        horizons, highest = [c.seen_until for c in saves], list(accumulate((c.step or 0 for c in saves), max))
+        seen = sorted((c for c in result if in_history(c) and len(c.forks) == len(forks)), key=lambda c: c.seen_until)
+        horizons, highest = [c.seen_until for c in seen], list(accumulate((c.step or 0 for c in seen), max))
         repeats = [
-            c for c in saves if (earlier := bisect_left(horizons, c.saved_at)) and (c.step or 0) <= highest[earlier - 1]
+            c for c in seen if (earlier := bisect_left(horizons, c.saved_at)) and (c.step or 0) <= highest[earlier - 1]
         ]
         at = min((c.saved_at for c in repeats), default=None)
         if at is None or (forks and at <= forks[-1].at):

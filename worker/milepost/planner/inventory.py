@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.archive.annotations import Annotation, annotated
+from milepost.archive.annotations import Annotation, annotated, why_inseparable
 from milepost.archive.contents import Contents
 from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import Tree
@@ -84,6 +84,10 @@ class Inventory:
         """Also those that are still settling."""
         return {raw.checkpoint.id: raw.checkpoint for raw in self.source.raws} | self.checkpoints()
 
+    def whole_ids(self) -> set[str]:
+        """What annotations can be about."""
+        return {checkpoint.whole_id for checkpoint in self.complete().values()}
+
     def rollbacks(self) -> list[Rollback]:
         return rollbacks_in(self.tiers, self.source.rollbacks)
 
@@ -98,6 +102,10 @@ def rollbacks_in(tiers: dict[str, TierState], others: Iterable[Rollback] = ()) -
 
 def annotations_in(tiers: dict[str, TierState]) -> list[Annotation]:
     return list({found.token: found for tier in tiers.values() for found in tier.contents.annotations}.values())
+
+
+def inseparable_in(tiers: dict[str, TierState]) -> dict[str, str]:
+    return why_inseparable(annotations_in(tiers))
 
 
 def archived(tiers: dict[str, TierState], rollbacks: Iterable[Rollback] = ()) -> dict[str, Checkpoint]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from milepost.archive.manifest import Checkpoint
+from milepost.archive.manifest import Checkpoint, weights_id
 from milepost.planner import history
 from milepost.planner.actions import Decision
 from milepost.planner.retention import Reasons, select
 from milepost.planner.transfers import Holdings
-from milepost.planner.wishes import TRAINERS_BEST, Wishes
+from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
 from milepost.policy.tier import Tier
 from milepost.units import seconds
@@ -36,11 +36,13 @@ class Pruning:
                 yield self._decide(checkpoint, None, wishes.spec.raw_keep, wishes.source)
             for tier in wishes.spec.tiers:
                 if checkpoint.id in self._holdings[tier.name]:
-                    yield self._decide(checkpoint, tier.name, tier.keep, wishes.tiers[tier.name])
+                    own = tier.keep_weights if checkpoint.weights_of else None
+                    keep = own if own and own.abandoned else tier.keep
+                    yield self._decide(checkpoint, tier.name, keep, wishes.tiers[tier.name])
 
     def relies_on(self, deletion: Decision) -> tuple[tuple[str, str], ...]:
         """The copies that remain of the checkpoint, and the newest of those that replace it."""
-        remaining = [(name, deletion.checkpoint.id) for name in self._wanted_by(deletion.checkpoint)]
+        remaining = self._wanted_by(deletion.checkpoint)
         newest = [(name, id_) for name, id_ in self._newest_verified.items() if id_ and deletion.tier in (None, name)]
         return (*remaining, *newest)
 
@@ -54,40 +56,22 @@ class Pruning:
             reasons = [hold]
         if reasons:
             return Decision(checkpoint, tier, True, reasons)
-        held_by = self._wanted_by(checkpoint)
-        copies = (self._wishes.inventory.tiers[name].contents.copies.get(checkpoint.id) for name in held_by)
+        wanted = self._wanted_by(checkpoint)
+        copies = (self._wishes.inventory.tiers[name].contents.copies.get(id_) for name, id_ in wanted)
+        held_by = [name + " (weights only)" * (id_ != checkpoint.id) for name, id_ in wanted]
         tense = "is" if all(copy and copy.verified for copy in copies) else "will first be"
         elsewhere = f"; it {tense} verified in {', '.join(held_by)}" if held_by else ", or in any tier"
-        return Decision(checkpoint, tier, False, [f"no rule keeps it here{elsewhere}"])
+        whole = " whole" * any(name == tier for name, _ in wanted)
+        return Decision(checkpoint, tier, False, [f"no rule keeps it{whole} here{elsewhere}"])
 
     def _protections(self, checkpoint: Checkpoint) -> list[str]:
         wishes, id_ = self._wishes, checkpoint.id
-        latest, contents = wishes.latest, [tier.contents for tier in wishes.inventory.tiers.values()]
-        pointer = wishes.inventory.source.pointers.targets.get(checkpoint.name)
-        has_its_name = id_ in wishes.raw_ids or self._last_saved_as[checkpoint.name] == history.position(checkpoint)
-        protections = {
-            "latest": latest and history.position(checkpoint) == history.position(latest),
-            "pinned": any(id_ in held.pinned for held in contents),
-            f"{pointer} points to it": has_its_name and pointer,
-            TRAINERS_BEST: has_its_name and checkpoint.name in self._trainers_best,
-            "the target of a rollback": wishes.rollback and wishes.rollback.step == checkpoint.step,
-            "being read": any(id_ in held.being_read for held in contents),
+        others = {
+            "being read": any(id_ in tier.contents.being_read for tier in wishes.inventory.tiers.values()),
             "not a complete, numbered checkpoint": not history.in_history(checkpoint),
             "damaged, with no other copy": id_ in wishes.lost,
         }
-        return [reason for reason, applies in protections.items() if applies]
-
-    @cached_property
-    def _trainers_best(self) -> set[str | None]:
-        """As the latest checkpoint records it, and as any save that is still settling does."""
-        settling = [raw.checkpoint for raw in self._wishes.inventory.source.raws if not raw.settled]
-        return {name for c in (*self._wishes.lineage[-1:], *settling) for name in (c.best, *c.also_best)}
-
-    @cached_property
-    def _last_saved_as(self) -> dict[str, tuple[int, int]]:
-        """A name such as best.ckpt is saved again and again, and then means the last of those saves."""
-        saves = (*history.oldest_first(self._wishes.checkpoints.values()), *self._wishes.lineage)
-        return {checkpoint.name: history.position(checkpoint) for checkpoint in saves}
+        return [*wishes.protections.of(checkpoint), *(reason for reason, applies in others.items() if applies)]
 
     def _abandoned(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
         fork = history.abandoned_by(checkpoint, self._wishes.forks)
@@ -116,7 +100,7 @@ class Pruning:
         wanted_by = self._wanted_by(checkpoint)
         if not wanted_by and checkpoint in wishes.out_of_order:
             return "saved after the latest, and archived nowhere"
-        if lacking := [name for name in wanted_by if id_ not in self._verified[name]]:
+        if lacking := dict.fromkeys(name for name, wanted in wanted_by if wanted not in self._verified[name]):
             return f"{', '.join(lacking)} has no verified copy yet"
         if tier is None:
             unreplaced = [t.name for t in self._behind if id_ in self._stand_ins(t, checkpoint)]
@@ -125,8 +109,9 @@ class Pruning:
         if unreplaced:
             return f"what replaces it has not reached {', '.join(unreplaced)} yet"
         if tier is None or not self._holdings[tier][id_].needs_gpu:
-            only_ans_remains = wanted_by and all(self._holdings[name][id_].needs_gpu for name in wanted_by)
-            if only_ans_remains or (tier and not wanted_by and id_ == self._last_portable):
+            remaining = [self._holdings[name][id_] for name, wanted in wanted_by if wanted == id_]
+            only_ans_remains = remaining and all(copy.needs_gpu for copy in remaining)
+            if only_ans_remains or (tier and not remaining and id_ == self._last_portable):
                 return "the last copy that a CPU can read"
         return None
 
@@ -134,13 +119,18 @@ class Pruning:
     def _is_blind(self) -> bool:
         return bool(self._wishes.inventory.errors())
 
-    def _wanted_by(self, checkpoint: Checkpoint) -> list[str]:
-        return [name for name, selected in self._wishes.tiers.items() if checkpoint.id in selected]
+    def _wanted_by(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
+        return self._wishes.copies_wanted(checkpoint)
 
     def _stand_ins(self, tier: Tier, raw: Checkpoint | None = None) -> set[str]:
         """What a tier that is behind would keep if its own verified copies, and this raw one, were all there is."""
-        present = [c for c in self._wishes.lineage if c.id in self._verified[tier.name] or c is raw]
-        return {*select(tier.keep, present, self._wishes.now), *(c.id for c in present[-1:])}
+        verified, now = self._verified[tier.name], self._wishes.now
+        saves = [c for c in self._wishes.saves if c.id in verified or c is raw]
+        whole = [c for c in saves if not c.weights_of]
+        stand_ins = {*select(tier.keep, whole, now), *(c.id for c in whole[-1:])}
+        if tier.keep_weights:
+            stand_ins |= {id_ for id_ in select(tier.keep_weights, saves, now) if weights_id(id_) not in verified}
+        return stand_ins
 
     @cached_property
     def _last_portable(self) -> str | None:

@@ -35,7 +35,7 @@ def plan_transfers(wishes: Wishes, failed: Collection[tuple[str | None, str]]) -
     after = holdings_now(wishes)
     actions = [action for c in wishes.newest_first for action in _for_checkpoint(wishes, c, failed, after)]
     # The latest goes everywhere first. Then come the raw ones, which the trainer's own rotation may soon delete.
-    actions.sort(key=lambda action: (action.checkpoint is not wishes.latest, action.kind != "archive"))
+    actions.sort(key=lambda a: (a.checkpoint is not wishes.latest, a.kind != "archive", bool(a.checkpoint.weights_of)))
     return actions, after
 
 
@@ -45,7 +45,8 @@ def _for_checkpoint(
     id_, tiers = checkpoint.id, wishes.inventory.tiers
     sound = {name: c for name, tier in tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
     origin = best_origin(wishes, id_, failed)
-    needs_gpu = sound[origin].manifest.needs_gpu if origin else wishes.spec.compression.algorithm == "ans"
+    is_ans = wishes.spec.compression.algorithm == "ans" and not checkpoint.weights_of  # Weights are there to last.
+    needs_gpu = sound[origin].manifest.needs_gpu if origin else is_ans
     for tier in wishes.spec.tiers:
         name, state = tier.name, tiers[tier.name]
         unreadable = state.contents.unreadable.get(id_)
@@ -59,10 +60,23 @@ def _for_checkpoint(
             why = DAMAGED if unreadable or id_ in state.contents.copies else ", ".join(reasons)
             if origin:
                 yield Action("copy", checkpoint, why, name, origin, ready=origin in sound, stage=stage_for(needs_gpu))
-            else:
-                yield Action("archive", checkpoint, why, name, stage="compress")
+            elif first := _first_copy(wishes, checkpoint, why, name, failed):
+                yield first
                 origin = name
+            else:
+                continue
             after[name][id_] = Holding(True, needs_gpu)
+
+
+def _first_copy(
+    wishes: Wishes, checkpoint: Checkpoint, why: str, tier: str, failed: Collection[tuple[str | None, str]]
+) -> Action | None:
+    if checkpoint.id in wishes.raw_ids or not checkpoint.weights_of:
+        return Action("archive", checkpoint, why, tier, stage="compress")
+    origin = best_origin(wishes, checkpoint.weights_of, failed)
+    if origin or checkpoint.weights_of in wishes.raw_ids:
+        return Action("strip", checkpoint, why, tier, origin, stage="compress")
+    return None
 
 
 def best_origin(wishes: Wishes, id_: str, failed: Collection[tuple[str | None, str]]) -> str | None:

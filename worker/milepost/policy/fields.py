@@ -15,6 +15,7 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 NEEDS_CLAIM = "set claimName to a PersistentVolumeClaim; a local path works only with the command line"
 EMPTY_KEEP = "keep has no rule: add one, such as 'last: 3', or remove keep to keep everything"
+EMPTY_KEEP_WEIGHTS = "keepWeights has no rule: add one, such as 'everySteps: 500', or remove it"
 
 
 class Model(BaseModel):
@@ -34,8 +35,9 @@ class Model(BaseModel):
                     close = difflib.get_close_matches(str(name).lower(), known, n=1)
                     fix = f"did you mean {known[close[0]]!r}?" if close else f"use {', '.join(known.values())}"
                     raise FieldError(str(name), f"unknown field; {fix}")
-            if data.get("keep", ...) is None:
-                raise FieldError("keep", EMPTY_KEEP)
+            for name, complaint in {"keep": EMPTY_KEEP, "keepWeights": EMPTY_KEEP_WEIGHTS}.items():
+                if data.get(name, ...) is None:
+                    raise FieldError(name, complaint)
         return data
 
 

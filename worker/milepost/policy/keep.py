@@ -1,11 +1,12 @@
 """The keep rules of a policy's source and tiers."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from milepost.policy.fields import (
     EMPTY_KEEP,
+    EMPTY_KEEP_WEIGHTS,
     Count,
     Duration,
     Model,
@@ -13,6 +14,7 @@ from milepost.policy.fields import (
 )
 
 _RULES = ("last", "within", "everySteps", "hourly", "daily", "weekly", "monthly", "best")
+_HAS_A_RULE = " || ".join(f"has(self.{rule})" for rule in _RULES)
 
 
 class Best(Model):
@@ -25,7 +27,8 @@ class Best(Model):
 
 
 class Keep(Model):
-    model_config = ConfigDict(json_schema_extra=cel((" || ".join(f"has(self.{r})" for r in _RULES), EMPTY_KEEP)))
+    model_config = ConfigDict(json_schema_extra=cel((_HAS_A_RULE, EMPTY_KEEP)))
+    _if_empty: ClassVar[str] = EMPTY_KEEP
 
     last: Count | None = None
     """Keep this many of the newest checkpoints."""
@@ -49,5 +52,13 @@ class Keep(Model):
     @model_validator(mode="after")
     def _has_a_rule(self) -> Self:
         if not self.model_dump(by_alias=True, exclude_none=True).keys() & set(_RULES):
-            raise ValueError(EMPTY_KEEP)
+            raise ValueError(self._if_empty)
         return self
+
+
+class KeepWeights(Keep):
+    model_config = ConfigDict(json_schema_extra=cel((_HAS_A_RULE, EMPTY_KEEP_WEIGHTS)))
+    _if_empty: ClassVar[str] = EMPTY_KEEP_WEIGHTS
+
+    abandoned: Duration | None = None
+    """How long weights stay after training went back to an earlier step. Left out, as keep.abandoned."""

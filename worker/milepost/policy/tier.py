@@ -20,10 +20,11 @@ from milepost.policy.fields import (
     cel,
     check_inside_claim,
 )
-from milepost.policy.keep import Keep
+from milepost.policy.keep import Keep, KeepWeights
 from milepost.units import seconds
 
 _ONE_PLACE = "a tier is a directory (claimName and path) or a bucket (s3): give exactly one"
+_NEEDS_KEEP = "keepWeights does nothing in a tier that keeps every checkpoint whole: add keep, such as 'last: 1'"
 _KMS_KEY = "kmsKeyId is for SSE-KMS: set encryption to aws:kms"
 
 
@@ -83,6 +84,7 @@ class Tier(Model):
             ("has(self.claimName) || has(self.s3)", NEEDS_CLAIM),
             ("has(self.s3) ? !has(self.claimName) && !has(self.path) : has(self.path)", _ONE_PLACE),
             INSIDE_CLAIM_RULE,
+            ("!has(self.keepWeights) || has(self.keep)", _NEEDS_KEEP),
         )
     )
 
@@ -96,6 +98,8 @@ class Tier(Model):
     """The bucket of an object-store tier."""
     keep: Keep | None = None
     """Which checkpoints this tier holds; the rules form a union. Left out, it keeps everything."""
+    keep_weights: KeepWeights | None = None
+    """The same rules. What only these select is kept without its optimizer state, and cannot be resumed from."""
     verify: Verify | None = None
     """Checks after the one that every new copy gets."""
     max_bandwidth: Rate | None = None
@@ -107,4 +111,10 @@ class Tier(Model):
             raise ValueError(_ONE_PLACE)
         if self.claim_name and self.path:
             check_inside_claim(self.path)
+        return self
+
+    @model_validator(mode="after")
+    def _keeps_some_whole(self) -> Self:
+        if self.keep_weights and not self.keep:
+            raise FieldError("keepWeights", _NEEDS_KEEP)
         return self

@@ -470,6 +470,90 @@ spec:
                       - message: 'keep has no rule: add one, such as ''last: 3'', or remove keep to keep everything'
                         rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                           || has(self.weekly) || has(self.monthly) || has(self.best)
+                    keepWeights:
+                      description: The same rules. What only these select is kept without its optimizer state, and cannot
+                        be resumed from.
+                      type: object
+                      properties:
+                        last:
+                          description: Keep this many of the newest checkpoints.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        within:
+                          description: Keep every checkpoint saved within this time.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                        everySteps:
+                          description: Keep the first checkpoint at or after each multiple of this many steps.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        hourly:
+                          description: Keep the last save of each of this many UTC hours that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        daily:
+                          description: Keep the last save of each of this many UTC days that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        weekly:
+                          description: Keep the last save of each of this many ISO weeks that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        monthly:
+                          description: Keep the last save of each of this many UTC months that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        best:
+                          description: Keep the checkpoints with the best value of a metric.
+                          required:
+                          - metric
+                          - mode
+                          type: object
+                          properties:
+                            metric:
+                              description: A metric that the trainer records in its checkpoints, such as eval_loss.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            mode:
+                              description: Whether the lowest or the highest value is best.
+                              enum:
+                              - min
+                              - max
+                              type: string
+                            count:
+                              description: How many checkpoints to keep.
+                              default: 1
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              format: int64
+                        abandoned:
+                          description: How long weights stay after training went back to an earlier step. Left out, as keep.abandoned.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                      x-kubernetes-validations:
+                      - message: 'keepWeights has no rule: add one, such as ''everySteps: 500'', or remove it'
+                        rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
+                          || has(self.weekly) || has(self.monthly) || has(self.best)
                     verify:
                       description: Checks after the one that every new copy gets.
                       required:
@@ -497,6 +581,9 @@ spec:
                     rule: 'has(self.s3) ? !has(self.claimName) && !has(self.path) : has(self.path)'
                   - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
                     rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+                  - message: 'keepWeights does nothing in a tier that keeps every checkpoint whole: add keep, such as ''last:
+                      1'''
+                    rule: '!has(self.keepWeights) || has(self.keep)'
                 maxItems: 8
                 minItems: 1
                 type: array

@@ -261,6 +261,9 @@ spec:
                     description: Its training step.
                     type: integer
                     format: int64
+              resumable:
+                description: False if the checkpoint is weights only, or was not complete.
+                type: boolean
               tier:
                 description: Where it came from. It is absent if the checkpoint was already in the target.
                 type: string

@@ -43,6 +43,9 @@ spec:
     - name: Pinned
       type: boolean
       jsonPath: .status.pinned
+    - name: Resumable
+      type: boolean
+      jsonPath: .spec.resumable
     - name: Abandoned
       type: boolean
       jsonPath: .status.abandoned
@@ -107,9 +110,14 @@ spec:
                 format: date-time
                 type: string
               originalBytes:
-                description: Its size as the trainer wrote it.
+                description: Its size when it is restored.
                 type: integer
                 format: int64
+              resumable:
+                description: Whether training can go on from it. It cannot from one that keepWeights has kept without its
+                  optimizer state.
+                default: true
+                type: boolean
               metrics:
                 description: What the trainer logged at this step.
                 additionalProperties:

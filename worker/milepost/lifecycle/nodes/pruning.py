@@ -12,6 +12,7 @@ from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.nodes.joining import Node
 from milepost.lifecycle.nodes.pieces import Save
 from milepost.planner.actions import Action
+from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory, Raw
 from milepost.planner.plan import make_plan
 from milepost.policy.models import PolicySpec
@@ -43,6 +44,6 @@ def _with_outlived(spec: PolicySpec, inventory: Inventory, committed: list[Raw])
     if not (outlived := [found for found in committed if found.checkpoint.id not in known]):
         return inventory
     # One that a tier still wants has lost its archive in another way. It stays, and must not hold the others back.
-    actions = make_plan(spec, adding(outlived), time.time()).actions
-    wanted = {action.checkpoint.id for action in actions if action.kind == "archive"}
+    plan = make_plan(spec, adding(outlived), time.time())
+    wanted = {checkpoint.whole_id for checkpoint in backlog_of(plan)}
     return adding([found for found in outlived if found.checkpoint.id not in wanted])

@@ -1,0 +1,243 @@
+"""What a policy with keepWeights does over time. test_optimizer_state.py has what is taken out of each format."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import milepost.torch as mt
+from milepost.archive import manifest
+from milepost.archive.catalog import Catalog
+from milepost.errors import Conflict
+from milepost.stores.directory import DirectoryStore
+from support.optimizers import assert_same, held, save_steps, state_of, tier
+
+LAST, EVEN = {"last": 1}, {"everySteps": 2}
+
+
+def steps_of(result):
+    return [(action["action"], action["step"], action["tier"], action["resumable"]) for action in result["actions"]]
+
+
+def raw_steps(run):
+    return sorted(int(path.stem.removeprefix("step-")) for path in run.source.glob("step-*"))
+
+
+def damage(run, name, step):
+    [pack] = (run.root / name / "data" / run.id_of(name, step)).glob("*/0.pack")
+    pack.write_bytes(bytes([(data := pack.read_bytes())[0] ^ 1]) + data[1:])
+
+
+@pytest.fixture
+def stripped(run):
+    """Steps 2 and 4 are weights only, and step 5 is whole."""
+    run.policy(LAST, far=tier("far", LAST, EVEN))
+    save_steps(run, 1, 2, 3, 4, 5)
+    run.sync()
+    assert (held(run, "far"), raw_steps(run)) == ([[5], [2, 4]], [5])
+    return run
+
+
+def test_a_checkpoint_that_ages_loses_its_optimizer_state_as_plan_said(run, cli, store):
+    place = {"s3": {"bucket": store.split("/")[2], "prefix": "some/prefix"}} if "://" in store else {"path": store}
+    run.policy(LAST, far=place | {"keep": LAST, "keepWeights": EVEN})
+    save_steps(run, 2)
+    run.sync()
+    [whole] = cli("list", store)
+    save_steps(run, 3)
+    expected = [("archive", 3, "far", True), ("strip", 2, "far", False), ("deleteRaw", 2, None, True)]
+    assert "strip step-2.pt of its optimizer state, for far" in run.attempt("plan").out
+    assert steps_of(run("plan")) == steps_of(run.sync()) == [*expected, ("prune", 2, "far", True)]
+    weights, latest = cli("list", store)
+    assert (weights["resumable"], weights["weightsOf"], latest["resumable"]) == (False, whole["id"], True)
+    assert weights["verified"] and "weights only" in cli.attempt("list", store).out
+
+    result = cli.attempt("restore", store, run.root / "out", "--step=2")
+    assert result.code == 0 and "step-2.pt is weights only" in result.err
+    expected = {"model": state_of(2)["model"], "step": 2}
+    assert_same(torch.load(run.root / "out/step-2.pt"), expected)
+    assert_same(mt.load(store, "step-2.pt"), expected)
+    assert cli("restore", store, run.root / "out", "--step=2")["alreadyThere"]
+
+
+def test_a_tier_that_wants_only_the_weights_never_gets_the_rest(run):
+    run.policy(LAST, near=LAST, far=tier("far", {"everySteps": 100}, EVEN), farther=tier("farther", LAST, EVEN))
+    done = []
+    for step in (2, 3):
+        save_steps(run, step)
+        done += steps_of(run.sync())
+    assert [action for action in done if action[2] == "far"] == [("strip", 2, "far", False)]
+    assert ("copy", 2, "farther", False) in done
+    assert [held(run, name) for name in ("near", "far", "farther")] == [[[3], []], [[], [2]], [[3], [2]]]
+
+
+def test_the_newest_that_any_tier_has_stays_whole(run):
+    run.policy(LAST, far=tier("far", {"everySteps": 100}, EVEN))
+    save_steps(run, 2, 4, 5)
+    run.sync()
+    assert held(run, "far") == [[4], [2]]
+    shutil.rmtree(run.source)
+    assert run("resume")["step"] == 4
+
+
+def test_resume_and_rollback_never_pick_weights(stripped, cli):
+    run = stripped
+    run.attempt("rollback", "--step=4").fails_with("only the weights of step-4.pt are left")
+    run.policy(LAST, spec={"restore": {"rollback": {"id": "a", "step": 4}}}, far=tier("far", LAST, EVEN))
+    assert "only its weights are left" in run("plan")["warnings"][0]
+    run.attempt("resume").fails_with("only the weights")
+
+    # Not even when they are all there is, and lie in the source. Nor does the job start from zero.
+    run.policy(LAST, far=tier("far", LAST, EVEN))
+    cli("delete", run.root / "far", "--step=5")
+    (run.source / "step-5.pt").unlink()
+    run.attempt("resume").fails_with("this is not a new run", "only its weights are left")
+    cli("restore", run.root / "far", run.source, "--step=4")
+    run.attempt("resume").fails_with("this is not a new run")
+    cli.attempt("restore", run.root / "far", run.root / "out").fails_with("holds only weights", "step-4.pt")
+    with pytest.raises(Conflict):
+        mt.latest(run.root / "far")
+
+
+def test_a_damaged_latest_falls_back_past_the_weights(run):
+    run.policy(LAST, far=tier("far", {"last": 1, "everySteps": 100}, {"last": 2}))
+    save_steps(run, 100, 101, 102)
+    run.sync()
+    assert held(run, "far") == [[100, 102], [101]]
+    damage(run, "far", 102)
+    shutil.rmtree(run.source)
+    run.cli("restore", run.root / "far", run.source, "--step=101")
+    assert run("resume")["step"] == 100 and raw_steps(run) == [100]
+
+
+def test_what_is_protected_stays_whole_until_it_no_longer_is(run, cli):
+    run.policy(LAST, far={"last": 5})
+    save_steps(run, 1, 2, 3, 4)
+    run.sync()
+    for switch in ({"prune": False}, {"suspend": True}):
+        run.policy(LAST, spec=switch, far=tier("far", LAST, {"last": 5}))
+        assert run.sync()["actions"] == []
+    run.policy(LAST, far=tier("far", LAST, {"last": 5}))
+    cli("pin", run.root / "far", "--step=1")
+    (run.source / "best.pt").symlink_to("step-2.pt")
+    cli("restore", run.root / "far", run.source, "--step=2")
+    catalog = Catalog(DirectoryStore(run.root / "far"))
+    with catalog.reading(catalog.manifest(run.id_of("far", 3))):
+        run.sync()
+        assert held(run, "far") == [[1, 2, 3, 4], [3]]
+        assert cli("restore", run.root / "far", run.root / "out", "--step=3")["resumable"]
+    cli("unpin", run.root / "far", "--step=1")
+    (run.source / "best.pt").unlink()
+    run.sync()
+    assert held(run, "far") == [[4], [1, 2, 3]]
+
+
+def test_the_whole_one_stays_until_every_tier_that_wants_it_has_it(run):
+    run.policy(LAST, near=LAST)
+    save_steps(run, 2)
+    run.sync()
+    save_steps(run, 3)
+    run.policy(LAST, near=tier("near", LAST, EVEN), far={"last": 2})
+    run("sync", "--stage=compress")
+    assert held(run, "near") == [[2, 3], [2]]
+    done = steps_of(run.sync())
+    assert done.index(("copy", 2, "far", True)) < done.index(("prune", 2, "near", True))
+    assert (held(run, "near"), held(run, "far")) == ([[3], [2]], [[2, 3], []])
+
+
+def test_weights_that_do_not_read_back_justify_nothing_and_are_made_again(run):
+    run.policy(None, far=tier("far", LAST, EVEN))
+    save_steps(run, 2)
+    run.sync()
+    (run.source / "step-2.pt").unlink()
+    save_steps(run, 3)
+    run("sync", "--stage=compress")
+    [weights] = (archive["id"] for archive in run.cli("list", run.root / "far") if not archive["resumable"])
+    next((run.root / "far/data" / weights).glob("*/0.pack")).write_bytes(b"rot")
+    assert steps_of(run.sync()) == [("strip", 2, "far", False), ("prune", 2, "far", True)]
+    run.cli("verify", run.root / "far")
+
+
+def test_a_damaged_whole_copy_is_not_what_the_weights_come_from(run):
+    run.policy(None, far=tier("far", LAST, EVEN))
+    save_steps(run, 2)
+    run.sync()
+    damage(run, "far", 2)
+    save_steps(run, 3)
+    run.sync()
+    assert held(run, "far") == [[3], [2]]
+    assert_same(mt.load(run.root / "far", "step-2.pt")["model"], state_of(2)["model"])
+
+
+def test_rules_that_change_later(stripped, cli):
+    run = stripped
+    run.policy(LAST, far=EVEN | LAST, new=None)  # The weights are all that is left of what keep now selects.
+    run.sync()
+    assert (held(run, "far"), held(run, "new")) == ([[5], [2, 4]], [[5], []])
+    cli("annotate", run.root / "far", "--step=2", "--metric=loss=0.5")
+    run.policy(LAST, far=tier("far", LAST, {"best": {"metric": "loss", "mode": "min"}}))
+    run.sync()
+    assert held(run, "far") == [[5], [2]]
+    cli("pin", run.root / "far", "--step=2")
+    run.policy(LAST, far=LAST)
+    assert run.sync()["actions"] == []
+    cli("unpin", run.root / "far", "--step=2")
+    assert steps_of(run.sync()) == [("prune", 2, "far", False)]
+
+
+def test_weights_push_nothing_out_of_keep_and_are_abandoned_like_the_rest(run):
+    keep = {"everySteps": 100, "last": 2}
+    run.policy(LAST, far=tier("far", keep, {"last": 9}))
+    save_steps(run, 100, 101, 102, 103)
+    run.sync()
+    run.cli("delete", run.root / "far", "--step=102")
+    run.policy(LAST, far=tier("far", {"last": 2}, {"everySteps": 101}))
+    run.sync()
+    assert held(run, "far") == [[100, 103], [101]]
+    assert [found["step"] for found in run("rollback", "--step=100")["abandoned"]] == [101, 103]
+    torch.save(state_of(7), run.source / "step-102.pt")
+    run.sync()
+    assert held(run, "far")[1] == [101] and "abandoned" in run.reasons(101, "far")[0]
+    run.policy(LAST, far=tier("far", {"last": 2, "abandoned": "0s"}, {"everySteps": 101}))
+    run.sync()
+    assert held(run, "far") == [[100, 102], []]
+
+
+def test_where_it_cannot_tell_it_keeps_everything_and_says_so(run, cli):
+    run.policy(LAST, far=tier("far", LAST, EVEN))
+    torch.save(state_of(2, optimizer=torch.optim.ASGD), run.source / "step-2.pt")  # It holds averaged weights.
+    original = (run.source / "step-2.pt").read_bytes()
+    save_steps(run, 3)
+    why = "optimizer.state.0.ax is no known optimizer state"
+    plan, done = run("plan"), run.sync()
+    assert plan["warnings"] == done["warnings"] == [f"keepWeights keeps all of step-2.pt: {why}"]
+    assert sorted(steps_of(plan)) == sorted(steps_of(done)) and "strip" not in json.dumps(plan["actions"])
+    assert [(a["resumable"], a["keptWhole"]) for a in cli("list", run.root / "far")] == [(True, why), (True, None)]
+    assert run("sync")["actions"] == []
+    cli("restore", run.root / "far", run.root / "out", "--step=2")
+    assert (run.root / "out/step-2.pt").read_bytes() == original
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_many_workers_share_it(run, is_archived):
+    run.policy(LAST, far=tier("far", LAST, EVEN))
+    torch.save(state := state_of(2, width=1500), run.source / "step-2.pt")
+    if is_archived:
+        run.sync()
+    save_steps(run, 3)
+    [strip] = (action for action in run("plan")["actions"] if action["action"] == "strip")
+    assert strip["fromTier"] == ("far" if is_archived else None)
+    shares = [
+        run("sync", "--stage=compress", "--only", strip["id"], "--share", f"{n}/2", "--threads=2") for n in (1, 0)
+    ]
+    assert [[action["finished"] for action in result["actions"]] for result in shares] == [[False], [True]]
+    run.sync()
+    assert held(run, "far") == [[3], [2]]
+    assert_same(mt.load(run.root / "far", "step-2.pt")["model"], state["model"])
+
+
+def test_a_reader_that_does_not_know_the_feature_refuses_them(stripped, cli, monkeypatch):
+    id_ = stripped.id_of("far", 2)
+    monkeypatch.setattr(manifest, "KNOWN_FEATURES", manifest.KNOWN_FEATURES - {"weights-only"})
+    cli.attempt("restore", stripped.root / "far", stripped.root / "out", "--id", id_).fails_with("weights-only")

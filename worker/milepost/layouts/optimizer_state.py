@@ -1,0 +1,143 @@
+"""Tells optimizer state from the rest, by the names that the frameworks give their files and tensors.
+
+A tensor goes only if its place says optimizer, and its own name says which part of one it is. An optimizer can hold
+weights too, such as a running average, so anything in such a place that is not known makes the whole uncertain.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from milepost.formats.base import Extent
+
+_OPTIMIZER = re.compile(r"(.*[-_])?optim(izer)?s?([-_].*)?|opt(_states?(_dict)?)?", re.IGNORECASE)
+_MODEL = re.compile(r"(.*[-_])?(model|module)s?\d*([-_].*)?|state_dict", re.IGNORECASE)
+_AVERAGE = re.compile(r"(.*[-_])?(ema|swa)([-_].*)?", re.IGNORECASE)
+_DEEPEST_OPTIMIZER = 3
+# torch.optim, Adafactor, bitsandbytes and DeepSpeed.
+_MOMENT = re.compile(
+    r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg|grad_avg|acc_delta|(row|col)_var"
+    r"|(state|absmax|qmap)[12]"
+)
+_GENERIC_MOMENTS = ("sum", "variance")
+_ZERO_3_MASTERS = "fp32_flat_groups"
+# DeepSpeed below stage 3, and Megatron. Both always write the weights as well.
+_MASTERS = re.compile(r"single_partition_of_fp32_groups|fp32_groups(_flat)?|fp32_from_fp16_params|fp32_param")
+_MEGATRON_MASTERS = re.compile(r"(chained_\d+\.)?optimizer\.(state\.param\..*|distributed\..*\.param)")
+_MEGATRON_LEGACY = "distrib_optim.pt"
+_BUCKET_PADDING = 128
+_GATHERED = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
+_FLAT_KINDS = ("master", "exp_avg", "exp_avg_sq")
+"""Beside model.X, as master.X."""
+_COUNTERS = ("int64", "int32", "bool")
+_SCALAR_BYTES = 8
+
+
+class Inseparable(Exception):
+    """Why all of the checkpoint must stay."""
+
+
+class _Tensor(NamedTuple):
+    path: str
+    extent: Extent
+
+    @property
+    def name(self) -> str:
+        return self.extent.name or ""
+
+    @property
+    def elements(self) -> int:
+        bits = re.search(r"\d+", self.extent.dtype)
+        return self.extent.length // max(1, int(bits[0][:3]) // 8 if bits else 1)
+
+    def has(self, component: re.Pattern[str]) -> bool:
+        return any(map(component.fullmatch, self.name.split(".")))
+
+
+def is_optimizers_file(path: str) -> bool:
+    """Megatron's model_optim_rng.pt is not."""
+    stems = [name.partition(".")[0] for name in path.split("/")]
+    return any(_OPTIMIZER.fullmatch(stem) and not _MODEL.fullmatch(stem) for stem in stems)
+
+
+def may_be_optimizers(path: str, name: str) -> bool:
+    return name.partition(".")[0] in _FLAT_KINDS or is_in_an_optimizer(path, name)
+
+
+def is_in_an_optimizer(path: str, name: str) -> bool:
+    for component in name.split(".", _DEEPEST_OPTIMIZER)[:_DEEPEST_OPTIMIZER]:
+        if _MODEL.fullmatch(component):
+            break
+        if _OPTIMIZER.fullmatch(component):
+            return True
+    return is_optimizers_file(path)
+
+
+def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
+    """The offsets of the extents that can go, for each file that has some."""
+    tensors = [_Tensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
+    if not tensors:
+        raise Inseparable("the tensors in its files cannot be found")
+    moments, masters, trifles, others = (list[_Tensor]() for _ in range(4))
+    for tensor in tensors:
+        if not is_in_an_optimizer(tensor.path, tensor.name):
+            others.append(tensor)
+        elif _is_an_average(tensor):
+            continue
+        elif tensor.has(_MOMENT) or tensor.name.rpartition(".")[2] in _GENERIC_MOMENTS:
+            moments.append(tensor)
+        elif _is_a_master(tensor):
+            masters.append(tensor)
+        elif tensor.extent.length <= _SCALAR_BYTES or tensor.extent.dtype in _COUNTERS:
+            trifles.append(tensor)  # steps, loss scales, and the device meshes of DTensors
+        else:
+            what = tensor.name or "a tensor without a name"
+            raise Inseparable(f"{what:.200}{f' in {tensor.path}' * bool(tensor.path)} is no known optimizer state")
+    weights = [tensor for tensor in others if _may_be_a_weight(tensor)]
+    if not weights and not masters:
+        raise Inseparable("no weights were found in it")
+    unwanted = [*moments, *(masters if _are_copied(masters, weights) else ()), *_beside_their_weights(others)]
+    if not unwanted:
+        raise Inseparable("no optimizer state was found in it")
+    offsets: dict[str, set[int]] = {}
+    for tensor in (*unwanted, *trifles):
+        offsets.setdefault(tensor.path, set()).add(tensor.extent.offset)
+    return offsets
+
+
+def _is_an_average(tensor: _Tensor) -> bool:
+    return tensor.has(_AVERAGE) or any(_AVERAGE.fullmatch(name.partition(".")[0]) for name in tensor.path.split("/"))
+
+
+def _may_be_a_weight(tensor: _Tensor) -> bool:
+    return "float" in tensor.extent.dtype and not (_is_an_average(tensor) or tensor.has(_MOMENT))
+
+
+def _is_a_master(tensor: _Tensor) -> bool:
+    if tensor.path.endswith(_MEGATRON_LEGACY) and tensor.name.endswith(".param"):
+        return True
+    return tensor.has(_MASTERS) or _ZERO_3_MASTERS in tensor.name or bool(_MEGATRON_MASTERS.fullmatch(tensor.name))
+
+
+def _are_copied(masters: list[_Tensor], weights: list[_Tensor]) -> bool:
+    """Masters are flat and cut across ranks, so their elements are counted. Each rank may pad each parameter."""
+    padding = _BUCKET_PADDING * len(masters)
+    if any(_ZERO_3_MASTERS in master.name for master in masters):
+        # Its own files hold only buffers and frozen parameters, which may well be the larger part.
+        weights, padding = [weight for weight in weights if _GATHERED.fullmatch(weight.path)], 0
+    padding += (len({master.path for master in masters}) - 1) * len(weights)
+    return bool(weights) and sum(w.elements for w in weights) + padding >= sum(m.elements for m in masters)
+
+
+def _beside_their_weights(tensors: list[_Tensor]) -> Iterator[_Tensor]:
+    """exp_avg.X and exp_avg_sq.X where there is a model.X, and with them master.X if model.X is its narrower copy."""
+    elements, sizes = dict[str, int](), dict[str, int]()
+    for tensor in tensors:  # DCP has each in many chunks.
+        elements[tensor.name] = elements.get(tensor.name, 0) + tensor.elements
+        sizes[tensor.name] = sizes.get(tensor.name, 0) + tensor.extent.length
+    for tensor in tensors:
+        kind, _, name = tensor.name.partition(".")
+        count, weight = elements[tensor.name], f"model.{name}"
+        is_paired = kind in _FLAT_KINDS and elements.get(weight) == elements.get(f"exp_avg.{name}") == count
+        if is_paired and (kind != "master" or sizes[weight] < sizes[tensor.name]):
+            yield tensor

@@ -1,0 +1,87 @@
+"""A checkpoint without its optimizer state: which of its files go, and which are laid out again."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+
+from milepost.archive.originals import Original
+from milepost.archive.splicing import Spliced
+from milepost.formats.base import NotUnderstood, NotWhole
+from milepost.formats.dcp import METADATA, SHARD_SUFFIX
+from milepost.formats.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
+from milepost.layouts.optimizer_state import (
+    Inseparable,
+    is_in_an_optimizer,
+    is_optimizers_file,
+    may_be_optimizers,
+    optimizer_state,
+)
+
+Changes = Iterator[tuple[str, Sequence[Piece]]]
+
+
+def weights_of(original: Original) -> Spliced:
+    """Raises Inseparable. It reads only headers."""
+    return _Division(original).weights()
+
+
+class _Division:
+    def __init__(self, original: Original) -> None:
+        self._original, self._unwanted = original, optimizer_state(original.extents)
+        self._files = {entry.path: entry for entry in original.entries if entry.kind == "file"}
+
+    def weights(self) -> Spliced:
+        changes: dict[str, Sequence[Piece]] = {}
+        # The shards of a DCP directory go together, and its `.metadata` stands for them.
+        for path in sorted({_metadata_of(p) if p.endswith(SHARD_SUFFIX) else p for p in self._unwanted}):
+            try:
+                changes.update(self._of_dcp(path) if posixpath.basename(path) == METADATA else self._of_file(path))
+            except (NotUnderstood, NotWhole):
+                raise Inseparable(f"{path or 'its file'} cannot be written without its optimizer state") from None
+        self._check(weights := Spliced(self._original, changes))
+        return weights
+
+    def _wanted_in(self, path: str) -> set[int]:
+        return {e.offset for e in self._original.extents[path] if e.length} - self._unwanted.get(path, set())
+
+    def _of_file(self, path: str) -> Changes:
+        if is_optimizers_file(path) and not self._wanted_in(path):
+            yield path, []
+            return
+        window, extents = self._original.window(self._files[path]), self._original.extents[path]
+        yield path, file_without(window, extents, self._unwanted[path], lambda name: may_be_optimizers(path, name))
+
+    def _of_dcp(self, metadata: str) -> Changes:
+        if metadata not in self._files:
+            raise NotWhole
+        directory, extents = posixpath.dirname(metadata), self._original.extents
+        paths = [path for path in self._files if path.endswith(SHARD_SUFFIX) and _metadata_of(path) == metadata]
+        wanted = {path: self._wanted_in(path) for path in paths}
+        kept = {e.name for path in paths for e in extents[path] if e.offset in wanted[path]}
+        is_understood = all(extents[path] or self._files[path].size <= SMALL_ITEM_BYTES for path in paths)
+        if is_optimizers_file(directory) and is_understood and not kept:
+            yield from ((path, []) for path in (metadata, *paths))
+            return
+        unwanted = {e.name for path in paths for e in extents[path] if e.offset in self._unwanted.get(path, ())}
+        shards = {posixpath.basename(path): (self._files[path].size, extents[path]) for path in paths}
+        rewritten, pieces = dcp_without(
+            self._original.window(self._files[metadata]),
+            shards,
+            lambda name: name not in kept and (name in unwanted or is_in_an_optimizer(directory, name)),
+        )
+        yield metadata, [rewritten]
+        yield from ((posixpath.join(directory, name), of_shard) for name, of_shard in pieces.items())
+
+    def _check(self, weights: Spliced) -> None:
+        """What is wanted is worked out from the names, and what is written from the files. They must agree."""
+        numbers, has_dropped_some = {entry.path: n for n, entry in enumerate(weights.entries)}, False
+        for path in self._files:
+            carried = {e.offset for e, _ in weights.carried_over(numbers[path])} if path in numbers else set()
+            if not self._wanted_in(path) <= carried:
+                raise Inseparable(f"{path or 'its file'} would lose more than its optimizer state")
+            has_dropped_some = has_dropped_some or not self._unwanted.get(path, set()) <= carried
+        if not has_dropped_some:
+            raise Inseparable("its optimizer state is saved inside an object that Milepost does not know")
+
+
+def _metadata_of(shard: str) -> str:
+    return posixpath.join(posixpath.dirname(shard), METADATA)

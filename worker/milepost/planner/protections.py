@@ -1,0 +1,41 @@
+"""Why a checkpoint stays as it is, whatever the rules say."""
+
+from collections.abc import Collection, Sequence
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner import history
+from milepost.planner.inventory import Inventory
+
+TRAINERS_BEST = "the trainer's best"
+
+
+class Protections:
+    def __init__(
+        self,
+        inventory: Inventory,
+        checkpoints: Collection[Checkpoint],
+        lineage: Sequence[Checkpoint],
+        rollback_step: int | None,
+    ) -> None:
+        raws = inventory.source.raws
+        self._pointers, self._rollback_step = inventory.source.pointers.targets, rollback_step
+        self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
+        self._pinned = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.pinned}
+        self._latest = history.position(lineage[-1]) if lineage else None
+        # As the latest checkpoint records it, and as any save that is still settling does.
+        settling = [raw.checkpoint for raw in raws if not raw.settled]
+        self._best = {name for c in (*lineage[-1:], *settling) for name in (c.best, *c.also_best)}
+        # A name such as best.ckpt is saved again and again, and then means the last of those saves.
+        self._last_saved_as = {c.name: history.position(c) for c in (*history.oldest_first(checkpoints), *lineage)}
+
+    def of(self, checkpoint: Checkpoint) -> list[str]:
+        position, pointer = history.position(checkpoint), self._pointers.get(checkpoint.name)
+        has_its_name = checkpoint.id in self._raw_ids or self._last_saved_as.get(checkpoint.name) == position
+        protections = {
+            "latest": position == self._latest and not checkpoint.weights_of,
+            "pinned": checkpoint.id in self._pinned,
+            f"{pointer} points to it": has_its_name and pointer,
+            TRAINERS_BEST: has_its_name and checkpoint.name in self._best,
+            "the target of a rollback": self._rollback_step is not None and self._rollback_step == checkpoint.step,
+        }
+        return [reason for reason, applies in protections.items() if applies]
