@@ -41,7 +41,9 @@ CASES = {
 @pytest.fixture(scope="module")
 def trainers():
     script = Path(__file__).parents[1] / "support/mixed_trainers.py"
-    with subprocess.Popen([sys.executable, "-P", script], text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as p:
+    with subprocess.Popen(
+        [sys.executable, "-P", script], text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as p:
         yield p
 
 
@@ -91,7 +93,9 @@ def test_only_the_optimizers_state_goes(cli, run, trainers, name):
         return
     assert warnings == [] and 2 in held(run, "far")[1] and 2 not in held(run, "far")[0]
     picked = "--name", next(archive["name"] for archive in cli("list", run.root / "far") if archive["step"] == 2)
-    whole, weights = (Path(cli("restore", run.root / t, run.root / f"from-{t}", *picked)["path"]) for t in ("whole", "far"))
+    whole, weights = (
+        Path(cli("restore", run.root / t, run.root / f"from-{t}", *picked)["path"]) for t in ("whole", "far")
+    )
     before, after = contents_of(whole), contents_of(weights)
     assert any("exp_avg_sq" in key for key in before) and not any("exp_avg" in key for key in after)
     assert after == {key: value for key, value in before.items() if mark not in key}

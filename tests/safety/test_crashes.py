@@ -45,8 +45,9 @@ class Case:
 
     def steps(self):
         held = {tier: self.world.held(tier) for tier in TIERS}
+        held |= {"weights": self.world.held("far", weights_only=True)} if "weights" in self.keep else {}
         assert all(copy.is_whole for copies in held.values() for copy in copies.values())
-        self.verified = {tier: {save.step for save, copy in held[tier].items() if copy.is_verified} for tier in TIERS}
+        self.verified = {tier: {save.step for save, copy in held[tier].items() if copy.is_verified} for tier in held}
         held["source"] = self.world.raws() | self.world.raws(".run.milepost/checking/*")
         return {place: {save.step for save in saves} for place, saves in held.items()}
 
@@ -59,7 +60,7 @@ class Case:
         self.check_trainer_sees_only_whole_saves()
 
     def check_may_be_gone(self, place, step):
-        assert all(step in self.verified[tier] for tier in TIERS if step in self.ends[tier])
+        assert all(step in self.verified[tier] for tier in self.verified if step in self.ends[tier])
         assert place == "source" or self.ends[place] <= self.verified[place]
 
     def check_trainer_sees_only_whole_saves(self, but=()):
@@ -95,7 +96,7 @@ class Archive(Case):
 
     def check_work_is_done(self):
         super().check_work_is_done()
-        assert all(self.ends[tier] <= self.verified[tier] for tier in TIERS)
+        assert all(self.ends[tier] <= self.verified[tier] for tier in self.verified)
 
 
 class ArchiveInShares(Archive):
@@ -144,6 +145,31 @@ class Prune(Archive):
         world.save(1)
         world.do(world.sync(["compress"]))
         world.save(2)
+        self.work = world.sync()
+
+
+class Strip(Archive):
+    """Step 1 leaves every place, but only once its weights have been read back."""
+
+    keep = {"source": 1, "near": 1, "far": 1, "weights": 2}
+    ends = {"source": {2}, "near": {2}, "far": {2}, "weights": {1}}
+
+    def prepare(self, world):
+        world.save(1)
+        world.do(world.sync())
+        world.save(2)
+        self.work = world.sync()
+
+
+class StripInShares(Strip):
+    def prepare(self, world):
+        super().prepare(world)
+        self.work = lambda: [world.sync(["compress"], Share(number, 2))() for number in range(2)][-1]
+
+
+class StripFromTheSource(Strip):
+    def prepare(self, world):
+        world.save(1), world.save(2)
         self.work = world.sync()
 
 
@@ -247,7 +273,7 @@ class RollbackInThePolicy(Rollback):
     again = Case.again
 
 
-CASES = [Archive, Copy, Prune, Restore, Rollback]
+CASES = [Archive, Copy, Prune, Strip, StripFromTheSource, StripInShares, Restore, Rollback]
 CASES += [ArchiveInShares, ArchiveWithoutAPolicy, Repair, RestoreInShares, Resume, RollbackInThePolicy]
 
 

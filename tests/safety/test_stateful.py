@@ -25,6 +25,7 @@ from milepost.lifecycle.deleting import Deleter
 from milepost.lifecycle.resuming import Resume
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.pruning import Pruning
+from milepost.planner.wishes import Wishes
 from milepost.stores.directory import DirectoryStore
 from support.simulation import Simulation
 from support.world import HOUR, World, keys_of
@@ -52,6 +53,7 @@ class Machine(RuleBasedStateMachine):
     """The model is `line`, the saves that lead to the latest and still exist somewhere, and the pins.
 
     A place wants the last few of the line. Whatever leaves a place while Milepost runs is judged by that.
+    "weights" is a place too: those in the far tier. Its line also has the saves of which nothing else is left.
     """
 
     def __init__(self, simulation, directory, counts):
@@ -67,7 +69,8 @@ class Machine(RuleBasedStateMachine):
     @initialize(source=st.integers(1, 2), near=st.integers(1, 2), far=st.integers(1, 4), step=st.integers(0, 99))
     def begin(self, source, near, far, step):
         assume(step)  # Also skips the simplest run, which every batch would otherwise begin with.
-        self.world = World(self.simulation, self.root, {"source": source, "near": near, "far": far})
+        weights = {"weights": far + step % 3} if step % 3 else {}
+        self.world = World(self.simulation, self.root, {"source": source, "near": near, "far": far, **weights})
         self.ancestry.append(self.world.save(step))
         self.world.do(self.world.sync())
         self.note()
@@ -101,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         self.world.lose_source()
         self.is_training = False
         self.note()
-        self.ancestry = self.line
+        self.ancestry = self.weights_line
 
     @precondition(lambda self: self.age >= self.outage_ends + 8)
     @rule(tier=st.sampled_from(TIERS), operations=st.integers(2, 8))
@@ -194,6 +197,8 @@ class Machine(RuleBasedStateMachine):
             verified = {save for save, copy in self.places[tier].items() if copy.is_verified}
             assert self.wanted(tier) <= verified, f"{tier} lacks what it wants"
             assert self.places[tier].keys() <= self.wanted(tier) | spared, f"{tier} keeps too much"
+        assert all(self.has_weights(save, self.places) for save in self.wanted("weights")), "weights are lacking"
+        assert self.places["weights"].keys() <= self.wanted("weights") | spared, "too many weights are kept"
         assert len(self.world.raws() - spared) <= self.world.keep["source"], "the source keeps too much"
         assert all(save in self.places[tier] for tier, save in self.pins), "a pinned save has not come back"
         assert not (litter := self.world.litter()), f"litter is left: {litter}"
@@ -265,18 +270,20 @@ class Machine(RuleBasedStateMachine):
     def look(self):
         away = DirectoryStore(self.root / "away")
         places = {tier: self.world.held(tier, away if tier == self.away else None) for tier in TIERS}
+        places["weights"] = self.world.held("far", away if self.away == "far" else None, weights_only=True)
         return places | {"source": self.world.raws() | self.world.raws(".run.milepost/checking/*")}
 
     def note(self, places=None):
         self.places = places or self.look()
-        self.line = [save for save in self.ancestry if any(save in held for held in self.places.values())]
+        self.weights_line = [save for save in self.ancestry if any(save in held for held in self.places.values())]
+        self.line = [save for save in self.weights_line if self.is_whole(save, self.places)]
         for unwanted in self.workers.values():
             unwanted |= self.unwanted()
 
     def judge(self, was_unwanted):
         """A worker acts on a plan, so what was unwanted at any time in its life may go. The latest never may."""
         after = self.look()
-        for tier in TIERS:
+        for tier in (*TIERS, "weights"):
             assert all(copy.is_whole for copy in after[tier].values()), f"an archive in {tier} has lost its data"
         for place, held in self.places.items():
             for save in set(held) - set(after[place]):
@@ -286,6 +293,11 @@ class Machine(RuleBasedStateMachine):
                     assert is_aside or (place, save) in was_unwanted, f"the abandoned {save} has left {place}"
                     continue
                 assert (place, save) in was_unwanted, f"{save} has left {place}, which wants it"
+                if place == "weights":
+                    self.counts["(deletions of weights judged)"] += 1
+                    continue
+                is_safe = self.has_weights(save, after) or ("weights", save) in was_unwanted
+                assert is_safe, f"{save} has left {place} before its weights were safe"
                 for tier in TIERS:
                     is_safe = save in after[tier] and after[tier][save].is_verified
                     assert is_safe or (tier, save) in was_unwanted, f"{save} has left {place} before {tier} had it"
@@ -293,15 +305,23 @@ class Machine(RuleBasedStateMachine):
             # A deletion that was under way when the pin came may take the manifest, until the next sweep.
             store = self.root / ("away" if tier == self.away else tier)
             assert all((store / key).exists() for key in keys_of(manifest)), f"the pinned {save} has left {tier}"
-        assert any(self.line[-1] in held for held in after.values()), "the latest is lost"
+        assert self.is_whole(self.line[-1], after), "the latest is lost"
         self.note(after)
 
+    def is_whole(self, save, places):
+        return any(save in places[place] for place in ("source", *TIERS))
+
+    def has_weights(self, save, places):
+        return any(save in places[place] and places[place][save].is_verified for place in ("weights", "far"))
+
     def wanted(self, place):
+        if place == "weights":
+            return set(self.weights_line[::-1][: self.world.keep.get(place, 0)])
         line = [save for save in self.line if place != "source" or save in self.places[place]]
         return set(line[-self.world.keep[place] :])
 
     def unwanted(self):
-        return {(place, save) for place in self.places for save in set(self.line) - self.wanted(place)}
+        return {(place, save) for place in self.places for save in set(self.weights_line) - self.wanted(place)}
 
     def pinnable(self):
         return [(tier, save) for tier in TIERS if tier != self.away for save in sorted(self.places[tier])]
@@ -312,8 +332,12 @@ class Machine(RuleBasedStateMachine):
     def tiers_know_the_history(self):
         """Otherwise the loss of the source is rightly the loss of a rollback, or of the whole line."""
         stored = set().union(*(self.rollbacks(self.root / tier) for tier in (*TIERS, "away")))
-        is_archived = any(save in self.places[tier] for save in self.line for tier in TIERS)
         has_its_pins = all(save in self.places[tier] for tier, save in self.pins)
+        stored_whole = [save for save in self.line if any(save in self.places[tier] for tier in TIERS)]
+        # Weights that are ahead of where training resumes are abandoned only once it saves again.
+        is_archived = stored_whole and not any(
+            save in self.places["weights"] for save in self.weights_line if save.step > stored_whole[-1].step
+        )
         return is_archived and has_its_pins and self.rollbacks(self.world.workspace) <= stored
 
 
@@ -353,6 +377,7 @@ def nothing(*_):
         pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+ before", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
         pytest.param([(Resume, "_clear_the_way")], "a later step misleads", id="later steps"),
+        pytest.param([(Wishes, "_wish_for_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param([(Pruning, "_wanted_by")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long),
     ],

@@ -24,7 +24,7 @@ def _config(stage, **zero):
 
 def _trainer(stage, **zero):
     config = _config(stage, **zero) | {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": True}}
-    return lambda job: trainers.with_trainer(job, deepspeed=config, bf16=True, use_cpu=False)
+    return lambda job: trainers.with_trainer(job, deepspeed=config, bf16=True, use_cpu=True)
 
 
 def _deepspeed(stage):

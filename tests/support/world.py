@@ -4,6 +4,9 @@ import os
 import shutil
 from typing import NamedTuple
 
+import numpy as np
+import safetensors.numpy
+
 from milepost.archive import removal
 from milepost.archive.manifest import read_manifest
 from milepost.archive.reader import Archive
@@ -26,7 +29,7 @@ from support.policies import policy_document
 from support.simulation import Process
 
 HOUR = 3600
-MARKER = "done"
+MARKER, STATE = "done", "a.safetensors"
 _RECORDS = {"milepost-store.json", "known", "pins", "rollbacks"}
 
 
@@ -44,6 +47,22 @@ class Save(NamedTuple):
         return {"a.dat": text * 30, "b.dat": text[::-1] * 30, MARKER: text}
 
 
+class SaveWithMoments(Save):
+    """One that keepWeights can take apart."""
+
+    @property
+    def files(self):
+        return self._with({"model.w": self.serial, "exp_avg.w": -self.serial})
+
+    @property
+    def weights(self):
+        return self._with({"model.w": self.serial})
+
+    def _with(self, values):
+        tensors = {name: np.full(8, value, np.float32) for name, value in values.items()}
+        return {STATE: safetensors.numpy.save(tensors), "b.dat": (text := b"%d %d " % self) * 30, MARKER: text}
+
+
 class Held(NamedTuple):
     """A tier's copy of a save."""
 
@@ -52,10 +71,11 @@ class Held(NamedTuple):
     is_verified: bool
 
 
-def save_in(files):
+def save_in(files, weights_only=False):
     """Which save these are the exact files of, if any."""
-    save = Save(*map(int, files[MARKER].split())) if files.get(MARKER) else None
-    return save if save and files == save.files else None
+    kind = SaveWithMoments if STATE in files else Save
+    save = kind(*map(int, files[MARKER].split())) if files.get(MARKER) else None
+    return save if save and files == (save.weights if weights_only else save.files) else None
 
 
 def save_at(path):
@@ -67,7 +87,10 @@ def save_at(path):
 
 
 class World:
-    """`keep` has the number of saves for "source", "near" and "far". The tiers are in `bucket`, if there is one."""
+    """`keep` has the number of saves for "source", "near" and "far", and may have one for the "weights" in far.
+
+    The tiers are in `bucket`, if there is one.
+    """
 
     def __init__(self, simulation, root, keep, bucket=None):
         self.simulation, self.root, self.keep, self._bucket = simulation, root, keep, bucket
@@ -86,6 +109,8 @@ class World:
         layout = {"layout": "custom", "custom": {"pattern": "step-{step}", "marker": MARKER}}
         spec["source"] = {"path": "run", "settle": "0s", **layout, **rules["source"]}
         spec["tiers"] = [tier("near"), tier("far")]
+        if "weights" in rules:
+            spec["tiers"][1]["keepWeights"] = rules["weights"]["keep"]
         self.policy = policy_document(spec)
         self.resolved = resolve(validate(Policy, self.policy), self.root, {}, {})
 
@@ -94,7 +119,7 @@ class World:
     def save(self, step, finish=True):
         self._saves += 1
         self.simulation.now += 10
-        save = Save(step, self._saves)
+        save = (SaveWithMoments if "weights" in self.keep else Save)(step, self._saves)
         (path := self.source / save.name).mkdir(mode=0o750)
         for name, data in list(save.files.items())[: None if finish else 1]:
             (path / name).write_bytes(data)
@@ -169,7 +194,7 @@ class World:
     def pointer(self):
         return (self.source / "latest").read_text() if (self.source / "latest").exists() else None
 
-    def held(self, tier, store=None):
+    def held(self, tier, store=None, weights_only=False):
         store = store or self.stores[tier]
         sizes = {found.key: found.size for found in store.list("data")}
         receipts, held = {found.key for found in store.list("receipts")}, {}
@@ -177,6 +202,8 @@ class World:
             if (tier, found) not in self._decoded:
                 self._decoded[tier, found] = self._decode(store, found.key, sizes)
             save, manifest, objects = self._decoded[tier, found]
+            if ("weights-only" in manifest.features) != weights_only:
+                continue
             receipt = f"receipts/{manifest.checkpoint.id}.{manifest.copy_id}"
             is_verified = f"{receipt}.good.json" in receipts and f"{receipt}.damaged.json" not in receipts
             assert save not in held, f"{save} is archived twice in {tier}"
@@ -194,8 +221,9 @@ class World:
         archive = Archive(store, manifest)
         for pack in archive.packs():
             archive.decode(self._engine.backend, 0, pack, take, lambda _: None)
-        assert save_in(files), f"{store.url}/{key} is not of a complete save"
-        return save_in(files), manifest, objects
+        save = save_in(files, "weights-only" in manifest.features)
+        assert save, f"{store.url}/{key} is not of a complete save"
+        return save, manifest, objects
 
     def litter(self):
         """Whatever is in a tier or the workspace, and is neither an archive's nor a lasting record."""
@@ -204,7 +232,7 @@ class World:
         found = [str(path) for path in found if path.parent.name not in lasting and path.name != "lock"]
         for tier, store in self.stores.items():
             wanted = {"tmp/if-none-match"}
-            for manifest, _, _ in self.held(tier).values():
+            for manifest, _, _ in (*self.held(tier).values(), *self.held(tier, weights_only=True).values()):
                 id_ = manifest.checkpoint.id
                 wanted |= {f"manifests/{id_}.json", f"receipts/{id_}.{manifest.copy_id}.good.json", *keys_of(manifest)}
             keys = {item.key for top in set(store.children()) - _RECORDS for item in store.list(top)}
