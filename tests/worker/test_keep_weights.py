@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import milepost.torch as mt
 from milepost.archive import manifest
@@ -241,3 +243,37 @@ def test_a_reader_that_does_not_know_the_feature_refuses_them(stripped, cli, mon
     id_ = stripped.id_of("far", 2)
     monkeypatch.setattr(manifest, "KNOWN_FEATURES", manifest.KNOWN_FEATURES - {"weights-only"})
     cli.attempt("restore", stripped.root / "far", stripped.root / "out", "--id", id_).fails_with("weights-only")
+
+
+def test_training_that_resumes_before_some_weights_abandons_them(run):
+    run.policy(LAST, near=LAST, far=tier("far", {"everySteps": 100}, {"last": 3}))
+    save_steps(run, 100, 101)
+    run.sync()
+    run.cli("delete", run.root / "near", "--step=101")
+    shutil.rmtree(run.source)
+    assert run("resume")["step"] == 100
+    torch.save(state_of(7), run.source / "step-101.pt")
+    run.sync()
+    assert [(a["step"], a["timeline"]) for a in run.cli("list", run.root / "far")] == [(100, 1), (101, 1), (101, 2)]
+    assert_same(mt.load(run.root / "far", "step-101.pt")["model"], state_of(7)["model"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_save_from_node_local_volumes(node_job, cli, tmp_path):
+    """The node with the shard lacks `.metadata`, so the archive has no names for its tensors."""
+    job, tiers = node_job, [{"name": "fast", **tier("fast", {"everySteps": 100, "last": 1}, {"last": 2})}]
+    job.policy(tiers=tiers)
+    for before, step in pairwise([None, 100, 101, 102]):
+        pods = job.start(step=before)
+        dcp.save(state_of(step), checkpoint_id=(saved := tmp_path / f"step-{step}"), no_dist=True)
+        for pod, name in zip(pods, (".metadata", "__0_0.distcp"), strict=True):
+            (pod.directory / saved.name).mkdir()
+            (saved / name).rename(pod.directory / saved.name / name)
+        job.end(*pods)
+    assert cli("sync", "-f", job.file)["warnings"] == []
+    into = {"model": state_of(5)["model"]}
+    dcp.load(into, checkpoint_id=cli("restore", job.store, tmp_path / "out", "--step=101")["path"], no_dist=True)
+    assert_same(into["model"], state_of(101)["model"])
+    cli("delete", job.store, "--step=102")
+    assert job.steps() == [100, 101]
+    job.start("a", "b", step=100)

@@ -2,8 +2,9 @@
 
 import argparse
 import collections
-import datetime
+import os
 import pickle
+import random
 import zipfile
 
 import numpy as np
@@ -15,9 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import milepost.torch as mt
+from milepost.archive.originals import OnDisk
+from milepost.archive.source import FileSource
+from milepost.archive.tree import scan
 from milepost.formats.base import Budget, Extent, NotUnderstood
 from milepost.formats.pickle_graph import Graph
 from milepost.layouts.optimizer_state import Inseparable, optimizer_state
+from milepost.layouts.weights import weights_of
 from support.optimizers import assert_same, held, mixed_precision, state_of, tier
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -220,7 +225,7 @@ def test_an_optimizer_that_may_hold_weights_makes_it_uncertain(name):
         names_that_go(**{"model.pt": {"model.a": 9}, "optimizer.pt": {"state.0.exp_avg_sq": 9, name: 9}})
 
 
-LEAVES = st.none() | st.integers() | st.text() | st.binary() | st.dates().map(datetime.date.isoformat) | st.dates()
+LEAVES = st.none() | st.integers() | st.text() | st.binary() | st.dates()
 VALUES = st.recursive(
     LEAVES,
     lambda inner: (
@@ -243,3 +248,21 @@ def test_a_cut_pickle_is_the_rest_even_where_that_refers_into_the_cut(shared, ot
     assert rest["a"] is rest["b"]["cut"] or isinstance(shared, int)
     with pytest.raises(NotUnderstood):
         Graph(data[: position % len(data)], Budget(len(data)))
+
+
+@pytest.mark.parametrize("name", ["state.pt", "state.safetensors", ".metadata"])
+def test_damaged_headers_end_in_a_refusal_or_in_files(tmp_path, name):
+    if name == ".metadata":
+        dcp.save(state_of(1, width=2), checkpoint_id=tmp_path, no_dist=True)
+    else:
+        (torch.save if name.endswith(".pt") else safetensors.torch.save_file)(mixed_precision(1, 4), tmp_path / name)
+    sound, generator, outcomes = (tmp_path / name).read_bytes(), random.Random(name), collections.Counter()
+    for _ in range(int(os.environ.get("MILEPOST_MUTATIONS", 60))):
+        data = bytearray(sound)
+        data[generator.randrange(len(data))] = generator.choice([*b"(tuhq0K}R", generator.randrange(256)])
+        (tmp_path / name).write_bytes(data)
+        try:
+            outcomes[bool(weights_of(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
+        except Inseparable:
+            outcomes["refused"] += 1
+    assert outcomes.keys() == {True, "refused"}

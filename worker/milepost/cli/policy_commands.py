@@ -162,7 +162,8 @@ def describe_done(done: Done) -> str:
     action = done.action
     if action.deletes:
         return f"{action.describe()}: {action.reason}"
-    speed = views.speed(action.checkpoint, done.seconds, action.checkpoint.original_bytes // done.share.of)
+    checkpoint = done.manifest.checkpoint if done.manifest else action.checkpoint  # Weights have no size beforehand.
+    speed = views.speed(checkpoint, done.seconds, checkpoint.original_bytes // done.share.of)
     how = speed + f" on {done.device}" * (action.kind != "copy")
     if done.manifest is None:
         return f"did share {done.share} of: {action.describe()}, in {how}"

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from milepost.formats import safetensors, torch_save
-from milepost.formats.base import Extent, NotUnderstood, Window, is_size
+from milepost.formats.base import MAX_NAME_LENGTH, Extent, NotUnderstood, Window, is_size
 from milepost.formats.dcp import MAX_METADATA_BYTES
 from milepost.formats.image import torch_zip
 from milepost.formats.pickle_graph import Graph, Value, literal
@@ -45,6 +45,8 @@ def file_without(window: Window, extents: Sequence[Extent], unwanted: Collection
 
 def _safetensors_without(window: Window, names: Collection[str | None]) -> list[Piece]:
     kept = sorted((e for e in safetensors.parse(window) if e.name not in names), key=lambda extent: extent[:2])
+    if any(sum(before[:2]) > after.offset for before, after in pairwise(kept)):
+        raise NotUnderstood
     old = json.loads(window.read_at(8, int.from_bytes(window.read_at(0, 8), "little")))
     header, offset = {key: old[key] for key in ("__metadata__",) if key in old}, 0
     for extent in kept:
@@ -74,10 +76,8 @@ class _TorchFile:
         numbers: dict[str, int] = {}
 
         def renumber(reference: Value) -> None:
-            kind, dtype, _, *rest = reference.operands[0].operands
-            key = literal(str(numbers.setdefault(self._key_of(reference), len(numbers))))
-            old = reference.operands[0]
-            reference.operands = [Value(old.code, None, [kind, dtype, key, *rest], old.is_marked)]
+            key, old = literal(str(numbers.setdefault(self._key_of(reference), len(numbers)))), reference.operands[0]
+            reference.operands = [Value(old.code, None, [*old.operands[:2], key, *old.operands[3:]], old.is_marked)]
 
         pickled = self._graph.dump(renumber)
         members = [self._members[f"data/{key}"] for key in numbers]
@@ -94,8 +94,8 @@ class _TorchFile:
         return self._window.read_at(torch_save.payload_offset(self._window, member), member.file_size)
 
     def _key_of(self, reference: Value) -> str:
-        fields = [field.plain for field in reference.operands[0].operands]
-        if len(fields) < 5 or fields[0] != "storage" or f"data/{fields[2]}" not in self._members:
+        fields = [field.plain for field in reference.operands[0].operands[:6]]
+        if len(fields) != 5 or fields[0] != "storage" or f"data/{fields[2]}" not in self._members:
             raise NotUnderstood
         return str(fields[2])
 
@@ -103,7 +103,7 @@ class _TorchFile:
         """Each entry that may go, as high up as holds nothing that is wanted."""
 
         def goes(key: Value, entry: Value) -> bool:
-            keys, name = self._keys_in(entry), f"{path}{key.plain}"
+            keys, name = self._keys_in(entry), f"{path}{key.plain}"[:MAX_NAME_LENGTH]
             if keys.isdisjoint(self._unwanted):
                 return False
             if keys.isdisjoint(self._wanted) and self._may_go(name):
@@ -111,6 +111,7 @@ class _TorchFile:
             self._cut(entry, f"{name}.")
             return False
 
+        self._window.budget.spend(1 + len(value.changes))
         value.cut(goes)
         for number, item in enumerate(value.items()):
             self._cut(item, f"{path}{number}.")
@@ -118,11 +119,12 @@ class _TorchFile:
     def _keys_in(self, value: Value) -> set[str]:
         keys, seen, pending = set(), {value}, [value]
         while pending:
-            self._window.budget.spend(1)
-            if (next_ := pending.pop()).is_persistent:
-                keys.add(self._key_of(next_))
+            if (current := pending.pop()).is_persistent:
+                keys.add(self._key_of(current))
                 continue
-            new = [child for child in next_.children() if (child.operands or child.changes) and child not in seen]
+            children = list(current.children())
+            self._window.budget.spend(1 + (len(children) + len(current.changes)) // 8)
+            new = [child for child in children if (child.operands or child.changes) and child not in seen]
             seen.update(new)
             pending += new
         return keys

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from milepost.formats.base import Budget, NotUnderstood
+from milepost.formats.base import MAX_NAME_LENGTH, Budget, NotUnderstood
 
 _MARK, _STOP, _PUT, _GET, _UNICODE, _LONG = b"(", b".", b"r", b"j", b"X", b"\x8a"
 _PUTS, _GETS = ("BINPUT", "LONG_BINPUT", "MEMOIZE"), ("BINGET", "LONG_BINGET")
 _SETS, _ADDS = ("SETITEM", "SETITEMS"), ("APPEND", "APPENDS", "ADDITEMS")
 # Text protocols, values that contain themselves other than through a container, and buffers that lie elsewhere.
 _REFUSED = ("PUT", "GET", "POP", "POP_MARK", "DUP", "NEXT_BUFFER", "READONLY_BUFFER")
-_STEPS_PER_OPCODE = 2
+_STEPS_PER_OPCODE, _MAX_FIELDS = 2, 32
 
 
 class Change(NamedTuple):
@@ -39,6 +39,12 @@ class Value:
     def is_persistent(self) -> bool:
         return self.code == b"Q"
 
+    def add(self, change: Change) -> None:
+        if isinstance(self.changes, list):
+            self.changes.append(change)
+        else:  # Most values have none, and an empty list for each would take half as much memory again.
+            self.changes = [change]
+
     def children(self) -> Iterator["Value"]:
         yield from self.operands
         for change in self.changes:
@@ -60,27 +66,32 @@ class Value:
                 operands[:] = [part for pair in pairs if not is_unwanted(*pair) for part in pair]
 
     def field(self, name: str) -> "Value":
-        return next(value for key, value in self._holder_of(name).pairs() if key.plain == name)
+        operands, position = self._place_of(name)
+        return operands[position]
 
     def has_field(self, name: str) -> bool:
-        return any(key.plain == name for state in self._states() for key, _ in state.pairs())
+        return name in self._fields()
 
     def set_field(self, name: str, value: "Value") -> None:
-        for opcode, operands in self._holder_of(name).changes:
-            for position in range(0, len(operands) - 1, 2) if opcode.name in _SETS else ():
-                if operands[position].plain == name:
-                    operands[position + 1] = value
+        operands, position = self._place_of(name)
+        operands[position] = value
 
-    def _states(self) -> list["Value"]:
-        """An object's state is a dict, or two of them if its class has slots."""
-        built = (operands[0] for opcode, operands in self.changes if opcode.name == "BUILD")
-        return [part for state in built for part in (state, *state.operands)]
+    def _place_of(self, name: str) -> tuple[list["Value"], int]:
+        if (place := self._fields().get(name)) is None:
+            raise NotUnderstood
+        return place
 
-    def _holder_of(self, name: str) -> "Value":
-        for state in self._states():
-            if any(key.plain == name for key, _ in state.pairs()):
-                return state
-        raise NotUnderstood
+    def _fields(self) -> dict[str | int | None, tuple[list["Value"], int]]:
+        """An object's state is a dict, or two of them if its class has slots. Only its first fields are looked at."""
+        built = (operands[0] for opcode, operands in self.changes[-1:] if opcode.name == "BUILD")
+        return {
+            operands[position].plain: (operands, position + 1)
+            for state in built
+            for part in (state, *state.operands[:2])
+            for opcode, operands in part.changes[:1]
+            for position in range(0, min(len(operands) - 1, 2 * _MAX_FIELDS), 2)
+            if opcode.name in _SETS
+        }
 
 
 def literal(plain: str | int) -> Value:
@@ -123,12 +134,11 @@ class Graph:
             raise NotUnderstood
         elif name in (*_SETS, *_ADDS, "BUILD"):
             change = Change(opcode, self._operands(opcode, len(opcode.stack_before) - 1))
-            stack[-1].changes = changes = stack[-1].changes or []
-            assert isinstance(changes, list)
-            changes.append(change)
+            stack[-1].add(change)
         elif name != "FRAME":  # Frames are optional, and their lengths would be wrong after a cut.
-            operands, plain = self._operands(opcode, len(opcode.stack_before)), type(argument) in (str, int)
-            stack.append(Value(code, argument if plain else None, operands or (), _takes_a_mark(opcode)))
+            operands = self._operands(opcode, len(opcode.stack_before))
+            is_plain = type(argument) in (str, int) and len(code) <= MAX_NAME_LENGTH
+            stack.append(Value(code, argument if is_plain else None, operands or (), _takes_a_mark(opcode)))
 
     def _operands(self, opcode: pickletools.OpcodeInfo, count: int) -> list[Value]:
         start = self._marks.pop() if _takes_a_mark(opcode) else len(self._stack) - count

@@ -1,12 +1,13 @@
 """A checkpoint without its optimizer state: which of its files go, and which are laid out again."""
 
 import posixpath
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
 from milepost.archive.originals import Original
 from milepost.archive.splicing import Spliced
-from milepost.formats.base import NotUnderstood, NotWhole
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX
+from milepost.formats.base import Extent, NotUnderstood, NotWhole
+from milepost.formats.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
 from milepost.formats.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
 from milepost.layouts.optimizer_state import (
     Inseparable,
@@ -24,10 +25,31 @@ def weights_of(original: Original) -> Spliced:
     return _Division(original).weights()
 
 
+def check_names(original: Original) -> None:
+    """The part of `weights_of` that needs next to no reading."""
+    _Division(original)
+
+
 class _Division:
     def __init__(self, original: Original) -> None:
-        self._original, self._unwanted = original, optimizer_state(original.extents)
+        self._original, self._extents = original, dict(original.extents)
         self._files = {entry.path: entry for entry in original.entries if entry.kind == "file"}
+        shards = (path for path in self._files if path.endswith(SHARD_SUFFIX))
+        for metadata in {_metadata_of(path) for path in shards if not all(e.name for e in self._extents[path])}:
+            try:
+                self._name_by(metadata)
+            except (NotUnderstood, NotWhole):
+                raise Inseparable(f"{metadata} is missing, too large, or of an unknown form") from None
+        self._unwanted = optimizer_state(self._extents)
+
+    def _name_by(self, metadata: str) -> None:
+        """A node that archived its own shards may not have had the file that names what is in them."""
+        if metadata not in self._files:
+            raise NotWhole
+        for shard, items in parse_metadata(self._original.window(self._files[metadata])).items():
+            items.sort(key=lambda item: item.offset)
+            if (path := posixpath.join(posixpath.dirname(metadata), shard)) in self._extents:
+                self._extents[path] = [e._replace(name=e.name or _name_of(e, items)) for e in self._extents[path]]
 
     def weights(self) -> Spliced:
         changes: dict[str, Sequence[Piece]] = {}
@@ -41,19 +63,19 @@ class _Division:
         return weights
 
     def _wanted_in(self, path: str) -> set[int]:
-        return {e.offset for e in self._original.extents[path] if e.length} - self._unwanted.get(path, set())
+        return {e.offset for e in self._extents[path] if e.length} - self._unwanted.get(path, set())
 
     def _of_file(self, path: str) -> Changes:
         if is_optimizers_file(path) and not self._wanted_in(path):
             yield path, []
             return
-        window, extents = self._original.window(self._files[path]), self._original.extents[path]
+        window, extents = self._original.window(self._files[path]), self._extents[path]
         yield path, file_without(window, extents, self._unwanted[path], lambda name: may_be_optimizers(path, name))
 
     def _of_dcp(self, metadata: str) -> Changes:
         if metadata not in self._files:
             raise NotWhole
-        directory, extents = posixpath.dirname(metadata), self._original.extents
+        directory, extents = posixpath.dirname(metadata), self._extents
         paths = [path for path in self._files if path.endswith(SHARD_SUFFIX) and _metadata_of(path) == metadata]
         wanted = {path: self._wanted_in(path) for path in paths}
         kept = {e.name for path in paths for e in extents[path] if e.offset in wanted[path]}
@@ -81,6 +103,11 @@ class _Division:
             has_dropped_some = has_dropped_some or not self._unwanted.get(path, set()) <= carried
         if not has_dropped_some:
             raise Inseparable("its optimizer state is saved inside an object that Milepost does not know")
+
+
+def _name_of(extent: Extent, items: list[Item]) -> str | None:
+    item = items[bisect_right(items, extent.offset, key=lambda item: item.offset) - 1]
+    return item.name if item.offset <= extent.offset <= item.offset + item.length - extent.length else None
 
 
 def _metadata_of(shard: str) -> str:

@@ -20,8 +20,8 @@ from milepost.archive.writer import write_part
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import MilepostError
-from milepost.layouts.optimizer_state import Inseparable, optimizer_state
-from milepost.layouts.weights import weights_of
+from milepost.layouts.optimizer_state import Inseparable
+from milepost.layouts.weights import check_names, weights_of
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.survey import Survey
 from milepost.planner.actions import Action
@@ -44,6 +44,7 @@ class Stripper:
             try:
                 weights = weights_of(original)
             except Inseparable as reason:
+                original.check_unchanged()
                 catalog.add(_verdict(action.checkpoint, reason))
                 raise
             checkpoint = _describe(action.checkpoint, weights)
@@ -96,7 +97,7 @@ def foreseen(survey: Survey, inventory: Inventory, strips: list[Action]) -> Inve
                 else:
                     manifest = inventory.tiers[origin].contents.copies[id_].manifest
                     original = InArchive(Archive(survey.tiers.catalogs[origin].store, manifest), CpuBackend(1))
-                optimizer_state(original.extents)
+                check_names(original)
         except Inseparable as reason:
             annotations = [*tiers[name].contents.annotations, _verdict(action.checkpoint, reason)]
             tiers[name] = replace(tiers[name], contents=replace(tiers[name].contents, annotations=annotations))
