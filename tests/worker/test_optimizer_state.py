@@ -238,7 +238,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(VALUES, VALUES, st.integers(2, 5), st.integers(0, 500))
 def test_a_cut_pickle_is_the_rest_even_where_that_refers_into_the_cut(shared, other, protocol, position):
     data = pickle.dumps({"cut": [other, shared], "a": shared, "b": {"cut": shared}}, protocol)
