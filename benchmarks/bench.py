@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import statistics
+import traceback
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,7 +43,21 @@ class Bench:
         self.directory, self.threads, self.repetitions = directory, threads, repetitions
         self._start_up: dict[str, float] = {}
         self.rows: dict[str, Row] = {}
+        self.failures: list[str] = []
         self._store, self._out = directory / "store", directory / "out"
+
+    @contextmanager
+    def despite_failure(self, what: str) -> Iterator[None]:
+        """One measurement's failure is noted, and does not cost the others."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.failures.append(f"{what}: {error}")
+
+    def tidy(self) -> None:
+        """What a measurement that failed has left."""
+        clear(self._store, self._out, self.directory / "other", self.directory / "turns")
 
     def peer(self, label: str, name: str, source: Path, threads: int | None = None, rate: float | None = None) -> None:
         """zstd and ZipNN are also restored, under the same label."""
@@ -103,6 +120,16 @@ class Bench:
         self.add_command(f"{label}: archive", size_of(source), run, run.result)
         self._restore(label, source, *options)
 
+    def in_turns(self, label: str, source: Path, device: str, seconds: float) -> None:
+        """With and without the search for redundancy, for about this long."""
+        directory, size = self.directory / "turns", size_of(source)
+        clear(directory)
+        for turn in run_module("benchmarks.turns", source, directory, device, self.threads, seconds).result:
+            for verb, took in turn["seconds"].items():
+                row = self.rows.setdefault(f"{label}, {'on' if turn['reduces'] else 'off'}: {verb}", Row(size))
+                row.seconds.append(took)
+                row.ratio = size / turn["storedBytes"] if verb == "archive" else None
+
     def _restore(self, label: str, source: Path, *options: object) -> None:
         run = run_module("milepost", "restore", *options, self._out, "--json")
         self.add_command(f"{label}: restore", size_of(source), run, run.result).ratio = None
@@ -161,7 +188,7 @@ def check_same(original: Path, restored: Path) -> None:
     tasks = [(first, second, start) for first, second in pairs for start in range(0, first.stat().st_size + 1, piece)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         if any(pool.map(lambda task: differs(*task), tasks)):
-            raise SystemExit(f"{restored} differs from {original}")
+            raise ValueError(f"{restored} differs from {original}")
 
 
 def clear(*directories: Path) -> None:

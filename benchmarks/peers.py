@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.tensors import files_in, tensors_in
+from benchmarks.tensors import Tensor, files_in, tensors_in
 from milepost.stores.throttle import Throttle
 
 Work = Callable[[], object]
 _BUFFER_BYTES = 1 << 20  # the fastest of 1, 4 and 16 MiB, since it stays in the core's cache
+# With nvCOMP's name for each. It has no mode for bf16, and NVIDIA's recipe uses that of fp16.
+_FLOATS = {"bfloat16": "<f2", "float32": "<f4", "float8_e4m3fn": "|f1"}
 
 
 class Job(NamedTuple):
@@ -81,18 +83,19 @@ def zipnn(job: Job, restoring: bool = False) -> Work:
     """Tensor by tensor, as its safetensors script does, with its own threads."""
     from zipnn import ZipNN
 
-    coders = {
-        k: ZipNN(bytearray_dtype=dtype, threads=job.threads) for k, dtype in (("BF16", "bfloat16"), ("F32", "float32"))
-    }
+    coders = {dtype: ZipNN(bytearray_dtype=dtype, threads=job.threads) for dtype in _FLOATS}
+    tensors = [] if restoring else _floats_in(job.source)
 
     def archive() -> None:
-        for number, tensor in enumerate(tensors_in(job.source)):
+        for number, tensor in enumerate(tensors):
             (job.target / f"{number}.{tensor.dtype}").write_bytes(coders[tensor.dtype].compress(tensor.read()))
+        _keep_the_rest(job, tensors)
 
     def restore() -> None:
         with (job.target / "tensors").open("wb") as target:
             for file in files_in(job.source):
-                target.write(coders[file.suffix[1:]].decompress(file.read_bytes()))
+                data = file.read_bytes()
+                target.write(coders[file.suffix[1:]].decompress(data) if file.suffix else data)
 
     return restore if restoring else archive
 
@@ -103,22 +106,37 @@ def nvidia(job: Job, algorithm: str) -> Work:
     import numpy as np
     from nvidia import nvcomp
 
-    types = {"BF16": "<f2", "F32": "<f4"}
+    tensors = _floats_in(job.source)
     codecs = {
-        k: nvcomp.Codec(algorithm=algorithm, **({"data_type": t} if algorithm == "ANS" else {}))
-        for k, t in types.items()
+        dtype: nvcomp.Codec(algorithm=algorithm, **({"data_type": _FLOATS[dtype]} if algorithm == "ANS" else {}))
+        for dtype in {tensor.dtype for tensor in tensors}
     }
-    tensors = [
-        (tensor.dtype, cupy.asarray(np.frombuffer(tensor.read(), np.uint8))) for tensor in tensors_in(job.source)
-    ]
-    codecs[tensors[0][0]].encode(nvcomp.as_array(tensors[0][1])).cpu()
+    arrays = [(tensor.dtype, cupy.asarray(np.frombuffer(tensor.read(), np.uint8))) for tensor in tensors]
+    codecs[arrays[0][0]].encode(nvcomp.as_array(arrays[0][1])).cpu()
 
     def archive() -> None:
         with (job.target / "tensors").open("wb") as target:
-            for dtype, tensor in tensors:
-                target.write(codecs[dtype].encode(nvcomp.as_array(tensor)).cpu())
+            for dtype, array in arrays:
+                target.write(codecs[dtype].encode(nvcomp.as_array(array)).cpu())
+        _keep_the_rest(job, tensors)
 
     return archive
+
+
+def _floats_in(source: Path) -> list[Tensor]:
+    """Without the tiny ones, which a coder's own header would only enlarge."""
+    return [tensor for tensor in tensors_in(source) if tensor.dtype in _FLOATS and tensor.length >= 1024]
+
+
+def _keep_the_rest(job: Job, coded: list[Tensor]) -> None:
+    """Headers, pickles and other tensors are stored as they are, so that every ratio is of the same bytes."""
+    with (job.target / "rest").open("wb") as target:
+        for file in files_in(job.source):
+            with file.open("rb") as source:
+                for tensor in (tensor for tensor in coded if tensor.file == file):
+                    target.write(source.read(tensor.offset - source.tell()))
+                    source.seek(tensor.length, os.SEEK_CUR)
+                target.write(source.read())
 
 
 def boto3_transfer(job: Job, downloading: bool = False) -> Work:

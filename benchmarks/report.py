@@ -1,9 +1,10 @@
-"""The table and the chart."""
+"""The tables and the chart."""
 
 import statistics
 from pathlib import Path
 
 from benchmarks.bench import Row
+from benchmarks.ratios import CONTENDERS, STATES, Ratios
 
 _CHARTED = {
     "Plain copy": "Plain copy, 16 threads",
@@ -23,10 +24,7 @@ def table(rows: dict[str, Row]) -> str:
     def gibibytes(count: int) -> str:
         return f"{count / 2**30:.2f}" if count > 2**24 else ""
 
-    lines = [
-        "| | GB | GB/s | Ratio | CPU-s/GB | Process, s | First byte, s | Host GiB | GPU GiB |",
-        "|---|" + "--:|" * 8,
-    ]
+    lines = []
     for label, row in rows.items():
         slowest, fastest = (row.bytes / 1e9 / seconds for seconds in (max(row.seconds), min(row.seconds)))
         cells = [
@@ -40,8 +38,51 @@ def table(rows: dict[str, Row]) -> str:
             gibibytes(row.host_bytes),
             gibibytes(row.gpu_bytes),
         ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        lines.append(cells)
+    return _markdown(
+        ["", "GB", "GB/s", "Ratio", "CPU-s/GB", "Process, s", "First byte, s", "Host GiB", "GPU GiB"], lines
+    )
+
+
+def turns_table(rows: dict[str, Row]) -> str:
+    """Each turn is compared with the one beside it, since the machine's own speed drifts."""
+    lines = []
+    for label, on in rows.items():
+        if ", on: " in label:
+            off = rows[label.replace(", on: ", ", off: ")]
+            shares = sorted(100 * without / with_ for with_, without in zip(on.seconds, off.seconds, strict=True))
+            share = f"{statistics.median(shares):.1f} ({shares[0]:.0f} to {shares[-1]:.0f})"
+            lines.append([label.replace(", on", ""), f"{on.rate:.2f}", f"{off.rate:.2f}", share, str(len(shares))])
+    return _markdown(["", "On, GB/s", "Off, GB/s", "On against off, %", "Turns"], lines)
+
+
+def ratios_table(states: dict[str, Ratios]) -> str:
+    contenders = [name for name in CONTENDERS if any(name in state.ratios for state in states.values())]
+    lines = [
+        [STATES[kind], f"{state.bytes / 1e9:.2f}"]
+        + [f"{state.ratios[name]:.3f}" if name in state.ratios else "" for name in contenders]
+        for kind, state in states.items()
+        if state.ratios
+    ]
+    return _markdown(["", "GB", *contenders], lines)
+
+
+def components_table(states: dict[str, Ratios]) -> str:
+    lines = [
+        [f"{STATES[kind]}, {contender}", part["component"], part["dtype"] or ""]
+        + [f"{part[key] / 1e6:.1f}" for key in ("originalBytes", "storedBytes")]
+        + [f"{part['originalBytes'] / part['storedBytes']:.3f}" if part["storedBytes"] else ""]
+        for kind, state in states.items()
+        for contender, inspected in sorted(state.inspected.items())
+        for part in inspected["components"]
+        if part["originalBytes"] >= state.bytes / 1000
+    ]
+    return _markdown(["", "Component", "Type", "MB", "Stored, MB", "Ratio"], lines)
+
+
+def _markdown(header: list[str], lines: list[list[str]]) -> str:
+    rows = [f"| {' | '.join(cells)} |" for cells in (header, *lines)]
+    return "\n".join([rows[0], "|---|" + "--:|" * (len(header) - 1), *rows[1:]]) if lines else ""
 
 
 def draw_chart(rows: dict[str, Row], title: str, path: Path) -> None:
@@ -52,6 +93,8 @@ def draw_chart(rows: dict[str, Row], title: str, path: Path) -> None:
         return rows.get(label) or rows.get(f"{label}: {verb}")
 
     labels = [label for label in _CHARTED if row(label, "archive")][::-1]
+    if not labels:
+        return
     colours = ["#0b6bcb" if label in ("GPU", "CPU") else "#a5adb8" for label in labels]
     panels = {
         "Archive, GB/s": [found.rate if (found := row(label, "archive")) else 0 for label in labels],

@@ -1,50 +1,73 @@
-"""Trains a Llama-style model on Python source, and saves its state as a mixed-precision trainer would."""
+"""Trains a model on Python source, and saves its state as a mixed-precision trainer would.
+
+`mixed` and `experts` are bf16 weights, fp32 masters and both moments in fp32: 14 bytes a parameter.
+`fp8` is fp8 weights, fp32 masters and both moments in bf16: 9 bytes a parameter.
+"""
 
 import argparse
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+
+from benchmarks import fp8, training
+from benchmarks.experts import mixtral
+from benchmarks.training import BATCH, DEVICE, LENGTH
 
 FILES = 16
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def train(layers: int, width: int, steps: int) -> dict[str, dict[str, torch.Tensor]]:
-    """bf16 weights, fp32 masters and both moments: 14 bytes a parameter."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    batch, length = (8, 512) if device == "cuda" else (2, 128)
-    library = Path(sysconfig.get_path("stdlib"))
-    source = b"".join(path.read_bytes() for pattern in ("*.py", "*/*.py") for path in sorted(library.glob(pattern)))
-    text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to(device)
+def train(kind: str, layers: int, width: int, steps: int) -> dict[str, dict[str, torch.Tensor]]:
+    """The tensors to save, by parameter."""
+    text = training.python_source().to(DEVICE)
     torch.manual_seed(0)
-    shape = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // 128}
-    with torch.device(device):
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=layers, use_cache=False, **shape))
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=max(steps // 5, 1))
+    with torch.device(DEVICE):
+        model = (mixtral if kind == "experts" else training.llama)(layers, width)
+    parameters = dict(model.named_parameters())
+    quantised = [name for name in parameters if kind == "fp8" and fp8.applies_to(name)]
+    masters = parameters | {name: parameters[name].detach().clone() for name in quantised}
+    moment_type = torch.bfloat16 if kind == "fp8" else torch.float32
+    optimizer = torch.optim.AdamW(
+        masters.values(), training.LEARNING_RATE, training.BETAS, weight_decay=training.WEIGHT_DECAY, fused=True
+    )
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=training.warm_up_steps(steps))
     for step in range(1, steps + 1):
-        starts = torch.randint(len(text) - length, (batch, 1), device=device)
-        tokens = text[starts + torch.arange(length, device=device)].long()
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        for name in quantised:
+            parameters[name].data = fp8.dequantise(*fp8.quantise(masters[name]))
+        starts = torch.randint(len(text) - LENGTH, (BATCH, 1), device=DEVICE)
+        tokens = text[starts + torch.arange(LENGTH, device=DEVICE)].long()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for name in quantised:
+            masters[name].grad, parameters[name].grad = parameters[name].grad, None
+        torch.nn.utils.clip_grad_norm_(masters.values(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         warm_up.step()
+        if moment_type != torch.float32:  # AdamW holds them in fp32, so they are rounded after every step.
+            for moment in (state[key] for state in optimizer.state.values() for key in _MOMENTS):
+                moment.copy_(moment.to(moment_type))
         if step in (1, steps):
-            print(f"step {step}: loss {loss.item():.2f}, {model.num_parameters() / 1e6:.0f}M parameters", flush=True)
+            size = f"{model.num_parameters() / 1e6:.0f}M parameters"
+            print(f"{kind}, step {step}: loss {loss.item():.2f}, {size}", flush=True)
     return {
         name: {
-            f"model.{name}": parameter.detach().bfloat16(),
-            f"master.{name}": parameter.detach(),
-            **{f"{moment}.{name}": optimizer.state[parameter][moment] for moment in ("exp_avg", "exp_avg_sq")},
+            **_weights(f"model.{name}", master.detach(), name in quantised),
+            f"master.{name}": master.detach(),
+            **{f"{key}.{name}": optimizer.state[master][key].to(moment_type) for key in _MOMENTS},
         }
-        for name, parameter in model.named_parameters()
+        for name, master in masters.items()
     }
+
+
+def _weights(name: str, master: torch.Tensor, in_fp8: bool) -> dict[str, torch.Tensor]:
+    if not in_fp8:
+        return {name: master.bfloat16()}
+    weights, scales = fp8.quantise(master)
+    return {name: weights, f"{name}_scale_inv": scales}
 
 
 def save(state: dict[str, dict[str, torch.Tensor]], directory: Path) -> None:
@@ -62,5 +85,6 @@ if __name__ == "__main__":
     parser.add_argument("directory", type=Path)
     for option in ("layers", "width", "steps"):
         parser.add_argument(option, type=int)
+    parser.add_argument("--kind", choices=("mixed", "experts", "fp8"), default="mixed")
     arguments = parser.parse_args()
-    save(train(arguments.layers, arguments.width, arguments.steps), arguments.directory)
+    save(train(arguments.kind, arguments.layers, arguments.width, arguments.steps), arguments.directory)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench import Bench, check_same, clear, workspace_of
-from benchmarks.measure import run_module
+from benchmarks.measure import gpu_name, run_module
 from benchmarks.tensors import Tensor, files_in, size_of, tensors_in, write_files
 
 LIMITED_RATE = 5e9
@@ -22,9 +22,11 @@ LIMITED_RATE = 5e9
 def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
     """A checkpoint of these files."""
     root = bench.directory / "other/step-1"
-    write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
-    yield root
-    clear(root.parent)
+    try:
+        write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
+        yield root
+    finally:
+        clear(root.parent)
 
 
 def some_files(state: Path, count: int) -> list[list[Tensor]]:
@@ -32,7 +34,7 @@ def some_files(state: Path, count: int) -> list[list[Tensor]]:
 
 
 def tenth_of(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor._replace(length=tensor.length // 40 * 4) for tensor in tensors]
+    return [tensor.first_rows(0.1) for tensor in tensors]
 
 
 def gpu(bench: Bench, state: Path) -> None:
@@ -54,7 +56,7 @@ def gpu(bench: Bench, state: Path) -> None:
 def algorithms(bench: Bench, state: Path) -> None:
     for algorithm in ("ans", "zstd"):
         bench.milepost(f"GPU with {algorithm}", state, "cuda", algorithm)
-    with rearranged(bench, [[t for t in file if t.dtype == "BF16"] for file in some_files(state, 16)]) as weights:
+    with rearranged(bench, [[t for t in file if t.dtype == "bfloat16"] for file in some_files(state, 16)]) as weights:
         bench.milepost("GPU, bf16 weights", weights, "cuda")
 
 
@@ -105,6 +107,29 @@ def cpu(bench: Bench, state: Path) -> None:
             bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)
 
 
+def redundancy(bench: Bench, state: Path) -> None:
+    """What it costs to look for redundancy across tensors, where there is some and where there is none."""
+    # Parts of the state, so that there is time for many turns. A difference of 3% takes more of them to see.
+    for name, device, size, seconds in [("GPU", "cuda", 8e9, 17)] * bool(gpu_name()) + [("CPU", "cpu", 2.5e9, 13)]:
+        files = [whole_parameters(file, size / 16) for file in some_files(state, 16)]
+        bare = [[tensor for tensor in file if tensor.name.startswith(("master.", "exp_avg."))] for file in files]
+        for label, tensors, longer in ((f"{name}, mixed precision", files, 0), (f"{name}, nothing to find", bare, 3)):
+            with bench.despite_failure(label), rearranged(bench, tensors) as part:
+                bench.in_turns(label, part, device, seconds + longer)
+
+
+def whole_parameters(tensors: list[Tensor], size: float) -> list[Tensor]:
+    """Those of as many parameters as fit into this size."""
+    parameters: dict[str, list[Tensor]] = {}
+    for tensor in tensors:
+        parameters.setdefault(tensor.name.partition(".")[2], []).append(tensor)
+    taken: list[Tensor] = []
+    for of_one in parameters.values():
+        if sum(tensor.length for tensor in taken + of_one) <= size:
+            taken += of_one
+    return taken
+
+
 def resume(bench: Bench, state: Path) -> None:
     """With the checkpoint already in place. MILEPOST_BENCHMARK_BUCKET adds a second tier, as for `s3`."""
     tiers: list[dict[str, object]] = [{"name": "fast", "path": str(bench.directory / "store")}]
@@ -148,4 +173,6 @@ def torch(bench: Bench, state: Path) -> None:
 
 
 ON_GPU = [gpu, algorithms, one_file, limited, shapes, torch]
-SUITES: dict[str, Callable[[Bench, Path], None]] = {suite.__name__: suite for suite in (*ON_GPU, cpu, resume, s3)}
+SUITES: dict[str, Callable[[Bench, Path], None]] = {
+    suite.__name__: suite for suite in (*ON_GPU, cpu, redundancy, resume, s3)
+}

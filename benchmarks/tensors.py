@@ -1,4 +1,4 @@
-"""Reads and rearranges the state's safetensors files without loading them."""
+"""Finds the tensors in a state's files, and rearranges them into safetensors files, without loading them."""
 
 import json
 import os
@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-_WIDTHS = {"BF16": 2, "F32": 4}
+from milepost.formats import parse_files
+
+# The name that safetensors gives each, and its size.
+_TYPES = {"bfloat16": ("BF16", 2), "float32": ("F32", 4)}
 
 
 class Tensor(NamedTuple):
@@ -16,6 +19,7 @@ class Tensor(NamedTuple):
     file: Path
     offset: int
     length: int
+    shape: tuple[int, ...] | None = None
 
     def read(self) -> bytearray:
         data = bytearray(self.length)
@@ -23,6 +27,11 @@ class Tensor(NamedTuple):
             file.seek(self.offset)
             file.readinto(data)
         return data
+
+    def first_rows(self, share: float) -> "Tensor":
+        assert self.shape
+        rows = max(1, int(self.shape[0] * share))
+        return self._replace(length=self.length // self.shape[0] * rows, shape=(rows, *self.shape[1:]))
 
     def pieces(self, size: int) -> Iterator["Tensor"]:
         for start in range(0, self.length, size):
@@ -40,16 +49,14 @@ def size_of(path: Path) -> int:
 
 
 def tensors_in(path: Path) -> list[Tensor]:
-    tensors = []
-    for file in files_in(path):
-        with file.open("rb") as opened:
-            start = 8 + int.from_bytes(opened.read(8), "little")
-            header = json.loads(opened.read(start - 8))
-        for name, entry in header.items():
-            if name != "__metadata__":
-                begin, end = entry["data_offsets"]
-                tensors.append(Tensor(name, entry["dtype"], file, start + begin, end - begin))
-    return tensors
+    """In a torch.save file these are the storages, which several tensors can share."""
+    root = path if path.is_dir() else path.parent
+    sizes = {str(file.relative_to(root)): file.stat().st_size for file in files_in(path)}
+    return [
+        Tensor(extent.name or "", extent.dtype, root / file, extent.offset, extent.length, extent.shape)
+        for file, parsed in parse_files(root, sizes).items()
+        for extent in parsed.extents
+    ]
 
 
 def write_files(files: dict[Path, list[Tensor]]) -> None:
@@ -58,10 +65,11 @@ def write_files(files: dict[Path, list[Tensor]]) -> None:
 
 
 def _write(path: Path, tensors: Iterable[Tensor]) -> None:
-    ordered, header, offset = sorted(tensors, key=lambda tensor: -_WIDTHS[tensor.dtype]), {}, 0
+    ordered, header, offset = sorted(tensors, key=lambda tensor: -_TYPES[tensor.dtype][1]), {}, 0
     for tensor in ordered:
-        shape = [tensor.length // _WIDTHS[tensor.dtype]]
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": shape, "data_offsets": [offset, offset + tensor.length]}
+        dtype, width = _TYPES[tensor.dtype]
+        shape = tensor.shape or [tensor.length // width]
+        header[tensor.name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + tensor.length]}
         offset += tensor.length
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

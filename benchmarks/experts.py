@@ -1,0 +1,40 @@
+"""A Mixtral-style mixture of experts, with about as many parameters as the dense model of the same arguments."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import MixtralConfig, MixtralForCausalLM
+
+EXPERTS = 16
+
+
+def mixtral(layers: int, width: int) -> MixtralForCausalLM:
+    """Its vocabulary is far larger than the bytes that it sees, so most rows of the embedding get no gradient."""
+    heads = width // 128
+    config = MixtralConfig(
+        vocab_size=8 * width,
+        num_hidden_layers=layers,
+        hidden_size=width // 2,
+        intermediate_size=width // 2,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        num_local_experts=EXPERTS,
+        num_experts_per_tok=2,
+        output_router_logits=True,  # which adds the loss that balances the experts
+        use_cache=False,
+    )
+    model = MixtralForCausalLM(config)
+    for layer in model.model.layers:
+        layer.mlp.experts.forward = partial(_through_all_experts, layer.mlp.experts)
+    return model
+
+
+def _through_all_experts(
+    experts: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
+    """Those that were not chosen get a share of zero. The gradients are the same, and nothing waits for the GPU."""
+    share_of_each = shares.new_zeros(len(tokens), EXPERTS).scatter(1, chosen, shares)
+    gate, up = torch.einsum("th,eih->tei", tokens, experts.gate_up_proj).chunk(2, -1)
+    inner = experts.act_fn(gate) * up * share_of_each[..., None].to(up.dtype)
+    return torch.einsum("tei,ehi->th", inner, experts.down_proj).to(tokens.dtype)
