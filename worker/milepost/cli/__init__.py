@@ -13,7 +13,16 @@ from types import FrameType
 import click
 
 from milepost import __version__
-from milepost.cli import cost, demo, housekeeping_commands, policy_commands, report, resume_commands, store_commands
+from milepost.cli import (
+    cost,
+    demo,
+    housekeeping_commands,
+    inspect_command,
+    policy_commands,
+    report,
+    resume_commands,
+    store_commands,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -29,7 +38,7 @@ def milepost() -> None:
 for module in (store_commands, housekeeping_commands, policy_commands, resume_commands):
     for command in module.COMMANDS:
         milepost.add_command(command)
-for command in (demo.demo, cost.cost, report.report):
+for command in (inspect_command.inspect, demo.demo, cost.cost, report.report):
     milepost.add_command(command)
 
 

@@ -1,0 +1,82 @@
+"""`milepost inspect`: where a checkpoint's bytes are, and what each part gained."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from milepost.archive.breakdown import Content, Sizes, break_down, totals
+from milepost.archive.components import Component
+from milepost.archive.reader import Archive
+from milepost.cli import views
+from milepost.cli.options import scan_store, selecting
+from milepost.cli.output import Output, reporting
+from milepost.lifecycle.selection import Selector
+from milepost.units import format_bytes
+
+_FILES_SHOWN = 20
+Rows = Iterable[tuple[Sequence[str], Sizes]]
+
+
+@click.command()
+@click.argument("store")
+@reporting
+@selecting
+def inspect(output: Output, store: str, selector: Selector) -> None:
+    """Show where a checkpoint's bytes are, and what each part gained.
+
+    It is the latest unless one is picked. Nothing is decoded.
+    """
+    catalog, contents = scan_store(store)
+    manifest = selector.pick_copy(contents, catalog.store.url).manifest
+    with catalog.reading(manifest):
+        breakdown = break_down(Archive(catalog.store, manifest))
+    components = sorted(totals(breakdown, lambda place: place.content).items(), key=_in_order_of_components)
+    methods = sorted(totals(breakdown, lambda place: place.method).items(), key=_largest_first)
+    files = sorted(totals(breakdown, lambda place: place.path).items(), key=_largest_first)
+    index = Sizes(0, sum(part.index_bytes for part in manifest.parts))
+
+    def show(headings: list[str], rows: Rows) -> None:
+        cells = [[*labels, *_cells(sizes, manifest.stored_bytes)] for labels, sizes in rows]
+        output.say()
+        output.table([*headings, "ORIGINAL", "STORED", "RATIO", "OF THE ARCHIVE"], cells)
+
+    output.say(f"{manifest.checkpoint.name} ({manifest.checkpoint.id}): {views.compression(manifest)}")
+    show(["COMPONENT", "TYPE"], [*(((c.component, c.dtype or "-"), s) for c, s in components), (("index", "-"), index)])
+    show(["STORED AS"], (((method,), sizes) for method, sizes in methods))
+    show(["FILE"], (((path,), sizes) for path, sizes in _with_the_rest_as_one(files)))
+    output.result(
+        {
+            **views.archive_json(manifest),
+            "indexBytes": index.stored,
+            "components": [_json(sizes, component=c.component, dtype=c.dtype) for c, sizes in components],
+            "methods": [_json(sizes, method=method) for method, sizes in methods],
+            "files": [_json(sizes, path=path) for path, sizes in files],
+        }
+    )
+
+
+def _in_order_of_components(item: tuple[Content, Sizes]) -> tuple[int, int, str]:
+    content, sizes = item
+    return list(Component).index(content.component), -sizes.original, content.dtype or ""
+
+
+def _largest_first(item: tuple[str, Sizes]) -> tuple[int, str]:
+    return -item[1].original, item[0]
+
+
+def _with_the_rest_as_one(files: list[tuple[str, Sizes]]) -> list[tuple[str, Sizes]]:
+    if len(files) <= _FILES_SHOWN:
+        return files
+    rest = [sizes for _, sizes in files[_FILES_SHOWN - 1 :]]
+    together = Sizes(sum(sizes.original for sizes in rest), sum(sizes.stored for sizes in rest))
+    return [*files[: _FILES_SHOWN - 1], (f"{len(rest):,} more files", together)]
+
+
+def _cells(sizes: Sizes, of_all: int) -> list[str]:
+    ratio = f"{sizes.original / sizes.stored:.2f}x" if sizes.original and sizes.stored else "-"
+    return [format_bytes(sizes.original), format_bytes(sizes.stored), ratio, f"{sizes.stored / of_all:.1%}"]
+
+
+def _json(sizes: Sizes, **labels: str | None) -> dict[str, Any]:
+    return {**labels, "originalBytes": sizes.original, "storedBytes": sizes.stored}
