@@ -103,9 +103,7 @@ class Bench:
 
     def write_policy(self, source: Path, tiers: list[Any], algorithm: str = "auto") -> Path:
         spec = {"source": {"path": str(source.parent), "settle": "0s"}, "compression": {"algorithm": algorithm}}
-        policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "benchmark"}}
-        (self.directory / "policy.json").write_text(json.dumps(policy | {"spec": spec | {"tiers": tiers}}))
-        return self.directory / "policy.json"
+        return write_policy(self.directory, spec | {"tiers": tiers})
 
     def add_wait(self, label: str, size: int, run: Run) -> None:
         """For a command whose whole time counts."""
@@ -162,6 +160,12 @@ class Bench:
         row.seconds.append(seconds)
         print(f"{label}: {size / 1e9 / seconds:.2f} GB/s", flush=True)
         return row
+
+
+def write_policy(directory: Path, spec: dict[str, Any]) -> Path:
+    policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "benchmark"}}
+    (directory / "policy.json").write_text(json.dumps(policy | {"spec": spec}))
+    return directory / "policy.json"
 
 
 def workspace_of(checkpoint: Path) -> Path:

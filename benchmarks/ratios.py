@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.bench import Bench, check_same, clear
+from benchmarks.bench import Bench, check_same, clear, write_policy
 from benchmarks.measure import gpu_name, run_module
-from benchmarks.tensors import size_of
+from benchmarks.tensors import size_of, tensors_in
 
 STATES = {
     "mixed": "Mixed precision",
@@ -60,6 +60,27 @@ def _milepost(device: str, state: Path, scratch: Path) -> int:
     return archived["storedBytes"]
 
 
+def _weights_only(state: Path, scratch: Path) -> int:
+    """What `keepWeights` leaves of it. The latest checkpoint always stays whole, so a tiny one comes after it."""
+    store, later, options = scratch / "store", scratch / "later", [f"--threads={_THREADS}", "--json"]
+    later.write_bytes(b"!")
+    run_module("milepost", "archive", state, store, "--name=step-1", *options)
+    run_module("milepost", "archive", later, store, "--name=step-2", "--device=cpu", "--json")
+    tier = {"name": "fast", "path": str(store), "keep": {"last": 1}, "keepWeights": {"last": 2}}
+    run_module("milepost", "sync", f"--file={write_policy(scratch, {'tiers': [tier]})}", *options)
+    weights = run_module("milepost", "restore", store, scratch / "out", "--step=1", *options).result
+    if not weights["weightsOf"]:
+        raise ValueError("keepWeights kept all of it")
+    original, restored = (
+        {(tensor.file.relative_to(root), tensor.name): tensor for tensor in tensors_in(root) if tensor.length}
+        for root in (state, Path(weights["path"]))
+    )
+    wanted = {key for key in original if key[1].startswith("model.")}
+    if not wanted <= restored.keys() or any(restored[key].read() != original[key].read() for key in restored):
+        raise ValueError("the weights that came back are not the original ones")
+    return weights["storedBytes"]
+
+
 def _peer(name: str, state: Path, scratch: Path) -> int:
     run_module("benchmarks.peers", name, state, scratch / "store", _THREADS)
     return size_of(scratch / "store")
@@ -77,6 +98,7 @@ CONTENDERS = {
     "ZipNN": Contender(False, partial(_peer, "zipnn")),
     "NVIDIA's recipe, float ANS": Contender(True, partial(_peer, "nvidia-ans")),
     "NVIDIA's recipe, Zstd": Contender(True, partial(_peer, "nvidia-zstd")),
+    "Weights only": Contender(False, _weights_only),
 }
 
 
