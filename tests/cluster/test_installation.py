@@ -85,10 +85,9 @@ def test_the_operator_and_the_watcher_have_few_rights(team):
 
 
 GPU_IMAGE_CHECK = """
-from importlib.resources import files
 from cupy_backends.cuda.libs import nvrtc
-from milepost.codec.cuda import backend, nvcomp
-program = nvrtc.createProgram(files("milepost.codec.cuda").joinpath("kernels.cu").read_text(), "kernels.cu", [], [])
+from milepost.codec.cuda import backend, kernel_source, nvcomp
+program = nvrtc.createProgram(kernel_source(), "kernels.cu", [], [])
 nvrtc.compileProgram(program, ["-arch=sm_90"])
 assert b"split_planes" in nvrtc.getCUBIN(program) and nvcomp.Coder("deflate").max_output(65536) > 65536
 """

@@ -42,7 +42,7 @@ def contents(entries, data=None, extents=None):
     for number, (path, *_) in enumerate(entries):
         if plain := (data or {}).get(path):
             stored = np.array([1, len(plain), 1, len(plain)], "<u4").tobytes() + plain
-            rows.append([0, number, 0, len(plain), len(stored), zlib.crc32(plain), zlib.crc32(stored), 1])
+            rows.append([0, number, 0, len(plain), len(stored), zlib.crc32(plain), zlib.crc32(stored), 1, 0])
             pack += stored
     listed = [(extents or {}).get(path, []) for path, *_ in entries]
     return {"frameBytes": 4 << 20, "entries": entries, "extents": listed}, rows, pack

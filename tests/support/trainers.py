@@ -252,11 +252,15 @@ def with_dcp(job):
             job.saved()
 
 
-def with_megatron(job):
-    """Its writer and reader. The training loop needs a GPU, so the tracker is handled here as it is there."""
+def let_megatron_save_on_cpus():
     torch.cuda.synchronize, torch.cuda.current_device = lambda: None, lambda: "cpu"
     # Its own queue starts a second interpreter, and a blocking save only uses it within this process.
     filesystem_async._results_queue = queue.Queue()
+
+
+def with_megatron(job):
+    """Its writer and reader. The training loop needs a GPU, so the tracker is handled here as it is there."""
+    let_megatron_save_on_cpus()
     tracker, weight, step = job.directory / "latest_checkpointed_iteration.txt", torch.rand(4, 8), 0
 
     def state():
@@ -296,6 +300,59 @@ def with_orbax(job):
                 manager.save(step, args=items, metrics={"eval_loss": LOSSES[step]})
                 manager.wait_until_finished()
                 job.saved()
+
+
+class WideModel(torch.nn.Sequential):
+    """Large enough for its masters to be worth finding. One size is odd, so that a rank's share needs padding."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Linear(768, 1001), torch.nn.Linear(1001, 511), torch.nn.Linear(511, 1024))
+
+    def forward(self, rows, labels=None):
+        return {"loss": super().forward(rows.to(self[0].weight.dtype)).square().mean()}
+
+
+def masters_of_zero(job, stage):
+    sharding = zero(stage) | dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 2_000_000)
+    sharding["stage3_gather_16bit_weights_on_model_save"] = stage == 3
+    config = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": True}, "zero_optimization": sharding}
+    quiet = {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
+    model, rows = WideModel(), [{"rows": row} for row in torch.randn(32, 768)]
+    cadence = {"max_steps": job.steps, "save_steps": job.steps, "lr_scheduler_type": "constant"}
+    arguments = TrainingArguments(
+        str(job.directory), optim="adamw_torch", deepspeed=config, bf16=True, use_cpu=True, **cadence, **quiet
+    )
+    Trainer(model, arguments, train_dataset=rows).train()
+
+
+def masters_of_zero_2(job):
+    masters_of_zero(job, 2)
+
+
+def masters_of_zero_3(job):
+    masters_of_zero(job, 3)
+
+
+def masters_of_megatron(job):
+    """As its distributed optimizer saves them: one flat bucket, last parameter first, of which each rank has half."""
+    let_megatron_save_on_cpus()
+    optimizer, rank = adam(model := WideModel()), dist.get_rank()
+    for _ in range(job.steps):
+        optimizer.zero_grad()
+        model(torch.randn(8, 768))["loss"].backward()
+        optimizer.step()
+    sharded = dist_checkpointing.ShardedTensor.from_rank_offsets
+    state = {
+        name: sharded(f"decoder.layers.{name}", tensor.bfloat16(), replica_id=rank)
+        for name, tensor in model.state_dict().items()
+    }
+    for key in ("param", "exp_avg", "exp_avg_sq"):
+        flat = [(p.detach() if key == "param" else optimizer.state[p][key]).flatten() for p in model.parameters()]
+        bucket = torch.cat([torch.nn.functional.pad(tensor, (0, -len(tensor) % 64)) for tensor in reversed(flat)])
+        name = f"optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_{torch.bfloat16, torch.float32}.bucket_idx_0"
+        state[key] = sharded(f"{name}.{key}", bucket.chunk(2)[rank].clone(), (0, rank, 2))
+    (directory := job.directory / f"iter_{job.steps:07}").mkdir(parents=True, exist_ok=True)
+    dist_checkpointing.save(state, str(directory))
 
 
 def as_rank(rank, ranks, rendezvous, name, request):

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from milepost.archive import keys
 from milepost.archive.components import Component, component_of
+from milepost.archive.index import Kind
 from milepost.archive.lanes import run_lanes
 from milepost.archive.reader import Archive, Block, Pack
 from milepost.codec.block import MAX_HEADER_BYTES, Header, read_header
@@ -112,7 +113,7 @@ def _pieces(
     for length, stored in segments:
         runs = list(file.within(start, length))
         for (content, original), share in zip(runs, _shares(stored, [size for _, size in runs]), strict=True):
-            yield content, "plain", original, share
+            yield content, Kind(block.kind).name.lower(), original, share
         start += length
 
 

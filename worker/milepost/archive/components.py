@@ -1,6 +1,6 @@
 """Which part of a training state a tensor is, going by the names that the frameworks give files and tensors.
 
-This only labels bytes for people. Nothing is stored or dropped because of it.
+This labels bytes for people, and steers compression. Nothing is dropped because of it.
 """
 
 import re

@@ -13,6 +13,7 @@ from milepost.archive.manifest import Manifest, Part
 from milepost.archive.reader import Archive, Pack
 from milepost.archive.shares import Share
 from milepost.archive.writer import finish_part
+from milepost.codec.base import room_for
 from milepost.codec.block import BLOCK_BYTES
 
 # Threads mostly wait for the network, so their number does not follow the CPUs. Each may hold a pack.
@@ -69,7 +70,7 @@ def _copy_packs(
     def copy_pack(lane: int, numbered: tuple[Pack, int]) -> None:
         pack, number = numbered
         if lane not in buffers:
-            buffers[lane] = memoryview(bytearray(2 * BLOCK_BYTES))
+            buffers[lane] = memoryview(bytearray(room_for(BLOCK_BYTES)))
         with attempt.catalog.store.writing(keys.pack(attempt.checkpoint, new_keys[pack.part.key], number)) as append:
             for original_bytes, stored in archive.stored_bytes(pack, buffers[lane]):
                 append(stored)

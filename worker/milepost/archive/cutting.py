@@ -1,10 +1,14 @@
 """Cuts files into segments, blocks and packs, lazily, so that planning a terabyte takes no memory."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple, Protocol, TypeVar
 
+from milepost.archive.components import Component, component_of
+from milepost.archive.index import Kind
 from milepost.codec.base import MAX_BATCH_SEGMENTS
-from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, Segment, Transform
+from milepost.codec.block import BLOCK_BYTES, MAX_COLUMNS, MAX_SEGMENTS, Segment, Transform
 from milepost.formats.base import Extent
 
 T = TypeVar("T")
@@ -30,15 +34,40 @@ class BlockPlan(NamedTuple):
     offset: int
     length: int
     segments: list[Segment]
+    kind: int = Kind.PLAIN
 
 
-def segment_of(length: int, dtype: str) -> Segment:
+Family = list[BlockPlan]
+"""A plain block, and those that follow from it."""
+
+
+class _Placed(Protocol):
+    @property
+    def entry(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+
+
+def predicted_columns(path: str, extent: Extent) -> int:
+    """The length of its rows if it is a matrix of second moments, and otherwise 0."""
+    _, length, dtype, name, shape = extent
+    if dtype != "float32" or length < _SMALL_TENSOR_BYTES or not shape or 4 * prod(shape) != length:
+        return 0
+    columns = prod(shape[1:]) if len(shape) > 3 else shape[-1]  # A convolution's last two sides are tiny.
+    if columns > MAX_COLUMNS or not Segment(length, Transform.FLOAT32, columns).is_possible:
+        return 0
+    return columns if component_of(path, name or "") == Component.SECOND_MOMENT else 0
+
+
+def segment_of(length: int, dtype: str, columns: int = 0) -> Segment:
     """For bytes that are all of one tensor."""
     transform = _TRANSFORMS.get(dtype, Transform.BYTES)
-    return Segment(length, Transform.BYTES if length % transform or length < _TINY_TENSOR_BYTES else transform)
+    return Segment(length, Transform.BYTES if length % transform or length < _TINY_TENSOR_BYTES else transform, columns)
 
 
-def segments_of(size: int, extents: Iterable[Extent]) -> list[Segment]:
+def segments_of(size: int, extents: Iterable[Extent], columns: Callable[[Extent], int] = lambda _: 0) -> list[Segment]:
     """Segments that make up the whole file, from extents that are sorted and disjoint."""
     segments: list[Segment] = []
     end, after_small = 0, False
@@ -47,10 +76,10 @@ def segments_of(size: int, extents: Iterable[Extent]) -> list[Segment]:
         if transform is None or extent.length % transform:
             continue
         gap, small = extent.offset - end, extent.length < _SMALL_TENSOR_BYTES
-        adjoins = (
-            bool(segments) and segments[-1].transform == transform and gap <= _SMALL_GAP_BYTES and not gap % transform
-        )
-        if adjoins and small and (after_small or extent.length < _TINY_TENSOR_BYTES):
+        segment = Segment(extent.length, transform, 0 if small else columns(extent))
+        is_alike = bool(segments) and segments[-1].transform == transform and not segment.columns
+        adjoins = is_alike and gap <= _SMALL_GAP_BYTES and not gap % transform
+        if adjoins and small and not segments[-1].columns and (after_small or extent.length < _TINY_TENSOR_BYTES):
             segments[-1] = Segment(segments[-1].length + gap + extent.length, transform)
         elif extent.length < _TINY_TENSOR_BYTES:
             continue
@@ -58,20 +87,21 @@ def segments_of(size: int, extents: Iterable[Extent]) -> list[Segment]:
             padding = gap if adjoins else 0
             if gap > padding:
                 segments.append(Segment(gap, Transform.BYTES))
-            segments.append(Segment(padding + extent.length, transform))
+            segments.append(segment._replace(length=padding + extent.length))
             after_small = small
         end = extent.offset + extent.length
     return segments + [Segment(size - end, Transform.BYTES)] * (size > end)
 
 
-def blocks_of(entry: int, segments: Iterable[Segment]) -> Iterator[BlockPlan]:
-    offset, length, held = 0, 0, list[Segment]()
-    for remaining, transform in segments:
+def blocks_of(entry: int, segments: Iterable[Segment], offset: int = 0) -> Iterator[BlockPlan]:
+    length, held = 0, list[Segment]()
+    for remaining, transform, columns in segments:
         while remaining:
             room = BLOCK_BYTES - length
-            taken = min(remaining, room - room % transform) if len(held) < MAX_SEGMENTS else 0
+            taken = min(remaining, room - room % (transform * (columns or 1))) if len(held) < MAX_SEGMENTS else 0
             if taken:
-                held.append(Segment(taken, transform))
+                segment = Segment(taken, transform, columns)
+                held.append(segment if not columns or segment.is_possible else Segment(taken, transform))
                 length, remaining = length + taken, remaining - taken
             if remaining:
                 yield BlockPlan(entry, offset, length, held)
@@ -80,10 +110,63 @@ def blocks_of(entry: int, segments: Iterable[Segment]) -> Iterator[BlockPlan]:
         yield BlockPlan(entry, offset, length, held)
 
 
-def packs_of(blocks: Iterable[BlockPlan], total_bytes: int, lanes: int) -> Iterator[list[BlockPlan]]:
+def plain_blocks(
+    entry: int, path: str, extents: Sequence[Extent], start: int, end: int, predicts: bool
+) -> Iterator[BlockPlan]:
+    """Of this range of a file."""
+    first = bisect_right(extents, start, key=lambda extent: extent.offset + extent.length)
+    inside = extents[first : bisect_right(extents, end - 1, key=lambda extent: extent.offset)] if start < end else ()
+    clipped = (_clipped(extent, start, end) for extent in inside)
+    return blocks_of(entry, segments_of(end - start, clipped, lambda e: predicts and predicted_columns(path, e)), start)
+
+
+def _clipped(extent: Extent, start: int, end: int) -> Extent:
+    if not start and extent.offset + extent.length <= end:
+        return extent
+    first, last = max(start, extent.offset), min(end, extent.offset + extent.length)
+    return extent._replace(offset=first - start, length=last - first)
+
+
+def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> Iterator[Family]:
+    """For this many bf16 and their fp32, which each start at an (entry, offset)."""
+    for done in range(0, 2 * count, BLOCK_BYTES // 2):
+        length = min(2 * count - done, BLOCK_BYTES // 2)
+        residual = [Segment(2 * length, Transform.RESIDUAL)]
+        yield [
+            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, Transform.FLOAT16)]),
+            BlockPlan(master[0], master[1] + 2 * done, 2 * length, residual, Kind.RESIDUAL),
+        ]
+
+
+def size_of(family: Family) -> int:
+    return sum(block.length for block in family)
+
+
+def coded_in(blocks: Iterable[BlockPlan]) -> list[BlockPlan]:
+    return [block for block in blocks if block.kind != Kind.DUPLICATE]
+
+
+def load_of(family: Family) -> tuple[int, int]:
+    """The bytes and segments that it adds to a batch."""
+    coded = coded_in(family)
+    return size_of(coded), sum(len(block.segments) for block in coded)
+
+
+def packs_of(families: Iterable[Family], total_bytes: int, lanes: int) -> Iterator[list[Family]]:
     """A small checkpoint gets smaller packs, so that every lane has one."""
     limit = min(PACK_BYTES, max(2 * BLOCK_BYTES, total_bytes // lanes))
-    return grouped(blocks, lambda block: (block.length, len(block.segments)), limit, 4 * MAX_BATCH_SEGMENTS)
+    return grouped(families, lambda family: (size_of(family), load_of(family)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
+
+
+def stretches_of(blocks: Iterable[_Placed]) -> list[tuple[int, int, int]]:
+    """(entry, offset, length) of each run of blocks that lie end to end in one file."""
+    runs: list[tuple[int, int, int]] = []
+    for block in blocks:
+        if runs and runs[-1][0] == block.entry and runs[-1][1] + runs[-1][2] == block.offset:
+            runs[-1] = (block.entry, runs[-1][1], runs[-1][2] + block.length)
+        else:
+            runs.append((block.entry, block.offset, block.length))
+    return runs
 
 
 def grouped(

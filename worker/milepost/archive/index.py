@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from milepost.archive import keys
 from milepost.archive.manifest import Manifest, Part, is_path
 from milepost.archive.tree import Entry
 from milepost.codec.base import Coding
-from milepost.codec.block import BLOCK_BYTES, MAX_HEADER_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES
+from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES, most_stored
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.formats.base import Extent, is_shape, is_size
 from milepost.formats.bounded_json import MAX_VALUES, is_within_limits
@@ -31,7 +32,8 @@ BLOCK = np.dtype(
         ("stored_length", "<u4"),
         ("crc", "<u4"),
         ("stored_crc", "<u4"),
-        ("segments", "<u4"),
+        ("segments", "<u2"),
+        ("kind", "<u2"),
     ]
 )
 Blocks = NDArray[np.void]
@@ -40,6 +42,16 @@ MAX_INDEX_BYTES, MAX_PATH_DEPTH = 256 << 20, 256
 # This bounds the sum over any number of parts by what is really stored. The writer keeps to it.
 MAX_RATIO = 64
 _RAW_BLOCK_BYTES = 128 << 10
+
+
+class Kind(IntEnum):
+    """A plain block and the rows up to the next one are a family, which lies in one pack."""
+
+    PLAIN = 0
+    RESIDUAL = 1
+    """Decoded together with the plain block."""
+    DUPLICATE = 2
+    """Has no stored bytes, and the same original ones as the row before it."""
 
 
 @dataclass(frozen=True)
@@ -130,12 +142,34 @@ def _parse(data: bytes, part: Part) -> Index:
     blocks = np.frombuffer(bytes(body[table_start:]), BLOCK)
     _require(bool((blocks["entry"] < len(entries)).all()), "block's file")
     _require(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
-    _require(bool((blocks["stored_length"] <= blocks["length"] + MAX_HEADER_BYTES).all()), "block's stored size")
-    _require(bool(((blocks["segments"] > 0) & (blocks["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
+    stored = blocks[blocks["kind"] != Kind.DUPLICATE]
+    _require(bool((stored["stored_length"] <= most_stored(stored["length"])).all()), "block's stored size")
+    _require(bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
     numbers = blocks["pack"].astype(np.int64)
     _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
     _require(part.packs == (int(numbers[-1]) + 1 if len(numbers) else 0), "pack numbers")
+    _require(_has_whole_families(blocks, stored), "family of blocks")
     return Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks)
+
+
+def _has_whole_families(blocks: Blocks, stored: Blocks) -> bool:
+    starts_pack = np.diff(blocks["pack"].astype(np.int64), prepend=-1) > 0
+    if (blocks["kind"] > max(Kind)).any() or (blocks["kind"][starts_pack] != Kind.PLAIN).any():
+        return False
+    duplicates = np.flatnonzero(blocks["kind"] == Kind.DUPLICATE)
+    residuals = np.flatnonzero(stored["kind"] == Kind.RESIDUAL)
+    return bool(
+        all((blocks[field][duplicates] == blocks[field][duplicates - 1]).all() for field in ("length", "crc"))
+        and not blocks["stored_length"][duplicates].any()
+        and (stored["kind"][residuals - 1] == Kind.PLAIN).all()
+        and (stored["length"][residuals] == 2 * stored["length"][residuals - 1]).all()
+    )
+
+
+def origins(blocks: Blocks) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each row, the row that stores its bytes, and the first row of its family."""
+    rows, kinds = np.arange(len(blocks)), blocks["kind"]
+    return np.maximum.accumulate(rows * (kinds != Kind.DUPLICATE)), np.maximum.accumulate(rows * (kinds == Kind.PLAIN))
 
 
 def _entry(fields: list[Any]) -> Entry:

@@ -18,7 +18,9 @@ FORMAT_VERSION = 1
 FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", "ans": "ans-nvcomp6"}
 # A reader that did not know it would resume from such an archive.
 WEIGHTS_ONLY = "weights-only"
-KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), WEIGHTS_ONLY])
+# Residuals, duplicates, predictions and squeezed frames, any of which a part that is coded at all may have.
+REDUCTIONS = "reductions"
+KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY])
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
 
@@ -191,6 +193,7 @@ def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Mani
     return Manifest(
         format=FORMAT_VERSION,
         features=sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
+        + [REDUCTIONS] * any(part.algorithm != "none" for part in parts)
         + [WEIGHTS_ONLY] * bool(checkpoint.weights_of),
         checkpoint=checkpoint,
         parts=parts,

@@ -7,11 +7,13 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from milepost.archive import keys
 from milepost.archive.cutting import grouped
+from milepost.archive.index import origins
 from milepost.archive.lanes import run_lanes
-from milepost.archive.reader import Archive, Block
+from milepost.archive.reader import Archive, Block, load_of
 from milepost.codec.base import Backend, Move
 from milepost.codec.memory import Span, copy_on_host, span_of
 from milepost.errors import Corrupt
@@ -33,6 +35,8 @@ class _Place(NamedTuple):
     pack: int
     position: int
     block: Block
+    base: "_Place | None" = None
+    """What a residual is decoded with."""
 
 
 _Batch = list[tuple[_Place, list[Move]]]
@@ -57,16 +61,17 @@ class MemoryReader:
     def read(self, backend: Backend, path: str, count: int, offset: int) -> bytes:
         """For headers, which are read a few bytes at a time: the last block is kept."""
         offsets, places = self._places_of(path)
-        block = places[bisect_right(offsets, offset) - 1].block
-        if offset + count > block.offset + block.length:
+        number = bisect_right(offsets, offset) - 1
+        start, length = offsets[number], places[number].block.length
+        if offset + count > start + length:
             data = bytearray(count)
             self.fill(backend, [Wanted(path, offset, span_of(data))])
             return bytes(data)
-        if self._last_block is None or self._last_block[:2] != (path, block.offset):
-            data = bytearray(block.length)
-            self.fill(backend, [Wanted(path, block.offset, span_of(data))])
-            self._last_block = path, block.offset, data
-        return bytes(self._last_block[2][offset - block.offset : offset - block.offset + count])
+        if self._last_block is None or self._last_block[:2] != (path, start):
+            data = bytearray(length)
+            self.fill(backend, [Wanted(path, start, span_of(data))])
+            self._last_block = path, start, data
+        return bytes(self._last_block[2][offset - start : offset - start + count])
 
     def fill(self, backend: Backend, wanted: Iterable[Wanted]) -> None:
         batches = list(self._batches(wanted, backend.batch_bytes))
@@ -85,14 +90,17 @@ class MemoryReader:
             number = bisect_right(offsets, offset) - 1
             while length:
                 place = places[number]
-                start = offset - place.block.offset
+                start = offset - offsets[number]
                 taken = min(length, place.block.length - start)
                 by_memory[gpu][place].append(Move(start, address, taken))
+                if place.base:
+                    by_memory[gpu].setdefault(place.base, [])
                 number, offset, address, length = number + 1, offset + taken, address + taken, length - taken
         for gpu, moves in by_memory.items():
             for _, in_pack in groupby(sorted(moves.items()), lambda item: item[0][:2]):
-                batches = grouped(in_pack, lambda item: (item[0].block.length, item[0].block.segments), batch_bytes)
-                yield from ((gpu, batch) for batch in batches)
+                families = (list(items) for _, items in groupby(in_pack, lambda item: item[0].base or item[0]))
+                for batch in grouped(families, lambda items: load_of(place.block for place, _ in items), batch_bytes):
+                    yield gpu, [item for family in batch for item in family]
 
     def _deliver(self, backend: Backend, lane_number: int, gpu: int | None, batch: _Batch) -> None:
         coding, stored = self.archive.indexes[batch[0][0].part].coding, [place.block.stored for place, _ in batch]
@@ -127,17 +135,22 @@ class MemoryReader:
             buffer = buffer[end - start :]
 
     def _places_of(self, path: str) -> tuple[list[int], list[_Place]]:
-        """The offsets of the file's blocks, in order, and their places."""
+        """The offsets of the file's blocks, in order, and where the bytes of each are stored."""
         if path not in self._places:
-            places = []
-            for part, entry in self._listed[path]:
-                table = self.archive.indexes[part].blocks
-                before = table["stored_length"].cumsum(dtype=np.int64) - table["stored_length"]
-                positions = before - before[np.searchsorted(table["pack"], table["pack"])]
-                chosen = table["entry"] == entry
-                for row, position in zip(table[chosen].tolist(), positions[chosen].tolist(), strict=True):
-                    block = Block(*row)
-                    places.append(_Place(part, block.pack, position, block))
-            places.sort(key=lambda place: place.block.offset)
-            self._places[path] = [place.block.offset for place in places], places
+            found = sorted(pair for part, entry in self._listed[path] for pair in self._places_in(part, entry))
+            self._places[path] = [offset for offset, _ in found], [place for _, place in found]
         return self._places[path]
+
+    def _places_in(self, part: int, entry: int) -> Iterator[tuple[int, _Place]]:
+        table = self.archive.indexes[part].blocks
+        before = table["stored_length"].cumsum(dtype=np.int64) - table["stored_length"]
+        positions = before - before[np.searchsorted(table["pack"], table["pack"])]
+        chosen = table["entry"] == entry
+
+        def places(rows: NDArray[np.int64]) -> Iterator[_Place]:
+            blocks = (Block(*row) for row in table[rows].tolist())
+            return (_Place(part, b.pack, at, b) for b, at in zip(blocks, positions[rows].tolist(), strict=True))
+
+        stored, first = (places(rows[chosen]) for rows in origins(table))
+        for offset, place, base in zip(table["offset"][chosen].tolist(), stored, first, strict=True):
+            yield offset, place if place == base else place._replace(base=base)

@@ -14,14 +14,26 @@ from isal.isal_zlib import crc32_combine
 
 from milepost.archive import keys
 from milepost.archive.attempt import Attempt
-from milepost.archive.cutting import BlockPlan, blocks_of, grouped, packs_of, segment_of
-from milepost.archive.index import BLOCK, Index
+from milepost.archive.cutting import (
+    BlockPlan,
+    Family,
+    blocks_of,
+    coded_in,
+    grouped,
+    load_of,
+    packs_of,
+    pair_of,
+    predicted_columns,
+    segment_of,
+)
+from milepost.archive.index import BLOCK, Blocks, Index, Kind
 from milepost.archive.lanes import run_lanes
 from milepost.archive.manifest import Part
+from milepost.archive.redundancy.in_memory import masters_among
 from milepost.archive.tree import Entry
-from milepost.archive.writer import finish_part
+from milepost.archive.writer import finish_part, rows_of
 from milepost.codec.base import Backend, Coding, Encoded, Stored
-from milepost.codec.memory import Span, copy_on_host, span_of
+from milepost.codec.memory import Span, copy_on_host, gather_on_host, span_of
 from milepost.formats.base import Extent
 from milepost.formats.image import Image
 
@@ -45,14 +57,16 @@ class _Piece(NamedTuple):
     offset: int
     span: Span
     dtype: str = "uint8"
+    columns: int = 0
 
 
 class _Pack(NamedTuple):
     number: int
-    blocks: list[BlockPlan]
+    families: list[Family]
 
-    def measure(self) -> tuple[int, int]:
-        return sum(block.length for block in self.blocks), len(self.blocks)
+    @property
+    def blocks(self) -> list[BlockPlan]:
+        return [block for family in self.families for block in family]
 
 
 def write_memory_part(
@@ -60,12 +74,12 @@ def write_memory_part(
 ) -> Written:
     """`others` are entries without bytes for this part to list."""
     packs, image = _Packs(attempt, backend, coding), file.image
-    dtypes = {extent.offset: extent.dtype for extent in file.extents}
-    tensors = [_Piece(h.offset, span, dtypes[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
+    kinds = {e.offset: (e.dtype, coding.reduces and predicted_columns(file.path, e)) for e in file.extents}
+    tensors = [_Piece(h.offset, span, *kinds[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
     image.seal(packs.write(tensors))
     known = span_of(image.known).address
     packs.write([_Piece(offset, Span(None, known + at, length)) for offset, at, length in image.stretches()])
-    blocks = np.array(packs.rows, BLOCK)
+    blocks = np.concatenate([np.empty(0, BLOCK), *(packs.tables[n] for n in sorted(packs.tables))])
     entry = Entry(file.path, "file", 0o644, mtime_ns, image.size)
     index = Index(coding, [entry, *others], [file.extents, *([] for _ in others)], blocks)
     digest = hashlib.sha256(blocks["crc"][blocks["offset"].argsort()].tobytes()).hexdigest()
@@ -76,20 +90,20 @@ class _Packs:
     def __init__(self, attempt: Attempt, backend: Backend, coding: Coding) -> None:
         self._attempt, self._backend, self._coding = attempt, backend, coding
         self.key = attempt.new_part()
-        self._tables: dict[int, list[tuple[BlockPlan, Stored]]] = {}
-        self.rows: list[tuple[int, ...]] = []
+        self.tables: dict[int, Blocks] = {}
 
     def write(self, pieces: Sequence[_Piece]) -> list[int]:
         """Returns the CRC-32 of each piece."""
-        total, first = sum(piece.span.length for piece in pieces), len(self._tables)
+        total, first = sum(piece.span.length for piece in pieces), len(self.tables)
         # Each lane's first use costs a process or pinned memory, which a small state does not repay.
         lanes = min(self._backend.lane_count, 1 + total // (8 << 20))
         run_lanes(lanes, self._cut(pieces, total, first), lambda lane, packs: self._write_packs(lane, packs, pieces))
-        checksums = [0] * len(pieces)
-        for number in range(first, len(self._tables)):
-            for (piece, offset, length, _), stored in self._tables[number]:
-                checksums[piece] = crc32_combine(checksums[piece], stored.crc, length)
-                self.rows.append((pieces[piece].offset + offset, 0, number, *stored, 1))
+        checksums, offsets = [0] * len(pieces), np.array([piece.offset for piece in pieces], np.uint64)
+        for table in map(self.tables.__getitem__, range(first, len(self.tables))):
+            for piece, crc, length in table[["entry", "crc", "length"]].tolist():
+                checksums[piece] = crc32_combine(checksums[piece], crc, length)
+            table["offset"] += offsets[table["entry"]]
+            table["entry"] = 0
         return checksums
 
     def _cut(self, pieces: Sequence[_Piece], total: int, first: int) -> Iterator[list[_Pack]]:
@@ -98,32 +112,54 @@ class _Packs:
         A block's `entry` is its piece, and its offset is within that.
         """
         numbers, lanes = itertools.count(first), self._backend.lane_count
-        for gpu in dict.fromkeys(piece.span.gpu for piece in pieces):
-            blocks = (
-                block
-                for number, (_, span, dtype) in enumerate(pieces)
-                if span.gpu == gpu
-                for block in blocks_of(number, [segment_of(span.length, dtype)])
-            )
-            packs = (_Pack(next(numbers), of_pack) for of_pack in packs_of(blocks, total, lanes))
-            yield from grouped(packs, _Pack.measure, min(self._backend.batch_bytes, total // lanes))
+        # Planned before the lanes start, since it uses one.
+        plans = [self._families(pieces, gpu) for gpu in dict.fromkeys(piece.span.gpu for piece in pieces)]
+        packs = ((_Pack(next(numbers), of_pack) for of_pack in packs_of(plan, total, lanes)) for plan in plans)
+        limit = min(self._backend.batch_bytes, total // lanes)
+        return (task for of_memory in packs for task in grouped(of_memory, lambda pack: load_of(pack.blocks), limit))
+
+    def _families(self, pieces: Sequence[_Piece], gpu: int | None) -> Iterator[Family]:
+        """Of the pieces in one memory. Those with one address, such as tied weights, are duplicates."""
+        aliases: dict[object, list[int]] = {}
+        for number, piece in enumerate(pieces):
+            if piece.span.gpu == gpu:
+                aliases.setdefault(piece.span if self._coding.reduces else number, []).append(number)
+        further = {first: others for first, *others in aliases.values()}
+        tensors = {number: (pieces[number].span, pieces[number].dtype) for number in further if self._coding.reduces}
+        masters = masters_among(
+            tensors, gather_on_host if gpu is None else lambda s: self._backend.lane_on(0, gpu).gather(s)
+        )
+        residuals = set(masters.values())
+
+        def families(number: int) -> Iterator[Family]:
+            _, span, dtype, columns = pieces[number]
+            if number in masters:
+                return pair_of((number, 0), (masters[number], 0), span.length // 2)
+            return ([block] for block in blocks_of(number, [segment_of(span.length, dtype, columns)]))
+
+        def with_duplicates(block: BlockPlan) -> Family:
+            return [block, *(block._replace(entry=other, kind=Kind.DUPLICATE) for other in further[block.entry])]
+
+        planned = (family for number in further if number not in residuals for family in families(number))
+        return ([each for block in family for each in with_duplicates(block)] for family in planned)
 
     def _write_packs(self, lane: int, packs: list[_Pack], pieces: Sequence[_Piece]) -> None:
-        blocks = (block for pack in packs for block in pack.blocks)
-        batches = grouped(blocks, lambda block: (block.length, 1), self._backend.batch_bytes)
+        batches = grouped((family for pack in packs for family in pack.families), load_of, self._backend.batch_bytes)
         data, coded = memoryview(b""), list[Stored]()
-        for number, plans in packs:
-            stored: list[Stored] = []
-            with self._attempt.catalog.store.writing(keys.pack(self._attempt.checkpoint, self.key, number)) as append:
-                while missing := len(plans) - len(stored):
+        for pack in packs:
+            stored, key = list[Stored](), keys.pack(self._attempt.checkpoint, self.key, pack.number)
+            count = len(coded_in(pack.blocks))
+            with self._attempt.catalog.store.writing(key) as append:
+                while missing := count - len(stored):
                     if not coded:
                         data, coded = self._encode(lane, next(batches), pieces)
                     size = sum(block.stored_length for block in coded[:missing])
                     append(data[:size])
                     stored, data, coded = stored + coded[:missing], data[size:], coded[missing:]
-            self._tables[number] = list(zip(plans, stored, strict=True))
+            self.tables[pack.number] = np.array(rows_of(pack.blocks, stored, pack.number), BLOCK)
 
-    def _encode(self, lane_number: int, batch: list[BlockPlan], pieces: Sequence[_Piece]) -> Encoded:
+    def _encode(self, lane_number: int, families: list[Family], pieces: Sequence[_Piece]) -> Encoded:
+        batch = coded_in(block for family in families for block in family)
         addresses = [pieces[block.entry].span.address + block.offset for block in batch]
         segments = [block.segments for block in batch]
         if (gpu := pieces[batch[0].entry].span.gpu) is not None:

@@ -10,7 +10,7 @@ from milepost.archive.memory_reader import MemoryReader, Wanted
 from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
 from milepost.archive.tree import Entry
-from milepost.codec.base import Backend, Coding, Lane
+from milepost.codec.base import Backend, Lane
 from milepost.codec.memory import span_of
 from milepost.formats.base import Extent, Window
 
@@ -89,8 +89,8 @@ class _OneLane(Backend):
         self._backend, self._number = backend, number
         self.device, self.description, self.batch_bytes = backend.device, backend.description, backend.batch_bytes
 
-    def coding(self, algorithm: str) -> Coding:
-        return self._backend.coding(algorithm)
+    def framing(self, algorithm: str) -> tuple[str, int]:
+        return self._backend.framing(algorithm)
 
     def _new_lane(self, number: int) -> Lane:
         return self._backend.lane(self._number)

@@ -3,14 +3,19 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from milepost.archive.extractor import check_staged, finish_tree
+from milepost.archive.index import origins
 from milepost.archive.lanes import Advance, run_lanes
-from milepost.archive.reader import Archive, Block, Pack, pack_matches
+from milepost.archive.open_files import OpenFiles
+from milepost.archive.reader import Archive, Pack, pack_matches
 from milepost.archive.shares import Share
 from milepost.archive.target import TargetFile
 from milepost.archive.tree import Entry
@@ -52,18 +57,13 @@ def extract_ranges(
                 os.ftruncate(descriptor, entry.size)
 
     def restore_pack(lane: int, pack: Pack) -> None:
-        with ExitStack() as closing:
-            current: dict[str, int] = {}
+        with closing(OpenFiles[str](lambda path: os.open(root / path, _WRITE, 0o600))) as files:
 
             def write(path: str, offset: int, data: memoryview) -> None:
-                if path not in current:
-                    closing.close()
-                    current.clear()
-                    current[path] = closing.enter_context(opened(root / path, _WRITE))
-                for start, end in _within(ranges[path], offset, offset + len(data)):
-                    write_at(current[path], data[start - offset : end - offset], start)
+                for start, end in _within(ranges.get(path, ()), offset, offset + len(data)):
+                    write_at(files[path], data[start - offset : end - offset], start)
 
-            if continuing and pack_matches(pack, root):
+            if continuing and pack_matches(replace(pack, table=pack.table[_wanted(pack, ranges)]), root):
                 advance(pack.original_bytes)
             else:
                 archive.decode(backend, lane, pack, write, advance)
@@ -98,7 +98,7 @@ def differing(archive: Archive, root: Path, files: Iterable[Entry], threads: int
         if pack.first_file not in found and not pack_matches(pack, root):
             found.add(pack.first_file)
 
-    run_lanes(threads, _narrowed(archive.packs(), {f.path: [(0, f.size)] for f in files}, by_file=True), compare)
+    run_lanes(threads, _by_file(archive.packs(), {file.path for file in files}), compare)
     return found
 
 
@@ -109,17 +109,27 @@ def _within(ranges: Sequence[tuple[int, int]], start: int, end: int) -> Iterator
         number += 1
 
 
-def _narrowed(packs: Iterable[Pack], ranges: Ranges, by_file: bool = False) -> Iterator[Pack]:
-    """Each run of a pack's blocks that reach into the ranges."""
+def _wanted(pack: Pack, ranges: Ranges) -> NDArray[np.bool_]:
+    """Which of its blocks reach into the ranges."""
+    of_files = ((ranges.get(pack.index.entries[b.entry].path, ()), b) for b in pack.blocks())
+    return np.array([any(_within(of_file, b.offset, b.offset + b.length)) for of_file, b in of_files])
+
+
+def _narrowed(packs: Iterable[Pack], ranges: Ranges) -> Iterator[Pack]:
+    """Each run of a pack's blocks that reach into the ranges, with those that they follow from."""
     for pack in packs:
-        row = position = 0
-        for (is_wanted, _), run in groupby(pack.blocks(), lambda b, p=pack: _run_of(p, b, ranges, by_file)):  # type: ignore[misc]
-            sizes = [block.stored_length for block in run]
-            if is_wanted:
-                yield replace(pack, table=pack.table[row : row + len(sizes)], start=position)
-            row, position = row + len(sizes), position + sum(sizes)
+        needed, sizes = _wanted(pack, ranges), pack.table["stored_length"].astype(np.int64)
+        for rows in origins(pack.table):
+            needed[rows[needed]] = True
+        positions, skipped = sizes.cumsum() - sizes, (sizes * ~needed).cumsum()
+        for _, run in groupby(np.flatnonzero(needed), skipped.__getitem__):
+            chosen = list(run)
+            yield replace(pack, table=pack.table[chosen], start=int(positions[chosen[0]]))
 
 
-def _run_of(pack: Pack, block: Block, ranges: Ranges, by_file: bool) -> tuple[bool, int]:
-    of_file = ranges.get(pack.index.entries[block.entry].path, ())
-    return any(_within(of_file, block.offset, block.offset + block.length)), block.entry * by_file
+def _by_file(packs: Iterable[Pack], paths: set[str]) -> Iterator[Pack]:
+    """Each pack's blocks of each of these files. They can be compared with the file, but not decoded."""
+    for pack in packs:
+        for entry in np.unique(pack.table["entry"]).tolist():
+            if pack.index.entries[entry].path in paths:
+                yield replace(pack, table=pack.table[pack.table["entry"] == entry])

@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
 from milepost.archive import keys
-from milepost.archive.cutting import grouped
-from milepost.archive.index import Blocks, Index, fetch_index, merge_entries
+from milepost.archive.cutting import grouped, stretches_of
+from milepost.archive.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.manifest import Manifest, Part
+from milepost.archive.open_files import OpenFiles
 from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.stores.base import Store
-from milepost.stores.files import forget, opened, read_at
+from milepost.stores.files import forget, read_at
 
 _INDEX_THREADS = 16
 Deliver = Callable[[str, int, memoryview], None]
@@ -37,6 +38,7 @@ class Block(NamedTuple):
     crc: int
     stored_crc: int
     segments: int
+    kind: int
 
     @property
     def stored(self) -> Stored:
@@ -54,6 +56,11 @@ class Pack:
 
     def blocks(self) -> list[Block]:
         return [Block(*row) for row in self.table.tolist()]
+
+    def families(self) -> list[list[Block]]:
+        blocks = self.blocks()
+        starts = [number for number, block in enumerate(blocks) if block.kind == Kind.PLAIN]
+        return [blocks[start:end] for start, end in pairwise([*starts, len(blocks)])]
 
     @property
     def original_bytes(self) -> int:
@@ -83,16 +90,18 @@ class Archive:
     def stored_bytes(self, pack: Pack, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
         """The pack as it is stored, checked, in pieces; each with the number of original bytes that it stands for."""
         for batch, stored in self._fetch(pack, buffer, BLOCK_BYTES):
-            offsets = accumulate((block.stored_length for block in batch), initial=0)
+            coded = _coded(batch)
+            offsets = accumulate((block.stored_length for block in coded), initial=0)
             with self.naming_itself(pack):
-                check_stored([block.stored for block in batch], [crc32(stored[a:b]) for a, b in pairwise(offsets)])
+                check_stored(coded, [crc32(stored[a:b]) for a, b in pairwise(offsets)])
             yield sum(block.length for block in batch), stored
 
     def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
-        key, blocks = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number), pack.blocks()
-        length = sum(block.stored_length for block in blocks)
+        key = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number)
+        length = int(pack.table["stored_length"].sum(dtype="i8"))
         with self.naming_itself(), self.store.reading(key, pack.start, length) as fill:
-            for batch in grouped(blocks, lambda block: (block.length, block.segments), batch_bytes):
+            for families in grouped(pack.families(), load_of, batch_bytes):
+                batch = [block for family in families for block in family]
                 size = sum(block.stored_length for block in batch)
                 if size > len(buffer):
                     raise Corrupt(f"{key} has blocks of an impossible size")
@@ -103,13 +112,11 @@ class Archive:
         lane = backend.lane(lane_number)
         for batch, _ in self._fetch(pack, lane.buffer, backend.batch_bytes):
             with self.naming_itself(pack):
-                data = lane.decode(pack.index.coding, [block.stored for block in batch], want_data=deliver is not None)
-            start = 0
-            for entry, offset, length in _runs(batch):
-                if deliver:
+                data = lane.decode(pack.index.coding, _coded(batch), want_data=deliver is not None)
+            if deliver:
+                for entry, offset, start, length in _places_in(batch):
                     deliver(pack.index.entries[entry].path, offset, data[start : start + length])
-                start += length
-            advance(start)
+            advance(sum(block.length for block in batch))
 
     def verify(self, backend: Backend, advance: Advance, packs: Iterable[Pack] | None = None) -> None:
         packs = self.packs() if packs is None else packs
@@ -150,23 +157,37 @@ def _fetch_indexes(store: Store, manifest: Manifest) -> list[tuple[bytes, Index]
 
 
 def pack_matches(pack: Pack, root: Path) -> bool:
+    """Whether the files have the bytes of these blocks, which need not be whole families."""
     buffer = memoryview(bytearray(min(BLOCK_BYTES, pack.original_bytes)))
-    for entry, blocks in groupby(pack.blocks(), lambda block: block.entry):
-        with opened(root / pack.index.entries[entry].path, os.O_RDONLY | os.O_NOFOLLOW) as descriptor:
-            for block in blocks:
-                data = buffer[: block.length]
-                if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
-                    return False
-                forget(descriptor, block.offset, block.length)
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with closing(OpenFiles[int](lambda entry: os.open(pack.index.entries[entry].under(root), flags))) as files:
+        for block in pack.blocks():
+            data, descriptor = buffer[: block.length], files[block.entry]
+            if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
+                return False
+            forget(descriptor, block.offset, block.length)
     return True
 
 
-def _runs(blocks: Iterable[Block]) -> list[tuple[int, int, int]]:
-    """(entry, offset, length) of each stretch of one file."""
-    runs: list[tuple[int, int, int]] = []
-    for block in blocks:
-        if runs and runs[-1][0] == block.entry and runs[-1][1] + runs[-1][2] == block.offset:
-            runs[-1] = (block.entry, runs[-1][1], runs[-1][2] + block.length)
+def load_of(blocks: Iterable[Block]) -> tuple[int, int]:
+    """The bytes and segments that they add to a batch."""
+    coded = [block for block in blocks if block.kind != Kind.DUPLICATE]
+    return sum(block.length for block in coded), sum(block.segments for block in coded)
+
+
+def _coded(blocks: Iterable[Block]) -> list[Stored]:
+    return [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
+
+
+def _places_in(batch: list[Block]) -> Iterator[tuple[int, int, int, int]]:
+    """(entry, offset in the file, start in the decoded batch, length) of each stretch of one file."""
+    start = 0
+    for entry, offset, length in stretches_of(block for block in batch if block.kind != Kind.DUPLICATE):
+        yield entry, offset, start, length
+        start += length
+    end = 0
+    for block in batch:
+        if block.kind == Kind.DUPLICATE:
+            yield block.entry, block.offset, end - block.length, block.length
         else:
-            runs.append((block.entry, block.offset, block.length))
-    return runs
+            end += block.length

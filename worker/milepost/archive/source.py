@@ -1,14 +1,28 @@
 """Reads blocks from a checkpoint's files."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import groupby
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Protocol
 
-from milepost.archive.cutting import BlockPlan
+from milepost.archive.cutting import BlockPlan, stretches_of
+from milepost.archive.open_files import OpenFiles
 from milepost.archive.tree import Tree, changed, reading
 from milepost.stores.files import forget, read_at
 from milepost.stores.throttle import Throttle
+
+
+class Cursor(Protocol):
+    def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
+        """Lay the blocks end to end in the buffer, and return their size."""
+
+
+class Source(Protocol):
+    tree: Tree
+
+    def cursor(self, peeks: bool = False) -> AbstractContextManager[Cursor]:
+        """For one thread. What it only `peeks` at is going to be read again."""
 
 
 class FileSource:
@@ -17,49 +31,36 @@ class FileSource:
         self.throttle = Throttle(bytes_per_second)
 
     @contextmanager
-    def cursor(self) -> Iterator["Cursor"]:
-        """For one thread to read one run of consecutive blocks."""
-        cursor = Cursor(self)
-        with reading(self.tree.root):
-            try:
-                yield cursor
-            finally:
-                cursor.close()
+    def cursor(self, peeks: bool = False) -> Iterator[Cursor]:
+        with reading(self.tree.root), closing(_FileCursor(self, peeks)) as cursor:
+            yield cursor
 
 
-class Cursor:
-    """It keeps its file open from batch to batch, and drops what it has read from the page cache when it moves on."""
+class _FileCursor:
+    """It keeps files open from batch to batch, and drops what it has read from the page cache when it moves on."""
 
-    def __init__(self, source: FileSource) -> None:
-        self.tree, self._throttle = source.tree, source.throttle
-        self._entry: int | None = None
-        self._descriptor = self._start = self._end = 0
+    def __init__(self, source: FileSource, peeks: bool) -> None:
+        self._tree, self._throttle, self._peeks = source.tree, source.throttle, peeks
+        self._files = OpenFiles(self._open, self._forget)
+        self._starts_by_end = defaultdict[int, dict[int, int]](dict)
+        self.close = self._files.close
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
-        """Lay the blocks end to end in the buffer, and return their size."""
         filled = 0
-        for entry, run in groupby(blocks, lambda block: block.entry):
-            first, *rest = run
-            length = first.length + sum(block.length for block in rest)
-            if entry != self._entry:
-                self._open(entry, first.offset)
+        for entry, offset, length in stretches_of(blocks):
             self._throttle.admit(length)
-            if not read_at(self._descriptor, buffer[filled : filled + length], first.offset):
-                raise changed(self.tree.root)
-            filled, self._end = filled + length, first.offset + length
+            if not read_at(self._files[entry], buffer[filled : filled + length], offset):
+                raise changed(self._tree.root)
+            if not self._peeks:
+                starts = self._starts_by_end[entry]
+                starts[offset + length] = starts.pop(offset, offset)
+            filled += length
         return filled
 
-    def _open(self, entry: int, offset: int) -> None:
-        self.close()
+    def _open(self, entry: int) -> int:
         # If a link or a pipe has taken the file's place, this fails rather than follows or hangs.
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        self._descriptor = os.open(self.tree.entries[entry].under(self.tree.root), flags)
-        self._entry, self._start, self._end = entry, offset, offset + 1
+        return os.open(self._tree.entries[entry].under(self._tree.root), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
-    def close(self) -> None:
-        if self._entry is not None:
-            self._entry = None
-            try:
-                forget(self._descriptor, self._start, self._end - self._start)
-            finally:
-                os.close(self._descriptor)
+    def _forget(self, entry: int, descriptor: int) -> None:
+        for end, start in self._starts_by_end.pop(entry, {}).items():
+            forget(descriptor, start, end - start)

@@ -39,7 +39,7 @@ class Spliced:
                     number += 1
 
     @contextmanager
-    def cursor(self) -> Iterator["Spliced"]:
+    def cursor(self, peeks: bool = False) -> Iterator["Spliced"]:
         yield self
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:

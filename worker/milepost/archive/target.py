@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from milepost.archive.open_files import OpenFiles
 from milepost.archive.tree import Entry
 from milepost.stores.files import opened, write_at
 
@@ -93,22 +94,14 @@ class TargetFile:
 
 
 class TargetCursor:
-    """One thread's way into the files, which keeps the current one open."""
+    """One thread's way into the files."""
 
     def __init__(self, files: Mapping[str, TargetFile]) -> None:
-        self._files = files
-        self._open: tuple[str, int] | None = None
+        self._files, self._open = files, OpenFiles[str](lambda path: files[path].open())
+        self.close = self._open.close
 
     def write(self, path: str, offset: int, data: memoryview) -> None:
-        if self._open is None or self._open[0] != path:
-            self.close()
-            self._open = path, self._files[path].open()
-        self._files[path].write(self._open[1], offset, data)
-
-    def close(self) -> None:
-        if self._open:
-            (_, descriptor), self._open = self._open, None
-            os.close(descriptor)
+        self._files[path].write(self._open[path], offset, data)
 
 
 def set_attributes(target: Path | int, entry: Entry) -> None:

@@ -1,27 +1,30 @@
 """Files to packs: read, code, checksum and write, a batch at a time."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from milepost.archive import keys
 from milepost.archive.attempt import Attempt, begin
 from milepost.archive.catalog import Catalog
-from milepost.archive.cutting import BlockPlan, blocks_of, grouped, packs_of, segments_of
-from milepost.archive.index import BLOCK, Blocks, Index
+from milepost.archive.cutting import BlockPlan, Family, coded_in, grouped, load_of, packs_of, size_of
+from milepost.archive.index import BLOCK, Blocks, Index, Kind
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.archive.redundancy.families import families_of
+from milepost.archive.redundancy.search import find_links
 from milepost.archive.shares import WHOLE, Share
-from milepost.archive.source import FileSource
-from milepost.archive.tree import Tree
-from milepost.codec.base import Backend, Coding
+from milepost.archive.source import Cursor, Source
+from milepost.codec.base import Backend, Coding, Stored
+from milepost.codec.block import BLOCK_BYTES, Segment, Transform
+from milepost.codec.memory import are_same
 
 
 def write_archive(
     catalog: Catalog,
     checkpoint: Checkpoint,
-    source: FileSource,
+    source: Source,
     backend: Backend,
     coding: Coding,
     advance: Advance,
@@ -35,34 +38,21 @@ def write_archive(
 
 def write_part(
     attempt: Attempt,
-    source: FileSource,
+    source: Source,
     backend: Backend,
     coding: Coding,
     advance: Advance,
     share: Share = WHOLE,
 ) -> Part:
-    store, key, tree = attempt.catalog.store, attempt.new_part(), source.tree
-    tables: dict[int, Blocks] = {}
-
-    def write_pack(lane_number: int, pack: tuple[int, list[BlockPlan]]) -> None:
-        lane, (number, blocks), rows = backend.lane(lane_number), pack, []
-        with store.writing(keys.pack(attempt.checkpoint, key, number)) as append, source.cursor() as cursor:
-            for batch in grouped(blocks, lambda block: (block.length, len(block.segments)), backend.batch_bytes):
-                size = cursor.read(batch, lane.buffer)
-                encoded = lane.encode(coding, [block.segments for block in batch])
-                for block, stored in zip(batch, encoded.blocks, strict=True):
-                    rows.append((block.offset, block.entry, number, *stored, len(block.segments)))
-                append(encoded.data)
-                advance(size)
-        tables[number] = np.array(rows, BLOCK)
-
-    mine = share.take(_blocks_in(tree), lambda block: block.length, tree.size)
-    packs = packs_of(mine, tree.size // share.of, backend.lane_count)
-    run_lanes(backend.lane_count, enumerate(packs), write_pack)
-    blocks = np.concatenate([np.empty(0, BLOCK), *(tables.pop(number) for number in sorted(tables))])
+    packs, tree = _Packs(attempt, source, backend, coding, advance), source.tree
+    families = families_of(tree, find_links(source) if coding.reduces else (), predicts=coding.reduces)
+    packs.write(share.take(families, size_of, tree.size), tree.size // share.of)
+    if unlike := packs.unlike:
+        packs.write(([_on_its_own(block)] for block in sorted(unlike)), size_of(unlike))
+    blocks = np.concatenate([np.empty(0, BLOCK), *(packs.tables.pop(number) for number in sorted(packs.tables))])
     entries = tree.entries
     index = Index.of_blocks(coding, entries, lambda n: tree.parsed[entries[n].path].extents, blocks, not share.number)
-    return finish_part(attempt, key, index)
+    return finish_part(attempt, packs.key, index)
 
 
 def finish_part(attempt: Attempt, key: str, index: Index) -> Part:
@@ -79,7 +69,65 @@ def finish_part(attempt: Attempt, key: str, index: Index) -> Part:
     )
 
 
-def _blocks_in(tree: Tree) -> Iterator[BlockPlan]:
-    for number, entry in enumerate(tree.entries):
-        if entry.size:
-            yield from blocks_of(number, segments_of(entry.size, tree.parsed[entry.path].extents))
+class _Packs:
+    def __init__(self, attempt: Attempt, source: Source, backend: Backend, coding: Coding, advance: Advance) -> None:
+        self._attempt, self._source, self._backend = attempt, source, backend
+        self._coding, self._advance, self.key = coding, advance, attempt.new_part()
+        self.tables: dict[int, Blocks] = {}
+        self.unlike: list[BlockPlan] = []
+        """Blocks that were planned as duplicates, are none, and so have not been written."""
+        self._spare_buffers: dict[int, memoryview] = {}
+
+    def write(self, families: Iterable[Family], total_bytes: int) -> None:
+        lanes = self._backend.lane_count
+        run_lanes(lanes, enumerate(packs_of(families, total_bytes, lanes), len(self.tables)), self._write_pack)
+
+    def _write_pack(self, lane_number: int, pack: tuple[int, list[Family]]) -> None:
+        lane, (number, families), rows = self._backend.lane(lane_number), pack, []
+        store, key = self._attempt.catalog.store, keys.pack(self._attempt.checkpoint, self.key, number)
+        with store.writing(key) as append, self._source.cursor() as cursor:
+            for batch in grouped(families, load_of, self._backend.batch_bytes):
+                blocks = [block for family in batch for block in family]
+                coded = coded_in(blocks)
+                cursor.read(coded, lane.buffer)
+                if len(coded) < len(blocks):
+                    blocks = self._without_unlike(blocks, lane_number, cursor)
+                encoded = lane.encode(self._coding, [block.segments for block in coded])
+                rows += rows_of(blocks, encoded.blocks, number)
+                append(encoded.data)
+                self._advance(size_of(blocks))
+        self.tables[number] = np.array(rows, BLOCK)
+
+    def _without_unlike(self, blocks: list[BlockPlan], lane_number: int, cursor: Cursor) -> list[BlockPlan]:
+        """Compares every byte of each duplicate with the block before it, which is in the lane's buffer."""
+        if lane_number not in self._spare_buffers:
+            self._spare_buffers[lane_number] = np.empty(BLOCK_BYTES, np.uint8).data
+        spare, buffer, end = self._spare_buffers[lane_number], self._backend.lane(lane_number).buffer, 0
+        kept: list[BlockPlan] = []
+        for block in blocks:
+            if block.kind == Kind.DUPLICATE:
+                is_alike = are_same(spare[: cursor.read([block], spare)], buffer[end - block.length : end])
+                (kept if is_alike else self.unlike).append(block)
+            else:
+                kept.append(block)
+                end += block.length
+        return kept
+
+
+def rows_of(blocks: Iterable[BlockPlan], coded: Sequence[Stored], pack: int) -> list[tuple[int, ...]]:
+    """For the index. `coded` has all of the blocks but the duplicates."""
+    rows: list[tuple[int, ...]] = []
+    number = -1
+    for entry, offset, length, segments, kind in blocks:
+        if kind == Kind.DUPLICATE:
+            rows.append((offset, entry, pack, length, 0, coded[number].crc, 0, 0, kind))
+        else:
+            number += 1
+            rows.append((offset, entry, pack, *coded[number], len(segments), kind))
+    return rows
+
+
+def _on_its_own(block: BlockPlan) -> BlockPlan:
+    is_master = block.segments[0].transform == Transform.RESIDUAL
+    segments = [Segment(block.length, Transform.FLOAT32)] if is_master else block.segments
+    return block._replace(segments=segments, kind=Kind.PLAIN)

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from milepost.codec.block import MAX_HEADER_BYTES, Segment
+from milepost.codec.block import FAMILY_BYTES, Segment, most_stored
+from milepost.codec.memory import Span
 from milepost.errors import Corrupt, Unsupported
 
 # A batch is limited in blocks and segments as well as bytes, which bounds the tables and buffers that it needs.
@@ -14,6 +15,8 @@ MAX_BATCH_SEGMENTS = 256
 class Coding(NamedTuple):
     algorithm: str
     frame_bytes: int
+    reduces: bool = False
+    """Whether a writer looks for constants, copies and predictions. A reader need not know."""
 
 
 class Stored(NamedTuple):
@@ -43,14 +46,14 @@ def check_original(blocks: Sequence[Stored], checksums: list[int]) -> None:
 
 def room_for(batch_bytes: int) -> int:
     """The stored size of a batch that did not compress at all."""
-    size = batch_bytes + batch_bytes // 512 + 32 * MAX_BATCH_SEGMENTS + MAX_HEADER_BYTES
+    size = most_stored(max(batch_bytes, FAMILY_BYTES)) + batch_bytes // 512 + 64 * MAX_BATCH_SEGMENTS
     return size + -size % 4096
 
 
 class Lane(ABC):
     """One thread's buffers. Fill `buffer` with a batch of blocks, end to end, and then code it.
 
-    A result is valid until the buffer is filled again.
+    A result is valid until the buffer is filled again. Coding may change what the buffer holds.
     """
 
     buffer: memoryview
@@ -82,12 +85,19 @@ class DeviceLane(Lane):
     def decode_to(self, coding: Coding, blocks: Sequence[Stored], moves: Sequence[Move]) -> None:
         """As `decode`. Nothing is moved unless the whole batch is right."""
 
+    @abstractmethod
+    def gather(self, spans: Sequence[Span]) -> memoryview:
+        """Fetch small pieces, end to end, into the buffer."""
+
 
 class Backend(ABC):
     device: Literal["cpu", "cuda"]
     description: str
     lane_count: int
     batch_bytes: int
+    """A residual and its base may exceed it."""
+    reduces = True
+    """Off only to measure what it costs."""
 
     def __init__(self) -> None:
         self._lanes: dict[int, Lane] = {}
@@ -106,9 +116,13 @@ class Backend(ABC):
     def buffer_bytes(self) -> int:
         return room_for(self.batch_bytes)
 
-    @abstractmethod
     def coding(self, algorithm: str) -> Coding:
-        """How this back end writes the algorithm."""
+        chosen, frame_bytes = self.framing(algorithm)
+        return Coding(chosen, frame_bytes, self.reduces and chosen != "none")
+
+    @abstractmethod
+    def framing(self, algorithm: str) -> tuple[str, int]:
+        """The algorithm that this back end writes for that one, and the size of its frames."""
 
     @abstractmethod
     def _new_lane(self, number: int) -> Lane: ...

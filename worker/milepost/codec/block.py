@@ -7,39 +7,72 @@ plane is cut into frames. The block stores its segments, the stored size of each
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from milepost.errors import Corrupt
 
+Sizes = TypeVar("Sizes", int, NDArray[np.int64])
 BLOCK_BYTES = 4 << 20
+FAMILY_BYTES = BLOCK_BYTES + BLOCK_BYTES // 2
+"""A residual and its base, which are coded in one batch."""
 MAX_SEGMENTS = 64
 MIN_FRAME_BYTES = 4 << 10
-MAX_HEADER_BYTES = 4 + 8 * MAX_SEGMENTS + 4 * (BLOCK_BYTES // MIN_FRAME_BYTES + 3 * MAX_SEGMENTS)
+MAX_HEADER_BYTES = 4 + 8 * MAX_SEGMENTS + 4 * (2 * BLOCK_BYTES // MIN_FRAME_BYTES + 3 * MAX_SEGMENTS)
+# A predicted segment is at least this large both ways, so that its profile adds at most a 32nd to it.
+MIN_SIDE = 32
+MAX_COLUMNS = BLOCK_BYTES // 4 // MIN_SIDE
+CELL_BYTES = 64
+# In frames up to this size, the stored size leaves room in its word for the number of cells that were left out.
+MAX_SQUEEZED_FRAME_BYTES, SIZE_BITS = 256 << 10, 19
 
 
 class Transform(IntEnum):
-    """How a segment is split into planes. The value is the stored code, and also the element's size."""
+    """How a segment is split into planes. The value is the stored code, and its low four bits the element's size."""
 
     BYTES = 1
     FLOAT16 = 2
     FLOAT32 = 4
     FLOAT64 = 8
+    RESIDUAL = 0x14
+    """fp32 against the bf16 in the block before. It is its block's only segment."""
+
+
+_TRANSFORMS = frozenset(Transform)
 
 
 class Segment(NamedTuple):
     length: int
     transform: int
+    columns: int = 0
+    """If not 0, it is whole rows of a matrix of fp32, which are predicted."""
+
+    @property
+    def width(self) -> int:
+        return self.transform & 0xF
 
     @property
     def planes(self) -> tuple[int, int, int]:
-        """The sizes of the three planes: the elements' low bytes, their top mantissa and sign, their exponent."""
+        """The sizes of the three planes: the elements' low bytes, their top mantissa and sign, their exponent.
+
+        A prediction's profile follows the low bytes.
+        """
         if self.transform == Transform.BYTES:
             return self.length, 0, 0
-        count = self.length // self.transform
-        return self.length - 2 * count, count, count
+        count = self.length // self.width
+        profile = self.columns and 2 * (count // self.columns + self.columns)
+        return self.length - 2 * count + profile, count, count
+
+    @property
+    def is_possible(self) -> bool:
+        if self.transform not in _TRANSFORMS or not self.length or self.length % self.width:
+            return False
+        if not self.columns:
+            return True
+        rows, rest = divmod(self.length, 4 * self.columns)
+        return self.transform == Transform.FLOAT32 and not rest and min(rows, self.columns) >= MIN_SIDE
 
     def frame_count(self, frame_bytes: int) -> int:
         return sum(-(-size // frame_bytes) for size in self.planes)
@@ -48,10 +81,23 @@ class Segment(NamedTuple):
 class Header(NamedTuple):
     segments: list[Segment]
     frame_sizes: NDArray[np.uint32]
+    left_out: NDArray[np.uint32]
+    """How many constant cells were squeezed out of each frame before it was coded."""
     length: int
 
 
-def worth_coding(plain_size: int | NDArray[np.int64]) -> int | NDArray[np.int64]:
+def most_stored(length: Sizes) -> Sizes:
+    """For a block of this length."""
+    return length + length // MIN_SIDE + MAX_HEADER_BYTES
+
+
+def squeezed_size(plain_size: Sizes, left_out: Sizes) -> Sizes:
+    cells = plain_size // CELL_BYTES
+    bitmap = (cells + 7) // 8 * (left_out < cells)
+    return plain_size + (left_out > 0) * (bitmap + 2 - CELL_BYTES * left_out)
+
+
+def worth_coding(plain_size: Sizes) -> Sizes:
     """The largest stored size that repays decoding. A frame that would be larger is stored as it is."""
     return plain_size - plain_size // 32 - 1
 
@@ -60,8 +106,8 @@ def header_length(segments: int, frames: int) -> int:
     return 4 + 8 * segments + 4 * frames
 
 
-def write_header(out: memoryview, segments: Sequence[Segment], frame_sizes: Sequence[int]) -> None:
-    words = [len(segments), *(word for segment in segments for word in segment), *frame_sizes]
+def write_header(out: memoryview, segments: Sequence[Segment], frame_words: Sequence[int]) -> None:
+    words = [len(segments), *(w for s in segments for w in (s.length, s.transform | s.columns << 8)), *frame_words]
     struct.pack_into(f"<{len(words)}I", out, 0, *words)
 
 
@@ -70,17 +116,26 @@ def read_header(stored: memoryview, original_bytes: int, frame_bytes: int) -> He
     count = int.from_bytes(stored[:4], "little")
     if not 0 < count <= MAX_SEGMENTS or header_length(count, 0) > len(stored):
         raise Corrupt("a block has an impossible number of segments")
-    segments = [Segment(*fields) for fields in struct.iter_unpack("<II", stored[4 : 4 + 8 * count])]
-    if any(s.transform not in (1, 2, 4, 8) or s.length % s.transform or not s.length for s in segments):
+    segments = [Segment(n, word & 0xFF, word >> 8) for n, word in struct.iter_unpack("<II", stored[4 : 4 + 8 * count])]
+    if not all(s.is_possible and (count == 1 or s.transform != Transform.RESIDUAL) for s in segments):
         raise Corrupt("a block has an impossible segment")
     frames = sum(segment.frame_count(frame_bytes) for segment in segments)
     length = header_length(count, frames)
     if sum(segment.length for segment in segments) != original_bytes or length > len(stored):
         raise Corrupt("a block's segments do not add up to its size")
-    sizes = np.frombuffer(stored, "<u4", frames, header_length(count, 0))
+    words = np.frombuffer(stored, "<u4", frames, header_length(count, 0))
+    if frame_bytes <= MAX_SQUEEZED_FRAME_BYTES:
+        left_out, sizes = np.divmod(words, np.uint32(1 << SIZE_BITS))
+    else:
+        left_out, sizes = np.zeros_like(words), words
     if length + sum(sizes.tolist()) != len(stored):
         raise Corrupt("a block's frames do not add up to its size")
-    return Header(segments, sizes, length)
+    return Header(segments, sizes, left_out, length)
+
+
+def check_base(base_length: int, residual_length: int) -> None:
+    if 2 * base_length != residual_length:
+        raise Corrupt("a residual block does not follow its base")
 
 
 def check_frame_sizes(possible: bool) -> None:

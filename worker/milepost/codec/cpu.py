@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from milepost.codec.base import Backend, Coding, Lane
+from milepost.codec.base import Backend, Lane
 from milepost.codec.block import BLOCK_BYTES
 from milepost.codec.cpu_lane import CpuLane
 from milepost.codec.helper import HelperLane
@@ -22,11 +22,11 @@ class CpuBackend(Backend):
         self.lane_count = threads
         self.description = f"{threads} CPU thread{'s' * (threads > 1)}" + (f" ({why})" if why else "")
 
-    def coding(self, algorithm: str) -> Coding:
+    def framing(self, algorithm: str) -> tuple[str, int]:
         if algorithm == "ans":
             raise Invalid(f"ans runs only on a GPU, and this is running on {self.description}; use algorithm auto")
         chosen = "zstd" if algorithm == "auto" else algorithm
-        return Coding(chosen, _FRAME_BYTES[chosen])
+        return chosen, _FRAME_BYTES[chosen]
 
     def _new_lane(self, number: int) -> Lane:
         if number and hasattr(os, "memfd_create"):

@@ -1,6 +1,7 @@
 """Bytes by their address, in the memory of the host or of a GPU. Whoever passes an address keeps its owner alive."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 _WORTH_THE_GIL = 256 << 10
 _memmove_with_gil = ctypes.PyDLL(None).memmove
 _memmove_with_gil.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = _memmove_with_gil.argtypes
 
 
 class Span(NamedTuple):
@@ -24,3 +27,12 @@ def span_of(buffer: bytearray | memoryview) -> Span:
 
 def copy_on_host(target: int, source: int, length: int) -> None:
     (ctypes.memmove if length >= _WORTH_THE_GIL else _memmove_with_gil)(target, source, length)
+
+
+def gather_on_host(spans: Iterable[Span]) -> memoryview:
+    return memoryview(b"".join(ctypes.string_at(span.address, span.length) for span in spans))
+
+
+def are_same(one: memoryview, other: memoryview) -> bool:
+    """Python's own comparison of views goes byte by byte, and holds the GIL."""
+    return len(one) == len(other) and not _memcmp(span_of(one).address, span_of(other).address, len(one))

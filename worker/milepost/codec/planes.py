@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.block import Transform
+from milepost.codec.block import Segment
+from milepost.codec.prediction import Halves, Prediction
 
 Bytes = NDArray[np.uint8]
-Halves = NDArray[np.uint16]
-_TILE_ELEMENTS = 128 << 10
+TILE_ELEMENTS = 128 << 10
 _1, _7, _8, _15, _16 = np.uint16(1), np.uint16(7), np.uint16(8), np.uint16(15), np.uint32(16)
 
 
@@ -27,19 +27,24 @@ class Planes(NamedTuple):
 
 class Splitter:
     def __init__(self) -> None:
-        self._a, self._b = np.empty((2, _TILE_ELEMENTS), "<u2")
-        self._wide = np.empty(_TILE_ELEMENTS, "<u4")
+        self._a, self._b = np.empty((2, TILE_ELEMENTS), "<u2")
+        self._wide = np.empty(TILE_ELEMENTS, "<u4")
 
-    def split(self, whole: Bytes, transform: int, planes: Planes) -> None:
-        for data, low, rest, exponent, a, b in self._tiles(whole, transform, planes):
+    def split(self, whole: Bytes, segment: Segment, planes: Planes) -> None:
+        width, prediction = segment.width, _prediction_in(planes, segment)
+        if prediction:
+            prediction.fit(whole.view("<u2"))
+        for start, data, low, rest, exponent, a, b in self._tiles(whole, segment, planes):
             top = data
-            if transform == Transform.FLOAT32:
+            if width == 4:
                 low[:] = data.view("<u4")
                 # Read one half further on, each element's top half is where the cast takes it from.
                 a[:-1], a[-1], top = data[1:-1].view("<u4"), data[-1], a
-            elif transform == Transform.FLOAT64:
+            elif width == 8:
                 low.reshape(-1, 3)[:] = data.reshape(-1, 4)[:, :3]
                 a[:], top = data[3::4], a
+            if prediction:
+                prediction.subtract(a, start, b)
             np.right_shift(top, _7, b)
             exponent[:] = b
             b >>= _8
@@ -47,29 +52,34 @@ class Splitter:
             b += top
             rest[:] = b
 
-    def join(self, planes: Planes, transform: int, whole: Bytes) -> None:
-        for data, low, rest, exponent, a, b in self._tiles(whole, transform, planes):
+    def join(self, planes: Planes, segment: Segment, whole: Bytes) -> None:
+        width, prediction = segment.width, _prediction_in(planes, segment)
+        for start, data, low, rest, exponent, a, b in self._tiles(whole, segment, planes):
             a[:], b[:] = exponent, rest
             a <<= _8
             a |= b
             a >>= _1
             b <<= _15
-            np.bitwise_or(a, b, data if transform == Transform.FLOAT16 else a)
-            if transform == Transform.FLOAT32:
+            np.bitwise_or(a, b, data if width == 2 else a)
+            if prediction:
+                prediction.add(a, start, b)
+            if width == 4:
                 words, wide = data.view("<u4"), self._wide[: len(a)]
                 wide[:], words[:] = a, low
                 wide <<= _16
                 words |= wide
-            elif transform == Transform.FLOAT64:
+            elif width == 8:
                 data.reshape(-1, 4)[:, :3], data[3::4] = low.reshape(-1, 3), a
 
     def _tiles(
-        self, whole: Bytes, width: int, planes: Planes
-    ) -> Iterator[tuple[Halves, Halves, Bytes, Bytes, Halves, Halves]]:
-        data, low, halves = whole.view("<u2"), planes.low.view("<u2"), width // 2
-        for start in range(0, len(planes.rest), _TILE_ELEMENTS):
-            end = min(start + _TILE_ELEMENTS, len(planes.rest))
+        self, whole: Bytes, segment: Segment, planes: Planes
+    ) -> Iterator[tuple[int, Halves, Halves, Bytes, Bytes, Halves, Halves]]:
+        data, low, halves = whole.view("<u2"), planes.low.view("<u2"), segment.width // 2
+        step = TILE_ELEMENTS - TILE_ELEMENTS % (segment.columns or 1)
+        for start in range(0, len(planes.rest), step):
+            end = min(start + step, len(planes.rest))
             yield (
+                start,
                 data[start * halves : end * halves],
                 low[start * (halves - 1) : end * (halves - 1)],
                 planes.rest[start:end],
@@ -77,3 +87,7 @@ class Splitter:
                 self._a[: end - start],
                 self._b[: end - start],
             )
+
+
+def _prediction_in(planes: Planes, segment: Segment) -> Prediction | None:
+    return Prediction(planes.low.view("<u2")[len(planes.rest) :], segment.columns) if segment.columns else None

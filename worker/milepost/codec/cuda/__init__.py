@@ -4,10 +4,15 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from importlib.util import find_spec
 
 from milepost.codec.base import Backend
 from milepost.errors import Unavailable
+
+
+def kernel_source() -> str:
+    return "".join(files(__package__).joinpath(name).read_text() for name in ("planes.cu", "frames.cu"))
 
 
 def open_cuda(threads: int, gpus: int) -> Backend:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cupy.cuda import runtime
 
-from milepost.codec.base import Backend, Coding, Lane
+from milepost.codec.base import Backend, Lane
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.lane import CudaLane
 from milepost.codec.cuda.pinned import pinned
@@ -31,9 +31,9 @@ class CudaBackend(Backend):
             self._buffers = list(buffers)
         self.description = f"{count} x " * (count > 1) + runtime.getDeviceProperties(0)["name"].decode()
 
-    def coding(self, algorithm: str) -> Coding:
+    def framing(self, algorithm: str) -> tuple[str, int]:
         chosen = "deflate" if algorithm == "auto" else algorithm
-        return Coding(chosen, FRAME_BYTES[chosen])
+        return chosen, FRAME_BYTES[chosen]
 
     def _new_lane(self, number: int) -> Lane:
         return CudaLane(self._gpus[number % len(self._gpus)], self._buffers[number])

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.block import Segment
+from milepost.codec.block import Segment, Transform
 
 Ints = NDArray[np.int64]
 
@@ -27,7 +27,7 @@ def geometry_of(blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment
 
 class Geometry:
     def __init__(self, blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> None:
-        self._segments = np.array([(*s, *s.planes) for segments in blocks for s in segments], np.int64)
+        self._segments = np.array([(s.length, s.width, s.columns, *s.planes) for b in blocks for s in b], np.int64)
         segment_counts = np.array([len(segments) for segments in blocks], np.int64)
         first_segments = starts(segment_counts)
         self.block_sizes: Ints = np.add.reduceat(self._segments[:, 0], first_segments)
@@ -35,8 +35,12 @@ class Geometry:
         self.original_bytes = int(self.block_sizes.sum())
         self._block_of_segment = np.arange(len(blocks)).repeat(segment_counts)
         self._within_block = starts(self._segments[:, 0]) - self.block_offsets[self._block_of_segment]
+        self.residual_blocks = [n for n, segments in enumerate(blocks) if segments[0].transform == Transform.RESIDUAL]
+        self.residual_segments: Ints = first_segments[self.residual_blocks]
+        self._bases = np.array(self.residual_blocks, np.int64) - 1
+        self.predicted_segments: Ints = np.flatnonzero(self._segments[:, 2])
 
-        plane_sizes = self._segments[:, 2:].ravel()
+        plane_sizes = self._segments[:, 3:].ravel()
         room = aligned(plane_sizes, alignment)
         self._plane_offsets = starts(room)
         self.planes_bytes = int(room.sum())
@@ -58,10 +62,12 @@ class Geometry:
     def segment_table(self, blocks: Ints, planes: int) -> Ints:
         """Rows of the kernels' `Segment`, given the addresses of the original blocks and of the planes."""
         lengths, widths = self._segments[:, 0], self._segments[:, 1]
-        table = np.empty((len(lengths), 6), np.int64)
+        table = np.zeros((len(lengths), 8), np.int64)
         table[:, 0] = blocks[self._block_of_segment] + self._within_block
         table[:, 1], table[:, 2] = lengths // widths, widths
-        table[:, 3:] = (planes + self._plane_offsets).reshape(-1, 3)
+        table[:, 3:6] = (planes + self._plane_offsets).reshape(-1, 3)
+        table[:, 6] = self._segments[:, 2]
+        table[self.residual_segments, 7] = blocks[self._bases]
         return table
 
     def stored_offsets(self, stored_sizes: Ints) -> Ints:

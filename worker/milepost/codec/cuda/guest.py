@@ -7,7 +7,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from milepost.codec.base import Backend, Coding, DeviceLane, Lane, room_for
+from milepost.codec.base import Backend, DeviceLane, Lane, room_for
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.backend import FRAME_BYTES
 from milepost.codec.cuda.lane import CudaLane, working_memory
@@ -64,10 +64,10 @@ class GuestBackend(Backend):
         self.lane_count = threads + 1 + threads // 16
         self.description = f"GPU {', '.join(map(str, gpus))}"
 
-    def coding(self, algorithm: str) -> Coding:
+    def framing(self, algorithm: str) -> tuple[str, int]:
         if algorithm in ("auto", "deflate"):
-            return Coding("deflate", DEFLATE_FRAME_BYTES)
-        return Coding(algorithm, FRAME_BYTES[algorithm])
+            return "deflate", DEFLATE_FRAME_BYTES
+        return algorithm, FRAME_BYTES[algorithm]
 
     def lane_on(self, number: int, gpu: int) -> DeviceLane:
         if len(self._buffers.get(number, ())) < self.buffer_bytes:

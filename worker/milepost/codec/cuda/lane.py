@@ -16,16 +16,16 @@ from milepost.codec.base import (
     check_original,
     check_stored,
 )
-from milepost.codec.block import Segment, check_frame_sizes, read_header, worth_coding, write_header
+from milepost.codec.block import SIZE_BITS, Segment, check_base, read_header, write_header
 from milepost.codec.cuda import nvcomp
-from milepost.codec.cuda.geometry import Geometry, Ints, aligned, geometry_of, starts
-from milepost.codec.cuda.nvcomp import ALIGNMENT, Chunks, Coder
+from milepost.codec.cuda.frames import CODERS, compress, decompress, move
+from milepost.codec.cuda.geometry import Geometry, Ints, geometry_of, starts
+from milepost.codec.cuda.nvcomp import ALIGNMENT, Chunks
 from milepost.codec.cuda.stream import Gpu, Result, Stream
-from milepost.errors import Corrupt, Unavailable
+from milepost.codec.memory import Span
+from milepost.errors import Corrupt
 
-_SMALLEST_CODED_FRAME = 256
 _MOVES_AT_ONCE = 16 << 10
-_CODERS = {algorithm: Coder(algorithm) for algorithm in ("deflate", "zstd", "ans")}
 
 
 class CudaLane(DeviceLane):
@@ -45,25 +45,25 @@ class CudaLane(DeviceLane):
             if addresses is None:
                 stream.upload(data, self._host, shape.original_bytes)
                 addresses = data + shape.block_offsets
-            stream.launch("split_planes", shape.segment_table(addresses, planes), columns=128)
+            _split(stream, shape, shape.segment_table(addresses, planes))
             original = _checksums(stream, addresses, shape.block_sizes)
-            sources, sizes = _compress(stream, coding, shape, planes)
+            sources, sizes, left_out = compress(stream, coding, shape, planes)
             payloads = np.add.reduceat(sizes, shape.first_frames)
             stored_sizes = payloads + shape.header_lengths
             offsets, total = starts(stored_sizes), int(stored_sizes.sum())
             # The original bytes are done with, so the stored blocks take their place on both sides of the bus.
-            _move(stream, sources, data + shape.stored_offsets(sizes), sizes)
+            move(stream, sources, data + shape.stored_offsets(sizes), sizes)
             of_payloads = _checksums(stream, data + offsets + shape.header_lengths, payloads)
             stream.download(self._host, data, total)
             checksums = [crcs.tolist() for crcs in stream.receive(original, of_payloads)]
-        stored, frame_sizes = [], sizes.astype("<u4").tobytes()
+        stored, frame_words = [], (sizes | left_out << SIZE_BITS).astype("<u4").tobytes()
         columns = offsets, stored_sizes, payloads, shape.block_sizes, shape.first_frames, shape.frame_counts
         for segments, offset, size, payload, length, first, count, crc, payload_crc in zip(
             blocks, *(column.tolist() for column in columns), *checksums, strict=True
         ):
             header = self.buffer[offset : offset + size - payload]
             write_header(header, segments, ())
-            header[-4 * count :] = frame_sizes[4 * first : 4 * (first + count)]
+            header[-4 * count :] = frame_words[4 * first : 4 * (first + count)]
             stored.append(Stored(length, size, crc, crc32_combine(crc32(header), payload_crc, payload)))
         return Encoded(self.buffer[:total], stored)
 
@@ -81,6 +81,15 @@ class CudaLane(DeviceLane):
                 stream.launch("move_bytes", table[first : first + _MOVES_AT_ONCE], columns=64)
                 stream.wait()
 
+    def gather(self, spans: Sequence[Span]) -> memoryview:
+        addresses, sizes = np.array([(span.address, span.length) for span in spans], np.int64).T
+        with self._gpu.stream() as stream:
+            data, total = stream.memory("data", len(self.buffer)), int(sizes.sum())
+            move(stream, addresses, data + starts(sizes), sizes)
+            stream.download(self._host, data, total)
+            stream.wait()
+        return self.buffer[:total]
+
     def _decode(self, stream: Stream, coding: Coding, blocks: Sequence[Stored], download: bool) -> int:
         """Returns the address of the original bytes, which have been checked."""
         stored_sizes = np.array([block.stored_length for block in blocks], np.int64)
@@ -93,16 +102,20 @@ class CudaLane(DeviceLane):
             for offset, block in zip(offsets.tolist(), blocks, strict=True)
         ]
         shape = geometry_of([header.segments for header in headers], coding.frame_bytes, ALIGNMENT)
-        planes, sizes = self._planes(stream, shape), np.concatenate([h.frame_sizes for h in headers], dtype=np.int64)
-        statuses = _decompress(stream, coding, shape, sizes, data, planes)
-        addresses = data + shape.block_offsets
-        stream.launch("join_planes", shape.segment_table(addresses, planes), columns=128)
+        for number in shape.residual_blocks:
+            check_base(
+                blocks[number - 1].length if number and number - 1 not in shape.residual_blocks else 0,
+                blocks[number].length,
+            )
+        planes, addresses = self._planes(stream, shape), data + shape.block_offsets
+        statuses = decompress(stream, coding, shape, headers, data, planes)
+        _join(stream, shape, shape.segment_table(addresses, planes))
         original = _checksums(stream, addresses, shape.block_sizes)
         if download:
             stream.download(self._host, data, shape.original_bytes)
         checksums, *codes = stream.receive(original, *statuses)
         # The checksums alone could be fooled: a frame that fails leaves what an earlier batch put in its plane.
-        if codes and codes[0].any():
+        if any(code.any() for code in codes):
             raise Corrupt("a frame does not decode")
         check_original(blocks, checksums.tolist())
         return data
@@ -114,7 +127,7 @@ class CudaLane(DeviceLane):
 
 def working_memory(batch_bytes: int, frame_bytes: int, buffer_bytes: int, stream: int) -> dict[str, int]:
     """The most that a stream needs to write a batch with Deflate, by purpose."""
-    coder, frames = _CODERS["deflate"], batch_bytes // frame_bytes + 3 * MAX_BATCH_SEGMENTS
+    coder, frames = CODERS["deflate"], buffer_bytes // frame_bytes + 3 * MAX_BATCH_SEGMENTS
     return {
         "data": buffer_bytes,
         "planes": buffer_bytes,
@@ -123,67 +136,21 @@ def working_memory(batch_bytes: int, frame_bytes: int, buffer_bytes: int, stream
     }
 
 
-def _compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tuple[Ints, Ints]:
-    """The address and size of each frame as it will be stored."""
-    coder, sources, sizes = _CODERS.get(coding.algorithm), planes + shape.frame_offsets, shape.frame_sizes.copy()
-    if coder is None:
-        return sources, sizes
-    # Zstd also finds repeats, so a sample cannot speak for it.
-    promising = shape.is_last_plane if coding.algorithm == "zstd" else _probe(stream, sources, sizes)
-    tried = np.flatnonzero((sizes >= _SMALLEST_CODED_FRAME) & promising)
-    if not len(tried):
-        return sources, sizes
-    count, plain_sizes = len(tried), sizes[tried]
-    largest = int(plain_sizes.max())
-    slot = -(-coder.max_output(largest) // ALIGNMENT) * ALIGNMENT
-    slots = stream.memory("coded", slot * count) + slot * np.arange(count)
-    pointers, lengths, outputs = map(stream.share, (sources[tried], plain_sizes, slots))
-    results, statuses = stream.reserve(count, np.int64), stream.reserve(count, np.int32)
-    with stream.scratch(coder.scratch_bytes(True, count, largest, stream.handle)) as scratch:
-        plain, coded = Chunks(pointers, lengths), Chunks(outputs, results.address)
-        coder.compress(plain, coded, count, largest, scratch, statuses.address, stream.handle)
-        coded_sizes, codes = stream.receive(results, statuses)
-    if codes.any():
-        raise Unavailable(f"nvCOMP could not compress a frame (status {codes.max()})")
-    gains = coded_sizes <= worth_coding(plain_sizes)
-    sources[tried[gains]], sizes[tried[gains]] = slots[gains], coded_sizes[gains]
-    return sources, sizes
+def _split(stream: Stream, shape: Geometry, segments: Ints) -> None:
+    if len(shape.predicted_segments):
+        predicted = stream.share(segments[shape.predicted_segments])
+        for kernel in ("fit_rows", "fit_columns"):
+            stream.run(kernel, (len(shape.predicted_segments), 32), predicted)
+    stream.launch("split_planes", segments, columns=128)
 
 
-def _probe(stream: Stream, addresses: Ints, sizes: Ints) -> NDArray[np.bool_]:
-    result = stream.reserve(len(sizes), np.bool_)
-    stream.run("probe_frames", (len(sizes),), stream.share(addresses), stream.share(sizes), result.address)
-    return stream.receive(result)[0]
-
-
-def _decompress(stream: Stream, coding: Coding, shape: Geometry, sizes: Ints, data: int, planes: int) -> list[Result]:
-    """From the stored blocks at `data`, whose frames have these sizes, to their planes. Returns the statuses."""
-    coder = _CODERS.get(coding.algorithm)
-    check_frame_sizes(sizes.min() > 0 and (shape.frame_sizes - sizes).min() >= 0)
-    coded = np.flatnonzero(sizes != shape.frame_sizes)
-    # Plain frames go straight to their planes, and coded ones to the aligned addresses that nvCOMP needs.
-    targets, coded_sizes, plain_sizes = planes + shape.frame_offsets, sizes[coded], shape.frame_sizes[coded]
-    outputs = targets[coded]
-    inputs = stream.memory("coded", shape.planes_bytes) + starts(aligned(coded_sizes, ALIGNMENT))
-    targets[coded] = inputs
-    _move(stream, data + shape.stored_offsets(sizes), targets, sizes)
-    if not (count := len(coded)):
-        return []
-    if coder is None:
-        raise Corrupt("a frame is shorter than its contents")
-    tables = [*map(stream.share, (inputs, coded_sizes, outputs, plain_sizes))]
-    results, statuses = stream.reserve(count, np.int64), stream.reserve(count, np.int32)
-    with stream.scratch(coder.scratch_bytes(False, count, int(plain_sizes.max()), stream.handle)) as scratch:
-        coded_chunks, plain_chunks = Chunks(*tables[:2]), Chunks(*tables[2:])
-        coder.decompress(coded_chunks, plain_chunks, count, scratch, results.address, statuses.address, stream.handle)
-    return [statuses]
+def _join(stream: Stream, shape: Geometry, segments: Ints) -> None:
+    stream.launch("join_planes", segments, columns=128)
+    if shape.residual_blocks:
+        stream.launch("add_bases", segments[shape.residual_segments], columns=128)
 
 
 def _checksums(stream: Stream, addresses: Ints, sizes: Ints) -> Result:
     result = stream.reserve(len(sizes), np.uint32)
     nvcomp.crc32(Chunks(stream.share(addresses), stream.share(sizes)), len(sizes), result.address, stream.handle)
     return result
-
-
-def _move(stream: Stream, sources: Ints, targets: Ints, sizes: Ints) -> None:
-    stream.launch("move_bytes", np.array([sources, targets, sizes]).T, columns=4)

@@ -4,10 +4,10 @@ A lane spends most of its time reading and writing, so it borrows a stream only 
 """
 
 import queue
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import cupy
@@ -15,6 +15,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from milepost.codec.cuda import kernel_source
 from milepost.codec.cuda.pinned import pinned
 from milepost.errors import MilepostError, Unavailable
 
@@ -22,7 +23,6 @@ STREAMS = 6
 _TABLE_BYTES, _RESULT_BYTES = 1536 << 10, 512 << 10
 # Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the streams take turns with one area.
 _MAX_OWN_SCRATCH = 256 << 20
-_KERNELS = ("split_planes", "join_planes", "probe_frames", "move_bytes")
 
 Allocate = Callable[[int, int], tuple[int, object]]
 """Given a size and a stream's handle, returns an address and the object that owns it. May raise MemoryError."""
@@ -61,8 +61,9 @@ class Gpu:
     def __init__(self, number: int, allocate: Allocate = _from_driver) -> None:
         self.number, self.allocate = number, allocate
         with self.current():
-            module = cupy.RawModule(code=files(__package__).joinpath("kernels.cu").read_text())
-            self.kernels = {name: module.get_function(name) for name in _KERNELS}
+            code = kernel_source()
+            module = cupy.RawModule(code=code)
+            self.kernels = {name: module.get_function(name) for name in re.findall(r"KERNEL (\w+)\(", code)}
             self._streams = [Stream(self) for _ in range(STREAMS)]
         self.shared_memory, self.shared_memory_lock = _Memory(allocate, self._streams[0].handle), threading.Lock()
         # Last in, first out: a stream that is never needed never takes any device memory.

@@ -1,0 +1,1 @@
+"""Finds what a checkpoint holds twice, and plans blocks that store it once."""

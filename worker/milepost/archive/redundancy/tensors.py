@@ -1,0 +1,76 @@
+"""The tensors of a checkpoint that are worth comparing, and small reads of them."""
+
+import re
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from milepost.archive.components import Component, component_of
+from milepost.archive.cutting import BlockPlan
+from milepost.archive.redundancy.likeness import WIDTHS, Elements
+from milepost.archive.source import Cursor
+from milepost.archive.tree import Tree
+from milepost.formats.base import Extent
+
+MIN_ELEMENTS = 8192
+# Each costs a read, so beyond this many the smallest are left out.
+_ALWAYS_COMPARED, _BYTES_PER_FURTHER_TENSOR = 1024, 8 << 20
+
+
+class Link(NamedTuple):
+    """These elements of a tensor follow from those of an earlier one."""
+
+    start: int
+    end: int
+    base: "Tensor"
+    base_start: int
+
+
+@dataclass(eq=False)
+class Tensor:
+    entry: int
+    path: str
+    extent: Extent
+    width: int
+    count: int
+    rank: int = 0
+    links: list[Link] = field(default_factory=list)
+    """Sorted and disjoint. Each leads to a tensor of lower rank."""
+
+    @property
+    def may_hold_many(self) -> bool:
+        """Whether it may be a trainer's flat buffer of weights, in which tensors start anywhere."""
+        _, _, dtype, name, shape = self.extent
+        is_matrix = shape is not None and prod(shape) == self.count and max(shape) < self.count
+        if is_matrix or dtype not in WIDTHS:
+            return False
+        return component_of(self.path, name or "") not in (Component.FIRST_MOMENT, Component.SECOND_MOMENT)
+
+    def offset_of(self, element: int) -> int:
+        return self.extent.offset + element * self.width
+
+    def read(self, cursor: Cursor, start: int, count: int) -> Elements:
+        data = np.empty(min(count, self.count - start) * self.width, np.uint8)
+        cursor.read([BlockPlan(self.entry, self.offset_of(start), len(data), [])], data.data)
+        return data.view(f"<u{self.width}")
+
+
+def tensors_of(tree: Tree) -> list[Tensor]:
+    """By rank: bf16 before fp32, and the files of a trainer's ranks in the order of their numbers."""
+    tensors = []
+    for number, entry in enumerate(tree.entries):
+        if entry.size >= MIN_ELEMENTS:
+            for extent in tree.parsed[entry.path].extents or [Extent(0, entry.size, "uint8")]:
+                width = WIDTHS.get(extent.dtype, 1)
+                if extent.length >= width * MIN_ELEMENTS and not extent.length % width:
+                    tensors.append(Tensor(number, entry.path, extent, width, extent.length // width))
+    if len(tensors) > (most := _ALWAYS_COMPARED + tree.size // _BYTES_PER_FURTHER_TENSOR):
+        too_small = sorted((tensor.count for tensor in tensors), reverse=True)[most]
+        tensors = [tensor for tensor in tensors if tensor.count > too_small]
+    paths = {path: re.sub(r"\d+", lambda digits: digits[0].zfill(8), path) for path in {t.path for t in tensors}}
+    tensors.sort(key=lambda tensor: (tensor.width, paths[tensor.path]))
+    for rank, tensor in enumerate(tensors):
+        tensor.rank = rank
+    return tensors

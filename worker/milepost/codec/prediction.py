@@ -1,0 +1,62 @@
+"""Predicts a matrix of Adam's second moments from its rows and columns.
+
+A gradient is an outer product, so its mean square is close to a row's factor times a column's. The top half of a float
+is close to its logarithm, which makes that a sum of two integers. The profile holds one for each row and column.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Halves = NDArray[np.uint16]
+_SAMPLED_COLUMNS, _SAMPLED_ROWS = 128, 64
+# Errors then lie in the low 12 bits, of which the rotation puts the upper 8 into a plane of their own.
+_CENTRE = 0x800
+_3, _13 = np.uint16(3), np.uint16(13)
+
+
+class Prediction:
+    def __init__(self, profile: Halves, columns: int) -> None:
+        self._rows, self._columns = profile[:-columns], profile[-columns:]
+
+    def fit(self, halves: Halves) -> None:
+        """To the fp32 values that these are the halves of. Zeros are left out: they stay zeros."""
+        tops = halves[1::2].reshape(len(self._rows), -1)
+        left = tops[:, :_SAMPLED_COLUMNS].astype(np.int32)
+        rows = left.sum(1, np.int32) // np.maximum(1, (left != 0).sum(1, np.int32))
+        used = np.flatnonzero(rows)
+        used = used[:: 1 + len(used) // (_SAMPLED_ROWS + 1)]
+        sample = tops[used].astype(np.int32)
+        counts = sample != 0
+        sample -= rows[used, None]
+        sample *= counts
+        self._rows[:] = rows - _CENTRE
+        self._columns[:] = sample.sum(0, np.int32) // np.maximum(1, counts.sum(0, np.int32))
+
+    def subtract(self, tops: Halves, start: int, scratch: Halves) -> None:
+        """In place, for whole rows from element `start` on."""
+        self._predict(start, scratch)
+        _swap_with_zero(tops, scratch)
+        tops -= scratch
+        _rotate(tops, _3, _13, scratch)
+
+    def add(self, errors: Halves, start: int, scratch: Halves) -> None:
+        _rotate(errors, _13, _3, scratch)
+        self._predict(start, scratch)
+        errors += scratch
+        _swap_with_zero(errors, scratch)
+
+    def _predict(self, start: int, out: Halves) -> None:
+        matrix, first = out.reshape(-1, len(self._columns)), start // len(self._columns)
+        np.add(self._rows[first : first + len(matrix), None].copy(), self._columns.copy(), matrix)
+
+
+def _swap_with_zero(tops: Halves, predicted: Halves) -> None:
+    """So that a zero's error is zero, and an unused row is as constant afterwards as it was before."""
+    if not tops.min() or (tops == predicted).any():
+        tops ^= predicted * ((tops == 0) | (tops == predicted))
+
+
+def _rotate(values: Halves, left: np.uint16, right: np.uint16, scratch: Halves) -> None:
+    np.right_shift(values, right, scratch)
+    values <<= left
+    values |= scratch
