@@ -174,9 +174,8 @@ def test_a_damaged_whole_copy_is_not_what_the_weights_come_from(run):
 
 def test_rules_that_change_later(stripped, cli):
     run = stripped
-    run.policy(LAST, far=EVEN | LAST, new=None)  # The weights are all that is left of what keep now selects.
-    run.sync()
-    assert (held(run, "far"), held(run, "new")) == ([[5], [2, 4]], [[5], []])
+    run.policy(LAST, far=EVEN | LAST)  # The weights are all that is left of what keep now selects.
+    assert run.sync()["actions"] == []
     cli("annotate", run.root / "far", "--step=2", "--metric=loss=0.5")
     run.policy(LAST, far=tier("far", LAST, {"best": {"metric": "loss", "mode": "min"}}))
     run.sync()
@@ -277,3 +276,46 @@ def test_a_save_from_node_local_volumes(node_job, cli, tmp_path):
     cli("delete", job.store, "--step=102")
     assert job.steps() == [100, 101]
     job.start("a", "b", step=100)
+
+
+def test_the_newest_that_any_tier_has_stays_whole_even_beside_its_weights(run):
+    run.policy(LAST, far=tier("far", {"everySteps": 100}, EVEN))
+    save_steps(run, 2)
+    run.sync()
+    save_steps(run, 3, 4)
+    run("sync", "--stage=compress")
+    assert held(run, "far") == [[2, 4], [2]]
+    (run.source / "step-4.pt").unlink()
+    damage(run, "far", 4)
+    run.attempt("sync").fails_with("step-4.pt", "is damaged")
+    shutil.rmtree(run.source)
+    assert run("resume")["step"] == 2
+
+
+def test_a_rollback_to_a_raw_save_whose_weights_are_archived_archives_it_whole(run):
+    run.policy(None, far=tier("far", {"everySteps": 100}, EVEN))
+    save_steps(run, 2, 4)
+    run.sync()
+    run("rollback", "--step=2")
+    run.sync()
+    shutil.rmtree(run.source)
+    assert run("resume")["step"] == 2
+
+
+@pytest.mark.parametrize("keep", [None, EVEN | LAST])
+def test_weights_move_to_a_tier_whose_keep_selects_their_save(stripped, keep):
+    run = stripped
+    run.policy(LAST, far=LAST, new=keep)
+    run.sync()
+    assert (held(run, "far"), held(run, "new")) == ([[5], []], [[5], [2, 4]])
+    assert_same(mt.load(run.root / "new", "step-2.pt")["model"], state_of(2)["model"])
+
+
+def test_weights_are_taken_from_the_source_before_older_archives_are_copied(run):
+    """The trainer's own rotation may soon delete them."""
+    run.policy(None, near={"everySteps": 100})
+    save_steps(run, 100)
+    run.sync()
+    save_steps(run, 101, 102)
+    run.policy(None, near={"everySteps": 100}, far=tier("far", {"everySteps": 100, "last": 1}, {"last": 2}))
+    assert [action[:2] for action in steps_of(run.sync())] == [("archive", 102), ("strip", 101), ("copy", 100)]

@@ -36,6 +36,10 @@ class Action:
         return self.kind in ("prune", "deleteRaw")
 
     @property
+    def reads_the_source(self) -> bool:
+        return self.kind in ("archive", "strip") and self.from_tier is None
+
+    @property
     def reads(self) -> tuple[str | None, str]:
         """The (tier, id) whose bytes a transfer needs."""
         if self.kind == "strip":

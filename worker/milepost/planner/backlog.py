@@ -6,7 +6,7 @@ from milepost.planner.inventory import Inventory
 
 
 def backlog_of(plan: Plan) -> list[Checkpoint]:
-    from_source = (a.checkpoint for a in plan.actions if a.kind in ("archive", "strip") and not a.from_tier)
+    from_source = (action.checkpoint for action in plan.actions if action.reads_the_source)
     return list({checkpoint.whole_id: checkpoint for checkpoint in from_source}.values())
 
 

@@ -35,7 +35,7 @@ def plan_transfers(wishes: Wishes, failed: Collection[tuple[str | None, str]]) -
     after = holdings_now(wishes)
     actions = [action for c in wishes.newest_first for action in _for_checkpoint(wishes, c, failed, after)]
     # The latest goes everywhere first. Then come the raw ones, which the trainer's own rotation may soon delete.
-    actions.sort(key=lambda a: (a.checkpoint is not wishes.latest, a.kind != "archive", bool(a.checkpoint.weights_of)))
+    actions.sort(key=lambda a: (a.checkpoint is not wishes.latest, not a.reads_the_source, not a.checkpoint.resumable))
     return actions, after
 
 

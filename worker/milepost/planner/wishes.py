@@ -1,5 +1,7 @@
 """Which checkpoints each place should hold, by its rules over the merged inventory."""
 
+from collections.abc import Collection
+
 from milepost.archive.manifest import Checkpoint, weights_id
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, inseparable_in
@@ -58,46 +60,42 @@ class Wishes:
 
     def _wish_for_weights(self, sound: set[str]) -> None:
         selected = {t.name: select(t.keep_weights, self.saves, self.now) for t in self.spec.tiers if t.keep_weights}
-        in_full = {id_ for wanted in self.tiers.values() for id_ in wanted}
-        stored = [c for c in self.lineage if c.id in in_full or any(c.id in ids for ids in selected.values())]
-        # With no tier to resume from, the loss of the source would be the end of the run.
-        newest = {c.id for c in stored if history.position(c) == history.position(stored[-1])} - in_full
-        inseparable, whole = inseparable_in(self.inventory.tiers), {c.id for c in self.lineage}
+        newest, inseparable = self._newest_to_resume_from(selected.values()), inseparable_in(self.inventory.tiers)
         for tier in self.spec.tiers:
             wanted, by_rules = self.tiers[tier.name], selected.get(tier.name, {})
-            self._keep_what_is_there(tier, by_rules)
-            # Where a save is still there whole, that decides for both.
-            for checkpoint in (c for c in self.saves if c.id in by_rules and c.weights_of not in whole):
-                id_, reason = weights_id(checkpoint.whole_id), _reason(by_rules[checkpoint.id])
-                if checkpoint.id in wanted or id_ in wanted:
-                    continue
-                if checkpoint.id in inseparable and id_ not in sound:
+            wanted |= self._existing_weights(tier, by_rules)
+            for checkpoint in [c for c in self.lineage if c.id in by_rules and c.id not in wanted]:
+                weights, reason = weights_id(checkpoint.id), _reason(by_rules[checkpoint.id])
+                if checkpoint.id in inseparable and weights not in sound:
                     self.kept_whole[checkpoint.id] = inseparable[checkpoint.id]
-                if checkpoint.weights_of:
-                    wanted[id_] = [reason]
-                elif why := self._why_whole(tier, checkpoint, checkpoint.id in newest):
+                why = None if weights in wanted else self._why_whole(tier, checkpoint)
+                if why := why or ("no tier has a newer one to resume from" if checkpoint.id in newest else None):
                     wanted[checkpoint.id] = [f"{reason} (whole: {why})"]
-                else:
-                    wanted[id_] = [reason]
-                    self.checkpoints.setdefault(id_, checkpoint.as_weights())
-                    self.lost.discard(id_)  # They can be made again.
+                elif weights not in wanted:
+                    wanted[weights] = [reason]
+                    self.checkpoints.setdefault(weights, checkpoint.as_weights())
+                    self.lost.discard(weights)  # They can be made again.
 
-    def _keep_what_is_there(self, tier: Tier, by_rules: Reasons) -> None:
-        """Also where `keep` now selects the save, since its weights may be all that is left of it."""
-        copies = self.inventory.tiers[tier.name].contents.copies
-        if held := [c.id for c in self.saves if c.weights_of and c.id in copies]:
-            by_keep = select(tier.keep, self.saves, self.now)
-            for id_ in held:
-                if reasons := [_reason(by_rules[id_])] if id_ in by_rules else by_keep.get(id_):
-                    self.tiers[tier.name][id_] = reasons
+    def _newest_to_resume_from(self, by_keep_weights: Collection[Reasons]) -> set[str]:
+        """The newest save that any tier wants, unless one wants it whole. Losing the source must not end the run."""
+        in_full = {id_ for wanted in self.tiers.values() for id_ in wanted}
+        stored = [c for c in self.lineage if c.id in in_full or any(c.id in ids for ids in by_keep_weights)]
+        return {c.id for c in stored if history.position(c) == history.position(stored[-1])} - in_full
 
-    def _why_whole(self, tier: Tier, checkpoint: Checkpoint, is_newest: bool) -> str | None:
+    def _existing_weights(self, tier: Tier, by_keep_weights: Reasons) -> Reasons:
+        """Those that the tier has, or that are all that is left of their save. So `keep` speaks for them too."""
+        copies, whole = self.inventory.tiers[tier.name].contents.copies, {c.id for c in self.lineage}
+        ids = [c.id for c in self.saves if c.weights_of and (c.id in copies or c.weights_of not in whole)]
+        by_keep = select(tier.keep, self.saves, self.now) if ids else {}
+        reasons = {id_: by_keep[id_] for id_ in ids if id_ in by_keep}
+        return reasons | {id_: [_reason(by_keep_weights[id_])] for id_ in ids if id_ in by_keep_weights}
+
+    def _why_whole(self, tier: Tier, checkpoint: Checkpoint) -> str | None:
         is_there = checkpoint.id in self.inventory.tiers[tier.name].contents.copies
         reasons = (
             self.kept_whole.get(checkpoint.id),
             None if self.spec.prune else "prune is false",
             *(self.protections.of(checkpoint) if is_there else ()),
-            "no tier has a newer one to resume from" if is_newest else None,
         )
         return next(filter(None, reasons), None)
 
