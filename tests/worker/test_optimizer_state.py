@@ -101,6 +101,13 @@ def test_dcp_loads_the_weights_and_knows_of_no_optimizer(run, threads):
         dcp.load(state_of(5), checkpoint_id=path, no_dist=True)
 
 
+def test_dcp_keeps_options_that_are_named_like_an_optimizer(run):
+    options = {"opt": {"width": 16, "activation": "gelu"}}
+    path, _ = aged(run, lambda step, path: dcp.save(state_of(step) | options, checkpoint_id=path, no_dist=True))
+    dcp.load(into := {"opt": {"width": 0, "activation": ""}}, checkpoint_id=path, no_dist=True)
+    assert into == options and b"param_groups" not in (path / ".metadata").read_bytes()
+
+
 @pytest.mark.parametrize("is_dcp", [False, True])
 def test_archives_that_a_trainer_saved_itself(run, is_dcp):
     run.policy(spec={"source": None}, far=tier("far", {"last": 1}, {"last": 2}))
@@ -129,6 +136,12 @@ def arrays(step, path):
     np.savez(path, **{name: tensor.float().numpy() for name, tensor in mixed_precision(step).items()})
 
 
+def with_a_mask(step, path):
+    state = state_of(step)
+    state["optimizer"]["state"][0]["mask"] = torch.ones(1500, 1500, dtype=torch.bool)
+    torch.save(state, path)
+
+
 def dcp_of_safetensors(step, path):
     writer = dcp.FileSystemWriter(path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
     dcp.save(mixed_precision(step), storage_writer=writer, no_dist=True)
@@ -139,6 +152,7 @@ def dcp_of_safetensors(step, path):
     [
         (legacy, ".pt", "cannot be written without"),
         (in_an_object, ".pt", "inside an object"),
+        (with_a_mask, ".pt", "optimizer.state.0.mask is no known optimizer state"),
         (arrays, ".npz", "cannot be written without"),
         (dcp_of_safetensors, "", "cannot be written without"),
         (lambda step, path: torch.save(state_of(step)["model"], path), ".pt", "no optimizer state was found"),

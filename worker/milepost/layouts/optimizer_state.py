@@ -29,8 +29,8 @@ _BUCKET_PADDING = 128
 _GATHERED = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
 _FLAT_KINDS = ("master", "exp_avg", "exp_avg_sq")
 """Beside model.X, as master.X."""
-_COUNTERS = ("int64", "int32", "bool")
-_SCALAR_BYTES = 8
+_COUNTING_DTYPES = ("int64", "int32", "bool")
+_SCALAR_BYTES, _LARGEST_MESH_BYTES = 8, 1 << 20
 
 
 class Inseparable(Exception):
@@ -61,16 +61,20 @@ def is_optimizers_file(path: str) -> bool:
 
 
 def may_be_optimizers(path: str, name: str) -> bool:
-    return name.partition(".")[0] in _FLAT_KINDS or is_in_an_optimizer(path, name)
+    return name.partition(".")[0] in _FLAT_KINDS or optimizer_holding(path, name) is not None
 
 
-def is_in_an_optimizer(path: str, name: str) -> bool:
-    for component in name.split(".", _DEEPEST_OPTIMIZER)[:_DEEPEST_OPTIMIZER]:
+def optimizer_holding(path: str, name: str) -> str | None:
+    """The optimizer's own dotted name, which is empty if the whole file is one. None outside any."""
+    if is_optimizers_file(path):
+        return ""
+    components = name.split(".", _DEEPEST_OPTIMIZER)[:_DEEPEST_OPTIMIZER]
+    for depth, component in enumerate(components, 1):
         if _MODEL.fullmatch(component):
             break
         if _OPTIMIZER.fullmatch(component):
-            return True
-    return is_optimizers_file(path)
+            return ".".join(components[:depth])
+    return None
 
 
 def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
@@ -78,9 +82,9 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
     tensors = [_Tensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
     if not tensors:
         raise Inseparable("the tensors in its files cannot be found")
-    moments, masters, trifles, others = (list[_Tensor]() for _ in range(4))
+    moments, masters, bookkeeping, others = (list[_Tensor]() for _ in range(4))
     for tensor in tensors:
-        if not is_in_an_optimizer(tensor.path, tensor.name):
+        if optimizer_holding(tensor.path, tensor.name) is None:
             others.append(tensor)
         elif _is_an_average(tensor):
             continue
@@ -88,8 +92,8 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
             moments.append(tensor)
         elif _is_a_master(tensor):
             masters.append(tensor)
-        elif tensor.extent.length <= _SCALAR_BYTES or tensor.extent.dtype in _COUNTERS:
-            trifles.append(tensor)  # steps, loss scales, and the device meshes of DTensors
+        elif _is_bookkeeping(tensor):
+            bookkeeping.append(tensor)
         else:
             what = tensor.name or "a tensor without a name"
             raise Inseparable(f"{what:.200}{f' in {tensor.path}' * bool(tensor.path)} is no known optimizer state")
@@ -100,13 +104,18 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
     if not unwanted:
         raise Inseparable("no optimizer state was found in it")
     offsets: dict[str, set[int]] = {}
-    for tensor in (*unwanted, *trifles):
+    for tensor in (*unwanted, *bookkeeping):
         offsets.setdefault(tensor.path, set()).add(tensor.extent.offset)
     return offsets
 
 
 def _is_an_average(tensor: _Tensor) -> bool:
     return tensor.has(_AVERAGE) or any(_AVERAGE.fullmatch(name.partition(".")[0]) for name in tensor.path.split("/"))
+
+
+def _is_bookkeeping(tensor: _Tensor) -> bool:
+    """Steps, loss scales, and the device meshes of DTensors. Larger integers may be masks or quantised weights."""
+    return tensor.extent.length <= (_LARGEST_MESH_BYTES if tensor.extent.dtype in _COUNTING_DTYPES else _SCALAR_BYTES)
 
 
 def _may_be_a_weight(tensor: _Tensor) -> bool:

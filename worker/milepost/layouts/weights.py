@@ -11,9 +11,9 @@ from milepost.formats.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
 from milepost.formats.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
 from milepost.layouts.optimizer_state import (
     Inseparable,
-    is_in_an_optimizer,
     is_optimizers_file,
     may_be_optimizers,
+    optimizer_holding,
     optimizer_state,
 )
 
@@ -84,11 +84,13 @@ class _Division:
             yield from ((path, []) for path in (metadata, *paths))
             return
         unwanted = {e.name for path in paths for e in extents[path] if e.offset in self._unwanted.get(path, ())}
+        # Only those that hold such state: the key `opt` may as well have the trainer's options.
+        optimizers = {optimizer_holding(directory, name or "") for name in unwanted} - {None}
         shards = {posixpath.basename(path): (self._files[path].size, extents[path]) for path in paths}
         rewritten, pieces = dcp_without(
             self._original.window(self._files[metadata]),
             shards,
-            lambda name: name not in kept and (name in unwanted or is_in_an_optimizer(directory, name)),
+            lambda name: name not in kept and (name in unwanted or optimizer_holding(directory, name) in optimizers),
         )
         yield metadata, [rewritten]
         yield from ((posixpath.join(directory, name), of_shard) for name, of_shard in pieces.items())
