@@ -146,3 +146,12 @@ def test_changing_the_step_of_a_rollback_that_has_been_carried_out_is_pointed_ou
         run.policy(spec={"restore": {"rollback": {"id": "spike", "step": step}}}, fast=None, slow=None)
         assert run("resume")["step"] == 200
     assert "give the one to 100 a new id" in run("plan")["warnings"][0]
+
+
+def test_a_run_with_nothing_but_abandoned_checkpoints_says_so(run):
+    run.policy(fast={"last": 1})
+    run.save(100, 200)
+    run.sync()
+    run("rollback", "--step=100")
+    run.path(100).unlink()
+    run.attempt("resume").fails_with("this is not a new run", "step-200.safetensors: it was abandoned")

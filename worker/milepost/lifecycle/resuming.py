@@ -270,4 +270,6 @@ class Resume:
 
 
 def _why_unusable(checkpoint: Checkpoint) -> str:
-    return checkpoint.flaw or ("only its weights are left" if checkpoint.weights_of else "it has no step")
+    if checkpoint.weights_of:
+        return "only its weights are left"
+    return checkpoint.flaw or ("it has no step" if checkpoint.step is None else "it was abandoned")
