@@ -13,6 +13,7 @@ from milepost.cli.report.axes import amount_axis, time_axis
 from milepost.cli.report.plot import time_labels
 from milepost.units import format_bytes, parse_time
 from support.files import flip_bit, packs, save_weights, snapshot
+from support.optimizers import save_steps, tier
 
 HOSTILE = "<img src=x onerror=\"alert('1')\">&amp;"
 
@@ -114,6 +115,18 @@ def test_rollbacks_and_damage_show_in_a_store_alone(run, cli, report):
     assert ["abandoned" in row["Checkpoint"] for row in shown.rows("Checkpoint")] == [True, True, False, False]
     assert "Damaged step-200.safetensors in store" in shown.text and "damaged" in shown.lanes()[0]
     assert "step 100" in shown.tile("Newest archive")
+
+
+def test_weights_alone_are_marked_and_are_never_the_newest(run, cli, report):
+    run.policy({"last": 1}, far=tier("far", {"everySteps": 100, "last": 1}, {"last": 2}))
+    save_steps(run, 100, 101, 102)
+    run.sync()
+    cli("delete", store := run.root / "far", "--step=102")
+    _, shown = report(store)
+    assert "step 100" in shown.tile("Newest save") and "step 100" in shown.tile("Newest archive")
+    assert shown.rows("Place")[0]["Newest"].startswith("step-100.pt")
+    assert ["weights only" in row["Checkpoint"] for row in shown.rows("Checkpoint")] == [True, False]
+    assert "step-101.pt (weights only), saved" in shown.text
 
 
 def test_each_run_has_a_section_and_a_lost_tier_is_not_shown_as_empty(run, report):

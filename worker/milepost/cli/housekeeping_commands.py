@@ -40,7 +40,7 @@ def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile 
     """Keep a checkpoint, the latest by default, from being pruned anywhere. With -f, each tier's copy gets the pin."""
     for _, catalog, copy in _copies_to_pin(store, file, selector):
         catalog.pin(copy.manifest)
-    output.say(f"pinned {copy.checkpoint.name} ({copy.checkpoint.id})")
+    output.say(f"pinned {views.label_with_id(copy.checkpoint)}")
     output.tell_operator(checkpoint=views.identity(copy.checkpoint))
     output.result({**views.identity(copy.checkpoint), "pinned": True})
 
@@ -57,7 +57,7 @@ def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFil
     pinning = [origin.catalog for origin in origins if checkpoint.id in origin.catalog.pinned()]
     for catalog in pinning:
         catalog.unpin(checkpoint.id)
-    output.say(f"{'unpinned' if pinning else 'there is no pin on'} {checkpoint.name} ({checkpoint.id})")
+    output.say(f"{'unpinned' if pinning else 'there is no pin on'} {views.label_with_id(checkpoint)}")
     output.tell_operator(checkpoint=views.identity(checkpoint))
     output.result({**views.identity(checkpoint), "pinned": False})
 
@@ -77,9 +77,8 @@ def annotate(output: Output, store: str, selector: Selector, pairs: tuple[str, .
     at = max(time.time(), max(earlier, default=0) + 0.001)
     catalog.add(Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics=metrics))
     now = views.metrics_in(catalog.scan()).get(checkpoint.id, {})
-    output.say(
-        f"{checkpoint.name} ({checkpoint.id}) has {', '.join(f'{k}={v:g}' for k, v in now.items()) or 'no metrics'}"
-    )
+    listed = ", ".join(f"{name}={value:g}" for name, value in now.items())
+    output.say(f"{views.label_with_id(checkpoint)} has {listed or 'no metrics'}")
     output.result({**views.identity(checkpoint), "metrics": now})
 
 
@@ -102,13 +101,13 @@ def delete(output: Output, store: str, selector: Selector) -> None:
     catalog, contents = scan_store(store)
     if selector.id and isinstance(contents.unreadable.get(selector.id), Corrupt):
         removal.delete(catalog, selector.id, None)
-        deleted = {"id": selector.id, "name": None, "step": None}
+        deleted, what = {"id": selector.id, "name": None, "step": None}, f"the damaged archive ({selector.id})"
     else:
         copy = selector.pick_copy(contents, catalog.store.url)
         removal.delete(catalog, copy.checkpoint.id, copy.manifest)
-        deleted = views.identity(copy.checkpoint)
+        deleted, what = views.identity(copy.checkpoint), views.label_with_id(copy.checkpoint)
     reason = "asked for with `milepost delete`"
-    output.say(f"deleted {deleted['name'] or 'the damaged archive'} ({deleted['id']}): {reason}")
+    output.say(f"deleted {what}: {reason}")
     output.result({**deleted, "deleted": True, "reason": reason})
 
 

@@ -41,7 +41,7 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
         output.say()
         output.table([*headings, "ORIGINAL", "STORED", "RATIO", "OF THE ARCHIVE"], cells)
 
-    output.say(f"{manifest.checkpoint.name} ({manifest.checkpoint.id}): {views.compression(manifest)}")
+    output.say(f"{views.label_with_id(manifest.checkpoint)}: {views.compression(manifest)}")
     show(["COMPONENT", "TYPE"], [*(((c.component, c.dtype or "-"), s) for c, s in components), (("index", "-"), index)])
     show(["STORED AS"], (((method,), sizes) for method, sizes in methods))
     show(["FILE"], (((path,), sizes) for path, sizes in _with_the_rest_as_one(files)))

@@ -195,9 +195,8 @@ def verify(output: Output, store: str, selector: Selector, device: Device | None
             problem = str(error)
         seconds = watch.lap()
         if not problem:
-            output.say(
-                f"{copy.checkpoint.name} is good ({views.speed(copy.checkpoint, seconds)} on {backend.description})"
-            )
+            how = f"{views.speed(copy.checkpoint, seconds)} on {backend.description}"
+            output.say(f"{views.label(copy.checkpoint)} is good ({how})")
             with suppress(Unavailable):  # A read-only store can be checked too.
                 catalog.record_check(copy.manifest, damage=None)
         results.append({**views.identity(copy.checkpoint), "ok": not problem, "error": problem, "seconds": seconds})

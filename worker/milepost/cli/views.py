@@ -34,6 +34,10 @@ def label(checkpoint: Checkpoint) -> str:
     return checkpoint.name + " (weights only)" * bool(checkpoint.weights_of)
 
 
+def label_with_id(checkpoint: Checkpoint) -> str:
+    return f"{label(checkpoint)} ({checkpoint.id})"
+
+
 def ratio(manifest: Manifest) -> str:
     return f"{manifest.checkpoint.original_bytes / manifest.stored_bytes:.2f}x"
 

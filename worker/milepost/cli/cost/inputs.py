@@ -85,7 +85,7 @@ def read_scenario(output: Output, store: str | None, options: Mapping[str, str |
 def _measure(output: Output, store: str) -> dict[str, Any]:
     catalog, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
-    whole = [copy for copy in contents.copies.values() if copy.checkpoint.original_bytes and not copy.checkpoint.flaw]
+    whole = [c for c in contents.copies.values() if c.checkpoint.resumable and c.checkpoint.original_bytes]
     if not whole:
         raise NotFound(f"{catalog.store.url} holds no complete checkpoint to measure; give --size in its place")
     checkpoints = [copy.checkpoint for copy in whole]

@@ -93,7 +93,7 @@ class RunFacts:
         """That training could go on from."""
         for save in reversed(self.saves):
             states = {save.places[place.tier].state for place in places if place.tier in save.places}
-            if states - {State.DAMAGED} and not save.abandoned and not save.checkpoint.flaw:
+            if states - {State.DAMAGED} and save.checkpoint.resumable and not save.abandoned:
                 return save
         return None
 

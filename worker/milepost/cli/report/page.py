@@ -10,6 +10,7 @@ from milepost.cli.report.facts import Report, RunFacts, Save, Sizes, State
 from milepost.cli.report.growth import growth
 from milepost.cli.report.markup import Content, Markup, tag
 from milepost.cli.report.timeline import timeline
+from milepost.cli.views import label
 from milepost.cost.bill import storage_cost
 from milepost.units import format_bytes, format_money, format_price
 
@@ -69,14 +70,14 @@ def _run(run: RunFacts, now: float, price: float) -> Iterator[Content]:
         yield heading("Checkpoints"), tables.checkpoints(run)
 
 
-def _tile(label: str, value: str, *details: str, css: str = "") -> Markup:
-    return tag("div", tag("span", label), tag("strong", value, css=css), (tag("small", line) for line in details))
+def _tile(title: str, value: str, *details: str, css: str = "") -> Markup:
+    return tag("div", tag("span", title), tag("strong", value, css=css), (tag("small", line) for line in details))
 
 
-def _save_tile(label: str, save: Save, now: float, *details: str, css: str = "") -> Markup:
+def _save_tile(title: str, save: Save, now: float, *details: str, css: str = "") -> Markup:
     c = save.checkpoint
     value = c.name if c.step is None else f"step {c.step:,}"
-    return _tile(label, value, f"saved {wording.age(c.saved_at, now)}", *details, css=css)
+    return _tile(title, value, f"saved {wording.age(c.saved_at, now)}", *details, css=css)
 
 
 def _newest_save(run: RunFacts, now: float) -> Markup:
@@ -107,7 +108,7 @@ def _savings(sizes: Sizes, price: float) -> Content:
 
 def _damage(save: Save) -> str:
     tiers = [tier for tier, holding in save.archives.items() if holding.state is State.DAMAGED]
-    return f"{save.checkpoint.name} in {', '.join(tiers)}"
+    return f"{label(save.checkpoint)} in {', '.join(tiers)}"
 
 
 def _notes(css: str, title: str, lines: Sequence[str]) -> Content:

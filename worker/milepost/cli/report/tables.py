@@ -78,7 +78,7 @@ def checkpoints(run: RunFacts) -> Markup:
 
 def _checkpoint(save: Save, columns: Sequence[Place]) -> list[Content]:
     c = save.checkpoint
-    notes = {"pinned": save.pinned, "abandoned": save.abandoned, "incomplete": c.flaw}
+    notes = {"pinned": save.pinned, "abandoned": save.abandoned, "incomplete": c.flaw, "weights only": c.weights_of}
     chips = [(" ", tag("span", note, css="chip")) for note, applies in notes.items() if applies]
     name = tag("div", c.name, chips, tag("small", c.id + f", timeline {c.timeline}" * (c.timeline > 1), css="id"))
     facts = "-" if c.step is None else f"{c.step:,}", tag("time", wording.moment(c.saved_at))

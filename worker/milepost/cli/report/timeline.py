@@ -9,6 +9,7 @@ from milepost.cli.report.axes import Axis, amount_axis
 from milepost.cli.report.facts import Place, RunFacts, Save, State
 from milepost.cli.report.markup import Markup, tag
 from milepost.cli.report.plot import COLUMNS, Plot, legend, time_labels
+from milepost.cli.views import label
 from milepost.planner.history import in_history
 
 _MOST_DOTS = 120
@@ -74,9 +75,9 @@ def _lane(run: RunFacts, place: Place, time: Axis) -> list[Markup]:
     # Neighbours overlap, so what must be seen is drawn last.
     marks.sort(key=lambda mark: mark[:2])
     summary = wording.counted(len(held), "checkpoint") if place.readable else "cannot be read"
-    label = tag("p", tag("b", place.label), " ", tag("span", summary, css="" if place.readable else "bad"), css="label")
+    title = tag("p", tag("b", place.label), " ", tag("span", summary, css="" if place.readable else "bad"), css="label")
     lane = plot.draw(f"{place.label}: {summary}", _forks(run, plot), (mark for *_, mark in marks))
-    return [label, tag("div", lane, css="lane")]
+    return [title, tag("div", lane, css="lane")]
 
 
 def _by_column(plot: Plot, saves: Iterable[Save]) -> list[list[Save]]:
@@ -88,7 +89,7 @@ def _by_column(plot: Plot, saves: Iterable[Save]) -> list[list[Save]]:
 
 def _describe(saves: Sequence[Save]) -> str:
     first, last = saves[0].checkpoint, saves[-1].checkpoint
-    names = last.name if len(saves) == 1 else f"{len(saves):,} checkpoints, {first.name} to {last.name}"
+    names = label(last) if len(saves) == 1 else f"{len(saves):,} checkpoints, {first.name} to {last.name}"
     return f"{names}, saved {wording.moment(last.saved_at)}"
 
 
