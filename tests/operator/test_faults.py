@@ -1,9 +1,12 @@
 """What the watcher and the operator make of storage or an API server that fails, and of a forged status."""
 
+from typing import get_args
+
 import pytest
 import yaml
 from prometheus_client import REGISTRY
 
+from milepost.planner.actions import Kind
 from milepost_operator import metrics
 from milepost_operator.controllers.disruptions import Signs
 from milepost_operator.kube import ApiError, Kube
@@ -79,3 +82,14 @@ def test_one_policys_status_cannot_spoil_the_metrics_of_another():
     assert REGISTRY.get_sample_value(*series) > 0
     metrics.follow("team", "sound", None)
     assert REGISTRY.get_sample_value(*series) is None
+
+
+def test_each_kind_of_transfer_is_counted_from_zero_until_its_policy_is_gone():
+    def actions():
+        samples = [sample for family in metrics.TRANSFERRED.collect() for sample in family.samples]
+        return {sample.labels["action"] for sample in samples if sample.labels["policy"] == "counted"}
+
+    metrics.follow("team", "counted", PolicyStatus())
+    assert actions() == set(get_args(Kind)) - {"prune", "deleteRaw"}
+    metrics.follow("team", "counted", None)
+    assert actions() == set()

@@ -319,3 +319,25 @@ def test_weights_are_taken_from_the_source_before_older_archives_are_copied(run)
     save_steps(run, 101, 102)
     run.policy(None, near={"everySteps": 100}, far=tier("far", {"everySteps": 100, "last": 1}, {"last": 2}))
     assert [action[:2] for action in steps_of(run.sync())] == [("archive", 102), ("strip", 101), ("copy", 100)]
+
+
+def test_the_operator_is_told_the_size_of_the_weights(run, monkeypatch):
+    monkeypatch.setenv("MILEPOST_RESULT_FILE", str(result := run.root / "result"))
+    run.policy(None, far=tier("far", LAST, EVEN))
+    save_steps(run, 2, 3)
+    [weights] = (action for action in run("sync")["actions"] if action["action"] == "strip")
+    assert json.loads(result.read_text())["moved"]["strip"][0] == weights["originalBytes"]
+
+
+def test_cost_measures_whole_checkpoints_alone(stripped, cli):
+    store = stripped.root / "far"
+    whole, inputs = cli("list", store)[-1], cli("cost", store)["inputs"]
+    assert (inputs["sizeBytes"], inputs["keep"]) == (whole["originalBytes"], 1)
+    assert inputs["ratio"] == whole["originalBytes"] / whole["storedBytes"]
+    cli("delete", store, "--step=5")
+    cli.attempt("cost", store).fails_with("no complete checkpoint", "--size")
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify", "pin", "unpin", "delete"])
+def test_each_command_says_when_it_has_picked_weights(stripped, cli, command):
+    assert "step-2.pt (weights only)" in cli.attempt(command, stripped.root / "far", "--step=2").out

@@ -22,7 +22,7 @@ from milepost.archive.tree import scan
 from milepost.formats.base import Budget, Extent, NotUnderstood
 from milepost.formats.pickle_graph import Graph
 from milepost.layouts.optimizer_state import Inseparable, optimizer_state
-from milepost.layouts.weights import weights_of
+from milepost.layouts.weights import without_optimizer_state
 from support.optimizers import assert_same, held, mixed_precision, state_of, tier
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -276,7 +276,7 @@ def test_damaged_headers_end_in_a_refusal_or_in_files(tmp_path, name):
         data[generator.randrange(len(data))] = generator.choice([*b"(tuhq0K}R", generator.randrange(256)])
         (tmp_path / name).write_bytes(data)
         try:
-            outcomes[bool(weights_of(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
+            outcomes[bool(without_optimizer_state(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
         except Inseparable:
             outcomes["refused"] += 1
     assert outcomes.keys() == {True, "refused"}

@@ -13,13 +13,12 @@ from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
 from milepost.errors import Invalid
+from milepost.lifecycle.preview import preview
 from milepost.lifecycle.runs import Run, about, in_run, is_bystander
-from milepost.lifecycle.stripping import foreseen
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.sync import Done, Outcome, Scope, sync_runs
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.inventory import Inventory
-from milepost.planner.plan import make_plan
 from milepost.policy.models import Device
 from milepost.units import format_bytes
 
@@ -57,9 +56,7 @@ def plan(output: Output, file: PolicyFile) -> None:
 
 def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -> dict[str, list[Any]]:
     spec, source = survey.spec, inventory.source
-    result = make_plan(spec, inventory, time.time())
-    if strips := [action for action in result.actions if action.kind == "strip"]:
-        result = make_plan(spec, foreseen(survey, inventory, strips), time.time())
+    result = preview(survey, inventory, time.time())
     waiting = {found.name: f"not complete: {found.reason}" for found in source.unfinished}
     if spec.source:
         settling = f"changed within the last {spec.source.settle} (spec.source.settle)"
@@ -162,8 +159,7 @@ def describe_done(done: Done) -> str:
     action = done.action
     if action.deletes:
         return f"{action.describe()}: {action.reason}"
-    checkpoint = done.manifest.checkpoint if done.manifest else action.checkpoint  # Weights have no size beforehand.
-    speed = views.speed(checkpoint, done.seconds, checkpoint.original_bytes // done.share.of)
+    speed = views.speed(action.checkpoint, done.seconds, action.checkpoint.original_bytes // done.share.of)
     how = speed + f" on {done.device}" * (action.kind != "copy")
     if done.manifest is None:
         return f"did share {done.share} of: {action.describe()}, in {how}"

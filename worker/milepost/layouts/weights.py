@@ -20,13 +20,13 @@ from milepost.layouts.optimizer_state import (
 Changes = Iterator[tuple[str, Sequence[Piece]]]
 
 
-def weights_of(original: Original) -> Spliced:
+def without_optimizer_state(original: Original) -> Spliced:
     """Raises Inseparable. It reads only headers."""
     return _Division(original).weights()
 
 
 def check_names(original: Original) -> None:
-    """The part of `weights_of` that needs next to no reading."""
+    """The part of `without_optimizer_state` that needs next to no reading."""
     _Division(original)
 
 

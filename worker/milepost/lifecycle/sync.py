@@ -178,10 +178,11 @@ class Sync:
 
     def _transfer(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
         assert action.tier
-        catalog, id_, watch = self._catalogs[action.tier], action.checkpoint.id, Stopwatch()
+        tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
+        catalog = self._catalogs[tier]
         crew = None if self._scope.share == WHOLE else Crew(self._engine, self._scope.share)
-        existing, worker = inventory.tiers[action.tier].contents.copies.get(id_), crew or self._engine
-        read = (action.from_tier, action.reads[1]) if action.from_tier else (action.tier, id_)
+        existing, worker = inventory.tiers[tier].contents.copies.get(id_), crew or self._engine
+        read = (action.from_tier, action.reads[1]) if action.from_tier else (tier, id_)
         manifest = existing.manifest if existing else None
         try:
             if action.kind == "archive":
@@ -191,17 +192,18 @@ class Sync:
                     catalog, action.checkpoint, source, self._algorithm(action, backend), manifest
                 )
             elif action.kind == "strip":
-                manifest = self._stripper.strip(action, inventory, manifest)
+                weights, manifest = self._stripper.strip(action, inventory, manifest)
+                action = replace(action, checkpoint=weights)
             elif action.from_tier:
                 original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
                 manifest = worker.copy(self._catalogs[action.from_tier], original, catalog, manifest)
             elif crew and existing:
                 manifest = crew.verify(catalog, existing)
-            seconds, read = watch.lap(), (action.tier, id_)
+            seconds, read = watch.lap(), (tier, id_)
             if crew:  # Each share reads back what it writes.
                 return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
             assert manifest
-            self._verify(action.tier, manifest)
+            self._verify(tier, manifest)
         except Corrupt as damage:
             raise self._note_damage(*read, damage, inventory) from damage
         except Unreadable as error:  # The next plan takes it from somewhere else.
