@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import random
 import shutil
@@ -9,9 +10,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from milepost.lifecycle import sync
 from milepost.stores import directory, files
 from support.disks import mounted_disk, remount
-from support.files import flip_bit, packs, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot
 
 
 @pytest.fixture
@@ -48,6 +50,22 @@ def test_damage_that_a_read_only_tier_cannot_record_justifies_no_deletion(run, s
     run.policy(keep={"last": 1}, fast=None)
     run.attempt("sync").fails_with("tier fast: ", "is damaged")
     assert run.raw_steps() == [1, 2]
+
+
+def test_a_damaged_copy_is_counted_once_however_many_turns_come_upon_it(run, small_disk, monkeypatch):
+    fast = small_disk("fast", "4m")
+    run.policy(source={"runs": "*"}, fast=None)
+    for step in (1, 2, 3):
+        save_weights(run.source / f"a/step-{step}.safetensors", seed=step)
+    run("sync")
+    flip_bit(packs(fast / "a", run.id_of("fast/a", 3))[0])
+    (run.source / "a/step-3.safetensors").unlink()
+    remount(fast, "ro")
+    run.policy(source={"runs": "*"}, fast=None, slow=None)
+    monkeypatch.setattr(sync, "_PLAN_LIFETIME_SECONDS", 0)
+    monkeypatch.setenv("MILEPOST_RESULT_FILE", str(result := run.root / "result"))
+    assert "is damaged" in run.attempt("sync").err
+    assert json.loads(result.read_text())["damaged"] == 1 and run.steps("slow/a") == [1, 2]
 
 
 def test_a_tier_with_no_byte_free_is_pruned_and_then_written(run, small_disk):

@@ -131,6 +131,8 @@ def sync(
         except BaseException:
             output.deletions.extend(deletions)  # There will be no list of actions to name them.
             raise
+        finally:
+            output.tell_operator(damaged=len(engine.damaged_copies))
 
     if not watch:
         outcome = one_pass()
@@ -187,7 +189,7 @@ def _report(output: Output, outcome: Outcome, one_line: bool) -> None:
         totals = moved.setdefault(done.action.kind, [0, 0])
         totals[0] += done.action.checkpoint.original_bytes // done.share.of
         totals[1] += (done.seconds + (done.verify_seconds or 0) * (done.action.kind != "verify")) / done.share.of
-    output.tell_operator(actions=len(actions), damaged=outcome.damaged, moved=moved)
+    output.tell_operator(actions=len(actions), moved=moved)
     errors = [error_json(error) for error in outcome.errors]
     output.result({"actions": actions, "warnings": outcome.warnings, "errors": errors}, one_line)
 

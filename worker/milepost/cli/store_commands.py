@@ -115,7 +115,7 @@ def restore(
         else:
             result = restoring.restore(find(), directory, engine, Excerpt(include, tensors))
     finally:
-        output.tell_operator(damaged=engine.damaged_copies)
+        output.tell_operator(damaged=len(engine.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
     output.warn(*result.warnings)
     if checkpoint.weights_of:

@@ -31,7 +31,8 @@ class Engine:
     ) -> None:
         self._device, self._gpus, self.progress = device, gpus, progress
         self.threads = threads or default_threads()
-        self.damaged_copies = 0
+        self.damaged_copies: set[str] = set()
+        """The `copy_id` of each that has failed a check, however often it was read."""
 
     @cached_property
     def backend(self) -> Backend:
@@ -75,7 +76,7 @@ class Engine:
             try:
                 yield Archive(catalog.store, manifest)
             except Corrupt as error:
-                self.damaged_copies += 1
+                self.damaged_copies.add(manifest.copy_id)
                 with suppress(Unavailable):
                     catalog.record_check(manifest, damage=str(error))
                 raise

@@ -61,8 +61,6 @@ class Outcome:
     done: list[Done] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
-    damaged: int = 0
-    """How many copies failed a check."""
     has_more: bool = False
     """Whether it stopped only because its turn was over."""
 
@@ -122,7 +120,7 @@ class Sync:
                 outcome.warnings.append(f"{damage}; it has been {fate}")
             else:
                 outcome.errors.append(damage)
-        outcome.warnings, outcome.damaged = outcome.warnings + plan.warnings, len(self._damage.errors)
+        outcome.warnings += plan.warnings
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
         return outcome
 
@@ -250,7 +248,7 @@ class Sync:
 
 def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:
     """In turns, so that neither a broken run nor a busy one holds up the others."""
-    done, damaged = list[Done](), 0
+    done: list[Done] = []
 
     def record(one: Done) -> None:  # As it happens, since a run may yet end with an error and no outcome.
         done.append(one)
@@ -264,8 +262,7 @@ def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done]
                 outcomes[run] = Sync(survey, engine, scope, record, run).run()
             except MilepostError as error:
                 outcomes[run] = Outcome(errors=[error])
-        damaged += sum(outcome.damaged for outcome in outcomes.values())
         if not any(outcome.has_more for outcome in outcomes.values()):
             warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
             errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
-            return Outcome(done, warnings, errors, damaged)
+            return Outcome(done, warnings, errors)
