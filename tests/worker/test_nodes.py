@@ -1,11 +1,13 @@
 """source.podVolume: every node has some of a checkpoint's files. tests/cluster has it with real training."""
 
+import errno
 import os
 import shutil
 
 import pytest
 
 from milepost.errors import Corrupt, Invalid, Unavailable
+from milepost.lifecycle import raw
 from milepost.lifecycle.nodes import draining, rounds, seats
 from support.files import flip_bit, packs, save_weights
 from support.nodes import CUSTOM, eventually, files_of, save, shard
@@ -194,6 +196,21 @@ def test_local_saves_go_only_once_every_tier_has_them(job, cli):
     assert [sorted(os.listdir(pod.directory)) for pod in pods] == [["step-1", "step-2"]] * 2
     assert [action["action"] for action in cli("sync", "-f", job.file)["actions"]] == ["copy", "copy"]
     eventually(lambda: [os.listdir(pod.directory) for pod in pods] == [["step-2"]] * 2)
+
+
+def test_a_sidecar_says_once_what_it_cannot_clear_away(job, monkeypatch):
+    tries = []
+
+    def refuse(path):
+        tries.append(path)
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    pod = job.start()[0]
+    monkeypatch.setattr(raw, "remove", refuse)
+    (pod.node.source.workspace.path / "trash/old").mkdir(parents=True)
+    eventually(lambda: len(tries) > 2)
+    [warning] = (line for line in pod.said if "trash/old" in line)
+    assert "Permission denied" in warning
 
 
 def test_local_saves_go_even_if_the_tier_has_pruned_their_archives_first(job, cli):

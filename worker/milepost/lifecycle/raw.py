@@ -56,6 +56,12 @@ def has_leftovers(workspace: Workspace) -> bool:
     return bool(names_in(workspace.path / _CHECKING) or names_in(workspace.path / _TRASH))
 
 
+def clear_leftovers(workspace: Workspace) -> list[str]:
+    """`recover`, for a caller that does not hold the lock."""
+    with os_errors(f"clear {workspace.path}"), workspace.locked():
+        return recover(workspace)
+
+
 def recover(workspace: Workspace) -> list[str]:
     """With the lock held: put back what has not passed its check, and remove what has. Returns warnings."""
     for name in names_in(workspace.path / _CHECKING):

@@ -8,7 +8,7 @@ from milepost.archive.manifest import Manifest, weights_id
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.source import FileSource
 from milepost.codec.base import Backend
-from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable, os_errors
+from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.lifecycle import raw, tidying
 from milepost.lifecycle.crew import Crew
@@ -139,10 +139,9 @@ class Sync:
             self._outcome.warnings += repairs
             self._outcome.errors += errors
             inventory = self._survey.take() if repairs else inventory
-        if not (source and raw.has_leftovers(workspace := source.workspace)):
+        if not (source and raw.has_leftovers(source.workspace)):
             return inventory
-        with os_errors(f"clear {workspace.path}"), workspace.locked():
-            self._outcome.warnings += raw.recover(workspace)
+        self._outcome.warnings += raw.clear_leftovers(source.workspace)
         return self._survey.take()
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from milepost.archive.manifest import Checkpoint
 from milepost.errors import Conflict, MilepostError, SourceChanged
 from milepost.layouts import Discovery
+from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.nodes.backlog import Backlog
 from milepost.lifecycle.nodes.board import Call, Round, Verdict
@@ -53,6 +54,7 @@ class Drain:
         self._retries: dict[str, _Retry] = {}
         self._restless: dict[str, float] = {}
         self._backlog = Backlog(node, warn)
+        self._leftover_warnings: list[str] = []
         self._ended, self._has_stopped = 0, False
         self._next_poll = self._next_prune = 0.0
 
@@ -122,9 +124,18 @@ class Drain:
             return self._is_worth_waiting() and self._others_may_call()
         if time.monotonic() >= self._next_prune:
             self._next_prune = time.monotonic() + _PRUNE_SECONDS
-            for action in prune(self._node, self._engine, self._saves.values()):
-                self._say(f"{action.describe()}: {action.reason}")
+            self._make_room()
         return False
+
+    def _make_room(self) -> None:
+        workspace = self._node.source.workspace
+        warnings = raw.clear_leftovers(workspace) if raw.has_leftovers(workspace) else []
+        for warning in warnings:
+            if warning not in self._leftover_warnings:
+                self._warn(warning)
+        self._leftover_warnings = warnings
+        for action in prune(self._node, self._engine, self._saves.values()):
+            self._say(f"{action.describe()}: {action.reason}")
 
     def _take_a_seat(self) -> None:
         seat, saves = self._node.seats.come_back(self._generation)

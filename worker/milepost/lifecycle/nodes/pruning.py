@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from milepost.errors import SourceChanged, os_errors
-from milepost.lifecycle import raw
+from milepost.errors import SourceChanged
 from milepost.lifecycle.deleting import Deleter, Doubted
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.nodes.joining import Node
@@ -20,10 +19,7 @@ from milepost.policy.models import PolicySpec
 
 def prune(node: Node, engine: Engine, saves: Collection[Save]) -> Iterator[Action]:
     """Yields each deletion once it is done."""
-    survey, workspace = node.survey, node.source.workspace
-    if raw.has_leftovers(workspace):
-        with os_errors(f"clear {workspace.path}"), workspace.locked():
-            raw.recover(workspace)
+    survey = node.survey
     keep, committed = survey.spec.raw_keep, [found for save in saves if (found := save.as_committed())]
     if keep and sum(save.is_recorded for save in saves) > (keep.last or 1):
         inventory, catalogs = _with_outlived(survey.spec, survey.take(), committed), survey.tiers.catalogs
