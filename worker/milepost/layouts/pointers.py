@@ -12,7 +12,7 @@ from pathlib import Path
 
 from milepost.archive.manifest import PointerKind
 from milepost.layouts.names import find_step
-from milepost.stores.files import opened, sync_directory
+from milepost.stores.files import READ_PLAIN_FILE, opened, sync_directory
 
 _LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
 _MAX_POINTER_BYTES = 256
@@ -39,7 +39,7 @@ def read_pointer(path: Path) -> str | None:
     real = Path(os.path.realpath(path))
     if real.parent != Path(os.path.realpath(path.parent)) or not real.is_file():
         return None
-    with opened(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+    with opened(real, READ_PLAIN_FILE) as descriptor:
         return os.fsdecode(os.read(descriptor, _MAX_POINTER_BYTES)).strip()
 
 

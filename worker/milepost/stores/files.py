@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# A link or a pipe may have taken the file's place since it was listed. Neither is followed or waited for.
+READ_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FOLIO = 2 << 20
 
 
