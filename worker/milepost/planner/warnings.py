@@ -1,0 +1,86 @@
+"""What a person should know about a run, although it stops no work."""
+
+from collections.abc import Iterator
+
+from milepost.archive.manifest import Checkpoint
+from milepost.planner.wishes import Wishes
+from milepost.policy.keep import Keep
+from milepost.policy.source import COMPOSER_ROTATES
+from milepost.units import seconds
+
+_MOST_LISTED = 5
+
+
+def warnings_about(wishes: Wishes) -> Iterator[str]:
+    for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _unreported_metrics):
+        yield from topic(wishes)
+
+
+def _damage(wishes: Wishes) -> Iterator[str]:
+    for id_ in sorted(wishes.lost):
+        yield f"{wishes.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
+    for tier in wishes.inventory.tiers.values():
+        yield from map(str, (*tier.contents.unreadable.values(), *tier.contents.damaged_records.values()))
+
+
+def _kept_whole(wishes: Wishes) -> Iterator[str]:
+    names_by_reason: dict[str, list[str]] = {}
+    for id_, reason in wishes.kept_whole.items():
+        names_by_reason.setdefault(reason, []).append(wishes.checkpoints[id_].name)
+    for reason, names in list(names_by_reason.items())[-_MOST_LISTED:]:
+        yield f"keepWeights keeps all of {_some(names)}: {reason}"
+
+
+def _unfinished(wishes: Wishes) -> Iterator[str]:
+    is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
+    for unfinished in wishes.inventory.source.unfinished:
+        if unfinished.was_finished or (unfinished.settled and is_patient):
+            yield f"{unfinished.name} is not being archived: {unfinished.reason}"
+
+
+def _rollback(wishes: Wishes) -> Iterator[str]:
+    if rollback := wishes.rollback:
+        found = [checkpoint for checkpoint in wishes.inventory.complete().values() if checkpoint.step == rollback.step]
+        obstacle = f"will stop the job's next start: {'only its weights are left' if found else 'no such step'}"
+        fate = "is carried out when the job next starts" if any(not c.weights_of for c in found) else obstacle
+        yield f"the rollback {rollback.id} to step {rollback.step} {fate}"
+    if asked := wishes.spec.restore.rollback:
+        for fork in wishes.forks:
+            if fork.rollback == asked.id and fork.step != asked.step + 1:
+                yield f"the rollback {asked.id} went to step {fork.step - 1}; give the one to {asked.step} a new id"
+
+
+def _source(wishes: Wishes) -> Iterator[str]:
+    source = wishes.inventory.source
+    if wishes.spec.source is None and not wishes.checkpoints:
+        yield "the policy has no spec.source, so it waits for the trainer to save archives into its first tier"
+    if source.overlooked:
+        yield f"not part of the series of checkpoints, and so not archived: {_some(source.overlooked)}"
+    if wishes.latest and (unwanted := [c.name for c in wishes.out_of_order if not wishes.copies_wanted(c)]):
+        yield f"{wishes.latest.name} counts as the latest by its step, although it was saved before {_some(unwanted)}"
+    if source.shared_with and wishes.spec.raw_keep:
+        record = source.shared_with[0]
+        fix = f"if it is gone, remove {record}"
+        yield f"no raw checkpoint is deleted, since the policy {record.name} has this source too; {fix}"
+    if source.layout == "composer" and wishes.spec.raw_keep:
+        yield f"no raw checkpoint is deleted, since {COMPOSER_ROTATES}"
+    visible = [name for name in source.others if not name.startswith(".") and name != "lost+found"]
+    if visible and source.layout is None:
+        fix = "check spec.source.path and spec.source.layout, or describe the names in spec.source.custom"
+        yield f"the source holds no checkpoint, only {_some(visible)}; {fix}"
+
+
+def _unreported_metrics(wishes: Wishes) -> Iterator[str]:
+    yield from _unreported("keep", [place.keep for _, place in wishes.spec.places()], wishes.lineage)
+    yield from _unreported("keepWeights", [tier.keep_weights for tier in wishes.spec.tiers], wishes.saves)
+
+
+def _unreported(field: str, rules: list[Keep | None], saves: list[Checkpoint]) -> Iterator[str]:
+    reported = {metric for checkpoint in saves for metric in checkpoint.metrics}
+    for metric in sorted({keep.best.metric for keep in rules if keep and keep.best} - reported) if saves else ():
+        others = ", ".join(sorted(reported)) or "none"
+        yield f"{field}.best keeps everything, because no checkpoint reports {metric} (reported: {others})"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
