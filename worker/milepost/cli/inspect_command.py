@@ -7,6 +7,7 @@ import click
 
 from milepost.archive.breakdown import Content, Sizes, break_down, totals
 from milepost.archive.components import Component
+from milepost.archive.manifest import Manifest
 from milepost.archive.reader import Archive
 from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
@@ -36,15 +37,11 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
     files = sorted(totals(breakdown, lambda place: place.path).items(), key=_largest_first)
     index = Sizes(0, sum(part.index_bytes for part in manifest.parts))
 
-    def show(headings: list[str], rows: Rows) -> None:
-        cells = [[*labels, *_cells(sizes, manifest.stored_bytes)] for labels, sizes in rows]
-        output.say()
-        output.table([*headings, "ORIGINAL", "STORED", "RATIO", "OF THE ARCHIVE"], cells)
-
     output.say(f"{views.label_with_id(manifest.checkpoint)}: {views.compression(manifest)}")
-    show(["COMPONENT", "TYPE"], [*(((c.component, c.dtype or "-"), s) for c, s in components), (("index", "-"), index)])
-    show(["STORED AS"], (((method,), sizes) for method, sizes in methods))
-    show(["FILE"], (((path,), sizes) for path, sizes in _with_the_rest_as_one(files)))
+    by_component = [([content.component, content.dtype or "-"], sizes) for content, sizes in components]
+    _show(output, manifest, ["COMPONENT", "TYPE"], [*by_component, (["index", "-"], index)])
+    _show(output, manifest, ["STORED AS"], [([method], sizes) for method, sizes in methods])
+    _show(output, manifest, ["FILE"], [([path], sizes) for path, sizes in _with_the_rest_as_one(files)])
     output.result(
         {
             **views.archive_json(manifest),
@@ -73,9 +70,15 @@ def _with_the_rest_as_one(files: list[tuple[str, Sizes]]) -> list[tuple[str, Siz
     return [*files[: _FILES_SHOWN - 1], (f"{len(rest):,} more files", together)]
 
 
-def _cells(sizes: Sizes, of_all: int) -> list[str]:
+def _show(output: Output, manifest: Manifest, headings: list[str], rows: Rows) -> None:
+    cells = [[*labels, *_cells(sizes, manifest.stored_bytes)] for labels, sizes in rows]
+    output.say()
+    output.table([*headings, "ORIGINAL", "STORED", "RATIO", "OF THE ARCHIVE"], cells)
+
+
+def _cells(sizes: Sizes, archive_bytes: int) -> list[str]:
     ratio = f"{sizes.original / sizes.stored:.2f}x" if sizes.original and sizes.stored else "-"
-    return [format_bytes(sizes.original), format_bytes(sizes.stored), ratio, f"{sizes.stored / of_all:.1%}"]
+    return [format_bytes(sizes.original), format_bytes(sizes.stored), ratio, f"{sizes.stored / archive_bytes:.1%}"]
 
 
 def _json(sizes: Sizes, **labels: str | None) -> dict[str, Any]:
