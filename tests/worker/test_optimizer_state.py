@@ -22,7 +22,7 @@ from milepost.archive.tree import scan
 from milepost.formats.base import Budget, Extent, NotUnderstood
 from milepost.formats.pickle_graph import Graph
 from milepost.layouts.optimizer_state import Inseparable, optimizer_state
-from milepost.layouts.weights import weights_of
+from milepost.layouts.weights import without_optimizer_state
 from support.optimizers import assert_same, held, mixed_precision, state_of, tier
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -101,6 +101,13 @@ def test_dcp_loads_the_weights_and_knows_of_no_optimizer(run, threads):
         dcp.load(state_of(5), checkpoint_id=path, no_dist=True)
 
 
+def test_dcp_keeps_options_that_are_named_like_an_optimizer(run):
+    options = {"opt": {"width": 16, "activation": "gelu"}}
+    path, _ = aged(run, lambda step, path: dcp.save(state_of(step) | options, checkpoint_id=path, no_dist=True))
+    dcp.load(into := {"opt": {"width": 0, "activation": ""}}, checkpoint_id=path, no_dist=True)
+    assert into == options and b"param_groups" not in (path / ".metadata").read_bytes()
+
+
 @pytest.mark.parametrize("is_dcp", [False, True])
 def test_archives_that_a_trainer_saved_itself(run, is_dcp):
     run.policy(spec={"source": None}, far=tier("far", {"last": 1}, {"last": 2}))
@@ -129,6 +136,12 @@ def arrays(step, path):
     np.savez(path, **{name: tensor.float().numpy() for name, tensor in mixed_precision(step).items()})
 
 
+def with_a_mask(step, path):
+    state = state_of(step)
+    state["optimizer"]["state"][0]["mask"] = torch.ones(1500, 1500, dtype=torch.bool)
+    torch.save(state, path)
+
+
 def dcp_of_safetensors(step, path):
     writer = dcp.FileSystemWriter(path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
     dcp.save(mixed_precision(step), storage_writer=writer, no_dist=True)
@@ -139,6 +152,7 @@ def dcp_of_safetensors(step, path):
     [
         (legacy, ".pt", "cannot be written without"),
         (in_an_object, ".pt", "inside an object"),
+        (with_a_mask, ".pt", "optimizer.state.0.mask is no known optimizer state"),
         (arrays, ".npz", "cannot be written without"),
         (dcp_of_safetensors, "", "cannot be written without"),
         (lambda step, path: torch.save(state_of(step)["model"], path), ".pt", "no optimizer state was found"),
@@ -262,7 +276,7 @@ def test_damaged_headers_end_in_a_refusal_or_in_files(tmp_path, name):
         data[generator.randrange(len(data))] = generator.choice([*b"(tuhq0K}R", generator.randrange(256)])
         (tmp_path / name).write_bytes(data)
         try:
-            outcomes[bool(weights_of(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
+            outcomes[bool(without_optimizer_state(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
         except Inseparable:
             outcomes["refused"] += 1
     assert outcomes.keys() == {True, "refused"}

@@ -8,7 +8,7 @@ from milepost.archive.manifest import Manifest, weights_id
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.source import FileSource
 from milepost.codec.base import Backend
-from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable, os_errors
+from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.lifecycle import raw, tidying
 from milepost.lifecycle.crew import Crew
@@ -61,8 +61,6 @@ class Outcome:
     done: list[Done] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
-    damaged: int = 0
-    """How many copies failed a check."""
     has_more: bool = False
     """Whether it stopped only because its turn was over."""
 
@@ -122,7 +120,7 @@ class Sync:
                 outcome.warnings.append(f"{damage}; it has been {fate}")
             else:
                 outcome.errors.append(damage)
-        outcome.warnings, outcome.damaged = outcome.warnings + plan.warnings, len(self._damage.errors)
+        outcome.warnings += plan.warnings
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
         return outcome
 
@@ -141,10 +139,9 @@ class Sync:
             self._outcome.warnings += repairs
             self._outcome.errors += errors
             inventory = self._survey.take() if repairs else inventory
-        if not (source and raw.has_leftovers(workspace := source.workspace)):
+        if not (source and raw.has_leftovers(source.workspace)):
             return inventory
-        with os_errors(f"clear {workspace.path}"), workspace.locked():
-            self._outcome.warnings += raw.recover(workspace)
+        self._outcome.warnings += raw.clear_leftovers(source.workspace)
         return self._survey.take()
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
@@ -178,10 +175,11 @@ class Sync:
 
     def _transfer(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
         assert action.tier
-        catalog, id_, watch = self._catalogs[action.tier], action.checkpoint.id, Stopwatch()
+        tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
+        catalog = self._catalogs[tier]
         crew = None if self._scope.share == WHOLE else Crew(self._engine, self._scope.share)
-        existing, worker = inventory.tiers[action.tier].contents.copies.get(id_), crew or self._engine
-        read = (action.from_tier, action.reads[1]) if action.from_tier else (action.tier, id_)
+        existing, worker = inventory.tiers[tier].contents.copies.get(id_), crew or self._engine
+        read = (action.from_tier, action.reads[1]) if action.from_tier else (tier, id_)
         manifest = existing.manifest if existing else None
         try:
             if action.kind == "archive":
@@ -191,17 +189,18 @@ class Sync:
                     catalog, action.checkpoint, source, self._algorithm(action, backend), manifest
                 )
             elif action.kind == "strip":
-                manifest = self._stripper.strip(action, inventory, manifest)
+                weights, manifest = self._stripper.strip(action, inventory, manifest)
+                action = replace(action, checkpoint=weights)
             elif action.from_tier:
                 original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
                 manifest = worker.copy(self._catalogs[action.from_tier], original, catalog, manifest)
             elif crew and existing:
                 manifest = crew.verify(catalog, existing)
-            seconds, read = watch.lap(), (action.tier, id_)
+            seconds, read = watch.lap(), (tier, id_)
             if crew:  # Each share reads back what it writes.
                 return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
             assert manifest
-            self._verify(action.tier, manifest)
+            self._verify(tier, manifest)
         except Corrupt as damage:
             raise self._note_damage(*read, damage, inventory) from damage
         except Unreadable as error:  # The next plan takes it from somewhere else.
@@ -248,7 +247,7 @@ class Sync:
 
 def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:
     """In turns, so that neither a broken run nor a busy one holds up the others."""
-    done, damaged = list[Done](), 0
+    done: list[Done] = []
 
     def record(one: Done) -> None:  # As it happens, since a run may yet end with an error and no outcome.
         done.append(one)
@@ -262,8 +261,7 @@ def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done]
                 outcomes[run] = Sync(survey, engine, scope, record, run).run()
             except MilepostError as error:
                 outcomes[run] = Outcome(errors=[error])
-        damaged += sum(outcome.damaged for outcome in outcomes.values())
         if not any(outcome.has_more for outcome in outcomes.values()):
             warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
             errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
-            return Outcome(done, warnings, errors, damaged)
+            return Outcome(done, warnings, errors)
