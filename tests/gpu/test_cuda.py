@@ -1,5 +1,6 @@
 import json
 import os
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from safetensors.numpy import save_file
 from milepost.codec import open_backend
 from milepost.errors import Unavailable
 from support import golden
-from support.blocks import decode, encode, original, sample_blocks
+from support.blocks import comes_back, encode, sample_batches
+from support.codec_checks import MALFORMED, check_gains, check_refused
 from support.files import flip_bit, packs, save_weights, snapshot, weights
+from support.mixed_precision import save_sharded
 
 pytestmark = pytest.mark.gpu
 PORTABLE = ["deflate", "zstd", "none"]
@@ -33,6 +36,7 @@ def checkpoint(tmp_path_factory):
     kinds = ["f2", "f4", "f8", "u1"]
     save_file({f"t{n}": weights(300 + 37 * n, n, kinds[n % 4]) for n in range(2000)}, root / "small.safetensors")
     (root / "noise.bin").write_bytes(np.random.default_rng(0).bytes(50_000_003))
+    save_sharded(root / "sharded")
     for number in range(600):
         save_weights(root / f"many/{number}.safetensors", 1 + 50 * number, number)
     return root
@@ -40,9 +44,18 @@ def checkpoint(tmp_path_factory):
 
 @pytest.mark.parametrize("algorithm", [*PORTABLE, "ans"])
 def test_blocks_round_trip(cuda, algorithm):
-    for block in sample_blocks():
-        coding, stored = encode(cuda, algorithm, block)
-        assert decode(cuda, coding, stored, original(block)) == original(block)
+    batches = sample_batches()
+    for batch in [*batches, [*chain(*batches)]]:
+        assert comes_back(cuda, *encode(cuda, algorithm, batch), batch)
+
+
+def test_residuals_predictions_and_constants_gain(cuda):
+    check_gains(cuda)
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_impossible_sizes_are_refused(cuda, name):
+    check_refused(cuda, name)
 
 
 @pytest.mark.parametrize("algorithm", PORTABLE)
@@ -50,9 +63,8 @@ def test_blocks_round_trip(cuda, algorithm):
 def test_each_back_end_reads_the_others_blocks(cuda, algorithm, gpu_writes):
     cpu = open_backend("cpu", 1)
     writer, reader = (cuda, cpu) if gpu_writes else (cpu, cuda)
-    for block in sample_blocks():
-        coding, stored = encode(writer, algorithm, block)
-        assert decode(reader, coding, stored, original(block)) == original(block)
+    for batch in sample_batches():
+        assert comes_back(reader, *encode(writer, algorithm, batch), batch)
 
 
 @pytest.mark.parametrize(

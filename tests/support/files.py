@@ -13,6 +13,21 @@ def weights(count, seed=0, dtype=np.float32):
     return (np.random.default_rng(seed).standard_normal(count) * 0.02).astype(dtype)
 
 
+def rounded(values):
+    """The bits of the nearest bf16, with ties to even."""
+    bits = values.view("<u4")
+    return (bits + (0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
+
+
+def second_moments(rows, columns):
+    """A row's factor times a column's, within a tenth."""
+    random = np.random.default_rng(rows)
+    logarithms = (
+        random.normal(-9, 1, (rows, 1)) + random.normal(-9, 1, columns) + random.normal(0, 0.1, (rows, columns))
+    )
+    return np.exp(logarithms).astype(np.float32)
+
+
 def save_weights(path, count=20_000, seed=0, mtime=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({"weight": weights(count, seed)}, path)

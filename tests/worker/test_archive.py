@@ -130,7 +130,7 @@ def test_blocks_make_up_the_file_and_keep_large_tensors_aligned(layout):
     segments, position = [], 0
     for block in blocks_of(0, segments_of(size + 3, extents)):
         assert block.offset == position and block.length <= BLOCK_BYTES and len(block.segments) <= MAX_SEGMENTS
-        for length, width in block.segments:
+        for length, width, _ in block.segments:
             assert length > 0 and length % width == 0
             segments.append((position, length, width))
             position += length

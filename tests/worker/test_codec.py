@@ -1,6 +1,3 @@
-import struct
-import zlib
-
 import numpy as np
 import pytest
 import zstandard
@@ -11,88 +8,80 @@ from milepost.codec import open_backend, usable_cpus
 from milepost.codec.block import read_header
 from milepost.codec.cuda.geometry import Geometry
 from milepost.errors import Corrupt, Invalid
-from support.blocks import decode, encode, original, sample_blocks
-from support.files import weights
+from support.blocks import RESIDUAL, comes_back, encode, original, sample_batches, stored_size
+from support.codec_checks import MALFORMED, check_gains, check_refused
+from support.documented_reader import read_block
+from support.files import rounded, second_moments, weights
 
 CPU = open_backend("cpu", 1)
 
 
 @pytest.mark.parametrize("algorithm", ["zstd", "deflate", "none"])
 def test_blocks_round_trip(algorithm):
-    for block in sample_blocks():
-        coding, stored = encode(CPU, algorithm, block)
-        assert decode(CPU, coding, stored, original(block)) == original(block)
+    for batch in sample_batches():
+        assert comes_back(CPU, *encode(CPU, algorithm, batch), batch)
 
 
 @pytest.mark.parametrize("algorithm", ["zstd", "deflate"])
 def test_a_reader_written_from_the_format_document_agrees(algorithm):
-    """No code of Milepost's reads here, only zlib and libzstd."""
-    inflate = zstandard.decompress if algorithm == "zstd" else lambda frame: zlib.decompress(frame, -15)
-    for block in sample_blocks():
-        coding, stored = encode(CPU, algorithm, block)
-        [count] = struct.unpack_from("<I", stored)
-        segments = list(struct.iter_unpack("<II", stored[4 : 4 + 8 * count]))
-        planes = [[n] if w == 1 else [n // w * (w - 2), n // w, n // w] for n, w in segments]
-        step = coding.frame_bytes
-        plain_sizes = [min(step, size - at) for sizes in planes for size in sizes for at in range(0, size, step)]
-        offset, split = 4 + 8 * count + 4 * len(plain_sizes), b""
-        for plain, size in zip(
-            plain_sizes, struct.unpack_from(f"<{len(plain_sizes)}I", stored, 4 + 8 * count), strict=True
-        ):
-            frame, offset = stored[offset : offset + size], offset + size
-            split += frame if size == plain else inflate(frame)
-        result = b""
-        for length, width in segments:
-            data, split = np.frombuffer(split[:length], "u1"), split[length:]
-            if width > 1:
-                n = length // width
-                rotated = data[-n:].astype("<u2") << 8 | data[-2 * n : -n]
-                top = (rotated >> 1 | rotated << 15).view("u1").reshape(n, 2)
-                data = np.hstack([data[: -2 * n].reshape(n, width - 2), top])
-            result += data.tobytes()
-        assert result == original(block)
+    for batch in sample_batches():
+        (coding, stored), data = encode(CPU, algorithm, batch), None
+        for block, coded in zip(batch, stored, strict=True):
+            data = read_block(coded, algorithm, coding.frame_bytes, data)
+            assert data == original(block)
 
 
 def test_planes_beat_plain_zstd_and_noise_does_not_grow():
-    bf16 = (weights(2 << 20).view("<u4") >> 16).astype("<u2").tobytes()
-    assert len(encode(CPU, "zstd", [(bf16, 2)])[1]) < 0.88 * len(zstandard.compress(bf16, 3))
+    bf16 = rounded(weights(2 << 20)).tobytes()
+    assert stored_size(CPU, (bf16, 2)) < 0.88 * len(zstandard.compress(bf16, 3))
     noise = np.random.default_rng(0).bytes(4 << 20)
     for transform in (1, 2, 4):
-        assert len(noise) < len(encode(CPU, "zstd", [(noise, transform)])[1]) < 1.0001 * len(noise)
+        assert len(noise) < stored_size(CPU, (noise, transform)) < 1.0001 * len(noise)
 
 
 def test_the_sign_plane_of_second_moments_is_coded_too():
     squares = np.square(weights(1 << 20))
     signed = squares * np.random.default_rng(0).choice(np.float32([-1, 1]), len(squares))
-    sizes = [len(encode(CPU, "zstd", [(values.tobytes(), 4)])[1]) for values in (squares, signed)]
+    sizes = [stored_size(CPU, (values.tobytes(), 4)) for values in (squares, signed)]
     assert sizes[1] - sizes[0] > 0.9 * len(squares) / 8
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.sampled_from(["zstd", "deflate"]), st.integers(0, 3000), st.integers(1, 255))
-def test_a_malformed_block_with_a_right_checksum_is_refused(algorithm, offset, mask):
-    block = [(b"abc" * 500, 1), (weights(3000).tobytes(), 2)]
-    coding, stored = encode(CPU, algorithm, block)
-    damaged = bytearray(stored)
+def test_residuals_predictions_and_constants_gain():
+    check_gains(CPU)
+
+
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(st.sampled_from(["zstd", "deflate"]), st.integers(0, 2), st.integers(0, 3000), st.integers(1, 255))
+def test_a_malformed_block_with_a_right_checksum_is_refused(algorithm, number, offset, mask):
+    masters = np.concatenate([weights(3000), np.zeros(3000, "f4")])
+    batch = [
+        [(b"abc" * 500, 1), (weights(3000).tobytes(), 2), (second_moments(32, 40).tobytes(), 4, 40)],
+        [(rounded(masters).tobytes(), 2)],
+        [(masters.tobytes(), RESIDUAL)],
+    ]
+    coding, stored = encode(CPU, algorithm, batch)
+    stored[number] = damaged = bytearray(stored[number])
     damaged[offset % 60 if mask % 2 else -offset] ^= mask
     try:
-        assert decode(CPU, coding, damaged, original(block)) == original(block)
+        assert comes_back(CPU, coding, stored, batch)
     except Corrupt as error:
         assert "block" in str(error) or "frame" in str(error)
 
 
+@pytest.mark.parametrize("name", MALFORMED)
+def test_impossible_sizes_are_refused(name):
+    check_refused(CPU, name)
+
+
 def test_the_gpu_geometry_finds_the_frames_that_the_cpu_wrote():
-    blocks = sample_blocks()
-    stored = [encode(CPU, "none", block) for block in blocks]
-    frame_bytes = stored[0][0].frame_bytes
-    headers = [
-        read_header(memoryview(s), len(original(b)), frame_bytes) for b, (_, s) in zip(blocks, stored, strict=True)
-    ]
-    shape = Geometry([header.segments for header in headers], frame_bytes, 16)
-    assert shape.frame_sizes.tolist() == [size for header in headers for size in header.frame_sizes]
-    assert not (shape.frame_offsets % 16).any()
-    offsets = shape.stored_offsets(shape.frame_sizes)
-    assert offsets[-1] + shape.frame_sizes[-1] == sum(len(data) for _, data in stored)
+    for batch in sample_batches():
+        coding, stored = encode(CPU, "none", batch)
+        pairs = zip(batch, stored, strict=True)
+        headers = [read_header(memoryview(coded), len(original(block)), coding.frame_bytes) for block, coded in pairs]
+        shape = Geometry([header.segments for header in headers], coding.frame_bytes, 16)
+        assert shape.frame_sizes.tolist() == [size for header in headers for size in header.frame_sizes]
+        assert not (shape.frame_offsets % 16).any()
+        assert shape.stored_offsets(shape.frame_sizes)[-1] + shape.frame_sizes[-1] == sum(map(len, stored))
 
 
 def test_ans_is_refused_on_a_cpu():

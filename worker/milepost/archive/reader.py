@@ -20,7 +20,7 @@ from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.stores.base import Store
-from milepost.stores.files import forget, read_at
+from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
 
 _INDEX_THREADS = 16
 Deliver = Callable[[str, int, memoryview], None]
@@ -159,8 +159,8 @@ def _fetch_indexes(store: Store, manifest: Manifest) -> list[tuple[bytes, Index]
 def pack_matches(pack: Pack, root: Path) -> bool:
     """Whether the files have the bytes of these blocks, which need not be whole families."""
     buffer = memoryview(bytearray(min(BLOCK_BYTES, pack.original_bytes)))
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with closing(OpenFiles[int](lambda entry: os.open(pack.index.entries[entry].under(root), flags))) as files:
+    entries = pack.index.entries
+    with closing(OpenFiles[int](lambda entry: os.open(entries[entry].under(root), READ_PLAIN_FILE))) as files:
         for block in pack.blocks():
             data, descriptor = buffer[: block.length], files[block.entry]
             if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:

@@ -9,7 +9,7 @@ from typing import Protocol
 from milepost.archive.cutting import BlockPlan, stretches_of
 from milepost.archive.open_files import OpenFiles
 from milepost.archive.tree import Tree, changed, reading
-from milepost.stores.files import forget, read_at
+from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
 from milepost.stores.throttle import Throttle
 
 
@@ -58,8 +58,7 @@ class _FileCursor:
         return filled
 
     def _open(self, entry: int) -> int:
-        # If a link or a pipe has taken the file's place, this fails rather than follows or hangs.
-        return os.open(self._tree.entries[entry].under(self._tree.root), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return os.open(self._tree.entries[entry].under(self._tree.root), READ_PLAIN_FILE)
 
     def _forget(self, entry: int, descriptor: int) -> None:
         for end, start in self._starts_by_end.pop(entry, {}).items():

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from milepost.errors import SourceChanged, Unsupported, describe_os_error
 from milepost.formats import parse_files
 from milepost.formats.base import Parsed
-from milepost.stores.files import opened
+from milepost.stores.files import READ_PLAIN_FILE, opened
 
 # An NFS client leaves these in place of deleted files that are still open.
 _NFS_LEFTOVER = re.compile(r"\.nfs[0-9a-f]{8,}")
@@ -108,8 +108,7 @@ class Tree:
         return {entry.mtime_ns / 1e9 for entry in self.files.values()}
 
     def open(self, path: str) -> AbstractContextManager[int]:
-        """If a link or a pipe has taken the file's place, reading fails rather than follows or hangs."""
-        return opened(self.files[path].under(self.root), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return opened(self.files[path].under(self.root), READ_PLAIN_FILE)
 
     def check_unchanged(self) -> None:
         if scan(self.root).witness != self.witness:

@@ -1,0 +1,172 @@
+"""What a checkpoint holds twice is stored once, and everything comes back exactly."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+
+from milepost.archive.index import BLOCK, Kind
+from milepost.archive.reader import Archive
+from support import forged
+from support.files import flip_bit, packs, rounded, snapshot, weights
+from support.mixed_precision import PARAMETERS, flat, masters, save_sharded, save_tensors, sliced
+
+
+@pytest.fixture
+def round_trip(cli, tmp_path):
+    """Gives the original and the stored bytes of each way in which something was stored."""
+
+    def archive_and_restore(checkpoint, *options):
+        for directory in ("store", "out"):
+            shutil.rmtree(tmp_path / directory, ignore_errors=True)
+        cli("archive", checkpoint, tmp_path / "store", "--threads=1", *options)
+        cli("restore", tmp_path / "store", tmp_path / "out", "--threads=1")
+        assert snapshot(tmp_path / "out" / checkpoint.name) == snapshot(checkpoint)
+        methods = cli("inspect", tmp_path / "store")["methods"]
+        return {row["method"]: (row["originalBytes"], row["storedBytes"]) for row in methods}
+
+    return archive_and_restore
+
+
+@pytest.mark.parametrize("cut", [flat, sliced])
+@pytest.mark.parametrize("ranks", [1, 3, 16])
+def test_masters_are_found_in_flat_buffers_across_ranks(round_trip, tmp_path, cut, ranks):
+    methods = round_trip(save_sharded(tmp_path / "step-1", cut, ranks))
+    assert methods["residual"] == pytest.approx((4 * PARAMETERS, 2 * PARAMETERS), rel=0.02)
+    assert methods["duplicate"] == (pytest.approx(2 * PARAMETERS, rel=0.01), 0)
+
+
+def test_masters_that_were_not_all_rounded_as_expected(round_trip, tmp_path):
+    full = weights(1_500_000)
+    bits = full.view("<u4")
+    bits[::1000] = bits[::1000] & 0xFFFF0000 | 0x8000
+    half = (bits + np.random.default_rng(0).integers(1 << 16, size=len(bits), dtype="<u4") >> 16).astype("<u2")
+    bits[5001::77_777], bits[7001::99_999] = 0xFFC01234, 0x7F800000
+    half[400_001:400_500] = 0  # where the search does not look
+    methods = round_trip(save_tensors(tmp_path / "step-1.safetensors", {"half": half, "full": full}))
+    assert methods["residual"] == pytest.approx((full.nbytes, 0.53 * full.nbytes), rel=0.05)
+
+
+def test_a_copy_that_differs_in_one_bit_keeps_that_bit(round_trip, tmp_path):
+    full = weights(3 << 20)
+    other = full.copy()
+    other.view("<u4")[1_234_567] ^= 1
+    tensors = {"half": rounded(full), "full": full, "other": other, "same": other}
+    methods = round_trip(save_tensors(tmp_path / "step-1.safetensors", tensors))
+    assert methods["duplicate"] == (2 * (8 << 20), 0), "all but the block with that bit"
+
+
+def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
+    (root := tmp_path / "step-1").mkdir()
+    for rank in range(20):
+        (root / f"{rank}.bin").write_bytes(np.random.default_rng(0).bytes(500_001))
+    assert round_trip(root)["duplicate"] == (19 * 500_001, 0)
+
+
+def test_idle_experts_and_unused_rows_cost_almost_nothing(round_trip, tmp_path):
+    embedding = weights(4000 * 512).reshape(4000, 512)
+    embedding[np.arange(4000) % 20 > 0] = 0
+    tensors = {"embedding": embedding, "idle": np.zeros(3_000_000, "f4"), "norm": np.full(500_000, 0x3F80, "u2")}
+    [(_, stored)] = round_trip(save_tensors(tmp_path / "step-1.safetensors", tensors)).values()
+    assert stored < embedding.nbytes / 20
+
+
+def test_algorithm_none_stores_everything_as_it_is(round_trip, tmp_path):
+    [(original, stored)] = round_trip(save_sharded(tmp_path / "step-1"), "--algorithm=none").values()
+    assert original < stored
+
+
+_PIECE = st.tuples(st.integers(0, 2), st.sampled_from([0, 1, 9000]), st.sampled_from([70, 3000, 20_000, 60_000]))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.lists(_PIECE, min_size=1, max_size=4)), min_size=2))
+def test_any_overlaps_between_tensors_come_back(round_trip, tmp_path, tensors):
+    sources, files = [weights(60_000, 1), weights(60_000, 2), np.zeros(60_000, "f4")], {}
+    for number, (file, is_half, pieces) in enumerate(tensors):
+        values = np.concatenate([sources[source][start : start + length] for source, start, length in pieces])
+        files.setdefault(file, {})[f"t{number}"] = rounded(values) if is_half else values
+    shutil.rmtree(tmp_path / "step-1", ignore_errors=True)
+    for file, of_file in files.items():
+        save_tensors(tmp_path / f"step-1/{file}.safetensors", of_file)
+    round_trip(tmp_path / "step-1")
+
+
+def test_a_partial_restore_fetches_what_its_files_follow_from(cli, tmp_path, store):
+    checkpoint = save_sharded(tmp_path / "step-1")
+    cli("archive", checkpoint, store)
+    for name in ("optimizer-1.safetensors", "replica.safetensors"):
+        cli("restore", store, tmp_path / name, f"--include={name}")
+        assert [path.read_bytes() for path in (tmp_path / name / "step-1").iterdir()] == [
+            (checkpoint / name).read_bytes()
+        ]
+    cli("restore", store, tmp_path / "tensors", "--tensors=master", "--include=optimizer-2*")
+    assert (
+        load_file(tmp_path / "tensors/step-1/model.safetensors")["master"].tobytes() == flat(masters(), 3, 2).tobytes()
+    )
+
+
+def test_shares_store_no_more_than_one_worker_and_restore_it(run, cli, tmp_path):
+    run.policy(fast=None, far=None)
+    checkpoint = save_sharded(run.source / "step-1", sliced)
+    for stage, count in (("compress", 3), ("tier", 2)):
+        for number in range(count):
+            run("sync", f"--share={number}/{count}", f"--stage={stage}", "--threads=1")
+    [copied], alone = cli("list", run.root / "far"), cli("archive", checkpoint, tmp_path / "alone")
+    assert copied["storedBytes"] == pytest.approx(alone["storedBytes"], rel=0.001)
+    for number in range(5):
+        cli("restore", run.root / "far", tmp_path / "back", f"--share={number}/5", "--crew=a")
+    assert snapshot(tmp_path / "back/step-1") == snapshot(checkpoint)
+
+
+def test_an_interrupted_restore_goes_on_and_mends_a_duplicate(cli, tmp_path, monkeypatch):
+    checkpoint, decode, decoded = save_sharded(tmp_path / "step-1"), Archive.decode, []
+    monkeypatch.setattr("milepost.archive.cutting.PACK_BYTES", 4 << 20)
+    cli("archive", checkpoint, tmp_path / "store")
+    count = len(packs(tmp_path / "store"))
+
+    def interrupted_at_the_last(*arguments):
+        decoded.append(arguments)
+        if len(decoded) == count:
+            raise KeyboardInterrupt
+        decode(*arguments)
+
+    monkeypatch.setattr(Archive, "decode", interrupted_at_the_last)
+    cli.attempt("restore", tmp_path / "store", tmp_path / "out", "--threads=1").fails_with("interrupted")
+    flip_bit(next(tmp_path.glob(".out*/**/replica.safetensors")), 1000)
+    cli("restore", tmp_path / "store", tmp_path / "out", "--threads=1")
+    assert len(decoded) == count + 2 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
+
+
+def test_a_raw_duplicate_that_changed_is_not_taken_for_the_archived_one(cli, tmp_path):
+    checkpoint = save_sharded(tmp_path / "step-1")
+    cli("archive", checkpoint, tmp_path / "store")
+    flip_bit(checkpoint / "replica.safetensors", 100_001, keep_times=True)
+    assert not cli("archive", checkpoint, tmp_path / "store")["alreadyThere"]
+
+
+def test_the_manifest_names_what_a_reader_needs(cli, tmp_path):
+    cli("archive", save_sharded(tmp_path / "step-1"), tmp_path / "store")
+    manifest = json.loads(next(tmp_path.glob("store/manifests/*")).read_text().splitlines()[0])
+    assert "reductions" in manifest["features"]
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "value"),
+    [(0, "kind", Kind.DUPLICATE), (1, "crc", 1), (1, "stored_length", 1), (2, "kind", 3), (2, "kind", Kind.RESIDUAL)],
+    ids=["first in its pack", "other bytes", "stored bytes", "unknown kind", "a residual of the wrong size"],
+)
+def test_a_family_that_cannot_be_is_damage(cli, tmp_path, row, field, value):
+    entries = [forged.ROOT, *(forged.file(name, 4) for name in "abc")]
+    description, rows, pack = forged.contents(entries, {"a": b"same", "c": b"else"})
+    rows.insert(1, [0, 2, 0, 4, 0, rows[0][5], 0, 0, Kind.DUPLICATE])
+    cli("restore", forged.write_store(tmp_path / "right", forged.index_of(description, rows), pack), tmp_path / "out")
+    assert (tmp_path / "out/step-1/b").read_bytes() == b"same"
+
+    rows[row][BLOCK.names.index(field)] = value
+    store = forged.write_store(tmp_path / "wrong", forged.index_of(description, rows), pack)
+    cli.attempt("restore", store, tmp_path / "never").fails_with("is damaged", "family of blocks")
