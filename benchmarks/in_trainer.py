@@ -28,6 +28,8 @@ from milepost.codec import usable_cpus
 
 LEAST_STEPS = 4
 SMALL_BUDGET = 1 << 30
+# These run once more, without the full garbage collections that DCP's plans set off.
+FROZEN = ("DCP, overlapped staging, a process", "`StorageWriter` with `optimizer`")
 Start = Callable[[], Future[Any]]
 
 
@@ -196,7 +198,11 @@ class Contest:
     def training(self) -> None:
         self.trainer.step()
         alone = [self.train(None)[0] / LEAST_STEPS]
-        for number, (label, start) in enumerate(self.contenders().items()):
+        contenders = self.contenders()
+        frozen = [(f"{label}, after `gc.freeze()`", start) for label, start in contenders.items() if label in FROZEN]
+        for number, (label, start) in enumerate([*contenders.items(), *frozen]):
+            if number == len(contenders):
+                gc.freeze()
             try:
                 if number < 2:  # These two set up the memory and the process that the others also use.
                     start().result(timeout=60)

@@ -29,7 +29,7 @@ from milepost.archive.shares import Delivery, Share
 from milepost.archive.tree import scan
 from milepost.cli import views
 from milepost.codec.base import Coding, Stored
-from milepost.codec.block import BLOCK_BYTES, MAX_HEADER_BYTES, MIN_FRAME_BYTES
+from milepost.codec.block import BLOCK_BYTES, MIN_FRAME_BYTES, most_stored
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, MilepostError
 from milepost.formats.base import NotUnderstood
@@ -202,7 +202,7 @@ def block(data, _):
     count = min(64, int.from_bytes(stored[:4], "little"))
     length = sum(int.from_bytes(stored[4 + 8 * n : 8 + 8 * n], "little") for n in range(count))
     length = min(max(1, length), BLOCK_BYTES)
-    if len(stored) <= length + MAX_HEADER_BYTES:
+    if len(stored) <= most_stored(length):
         lane.buffer[: len(stored)] = stored
         with suppress(MilepostError):
             assert len(lane.decode(coding, [Stored(length, len(stored), 0, zlib.crc32(stored))], True)) == length

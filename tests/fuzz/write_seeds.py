@@ -93,11 +93,14 @@ def stored_objects():
     yield from ((name, json.dumps(document).encode()) for name, document in documents.items())
     yield "index_frame/plain", forged.index_of(description, rows)
     lane, data = CpuBackend(1).lane(0), b"ab" * 2500 + np.arange(300, dtype="f4").tobytes() + bytes(1600)
+    data += np.arange(1024, dtype="f4").tobytes()
     for number, algorithm in enumerate(ALGORITHMS[:3]):
-        lane.buffer[: len(data)] = data
-        segments = [Segment(5000, 1), Segment(1200, 4), Segment(800, 2), Segment(800, 8)]
-        encoded = lane.encode(Coding(algorithm, MIN_FRAME_BYTES), [segments])
-        yield f"block/{algorithm}", bytes([number, 0]) + encoded.data
+        for name, reduces in ((algorithm, False), (f"{algorithm}-reduced", True)):
+            lane.buffer[: len(data)] = data
+            segments = [Segment(5000, 1), Segment(1200, 4), Segment(800, 2), Segment(800, 8)]
+            segments += [Segment(4096, 4, 32)] * reduces
+            encoded = lane.encode(Coding(algorithm, MIN_FRAME_BYTES, reduces), [segments])
+            yield f"block/{name}", bytes([number, 0]) + encoded.data
 
 
 if __name__ == "__main__":

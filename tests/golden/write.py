@@ -1,6 +1,6 @@
 """write.py DIR: write golden archives of the current format, with every algorithm, on a machine with a GPU.
 
-Run it once for a new format version. Archives that are committed are never written again.
+Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 
 import json
@@ -38,6 +38,10 @@ def write_checkpoint(root):
         {"double": head[:4].double(), "half": head.half()}, root / "legacy.pt", _use_new_zipfile_serialization=False
     )
     dcp.save({"head": head[:4].clone(), "fp8": head.to(torch.float8_e4m3fn)}, checkpoint_id=root / "dcp")
+    moment = optimizer.state[model[0].weight]["exp_avg_sq"].clone()
+    moment[100:] = 0
+    copies = {"master": model[0].weight.detach()[:32].flatten().clone(), "weights": model[0].weight.detach().bfloat16()}
+    torch.save(copies | {"exp_avg_sq": moment, "ones": torch.ones(70_001)}, root / "mixed.pt")
     (root / "notes é.txt").write_text("A golden archive.\n" * 100)
     (root / "empty").touch(0o600)
     os.symlink("model.safetensors", root / "link")

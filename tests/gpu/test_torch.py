@@ -15,9 +15,11 @@ from support.states import (
     assert_same,
     assert_still_shared,
     blank,
+    check_stored_once,
     check_without_milepost,
     dense_state,
     full_state,
+    mixed_state,
     normal,
 )
 
@@ -166,6 +168,34 @@ def test_with_an_optimizer_only_its_step_waits(tmp_path, kind, gpu_memory):
     optimizer.step()
     saving.result()
     assert equal(loaded(kind, state, tmp_path), expected) and not torch.equal(state["t7"], expected["t7"])
+
+
+def test_a_step_that_is_replayed_from_a_graph_does_not_spoil_the_save(tmp_path):
+    state = large_state()
+    parameters = [torch.nn.Parameter(tensor) for tensor in reversed(state.values())]
+    optimizer, graph = torch.optim.Adam(parameters, 1.0, capturable=True, fused=True), torch.cuda.CUDAGraph()
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    expected = copy.deepcopy(state)
+    saving = start_saving("file", state, tmp_path, gpu_memory=0, optimizer=optimizer)
+    graph.replay()
+    saving.result()
+    assert equal(mt.load(tmp_path), expected) and not torch.equal(state["t7"], expected["t7"])
+
+
+@pytest.mark.parametrize("kind", ["file", "dcp"])
+@pytest.mark.parametrize("gpu_memory", [None, 0])
+def test_masters_and_tied_weights_are_stored_once(cli, tmp_path, kind, gpu_memory):
+    state = mixed_state("cuda")
+    start_saving(kind, state, tmp_path, gpu_memory=gpu_memory).result()
+    check_stored_once(cli("inspect", tmp_path))
+    assert_same(loaded(kind, state, tmp_path), state)
+    if kind == "dcp":
+        assert_same(loaded(kind, masters := {"master": state["master"]}, tmp_path), masters)
+    assert cli("verify", tmp_path, "--device=cpu")[0]["ok"]
 
 
 def test_memory_that_training_has_needed_is_left_to_it(tmp_path):

@@ -8,10 +8,6 @@ import subprocess
 import urllib.request
 from contextlib import contextmanager
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
-
 from support import rig
 
 KEYS = {"AWS_ACCESS_KEY_ID": "milepost", "AWS_SECRET_ACCESS_KEY": "milepost-test"}
@@ -53,6 +49,11 @@ def running_minio(home, tls=False, **settings):
 
 def signed(method, url, headers=None, body=b""):
     """The headers of this request by the server's root user."""
+    # Not at the top, so that the GPU's tests run on a machine without boto3.
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
     request = AWSRequest(method, url, headers, body)
     S3SigV4Auth(Credentials(*KEYS.values()), "s3", "us-east-1").add_auth(request)
     return dict(request.headers)

@@ -59,6 +59,22 @@ def full_state(device="cpu", seed=0):
     }
 
 
+def mixed_state(device="cpu"):
+    """bf16 weights, two of them tied, with their masters, a second moment, and an expert that was never used."""
+    masters = {"embedding": normal(1500, 1001, device=device), "up": normal(640, 512, seed=1, device=device)}
+    model = {name: master.bfloat16() for name, master in masters.items()}
+    rows, columns = (normal(*shape, seed=2, device=device).mul(50).exp() for shape in ((640, 1), (512,)))
+    moments = {"up.exp_avg_sq": rows * columns, "idle.exp_avg": torch.zeros(500_000, device=device)}
+    return {"model": model | {"head": model["embedding"]}, "master": masters, "optimizer": moments}
+
+
+def check_stored_once(inspected):
+    """For an archive of `mixed_state`."""
+    ratios = {row["component"]: row["originalBytes"] / row["storedBytes"] for row in inspected["components"]}
+    assert ratios["master weights"] > 1.98 and ratios["second moment"] > 1.4 and ratios["first moment"] > 1000
+    assert sum(row["storedBytes"] for row in inspected["components"] if row["component"] == "weights") < 2_500_000
+
+
 def blank(state):
     """Something to load into."""
     if isinstance(state, dict):

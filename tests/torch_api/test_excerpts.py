@@ -49,7 +49,7 @@ def trainer(cli, tmp_path):
     (root / "tokenizer/vocabulary").touch(0o600)
     (root / "tokenizer/link").symlink_to("vocabulary")
     save_file({"model.a": normal(1_000_000), "head.b": normal(9)}, root / "model.safetensors")
-    torch.save({"state": [normal(3_000_000) for _ in range(8)]}, root / "optimizer.pt")
+    torch.save({"state": [normal(3_000_000, seed=1 + n) for n in range(8)]}, root / "optimizer.pt")
     return root, cli("archive", root, tmp_path / "store")["storedBytes"]
 
 

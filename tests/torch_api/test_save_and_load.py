@@ -23,7 +23,17 @@ from milepost.torch.devices import Devices
 from milepost.torch.options import Options
 from milepost.torch.pickling import pickled
 from support.files import flip_bit, packs, save_weights
-from support.states import assert_same, assert_still_shared, check_without_milepost, dense_state, full_state, normal
+from support.states import (
+    assert_same,
+    assert_still_shared,
+    blank,
+    check_stored_once,
+    check_without_milepost,
+    dense_state,
+    full_state,
+    mixed_state,
+    normal,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -40,6 +50,17 @@ def test_everything_that_torch_saves_comes_back(cli, store):
     found = mt.load(store)
     assert_same(found, full_state())
     assert_still_shared(found)
+
+
+def test_masters_and_tied_weights_are_stored_once(cli, tmp_path):
+    mt.save(mixed_state(), tmp_path, "step-1.pt")
+    dcp.save(mixed_state(), storage_writer=mt.StorageWriter(tmp_path, "step-2"))
+    for step in (1, 2):
+        check_stored_once(cli("inspect", tmp_path, "--step", step))
+    assert_same(mt.load(tmp_path, "step-1.pt"), mixed_state())
+    for key, expected in mixed_state().items():  # The masters too can be loaded without their weights.
+        dcp.load(found := {key: blank(expected)}, storage_reader=mt.StorageReader(tmp_path))
+        assert_same(found[key], expected)
 
 
 @pytest.mark.filterwarnings("ignore")
