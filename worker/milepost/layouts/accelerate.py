@@ -4,19 +4,13 @@ import re
 from pathlib import Path
 
 from milepost.archive.tree import Tree
-from milepost.layouts.base import (
-    Facts,
-    Layout,
-    broken_file,
-    files_in,
-    names_in,
-    overwritten,
-    overwritten_shards,
-    saved_at,
-)
+from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import ZERO_STATES, missing_shard_below
+from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.numbered import SUFFIX
+from milepost.layouts.reading import files_in, saved_at
+from milepost.stores.files import names_in
 
 _AUTOMATIC = re.compile(r"checkpoint_\d+")
 _RANDOM = re.compile(r"random_states_(\d+)\.pkl")

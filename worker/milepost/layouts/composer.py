@@ -6,9 +6,12 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene, broken_file, names_in, saved_at, spread
+from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
 from milepost.layouts.dcp import Dcp
+from milepost.layouts.flaws import broken_file
+from milepost.layouts.reading import saved_at
 from milepost.policy.source import COMPOSER_ROTATES
+from milepost.stores.files import names_in
 
 _NAME = re.compile(r"ep\d+-ba(\d{1,15})(-rank0(\.(pt|tar|tgz|gz|bz2|lz4|lzma|lzo|xz|zst))+)?")
 _OTHER_RANK = re.compile(r"ep\d+-ba\d+-rank0*[1-9].*")

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from milepost.archive.tree import Tree
-from milepost.layouts.base import Facts, broken_file, overwritten, saved_at
+from milepost.layouts.base import Facts
+from milepost.layouts.flaws import broken_file, overwritten
 from milepost.layouts.numbered import Numbered
+from milepost.layouts.reading import saved_at
 from milepost.policy.source import CustomLayout
 
 # A name that a wildcard lets in although it is only on its way to being a checkpoint's.

@@ -4,8 +4,11 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.formats.dcp import METADATA, SHARD_SUFFIX
-from milepost.layouts.base import BY_HAND, Facts, Layout, broken_file, names_in, overwritten_shards, saved_at
+from milepost.layouts.base import BY_HAND, Facts, Layout
+from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
+from milepost.layouts.reading import saved_at
+from milepost.stores.files import names_in
 
 _EXPORT = "model.safetensors.index.json"
 

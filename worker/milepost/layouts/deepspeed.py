@@ -7,20 +7,11 @@ from pathlib import Path
 from milepost.archive.manifest import is_file_name
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import (
-    BY_HAND,
-    Facts,
-    Layout,
-    Preparation,
-    Scene,
-    broken_file,
-    files_in,
-    names_in,
-    saved_at,
-    saved_values,
-    whole_number,
-)
+from milepost.layouts.base import BY_HAND, Facts, Layout, Preparation, Scene
+from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step, find_step
+from milepost.layouts.reading import files_in, saved_at, saved_values, whole_number
+from milepost.stores.files import names_in
 
 LATEST = "latest"
 MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")

@@ -8,19 +8,11 @@ from typing import Any
 from milepost.archive.manifest import is_file_name
 from milepost.archive.tree import Tree, reading
 from milepost.formats import bounded_json
-from milepost.layouts.base import (
-    Facts,
-    Layout,
-    broken_file,
-    finite,
-    names_in,
-    overwritten,
-    overwritten_shards,
-    parse_json,
-    read_json,
-    saved_at,
-)
+from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag
+from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
+from milepost.layouts.reading import finite, parse_json, read_json, saved_at
+from milepost.stores.files import names_in
 
 _NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE = "trainer_state.json"

@@ -14,23 +14,12 @@ from milepost.archive.manifest import Checkpoint, is_file_name
 from milepost.archive.tree import Tree, reading, scan
 from milepost.errors import SourceChanged
 from milepost.formats import parse_files
-from milepost.layouts.base import (
-    Facts,
-    Layout,
-    Preparation,
-    Scene,
-    broken_file,
-    finite,
-    names_in,
-    overwritten,
-    overwritten_shards,
-    saved_at,
-    saved_values,
-    spread,
-    whole_number,
-)
+from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag
+from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
+from milepost.layouts.reading import finite, saved_at, saved_values, whole_number
+from milepost.stores.files import names_in
 
 SUFFIX = ".ckpt"
 EMA, EMA_FIX = "-EMA", "keep the average inside the checkpoint, as Lightning's WeightAveraging does"

@@ -7,20 +7,12 @@ from pathlib import Path
 from milepost.archive.tree import Tree
 from milepost.formats.dcp import METADATA
 from milepost.layouts import lightning
-from milepost.layouts.base import (
-    Facts,
-    Layout,
-    Preparation,
-    Scene,
-    broken_file,
-    names_in,
-    overwritten_shards,
-    saved_at,
-    spread,
-    whole_number,
-)
+from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
+from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.lightning import EMA, EMA_FIX, SUFFIX
 from milepost.layouts.names import find_step
+from milepost.layouts.reading import saved_at, whole_number
+from milepost.stores.files import names_in
 
 _LAST, _UNFINISHED = "-last", "-unfinished"
 _DEFAULT_NAME = re.compile(r".+--\w+=.*")

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from milepost.archive.tree import Tree
-from milepost.layouts.base import Facts, Layout, broken_file, saved_at
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import find_step
+from milepost.layouts.reading import saved_at
 
 SUFFIX = re.compile(r"\.(pth?(\.tar)?|ckpt|bin|safetensors|np[yz]|pkl|h5|msgpack)$")
 _PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")

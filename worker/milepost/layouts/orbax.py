@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 
 from milepost.archive.tree import Tree
-from milepost.layouts.base import Facts, Layout, broken_file, finite, names_in, read_json, saved_at
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step
+from milepost.layouts.reading import finite, read_json, saved_at
+from milepost.stores.files import names_in
 
 _NAME = re.compile(r"(?:.+_)?(\d{1,15})")
 _METADATA, _COMMIT, _MANIFEST = "_CHECKPOINT_METADATA", "commit_success.txt", "manifest.ocdbt"

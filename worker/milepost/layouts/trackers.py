@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.errors import os_errors
-from milepost.layouts.base import newer_than
+from milepost.layouts.flaws import newer_than
 from milepost.layouts.pointers import read_pointer
 
 ITERATION = "latest_checkpointed_iteration.txt"

@@ -6,18 +6,11 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import (
-    Facts,
-    Layout,
-    Preparation,
-    Scene,
-    broken_file,
-    files_in,
-    names_in,
-    overwritten_shards,
-    saved_at,
-)
+from milepost.layouts.base import Facts, Layout, Preparation, Scene
+from milepost.layouts.flaws import broken_file, overwritten_shards
+from milepost.layouts.reading import files_in, saved_at
 from milepost.layouts.trackers import ITERATION
+from milepost.stores.files import names_in
 
 _NAME = re.compile(r"global_step_(\d{1,15})")
 _ROLES = ("actor", "critic")

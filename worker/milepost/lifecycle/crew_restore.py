@@ -16,11 +16,10 @@ from milepost.archive.records import Record, read_record
 from milepost.archive.shares import Share
 from milepost.archive.tree import digest_of
 from milepost.errors import Conflict, Corrupt, os_errors
-from milepost.layouts.base import names_in
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin, Restored, Staged, from_first_good, is_in_place, publish, workspace_of
 from milepost.lifecycle.workspace import Workspace, move, remove
-from milepost.stores.files import opened, sync_directory
+from milepost.stores.files import names_in, opened, sync_directory
 
 _CREWS, _DONE, _FILES = "crews", "done", "files"
 _ABANDONED_SECONDS = 24 * 3600

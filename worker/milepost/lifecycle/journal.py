@@ -7,9 +7,9 @@ from milepost.archive.manifest import Rollback, Time
 from milepost.archive.records import Record, read_record
 from milepost.archive.tree import Tree
 from milepost.errors import Corrupt, SourceChanged, os_errors
-from milepost.layouts.base import names_in
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner.inventory import Raw
+from milepost.stores.files import names_in
 
 KEPT_STARTS = 10
 

@@ -8,10 +8,10 @@ from milepost.archive.deletions import log_deletion
 from milepost.archive.manifest import new_token
 from milepost.archive.tree import Tree, scan
 from milepost.errors import Conflict, SourceChanged, describe_os_error, os_errors
-from milepost.layouts.base import names_in
 from milepost.lifecycle.journal import Journal
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.planner.inventory import Raw
+from milepost.stores.files import names_in
 
 _CHECKING, _TRASH = "checking", "trash"
 

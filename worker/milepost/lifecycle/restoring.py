@@ -18,14 +18,13 @@ from milepost.archive.reader import Archive
 from milepost.archive.target import set_attributes
 from milepost.archive.tree import Entry, scan
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
-from milepost.layouts.base import names_in
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.tiers import Tiers
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.planner.inventory import TierState, archived, rollbacks_in
 from milepost.policy.models import Restore
-from milepost.stores.files import make_directories
+from milepost.stores.files import make_directories, names_in
 
 
 class Origin(NamedTuple):

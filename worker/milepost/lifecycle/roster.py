@@ -9,11 +9,10 @@ from typing import NamedTuple
 from milepost.archive.manifest import new_token
 from milepost.archive.records import Record, read_record
 from milepost.errors import Corrupt
-from milepost.layouts.base import names_in
 from milepost.lifecycle.journal import Choice
 from milepost.lifecycle.presence import DELEGATED, EXPECTED, HEARTBEAT_SECONDS, LEAVING
 from milepost.lifecycle.workspace import Workspace
-from milepost.stores.files import opened
+from milepost.stores.files import names_in, opened
 
 # A file server may keep a dead node's lock for ever, so a lock counts only while its heartbeat goes on.
 _SILENT_SECONDS = 12 * HEARTBEAT_SECONDS

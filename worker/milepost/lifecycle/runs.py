@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from milepost.errors import MilepostError, NotFound
-from milepost.layouts.base import names_in
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.inventory import Inventory
@@ -12,6 +11,7 @@ from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedPolicy
 from milepost.policy.runs import is_run, policy_of_run
 from milepost.stores import open_store
+from milepost.stores.files import names_in
 
 Run = str | None
 

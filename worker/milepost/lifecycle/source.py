@@ -9,7 +9,8 @@ from milepost.archive.manifest import Checkpoint, Rollback, checkpoint_id
 from milepost.archive.tree import Tree, scan
 from milepost.errors import Invalid, MilepostError, SourceChanged
 from milepost.layouts import Discovery, discover
-from milepost.layouts.base import Facts, Layout, Overtaken
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.flaws import Overtaken
 from milepost.layouts.neighbours import cut_short
 from milepost.lifecycle.workspace import INSIDE
 from milepost.planner import history

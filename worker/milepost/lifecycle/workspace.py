@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from milepost.archive.manifest import new_token
-from milepost.layouts.base import names_in
-from milepost.stores.files import make_directories, opened, sync_directory, write_at
+from milepost.stores.files import make_directories, names_in, opened, sync_directory, write_at
 
 INSIDE = ".milepost"
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # A link or a pipe may have taken the file's place since it was listed. Neither is followed or waited for.
@@ -53,6 +53,13 @@ def sync_directory(path: Path) -> None:
             # Some network file systems commit names at once, and refuse the call.
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
+
+
+def names_in(directory: Path) -> set[str]:
+    """Empty if it cannot be listed."""
+    with suppress(OSError):
+        return set(os.listdir(directory))
+    return set()
 
 
 def make_directories(path: Path) -> None:

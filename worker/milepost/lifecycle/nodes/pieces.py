@@ -15,11 +15,11 @@ from milepost.errors import Corrupt, MilepostError, SourceChanged, os_errors
 from milepost.formats import parse_files
 from milepost.formats.base import Parsed
 from milepost.layouts import Discovery, discover
-from milepost.layouts.base import names_in
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
 from milepost.policy.source import Source
+from milepost.stores.files import names_in
 
 _PIECES = "pieces"
 _NO_ARCHIVE = "this node has files of it, but no tier has it; to begin again, move them away"
