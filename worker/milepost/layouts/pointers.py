@@ -1,10 +1,7 @@
 """Links and small files beside the checkpoints that name one of them, such as `latest`."""
 
-import errno
 import os
 import re
-import shutil
-import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,10 +9,10 @@ from pathlib import Path
 
 from milepost.archive.manifest import PointerKind
 from milepost.layouts.names import find_step
-from milepost.stores.files import READ_PLAIN_FILE, opened, sync_directory
+from milepost.stores.files import READ_PLAIN_FILE, opened
 
 _LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
-_MAX_POINTER_BYTES = 256
+MAX_POINTER_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ def read_pointer(path: Path) -> str | None:
     if real.parent != Path(os.path.realpath(path.parent)) or not real.is_file():
         return None
     with opened(real, READ_PLAIN_FILE) as descriptor:
-        return os.fsdecode(os.read(descriptor, _MAX_POINTER_BYTES)).strip()
+        return os.fsdecode(os.read(descriptor, MAX_POINTER_BYTES)).strip()
 
 
 def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) -> Pointers:
@@ -54,7 +51,7 @@ def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) 
                 kind, target = "link", next((part for part in reversed(path.readlink().parts) if part in steps), None)
                 text = "" if os.path.exists(path) else path.readlink().name
                 kind = kind if target == path.readlink().name else None
-            elif _LATEST.fullmatch(name) and path.is_file() and path.stat().st_size <= _MAX_POINTER_BYTES:
+            elif _LATEST.fullmatch(name) and path.is_file() and path.stat().st_size <= MAX_POINTER_BYTES:
                 text = read_pointer(path) or ""
                 kind, target = ("name", text) if text in steps else ("step", by_step.get(text))
                 if target is None and Path(text).name in steps:
@@ -68,52 +65,3 @@ def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) 
         if _LATEST.fullmatch(name) and name not in (*found.to_latest, *found.dangling):
             found.opaque.append(name)
     return found
-
-
-def copy_into_place(original: Path, target: Path, staged: Path) -> None:
-    """With its times, by which it is known for the same save. `staged` must not exist."""
-
-    def durably(source: str | Path, copy: str | Path) -> None:
-        shutil.copy2(source, copy)
-        with opened(copy, os.O_RDONLY) as descriptor:
-            os.fsync(descriptor)
-
-    if original.is_symlink():
-        raise OSError(errno.ELOOP, f"{original} is a link, and what it leads to is no part of the checkpoint")
-    if original.is_dir():
-        shutil.copytree(original, staged, symlinks=True, copy_function=durably)
-        for directory, _, _ in os.walk(staged):
-            sync_directory(Path(directory))
-    else:
-        durably(original, staged)
-    staged.replace(target)
-
-
-def aim(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
-    """Replace the pointer atomically, by way of `staged`, unless it is already right."""
-    text = str(step) if kind == "step" else name
-    with suppress(OSError, ValueError):
-        if _leads_to(pointer, name) if kind == "link" else read_pointer(pointer) == text:
-            return
-    with suppress(FileNotFoundError):
-        status = pointer.lstat()
-        is_small_file = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_POINTER_BYTES
-        if not (stat.S_ISLNK(status.st_mode) or (is_small_file and kind != "link")):
-            return  # Something other than a pointer has the name now.
-    staged.unlink(missing_ok=True)
-    if kind == "link":
-        staged.symlink_to(name)
-    else:
-        with staged.open("xb") as file:
-            file.write(os.fsencode(text))
-            file.flush()
-            os.fsync(file.fileno())
-    staged.replace(pointer)
-
-
-def _leads_to(link: Path, name: str) -> bool:
-    """An absolute link that leads nowhere here is taken to be right in the trainer's own mounts."""
-    target = link.readlink()
-    if target.is_absolute() and not os.path.exists(link):
-        return target.name == name
-    return target.name == name and os.path.realpath(link) == os.path.realpath(link.with_name(name))

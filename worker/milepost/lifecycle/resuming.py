@@ -9,7 +9,8 @@ from milepost.archive.tree import scan
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.layouts import FRAMEWORKS, NUMBERED
 from milepost.layouts.base import Layout, Preparation, Scene
-from milepost.layouts.pointers import aim, copy_into_place, is_pointer_name
+from milepost.layouts.pointers import is_pointer_name
+from milepost.lifecycle.aiming import aim, copy_into_place
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.journal import Choice, Start
 from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish, stage
