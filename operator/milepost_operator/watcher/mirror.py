@@ -46,7 +46,7 @@ def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
         # Padded, so that kubectl's order by name is the order of the steps.
         name = child_name(policy, f"{run}{checkpoint.step or 0:07}-{checkpoint.id[:6]}")
         status = _status(checkpoint, view.inventory, reasons)
-        status.abandoned = history.in_history(checkpoint) and history.abandoned_by(checkpoint, forks) is not None
+        status.abandoned = history.is_abandoned(checkpoint, forks)
         yield child(policy, "Checkpoint", name, "checkpoint", spec=spec.document(), status=status.document())
 
 

@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
-from milepost.archive.manifest import Rollback, Time
+from milepost.archive.manifest import Checkpoint, Rollback, Time
 from milepost.archive.records import Record, read_record
 from milepost.archive.tree import Tree
 from milepost.errors import Corrupt, SourceChanged, os_errors
@@ -18,6 +19,10 @@ class Choice(Record):
     id: str
     name: str
     step: int | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        return cls(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step)
 
 
 class Start(Record):

@@ -1,10 +1,11 @@
 """Makes the source ready for the framework's own auto-resume."""
 
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.archive.manifest import Checkpoint, Fork, PointerKind, Rollback
+from milepost.archive.manifest import Checkpoint, Fork, PointerKind, Rollback, new_token
 from milepost.archive.tree import scan
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.layouts import FRAMEWORKS, NUMBERED
@@ -19,6 +20,7 @@ from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.workspace import remove
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw, Unfinished
+from milepost.policy import models
 from milepost.stores.files import sync_directory
 
 
@@ -36,6 +38,21 @@ class Resumed:
     """Whether others had already made the decision."""
     is_provisional: bool = False
     """Whether an unfinished save was left in place, which may yet be finished."""
+
+    def as_start(self, seconds: float, pod: str | None, member: str | None = None) -> Start:
+        return Start(
+            id=new_token(),
+            at=time.time(),
+            member=member,
+            pod=pod,
+            joined=self.joined,
+            checkpoint=self.checkpoint,
+            tier=self.origin and self.origin.tier,
+            seconds=seconds,
+            rollback=self.rollback,
+            moved_aside=[path.name for path in self.moved_aside],
+            warnings=self.warnings,
+        )
 
 
 class Resume:
@@ -86,6 +103,17 @@ class Resume:
             raise NotFound(f"only the weights of {picked.name} are left, so training cannot go on from it")
         return picked
 
+    def pending_rollback(self) -> models.Rollback | None:
+        """The policy's, unless it has been carried out."""
+        asked = self._survey.spec.restore.rollback
+        return asked if asked and all(fork.rollback != asked.id for fork in self.forks) else None
+
+    def target_of(self, asked: models.Rollback) -> Checkpoint:
+        try:
+            return self.find(Selector(step=asked.step))
+        except NotFound as error:
+            raise NotFound(f"spec.restore.rollback: {error}") from None
+
     def abandoned_by_going_to(self, target: Checkpoint) -> list[Checkpoint]:
         forks = [*self.forks, Fork(step=(target.step or 0) + 1, at=0, parent=target.timeline)]
         return [c for c in history.saves(self._checkpoints, self.forks) if history.abandoned_by(c, forks)]
@@ -122,7 +150,7 @@ class Resume:
 
     def _take(self, checkpoint: Checkpoint) -> None:
         self._result.origin = self._put_in_place(checkpoint)
-        self._result.checkpoint = Choice(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step)
+        self._result.checkpoint = Choice.of(checkpoint)
 
     def _check_visibility(self, inventory: Inventory) -> None:
         """What cannot be read might be the latest checkpoint."""

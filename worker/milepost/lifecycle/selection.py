@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from milepost.archive.contents import Contents, Copy
-from milepost.archive.manifest import Checkpoint, Fork, Rollback
+from milepost.archive.manifest import Checkpoint, Rollback
 from milepost.errors import Conflict, Invalid, MilepostError, NotFound
 from milepost.planner import history
 from milepost.units import format_time
@@ -50,7 +50,7 @@ class Selector:
         if matching:
             # What was abandoned later was not yet abandoned at the time that is asked for.
             forks = [] if self.as_of else history.current_forks(checkpoints, rollbacks)
-            picked = min(reversed(matching), key=lambda c: (bool(c.flaw), _is_abandoned(c, forks)))
+            picked = min(reversed(matching), key=lambda c: (bool(c.flaw), history.is_abandoned(c, forks)))
             variants = (c for c in reversed(matching) if history.position(c) == history.position(picked))
             return next((c for c in variants if c.resumable), picked) if picked.weights_of else picked
         if not checkpoints:
@@ -75,7 +75,3 @@ class Selector:
         time = None if self.as_of is None else format_time(self.as_of)
         parts = {"named": self.name, "with id": self.id, "of step": self.step, "saved by": time}
         return " ".join(f"{label} {value}" for label, value in parts.items() if value is not None)
-
-
-def _is_abandoned(checkpoint: Checkpoint, forks: list[Fork]) -> bool:
-    return history.in_history(checkpoint) and history.abandoned_by(checkpoint, forks) is not None

@@ -41,6 +41,11 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Fac
     )
 
 
+def is_sealed(tree: Tree, facts: Facts) -> bool:
+    """Whether a marker, or the format of its one file, shows that the save has ended."""
+    return facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
+
+
 class SourceScanner:
     """Remembers what it has parsed, so that a scan of an unchanged directory opens no checkpoint."""
 
@@ -52,7 +57,7 @@ class SourceScanner:
 
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         try:
-            last = max(filter(history.in_history, archived), key=history.position, default=None)
+            last = history.furthest(archived)
             found = discover(self._directory, self._spec.layout, self._spec.custom, last)
             self._check_room(found)
         except MilepostError as error:
@@ -125,6 +130,6 @@ class SourceScanner:
             if facts.flaw:
                 self._seen[name] = state, Unfinished(name, step, facts.flaw, facts.was_finished)
             else:
-                sealed = facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
-                self._seen[name] = state, Raw(describe(name, step, layout, tree, facts), tree, sealed=sealed)
+                checkpoint = describe(name, step, layout, tree, facts)
+                self._seen[name] = state, Raw(checkpoint, tree, sealed=is_sealed(tree, facts))
         return self._seen[name][1]

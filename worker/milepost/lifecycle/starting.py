@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from milepost.archive.manifest import Checkpoint, new_token
-from milepost.errors import Conflict, NotFound, os_errors
+from milepost.errors import Conflict, os_errors
 from milepost.layouts import discover
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.journal import Start
 from milepost.lifecycle.restoring import clear_staging
 from milepost.lifecycle.resuming import Resume, Resumed
 from milepost.lifecycle.roster import Member, Roster, Seat
@@ -76,8 +75,7 @@ class Starter:
         roster, resume = self._roster(), Resume(self._survey, self._engine, inventory)
         if roster.leaving():
             return None
-        newest, rollback = resume.newest_in_source(), self._survey.spec.restore.rollback
-        rollback = None if rollback and any(fork.rollback == rollback.id for fork in resume.forks) else rollback
+        newest, rollback = resume.newest_in_source(), resume.pending_rollback()
         # Those who have neither decided nor seen a save may only be waiting for this rank.
         working = next((s for s in roster.seats(own_job) if s.decided or _id_of(s) != newest), None)
         other = working or next(roster.seats(own_job), None)
@@ -94,11 +92,7 @@ class Starter:
         roster.clear()
         if other or not rollback:
             return self._record(resume.latest(promised=newest if other else None))
-        try:
-            target = resume.find(Selector(step=rollback.step))
-        except NotFound as error:
-            raise NotFound(f"spec.restore.rollback: {error}") from None
-        return self._record(resume.roll_back(target, rollback.id))
+        return self._record(resume.roll_back(resume.target_of(rollback), rollback.id))
 
     def _job_if_it_trains_here(self) -> str | None:
         """Pods of other jobs, such as an evaluation's, then keep it from nothing."""
@@ -149,20 +143,8 @@ class Starter:
         return inventory
 
     def _record(self, result: Resumed) -> Resumed:
-        start = Start(
-            id=new_token(),
-            at=time.time(),
-            member=self._member and str(self._member),
-            pod=self._pod or None,
-            joined=result.joined,
-            checkpoint=result.checkpoint,
-            tier=result.origin and result.origin.tier,
-            seconds=self._watch.lap(),
-            rollback=result.rollback,
-            moved_aside=[path.name for path in result.moved_aside],
-            warnings=[*result.warnings, *self._warnings],
-        )
-        self._journal.record_start(start)
+        start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
+        self._journal.record_start(start.model_copy(update={"warnings": [*result.warnings, *self._warnings]}))
         with suppress(OSError):  # Litter must not keep a job from starting.
             clear_staging(self._workspace)
         return result

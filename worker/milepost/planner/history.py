@@ -27,6 +27,11 @@ def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     return list(heapq.merge(filter(in_history, ordered), others, key=lambda c: c.saved_at))
 
 
+def furthest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    """The highest step of the newest timeline that these have."""
+    return max(filter(in_history, checkpoints), key=position, default=None)
+
+
 def current_forks(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Fork]:
     histories = [*(r.forks for r in rollbacks), *(c.forks for c in checkpoints if in_history(c) and c.forks)]
     return max(histories, key=lambda forks: (len(forks), forks[-1].at), default=[])
@@ -40,6 +45,10 @@ def abandoned_by(checkpoint: Checkpoint, forks: Sequence[Fork]) -> Fork | None:
             break
         culprit = forks[count - 1]
     return culprit
+
+
+def is_abandoned(checkpoint: Checkpoint, forks: Sequence[Fork]) -> bool:
+    return in_history(checkpoint) and abandoned_by(checkpoint, forks) is not None
 
 
 def _leads_to(checkpoint: Checkpoint, forks: Sequence[Fork]) -> bool:

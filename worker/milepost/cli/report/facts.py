@@ -165,7 +165,7 @@ def _of_run(name: Run, places: list[Place], inventory: Inventory, plan: Plan) ->
                 sizes = Sizes(c.original_bytes, copy.manifest.stored_bytes)
                 held[tier] = Holding(_state(copy), sizes, decisions.get((c.id, tier)))
         pinned = any(c.id in state.contents.pinned for state in inventory.tiers.values())
-        saves.append(Save(c, pinned, history.in_history(c) and history.abandoned_by(c, forks) is not None, held))
+        saves.append(Save(c, pinned, history.is_abandoned(c, forks), held))
     return RunFacts(name, places, saves, forks, plan.actions, plan.warnings, inventory.errors())
 
 

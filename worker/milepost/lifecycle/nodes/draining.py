@@ -19,7 +19,7 @@ from milepost.lifecycle.nodes.neighbours import Neighbours
 from milepost.lifecycle.nodes.pieces import Piece, Save
 from milepost.lifecycle.nodes.pruning import prune
 from milepost.lifecycle.nodes.rounds import REMOVED, Participation
-from milepost.lifecycle.source import MAX_CLOCK_SLACK
+from milepost.lifecycle.source import MAX_CLOCK_SLACK, is_sealed
 from milepost.units import seconds
 
 _BUSY_SECONDS, _LOCAL_SECONDS, _IDLE_SECONDS, _PRUNE_SECONDS = 0.25, 1, 5, 30
@@ -258,8 +258,7 @@ class Drain:
                 facts = layout.inspect(own, MAX_CLOCK_SLACK)
                 if facts.flaw and not facts.was_finished:
                     return False
-                is_whole_file = "" in own.files and bool(own.parsed[""].extents)
-                self._sealed[name] = save.tree.witness, facts.was_finished or is_whole_file
+                self._sealed[name] = save.tree.witness, is_sealed(own, facts)
             if not layout.unconfirmed(own, save.step, MAX_CLOCK_SLACK):
                 self._backlog.add(name, save.step)
                 return True

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 
 from milepost.archive.keys import GANG
-from milepost.archive.manifest import Checkpoint, new_token
+from milepost.archive.manifest import Checkpoint
 from milepost.archive.records import Record
-from milepost.errors import Conflict, Corrupt, Invalid, NotFound, os_errors
+from milepost.errors import Conflict, Corrupt, Invalid, os_errors
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.journal import Choice, Start
+from milepost.lifecycle.journal import Choice
 from milepost.lifecycle.nodes.board import Board, Decision
 from milepost.lifecycle.nodes.fetching import Fetch
 from milepost.lifecycle.nodes.pieces import Piece, Pieces
@@ -17,7 +17,6 @@ from milepost.lifecycle.nodes.seats import Attendance, Seat, Seats
 from milepost.lifecycle.restoring import Origin, origins_in
 from milepost.lifecycle.resuming import Resume, Resumed
 from milepost.lifecycle.roster import Member
-from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
 from milepost.stores.files import make_directories
 
@@ -94,7 +93,8 @@ class Joining:
         if self._board.decision() != decision or self._must_wait(self._seats.attendance(), generation):
             return None
         if not result.joined:
-            self._record(generation, result)
+            self._seats.forget_before(generation)
+            self._board.record_start(generation, result.as_start(self._watch.lap(), self._node.pod))
         return result, Ticket(generation=generation, checkpoint=decision.checkpoint)
 
     def _must_wait(self, attendance: Attendance, generation: int) -> bool:
@@ -114,23 +114,6 @@ class Joining:
             found = f"others count {decision.nodes}" if decision.nodes != self._node.count else f"{len(ranks)} are up"
             raise Invalid(f"this pod is one of {self._node.count}, but {found}; correct milepost.dev/nodes")
 
-    def _record(self, generation: int, result: Resumed) -> None:
-        self._seats.forget_before(generation)
-        start = Start(
-            id=new_token(),
-            at=time.time(),
-            member=None,
-            pod=self._node.pod,
-            joined=False,
-            checkpoint=result.checkpoint,
-            tier=result.origin and result.origin.tier,
-            seconds=self._watch.lap(),
-            rollback=result.rollback,
-            moved_aside=[path.name for path in result.moved_aside],
-            warnings=result.warnings,
-        )
-        self._board.record_start(generation, start)
-
 
 class _Damaged(Exception):
     pass
@@ -145,13 +128,10 @@ class _NodeResume(Resume):
         self._node = node
 
     def propose(self, generation: int) -> Decision:
-        asked, rollback, damage = self._survey.spec.restore.rollback, None, []
-        if asked and all(fork.rollback != asked.id for fork in self.forks):
-            try:
-                chosen: Checkpoint | None = self.find(Selector(step=asked.step))
-            except NotFound as error:
-                raise NotFound(f"spec.restore.rollback: {error}") from None
-            assert chosen
+        chosen: Checkpoint | None
+        rollback, damage = None, []
+        if asked := self.pending_rollback():
+            chosen = self.target_of(asked)
             if self._is_damaged(chosen):
                 raise Corrupt(f"spec.restore.rollback: every copy of {chosen.name} is damaged")
             rollback = self.rollback_to(chosen, asked.id)
@@ -162,7 +142,7 @@ class _NodeResume(Resume):
                 damage.append(f"every copy of {chosen.name} is damaged")
         if chosen is None:
             self._check_is_new(damage, self._node.board.starts())
-        choice = chosen and Choice(id=chosen.id, name=chosen.name, step=chosen.step)
+        choice = chosen and Choice.of(chosen)
         warnings = [f"{found}; falling back to an earlier checkpoint" for found in damage]
         return Decision(
             generation=generation, nodes=self._node.count, checkpoint=choice, rollback=rollback, warnings=warnings

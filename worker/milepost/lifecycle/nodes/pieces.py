@@ -121,8 +121,7 @@ class Pieces:
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         """For the planner, only a piece of an archive is a raw checkpoint: no node can archive one alone."""
         try:
-            last = max(filter(history.in_history, archived), key=history.position, default=None)
-            found, saves, unreadable = self.look(last)
+            found, saves, unreadable = self.look(history.furthest(archived))
         except MilepostError as error:
             return SourceState(error=error)
         by_id, raws = {checkpoint.id: checkpoint for checkpoint in archived}, []
