@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from milepost.formats import dcp, numpy_save, safetensors, torch_save
 from milepost.formats.base import MAX_NAME_LENGTH, BeyondLimit, Extent, NotUnderstood, NotWhole, Parsed, Window
-from milepost.stores.files import opened
+from milepost.stores.files import READ_PLAIN_FILE, opened
 
 _NEVER_TINY = (".pt", ".pth", ".ckpt", ".npz")
 _MAX_DTYPE_LENGTH = 64
@@ -67,7 +67,7 @@ def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> li
 
 
 def _parse(path: str, size: int, parser: Callable[[Window], list[Extent]]) -> Parsed:
-    with opened(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+    with opened(path, READ_PLAIN_FILE) as descriptor:
         try:
             extents = parser(Window(descriptor, 0, size))
         except NotWhole as flaw:

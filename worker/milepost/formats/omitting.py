@@ -13,6 +13,7 @@ from milepost.formats.base import MAX_NAME_LENGTH, Extent, NotUnderstood, Window
 from milepost.formats.dcp import MAX_METADATA_BYTES
 from milepost.formats.image import torch_zip
 from milepost.formats.pickle_graph import Graph, Value, literal
+from milepost.formats.zips import read_member
 
 _TORCH_RECORDS = {"data.pkl", "byteorder", "version", ".data/serialization_id", ".format_version", ".storage_alignment"}
 # Megatron's ranks each add a few small objects to their optimizer's tensors.
@@ -89,9 +90,7 @@ class _TorchFile:
         return [pieces[offset] for offset in sorted(pieces)]
 
     def _read(self, name: str) -> bytes:
-        if not (member := self._members.get(name)):
-            return b""
-        return self._window.read_at(torch_save.payload_offset(self._window, member), member.file_size)
+        return read_member(self._window, self._members[name]) if name in self._members else b""
 
     def _key_of(self, reference: Value) -> str:
         fields = [field.plain for field in reference.operands[0].operands[:6]]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from milepost.formats import dcp, torch_save
 from milepost.formats.base import Budget, Extent, NotUnderstood, Window, is_shape
 from milepost.formats.pickles import Global, Node, walk
+from milepost.formats.zips import read_member
 
 Shape = tuple[int, ...]
 
@@ -46,8 +47,7 @@ def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[st
     members, offsets = torch_save.zip_members(window), [extent.offset for extent in extents]
     if "data.pkl" not in members:
         return
-    pickled = window.read_at(torch_save.payload_offset(window, members["data.pkl"]), members["data.pkl"].file_size)
-    budget = window.budget
+    pickled, budget = read_member(window, members["data.pkl"]), window.budget
     for name, arguments in torch_save.tensors_in(walk(io.BytesIO(pickled), budget).root, budget, every_name=True):
         reference, start, shape, strides, *rest = arguments
         match reference.id:

@@ -20,7 +20,7 @@ from milepost.formats.base import (
 )
 from milepost.formats.pickles import CutShort, Global, Node, Persistent, Walked, walk
 from milepost.formats.zips import ZIP_MAGIC as ZIP_MAGIC
-from milepost.formats.zips import members_of
+from milepost.formats.zips import members_of, read_member
 from milepost.formats.zips import payload_offset as payload_offset
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -87,7 +87,7 @@ def parse_zip(window: Window) -> list[Extent]:
         if members and members.keys() <= {"version", "byteorder", ".data/serialization_id"}:
             raise NotWhole("the save was interrupted before it wrote anything")
         raise NotUnderstood
-    pickled = window.read_at(payload_offset(window, members["data.pkl"]), members["data.pkl"].file_size)
+    pickled = read_member(window, members["data.pkl"])
     storages = _storages(walk(io.BytesIO(pickled), window.budget), window.budget)
     # torch closes the zip properly even when a save is interrupted.
     if missing := sum(f"data/{key}" not in members for key in storages):

@@ -1,7 +1,6 @@
 """Reads the plain values that a trainer keeps beside its tensors in a torch.save zip, such as its step."""
 
 import io
-import os
 import stat
 import struct
 from functools import lru_cache
@@ -12,7 +11,7 @@ from milepost.formats.base import BeyondLimit, NotUnderstood, NotWhole, Window
 from milepost.formats.pickles import Global, Node, Persistent, walk
 from milepost.formats.torch_save import zip_members
 from milepost.formats.zips import ZIP_MAGIC, payload_offset
-from milepost.stores.files import opened
+from milepost.stores.files import READ_PLAIN_FILE, opened
 
 _MAX_DEPTH = 4
 MAX_VALUES = 100_000  # They stay in the cache.
@@ -37,7 +36,7 @@ def read_values(path: Path, *keys: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _read(path: Path, keys: tuple[str, ...], version: tuple[int, int, int]) -> dict[str, Any]:
-    with opened(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+    with opened(path, READ_PLAIN_FILE) as descriptor:
         window = Window(descriptor, 0, version[1])
         try:
             saved = _Saved(window)

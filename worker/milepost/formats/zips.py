@@ -43,3 +43,7 @@ def payload_offset(window: Window, member: zipfile.ZipInfo) -> int:
         raise NotWhole("one of its zip entries is missing")
     name_length, extra_length = struct.unpack_from("<HH", local, 26)
     return int(member.header_offset + 30 + name_length + extra_length)
+
+
+def read_member(window: Window, member: zipfile.ZipInfo) -> bytes:
+    return window.read_at(payload_offset(window, member), member.file_size)

@@ -18,7 +18,7 @@ _NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE = "trainer_state.json"
 _HEAD_BYTES = 64 << 10
 _SIGNS = {_STATE, "training_args.bin", "config.json", "adapter_config.json", "model.safetensors"}
-_WEIGHTS = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
+WEIGHTS_FILE = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
 _OPTIMIZER = re.compile(r"[^/]*optimizer.*|global_step\d+/.*")
 _DEEPSPEED_TAG = re.compile(r"global_step\d+")
 _IN_PROGRESS = re.compile(r"checkpoint-is-incomplete\.txt|\.tmp\w{6}")
@@ -55,14 +55,15 @@ def _read_state(tree: Tree) -> dict[str, Any] | None:
 
 
 def _is_payload(path: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(path) or _OPTIMIZER.fullmatch(path))
+    return bool(WEIGHTS_FILE.fullmatch(path) or _OPTIMIZER.fullmatch(path))
 
 
 def _missing_file(tree: Tree) -> str | None:
     if leftover := next(filter(_IN_PROGRESS.fullmatch, tree.files), None):
         return f"{leftover} shows that a save has not finished"
     # DeepSpeed, FSDP and adapters keep the weights in directories of their own.
-    if not any(("/" in path and not path.startswith("optimizer")) or _WEIGHTS.fullmatch(path) for path in tree.files):
+    has_directories = any("/" in path and not path.startswith("optimizer") for path in tree.files)
+    if not (has_directories or any(map(WEIGHTS_FILE.fullmatch, tree.files))):
         return "it has no weights"
     # DeepSpeed finds its own directory through this file, and can hold the scheduler too.
     uses_deepspeed = LATEST in tree.files or any(_DEEPSPEED_TAG.fullmatch(entry.path) for entry in tree.entries)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from milepost.formats.base import Extent
+from milepost.layouts.huggingface import WEIGHTS_FILE
 
 _OPTIMIZER = re.compile(r"(.*[-_])?optim(izer)?s?([-_].*)?|opt(_states?(_dict)?)?", re.IGNORECASE)
 _MODEL = re.compile(r"(.*[-_])?(model|module)s?\d*([-_].*)?|state_dict", re.IGNORECASE)
@@ -26,7 +27,6 @@ _MASTERS = re.compile(r"single_partition_of_fp32_groups|fp32_groups(_flat)?|fp32
 _MEGATRON_MASTERS = re.compile(r"(chained_\d+\.)?optimizer\.(state\.param\..*|distributed\..*\.param)")
 _MEGATRON_LEGACY = "distrib_optim.pt"
 _BUCKET_PADDING = 128
-_GATHERED = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
 _FLAT_KINDS = ("master", "exp_avg", "exp_avg_sq")
 """Beside model.X, as master.X."""
 _COUNTING_DTYPES = ("int64", "int32", "bool")
@@ -133,7 +133,7 @@ def _are_copied(masters: list[_Tensor], weights: list[_Tensor]) -> bool:
     padding = _BUCKET_PADDING * len(masters)
     if any(_ZERO_3_MASTERS in master.name for master in masters):
         # Its own files hold only buffers and frozen parameters, which may well be the larger part.
-        weights, padding = [weight for weight in weights if _GATHERED.fullmatch(weight.path)], 0
+        weights, padding = [weight for weight in weights if WEIGHTS_FILE.fullmatch(weight.path)], 0
     padding += (len({master.path for master in masters}) - 1) * len(weights)
     return bool(weights) and sum(w.elements for w in weights) + padding >= sum(m.elements for m in masters)
 
