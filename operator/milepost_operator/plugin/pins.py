@@ -24,7 +24,7 @@ _PIN_SECONDS = 300
 @selecting
 @with_kubectl
 def pin(kubectl: Kubectl, name: str | None, picked: Object, run: str | None) -> None:
-    """Keep a checkpoint, the latest that is archived by default, from being pruned anywhere."""
+    """Keep a checkpoint from being pruned anywhere. By default, it is the latest that is archived."""
     _change_pin(kubectl, "pin", name, picked, run)
 
 

@@ -21,7 +21,7 @@ from milepost_operator.plugin.status import checkpoints_of
 @click.option("--dry-run", is_flag=True, help="Show what it would abandon, and change nothing.")
 @with_kubectl
 def rollback(kubectl: Kubectl, name: str | None, step: int, run: str | None, dry_run: bool) -> None:
-    """Have the job go back to an earlier checkpoint when it next starts. It sets spec.restore.rollback."""
+    """Go back to an earlier checkpoint when the job next starts. It sets spec.restore.rollback."""
     resource, policy = read_policy(kubectl, name, run)
     if policy.spec.source is None:
         raise Invalid("the policy has no spec.source, so have the trainer load the earlier step")

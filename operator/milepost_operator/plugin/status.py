@@ -26,7 +26,7 @@ def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> 
 @click.option("--run", metavar="NAME", help="List only this run's checkpoints.")
 @with_kubectl
 def status(kubectl: Kubectl, name: str | None, run: str | None) -> None:
-    """Show whether the run is safe, and which tier keeps which checkpoint and why."""
+    """Show whether the run is safe, and what each tier keeps and why."""
     policy = kubectl.policy(name)
     state, checkpoints = PolicyStatus.model_validate(policy.get("status", {})), checkpoints_of(kubectl, policy, run)
     inventory, holds = (

@@ -37,7 +37,10 @@ def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selecto
 @selecting
 @with_policy(required=False)
 def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile | None) -> None:
-    """Keep a checkpoint, the latest by default, from being pruned anywhere. With -f, each tier's copy gets the pin."""
+    """Keep a checkpoint from being pruned anywhere.
+
+    It is the latest unless one is picked. With -f, each tier's copy gets the pin.
+    """
     for _, catalog, copy in _copies_to_pin(store, file, selector):
         catalog.pin(copy.manifest)
     output.say(f"pinned {views.label_with_id(copy.checkpoint)}")
@@ -51,7 +54,7 @@ def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile 
 @selecting
 @with_policy(required=False)
 def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFile | None) -> None:
-    """Remove a checkpoint's pin in this store, or with -f in every tier."""
+    """Remove a checkpoint's pin. With -f, it goes from every tier."""
     origins = _copies_to_pin(store, file, selector)
     checkpoint = origins[0].copy.checkpoint
     pinning = [origin.catalog for origin in origins if checkpoint.id in origin.catalog.pinned()]
@@ -68,7 +71,10 @@ def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFil
 @selecting
 @click.option("--metric", "pairs", multiple=True, required=True, metavar="NAME=VALUE", help="Repeatable.")
 def annotate(output: Output, store: str, selector: Selector, pairs: tuple[str, ...]) -> None:
-    """Give a checkpoint, the latest by default, metrics for keep.best. A value of nan withdraws one."""
+    """Give a checkpoint metrics for keep.best.
+
+    It is the latest unless one is picked. A value of nan withdraws a metric.
+    """
     metrics = dict(map(_parse_metric, pairs))
     catalog, contents = scan_store(store)
     checkpoint = selector.pick_copy(contents, catalog.store.url).checkpoint
@@ -116,7 +122,7 @@ def delete(output: Output, store: str, selector: Selector) -> None:
 @reporting
 @with_policy(required=False)
 def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
-    """Give a store to the policy in -f, or else to the next policy that syncs it.
+    """Give a store to a policy. That is the one in -f, or else the next that syncs it.
 
     It also replaces a marker that is missing or damaged. With -f, a tier whose store is gone for good begins again.
     """

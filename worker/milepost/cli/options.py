@@ -42,12 +42,13 @@ def scan_store(store: str) -> tuple[Catalog, Contents]:
     return catalog, catalog.scan()
 
 
-def computing(command: Command) -> Command:
-    return _apply(
+def computing(device: Device | None) -> Callable[[Command], Command]:
+    """`device` is the default. None stands for the policy's."""
+    default = device or "the policy's"
+    help_ = f"Where to code.  [default: {default}]"
+    return lambda command: _apply(
         command,
-        click.option(
-            "--device", type=click.Choice(get_args(Device)), help="Where to code.  [default: the policy's, or auto]"
-        ),
+        click.option("--device", type=click.Choice(get_args(Device)), default=device, help=help_),
         click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 20]"),
     )
 

@@ -102,7 +102,7 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
 )
 @click.option("--only", metavar="ID", help="Write and read back no checkpoint but this one. Pruning goes on.")
 @sharing
-@computing
+@computing(device=None)
 def sync(
     output: Output,
     file: PolicyFile,
@@ -113,7 +113,7 @@ def sync(
     device: Device | None,
     threads: int | None,
 ) -> None:
-    """Archive, copy and prune, until each place holds what its rules select."""
+    """Archive, copy and prune, as a policy's rules say."""
     if only is not None and not re.fullmatch(TOKEN, only):
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
     runs, engine = file.runs(), file.engine(device, threads, output.progress)

@@ -92,7 +92,7 @@ def _report(output: Output, result: Resumed, directory: Path, seconds: float) ->
 @click.command()
 @reporting
 @with_policy()
-@computing
+@computing(device=None)
 def resume(output: Output, file: PolicyFile, device: Device | None, threads: int | None) -> None:
     """Make the source ready for the framework's own auto-resume. Run it before the trainer."""
     ticket_file = os.environ.get(TICKET_VARIABLE)
@@ -125,11 +125,11 @@ def drain(output: Output, file: PolicyFile) -> None:
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @reporting
 @with_policy()
-@computing
+@computing(device=None)
 def exec_(
     output: Output, command: tuple[str, ...], file: PolicyFile, device: Device | None, threads: int | None
 ) -> None:
-    """Resume, and then become COMMAND, so that signals and the exit code are its own.
+    """Resume, and then become COMMAND. Signals and the exit code are its own.
 
     MILEPOST_RESUME_PATH has the checkpoint's path, and is empty for a new run. Milepost's own output goes to standard
     error.
@@ -148,7 +148,7 @@ def exec_(
 @with_policy()
 @selecting
 @click.option("--dry-run", is_flag=True, help="Show what it would abandon, and change nothing.")
-@computing
+@computing(device=None)
 def rollback(
     output: Output, file: PolicyFile, selector: Selector, dry_run: bool, device: Device | None, threads: int | None
 ) -> None:

@@ -37,7 +37,7 @@ def _in_order(contents: Contents) -> list[Copy]:
 @click.option("--name", help="The archive's name.  [default: that of PATH]")
 @click.option("--algorithm", type=click.Choice(get_args(Algorithm)), default="auto", show_default=True)
 @click.option("--force", is_flag=True, help="Archive a trainer's checkpoint even though it is not complete.")
-@computing
+@computing(device="auto")
 def archive(
     output: Output,
     path: Path,
@@ -45,11 +45,11 @@ def archive(
     name: str | None,
     algorithm: Algorithm,
     force: bool,
-    device: Device | None,
+    device: Device,
     threads: int | None,
 ) -> None:
     """Archive one file or directory."""
-    engine = Engine(device or "auto", threads, progress=output.progress)
+    engine = Engine(device, threads, progress=output.progress)
     result = archive_path(path, open_catalog(store), engine, algorithm, name, force)
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
@@ -72,7 +72,7 @@ def archive(
 @click.option("--tensors", multiple=True, metavar="GLOB", help="Only these tensors, as safetensors. Repeatable.")
 @sharing
 @click.option("--crew", metavar="NAME", help="With --share: a name that its shares have in common, and no others.")
-@computing
+@computing(device="auto")
 def restore(
     output: Output,
     places: tuple[str, ...],
@@ -83,12 +83,12 @@ def restore(
     tensors: tuple[str, ...],
     share: Share,
     crew: str | None,
-    device: Device | None,
+    device: Device,
     threads: int | None,
 ) -> None:
-    """Restore a checkpoint as DIR/<name>, from STORE or from a policy's tiers.
+    """Restore a checkpoint from STORE, or from a policy's tiers.
 
-    It is the latest unless one is picked. Nothing is overwritten.
+    It is the latest unless one is picked, and lands as DIR/<name>. Nothing is overwritten.
     """
     if len(places) != (1 if file else 2) or not all(places) or (tier and not file):
         raise Invalid("call it as `milepost restore STORE DIR` or `milepost restore -f POLICY [--tier NAME] DIR`")
@@ -106,7 +106,7 @@ def restore(
             origins[:] = [Origin(None, catalog, wanted.pick_copy(contents, catalog.store.url))]
         return origins
 
-    engine, directory = Engine(device or "auto", threads, progress=output.progress), Path(places[-1])
+    engine, directory = Engine(device, threads, progress=output.progress), Path(places[-1])
     if file:
         file.check_stays_on_its_volume(directory)
     try:
@@ -170,9 +170,9 @@ def list_(output: Output, store: str) -> None:
 @click.argument("store")
 @reporting
 @selecting
-@computing
-def verify(output: Output, store: str, selector: Selector, device: Device | None, threads: int | None) -> None:
-    """Read back and decode every checkpoint, or the one that is picked.
+@computing(device="auto")
+def verify(output: Output, store: str, selector: Selector, device: Device, threads: int | None) -> None:
+    """Read back and decode every checkpoint, or a picked one.
 
     Unless one is picked, it also checks the store's records, and repairs its pins, receipts and leases.
     """
@@ -184,7 +184,7 @@ def verify(output: Output, store: str, selector: Selector, device: Device | None
     findings += [
         scrub.Finding(key, Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")) for key, error in contents.damaged_records.items()
     ]
-    engine = Engine(device or "auto", threads, progress=output.progress)
+    engine = Engine(device, threads, progress=output.progress)
     results = []
     for copy in _in_order(contents) if selector.is_default else [selector.pick_copy(contents, catalog.store.url)]:
         backend, watch, problem = engine.backend, Stopwatch(), None

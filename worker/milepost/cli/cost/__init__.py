@@ -21,7 +21,7 @@ from milepost.cli.output import Output, reporting
 @click.option("--keep", metavar="N", help="Checkpoints that are stored.  [default: as many as the store has, or 96]")
 @click.option("--prune-to", metavar="N", help="How many of those Milepost's rules would keep.  [default: all]")
 def cost(output: Output, store: str | None, **options: str | None) -> None:
-    """Model a month's cost of checkpointing, with and without Milepost, and recommend an interval.
+    """Model what checkpointing costs, with and without Milepost. It also recommends an interval.
 
     Give --size or --params, or a STORE to measure. An option overrides what the store shows.
     """

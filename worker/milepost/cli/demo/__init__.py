@@ -37,7 +37,10 @@ spec:
 @reporting
 @click.option("--dir", "directory", type=click.Path(path_type=Path), help="Work in this new directory, and keep it.")
 def demo(output: Output, directory: Path | None) -> None:
-    """Train a small model, tier and prune its checkpoints, lose them, and resume."""
+    """Show the whole job on a small model, with no GPU or cluster.
+
+    It trains, tiers and prunes the checkpoints, loses them, and resumes.
+    """
     with ExitStack() as stack:
         root = directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="milepost-demo-")))
         if root.exists() and any(root.iterdir()):

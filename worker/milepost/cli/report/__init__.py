@@ -17,7 +17,10 @@ from milepost.errors import Invalid, os_errors
 @click.option("-o", "--output", "target", default="milepost-report.html", show_default=True, metavar="FILE")
 @click.option("--storage-price", metavar="PRICE", help="For one GB-month.  [default: 0.14]")
 def report(output: Output, store: str | None, file: PolicyFile | None, target: str, storage_price: str | None) -> None:
-    """Write one self-contained HTML page about a STORE or a policy: timeline, bytes and savings."""
+    """Write an HTML page about a STORE or a policy.
+
+    The page is self-contained, and has the timeline, the bytes and the savings.
+    """
     from milepost.cli.cost.inputs import read_option
     from milepost.cli.report import facts, page
     from milepost.cost.scenario import STORAGE_PRICE
