@@ -11,7 +11,7 @@ import torch
 from milepost.lifecycle.source import SourceScanner
 from milepost.planner.inventory import Inventory
 from milepost.policy.source import Source
-from support import saves
+from support import rig, saves
 from support.files import snapshot
 from support.saves import TRACKER, Link, pickled
 from support.saving import save
@@ -149,8 +149,7 @@ def test_clutter_changes_nothing(cli, run, name):
 
 @pytest.mark.parametrize("name", ["trainer", "lightning", "megatron"])
 def test_files_of_another_user_stop_everything_and_say_whom_to_run_as(run, name):
-    if os.geteuid():
-        pytest.skip("needs root, to become another user")
+    rig.require_root()
     save(run, saves.FRAMEWORKS[name].save(100))
     for path in run.source.rglob("*"):
         path.chmod(0o600 if path.is_file() else 0o755)

@@ -3,12 +3,11 @@
 import importlib.util
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+from support import trainer_server
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 
@@ -36,14 +35,6 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def trainers():
-    script = Path(__file__).parents[1] / "support/trainers.py"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-P", script], text=True, **pipes) as server:
-        yield server
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_it_resumes_by_itself_from_the_right_checkpoint(cli, run, trainers, name):
     case, source, report = CASES[name], run.root / "checkpoints", run.root / "report"
@@ -53,10 +44,7 @@ def test_it_resumes_by_itself_from_the_right_checkpoint(cli, run, trainers, name
     def train(steps, die_at=None):
         """Returns the step that it started from, and a digest of the weights at each step."""
         request = {"directory": str(source), "policy": str(run.file), "report": str(report), "steps": steps}
-        print(json.dumps([name, case.ranks, request | {"die_at": die_at}]), file=trainers.stdin, flush=True)
-        outcome = json.loads(next(line for line in trainers.stdout if line.startswith('"')))
-        if outcome != ("killed" if die_at else "finished"):
-            pytest.fail(outcome, pytrace=False)
+        trainer_server.train(trainers, name, case.ranks, request | {"die_at": die_at})
         facts = {key: value for line in report.read_text().splitlines() for key, value in json.loads(line).items()}
         report.unlink()
         return facts.pop("started"), facts

@@ -1,9 +1,6 @@
 """keepWeights on what the real frameworks write: all optimizer state goes, and all else comes back exactly."""
 
 import importlib.util
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +8,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
+from support import trainer_server
 from support.optimizers import held, tier
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -40,11 +38,8 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def trainers():
-    script = Path(__file__).parents[1] / "support/mixed_trainers.py"
-    with subprocess.Popen(
-        [sys.executable, "-P", script], text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as p:
-        yield p
+    with trainer_server.start("mixed_trainers.py") as server:
+        yield server
 
 
 def leaves(value, name):
@@ -83,9 +78,7 @@ def test_only_the_optimizers_state_goes(cli, run, trainers, name):
     source.mkdir()
     run.policy(source={"path": source.name}, whole=None)
     request = {"directory": str(source), "policy": str(run.file), "report": str(run.root / "report"), "steps": 8}
-    print(json.dumps([name, ranks, request]), file=trainers.stdin, flush=True)
-    if (outcome := json.loads(next(line for line in trainers.stdout if line.startswith('"')))) != "finished":
-        pytest.fail(outcome, pytrace=False)
+    trainer_server.train(trainers, name, ranks, request)
     run.policy(source={"path": source.name}, whole=None, far=tier("far", {"last": 1}, {"everySteps": 2}))
     warnings = run.sync()["warnings"]
     if mark is None:

@@ -159,7 +159,7 @@ def test_a_copy_that_stays_only_for_its_pin_is_checked_and_repaired_too(cli, run
     run.save(2)
     run("sync")
     run.path(1).unlink()
-    flip_bit(packs(run.root / "fast", run.id_of("fast", 1))[0], keep_times=True)
+    run.damage("fast", 1, keep_times=True)
     with hours_later(2):
         assert ("copy", 1, "fast", "slow") in done(run("sync"))
     assert [found["ok"] for found in cli("verify", run.root / "fast")] == [True, True]
@@ -184,7 +184,7 @@ def test_rot_that_cannot_be_repaired_keeps_the_checkpoint_before_it(run):
     run("sync")
     shutil.rmtree(run.source)
     run.source.mkdir()
-    flip_bit(packs(run.root / "fast", run.id_of("fast", 2))[0], keep_times=True)
+    run.damage("fast", 2, keep_times=True)
     run.policy(fast={"path": "fast", "keep": {"last": 1}, **HOURLY})
     with hours_later(2):
         run.attempt("sync", "--stage=tier").fails_with("step-2.safetensors", "is damaged")

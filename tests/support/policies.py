@@ -2,11 +2,17 @@ import time
 
 import yaml
 
-from support.files import save_weights
+from support.files import flip_bit, packs, save_weights
 
 
 def policy_document(spec, name="run"):
     return {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": name}, "spec": spec}
+
+
+def place_of(store):
+    """A STORE argument, as a policy's tier has it."""
+    bucket, _, prefix = store.removeprefix("s3://").partition("/")
+    return {"s3": {"bucket": bucket, "prefix": prefix}} if store.startswith("s3://") else {"path": store}
 
 
 class Run:
@@ -63,6 +69,9 @@ class Run:
 
     def id_of(self, tier, step):
         return [archive["id"] for archive in self.cli("list", self.root / tier) if archive["step"] == step][-1]
+
+    def damage(self, tier, step, keep_times=False):
+        flip_bit(packs(self.root / tier, self.id_of(tier, step))[0], keep_times=keep_times)
 
     def reasons(self, step, tier=None):
         [*_, checkpoint] = (c for c in self("plan")["checkpoints"] if c["step"] == step)

@@ -14,6 +14,7 @@ from milepost.archive.catalog import Catalog
 from milepost.errors import Conflict
 from milepost.stores.directory import DirectoryStore
 from support.optimizers import assert_same, held, save_steps, state_of, tier
+from support.policies import place_of
 
 LAST, EVEN = {"last": 1}, {"everySteps": 2}
 
@@ -22,28 +23,18 @@ def steps_of(result):
     return [(action["action"], action["step"], action["tier"], action["resumable"]) for action in result["actions"]]
 
 
-def raw_steps(run):
-    return sorted(int(path.stem.removeprefix("step-")) for path in run.source.glob("step-*"))
-
-
-def damage(run, name, step):
-    [pack] = (run.root / name / "data" / run.id_of(name, step)).glob("*/0.pack")
-    pack.write_bytes(bytes([(data := pack.read_bytes())[0] ^ 1]) + data[1:])
-
-
 @pytest.fixture
 def stripped(run):
     """Steps 2 and 4 are weights only, and step 5 is whole."""
     run.policy(LAST, far=tier("far", LAST, EVEN))
     save_steps(run, 1, 2, 3, 4, 5)
     run.sync()
-    assert (held(run, "far"), raw_steps(run)) == ([[5], [2, 4]], [5])
+    assert (held(run, "far"), run.raw_steps()) == ([[5], [2, 4]], [5])
     return run
 
 
 def test_a_checkpoint_that_ages_loses_its_optimizer_state_as_plan_said(run, cli, store):
-    place = {"s3": {"bucket": store.split("/")[2], "prefix": "some/prefix"}} if "://" in store else {"path": store}
-    run.policy(LAST, far=place | {"keep": LAST, "keepWeights": EVEN})
+    run.policy(LAST, far=place_of(store) | {"keep": LAST, "keepWeights": EVEN})
     save_steps(run, 2)
     run.sync()
     [whole] = cli("list", store)
@@ -107,10 +98,10 @@ def test_a_damaged_latest_falls_back_past_the_weights(run):
     save_steps(run, 100, 101, 102)
     run.sync()
     assert held(run, "far") == [[100, 102], [101]]
-    damage(run, "far", 102)
+    run.damage("far", 102)
     shutil.rmtree(run.source)
     run.cli("restore", run.root / "far", run.source, "--step=101")
-    assert run("resume")["step"] == 100 and raw_steps(run) == [100]
+    assert run("resume")["step"] == 100 and run.raw_steps() == [100]
 
 
 def test_what_is_protected_stays_whole_until_it_no_longer_is(run, cli):
@@ -165,7 +156,7 @@ def test_a_damaged_whole_copy_is_not_what_the_weights_come_from(run):
     run.policy(None, far=tier("far", LAST, EVEN))
     save_steps(run, 2)
     run.sync()
-    damage(run, "far", 2)
+    run.damage("far", 2)
     save_steps(run, 3)
     run.sync()
     assert held(run, "far") == [[3], [2]]
@@ -286,7 +277,7 @@ def test_the_newest_that_any_tier_has_stays_whole_even_beside_its_weights(run):
     run("sync", "--stage=compress")
     assert held(run, "far") == [[2, 4], [2]]
     (run.source / "step-4.pt").unlink()
-    damage(run, "far", 4)
+    run.damage("far", 4)
     run.attempt("sync").fails_with("step-4.pt", "is damaged")
     shutil.rmtree(run.source)
     assert run("resume")["step"] == 2

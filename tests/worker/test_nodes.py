@@ -11,6 +11,7 @@ from milepost.lifecycle import raw
 from milepost.lifecycle.nodes import draining, rounds, seats
 from support.files import flip_bit, packs, save_weights
 from support.nodes import CUSTOM, eventually, files_of, save, shard
+from support.policies import place_of
 
 
 @pytest.fixture
@@ -20,10 +21,8 @@ def job(node_job):
 
 
 def test_every_node_gets_the_checkpoint_back_and_keeps_what_it_has(job, cli, store, tmp_path):
-    bucket, _, prefix = store.removeprefix("s3://").partition("/")
-    place = {"s3": {"bucket": bucket, "prefix": prefix}} if store.startswith("s3") else {"path": store}
     job.store = store
-    job.policy(CUSTOM, tiers=[{"name": "fast", **place}])
+    job.policy(CUSTOM, tiers=[{"name": "fast", **place_of(store)}])
     pods = job.start()
     original = save(pods, 1)
     job.wait_for(1)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.files import flip_bit, packs, snapshot
+from support.files import snapshot
 
 
 @pytest.fixture
@@ -19,10 +19,6 @@ def originals(run):
     return originals
 
 
-def damage(run, tier, step):
-    flip_bit(packs(run.root / tier, run.id_of(tier, step))[0])
-
-
 def test_the_latest_comes_from_the_nearest_tier_with_its_pointers(run, originals):
     assert (lambda result: (result["step"], result["tier"]))(run("resume")) == (2, "fast")
     assert snapshot(run.path(2)) == originals[2]
@@ -32,12 +28,12 @@ def test_the_latest_comes_from_the_nearest_tier_with_its_pointers(run, originals
 
 
 def test_damage_falls_back_to_the_next_tier_then_to_the_previous_checkpoint_and_never_to_zero(run, originals):
-    damage(run, "fast", 2)
+    run.damage("fast", 2)
     result = run("resume")
     assert (result["step"], result["tier"]) == (2, "slow") and "is damaged" in result["warnings"][0]
 
     shutil.rmtree(run.source)
-    damage(run, "slow", 2)
+    run.damage("slow", 2)
     result = run("resume")
     assert result["step"] == 1 and "falling back to an earlier checkpoint" in result["warnings"][0]
     assert snapshot(run.source / os.readlink(run.source / "latest")) == originals[1]
@@ -45,7 +41,7 @@ def test_damage_falls_back_to_the_next_tier_then_to_the_previous_checkpoint_and_
 
     shutil.rmtree(run.source)
     for tier in ("fast", "slow"):
-        damage(run, tier, 1)
+        run.damage(tier, 1)
     run.attempt("resume").fails_with("no checkpoint can be used", "is damaged")
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from milepost.lifecycle.sync import Sync
 from milepost.lifecycle.tiers import Tiers
-from support.files import flip_bit, packs, snapshot
+from support.files import snapshot
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_rollback_to_a_step_that_is_missing_or_damaged_changes_nothing(run, or
     run.policy(fast=None, slow=None)
     run.path(100).unlink()
     for tier in ("fast", "slow"):
-        flip_bit(packs(run.root / tier, run.id_of(tier, 100))[0])
+        run.damage(tier, 100)
     run.attempt("rollback", "--step=100").fails_with("is damaged")
     assert run.raw_steps() == [200, 300] and run("resume")["step"] == 300
 

@@ -18,6 +18,7 @@ from milepost.lifecycle.sync import Scope, Sync
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from support.files import flip_bit, packs, save_weights, snapshot
+from support.policies import place_of
 
 
 @pytest.fixture
@@ -43,9 +44,7 @@ def part_sizes(store):
 
 
 def test_shares_archive_copy_verify_and_restore_a_checkpoint(run, cli, checkpoint, store, tmp_path):
-    bucket, _, prefix = store.removeprefix("s3://").partition("/")
-    far = {"s3": {"bucket": bucket, "prefix": prefix}} if store.startswith("s3") else {"path": store}
-    run.policy(fast=None, far=far)
+    run.policy(fast=None, far=place_of(store))
     for number in (2, 0):
         assert [action["finished"] for action in share(run, number, 3, "--stage=compress")] == [False]
         assert run.steps("fast") == []

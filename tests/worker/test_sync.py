@@ -196,7 +196,7 @@ def test_damage_that_cannot_be_repaired_is_not_copied_and_pushes_nothing_out(run
     run.sync()
     for step in (1, 2):
         run.path(step).unlink()
-    flip_bit(packs(run.root / "fast", run.id_of("fast", 2))[0], keep_times=True)
+    run.damage("fast", 2, keep_times=True)
     run.policy(fast={"last": 1}, slow={"last": 1})
     run.attempt("sync").fails_with("tier fast: step-2.safetensors", "is damaged")
     assert (run.steps("fast"), run.steps("slow")) == ([1, 2], [1])
