@@ -10,8 +10,8 @@ from support import rig
 CHART = rig.REPOSITORY / "charts/milepost"
 
 
-def render(*values):
-    command = [rig.tool("helm/bin/helm"), "template", "milepost", CHART, *(f"--set={value}" for value in values)]
+def render(*values, chart=CHART):
+    command = [rig.tool("helm/bin/helm"), "template", "milepost", chart, *(f"--set={value}" for value in values)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -95,7 +95,9 @@ def test_network_policies_let_in_only_those_who_are_named():
 
 
 def test_the_packaged_chart_renders_as_the_directory_does(tmp_path):
-    helm, values = rig.tool("helm/bin/helm"), "--set=image.repository=x,metrics.alerts.enabled=true"
-    subprocess.run([helm, "package", CHART, "--destination", tmp_path], check=True)
-    rendered = subprocess.run([helm, "template", *tmp_path.glob("*.tgz"), values], capture_output=True, text=True)
-    assert "MilepostWorkAtRisk" in rendered.stdout and "kind: CustomResourceDefinition" in rendered.stdout
+    # With cert-manager, the chart makes no key, and so renders the same each time.
+    values = "image.repository=x", "metrics.alerts.enabled=true", "webhook.certManager.enabled=true"
+    subprocess.run([rig.tool("helm/bin/helm"), "package", CHART, "--destination", tmp_path], check=True)
+    rendered = render(*values, chart=tmp_path / f"milepost-{__version__}.tgz").stdout
+    assert "MilepostWorkAtRisk" in rendered and "kind: CustomResourceDefinition" in rendered
+    assert rendered == render(*values).stdout

@@ -132,9 +132,11 @@ def test_nothing_goes_on_the_word_of_a_copy_that_was_not_read_back():
 
 
 def test_raw_checkpoints_that_no_tier_wants_stay_until_a_newer_one_is_safe():
-    assert all(
-        line.endswith("later") for line in plan({"last": 1}, [1, 2, 3], fast=({"last": 1}, {})) if "delete" in line
-    )
+    assert plan({"last": 1}, [1, 2, 3], fast=({"last": 1}, {})) == [
+        "archive step-3 to fast",
+        "delete step-1 from the source later",
+        "delete step-2 from the source later",
+    ]
 
 
 def test_the_latest_stays_when_within_has_expired_everything():

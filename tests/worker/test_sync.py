@@ -385,3 +385,5 @@ def test_a_flush_waits_for_a_save_that_nothing_marks_as_ended(run):
     run.policy(source={"settle": "1h"}, fast=None)
     save_weights(run.source / "step-1/first-of-many.safetensors")
     assert run("sync", "--stage=flush")["actions"] == []
+    run.policy(fast=None)
+    assert [action["step"] for action in run("sync", "--stage=flush")["actions"]] == [1]
