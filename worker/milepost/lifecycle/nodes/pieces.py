@@ -15,11 +15,11 @@ from milepost.errors import Corrupt, MilepostError, SourceChanged, os_errors
 from milepost.formats import parse_files
 from milepost.formats.base import Parsed
 from milepost.layouts import Discovery, discover
-from milepost.layouts.base import names_in
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
 from milepost.policy.source import Source
+from milepost.stores.files import names_in
 
 _PIECES = "pieces"
 _NO_ARCHIVE = "this node has files of it, but no tier has it; to begin again, move them away"
@@ -121,8 +121,7 @@ class Pieces:
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         """For the planner, only a piece of an archive is a raw checkpoint: no node can archive one alone."""
         try:
-            last = max(filter(history.in_history, archived), key=history.position, default=None)
-            found, saves, unreadable = self.look(last)
+            found, saves, unreadable = self.look(history.furthest(archived))
         except MilepostError as error:
             return SourceState(error=error)
         by_id, raws = {checkpoint.id: checkpoint for checkpoint in archived}, []
