@@ -1,10 +1,9 @@
 """What the real frameworks save twice is stored once, and comes back exactly."""
 
-import json
-
 import pytest
 
 from support.files import snapshot
+from support.trainer_server import train
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 PARAMETERS = 769 * 1001 + 1002 * 511 + 512 * 1024
@@ -15,8 +14,7 @@ COPIES = {"masters_of_zero_2": 2, "masters_of_zero_3": 1, "masters_of_megatron":
 @pytest.mark.parametrize("name", COPIES)
 def test_masters_are_residuals_and_further_copies_are_duplicates(cli, tmp_path, trainers, name):
     request = {"directory": str(tmp_path / "run"), "policy": None, "report": None, "steps": 2}
-    print(json.dumps([name, 2, request]), file=trainers.stdin, flush=True)
-    assert json.loads(next(line for line in trainers.stdout if line.startswith('"'))) == "finished"
+    train(trainers, name, 2, request)
     [checkpoint] = (tmp_path / "run").iterdir()
 
     cli("archive", checkpoint, tmp_path / "store")

@@ -101,7 +101,7 @@ def test_a_disk_that_is_cut_off_is_unavailable_and_has_lost_nothing_that_was_com
 class FailingOs:
     """Stands for `os` in the directory store. `fails` is given each call's name and arguments."""
 
-    _CALLS = ("open", "preadv", "pwrite", "fsync", "link", "scandir", "fstat")
+    _CALLS = ("open", "preadv", "pwritev", "fsync", "link", "scandir", "fstat")
 
     def __init__(self, number, fails):
         self._number, self._fails = number, fails

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from milepost.archive.shares import Share
-from milepost.archive.source import Cursor
+from milepost.archive.source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
 from support.files import flip_bit, packs, save_weights, snapshot
@@ -75,7 +75,7 @@ def test_of_two_that_delete_one_checkpoint_both_succeed(world, until):
 def test_a_save_that_is_rotated_away_while_it_is_read_is_reported_as_missed(run, monkeypatch):
     run.policy(fast=None)
     run.save(1, 2)
-    read = Cursor.read
+    read = FileCursor.read
 
     def rotating(cursor, *arguments):
         if cursor.tree.root == run.path(1):
@@ -83,7 +83,7 @@ def test_a_save_that_is_rotated_away_while_it_is_read_is_reported_as_missed(run,
             run.path(1).unlink()
         return read(cursor, *arguments)
 
-    monkeypatch.setattr(Cursor, "read", rotating)
+    monkeypatch.setattr(FileCursor, "read", rotating)
     assert any(warning.startswith("missed step-1.safetensors") for warning in run.sync()["warnings"])
     assert run.steps("fast") == [2] and len(packs(run.root / "fast")) == 1
 

@@ -165,7 +165,7 @@ class Simulation:
         self.reset()
         for name in (*_CHANGES, *_LOOKS):
             self._intercept(os, name, self._plain(name))
-        for owner, name in ((os, "open"), (os, "pwrite"), (os, "utime"), (fcntl, "flock")):
+        for owner, name in ((os, "open"), (os, "pwritev"), (os, "utime"), (fcntl, "flock")):
             self._intercept(owner, name, getattr(self, f"_{name}"))
         self._intercept(io, "open", self._open_file)
         self._intercept(builtins, "open", self._open_file)
@@ -231,7 +231,7 @@ class Simulation:
             process.before(f"write {path}")
         return real(path, mode, *arguments, **options)
 
-    def _pwrite(self, process, real, descriptor, data, offset):
+    def _pwritev(self, process, real, descriptor, data, offset):
         process.before("write")
         count = real(descriptor, data, offset)
         self.date(descriptor)

@@ -215,8 +215,8 @@ class World:
         objects = {key: sizes.get(key) for key in keys_of(manifest)}
         assert None not in objects.values(), f"{store.url}/{key} was committed without its data"
 
-        def take(path, offset, data):
-            files[path] = files.get(path, b"")[:offset] + bytes(data)
+        def take(path, offset, pieces):
+            files[path] = files.get(path, b"")[:offset] + b"".join(pieces)
 
         archive = Archive(store, manifest)
         for pack in archive.packs():

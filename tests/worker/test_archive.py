@@ -86,9 +86,9 @@ def test_a_busy_file_is_written_through_a_mapping(tmp_path, small_disk, monkeypa
     monkeypatch.setattr(target, "_QUEUE", 0)
     with closing(target.TargetCursor({"": file})) as cursor:
         with file._writing:
-            cursor.write("", 4097, memoryview(data)[4097:500_000])
+            cursor.write("", 4097, [memoryview(data)[4097:9000], memoryview(data)[9000:500_000]])
         with pytest.raises(OSError, match="No space"):  # and no SIGBUS
-            cursor.write("", 500_000, memoryview(data)[500_000:])
+            cursor.write("", 500_000, [memoryview(data)[500_000:]])
     file.unmap()
     assert path.read_bytes()[:500_000] == bytes(4097) + data[4097:500_000]
 

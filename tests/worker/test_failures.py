@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from milepost.archive import litter, writer
-from milepost.archive.source import Cursor
+from milepost.archive.source import FileCursor
 from milepost.cli.options import open_catalog
 from support import forged, rig
 from support.files import flip_bit, packs, save_weights, snapshot
@@ -143,8 +143,8 @@ def test_an_archive_from_a_later_release_is_refused_by_name_and_left_alone(cli, 
 
 @pytest.mark.parametrize("change", [flip_bit, lambda path: flip_bit(path, keep_times=True), os.unlink])
 def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_path, monkeypatch, change):
-    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), Cursor.read
-    monkeypatch.setattr(Cursor, "read", lambda *arguments: (read(*arguments), change(path))[0])
+    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), FileCursor.read
+    monkeypatch.setattr(FileCursor, "read", lambda *arguments: (read(*arguments), change(path))[0])
     cli.attempt("archive", path, tmp_path / "store").fails_with("was changed or removed while it was being read")
     assert cli("list", tmp_path / "store") == packs(tmp_path / "store") == []
 

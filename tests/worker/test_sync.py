@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from milepost.archive.source import Cursor
+from milepost.archive.source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
 from milepost.lifecycle import raw
@@ -206,14 +206,14 @@ def test_damage_that_cannot_be_repaired_is_not_copied_and_pushes_nothing_out(run
 def test_a_checkpoint_that_the_trainer_rotates_away_in_mid_read_is_missed_and_the_rest_go_on(run, monkeypatch):
     run.policy(fast=None)
     run.save(1, 2, 3)
-    read = Cursor.read
+    read = FileCursor.read
 
     def rotating(self, *arguments):
         if self.tree.root == run.path(2):
             run.path(2).unlink()
         return read(self, *arguments)
 
-    monkeypatch.setattr(Cursor, "read", rotating)
+    monkeypatch.setattr(FileCursor, "read", rotating)
     assert run.sync()["warnings"][0].startswith("did not archive step-2.safetensors")
     assert run.steps("fast") == [1, 3]
 

@@ -10,6 +10,7 @@ from milepost.archive.index import Kind
 from milepost.codec.base import MAX_BATCH_SEGMENTS
 from milepost.codec.block import BLOCK_BYTES, MAX_COLUMNS, MAX_SEGMENTS, Segment, Transform
 from milepost.formats.base import Extent
+from milepost.stores.files import Pieces
 
 T = TypeVar("T")
 PACK_BYTES = 64 << 20
@@ -48,6 +49,16 @@ class _Placed(Protocol):
     def offset(self) -> int: ...
     @property
     def length(self) -> int: ...
+    @property
+    def kind(self) -> int: ...
+
+
+class Stretch(NamedTuple):
+    """Bytes of one file for one call, though in a batch masters take turns with their weights."""
+
+    entry: int
+    offset: int
+    pieces: Pieces
 
 
 def predicted_columns(path: str, extent: Extent) -> int:
@@ -158,28 +169,38 @@ def packs_of(families: Iterable[Family], total_bytes: int, lanes: int) -> Iterat
     return grouped(families, lambda family: (size_of(family), load_of(family)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
 
 
-def stretches_of(blocks: Iterable[_Placed]) -> list[tuple[int, int, int]]:
-    """(entry, offset, length) of each run of blocks that lie end to end in one file."""
-    runs: list[tuple[int, int, int]] = []
+def stretches_of(blocks: Iterable[_Placed], buffer: memoryview) -> list[Stretch]:
+    """For blocks that lie end to end in the buffer. A duplicate lies where the block before it does."""
+    runs: list[tuple[int, int, list[list[int]]]] = []
+    by_end: dict[tuple[int, int], list[list[int]]] = {}
+    end = 0
     for block in blocks:
-        if runs and runs[-1][0] == block.entry and runs[-1][1] + runs[-1][2] == block.offset:
-            runs[-1] = (block.entry, runs[-1][1], runs[-1][2] + block.length)
+        end += block.length * (block.kind != Kind.DUPLICATE)
+        if not (ranges := by_end.pop((block.entry, block.offset), [])):
+            runs.append((block.entry, block.offset, ranges))
+        by_end[block.entry, block.offset + block.length] = ranges
+        if ranges and ranges[-1][1] == end - block.length:
+            ranges[-1][1] = end
         else:
-            runs.append((block.entry, block.offset, block.length))
-    return runs
+            ranges.append([end - block.length, end])
+    return [Stretch(entry, offset, [buffer[a:b] for a, b in ranges]) for entry, offset, ranges in runs]
 
 
 def grouped(
-    items: Iterable[T], measure: Callable[[T], tuple[int, int]], max_bytes: int, max_segments: int = MAX_BATCH_SEGMENTS
+    items: Iterable[T],
+    measure: Callable[[T], tuple[int, int]],
+    max_bytes: int,
+    max_segments: int = MAX_BATCH_SEGMENTS,
+    first_bytes: int | None = None,
 ) -> Iterator[list[T]]:
     """Runs of consecutive items that stay within both limits, by their (bytes, segments)."""
     group: list[T] = []
-    size = segments = 0
+    size, segments, limit = 0, 0, first_bytes or max_bytes
     for item in items:
         item_size, item_segments = measure(item)
-        if group and (size + item_size > max_bytes or segments + item_segments > max_segments):
+        if group and (size + item_size > limit or segments + item_segments > max_segments):
             yield group
-            group, size, segments = [], 0, 0
+            group, size, segments, limit = [], 0, 0, max_bytes
         group.append(item)
         size, segments = size + item_size, segments + item_segments
     if group:

@@ -20,7 +20,7 @@ from milepost.archive.shares import Share
 from milepost.archive.target import TargetFile
 from milepost.archive.tree import Entry
 from milepost.codec.base import Backend
-from milepost.stores.files import opened, write_at
+from milepost.stores.files import Pieces, opened, write_at
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
 """The (start, end) of each file, sorted and disjoint."""
@@ -59,9 +59,11 @@ def extract_ranges(
     def restore_pack(lane: int, pack: Pack) -> None:
         with closing(OpenFiles[str](lambda path: os.open(root / path, _WRITE, 0o600))) as files:
 
-            def write(path: str, offset: int, data: memoryview) -> None:
-                for start, end in _within(ranges.get(path, ()), offset, offset + len(data)):
-                    write_at(files[path], data[start - offset : end - offset], start)
+            def write(path: str, offset: int, pieces: Pieces) -> None:
+                for piece in pieces:
+                    for start, end in _within(ranges.get(path, ()), offset, offset + len(piece)):
+                        write_at(files[path], piece[start - offset : end - offset], start)
+                    offset += len(piece)
 
             if continuing and pack_matches(replace(pack, table=pack.table[_wanted(pack, ranges)]), root):
                 advance(pack.original_bytes)

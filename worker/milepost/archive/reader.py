@@ -20,10 +20,10 @@ from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.stores.base import Store
-from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
+from milepost.stores.files import READ_PLAIN_FILE, Pieces, forget, read_at
 
 _INDEX_THREADS = 16
-Deliver = Callable[[str, int, memoryview], None]
+Deliver = Callable[[str, int, Pieces], None]
 """Takes checked original bytes: the file's path in the checkpoint, the offset, and the data."""
 
 
@@ -114,8 +114,8 @@ class Archive:
             with self.naming_itself(pack):
                 data = lane.decode(pack.index.coding, _coded(batch), want_data=deliver is not None)
             if deliver:
-                for entry, offset, start, length in _places_in(batch):
-                    deliver(pack.index.entries[entry].path, offset, data[start : start + length])
+                for entry, offset, pieces in stretches_of(batch, data):
+                    deliver(pack.index.entries[entry].path, offset, pieces)
             advance(sum(block.length for block in batch))
 
     def verify(self, backend: Backend, advance: Advance, packs: Iterable[Pack] | None = None) -> None:
@@ -177,17 +177,3 @@ def load_of(blocks: Iterable[Block]) -> tuple[int, int]:
 
 def _coded(blocks: Iterable[Block]) -> list[Stored]:
     return [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
-
-
-def _places_in(batch: list[Block]) -> Iterator[tuple[int, int, int, int]]:
-    """(entry, offset in the file, start in the decoded batch, length) of each stretch of one file."""
-    start = 0
-    for entry, offset, length in stretches_of(block for block in batch if block.kind != Kind.DUPLICATE):
-        yield entry, offset, start, length
-        start += length
-    end = 0
-    for block in batch:
-        if block.kind == Kind.DUPLICATE:
-            yield block.entry, block.offset, end - block.length, block.length
-        else:
-            end += block.length

@@ -32,25 +32,25 @@ class FileSource:
 
     @contextmanager
     def cursor(self, peeks: bool = False) -> Iterator[Cursor]:
-        with reading(self.tree.root), closing(_FileCursor(self, peeks)) as cursor:
+        with reading(self.tree.root), closing(FileCursor(self, peeks)) as cursor:
             yield cursor
 
 
-class _FileCursor:
+class FileCursor:
     """It keeps files open from batch to batch, and drops what it has read from the page cache when it moves on."""
 
     def __init__(self, source: FileSource, peeks: bool) -> None:
-        self._tree, self._throttle, self._peeks = source.tree, source.throttle, peeks
+        self.tree, self._throttle, self._peeks = source.tree, source.throttle, peeks
         self._files = OpenFiles(self._open, self._forget)
         self._starts_by_end = defaultdict[int, dict[int, int]](dict)
         self.close = self._files.close
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         filled = 0
-        for entry, offset, length in stretches_of(blocks):
-            self._throttle.admit(length)
-            if not read_at(self._files[entry], buffer[filled : filled + length], offset):
-                raise changed(self._tree.root)
+        for entry, offset, pieces in stretches_of(blocks, buffer):
+            self._throttle.admit(length := sum(map(len, pieces)))
+            if not read_at(self._files[entry], pieces, offset):
+                raise changed(self.tree.root)
             if not self._peeks:
                 starts = self._starts_by_end[entry]
                 starts[offset + length] = starts.pop(offset, offset)
@@ -58,7 +58,7 @@ class _FileCursor:
         return filled
 
     def _open(self, entry: int) -> int:
-        return os.open(self._tree.entries[entry].under(self._tree.root), READ_PLAIN_FILE)
+        return os.open(self.tree.entries[entry].under(self.tree.root), READ_PLAIN_FILE)
 
     def _forget(self, entry: int, descriptor: int) -> None:
         for end, start in self._starts_by_end.pop(entry, {}).items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from milepost.archive.open_files import OpenFiles
 from milepost.archive.tree import Entry
-from milepost.stores.files import opened, write_at
+from milepost.stores.files import Pieces, opened, write_at
 
 _LIBC = ctypes.CDLL(None, use_errno=True)  # Python's own madvise holds the GIL
 _WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -47,7 +47,7 @@ class TargetFile:
     def open(self) -> int:
         return os.open(self._path, _WRITE, 0o600)
 
-    def write(self, descriptor: int, offset: int, data: memoryview) -> None:
+    def write(self, descriptor: int, offset: int, data: Pieces) -> None:
         if not (self._mappable and len(self._queue) >= _QUEUE and self._write_mapped(descriptor, offset, data)):
             self._queue.append(None)
             try:
@@ -56,7 +56,7 @@ class TargetFile:
             finally:
                 self._queue.pop()
         with self._setting_up:
-            self._unwritten -= len(data)
+            self._unwritten -= sum(map(len, data))
             is_whole = not self._unwritten
         if is_whole:
             self._finish(descriptor)
@@ -77,19 +77,19 @@ class TargetFile:
     def unmap(self) -> None:
         self._map = None
 
-    def _write_mapped(self, descriptor: int, offset: int, data: memoryview) -> bool:
+    def _write_mapped(self, descriptor: int, offset: int, data: Pieces) -> bool:
         with self._setting_up:
             if self._map is None:
                 os.ftruncate(descriptor, self._size)
                 self._map = np.frombuffer(mmap.mmap(descriptor, self._size), np.uint8)
                 _advise(self._map, 0, self._size, mmap.MADV_RANDOM)  # or each fault would read ahead
-            pages = self._map
+            pages, length = self._map, sum(map(len, data))
         # A full disk is an error here, where a plain fault would be SIGBUS. `write` then says what is wrong.
-        if not _advise(pages, offset, len(data), _MADV_POPULATE_WRITE):
+        if not _advise(pages, offset, length, _MADV_POPULATE_WRITE):
             self._mappable = False
             return False
-        pages[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
-        _advise(pages, offset, len(data), mmap.MADV_DONTNEED)  # unmaps the pages; their data stays in the file
+        np.concatenate([np.frombuffer(piece, np.uint8) for piece in data], out=pages[offset : offset + length])
+        _advise(pages, offset, length, mmap.MADV_DONTNEED)  # unmaps the pages; their data stays in the file
         return True
 
 
@@ -100,7 +100,7 @@ class TargetCursor:
         self._files, self._open = files, OpenFiles[str](lambda path: files[path].open())
         self.close = self._open.close
 
-    def write(self, path: str, offset: int, data: memoryview) -> None:
+    def write(self, path: str, offset: int, data: Pieces) -> None:
         self._files[path].write(self._open[path], offset, data)
 
 

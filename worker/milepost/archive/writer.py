@@ -20,6 +20,8 @@ from milepost.codec.base import Backend, Coding, Stored
 from milepost.codec.block import BLOCK_BYTES, Segment, Transform
 from milepost.codec.memory import are_same
 
+_RAMP = 8
+
 
 def write_archive(
     catalog: Catalog,
@@ -85,8 +87,11 @@ class _Packs:
     def _write_pack(self, lane_number: int, pack: tuple[int, list[Family]]) -> None:
         lane, (number, families), rows = self._backend.lane(lane_number), pack, []
         store, key = self._attempt.catalog.store, keys.pack(self._attempt.checkpoint, self.key, number)
+        batch_bytes = self._backend.batch_bytes
         with store.writing(key) as append, self._source.cursor() as cursor:
-            for batch in grouped(families, load_of, self._backend.batch_bytes):
+            # The first lanes begin with small batches. So storage is busy at once, and the lanes fall out of step.
+            first_bytes = batch_bytes * min(number + 1, _RAMP) // _RAMP
+            for batch in grouped(families, load_of, batch_bytes, first_bytes=first_bytes):
                 blocks = [block for family in batch for block in family]
                 coded = coded_in(blocks)
                 cursor.read(coded, lane.buffer)
@@ -106,7 +111,7 @@ class _Packs:
         kept: list[BlockPlan] = []
         for block in blocks:
             if block.kind == Kind.DUPLICATE:
-                is_alike = are_same(spare[: cursor.read([block], spare)], buffer[end - block.length : end])
+                is_alike = are_same(spare[: cursor.read([_on_its_own(block)], spare)], buffer[end - block.length : end])
                 (kept if is_alike else self.unlike).append(block)
             else:
                 kept.append(block)

@@ -2,13 +2,16 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # A link or a pipe may have taken the file's place since it was listed. Neither is followed or waited for.
 READ_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FOLIO = 2 << 20
+_MOST_PIECES = 1024  # IOV_MAX
+Pieces = list[memoryview]
+"""Bytes that lie end to end in a file, and anywhere in memory."""
 
 
 @contextmanager
@@ -20,20 +23,27 @@ def opened(path: Path | str, flags: int, mode: int = 0o666) -> Iterator[int]:
         os.close(descriptor)
 
 
-def read_at(descriptor: int, buffer: memoryview, offset: int) -> bool:
+def read_at(descriptor: int, buffer: memoryview | Pieces, offset: int) -> bool:
     """Fill the buffer; False if the file ends first."""
-    while buffer:
-        count = os.preadv(descriptor, [buffer], offset)
-        if count == 0:
+    return _transfer(os.preadv, descriptor, buffer, offset)
+
+
+def write_at(descriptor: int, data: memoryview | Pieces, offset: int) -> None:
+    if not _transfer(os.pwritev, descriptor, data, offset):
+        raise OSError(errno.EIO, "the file system took no bytes")
+
+
+def _transfer(call: Callable[[int, Pieces, int], int], descriptor: int, data: memoryview | Pieces, offset: int) -> bool:
+    pieces = [piece for piece in ([data] if isinstance(data, memoryview) else data) if piece]
+    while pieces:
+        if not (count := call(descriptor, pieces[:_MOST_PIECES], offset)):
             return False
-        buffer, offset = buffer[count:], offset + count
+        offset += count
+        while pieces and count >= len(pieces[0]):
+            count -= len(pieces.pop(0))
+        if count:
+            pieces[0] = pieces[0][count:]
     return True
-
-
-def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
 
 
 def forget(descriptor: int, offset: int = 0, length: int = 0) -> None:

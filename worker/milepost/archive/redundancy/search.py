@@ -6,6 +6,7 @@ through flat buffers and across ranks. Where padding or a small tensor breaks th
 searched for any key that is known. Every process finds the same links, so shares can each plan by themselves.
 """
 
+import time
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from milepost.archive.source import Cursor, Source
 _MIN_LINK, _PROBE, _LAST_PROBE = 1024, 256, 4096
 _WINDOWS = (4 << 10, 32 << 10, 256 << 10, 1 << 20)
 _CANDIDATES, _FILTER_KEYS, _THREADS = 4, 1 << 22, 8
+_QUICK_SECONDS, _TRIAL_READS = 1e-4, 20
 # The search is counted in bytes read. It has a small allowance, and earns more with what it finds.
 _COST_OF_A_READ, _ALLOWANCE, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND = 4 << 10, 16 << 20, 1 / 2048, 1 / 8
 
@@ -55,8 +57,11 @@ def _first_frontiers(source: Source, tensors: list[Tensor]) -> list[_Frontier]:
         with source.cursor(peeks=True) as cursor:
             found.update({tensor: _frontier(cursor, tensor, 0) for tensor in of_file})
 
-    # Side by side, since on a network file system each read is a wait.
-    files = [list(of_file) for _, of_file in groupby(tensors, lambda tensor: tensor.entry)]
+    # Side by side once the reads turn out to be waits, as on a network. From memory, threads only queue for the GIL.
+    files = deque(list(of_file) for _, of_file in groupby(tensors, lambda tensor: tensor.entry))
+    start = time.perf_counter()
+    while files and time.perf_counter() - start < _QUICK_SECONDS * (_TRIAL_READS + len(found)):
+        read(0, files.popleft())
     run_lanes(min(_THREADS, len(files)), files, read)
     return [frontier for tensor in tensors if (frontier := found[tensor])]
 

@@ -23,6 +23,9 @@ STREAMS = 6
 _TABLE_BYTES, _RESULT_BYTES = 1536 << 10, 512 << 10
 # Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the streams take turns with one area.
 _MAX_OWN_SCRATCH = 256 << 20
+# A batch takes a hundred short calls that each give up the GIL. Lanes that made them at once would spend longer
+# handing it over than on the calls, so they take turns, except while they wait for the GPU.
+_calling = threading.Lock()
 
 Allocate = Callable[[int, int], tuple[int, object]]
 """Given a size and a stream's handle, returns an address and the object that owns it. May raise MemoryError."""
@@ -103,7 +106,7 @@ class Gpu:
         """For one batch."""
         stream = self._idle.get()
         try:
-            with self.current():
+            with _calling, self.current():
                 stream.begin()
                 try:
                     yield stream
@@ -138,11 +141,14 @@ class Stream:
         if size <= _MAX_OWN_SCRATCH:
             yield self.memory("scratch", size), size
             return
-        with self._gpu.shared_memory_lock:
+        _while_others_call(self._gpu.shared_memory_lock.acquire)
+        try:
+            yield self._gpu.shared_memory.address("scratch", size), size
+        finally:
             try:
-                yield self._gpu.shared_memory.address("scratch", size), size
-            finally:
                 self.wait()
+            finally:
+                self._gpu.shared_memory_lock.release()
 
     def upload(self, device: int, host: int, size: int) -> None:
         runtime.memcpyAsync(device, host, size, runtime.memcpyHostToDevice, self.handle)
@@ -178,7 +184,15 @@ class Stream:
 
     def wait(self) -> None:
         self._event.record(self._stream)
-        self._event.synchronize()
+        _while_others_call(self._event.synchronize)
+
+
+def _while_others_call(wait: Callable[[], object]) -> None:
+    _calling.release()
+    try:
+        wait()
+    finally:
+        _calling.acquire()
 
 
 def _check_room(fits: bool) -> None:
