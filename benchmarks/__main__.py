@@ -25,7 +25,8 @@ def parse_options() -> argparse.Namespace:
         "--suites",
         nargs="+",
         choices=[*SUITES, "ratios"],
-        default=[*(suite.__name__ for suite in ON_GPU if gpu_name()), "cpu", "redundancy", "resume", "ratios"],
+        default=[name for name, suite in SUITES.items() if name != "s3" and (gpu_name() or suite not in ON_GPU)]
+        + ["ratios"],
         help="default: all that the machine can run, except s3",
     )
     parser.add_argument("--dir", type=Path, default="/dev/shm", help="needs room for four times the state")
@@ -56,7 +57,7 @@ def write_results(out: Path, title: str, bench: Bench, states: dict[str, Ratios]
     rows, ratios = ({name: asdict(value) for name, value in values.items()} for values in (bench.rows, states))
     figures = {"title": title, "rows": rows, "ratios": ratios, "failures": bench.failures}
     (out / "figures.json").write_text(json.dumps(figures))
-    tables = [report.table(bench.rows), report.turns_table(bench.rows)]
+    tables = [report.table(bench.rows), report.turns_table(bench.rows), *bench.tables]
     tables += [report.components_table(states), report.ratios_table(states)]
     paragraphs = [title, *filter(None, tables), *(f"Failed: {failure}" for failure in bench.failures)]
     (out / "table.md").write_text("\n\n".join(paragraphs) + "\n")

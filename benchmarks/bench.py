@@ -43,6 +43,8 @@ class Bench:
         self.directory, self.threads, self.repetitions = directory, threads, repetitions
         self._start_up: dict[str, float] = {}
         self.rows: dict[str, Row] = {}
+        self.tables: list[str] = []
+        """Of figures that are no rates."""
         self.failures: list[str] = []
         self._store, self._out = directory / "store", directory / "out"
 

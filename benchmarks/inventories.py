@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks.bench import write_policy
 from benchmarks.measure import run_module
 from milepost.archive import keys
 from milepost.archive.catalog import Note
@@ -50,11 +51,8 @@ def many(bucket: str, count: int) -> dict[str, Any]:
         run_lanes(8, range(1, count + 1), add)
         (home / "source").mkdir()
         tier = {"name": "durable", "s3": {"bucket": bucket, "prefix": "run"}, "keep": KEEP}
-        policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "run"}}
-        (home / "policy.json").write_text(
-            json.dumps(policy | {"spec": {"source": {"path": "source"}, "tiers": [tier]}})
-        )
-        return _scan_and_plan(Survey(resolve(load_policy(home / "policy.json"), home, {}, {})))
+        policy = write_policy(home, {"source": {"path": "source"}, "tiers": [tier]})
+        return _scan_and_plan(Survey(resolve(load_policy(policy), home, {}, {})))
 
 
 def _scan_and_plan(survey: Survey) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from benchmarks.bench import Row
 from benchmarks.ratios import CONTENDERS, STATES, Ratios
 
 _CHARTED = {
-    "Plain copy": "Plain copy, 16 threads",
+    "Plain copy": "Plain copy, all cores",
     "GPU": "Milepost, GPU",
     "CPU": "Milepost, CPU",
     "zstd -3": "zstd -3, all cores",

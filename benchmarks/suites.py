@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.bench import Bench, check_same, clear, workspace_of
 from benchmarks.measure import gpu_name, run_module
+from benchmarks.moments import table_of_gains
 from benchmarks.tensors import Tensor, files_in, size_of, tensors_in, write_files
 
 LIMITED_RATE = 5e9
@@ -118,6 +119,10 @@ def redundancy(bench: Bench, state: Path) -> None:
                 bench.in_turns(label, part, device, seconds + longer)
 
 
+def moments(bench: Bench, state: Path) -> None:
+    bench.tables.append(table_of_gains(state))
+
+
 def whole_parameters(tensors: list[Tensor], size: float) -> list[Tensor]:
     """Those of as many parameters as fit into this size."""
     parameters: dict[str, list[Tensor]] = {}
@@ -174,5 +179,5 @@ def torch(bench: Bench, state: Path) -> None:
 
 ON_GPU = [gpu, algorithms, one_file, limited, shapes, torch]
 SUITES: dict[str, Callable[[Bench, Path], None]] = {
-    suite.__name__: suite for suite in (*ON_GPU, cpu, redundancy, resume, s3)
+    suite.__name__: suite for suite in (*ON_GPU, cpu, redundancy, moments, resume, s3)
 }

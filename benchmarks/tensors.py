@@ -1,6 +1,5 @@
 """Finds the tensors in a state's files, and rearranges them into safetensors files, without loading them."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milepost.formats import parse_files
+from milepost.formats.safetensors import framed
 
 # The name that safetensors gives each, and its size.
 _TYPES = {"bfloat16": ("BF16", 2), "float32": ("F32", 4)}
@@ -71,11 +71,9 @@ def _write(path: Path, tensors: Iterable[Tensor]) -> None:
         shape = tensor.shape or [tensor.length // width]
         header[tensor.name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + tensor.length]}
         offset += tensor.length
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb", buffering=0) as out:
-        out.write(len(text).to_bytes(8, "little") + text)
+        out.write(framed(header))
         for tensor in ordered:
             with tensor.file.open("rb") as source:
                 sent = 0

@@ -1,16 +1,15 @@
 """A mixed-precision trainer that goes on from the benchmark's state, for measuring saves from inside it."""
 
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.tensors import files_in
+from benchmarks.training import BATCH, LENGTH, llama, python_source
 
-MICROBATCHES, BATCH, LENGTH = 4, 8, 512
+MICROBATCHES = 4
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 State = dict[str, dict[str, torch.Tensor]]
 
@@ -21,14 +20,9 @@ def flat(state: State) -> dict[str, torch.Tensor]:
 
 class Trainer:
     def __init__(self, layers: int, width: int) -> None:
-        library = Path(sysconfig.get_path("stdlib"))
-        source = b"".join(path.read_bytes() for path in sorted(library.glob("*.py")))
-        self._text = torch.frombuffer(bytearray(source), dtype=torch.uint8).cuda()
-        shape = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_attention_heads": width // 128}
+        self._text = python_source().cuda()
         with torch.device("cuda"):
-            self.model = LlamaForCausalLM(
-                LlamaConfig(vocab_size=256, num_hidden_layers=layers, use_cache=False, **shape)
-            )
+            self.model = llama(layers, width)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
         self._masters = {name: parameter.detach() for name, parameter in self.model.named_parameters()}
         self._weights = {name: master.bfloat16() for name, master in self._masters.items()}

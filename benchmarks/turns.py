@@ -13,7 +13,6 @@ from typing import Any
 from benchmarks.bench import check_same, clear
 from milepost.archive.catalog import Catalog
 from milepost.archive.contents import Copy
-from milepost.codec.base import Backend
 from milepost.lifecycle.archiving import archive_path
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin, restore
@@ -21,7 +20,7 @@ from milepost.stores import open_store
 
 
 def take_turn(engine: Engine, source: Path, directory: Path, reduces: bool, compares: bool = False) -> dict[str, Any]:
-    Backend.reduces = reduces
+    engine.backend.reduces = reduces
     catalog = Catalog(open_store(directory / "store"))
     archived = archive_path(source, catalog, engine, "auto")
     watch = Stopwatch()
@@ -38,7 +37,7 @@ def take_turn(engine: Engine, source: Path, directory: Path, reduces: bool, comp
 def take_turns(engine: Engine, source: Path, directory: Path, seconds: float) -> list[dict[str, Any]]:
     deadline = time.monotonic() + seconds
     # This one does not count: it alone would pay for the lanes, the kernels and memory that was never used before.
-    take_turn(engine, source, directory, Backend.reduces, compares=True)
+    take_turn(engine, source, directory, reduces=True, compares=True)
     turns, order, watch = [], [False, True], Stopwatch()
     while True:
         turns += [take_turn(engine, source, directory, reduces) for reduces in order]

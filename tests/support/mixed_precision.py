@@ -23,9 +23,9 @@ def save_tensors(path, tensors):
     return path
 
 
-def masters(seed=0):
+def masters():
     sizes = enumerate(SHAPES.items())
-    return {name: weights(np.prod(shape), (seed, number)).reshape(shape) for number, (name, shape) in sizes}
+    return {name: weights(np.prod(shape), number).reshape(shape) for number, (name, shape) in sizes}
 
 
 def flat(full, ranks, rank):
@@ -39,13 +39,14 @@ def sliced(full, ranks, rank):
     return np.concatenate([np.pad(t.ravel(), (0, -t.size % ranks)).reshape(ranks, -1)[rank] for t in full.values()])
 
 
-def save_sharded(root, cut=flat, ranks=3, seed=0):
-    """Two copies of the bf16 weights, their masters cut across ranks, a second moment, and an idle expert."""
-    full = masters(seed)
+def save_sharded(root, cut=flat, ranks=3):
+    """Two copies of the bf16 weights, their masters and second moments cut across ranks, and an idle expert."""
+    full = masters()
+    moments = {name: second_moments(len(tensor), tensor[0].size) for name, tensor in full.items()}
     for name in ("model", "replica"):
         save_tensors(root / f"{name}.safetensors", {name: rounded(tensor) for name, tensor in full.items()})
     for rank in range(ranks):
-        save_tensors(root / f"optimizer-{rank}.safetensors", {"master": cut(full, ranks, rank)})
-    moments = {"up.exp_avg_sq": second_moments(1001, 333), "idle.exp_avg": np.zeros(300_000, "f4")}
-    save_tensors(root / "moments.safetensors", moments)
+        state = {"master": cut(full, ranks, rank), "exp_avg_sq": cut(moments, ranks, rank)}
+        save_tensors(root / f"optimizer-{rank}.safetensors", state)
+    save_tensors(root / "idle.safetensors", {"exp_avg": np.zeros(300_000, "f4")})
     return root

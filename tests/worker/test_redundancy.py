@@ -40,6 +40,23 @@ def test_masters_are_found_in_flat_buffers_across_ranks(round_trip, tmp_path, cu
     assert methods["duplicate"] == (pytest.approx(2 * PARAMETERS, rel=0.01), 0)
 
 
+@pytest.mark.parametrize("cut", [flat, sliced])
+@pytest.mark.parametrize("first_copy", ["matrices", "flat"])
+def test_flat_second_moments_are_predicted_by_the_shapes_of_the_weights(round_trip, cli, tmp_path, cut, first_copy):
+    def ratio():
+        round_trip(checkpoint)
+        [row] = (row for row in cli("inspect", tmp_path / "store")["components"] if row["component"] == "second moment")
+        return row["originalBytes"] / row["storedBytes"]
+
+    checkpoint = save_sharded(tmp_path / "step-1", cut)
+    if first_copy == "flat":
+        save_tensors(checkpoint / "model.safetensors", {"all": rounded(flat(masters(), 1, 0))})
+    with_shapes = ratio()
+    for name in ("model", "replica"):
+        (checkpoint / f"{name}.safetensors").unlink()
+    assert with_shapes > 1.12 * ratio()
+
+
 def test_masters_that_were_not_all_rounded_as_expected(round_trip, tmp_path):
     full = weights(1_500_000)
     bits = full.view("<u4")

@@ -61,15 +61,23 @@ class Stretch(NamedTuple):
     pieces: Pieces
 
 
-def predicted_columns(path: str, extent: Extent) -> int:
-    """The length of its rows if it is a matrix of second moments, and otherwise 0."""
-    _, length, dtype, name, shape = extent
-    if dtype != "float32" or length < _SMALL_TENSOR_BYTES or not shape or 4 * prod(shape) != length:
+def columns_of(extent: Extent) -> int:
+    """The length of its rows if it is a matrix, and otherwise 0."""
+    shape = extent.shape or ()
+    if extent.dtype not in _TRANSFORMS or _TRANSFORMS[extent.dtype] * prod(shape) != extent.length or len(shape) < 2:
         return 0
     columns = prod(shape[1:]) if len(shape) > 3 else shape[-1]  # A convolution's last two sides are tiny.
-    if columns > MAX_COLUMNS or not Segment(length, Transform.FLOAT32, columns).is_possible:
+    return columns if 1 < columns < prod(shape) else 0
+
+
+def predicted_columns(path: str, extent: Extent) -> int:
+    """Those of a matrix of second moments that can be predicted, and otherwise 0."""
+    if extent.dtype != "float32" or extent.length < _SMALL_TENSOR_BYTES:
         return 0
-    return columns if component_of(path, name or "") == Component.SECOND_MOMENT else 0
+    columns = columns_of(extent)
+    if columns > MAX_COLUMNS or not Segment(extent.length, Transform.FLOAT32, columns).is_possible:
+        return 0
+    return columns if component_of(path, extent.name or "") == Component.SECOND_MOMENT else 0
 
 
 def segment_of(length: int, dtype: str, columns: int = 0) -> Segment:

@@ -29,6 +29,11 @@ def is_file_name(name: str) -> bool:
     return name not in ("", ".", "..") and "/" not in name and is_path(name)
 
 
+def is_good_name(name: str) -> bool:
+    """For a checkpoint that a user names."""
+    return is_file_name(name) and name.isprintable() and len(name.encode()) <= 255
+
+
 def is_path(text: str) -> bool:
     """Whether the system can be handed it. JSON and pickles can hold halves of surrogate pairs, and it cannot."""
     try:

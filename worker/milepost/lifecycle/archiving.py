@@ -10,7 +10,7 @@ from milepost.archive import litter
 from milepost.archive.attempt import stored_objects
 from milepost.archive.catalog import Catalog
 from milepost.archive.contents import Contents
-from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_file_name
+from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_good_name
 from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
 from milepost.archive.tree import Tree, scan
@@ -84,7 +84,7 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
         layout, step = identify(real)
     # A link such as `latest` stands for its checkpoint, but one into a cache of blobs has the better name.
     name = (path.name if path.is_symlink() and step is None else real.name) if name is None else name
-    if not is_file_name(name) or not name.isprintable() or len(name.encode()) > 255:
+    if not is_good_name(name):
         raise Invalid(f"{name!r:.60} cannot be the name of a file; choose another with --name")
     own_step = step
     if name != real.name and (given := named_step(Path(name).stem if real.is_file() else name)) is not None:

@@ -15,14 +15,16 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
+from milepost.archive.manifest import is_good_name
 from milepost.archive.memory_reader import Wanted
 from milepost.codec.memory import Span
 from milepost.errors import Conflict, Invalid, Unsupported
 from milepost.formats.base import Extent
 from milepost.formats.dcp import METADATA
+from milepost.formats.tensors import in_order
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.opened import Opened
-from milepost.torch.options import Options, StoreName, checked_store, is_name
+from milepost.torch.options import Options, StoreName, checked_store
 from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
 from milepost.torch.turns import turn
 
@@ -58,7 +60,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return is_name(os.fspath(checkpoint_id))
+        return is_good_name(os.fspath(checkpoint_id))
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         # DCP asks again with a rank if there is no common file, as after a save without collectives.
@@ -129,7 +131,7 @@ class _Read:
 
     def __init__(self, item: ReadItem, path: str, offset: int, length: int) -> None:
         self._item, self.path, self.offset, self.length = item, path, offset, length
-        self._elements: tuple[torch.dtype, list[int]] | None = None
+        self._elements: tuple[torch.dtype, tuple[int, ...]] | None = None
         self._buffer: torch.Tensor | None = None
         self.is_direct = False
 
@@ -147,7 +149,7 @@ class _Read:
         inside = all(start + length <= size for start, length, size in zip(starts, lengths, shape, strict=True))
         if not inside or math.prod(shape) * dtype.itemsize != extent.length or extent.dtype.startswith("q"):
             return
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = in_order(shape)
         first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
         count = target.numel() and 1 + sum((n - 1) * stride for n, stride in zip(lengths, strides, strict=True))
         self.offset, self.length = extent.offset + first * dtype.itemsize, count * dtype.itemsize

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from milepost.archive.attempt import begin
-from milepost.archive.manifest import new_token
+from milepost.archive.manifest import is_good_name, new_token
 from milepost.archive.memory_writer import MemoryFile, Written, write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
@@ -32,7 +32,7 @@ from milepost.formats.dcp import METADATA, SHARD_SUFFIX
 from milepost.formats.image import Image, torch_zip
 from milepost.torch.checkpoints import catalog_of, commit, directory_entry
 from milepost.torch.devices import devices, wait_for_trainer
-from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store, is_name
+from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
 from milepost.torch.pickling import dtype_name, pickled
 from milepost.torch.staging import Staged
 from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
@@ -92,7 +92,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return is_name(os.fspath(checkpoint_id))
+        return is_good_name(os.fspath(checkpoint_id))
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         staged = Staged(self._options)

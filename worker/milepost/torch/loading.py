@@ -26,8 +26,6 @@ from milepost.torch.turns import turn
 
 MapLocation = str | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
 _RECORDS = ("data.pkl", "byteorder")
-# A zip's local header is its name and padding, so its bytes come no later than this.
-_LONGEST_HEADER = 8 << 10
 _GPU = re.compile(r"cuda(?::(\d+))?")
 
 
@@ -141,7 +139,8 @@ def _read(opened: Opened, path: str, map_location: MapLocation, threads: int) ->
 def _offset(opened: Opened, path: str, window: Window, member: zipfile.ZipInfo) -> int:
     """Where the member's bytes are, from the index if that agrees with the zip's directory."""
     if member.compress_type == zipfile.ZIP_STORED:
-        for extent in opened.extents_between(path, member.header_offset, member.header_offset + _LONGEST_HEADER)[:1]:
+        start = member.header_offset
+        for extent in opened.extents_between(path, start, start + torch_save.LONGEST_HEADER)[:1]:
             if extent.length == member.file_size:
                 return extent.offset
     return torch_save.payload_offset(window, member)

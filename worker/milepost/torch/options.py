@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
-from milepost.archive.manifest import is_file_name
+from milepost.archive.manifest import is_good_name
 from milepost.codec import MAX_DEFAULT_THREADS, usable_cpus
 from milepost.errors import Invalid
 from milepost.stores import parse_location
@@ -26,12 +26,8 @@ def checked_store(store: StoreName) -> str:
     return str(location) if isinstance(location, os.PathLike) else text
 
 
-def is_name(name: str) -> bool:
-    return is_file_name(name) and name.isprintable() and len(name.encode()) <= 255
-
-
 def checked_name(name: object) -> str:
-    if not (isinstance(name, str) and is_name(name)):
+    if not (isinstance(name, str) and is_good_name(name)):
         raise Invalid(f"{name!r:.60} cannot be the name of a file; name the checkpoint like step-1000")
     return name
 

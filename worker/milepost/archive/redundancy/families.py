@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from milepost.archive.cutting import BlockPlan, Family, pair_of, plain_blocks
 from milepost.archive.index import Kind
+from milepost.archive.redundancy.flat_moments import cut_into_matrices
 from milepost.archive.redundancy.tensors import Link, Tensor
 from milepost.archive.tree import Tree
 
@@ -26,11 +27,15 @@ class _Run(NamedTuple):
 
 
 def families_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterator[Family]:
-    runs = _runs_by_entry(tensors)
+    direct: dict[Tensor, list[Link]] = {}
+    for tensor in tensors:
+        direct[tensor] = [piece for link in tensor.links for piece in _to_roots(link, direct[link.base])]
+    runs, cut = _runs_by_entry(direct), cut_into_matrices(direct)
     for number, entry in enumerate(tree.entries):
         if not entry.size:
             continue
-        position, extents = 0, tree.parsed[entry.path].extents
+        position, parsed = 0, tree.parsed[entry.path].extents
+        extents = [piece for whole in parsed for piece in cut.get((number, whole.offset), [whole])]
         for start, end, places in (*sorted(runs.get(number, ()), key=lambda run: run.start), _Run(entry.size, 0)):
             yield from ([block] for block in plain_blocks(number, entry.path, extents, position, start, predicts))
             position = end
@@ -54,12 +59,10 @@ def _duplicates(block: BlockPlan, places: Iterable[_Place], bytes_before: int) -
         yield block._replace(entry=tensor.entry, offset=tensor.offset_of(start) + bytes_before, kind=Kind.DUPLICATE)
 
 
-def _runs_by_entry(tensors: Iterable[Tensor]) -> dict[int, list[_Run]]:
+def _runs_by_entry(direct: Mapping[Tensor, list[Link]]) -> dict[int, list[_Run]]:
     runs, followers = defaultdict[int, list[_Run]](list), defaultdict[Tensor, list[tuple[Tensor, Link]]](list)
-    direct: dict[Tensor, list[Link]] = {}
-    for tensor in tensors:
-        direct[tensor] = [piece for link in tensor.links for piece in _to_roots(link, direct[link.base])]
-        for link in direct[tensor]:
+    for tensor, links in direct.items():
+        for link in links:
             runs[tensor.entry].append(_Run(tensor.offset_of(link.start), tensor.offset_of(link.end)))
             followers[link.base].append((tensor, link))
     for root, linked in followers.items():

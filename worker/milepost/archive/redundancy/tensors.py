@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from milepost.archive.components import Component, component_of
-from milepost.archive.cutting import BlockPlan
+from milepost.archive.cutting import BlockPlan, columns_of
 from milepost.archive.redundancy.likeness import WIDTHS, Elements
 from milepost.archive.source import Cursor
 from milepost.archive.tree import Tree
@@ -42,11 +41,9 @@ class Tensor:
     @property
     def may_hold_many(self) -> bool:
         """Whether it may be a trainer's flat buffer of weights, in which tensors start anywhere."""
-        _, _, dtype, name, shape = self.extent
-        is_matrix = shape is not None and prod(shape) == self.count and max(shape) < self.count
-        if is_matrix or dtype not in WIDTHS:
+        if columns_of(self.extent) or self.extent.dtype not in WIDTHS:
             return False
-        return component_of(self.path, name or "") not in (Component.FIRST_MOMENT, Component.SECOND_MOMENT)
+        return component_of(self.path, self.extent.name or "") not in (Component.FIRST_MOMENT, Component.SECOND_MOMENT)
 
     def offset_of(self, element: int) -> int:
         return self.extent.offset + element * self.width
