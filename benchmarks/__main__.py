@@ -21,12 +21,12 @@ from milepost.codec import usable_cpus
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    runnable = [name for name, suite in SUITES.items() if gpu_name() or suite not in ON_GPU]
     parser.add_argument(
         "--suites",
         nargs="+",
         choices=[*SUITES, "ratios"],
-        default=[name for name, suite in SUITES.items() if name != "s3" and (gpu_name() or suite not in ON_GPU)]
-        + ["ratios"],
+        default=[*(name for name in runnable if name != "s3"), "ratios"],
         help="default: all that the machine can run, except s3",
     )
     parser.add_argument("--dir", type=Path, default="/dev/shm", help="needs room for four times the state")
