@@ -64,6 +64,7 @@ def as_rank(rank: int, rendezvous: str, *arguments: object) -> None:
     dist.init_process_group(backend, f"file://{rendezvous}/file", rank=rank, world_size=RANKS)
     train(*arguments)
     dist.barrier()
+    os._exit(0)  # With ZeRO-2 and NCCL, the interpreter hangs as it shuts down.
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ milepost list /tmp/store
 """
 
 import argparse
+import gc
 import os
 
 import torch
@@ -49,6 +50,7 @@ def train(store, steps, every, device):
     model, optimizer = build(device)
     # Saves talk in the background, so they need a group of their own beside the one that training uses.
     group, saving = dist.new_group(backend="gloo"), None
+    gc.freeze()  # or DCP's plans would set off a full collection at most saves
     for step in range(resume(model, optimizer, store) + 1, steps + 1):
         batch = torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(step * 1000 + dist.get_rank()))
         loss = (model(batch.to(device)) - batch.to(device).relu()).square().mean()

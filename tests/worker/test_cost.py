@@ -55,8 +55,9 @@ def test_each_measured_figure_is_the_one_that_the_manual_has():
         row = next(line for line in text.splitlines() if line.startswith(f"| {label} |"))
         return [float(cell.split()[0]) for cell in row.split("|")[2:-1] if re.match(r" [\d.]+ ", cell)]
 
-    worker = [measured.ARCHIVE / 1e9, measured.READ_BACK / 1e9, measured.RESTORE / 1e9, measured.RATIO]
-    assert first_figures("benchmarks.md", "**Milepost, GPU**") == worker
+    worker = [measured.ARCHIVE / 1e9, measured.READ_BACK / 1e9, measured.RESTORE / 1e9]
+    assert first_figures("benchmarks.md", "**Milepost, GPU**")[:3] == worker
+    assert first_figures("benchmarks.md", "GPU, mixed precision")[-1] == measured.RATIO
     assert f"first byte {measured.WORKER_START_SECONDS} s" in (REPOSITORY / "docs/benchmarks.md").read_text()
     seconds, rate = first_figures("torch.md", "**`save`**")
     assert (rate, first_figures("torch.md", "**`load`** to the GPU")[1]) == (measured.SAVE / 1e9, measured.LOAD / 1e9)
