@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import pytest
@@ -43,6 +45,21 @@ def test_a_rollback_holds_with_only_one_tier_left_and_before_any_new_save(run, o
     lose_the_volume(run)
     run.policy(slow=None)
     assert run("resume")["step"] == run.cli("restore", run.root / "slow", tmp_path / "out")["step"] == 100
+
+
+def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals, monkeypatch):
+    def failing(real):
+        def call(path):
+            if str(path).endswith(".milepost/rollbacks"):
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return real(path)
+
+        return call
+
+    run("rollback", "--step=100")
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    run.attempt("resume").fails_with("Input/output error")
 
 
 def test_the_same_steps_are_saved_again_on_the_new_timeline_even_with_the_same_bytes(run, originals):

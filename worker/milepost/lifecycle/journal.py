@@ -1,5 +1,6 @@
 """What Milepost writes down in its workspace, for the processes that come after."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -85,8 +86,9 @@ class Journal:
 
     def rollbacks(self) -> list[Rollback]:
         """The tiers have them too, except one that was out of reach or suspended."""
-        paths = [self._workspace.path / "rollbacks" / name for name in names_in(self._workspace.path / "rollbacks")]
+        directory = self._workspace.path / "rollbacks"
         with os_errors(f"read the rollbacks in {self._workspace.path}"):
+            paths = directory.iterdir() if os.path.isdir(directory) else ()
             return [read_record(Rollback, path.read_bytes(), str(path)) for path in paths]
 
     def record_rollback(self, rollback: Rollback) -> None:
