@@ -59,7 +59,7 @@ def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals, 
     run("rollback", "--step=100")
     for name in ("listdir", "scandir"):
         monkeypatch.setattr(os, name, failing(getattr(os, name)))
-    run.attempt("resume").fails_with("Input/output error")
+    run.attempt("plan").fails_with("read the rollbacks", "Input/output error")
 
 
 def test_the_same_steps_are_saved_again_on_the_new_timeline_even_with_the_same_bytes(run, originals):

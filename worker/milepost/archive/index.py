@@ -73,7 +73,7 @@ class Index:
     ) -> "Index":
         """It lists those of the entries that it has blocks of, and the first part also whatever has no bytes."""
         without_bytes = [number for number, entry in enumerate(entries) if is_first and not entry.size]
-        listed = sorted({*without_bytes, *np.unique(blocks["entry"]).tolist()})
+        listed = sorted({*without_bytes, *blocks["entry"].tolist()})  # np.unique would import all of numpy.ma
         begun_here = set(blocks["entry"][blocks["offset"] == 0].tolist())
         blocks["entry"] = np.searchsorted(listed, blocks["entry"])
         return cls(

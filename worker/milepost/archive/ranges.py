@@ -132,6 +132,6 @@ def _narrowed(packs: Iterable[Pack], ranges: Ranges) -> Iterator[Pack]:
 def _by_file(packs: Iterable[Pack], paths: set[str]) -> Iterator[Pack]:
     """Each pack's blocks of each of these files. They can be compared with the file, but not decoded."""
     for pack in packs:
-        for entry in np.unique(pack.table["entry"]).tolist():
+        for entry in sorted(set(pack.table["entry"].tolist())):
             if pack.index.entries[entry].path in paths:
                 yield replace(pack, table=pack.table[pack.table["entry"] == entry])
