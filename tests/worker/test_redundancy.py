@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from milepost.archive.index import BLOCK, Kind
 from milepost.archive.reader import Archive
 from support import forged
-from support.files import flip_bit, packs, rounded, snapshot, weights
+from support.files import flip_bit, packs, rounded, second_moments, snapshot, weights
 from support.mixed_precision import PARAMETERS, flat, masters, save_sharded, save_tensors, sliced
 
 
@@ -55,6 +55,12 @@ def test_flat_second_moments_are_predicted_by_the_shapes_of_the_weights(round_tr
     for name in ("model", "replica"):
         (checkpoint / f"{name}.safetensors").unlink()
     assert with_shapes > 1.12 * ratio()
+
+
+def test_an_empty_tensor_at_the_offset_of_flat_second_moments(round_trip, tmp_path):
+    full = weights(1000 * 512)
+    state = {"master": full, "empty": full[:0], "exp_avg_sq": second_moments(1000, 512).ravel()}
+    round_trip(save_tensors(tmp_path / "step-1.safetensors", {"weight": rounded(full).reshape(1000, 512), **state}))
 
 
 def test_masters_that_were_not_all_rounded_as_expected(round_trip, tmp_path):

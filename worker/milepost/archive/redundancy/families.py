@@ -35,7 +35,7 @@ def families_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterat
         if not entry.size:
             continue
         position, parsed = 0, tree.parsed[entry.path].extents
-        extents = [piece for whole in parsed for piece in cut.get((number, whole.offset), [whole])]
+        extents = [piece for whole in parsed for piece in cut.get((number, whole.offset, whole.length), [whole])]
         for start, end, places in (*sorted(runs.get(number, ()), key=lambda run: run.start), _Run(entry.size, 0)):
             yield from ([block] for block in plain_blocks(number, entry.path, extents, position, start, predicts))
             position = end

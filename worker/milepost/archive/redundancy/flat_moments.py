@@ -25,8 +25,8 @@ class _Rows(NamedTuple):
     columns: int
 
 
-def cut_into_matrices(direct: Mapping[Tensor, list[Link]]) -> dict[tuple[int, int], list[Extent]]:
-    """The pieces of each such buffer, by its entry and offset. Each tensor's links must lead to the roots."""
+def cut_into_matrices(direct: Mapping[Tensor, list[Link]]) -> dict[tuple[int, int, int], list[Extent]]:
+    """The pieces of each such buffer, by its entry, offset and length. Each tensor's links must lead to the roots."""
     masters, moments = (defaultdict[tuple[int, int], list[Tensor]](list) for _ in range(2))
     for tensor, links in direct.items():
         if tensor.extent.dtype == "float32" and not columns_of(tensor.extent):
@@ -37,7 +37,7 @@ def cut_into_matrices(direct: Mapping[Tensor, list[Link]]) -> dict[tuple[int, in
     pairs = [pair for key in masters for pair in zip(masters[key], moments[key], strict=False)]
     in_roots = _matrices_in_roots(direct) if pairs else {}
     return {
-        (moment.entry, moment.extent.offset): [*_pieces(moment, _matrices_in(direct[master], in_roots))]
+        (moment.entry, *moment.extent[:2]): [*_pieces(moment, _matrices_in(direct[master], in_roots))]
         for master, moment in pairs
     }
 
