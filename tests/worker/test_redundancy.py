@@ -90,6 +90,13 @@ def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
     assert round_trip(root)["duplicate"] == (19 * 500_001, 0)
 
 
+def test_more_experts_of_one_size_than_are_compared_at_first(round_trip, tmp_path):
+    experts = dict(enumerate(weights(800 * 128 * 128).reshape(800, 128, 128)))
+    save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(full) for n, full in experts.items()})
+    save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": full for n, full in experts.items()})
+    assert round_trip(tmp_path / "step-1")["residual"][0] == 800 * experts[0].nbytes
+
+
 def test_idle_experts_and_unused_rows_cost_almost_nothing(round_trip, tmp_path):
     embedding = weights(4000 * 512).reshape(4000, 512)
     embedding[np.arange(4000) % 20 > 0] = 0

@@ -6,6 +6,7 @@ through flat buffers and across ranks. Where padding or a small tensor breaks th
 searched for any key that is known. Every process finds the same links, so shares can each plan by themselves.
 """
 
+import hashlib
 import time
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -26,6 +27,8 @@ _CANDIDATES, _FILTER_KEYS, _THREADS = 4, 1 << 22, 8
 _QUICK_SECONDS, _TRIAL_READS = 1e-4, 20
 # The search is counted in bytes read. It has a small allowance, and earns more with what it finds.
 _COST_OF_A_READ, _ALLOWANCE, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND = 4 << 10, 16 << 20, 1 / 2048, 1 / 8
+# Each tensor costs a read. So this many are compared, the largest first, and more only as what is found pays for them.
+_ALWAYS_COMPARED, _BYTES_PER_FURTHER_TENSOR = 1024, 8 << 20
 
 
 @dataclass(eq=False)
@@ -43,11 +46,25 @@ class _Frontier:
 
 def find_links(source: Source) -> list[Tensor]:
     """The tensors that were compared, by rank, with their links."""
-    tensors = tensors_of(source.tree)
-    if len(tensors) > 1:
-        with source.cursor(peeks=True) as cursor:
-            _Search(cursor, source.tree.size).run(_first_frontiers(source, tensors))
-    return tensors
+    tensors, done = sorted(tensors_of(source.tree), key=_precedence), 0
+    if len(tensors) < 2:
+        return []
+    unearned = _ALWAYS_COMPARED + source.tree.size // _BYTES_PER_FURTHER_TENSOR
+    with source.cursor(peeks=True) as cursor:
+        search = _Search(cursor, source.tree.size)
+        while further := tensors[done : unearned + search.reads_earned]:
+            search.run(_first_frontiers(source, sorted(further, key=_rank)))
+            done += len(further)
+    return sorted(tensors[:done], key=_rank)
+
+
+def _precedence(tensor: Tensor) -> tuple[int, bytes]:
+    """Those of one size, such as experts, are shuffled, so that the first of them include some pairs."""
+    return -tensor.count, hashlib.blake2s(b"%d" % tensor.rank).digest()
+
+
+def _rank(tensor: Tensor) -> int:
+    return tensor.rank
 
 
 def _first_frontiers(source: Source, tensors: list[Tensor]) -> list[_Frontier]:
@@ -84,6 +101,11 @@ class _Search:
         self._arriving, self._stalled = deque[_Frontier](), deque[_Frontier]()
         self._visited = set[tuple[Tensor, int]]()
         self._last_length: dict[Tensor, int] = {}
+        self._found_bytes = 0
+
+    @property
+    def reads_earned(self) -> int:
+        return int(self._found_bytes * _SHARE_OF_FOUND / _COST_OF_A_READ) if self._budget > 0 else 0
 
     def run(self, frontiers: list[_Frontier]) -> None:
         self._arriving += frontiers
@@ -153,6 +175,7 @@ class _Search:
         if length >= _MIN_LINK:
             links = follower.tensor.links
             links.insert(_link_after(links, start), Link(start, start + length, base.tensor, base_start))
+            self._found_bytes += length * follower.tensor.width
             self._budget += length * follower.tensor.width * _SHARE_OF_FOUND
         self._reach(follower.tensor, start + length)
         self._reach(base.tensor, base_start + length)

@@ -14,8 +14,6 @@ from milepost.archive.tree import Tree
 from milepost.formats.base import Extent
 
 MIN_ELEMENTS = 8192
-# Each costs a read, so beyond this many the smallest are left out.
-_ALWAYS_COMPARED, _BYTES_PER_FURTHER_TENSOR = 1024, 8 << 20
 
 
 class Link(NamedTuple):
@@ -63,9 +61,6 @@ def tensors_of(tree: Tree) -> list[Tensor]:
                 width = WIDTHS.get(extent.dtype, 1)
                 if extent.length >= width * MIN_ELEMENTS and not extent.length % width:
                     tensors.append(Tensor(number, entry.path, extent, width, extent.length // width))
-    if len(tensors) > (most := _ALWAYS_COMPARED + tree.size // _BYTES_PER_FURTHER_TENSOR):
-        too_small = sorted((tensor.count for tensor in tensors), reverse=True)[most]
-        tensors = [tensor for tensor in tensors if tensor.count > too_small]
     paths = {path: re.sub(r"\d+", lambda digits: digits[0].zfill(8), path) for path in {t.path for t in tensors}}
     tensors.sort(key=lambda tensor: (tensor.width, paths[tensor.path]))
     for rank, tensor in enumerate(tensors):
