@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from milepost.archive.index import BLOCK, Kind
+from milepost.archive.index import BLOCK, Kind, origins
 from milepost.archive.reader import Archive
 from support import forged
 from support.files import flip_bit, packs, rounded, second_moments, snapshot, weights
@@ -138,6 +139,14 @@ def test_a_partial_restore_fetches_what_its_files_follow_from(cli, tmp_path, sto
     assert (
         load_file(tmp_path / "tensors/step-1/model.safetensors")["master"].tobytes() == flat(masters(), 3, 2).tobytes()
     )
+
+
+def test_a_partial_restore_goes_through_the_index_once_for_all_its_files(cli, tmp_path):
+    checkpoint = save_sharded(tmp_path / "step-1", sliced, 16)
+    cli("archive", checkpoint, tmp_path / "store")
+    with mock.patch("milepost.archive.memory_reader.origins", wraps=origins) as passes:
+        cli("restore", tmp_path / "store", tmp_path / "out", "--include=*")
+    assert passes.call_count == 1 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
 
 
 def test_shares_store_no_more_than_one_worker_and_restore_it(run, cli, tmp_path):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from milepost.archive import keys
 from milepost.archive.cutting import grouped
-from milepost.archive.index import origins
+from milepost.archive.index import Blocks, origins
 from milepost.archive.lanes import run_lanes
 from milepost.archive.reader import Archive, Block, load_of
 from milepost.codec.base import Backend, Move
@@ -52,6 +52,7 @@ class MemoryReader:
             for number, entry in enumerate(index.entries):
                 self._listed[entry.path].append((part, number))
         self._places: dict[str, tuple[list[int], list[_Place]]] = {}
+        self._tables: dict[int, _Table] = {}
         self._last_block: tuple[str, int, bytearray] | None = None
 
     def extents(self, path: str) -> list[Extent]:
@@ -142,15 +143,27 @@ class MemoryReader:
         return self._places[path]
 
     def _places_in(self, part: int, entry: int) -> Iterator[tuple[int, _Place]]:
-        table = self.archive.indexes[part].blocks
-        before = table["stored_length"].cumsum(dtype=np.int64) - table["stored_length"]
-        positions = before - before[np.searchsorted(table["pack"], table["pack"])]
-        chosen = table["entry"] == entry
+        if part not in self._tables:
+            self._tables[part] = _Table(part, self.archive.indexes[part].blocks)
+        return self._tables[part].places_of(entry)
 
-        def places(rows: NDArray[np.int64]) -> Iterator[_Place]:
-            blocks = (Block(*row) for row in table[rows].tolist())
-            return (_Place(part, b.pack, at, b) for b, at in zip(blocks, positions[rows].tolist(), strict=True))
 
-        stored, first = (places(rows[chosen]) for rows in origins(table))
-        for offset, place, base in zip(table["offset"][chosen].tolist(), stored, first, strict=True):
+class _Table:
+    """A part's blocks by their file. Replicas and ranks make many of both, so it is gone through only once."""
+
+    def __init__(self, part: int, blocks: Blocks) -> None:
+        self._part, self._blocks, self._origins = part, blocks, origins(blocks)
+        before = blocks["stored_length"].cumsum(dtype=np.int64) - blocks["stored_length"]
+        self._positions = before - before[np.searchsorted(blocks["pack"], blocks["pack"])]
+        self._by_entry = blocks["entry"].argsort()
+        self._entries = blocks["entry"][self._by_entry].astype(np.int64)
+
+    def places_of(self, entry: int) -> Iterator[tuple[int, _Place]]:
+        chosen = self._by_entry[slice(*np.searchsorted(self._entries, [entry, entry + 1]))]
+        stored, first = (self._places(rows[chosen]) for rows in self._origins)
+        for offset, place, base in zip(self._blocks["offset"][chosen].tolist(), stored, first, strict=True):
             yield offset, place if place == base else place._replace(base=base)
+
+    def _places(self, rows: NDArray[np.int64]) -> Iterator[_Place]:
+        blocks = (Block(*row) for row in self._blocks[rows].tolist())
+        return (_Place(self._part, b.pack, at, b) for b, at in zip(blocks, self._positions[rows].tolist(), strict=True))
