@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from milepost.archive.index import BLOCK, Kind
+from milepost.archive.index import BLOCK, Kind, origins
 from milepost.archive.reader import Archive
 from support import forged
-from support.files import flip_bit, packs, rounded, snapshot, weights
+from support.files import flip_bit, packs, rounded, second_moments, snapshot, weights
 from support.mixed_precision import PARAMETERS, flat, masters, save_sharded, save_tensors, sliced
 
 
@@ -57,6 +58,12 @@ def test_flat_second_moments_are_predicted_by_the_shapes_of_the_weights(round_tr
     assert with_shapes > 1.12 * ratio()
 
 
+def test_an_empty_tensor_at_the_offset_of_flat_second_moments(round_trip, tmp_path):
+    full = weights(1000 * 512)
+    state = {"master": full, "empty": full[:0], "exp_avg_sq": second_moments(1000, 512).ravel()}
+    round_trip(save_tensors(tmp_path / "step-1.safetensors", {"weight": rounded(full).reshape(1000, 512), **state}))
+
+
 def test_masters_that_were_not_all_rounded_as_expected(round_trip, tmp_path):
     full = weights(1_500_000)
     bits = full.view("<u4")
@@ -82,6 +89,13 @@ def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
     for rank in range(20):
         (root / f"{rank}.bin").write_bytes(np.random.default_rng(0).bytes(500_001))
     assert round_trip(root)["duplicate"] == (19 * 500_001, 0)
+
+
+def test_more_experts_of_one_size_than_are_compared_at_first(round_trip, tmp_path):
+    experts = dict(enumerate(weights(800 * 128 * 128).reshape(800, 128, 128)))
+    save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(full) for n, full in experts.items()})
+    save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": full for n, full in experts.items()})
+    assert round_trip(tmp_path / "step-1")["residual"][0] == 800 * experts[0].nbytes
 
 
 def test_idle_experts_and_unused_rows_cost_almost_nothing(round_trip, tmp_path):
@@ -125,6 +139,14 @@ def test_a_partial_restore_fetches_what_its_files_follow_from(cli, tmp_path, sto
     assert (
         load_file(tmp_path / "tensors/step-1/model.safetensors")["master"].tobytes() == flat(masters(), 3, 2).tobytes()
     )
+
+
+def test_a_partial_restore_goes_through_the_index_once_for_all_its_files(cli, tmp_path):
+    checkpoint = save_sharded(tmp_path / "step-1", sliced, 16)
+    cli("archive", checkpoint, tmp_path / "store")
+    with mock.patch("milepost.archive.memory_reader.origins", wraps=origins) as passes:
+        cli("restore", tmp_path / "store", tmp_path / "out", "--include=*")
+    assert passes.call_count == 1 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
 
 
 def test_shares_store_no_more_than_one_worker_and_restore_it(run, cli, tmp_path):
