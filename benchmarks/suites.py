@@ -116,7 +116,7 @@ def redundancy(bench: Bench, state: Path) -> None:
         bare = [[tensor for tensor in file if tensor.name.startswith(("master.", "exp_avg."))] for file in files]
         for label, tensors, longer in ((f"{name}, mixed precision", files, 0), (f"{name}, nothing to find", bare, 3)):
             with bench.despite_failure(label), rearranged(bench, tensors) as part:
-                bench.in_turns(label, part, device, seconds + longer)
+                bench.in_turns(label, part, device, (seconds + longer) * bench.repetitions / 3)
 
 
 def moments(bench: Bench, state: Path) -> None:
