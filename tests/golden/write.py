@@ -1,10 +1,12 @@
 """write.py DIR: write golden archives of the current format, with every algorithm, on a machine with a GPU.
 
+With --weights-only it writes one of what `keepWeights` leaves, and needs no GPU.
 Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.files import snapshot
+from support.policies import policy_document
 
 WRITERS = [("cuda", algorithm) for algorithm in ("deflate", "zstd", "ans", "none")]
 WRITERS += [("cpu", algorithm) for algorithm in ("deflate", "zstd")]
@@ -47,14 +50,41 @@ def write_checkpoint(root):
     os.symlink("model.safetensors", root / "link")
 
 
+def milepost(*arguments):
+    subprocess.run([sys.executable, "-m", "milepost", *arguments], check=True)
+
+
+def expect(target, checkpoint):
+    (target / "expected.json").write_text(json.dumps(snapshot(checkpoint), indent=1, sort_keys=True) + "\n")
+
+
+def write_whole(target, checkpoint):
+    for device, algorithm in WRITERS:
+        store = target / f"{device}-{algorithm}"
+        milepost("archive", checkpoint, store, "--device", device, "--algorithm", algorithm)
+        milepost("pin", store)
+    expect(target, checkpoint)
+
+
+def write_weights_only(target, checkpoint):
+    """The latest checkpoint always stays whole, so another comes after it for a while."""
+    store, later, policy = target / "cpu-zstd", checkpoint.with_name("step-51.pt"), checkpoint.with_name("policy.json")
+    shutil.rmtree(checkpoint / "dcp")
+    (checkpoint / "mixed.pt").unlink()
+    torch.save({}, later)
+    for path in (checkpoint, later):
+        milepost("archive", path, store, "--device=cpu")
+    tier = {"name": "golden", "path": str(store), "keep": {"last": 1}, "keepWeights": {"last": 2}}
+    policy.write_text(json.dumps(policy_document({"tiers": [tier]})))
+    milepost("sync", "--file", policy, "--device=cpu")
+    milepost("delete", store, "--step=51")
+    milepost("pin", store, "--step=50")
+    milepost("restore", store, checkpoint.with_name("restored"), "--step=50")
+    expect(target, checkpoint.with_name("restored") / checkpoint.name)
+
+
 if __name__ == "__main__":
-    target = Path(sys.argv[1])
     with tempfile.TemporaryDirectory(prefix="golden-") as scratch:
-        checkpoint = Path(scratch, "step-50")
-        write_checkpoint(checkpoint)
-        for device, algorithm in WRITERS:
-            store = target / f"{device}-{algorithm}"
-            options = ["--device", device, "--algorithm", algorithm]
-            subprocess.run([sys.executable, "-m", "milepost", "archive", checkpoint, store, *options], check=True)
-            subprocess.run([sys.executable, "-m", "milepost", "pin", store], check=True)
-        (target / "expected.json").write_text(json.dumps(snapshot(checkpoint), indent=1, sort_keys=True) + "\n")
+        write_checkpoint(Path(scratch, "step-50"))
+        write = write_weights_only if "--weights-only" in sys.argv else write_whole
+        write(Path(sys.argv[1]).absolute(), Path(scratch, "step-50"))

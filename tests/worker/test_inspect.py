@@ -70,7 +70,7 @@ def test_a_file_that_several_workers_wrote_keeps_its_tensors(cli, run):
 
 @pytest.mark.parametrize("golden_store", golden.STORES, ids=golden.name)
 def test_every_archive_adds_up_even_one_that_only_a_gpu_decodes(cli, tmp_path, golden_store):
-    check_adds_up(cli("inspect", shutil.copytree(golden_store, tmp_path / "store")))
+    check_adds_up(cli("inspect", shutil.copytree(golden_store, tmp_path / "store"), "--step=50"))
 
 
 def test_a_checkpoint_without_bytes(cli, tmp_path):
