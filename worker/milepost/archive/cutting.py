@@ -3,14 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from milepost.archive.components import Component, component_of
 from milepost.archive.index import Kind
 from milepost.codec.base import MAX_BATCH_SEGMENTS
 from milepost.codec.block import BLOCK_BYTES, MAX_COLUMNS, MAX_SEGMENTS, Segment, Transform
 from milepost.formats.base import Extent
-from milepost.stores.files import Pieces
 
 T = TypeVar("T")
 PACK_BYTES = 64 << 20
@@ -40,25 +39,6 @@ class BlockPlan(NamedTuple):
 
 Family = list[BlockPlan]
 """A plain block, and those that follow from it."""
-
-
-class _Placed(Protocol):
-    @property
-    def entry(self) -> int: ...
-    @property
-    def offset(self) -> int: ...
-    @property
-    def length(self) -> int: ...
-    @property
-    def kind(self) -> int: ...
-
-
-class Stretch(NamedTuple):
-    """Bytes of one file for one call, though in a batch masters take turns with their weights."""
-
-    entry: int
-    offset: int
-    pieces: Pieces
 
 
 def columns_of(extent: Extent) -> int:
@@ -175,23 +155,6 @@ def packs_of(families: Iterable[Family], total_bytes: int, lanes: int) -> Iterat
     """A small checkpoint gets smaller packs, so that every lane has one."""
     limit = min(PACK_BYTES, max(2 * BLOCK_BYTES, total_bytes // lanes))
     return grouped(families, lambda family: (size_of(family), load_of(family)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
-
-
-def stretches_of(blocks: Iterable[_Placed], buffer: memoryview) -> list[Stretch]:
-    """For blocks that lie end to end in the buffer. A duplicate lies where the block before it does."""
-    runs: list[tuple[int, int, list[list[int]]]] = []
-    by_end: dict[tuple[int, int], list[list[int]]] = {}
-    end = 0
-    for block in blocks:
-        end += block.length * (block.kind != Kind.DUPLICATE)
-        if not (ranges := by_end.pop((block.entry, block.offset), [])):
-            runs.append((block.entry, block.offset, ranges))
-        by_end[block.entry, block.offset + block.length] = ranges
-        if ranges and ranges[-1][1] == end - block.length:
-            ranges[-1][1] = end
-        else:
-            ranges.append([end - block.length, end])
-    return [Stretch(entry, offset, [buffer[a:b] for a, b in ranges]) for entry, offset, ranges in runs]
 
 
 def grouped(

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from isal.isal_zlib import crc32
 
 from milepost.archive import keys
-from milepost.archive.cutting import grouped, stretches_of
+from milepost.archive.cutting import grouped
 from milepost.archive.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.manifest import Manifest, Part
 from milepost.archive.open_files import OpenFiles
+from milepost.archive.stretches import stretches_of
 from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
-from milepost.archive.cutting import BlockPlan, stretches_of
+from milepost.archive.cutting import BlockPlan
 from milepost.archive.open_files import OpenFiles
+from milepost.archive.stretches import stretches_of
 from milepost.archive.tree import Tree, changed, reading
 from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
 from milepost.stores.throttle import Throttle
