@@ -8,7 +8,7 @@ import pytest
 
 from milepost.errors import Corrupt, Invalid, NotFound, Unavailable
 from milepost.stores import open_store, parse_location
-from milepost.stores.files import opened, read_at, write_at
+from milepost.stores.files import read_at, write_at
 from milepost.stores.throttle import Throttle
 from support.files import save_weights
 from support.minio import KEYS, running_minio
@@ -137,7 +137,7 @@ def test_pieces_are_moved_whole_however_short_the_calls_are(tmp_path, monkeypatc
     sources, targets = ([memoryview(whole)[n : n + 7] for n in range(0, len(data), 7)] for whole in (data, found))
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda file, pieces, at: preadv(file, [*pieces[:-1][:2], pieces[:3][-1][:3]], at))
-    with opened(tmp_path / "file", os.O_RDWR | os.O_CREAT) as descriptor:
-        write_at(descriptor, sources, 5)  # more than one call takes
+    with (tmp_path / "file").open("w+b") as file:
+        write_at(descriptor := file.fileno(), sources, 5)  # more than one call takes
         assert read_at(descriptor, targets, 5) and found == data
         assert not read_at(descriptor, targets, 6)
