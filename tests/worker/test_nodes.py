@@ -10,6 +10,7 @@ from milepost.errors import Corrupt, Invalid, Unavailable
 from milepost.lifecycle import raw
 from milepost.lifecycle.nodes import draining, rounds, seats
 from support.files import flip_bit, packs, save_weights
+from support.mixed_precision import save_sharded
 from support.nodes import CUSTOM, eventually, files_of, save, shard
 from support.policies import place_of
 
@@ -68,6 +69,25 @@ def test_a_kept_file_with_other_bytes_is_fetched_and_the_old_one_moved_aside(job
     flip_bit(pods[1].directory / "step-1/rank-1.safetensors", keep_times=True)
     pods = job.start(step=1)
     assert files_of(pods[1].directory / "step-1") == original and len(pods[1].result.moved_aside) == 1
+
+
+def test_each_node_stores_its_weights_once_and_gets_a_lost_file_of_them_back(job, cli, tmp_path):
+    pods, original = job.start(), {}
+    for rank, pod in enumerate(pods):
+        staged = save_sharded(tmp_path / "staged", ranks=1)
+        for file in [*staged.iterdir()]:
+            file.rename(staged / f"{file.stem}-of-node-{rank}.safetensors")
+        if rank:
+            (staged / "DONE").touch()
+        original |= files_of(staged)
+        staged.rename(pod.directory / "step-1")
+    job.wait_for(1)
+    job.end(*pods)
+    [archive] = cli("list", job.store)
+    assert archive["originalBytes"] / archive["storedBytes"] > 1.8
+    (pods[0].directory / "step-1/optimizer-0-of-node-0.safetensors").unlink()
+    (pods[1].directory / "step-1/replica-of-node-1.safetensors").unlink()
+    assert [files_of(pod.directory / "step-1") for pod in job.start(step=1)] == [original] * 2
 
 
 @pytest.mark.parametrize("lost_while", ["saving", "draining"])
