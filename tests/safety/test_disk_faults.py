@@ -14,6 +14,7 @@ from milepost.lifecycle import sync
 from milepost.stores import directory, files
 from support.disks import mounted_disk, remount
 from support.files import flip_bit, packs, save_weights, snapshot
+from support.listings import failing_listings
 
 
 @pytest.fixture
@@ -96,6 +97,41 @@ def test_a_disk_that_is_cut_off_is_unavailable_and_has_lost_nothing_that_was_com
     disk.mount_again()
     assert not (disk.path / "never synced").exists()
     assert [(found["step"], found["ok"]) for found in cli("verify", disk.path / "store")] == [(1, True), (2, True)]
+
+
+def test_a_run_whose_records_cannot_be_listed_is_not_taken_for_a_new_one(run):
+    run.policy(fast=None)
+    run.save(1)
+    run("sync")
+    run.path(1).unlink()
+    (run.root / "fast").rename(run.root / "unmounted")
+    with failing_listings(lambda path: path.name == "known", by=["listdir"]):
+        for command in ("resume", "sync"):
+            run.attempt(command).fails_with("known: Input/output error")
+    assert not (run.root / "fast").exists()
+
+
+def test_whichever_listing_fails_resume_gives_the_latest_checkpoint_or_an_error(run):
+    run.policy(keep={"last": 1}, fast=None)
+    run.save(1, 2)
+    run("sync")
+    original = snapshot(run.path(2))
+
+    def resume_failing_at(position):
+        run.path(2).unlink()
+        calls = itertools.count()
+        with failing_listings(lambda _: next(calls) == position):
+            result = run.attempt("resume")
+        if result.code:
+            result.fails_with("Input/output error")
+            run("resume")
+        assert snapshot(run.path(2)) == original, position
+        return next(calls)
+
+    positions = range(resume_failing_at(None))
+    assert len(positions) > 10
+    for position in positions:
+        resume_failing_at(position)
 
 
 class FailingOs:

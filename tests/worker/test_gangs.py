@@ -13,6 +13,7 @@ import pytest
 from support import rig
 from support.commands import Command
 from support.files import snapshot
+from support.listings import failing_listings
 
 PRESENCE = [sys.executable, "-m", "milepost.lifecycle.presence"]
 
@@ -112,6 +113,15 @@ def test_a_save_that_has_stalled_is_left_to_its_trainer_by_pods_and_by_the_comma
     before = snapshot(run.source)
     assert pod(1, job="evaluation").up().step == 2
     assert run("resume")["joined"] and snapshot(run.source) == before
+
+
+def test_members_that_cannot_be_listed_are_not_taken_for_a_job_that_has_stopped(run, pod):
+    pod(0).up()
+    begin_saving(run, 3)
+    before = snapshot(run.source)
+    with failing_listings(lambda path: path.name == "members", by=["listdir"]):
+        run.attempt("resume").fails_with("members: Input/output error")
+    assert snapshot(run.source) == before
 
 
 def test_a_job_whose_first_pods_have_all_been_replaced_still_counts_as_running(run, pod):

@@ -1,5 +1,3 @@
-import errno
-import os
 import shutil
 
 import pytest
@@ -7,6 +5,7 @@ import pytest
 from milepost.lifecycle.sync import Sync
 from milepost.lifecycle.tiers import Tiers
 from support.files import snapshot
+from support.listings import failing_listings
 
 
 @pytest.fixture
@@ -47,19 +46,10 @@ def test_a_rollback_holds_with_only_one_tier_left_and_before_any_new_save(run, o
     assert run("resume")["step"] == run.cli("restore", run.root / "slow", tmp_path / "out")["step"] == 100
 
 
-def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals, monkeypatch):
-    def failing(real):
-        def call(path):
-            if str(path).endswith(".milepost/rollbacks"):
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return real(path)
-
-        return call
-
+def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals):
     run("rollback", "--step=100")
-    for name in ("listdir", "scandir"):
-        monkeypatch.setattr(os, name, failing(getattr(os, name)))
-    run.attempt("plan").fails_with("read the rollbacks", "Input/output error")
+    with failing_listings(lambda path: path.match("*.milepost/rollbacks")):
+        run.attempt("plan").fails_with("rollbacks", "Input/output error")
 
 
 def test_the_same_steps_are_saved_again_on_the_new_timeline_even_with_the_same_bytes(run, originals):

@@ -37,7 +37,8 @@ class _RunWatcher:
         self._seen: object = None
         self._had_work = True
         self._board = Board(next(iter(survey.tiers.catalogs.values())).store) if survey.spec.pod_volume else None
-        self._nodes: tuple[list[Start], list[Report]] = [], []
+        self._starts: list[Start] = []
+        self._reports: list[Report] = []
         self._nodes_expire = 0.0
         self._untidy_after_jobs: int | None = None
         self.missed: list[Checkpoint] = []
@@ -65,13 +66,14 @@ class _RunWatcher:
 
     def view(self, run: Run, inventory: Inventory, plan: Plan) -> RunView:
         survey = self.survey
-        if self._board and self._nodes_expire != self._tiers_expire:
-            self._nodes_expire = self._tiers_expire
-            with suppress(MilepostError):  # The inventory has the tier's error.
-                self._nodes = self._board.starts(), self._board.reports()
-        starts = survey.source.journal.starts() if survey.source else self._nodes[0]
+        with suppress(MilepostError):  # The inventory has the error of that tier or source.
+            if self._board and self._nodes_expire != self._tiers_expire:
+                self._nodes_expire = self._tiers_expire
+                self._starts, self._reports = self._board.starts(), self._board.reports()
+            if survey.source:
+                self._starts = survey.source.journal.starts()
         self.missed += survey.missed.since_last(inventory, plan)
-        return RunView(run, inventory, plan, starts, self.missed, self._nodes[1])
+        return RunView(run, inventory, plan, self._starts, self.missed, self._reports)
 
 
 class Watcher:

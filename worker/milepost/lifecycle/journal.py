@@ -98,7 +98,7 @@ class Journal:
         """The newest, oldest first."""
         found = []
         for path in self._start_files()[-count:]:
-            with suppress(OSError, Corrupt):
+            with os_errors(f"read {path}"), suppress(FileNotFoundError, PermissionError, Corrupt):
                 found.append(read_record(Start, path.read_bytes(), str(path)))
         return found
 

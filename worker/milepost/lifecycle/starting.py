@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from milepost.archive.manifest import Checkpoint, new_token
-from milepost.errors import Conflict, os_errors
+from milepost.errors import Conflict, Unavailable, os_errors
 from milepost.layouts import discover
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
@@ -145,7 +145,7 @@ class Starter:
     def _record(self, result: Resumed) -> Resumed:
         start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
         self._journal.record_start(start.model_copy(update={"warnings": [*result.warnings, *self._warnings]}))
-        with suppress(OSError):  # Litter must not keep a job from starting.
+        with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
             clear_staging(self._workspace)
         return result
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from milepost.errors import Invalid, MilepostError, NotFound
+from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.lifecycle.journal import Journal
 from milepost.lifecycle.nodes.pieces import Pieces
 from milepost.lifecycle.source import SourceScanner
@@ -46,20 +46,20 @@ class Survey:
         if self.source is None:
             return Inventory(SourceState(), tiers or self.tiers.scan())
         journal = self.source.journal
-        resumed = journal.version()
-        tiers = tiers or self.tiers.scan(journal.known_stores())
         try:
+            resumed = journal.version()
+            tiers = tiers or self.tiers.scan(journal.known_stores())
             rollbacks = rollbacks_in(tiers, journal.rollbacks())
+            shared_with = journal.other_policies(self._name, set(self.tiers.keys.values()))
         except MilepostError as error:
-            return Inventory(SourceState(error=error), tiers)
+            return Inventory(SourceState(error=error), tiers or self.tiers.scan())
         source = self.source.scanner.scan(archived(tiers, rollbacks).values(), rollbacks, time.time())
         if isinstance(source.error, NotFound) and self._among and self._among.is_dir():
             source = SourceState()
-        shared_with = journal.other_policies(self._name, set(self.tiers.keys.values()))
         return Inventory(replace(source, shared_with=shared_with, rollbacks=rollbacks, resumed=resumed), tiers)
 
     def remember_stores(self) -> None:
         """Beside the source. One that is read-only can still be archived; the stores then vouch for each other."""
         if self.source and self.source.workspace.directory.is_dir():
-            with suppress(OSError):
+            with suppress(OSError, Unavailable):
                 self.source.journal.remember(self._name, self.tiers.known_keys())

@@ -25,8 +25,9 @@ def is_untidy(survey: Survey, inventory: Inventory) -> bool:
     """Whether a sync would clear something up. It only reads."""
     if survey.spec.suspend:
         return False
-    if survey.source and raw.has_leftovers(survey.source.workspace):
-        return True
+    with suppress(MilepostError):  # The next inventory has the source's error.
+        if survey.source and raw.has_leftovers(survey.source.workspace):
+            return True
     for name in _swept_tiers(survey, inventory):
         with suppress(MilepostError):  # The next inventory has the tier's error.
             if litter.has_litter(survey.tiers.catalogs[name], inventory.tiers[name].contents):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from milepost.archive.manifest import new_token
+from milepost.errors import Unavailable
 from milepost.stores.files import make_directories, names_in, opened, sync_directory, write_at
 
 INSIDE = ".milepost"
@@ -73,7 +74,8 @@ class Workspace:
                 try:
                     yield
                 finally:
-                    self._tidy(path)
+                    with suppress(OSError, Unavailable):
+                        self._tidy(path)
                 return
 
     def _tidy(self, lock: Path) -> None:
@@ -82,9 +84,8 @@ class Workspace:
             with suppress(OSError):
                 (lock.parent / name).rmdir()
         if names_in(lock.parent) == {lock.name}:
-            with suppress(OSError):
-                lock.unlink()
-                lock.parent.rmdir()
+            lock.unlink()
+            lock.parent.rmdir()
 
     def move_aside(self, path: Path) -> Path:
         """Out of the framework's way, and never deleted by Milepost."""

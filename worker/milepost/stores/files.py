@@ -3,13 +3,16 @@
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from milepost.errors import describe_os_error
 
 # A link or a pipe may have taken the file's place since it was listed. Neither is followed or waited for.
 READ_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FOLIO = 2 << 20
 _MOST_PIECES = 1024  # IOV_MAX
+_NOTHING_TO_LIST = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM)
 Pieces = list[memoryview]
 """Bytes that lie end to end in a file, and anywhere in memory."""
 
@@ -66,9 +69,12 @@ def sync_directory(path: Path) -> None:
 
 
 def names_in(directory: Path) -> set[str]:
-    """Empty if it cannot be listed."""
-    with suppress(OSError):
+    """Empty if it is no directory of ours to list. A volume that fails must not pass for an empty one, and raises."""
+    try:
         return set(os.listdir(directory))
+    except OSError as error:
+        if error.errno not in _NOTHING_TO_LIST:
+            raise describe_os_error(f"list {directory}", error) from error
     return set()
 
 
