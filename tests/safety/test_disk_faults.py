@@ -173,6 +173,16 @@ def test_a_bad_sector_is_reported_and_the_next_tier_is_filled_from_the_source(cl
     assert [action["fromTier"] for action in run.sync()["actions"]] == ["slow"] and not pack.exists()
 
 
+def test_a_pointer_that_cannot_be_read_does_not_leave_its_checkpoint_to_be_deleted(run):
+    run.policy(keep={"last": 1}, fast=None)
+    run.save(1, 2)
+    (pointer := run.source / "latest").write_text(run.path(1).name)
+    with failing(errno.EIO, lambda name, path, *_: name == "open" and path == pointer):
+        run.attempt("sync").fails_with("latest: Input/output error")
+    run("sync")
+    assert run.raw_steps() == [1, 2]
+
+
 @pytest.mark.parametrize("number", [errno.EIO, errno.ENOSPC], ids=errno.errorcode.get)
 def test_whichever_call_fails_nothing_is_lost_and_the_next_sync_finishes(cli, run, number):
     def sync_failing_at(position):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from milepost.archive.manifest import PointerKind
 from milepost.layouts.names import find_step
-from milepost.stores.files import READ_PLAIN_FILE, opened
+from milepost.stores.files import READ_PLAIN_FILE, if_there, opened
 
 _LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
 MAX_POINTER_BYTES = 256
@@ -45,7 +45,7 @@ def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) 
     found, by_step = Pointers(), {str(step): name for name, step in steps.items()}
     for name in others:
         path, kind, target, text = directory / name, None, None, ""
-        with suppress(OSError, ValueError):
+        with if_there(f"read {path}"), suppress(ValueError):
             if path.is_symlink():
                 # The link may be absolute, in the trainer's own mounts, or lead to a file inside the checkpoint.
                 kind, target = "link", next((part for part in reversed(path.readlink().parts) if part in steps), None)

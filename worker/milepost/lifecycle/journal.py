@@ -11,7 +11,7 @@ from milepost.archive.tree import Tree
 from milepost.errors import Corrupt, SourceChanged, os_errors
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner.inventory import Raw
-from milepost.stores.files import names_in
+from milepost.stores.files import if_there, names_in
 
 KEPT_STARTS = 10
 
@@ -98,7 +98,7 @@ class Journal:
         """The newest, oldest first."""
         found = []
         for path in self._start_files()[-count:]:
-            with os_errors(f"read {path}"), suppress(FileNotFoundError, PermissionError, Corrupt):
+            with if_there(f"read {path}"), suppress(Corrupt):
                 found.append(read_record(Start, path.read_bytes(), str(path)))
         return found
 

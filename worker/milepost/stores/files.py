@@ -12,7 +12,7 @@ from milepost.errors import describe_os_error
 READ_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FOLIO = 2 << 20
 _MOST_PIECES = 1024  # IOV_MAX
-_NOTHING_TO_LIST = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM)
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 Pieces = list[memoryview]
 """Bytes that lie end to end in a file, and anywhere in memory."""
 
@@ -68,13 +68,19 @@ def sync_directory(path: Path) -> None:
                 raise
 
 
-def names_in(directory: Path) -> set[str]:
-    """Empty if it is no directory of ours to list. A volume that fails must not pass for an empty one, and raises."""
+@contextmanager
+def if_there(doing: str) -> Iterator[None]:
+    """Passes over what is gone, of another kind or not ours to read. A volume that fails must not pass for empty."""
     try:
-        return set(os.listdir(directory))
+        yield
     except OSError as error:
-        if error.errno not in _NOTHING_TO_LIST:
-            raise describe_os_error(f"list {directory}", error) from error
+        if error.errno not in _NOT_THERE:
+            raise describe_os_error(doing, error) from error
+
+
+def names_in(directory: Path) -> set[str]:
+    with if_there(f"list {directory}"):
+        return set(os.listdir(directory))
     return set()
 
 
