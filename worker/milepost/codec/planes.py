@@ -16,7 +16,9 @@ from milepost.codec.prediction import Halves, Prediction
 
 Bytes = NDArray[np.uint8]
 TILE_ELEMENTS = 128 << 10
-_1, _7, _8, _15, _16 = np.uint16(1), np.uint16(7), np.uint16(8), np.uint16(15), np.uint32(16)
+_1, _7, _8, _16 = np.uint16(1), np.uint16(7), np.uint16(8), np.uint32(16)
+# NumPy multiplies 16-bit words four times as fast as it shifts them left.
+_TIMES_256, _TO_THE_TOP = np.uint16(1 << 8), np.uint16(1 << 15)
 
 
 class Planes(NamedTuple):
@@ -56,10 +58,10 @@ class Splitter:
         width, prediction = segment.width, _prediction_in(planes, segment)
         for start, data, low, rest, exponent, a, b in self._tiles(whole, segment, planes):
             a[:], b[:] = exponent, rest
-            a <<= _8
+            a *= _TIMES_256
             a |= b
             a >>= _1
-            b <<= _15
+            b *= _TO_THE_TOP
             np.bitwise_or(a, b, data if width == 2 else a)
             if prediction:
                 prediction.add(a, start, b)

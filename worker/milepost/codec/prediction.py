@@ -11,7 +11,7 @@ Halves = NDArray[np.uint16]
 _SAMPLED_COLUMNS, _SAMPLED_ROWS = 128, 64
 # Errors then lie in the low 12 bits, of which the rotation puts the upper 8 into a plane of their own.
 _CENTRE = 0x800
-_3, _13 = np.uint16(3), np.uint16(13)
+_ROTATION = 3
 
 
 class Prediction:
@@ -37,10 +37,10 @@ class Prediction:
         self._predict(start, scratch)
         _swap_with_zero(tops, scratch)
         tops -= scratch
-        _rotate(tops, _3, _13, scratch)
+        _rotate_left(tops, _ROTATION, scratch)
 
     def add(self, errors: Halves, start: int, scratch: Halves) -> None:
-        _rotate(errors, _13, _3, scratch)
+        _rotate_left(errors, 16 - _ROTATION, scratch)
         self._predict(start, scratch)
         errors += scratch
         _swap_with_zero(errors, scratch)
@@ -56,7 +56,7 @@ def _swap_with_zero(tops: Halves, predicted: Halves) -> None:
         tops ^= predicted * ((tops == 0) | (tops == predicted))
 
 
-def _rotate(values: Halves, left: np.uint16, right: np.uint16, scratch: Halves) -> None:
-    np.right_shift(values, right, scratch)
-    values <<= left
+def _rotate_left(values: Halves, bits: int, scratch: Halves) -> None:
+    np.right_shift(values, np.uint16(16 - bits), scratch)
+    values *= np.uint16(1 << bits)  # faster than the shift
     values |= scratch
