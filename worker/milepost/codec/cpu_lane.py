@@ -66,8 +66,10 @@ class CpuLane(Lane):
                 planes.low[:] = data
             else:
                 self._splitter.split(data, segment, planes)
+            # One look at all the planes mostly spares the look at each.
+            has_constants = coding.reduces and may_have_constants(out[end : end + sum(segment.planes)])
             for plane in planes[:1] if untyped else planes:
-                squeezes = coding.reduces and may_have_constants(plane)
+                squeezes = has_constants and may_have_constants(plane)
                 # The exponent nearly always gains, and untyped bytes may have repeats that a sample would miss.
                 codes = coding.algorithm != "none" and (
                     untyped or plane is planes.exponent or self._sample_gains(plane)
