@@ -30,6 +30,26 @@ def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
         clear(root.parent)
 
 
+@contextmanager
+def random_bytes(bench: Bench, like: Path) -> Iterator[Path]:
+    """In as many files, of about the same sizes."""
+    root = bench.directory / "other/step-1"
+    root.mkdir(parents=True)
+
+    def write(file: Path) -> None:
+        generator = np.random.SFC64(secrets.randbits(64))
+        with (root / f"{file.stem}.bin").open("wb") as out:
+            for _ in range(max(1, file.stat().st_size >> 24)):
+                out.write(generator.random_raw(1 << 21).data)
+
+    try:
+        with ThreadPoolExecutor(bench.threads) as pool:
+            list(pool.map(write, files_in(like)))
+        yield root
+    finally:
+        clear(root.parent)
+
+
 def some_files(state: Path, count: int) -> list[list[Tensor]]:
     return [tensors_in(file) for file in files_in(state)[:count]]
 
@@ -80,19 +100,9 @@ def shapes(bench: Bench, state: Path) -> None:
     with rearranged(bench, [[piece] for file in files for t in file for piece in t.pieces(4 << 20)]) as small:
         bench.peer("Files of 4 MiB, plain copy", "copy", small)
         bench.milepost("GPU, files of 4 MiB", small, "cuda")
-    noise = bench.directory / "other/step-1"
-    noise.mkdir(parents=True)
-
-    def write_noise(file: Path) -> None:
-        generator = np.random.SFC64(secrets.randbits(64))
-        with (noise / f"{file.stem}.bin").open("wb") as out:
-            for _ in range(file.stat().st_size >> 24):
-                out.write(generator.random_raw(1 << 21).data)
-
-    with ThreadPoolExecutor(bench.threads) as pool:
-        list(pool.map(write_noise, files_in(state)))
-    bench.milepost("GPU, random bytes", noise, "cuda")
-    clear(noise.parent)
+    with random_bytes(bench, state) as noise:
+        bench.peer("Random bytes, plain copy", "copy", noise)
+        bench.milepost("GPU, random bytes", noise, "cuda")
 
 
 def cpu(bench: Bench, state: Path) -> None:
@@ -106,6 +116,10 @@ def cpu(bench: Bench, state: Path) -> None:
             bench.plain("CPU, 1 thread", part, "cpu", threads=1)
             bench.peer("zstd -3, 1 thread", "zstd", part, threads=1)
             bench.peer("ZipNN, 1 thread", "zipnn", part, threads=1)
+    with random_bytes(bench, state) as noise:
+        for _ in range(bench.repetitions):
+            bench.peer("CPU, random bytes, plain copy", "copy", noise)
+            bench.plain("CPU, random bytes", noise, "cpu")
 
 
 def redundancy(bench: Bench, state: Path) -> None:
