@@ -13,8 +13,8 @@ import pytest
 from milepost.lifecycle import sync
 from milepost.stores import directory, files
 from support.disks import mounted_disk, remount
+from support.failing_paths import failing_paths
 from support.files import flip_bit, packs, save_weights, snapshot
-from support.listings import failing_listings
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_a_run_whose_records_cannot_be_listed_is_not_taken_for_a_new_one(run):
     run("sync")
     run.path(1).unlink()
     (run.root / "fast").rename(run.root / "unmounted")
-    with failing_listings(lambda path: path.name == "known", by=["listdir"]):
+    with failing_paths(lambda path: path.name == "known", by=["listdir"]):
         for command in ("resume", "sync"):
             run.attempt(command).fails_with("known: Input/output error")
     assert not (run.root / "fast").exists()
@@ -120,7 +120,7 @@ def test_whichever_listing_fails_resume_gives_the_latest_checkpoint_or_an_error(
     def resume_failing_at(position):
         run.path(2).unlink()
         calls = itertools.count()
-        with failing_listings(lambda _: next(calls) == position):
+        with failing_paths(lambda _: next(calls) == position):
             result = run.attempt("resume")
         if result.code:
             result.fails_with("Input/output error")
@@ -132,6 +132,14 @@ def test_whichever_listing_fails_resume_gives_the_latest_checkpoint_or_an_error(
     assert len(positions) > 10
     for position in positions:
         resume_failing_at(position)
+
+
+def test_a_file_that_cannot_be_looked_at_is_not_restored_over(cli, run):
+    cli("archive", run.save(1), run.root / "fast")
+    (other := run.path(1)).write_text("someone else's")
+    with failing_paths(lambda path: path == other, by=["lstat"]):
+        cli.attempt("restore", run.root / "fast", run.source).fails_with("Input/output error")
+    assert other.read_text() == "someone else's"
 
 
 class FailingOs:

@@ -12,8 +12,8 @@ import pytest
 
 from support import rig
 from support.commands import Command
+from support.failing_paths import failing_paths
 from support.files import snapshot
-from support.listings import failing_listings
 
 PRESENCE = [sys.executable, "-m", "milepost.lifecycle.presence"]
 
@@ -119,7 +119,7 @@ def test_members_that_cannot_be_listed_are_not_taken_for_a_job_that_has_stopped(
     pod(0).up()
     begin_saving(run, 3)
     before = snapshot(run.source)
-    with failing_listings(lambda path: path.name == "members", by=["listdir"]):
+    with failing_paths(lambda path: path.name == "members", by=["listdir"]):
         run.attempt("resume").fails_with("members: Input/output error")
     assert snapshot(run.source) == before
 

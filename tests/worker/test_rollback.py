@@ -4,8 +4,8 @@ import pytest
 
 from milepost.lifecycle.sync import Sync
 from milepost.lifecycle.tiers import Tiers
+from support.failing_paths import failing_paths
 from support.files import snapshot
-from support.listings import failing_listings
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_rollback_holds_with_only_one_tier_left_and_before_any_new_save(run, o
 
 def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals):
     run("rollback", "--step=100")
-    with failing_listings(lambda path: path.match("*.milepost/rollbacks")):
+    with failing_paths(lambda path: path.match("*.milepost/rollbacks")):
         run.attempt("plan").fails_with("rollbacks", "Input/output error")
 
 

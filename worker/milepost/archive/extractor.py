@@ -14,7 +14,7 @@ from milepost.archive.reader import Archive, Pack, pack_matches
 from milepost.archive.target import TargetCursor, TargetFile, is_local, set_attributes
 from milepost.archive.tree import Entry
 from milepost.codec.base import Backend
-from milepost.stores.files import sync_directory
+from milepost.stores.files import is_there, sync_directory
 
 
 def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) -> None:
@@ -22,7 +22,7 @@ def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) ->
 
     The caller gives a directory its mode once it has moved it: a read-only one could not be renamed.
     """
-    continuing = os.path.lexists(root)
+    continuing = is_there(root)
     if continuing:
         check_staged(root, archive.entries)
     directories = [entry for entry in archive.entries if entry.kind == "directory"]

@@ -22,6 +22,7 @@ from milepost.lifecycle.source import MAX_CLOCK_SLACK, describe
 from milepost.planner import history
 from milepost.policy.models import Algorithm
 from milepost.stores.directory import DirectoryStore
+from milepost.stores.files import is_there
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     tree = scan(real)
     facts = layout.inspect(tree, MAX_CLOCK_SLACK)
     # One that was copied or restored elsewhere has no tracker beside it, and is judged by its own files.
-    if not layout.trackers or any(os.path.lexists(real.with_name(tracker)) for tracker in layout.trackers):
+    if not layout.trackers or any(is_there(real.with_name(tracker)) for tracker in layout.trackers):
         facts = replace(facts, flaw=facts.flaw or layout.unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
     if facts.flaw and layout is not NUMBERED and not force:
         raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")

@@ -19,7 +19,7 @@ from milepost.errors import Conflict, Corrupt, os_errors
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin, Restored, Staged, from_first_good, is_in_place, publish, workspace_of
 from milepost.lifecycle.workspace import Workspace, move, remove
-from milepost.stores.files import names_in, opened, sync_directory
+from milepost.stores.files import is_there, names_in, opened, sync_directory
 
 _CREWS, _DONE, _FILES = "crews", "done", "files"
 _ABANDONED_SECONDS = 24 * 3600
@@ -101,7 +101,7 @@ def _check_still_there(archive: Archive, path: Path, count: int) -> None:
     done = names_in(path)
     for share in (Share(number, count) for number in range(count) if f"{_DONE}-{number}" in done):
         for name in ranges_of(share, archive.entries):
-            if not os.path.lexists(file := path / _FILES / name):
+            if not is_there(file := path / _FILES / name):
                 raise _Emptied(f"{file} has been removed, so every share will be done again")
 
 

@@ -1,6 +1,5 @@
 """What Milepost writes down in its workspace, for the processes that come after."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -11,7 +10,7 @@ from milepost.archive.tree import Tree
 from milepost.errors import Corrupt, SourceChanged, os_errors
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner.inventory import Raw
-from milepost.stores.files import if_there, names_in
+from milepost.stores.files import if_there, is_there, names_in
 
 KEPT_STARTS = 10
 
@@ -88,7 +87,7 @@ class Journal:
         """The tiers have them too, except one that was out of reach or suspended."""
         directory = self._workspace.path / "rollbacks"
         with os_errors(f"read the rollbacks in {self._workspace.path}"):
-            paths = directory.iterdir() if os.path.isdir(directory) else ()
+            paths = directory.iterdir() if is_there(directory) else ()
             return [read_record(Rollback, path.read_bytes(), str(path)) for path in paths]
 
     def record_rollback(self, rollback: Rollback) -> None:

@@ -1,6 +1,5 @@
 """Deletes a raw checkpoint: it is renamed away, checked again where the trainer cannot reach it, and then removed."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from milepost.errors import Conflict, SourceChanged, describe_os_error, os_error
 from milepost.lifecycle.journal import Journal
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.planner.inventory import Raw
-from milepost.stores.files import names_in
+from milepost.stores.files import is_there, names_in
 
 _CHECKING, _TRASH = "checking", "trash"
 
@@ -30,7 +29,7 @@ def delete_raw(
             raise SourceChanged("the run is being resumed")
 
     with os_errors(f"delete {path}"), workspace.locked(on_waiting):
-        if not os.path.lexists(path):
+        if not is_there(path):
             return
         journal.check_not_resumed_since(resumed)
         raw.tree.check_unchanged()

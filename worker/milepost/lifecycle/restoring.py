@@ -24,7 +24,7 @@ from milepost.lifecycle.tiers import Tiers
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.planner.inventory import TierState, archived, rollbacks_in
 from milepost.policy.models import Restore
-from milepost.stores.files import make_directories, names_in
+from milepost.stores.files import is_there, make_directories, names_in
 
 
 class Origin(NamedTuple):
@@ -101,14 +101,14 @@ def restore(origins: Sequence[Origin], directory: Path, engine: Engine, excerpt:
 
 
 def workspace_of(directory: Path) -> Workspace:
-    if os.path.lexists(directory) and not directory.is_dir():
+    if is_there(directory) and not directory.is_dir():
         raise Conflict(f"{directory} is not a directory")
     make_directories(directory)
     return Workspace(Path(os.path.realpath(directory)))
 
 
 def is_in_place(origins: Sequence[Origin], target: Path, engine: Engine) -> bool:
-    if not os.path.lexists(target):
+    if not is_there(target):
         return False
     same_listing = scan(target).fingerprint in origins[0].copy.checkpoint.fingerprints
     if not (same_listing and has_archived_bytes(origins, target, engine)):
@@ -121,7 +121,7 @@ def _restore_excerpt(origins: Sequence[Origin], workspace: Workspace, engine: En
     staged = stage(origins, workspace, engine, warnings, excerpt)
     target = workspace.directory / excerpt.name_for(checkpoint.name, staged.root.kind == "file")
     size = (tree := scan(staged.path)).size
-    if not os.path.lexists(target):
+    if not is_there(target):
         publish(staged, target)
         return Restored(checkpoint, target, staged.origin, watch.lap(), warnings, size)
     try:

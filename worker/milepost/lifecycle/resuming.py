@@ -1,6 +1,5 @@
 """Makes the source ready for the framework's own auto-resume."""
 
-import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +20,7 @@ from milepost.lifecycle.workspace import remove
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw, Unfinished
 from milepost.policy import models
-from milepost.stores.files import sync_directory
+from milepost.stores.files import is_there, sync_directory
 
 
 @dataclass
@@ -224,7 +223,7 @@ class Resume:
         # Trainer's load_best_model_at_end and Lightning's best_model_path lead to these when training ends.
         for best_name in (chosen.best, *chosen.also_best):
             best = next((c for c in candidates if c.name == best_name), None)
-            if best and not os.path.lexists(directory / best.name):
+            if best and not is_there(directory / best.name):
                 try:
                     self._put_in_place(best)
                 except MilepostError as error:
@@ -294,7 +293,7 @@ class Resume:
         return str(self._workspace.path / "starts")
 
     def _move_aside(self, name: str) -> None:
-        if os.path.lexists(path := self._workspace.directory / name):
+        if is_there(path := self._workspace.directory / name):
             self._result.moved_aside.append(self._workspace.move_aside(path))
 
 

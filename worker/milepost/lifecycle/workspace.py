@@ -12,7 +12,7 @@ from pathlib import Path
 
 from milepost.archive.manifest import new_token
 from milepost.errors import Unavailable
-from milepost.stores.files import make_directories, names_in, opened, sync_directory, write_at
+from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
 
 INSIDE = ".milepost"
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
@@ -117,7 +117,7 @@ def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:
 
 
 def move(source: Path, target: Path) -> None:
-    if os.path.lexists(target):
+    if is_there(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
     mode = source.lstat().st_mode
     # A directory can only be moved to another parent by someone who may write to it.

@@ -78,6 +78,14 @@ def if_there(doing: str) -> Iterator[None]:
             raise describe_os_error(doing, error) from error
 
 
+def is_there(path: Path) -> bool:
+    """A link counts, wherever it leads."""
+    with if_there(f"look at {path}"):
+        os.lstat(path)
+        return True
+    return False
+
+
 def names_in(directory: Path) -> set[str]:
     with if_there(f"list {directory}"):
         return set(os.listdir(directory))

@@ -19,6 +19,7 @@ from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.nodes.pieces import Piece, Pieces, pattern_of
 from milepost.lifecycle.restoring import Origin, publish, stage_by
 from milepost.lifecycle.workspace import Workspace, move, remove
+from milepost.stores.files import is_there
 
 
 class Fetch:
@@ -50,7 +51,7 @@ class Fetch:
         if old and (vouched or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
             move(path, discarded := staged.path.with_name("replaced"))
             remove(discarded)
-        elif os.path.lexists(path):
+        elif is_there(path):
             self.moved_aside.append(self._workspace.move_aside(path))
         publish(staged, path)
         tree = scan(path)

@@ -1,4 +1,4 @@
-"""Directories that give EIO when they are listed, as on NFS after a time-out."""
+"""Paths that give EIO, as on NFS after a time-out."""
 
 import errno
 import os
@@ -9,14 +9,14 @@ import pytest
 
 
 @contextmanager
-def failing_listings(fails, by=("listdir", "scandir")):
-    """Taking the lock on a workspace scans all of it, so `by` can spare that to reach what comes after."""
+def failing_paths(fails, by=("listdir", "scandir")):
+    """`by` names the functions of `os` that fail. Taking a workspace's lock uses `scandir` on all of it."""
 
     def failing(real):
-        def call(path):
+        def call(path, **options):
             if not isinstance(path, int) and fails(Path(path)):
                 raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return real(path)
+            return real(path, **options)
 
         return call
 
