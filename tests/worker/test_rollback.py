@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import pytest
@@ -46,10 +47,12 @@ def test_a_rollback_holds_with_only_one_tier_left_and_before_any_new_save(run, o
     assert run("resume")["step"] == run.cli("restore", run.root / "slow", tmp_path / "out")["step"] == 100
 
 
-def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals):
+@pytest.mark.parametrize(("position", "doing"), [(0, "cannot list"), (1, "read the rollbacks")])
+def test_rollbacks_that_cannot_be_listed_are_not_taken_for_none(run, originals, position, doing):
     run("rollback", "--step=100")
-    with failing_paths(lambda path: path.match("*.milepost/rollbacks")):
-        run.attempt("plan").fails_with("rollbacks", "Input/output error")
+    listings = itertools.count()  # once for the journal's version, and once to read them
+    with failing_paths(lambda path: path.match("*.milepost/rollbacks") and next(listings) == position):
+        run.attempt("plan").fails_with(doing, "rollbacks", "Input/output error")
 
 
 def test_the_same_steps_are_saved_again_on_the_new_timeline_even_with_the_same_bytes(run, originals):
