@@ -20,21 +20,25 @@ LIMITED_RATE = 5e9
 
 
 @contextmanager
-def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
-    """A checkpoint of these files."""
+def _other_checkpoint(bench: Bench) -> Iterator[Path]:
     root = bench.directory / "other/step-1"
     try:
-        write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
         yield root
     finally:
         clear(root.parent)
 
 
 @contextmanager
+def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
+    """A checkpoint of these files."""
+    with _other_checkpoint(bench) as root:
+        write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
+        yield root
+
+
+@contextmanager
 def random_bytes(bench: Bench, like: Path) -> Iterator[Path]:
     """In as many files, of about the same sizes."""
-    root = bench.directory / "other/step-1"
-    root.mkdir(parents=True)
 
     def write(file: Path) -> None:
         generator = np.random.SFC64(secrets.randbits(64))
@@ -42,12 +46,11 @@ def random_bytes(bench: Bench, like: Path) -> Iterator[Path]:
             for _ in range(max(1, file.stat().st_size >> 24)):
                 out.write(generator.random_raw(1 << 21).data)
 
-    try:
+    with _other_checkpoint(bench) as root:
+        root.mkdir(parents=True)
         with ThreadPoolExecutor(bench.threads) as pool:
             list(pool.map(write, files_in(like)))
         yield root
-    finally:
-        clear(root.parent)
 
 
 def some_files(state: Path, count: int) -> list[list[Tensor]]:
