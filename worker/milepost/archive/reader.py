@@ -17,6 +17,7 @@ from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.manifest import Manifest, Part
 from milepost.archive.open_files import OpenFiles
 from milepost.archive.stretches import stretches_of
+from milepost.codec import verbatim
 from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, NotFound, Unsupported
@@ -100,8 +101,13 @@ class Archive:
     def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
         key = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number)
         length = int(pack.table["stored_length"].sum(dtype="i8"))
+
+        def load(family: list[Block]) -> tuple[int, int]:
+            is_a_batch = len(family) == 1 and verbatim.has_the_size(pack.index.coding, family[0].stored)
+            return (batch_bytes, 1) if is_a_batch else load_of(family)
+
         with self.naming_itself(), self.store.reading(key, pack.start, length) as fill:
-            for families in grouped(pack.families(), load_of, batch_bytes):
+            for families in grouped(pack.families(), load, batch_bytes):
                 batch = [block for family in families for block in family]
                 size = sum(block.stored_length for block in batch)
                 if size > len(buffer):
@@ -110,10 +116,11 @@ class Archive:
                 yield batch, buffer[:size]
 
     def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
-        lane = backend.lane(lane_number)
-        for batch, _ in self._fetch(pack, lane.buffer, backend.batch_bytes):
+        lane, coding = backend.lane(lane_number), pack.index.coding
+        for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
             with self.naming_itself(pack):
-                data = lane.decode(pack.index.coding, _coded(batch), want_data=deliver is not None)
+                coded = _coded(batch)
+                data = verbatim.contents(coding, coded, stored) or lane.decode(coding, coded, deliver is not None)
             if deliver:
                 for entry, offset, pieces in stretches_of(batch, data):
                     deliver(pack.index.entries[entry].path, offset, pieces)

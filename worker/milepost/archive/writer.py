@@ -1,7 +1,8 @@
 """Files to packs: read, code, checksum and write, a batch at a time."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from milepost.archive.redundancy.families import families_of
 from milepost.archive.redundancy.search import find_links
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.source import Cursor, Source
+from milepost.codec import verbatim
 from milepost.codec.base import Backend, Coding, Stored
 from milepost.codec.block import BLOCK_BYTES, Segment, Transform
 from milepost.codec.memory import are_same
+from milepost.stores.base import Append
 
 _RAMP = 8
 
@@ -85,23 +88,42 @@ class _Packs:
         run_lanes(lanes, enumerate(packs_of(families, total_bytes, lanes), len(self.tables)), self._write_pack)
 
     def _write_pack(self, lane_number: int, pack: tuple[int, list[Family]]) -> None:
-        lane, (number, families), rows = self._backend.lane(lane_number), pack, []
+        (number, families), rows = pack, []
         store, key = self._attempt.catalog.store, keys.pack(self._attempt.checkpoint, self.key, number)
         batch_bytes = self._backend.batch_bytes
         with store.writing(key) as append, self._source.cursor() as cursor:
             # The first lanes begin with small batches. So storage is busy at once, and the lanes fall out of step.
             first_bytes = batch_bytes * min(number + 1, _RAMP) // _RAMP
             for batch in grouped(families, load_of, batch_bytes, first_bytes=first_bytes):
-                blocks = [block for family in batch for block in family]
-                coded = coded_in(blocks)
-                cursor.read(coded, lane.buffer)
-                if len(coded) < len(blocks):
-                    blocks = self._without_unlike(blocks, lane_number, cursor)
-                encoded = lane.encode(self._coding, [block.segments for block in coded])
-                rows += rows_of(blocks, encoded.blocks, number)
-                append(encoded.data)
-                self._advance(size_of(blocks))
+                for blocks, stored in self._write_batch(batch, lane_number, cursor, append):
+                    rows += rows_of(blocks, stored, number)
+                    self._advance(size_of(blocks))
         self.tables[number] = np.array(rows, BLOCK)
+
+    def _write_batch(
+        self, batch: list[Family], lane_number: int, cursor: Cursor, append: Append
+    ) -> Iterator[tuple[list[BlockPlan], list[Stored]]]:
+        """Blocks go straight to the store until one may gain. The lane codes that one and the rest."""
+        lane, waiting, already_read = self._backend.lane(lane_number), deque(batch), list[BlockPlan]()
+        while waiting and len(family := waiting[0]) == 1 and verbatim.is_candidate(family[0].segments):
+            data = lane.buffer[: cursor.read(family, lane.buffer)]
+            if verbatim.may_gain(self._coding, data):
+                already_read = family
+                break
+            header = verbatim.header_of(len(data), self._coding.frame_bytes)
+            stored = verbatim.describe(header, data)
+            append(header)
+            append(data)
+            yield waiting.popleft(), [stored]
+        if waiting:
+            blocks = [block for family in waiting for block in family]
+            coded = coded_in(blocks)
+            cursor.read(coded[len(already_read) :], lane.buffer[size_of(already_read) :])
+            if len(coded) < len(blocks):
+                blocks = self._without_unlike(blocks, lane_number, cursor)
+            encoded = lane.encode(self._coding, [block.segments for block in coded])
+            append(encoded.data)
+            yield blocks, encoded.blocks
 
     def _without_unlike(self, blocks: list[BlockPlan], lane_number: int, cursor: Cursor) -> list[BlockPlan]:
         """Compares every byte of each duplicate with the block before it, which is in the lane's buffer."""

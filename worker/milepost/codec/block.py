@@ -102,6 +102,11 @@ def worth_coding(plain_size: Sizes) -> Sizes:
     return plain_size - plain_size // 32 - 1
 
 
+def frame_lengths(plane_bytes: int, frame_bytes: int) -> list[int]:
+    whole, last = divmod(plane_bytes, frame_bytes)
+    return [frame_bytes] * whole + [last] * (last > 0)
+
+
 def header_length(segments: int, frames: int) -> int:
     return 4 + 8 * segments + 4 * frames
 

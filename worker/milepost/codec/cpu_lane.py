@@ -17,6 +17,7 @@ from milepost.codec.block import (
     Transform,
     check_base,
     check_frame_sizes,
+    frame_lengths,
     header_length,
     most_stored,
     read_header,
@@ -80,7 +81,7 @@ class CpuLane(Lane):
                         frame_words.append(len(frame) | left_out << SIZE_BITS)
                         end += len(frame)
                 else:
-                    frame_words += _frame_lengths(len(plane), coding.frame_bytes)
+                    frame_words += frame_lengths(len(plane), coding.frame_bytes)
                     end = _shift(out.data, offset, len(plane), end)
                 offset += len(plane)
         write_header(out.data, segments, frame_words)
@@ -139,7 +140,7 @@ class CpuLane(Lane):
         self, coding: Coding, stored: Bytes, of_block: Iterator[tuple[int, int]], out: Bytes
     ) -> tuple[Bytes, int]:
         """The plane and its stored size. One that was stored as it is gets used in place."""
-        plain_sizes = _frame_lengths(len(out), coding.frame_bytes)
+        plain_sizes = frame_lengths(len(out), coding.frame_bytes)
         frames = [_Frame(plain, *next(of_block)) for plain in plain_sizes]
         if all(frame.is_as_it_was for frame in frames):
             return stored[: len(out)], len(out)
@@ -191,8 +192,3 @@ def _shift(memory: memoryview, offset: int, length: int, to: int) -> int:
     if to != offset:
         memory[to : to + length] = memory[offset : offset + length]
     return to + length
-
-
-def _frame_lengths(plane_bytes: int, frame_bytes: int) -> list[int]:
-    whole, last = divmod(plane_bytes, frame_bytes)
-    return [frame_bytes] * whole + [last] * (last > 0)

@@ -1,0 +1,67 @@
+"""Bytes that would gain nothing go around the coder, and those that would do not."""
+
+import numpy as np
+import pytest
+import zstandard
+
+from milepost.archive import writer
+from milepost.codec.block import BLOCK_BYTES
+from milepost.codec.cpu import CpuBackend
+from milepost.codec.cpu_lane import CpuLane
+from support.files import flip_bit, packs, snapshot, weights
+
+
+def noise(length, seed=0):
+    return np.random.default_rng(seed).bytes(length)
+
+
+@pytest.fixture
+def round_trip(cli, tmp_path):
+    def stored_share(data, *options, store="store"):
+        (tmp_path / "step-1").write_bytes(data)
+        archived = cli("archive", tmp_path / "step-1", tmp_path / store, "--threads=1", *options)
+        cli("restore", tmp_path / store, tmp_path / f"from-{store}", "--threads=1")
+        assert snapshot(tmp_path / f"from-{store}/step-1") == snapshot(tmp_path / "step-1")
+        return archived["storedBytes"] / len(data)
+
+    return stored_share
+
+
+@pytest.mark.parametrize("algorithm", ["zstd", "deflate", "none"])
+def test_compressed_floats_are_stored_as_a_lane_would_without_one(round_trip, tmp_path, monkeypatch, algorithm):
+    data = zstandard.compress(weights(3_000_001).tobytes(), 1)  # as Orbax does
+    with monkeypatch.context() as patch:
+        for verb in ("encode", "decode"):
+            patch.setattr(CpuLane, verb, lambda *_: pytest.fail("a lane was used"))
+        assert round_trip(data, f"--algorithm={algorithm}") < 1.001
+    monkeypatch.setattr(writer.verbatim, "may_gain", lambda *_: True)
+    round_trip(data, f"--algorithm={algorithm}", store="by-lane")
+    direct, by_lane = ([pack.read_bytes() for pack in packs(tmp_path / store)] for store in ("store", "by-lane"))
+    assert direct and direct == by_lane
+
+
+@pytest.mark.parametrize(
+    ("data", "most"),
+    [
+        pytest.param(noise(32 << 10) * 128, 0.2, id="repeats"),
+        pytest.param(noise(BLOCK_BYTES - (256 << 10)) + bytes(256 << 10), 0.95, id="zeros at the end"),
+        pytest.param(weights(1 << 20).tobytes(), 0.95, id="floats of no known format"),
+    ],
+)
+def test_what_gains_is_still_coded(round_trip, data, most):
+    assert round_trip(data) < most
+
+
+def test_one_batch_can_hold_both_kinds(round_trip, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "batch_bytes", 64 << 20)  # as on a GPU
+    monkeypatch.setattr(writer, "_RAMP", 1)
+    text = b"ab" * (BLOCK_BYTES // 2)
+    assert 0.6 < round_trip(noise(2 * BLOCK_BYTES) + text + noise(BLOCK_BYTES, 1) + text[::-1] + noise(999, 2)) < 0.61
+
+
+@pytest.mark.parametrize("offset", [0, 14, 1000, -1])
+def test_damage_is_found_in_the_header_and_in_the_bytes(cli, round_trip, tmp_path, offset):
+    round_trip(noise(BLOCK_BYTES))
+    flip_bit(packs(tmp_path / "store")[0], offset)
+    cli.attempt("restore", tmp_path / "store", tmp_path / "again").fails_with("fails its checksum")
+    assert not (tmp_path / "again/step-1").exists()
