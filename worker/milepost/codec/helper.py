@@ -28,7 +28,7 @@ class HelperLane(Lane):
         os.ftruncate(self._descriptor, 2 * buffer_bytes)
         shared = memoryview(mmap.mmap(self._descriptor, 0))
         self.buffer, self._output = shared[:buffer_bytes], shared[buffer_bytes:]
-        self._start()
+        self._is_started = False  # Bytes that would gain nothing need only the buffer.
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -39,7 +39,7 @@ class HelperLane(Lane):
             env=python_environment(),
             start_new_session=True,  # Ctrl-C is for the parent. A helper ends when its input does.
         )
-        self._end = weakref.finalize(self, _end, self._process, os.getpid())
+        self._end, self._is_started = weakref.finalize(self, _end, self._process, os.getpid()), True
 
     def encode(self, coding: Coding, blocks: Sequence[Sequence[Segment]]) -> Encoded:
         stored = [Stored(*fields) for fields in self._ask("encode", coding, blocks)]
@@ -49,6 +49,8 @@ class HelperLane(Lane):
         return self._output[: self._ask("decode", coding, blocks)]
 
     def _ask(self, *request: Any) -> Any:
+        if not self._is_started:
+            self._start()
         line = self._send(request)
         if not line:  # A scheduler may signal every process of a job, just when its last save matters most.
             self._end()
