@@ -43,7 +43,7 @@ def test_compressed_floats_are_stored_as_a_lane_would_without_one(round_trip, tm
 @pytest.mark.parametrize(
     ("data", "most"),
     [
-        pytest.param(noise(32 << 10) * 128, 0.2, id="repeats"),
+        pytest.param(noise(30_001) * 139, 0.2, id="repeats"),
         pytest.param(noise(BLOCK_BYTES - (256 << 10)) + bytes(256 << 10), 0.95, id="zeros at the end"),
         pytest.param(weights(1 << 20).tobytes(), 0.95, id="floats of no known format"),
     ],

@@ -22,10 +22,11 @@ _MADV_POPULATE_WRITE = 23
 _LOCAL_FILE_SYSTEMS = (0x01021994, 0xEF53, 0x58465342)
 _MIN_MAPPED_BYTES = 256 << 20
 _QUEUE = 2
+_FAULTING_THREADS = 4  # More only spin on the lock of the file's pages, and are slower.
 
 
 class TargetFile:
-    """A file system lets one `write` at a time into a file, but any number of page faults.
+    """A file system lets one `write` at a time into a file, but several page faults.
 
     So a thread that finds a queue for the file writes through a mapping, where that is safe and pays.
     """
@@ -33,6 +34,7 @@ class TargetFile:
     def __init__(self, root: Path, entry: Entry, is_local: bool) -> None:
         self._path, self._entry, self._size, self._is_local = entry.under(root), entry, entry.size, is_local
         self._writing, self._setting_up, self._queue = threading.Lock(), threading.Lock(), list[None]()
+        self._faulting = threading.Semaphore(_FAULTING_THREADS)
         self._mappable = is_local and self._size >= _MIN_MAPPED_BYTES
         self._unwritten, self.is_finished = self._size, False
         self._map: np.ndarray | None = None
@@ -84,10 +86,11 @@ class TargetFile:
                 self._map = np.frombuffer(mmap.mmap(descriptor, self._size), np.uint8)
                 _advise(self._map, 0, self._size, mmap.MADV_RANDOM)  # or each fault would read ahead
             pages, length = self._map, sum(map(len, data))
-        # A full disk is an error here, where a plain fault would be SIGBUS. `write` then says what is wrong.
-        if not _advise(pages, offset, length, _MADV_POPULATE_WRITE):
-            self._mappable = False
-            return False
+        with self._faulting:
+            # A full disk is an error here, where a plain fault would be SIGBUS. `write` then says what is wrong.
+            if not _advise(pages, offset, length, _MADV_POPULATE_WRITE):
+                self._mappable = False
+                return False
         np.concatenate([np.frombuffer(piece, np.uint8) for piece in data], out=pages[offset : offset + length])
         _advise(pages, offset, length, mmap.MADV_DONTNEED)  # unmaps the pages; their data stays in the file
         return True

@@ -12,11 +12,10 @@ import zstandard
 from isal.isal_zlib import crc32, crc32_combine
 
 from milepost.codec.base import Coding, Stored, check_original, check_stored
-from milepost.codec.block import Segment, Transform, frame_lengths, header_length, worth_coding, write_header
+from milepost.codec.block import Segment, Transform, frame_lengths, header_length, write_header
 
 _SMALLEST_BLOCK = 1 << 20  # Smaller ones are faster in batches.
-_SAMPLE_RUNS, _SAMPLE_RUN_BYTES = 256, 64
-_LEAST_BITS = 7.92  # for each byte of the sample
+_SAMPLE_RUNS, _SAMPLE_RUN_BYTES = 64, 1024
 
 
 def is_candidate(segments: Sequence[Segment]) -> bool:
@@ -24,16 +23,12 @@ def is_candidate(segments: Sequence[Segment]) -> bool:
 
 
 def may_gain(coding: Coding, data: memoryview) -> bool:
-    """By a sample of the whole block, and by its first frame, since counting bytes finds no repeats."""
+    """By one call on a sample. Counting its bytes with NumPy made 16 threads queue for the GIL."""
     if coding.algorithm == "none":
         return False
     runs = np.frombuffer(data, np.uint8, len(data) - len(data) % _SAMPLE_RUNS).reshape(_SAMPLE_RUNS, -1)
-    counts = np.bincount(runs[:, :_SAMPLE_RUN_BYTES].ravel())
-    shares = counts[counts > 0] / counts.sum()
-    if -(shares * np.log2(shares)).sum() < _LEAST_BITS:
-        return True
-    frame = data[: coding.frame_bytes]
-    return bool(len(zstandard.compress(frame, 1)) <= worth_coding(len(frame)))
+    sample = runs[:, :_SAMPLE_RUN_BYTES].tobytes()
+    return len(zstandard.compress(sample, 1)) < len(sample)
 
 
 @lru_cache(16)
