@@ -80,6 +80,14 @@ def test_checkpoint_round_trips(cli, checkpoint, tmp_path, algorithm, writer, re
     assert snapshot(tmp_path / "out/step-7") == snapshot(checkpoint)
 
 
+def test_bytes_that_would_gain_nothing_stay_off_the_gpu(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("milepost.codec.cuda.stream.Gpu.stream", lambda _: pytest.fail("the GPU was used"))
+    archived = cli("archive", checkpoint / "noise.bin", tmp_path / "store", "--device", "cuda")
+    assert archived["storedBytes"] < 1.001 * archived["originalBytes"]
+    cli("restore", tmp_path / "store", tmp_path / "out", "--device", "cuda")
+    assert snapshot(tmp_path / "out/noise.bin") == snapshot(checkpoint / "noise.bin")
+
+
 def test_every_gpu_of_a_worker_gets_batches(run, checkpoint, monkeypatch):
     """Where there is only one, it stands in for three."""
     from milepost.codec.cuda import backend, stream

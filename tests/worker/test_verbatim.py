@@ -10,6 +10,8 @@ from milepost.codec.cpu import CpuBackend
 from milepost.codec.cpu_lane import CpuLane
 from support.files import flip_bit, packs, snapshot, weights
 
+ONE_CORE = "--device=cpu", "--threads=1"
+
 
 def noise(length, seed=0):
     return np.random.default_rng(seed).bytes(length)
@@ -19,8 +21,8 @@ def noise(length, seed=0):
 def round_trip(cli, tmp_path):
     def stored_share(data, *options, store="store"):
         (tmp_path / "step-1").write_bytes(data)
-        archived = cli("archive", tmp_path / "step-1", tmp_path / store, "--threads=1", *options)
-        cli("restore", tmp_path / store, tmp_path / f"from-{store}", "--threads=1")
+        archived = cli("archive", tmp_path / "step-1", tmp_path / store, *ONE_CORE, *options)
+        cli("restore", tmp_path / store, tmp_path / f"from-{store}", *ONE_CORE)
         assert snapshot(tmp_path / f"from-{store}/step-1") == snapshot(tmp_path / "step-1")
         return archived["storedBytes"] / len(data)
 
