@@ -32,6 +32,8 @@ def test_preemption_by_a_pod_of_higher_priority(team):
     }
     container = {"name": "urgent", "image": "localhost/pause:dev", "resources": {"limits": {MIG: 1}}}
     spec = {"priorityClassName": "urgent", "containers": [container | {"securityContext": RESTRICTED}]}
+    # With a choice of nodes, the scheduler may preempt on both, and then the ranks make one more save together.
+    spec["nodeSelector"] = {"kubernetes.io/hostname": "n2"}
     team.apply(priority)
     team.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "urgent"}, "spec": spec})
     team.wait("pod/urgent")
