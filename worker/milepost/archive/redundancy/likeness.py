@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Elements = NDArray[np.unsignedinteger[Any]]
 KEY_ELEMENTS = 64
+_WHOLE_KEY = (1 << KEY_ELEMENTS) - 1
 WIDTHS = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
@@ -30,13 +31,33 @@ def key_of(head: Elements) -> int | None:
     return 1 << KEY_ELEMENTS | zlib.crc32(head.tobytes())
 
 
-def keys_in(window: Elements) -> NDArray[np.uint64]:
-    """The key of the signs at every position that has one."""
-    signs, keys = _signs(window), np.empty(len(window) - KEY_ELEMENTS + 1, "<u8")
-    for shift in range(min(8, len(keys))):
-        packed = np.packbits(signs[shift:], bitorder="little")
-        keys[shift::8] = np.ndarray(len(keys[shift::8]), "<u8", packed, strides=1)
-    return keys
+class KeyFilter:
+    """Finds known keys of signs anywhere in a window, with one look for each eight elements.
+
+    Wherever a key begins, one of its first eight signs begins a byte of the window's. So it is entered eight times.
+    """
+
+    _MASK = (1 << 22) - 1
+
+    def __init__(self) -> None:
+        self._shifts = bytearray(self._MASK + 1)
+
+    def add(self, key: int) -> None:
+        for shift in range(8):
+            self._shifts[key >> shift & self._MASK] |= 1 << shift
+
+    def candidates(self, window: Elements) -> list[tuple[int, int]]:
+        """In order, the positions that may have a key which was added, and the keys there."""
+        signs = np.packbits(_signs(window), bitorder="little").tobytes()
+        words = np.ndarray(len(signs) - 3, "<u4", signs, strides=1)
+        shifts = np.frombuffer(self._shifts, np.uint8).take(words & self._MASK)
+        hits = np.flatnonzero(shifts)
+        rows, columns = np.nonzero(np.unpackbits(shifts[hits, None], axis=1))
+        return [
+            (start, int.from_bytes(signs[start // 8 : start // 8 + 9], "little") >> start % 8 & _WHOLE_KEY)
+            for start in (8 * hits[rows] - 7 + columns).tolist()
+            if 0 <= start <= len(window) - KEY_ELEMENTS
+        ]
 
 
 def agreeing(one: Elements, other: Elements) -> int:

@@ -10,25 +10,25 @@ import hashlib
 import time
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-import numpy as np
-
 from milepost.archive.lanes import run_lanes
-from milepost.archive.redundancy.likeness import KEY_ELEMENTS, Elements, agreeing, are_comparable, key_of, keys_in
+from milepost.archive.redundancy.likeness import KEY_ELEMENTS, Elements, KeyFilter, agreeing, are_comparable, key_of
 from milepost.archive.redundancy.tensors import Link, Tensor, tensors_of
 from milepost.archive.source import Cursor, Source
 
 _MIN_LINK, _PROBE, _LAST_PROBE = 1024, 256, 4096
 _WINDOWS = (4 << 10, 32 << 10, 256 << 10, 1 << 20)
-_CANDIDATES, _FILTER_KEYS, _THREADS = 4, 1 << 22, 8
-_QUICK_SECONDS, _TRIAL_READS = 1e-4, 20
+_CANDIDATES, _THREADS = 4, 8
+_QUICK_SECONDS, _TRIAL_READS = 2e-4, 20
 # The search is counted in bytes read. It has a small allowance, and earns more with what it finds.
 _COST_OF_A_READ, _ALLOWANCE, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND = 4 << 10, 16 << 20, 1 / 2048, 1 / 8
-# Each tensor costs a read. So this many are compared, the largest first, and more only as what is found pays for them.
-_ALWAYS_COMPARED, _BYTES_PER_FURTHER_TENSOR = 1024, 8 << 20
+# Windows cost the most, and what was found without them is little sign that they will find more.
+_SHARE_FOR_WINDOWS = 1 / 128
+# Comparing a tensor takes as long as a GPU does for a megabyte. So a large checkpoint has one compared for this many of
+# its bytes, the largest first, and another for this many that are found.
+_ALWAYS_COMPARED, _BYTES_PER_TENSOR, _FOUND_PER_TENSOR = 2048, 8 << 20, 1 << 20
 
 
 @dataclass(eq=False)
@@ -49,10 +49,10 @@ def find_links(source: Source) -> list[Tensor]:
     tensors, done = sorted(tensors_of(source.tree), key=_precedence), 0
     if len(tensors) < 2:
         return []
-    unearned = _ALWAYS_COMPARED + source.tree.size // _BYTES_PER_FURTHER_TENSOR
+    unearned = max(_ALWAYS_COMPARED, source.tree.size // _BYTES_PER_TENSOR)
     with source.cursor(peeks=True) as cursor:
         search = _Search(cursor, source.tree.size)
-        while further := tensors[done : unearned + search.reads_earned]:
+        while further := tensors[done : unearned + search.tensors_earned]:
             search.run(_first_frontiers(source, sorted(further, key=_rank)))
             done += len(further)
     return sorted(tensors[:done], key=_rank)
@@ -96,40 +96,43 @@ def _frontier(cursor: Cursor, tensor: Tensor, start: int) -> _Frontier | None:
 class _Search:
     def __init__(self, cursor: Cursor, checkpoint_bytes: int) -> None:
         self._cursor, self._budget = cursor, _ALLOWANCE + checkpoint_bytes * _SHARE_OF_CHECKPOINT
+        self._for_windows = self._budget
         self._by_key = defaultdict[int, list[_Frontier]](list)
-        self._may_be_known = np.zeros(_FILTER_KEYS, np.bool_)
+        self._known = KeyFilter()
         self._arriving, self._stalled = deque[_Frontier](), deque[_Frontier]()
         self._visited = set[tuple[Tensor, int]]()
         self._last_length: dict[Tensor, int] = {}
         self._found_bytes = 0
 
     @property
-    def reads_earned(self) -> int:
-        return int(self._found_bytes * _SHARE_OF_FOUND / _COST_OF_A_READ) if self._budget > 0 else 0
+    def tensors_earned(self) -> int:
+        return self._found_bytes // _FOUND_PER_TENSOR if self._budget > 0 else 0
 
     def run(self, frontiers: list[_Frontier]) -> None:
         self._arriving += frontiers
-        self._meet()
+        self._for_windows += self._meet() * _SHARE_FOR_WINDOWS
         while any(self._search_stalled(window) for window in _WINDOWS):
             pass
 
-    def _meet(self) -> None:
-        """Follow each frontier that arrives with one of the same key."""
-        stalled = []
+    def _meet(self) -> int:
+        """Follow each frontier that arrives with one of the same key. Returns the bytes that were found."""
+        stalled, before = [], self._found_bytes
         while self._arriving and self._budget > 0:
             frontier = self._arriving.popleft()
             known = self._by_key[frontier.key]
             any(self._follow(frontier, other) for other in known)
             known[:] = [other for other in (*known, frontier) if _room(other.tensor, other.anchor)][:_CANDIDATES]
-            self._may_be_known[frontier.key % _FILTER_KEYS] = True
+            self._known.add(frontier.key)
             if not frontier.is_settled and frontier.tensor.may_hold_many:
                 stalled.append(frontier)
         self._stalled.extendleft(reversed(stalled))
+        return self._found_bytes - before
 
     def _search_stalled(self, window: int) -> bool:
         """Each buffer as far as it goes, in the order of the ranks, since a rank's slices follow the one's before."""
         tried, found = [], False
-        while self._stalled and self._budget > 0:
+        while self._stalled and min(self._budget, self._for_windows) > 0:
+            before = self._budget
             frontier = self._stalled.popleft()
             if frontier.is_settled:
                 continue
@@ -138,6 +141,7 @@ class _Search:
                 self._meet()
             else:
                 tried.append(frontier)
+            self._for_windows += self._budget - before
         self._stalled = deque(sorted(tried, key=lambda frontier: frontier.tensor.rank))
         return found
 
@@ -145,17 +149,13 @@ class _Search:
         tensor, start = frontier.tensor, frontier.start
         elements = self._read(tensor, start, window)
         frontier.searched = len(self._by_key), window if len(elements) == window else _WINDOWS[-1]
-        for position, key in self._known_keys_in(elements):
+        candidates = self._known.candidates(elements)
+        self._budget -= 64 * len(candidates)
+        for position, key in ((position, key) for position, key in candidates if key in self._by_key):
             here = _Frontier(tensor, start, start + position, elements[position : position + KEY_ELEMENTS], key)
             if any(self._follow(here, other) for other in self._by_key[key]):
                 return True
         return False
-
-    def _known_keys_in(self, elements: Elements) -> Iterator[tuple[int, int]]:
-        keys = keys_in(elements)
-        positions = np.flatnonzero(self._may_be_known[keys.view(np.int64) & _FILTER_KEYS - 1])
-        self._budget -= 64 * len(positions)
-        return ((p, k) for p, k in zip(positions.tolist(), keys[positions].tolist(), strict=True) if k in self._by_key)
 
     def _follow(self, one: _Frontier, other: _Frontier) -> bool:
         base, follower = sorted((one, other), key=lambda frontier: frontier.tensor.rank)
