@@ -12,6 +12,9 @@ from safetensors.numpy import load_file
 
 from milepost.archive.index import BLOCK, Kind, origins
 from milepost.archive.reader import Archive
+from milepost.archive.redundancy import search
+from milepost.archive.redundancy.likeness import KeyFilter, key_of
+from milepost.archive.source import FileCursor
 from support import forged
 from support.files import flip_bit, packs, rounded, second_moments, snapshot, weights
 from support.mixed_precision import PARAMETERS, flat, masters, save_sharded, save_tensors, sliced
@@ -91,11 +94,35 @@ def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
     assert round_trip(root)["duplicate"] == (19 * 500_001, 0)
 
 
-def test_more_experts_of_one_size_than_are_compared_at_first(round_trip, tmp_path):
-    experts = dict(enumerate(weights(800 * 128 * 128).reshape(800, 128, 128)))
+@pytest.mark.parametrize(("count", "shape", "at_first"), [(800, (128, 128), None), (24, (512, 1024), 24)])
+def test_many_experts_of_one_size_even_if_few_are_compared_at_first(
+    round_trip, tmp_path, monkeypatch, count, shape, at_first
+):
+    monkeypatch.setattr(search, "_ALWAYS_COMPARED", at_first or search._ALWAYS_COMPARED)
+    experts = dict(enumerate(weights(count * np.prod(shape)).reshape(count, *shape)))
     save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(full) for n, full in experts.items()})
     save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": full for n, full in experts.items()})
-    assert round_trip(tmp_path / "step-1")["residual"][0] == 800 * experts[0].nbytes
+    assert round_trip(tmp_path / "step-1")["residual"][0] == count * experts[0].nbytes
+
+
+def test_pairs_that_were_easy_to_find_do_not_pay_for_searching_every_flat_tensor(round_trip, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_ALLOWANCE", 0)
+    full = dict(enumerate(weights(12 << 19).reshape(12, -1)))
+    save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(master) for n, master in full.items()})
+    save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": master for n, master in full.items()})
+    with mock.patch.object(FileCursor, "peek", autospec=True, side_effect=FileCursor.peek) as peek:
+        found = round_trip(tmp_path / "step-1")["residual"][0]
+    assert found == 12 << 21 and 0 < sum(call.args[-1] for call in peek.call_args_list) < found / 64
+
+
+@pytest.mark.parametrize("length", [64, 65, 71, 72, 203])
+def test_a_key_is_found_at_every_position_of_a_window(length):
+    window, known = weights(length).view("<u4"), KeyFilter()
+    keys = [(start, key_of(window[start : start + 64])) for start in range(length - 63)]
+    assert known.candidates(window) == []
+    for _, key in keys:
+        known.add(key)
+    assert known.candidates(window) == keys
 
 
 def test_idle_experts_and_unused_rows_cost_almost_nothing(round_trip, tmp_path):

@@ -18,12 +18,15 @@ class Cursor(Protocol):
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         """Lay the blocks end to end in the buffer, and return their size."""
 
+    def peek(self, entry: int, offset: int, length: int) -> bytes:
+        """A few bytes that are going to be read again."""
+
 
 class Source(Protocol):
     tree: Tree
 
-    def cursor(self, peeks: bool = False) -> AbstractContextManager[Cursor]:
-        """For one thread. What it only `peeks` at is going to be read again."""
+    def cursor(self) -> AbstractContextManager[Cursor]:
+        """For one thread."""
 
 
 class FileSource:
@@ -32,16 +35,16 @@ class FileSource:
         self.throttle = Throttle(bytes_per_second)
 
     @contextmanager
-    def cursor(self, peeks: bool = False) -> Iterator[Cursor]:
-        with reading(self.tree.root), closing(FileCursor(self, peeks)) as cursor:
+    def cursor(self) -> Iterator[Cursor]:
+        with reading(self.tree.root), closing(FileCursor(self)) as cursor:
             yield cursor
 
 
 class FileCursor:
     """It keeps files open from batch to batch, and drops what it has read from the page cache when it moves on."""
 
-    def __init__(self, source: FileSource, peeks: bool) -> None:
-        self.tree, self._throttle, self._peeks = source.tree, source.throttle, peeks
+    def __init__(self, source: FileSource) -> None:
+        self.tree, self._throttle = source.tree, source.throttle
         self._files = OpenFiles(self._open, self._forget)
         self._starts_by_end = defaultdict[int, dict[int, int]](dict)
         self.close = self._files.close
@@ -52,11 +55,19 @@ class FileCursor:
             self._throttle.admit(length := sum(map(len, pieces)))
             if not read_at(self._files[entry], pieces, offset):
                 raise changed(self.tree.root)
-            if not self._peeks:
-                starts = self._starts_by_end[entry]
-                starts[offset + length] = starts.pop(offset, offset)
+            starts = self._starts_by_end[entry]
+            starts[offset + length] = starts.pop(offset, offset)
             filled += length
         return filled
+
+    def peek(self, entry: int, offset: int, length: int) -> bytes:
+        self._throttle.admit(length)
+        data = b""
+        while len(data) < length:
+            if not (more := os.pread(self._files[entry], length - len(data), offset + len(data))):
+                raise changed(self.tree.root)
+            data += more
+        return data
 
     def _open(self, entry: int) -> int:
         return os.open(self.tree.entries[entry].under(self.tree.root), READ_PLAIN_FILE)

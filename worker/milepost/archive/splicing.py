@@ -39,8 +39,12 @@ class Spliced:
                     number += 1
 
     @contextmanager
-    def cursor(self, peeks: bool = False) -> Iterator["Spliced"]:
+    def cursor(self) -> Iterator["Spliced"]:
         yield self
+
+    def peek(self, entry: int, offset: int, length: int) -> bytes:
+        self.read([BlockPlan(entry, offset, length, [])], memoryview(data := bytearray(length)))
+        return bytes(data)
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         """Lay the blocks end to end in the buffer, and return their size."""

@@ -50,10 +50,10 @@ def find_links(source: Source) -> list[Tensor]:
     if len(tensors) < 2:
         return []
     unearned = max(_ALWAYS_COMPARED, source.tree.size // _BYTES_PER_TENSOR)
-    with source.cursor(peeks=True) as cursor:
+    with source.cursor() as cursor:
         search = _Search(cursor, source.tree.size)
         while further := tensors[done : unearned + search.tensors_earned]:
-            search.run(_first_frontiers(source, sorted(further, key=_rank)))
+            search.run(_first_frontiers(source, cursor, sorted(further, key=_rank)))
             done += len(further)
     return sorted(tensors[:done], key=_rank)
 
@@ -67,19 +67,19 @@ def _rank(tensor: Tensor) -> int:
     return tensor.rank
 
 
-def _first_frontiers(source: Source, tensors: list[Tensor]) -> list[_Frontier]:
+def _first_frontiers(source: Source, cursor: Cursor, tensors: list[Tensor]) -> list[_Frontier]:
     found: dict[Tensor, _Frontier | None] = {}
 
-    def read(_: int, of_file: list[Tensor]) -> None:
-        with source.cursor(peeks=True) as cursor:
-            found.update({tensor: _frontier(cursor, tensor, 0) for tensor in of_file})
+    def read_in_a_thread(_: int, of_file: list[Tensor]) -> None:
+        with source.cursor() as own:
+            found.update({tensor: _frontier(own, tensor, 0) for tensor in of_file})
 
     # Side by side once the reads turn out to be waits, as on a network. From memory, threads only queue for the GIL.
     files = deque(list(of_file) for _, of_file in groupby(tensors, lambda tensor: tensor.entry))
     start = time.perf_counter()
     while files and time.perf_counter() - start < _QUICK_SECONDS * (_TRIAL_READS + len(found)):
-        read(0, files.popleft())
-    run_lanes(min(_THREADS, len(files)), files, read)
+        found.update({tensor: _frontier(cursor, tensor, 0) for tensor in files.popleft()})
+    run_lanes(min(_THREADS, len(files)), files, read_in_a_thread)
     return [frontier for tensor in tensors if (frontier := found[tensor])]
 
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from milepost.archive.components import Component, component_of
-from milepost.archive.cutting import BlockPlan, columns_of
+from milepost.archive.cutting import columns_of
 from milepost.archive.redundancy.likeness import WIDTHS, Elements
 from milepost.archive.source import Cursor
 from milepost.archive.tree import Tree
 from milepost.formats.base import Extent
 
 MIN_ELEMENTS = 8192
+_ELEMENTS = {width: np.dtype(f"<u{width}") for width in (1, *WIDTHS.values())}
 
 
 class Link(NamedTuple):
@@ -47,9 +48,8 @@ class Tensor:
         return self.extent.offset + element * self.width
 
     def read(self, cursor: Cursor, start: int, count: int) -> Elements:
-        data = np.empty(min(count, self.count - start) * self.width, np.uint8)
-        cursor.read([BlockPlan(self.entry, self.offset_of(start), len(data), [])], data.data)
-        return data.view(f"<u{self.width}")
+        data = cursor.peek(self.entry, self.offset_of(start), min(count, self.count - start) * self.width)
+        return np.frombuffer(data, _ELEMENTS[self.width])
 
 
 def tensors_of(tree: Tree) -> list[Tensor]:
