@@ -59,9 +59,9 @@ def test_each_measured_figure_is_the_one_that_the_manual_has():
     assert first_figures("benchmarks.md", "**Milepost, GPU**")[:3] == worker
     assert first_figures("benchmarks.md", "GPU, mixed precision")[-1] == measured.RATIO
     assert f"first byte {measured.WORKER_START_SECONDS} s" in (REPOSITORY / "docs/benchmarks.md").read_text()
-    seconds, rate = first_figures("torch.md", "**`save`**")
+    seconds, rate, _ = first_figures("torch.md", "**`save`**")
     assert (rate, first_figures("torch.md", "**`load`** to the GPU")[1]) == (measured.SAVE / 1e9, measured.LOAD / 1e9)
-    [lost] = first_figures("torch.md", "`async_save` with `optimizer`, `gpu_memory` of 1 GiB")
+    lost, _ = first_figures("torch.md", "`async_save` with `optimizer`, `gpu_memory` of 1 GiB")
     durable = first_figures("torch.md", "`async_save`, `gpu_memory` of 1 GiB")[-1]
     for size in (measured.ASYNC_STALL * lost, measured.ASYNC_SAVE * durable):
         assert size == pytest.approx(seconds * measured.SAVE, rel=0.01)

@@ -2,15 +2,15 @@
 
 # docs/benchmarks.md
 RATIO = 1.245  # with nothing stored twice, since a size does not say whether there are masters
-WORKER_START_SECONDS = 2.4
-ARCHIVE = 10.5e9
-READ_BACK = 21.9e9
-RESTORE = 10.9e9
+WORKER_START_SECONDS = 2.2
+ARCHIVE = 11.2e9
+READ_BACK = 18.2e9
+RESTORE = 11.1e9
 
 # docs/torch.md
-SAVE = 27.2e9
-LOAD = 23.5e9
+SAVE = 17.7e9
+LOAD = 18.0e9
 _STATE_BYTES = 17.3e9
 # The rows with 1 GiB of GPU memory: a large model has no room there for a second copy of its state.
-ASYNC_STALL = _STATE_BYTES / 0.61
-ASYNC_SAVE = _STATE_BYTES / 1.62
+ASYNC_STALL = _STATE_BYTES / 1.49
+ASYNC_SAVE = _STATE_BYTES / 1.91
