@@ -4,6 +4,8 @@ DOCKER ?= docker
 BIN := $(VENV)/bin
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' worker/milepost/__init__.py)
 RIG := tests/rig
+# Python compiles only what is imported, and keeps it, even where the environment says not to.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test pytest scale lint generate tools rig images push
 
@@ -60,5 +62,7 @@ $(VENV)/.fetcher: | $(VENV)/.created
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.fetcher
-	$(BIN)/pip install --quiet --editable '.[operator,dev]'
+	$(BIN)/pip install --quiet --editable '.[operator,dev]' --no-compile
+	@# One process compiles what the tests import, before six would. Its errors are for the real run to report.
+	@$(BIN)/pytest --collect-only --quiet >/dev/null || true
 	@touch $@

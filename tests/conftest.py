@@ -51,9 +51,9 @@ def pytest_collection_modifyitems(config, items):
         phases = {"alone": 0, "counts_gpus": 1, "cluster": 3}
         return next((number for name, number in phases.items() if item.get_closest_marker(name)), 2)
 
-    # The quick ones come last, so that no process is left with a long test while the others idle.
-    quick = {f"cluster/test_{name}.py" for name in ("installation", "scale", "tenants", "webhook")}
-    items.sort(key=lambda item: (phase(item), phase(item) == 3 and f"cluster/{item.path.name}" in quick))
+    # Those that mostly wait come first and the quick ones last, so that the run does not end on idle cores.
+    places = dict.fromkeys(("visibility", "webhook", "workers"), -1) | dict.fromkeys(("installation", "scale"), 1)
+    items.sort(key=lambda item: (phase(item), phase(item) == 3 and places.get(item.path.stem.removeprefix("test_"), 0)))
     for item in items:
         if phase(item) < 2 and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("in-turn"))

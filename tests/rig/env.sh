@@ -10,6 +10,7 @@ export PATH=$TOOLS/bin:$TOOLS/helm/bin:$TOOLS/k8s/bin:$TOOLS/deb/usr/bin:$PATH
 export KUBECONFIG=$STATE/admin.conf KUBECACHEDIR=$STATE/kubecache
 export HELM_CACHE_HOME=$STATE/helm HELM_CONFIG_HOME=$STATE/helm HELM_DATA_HOME=$STATE/helm
 S3_ENDPOINT=http://$API_IP:9000 S3_USER=milepost S3_PASSWORD=milepost-test
+export GOGC=400   # the cluster's programs have memory to spare, and no CPU
 export AWS_EC2_METADATA_DISABLED=true
 
 in_cp() { nsenter --net="/run/netns/$NS-cp" "$@"; }

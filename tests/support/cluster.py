@@ -46,7 +46,7 @@ def inside(*command, input=None, check=True, timeout=300):
 def create_namespace(name):
     labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
-    inside("kubectl", "apply", "-f-", input=json.dumps(namespace))
+    api.apply(namespace)
 
 
 def install_once():
@@ -188,14 +188,9 @@ class Team:
         reference, volume_name = {"namespace": self.name, "name": name}, f"{self.name}-{name}-{secrets.token_hex(2)}"
         volume = {**common, "capacity": size, "hostPath": {"path": str(directory)}, "claimRef": reference}
         claim = {**common, "resources": {"requests": size}, "volumeName": volume_name}
-        self.apply(
-            {
-                "apiVersion": "v1",
-                "kind": "PersistentVolume",
-                "metadata": {"name": volume_name},
-                "spec": volume,
-            },
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim},
+        api.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume_name}, "spec": volume})
+        api.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim}, self.name
         )
 
     def secret(self, **changes):

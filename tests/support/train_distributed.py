@@ -5,12 +5,16 @@ has come. INTERRUPT, on its first start only, makes it `wait` at step 17 to be s
 The save that it makes when it is stopped does not end while NOTES has a file named `held`.
 """
 
+# ruff: noqa: E402
+import gc
 import hashlib
 import os
 import signal
 import time
 from datetime import timedelta
 from pathlib import Path
+
+gc.disable()  # It would walk the growing heap again and again during the imports.
 
 import torch
 import torch.distributed as dist
