@@ -8,7 +8,7 @@ from milepost.archive import writer
 from milepost.codec.block import BLOCK_BYTES
 from milepost.codec.cpu import CpuBackend
 from milepost.codec.cpu_lane import CpuLane
-from support.files import flip_bit, packs, snapshot, weights
+from support.files import flip_bit, packs, save_weights, snapshot, weights
 
 ONE_CORE = "--device=cpu", "--threads=1"
 
@@ -67,3 +67,17 @@ def test_damage_is_found_in_the_header_and_in_the_bytes(cli, round_trip, tmp_pat
     flip_bit(packs(tmp_path / "store")[0], offset)
     cli.attempt("restore", tmp_path / "store", tmp_path / "again").fails_with("fails its checksum")
     assert not (tmp_path / "again/step-1").exists()
+
+
+def test_such_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(cli, run, bucket, tmp_path):
+    run.policy(fast=None, far={"s3": {"bucket": bucket}})
+    checkpoint = save_weights(run.source / "step-1/model.safetensors").parent
+    (checkpoint / "packed.bin").write_bytes(data := noise(5 * BLOCK_BYTES + 1_500_001))
+    for number in range(2):
+        run("sync", f"--share={number}/2", "--stage=compress", *ONE_CORE)
+    run("sync", *ONE_CORE)
+    for number in range(3):
+        cli("restore", f"s3://{bucket}", tmp_path / "whole", f"--share={number}/3", "--crew=a", *ONE_CORE)
+    assert snapshot(tmp_path / "whole/step-1") == snapshot(checkpoint)
+    cli("restore", f"s3://{bucket}", tmp_path / "part", "--include=packed.bin", *ONE_CORE)
+    assert (tmp_path / "part/step-1/packed.bin").read_bytes() == data
