@@ -18,7 +18,7 @@ class Cursor(Protocol):
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         """Lay the blocks end to end in the buffer, and return their size."""
 
-    def peek(self, entry: int, offset: int, length: int) -> bytes:
+    def peek(self, entry: int, offset: int, length: int) -> memoryview:
         """A few bytes that are going to be read again."""
 
 
@@ -60,13 +60,10 @@ class FileCursor:
             filled += length
         return filled
 
-    def peek(self, entry: int, offset: int, length: int) -> bytes:
+    def peek(self, entry: int, offset: int, length: int) -> memoryview:
         self._throttle.admit(length)
-        data = b""
-        while len(data) < length:
-            if not (more := os.pread(self._files[entry], length - len(data), offset + len(data))):
-                raise changed(self.tree.root)
-            data += more
+        if not read_at(self._files[entry], data := memoryview(bytearray(length)), offset):
+            raise changed(self.tree.root)
         return data
 
     def _open(self, entry: int) -> int:

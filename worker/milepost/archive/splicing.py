@@ -42,9 +42,9 @@ class Spliced:
     def cursor(self) -> Iterator["Spliced"]:
         yield self
 
-    def peek(self, entry: int, offset: int, length: int) -> bytes:
-        self.read([BlockPlan(entry, offset, length, [])], memoryview(data := bytearray(length)))
-        return bytes(data)
+    def peek(self, entry: int, offset: int, length: int) -> memoryview:
+        self.read([BlockPlan(entry, offset, length, [])], data := memoryview(bytearray(length)))
+        return data
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         """Lay the blocks end to end in the buffer, and return their size."""

@@ -151,7 +151,9 @@ class _Search:
         frontier.searched = len(self._by_key), window if len(elements) == window else _WINDOWS[-1]
         candidates = self._known.candidates(elements)
         self._budget -= 64 * len(candidates)
-        for position, key in ((position, key) for position, key in candidates if key in self._by_key):
+        for position, key in candidates:
+            if key not in self._by_key:
+                continue
             here = _Frontier(tensor, start, start + position, elements[position : position + KEY_ELEMENTS], key)
             if any(self._follow(here, other) for other in self._by_key[key]):
                 return True
