@@ -162,16 +162,15 @@ def grouped(
     measure: Callable[[T], tuple[int, int]],
     max_bytes: int,
     max_segments: int = MAX_BATCH_SEGMENTS,
-    first_bytes: int | None = None,
 ) -> Iterator[list[T]]:
     """Runs of consecutive items that stay within both limits, by their (bytes, segments)."""
     group: list[T] = []
-    size, segments, limit = 0, 0, first_bytes or max_bytes
+    size = segments = 0
     for item in items:
         item_size, item_segments = measure(item)
-        if group and (size + item_size > limit or segments + item_segments > max_segments):
+        if group and (size + item_size > max_bytes or segments + item_segments > max_segments):
             yield group
-            group, size, segments, limit = [], 0, 0, max_bytes
+            group, size, segments = [], 0, 0
         group.append(item)
         size, segments = size + item_size, segments + item_segments
     if group:

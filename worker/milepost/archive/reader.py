@@ -20,7 +20,7 @@ from milepost.archive.stretches import stretches_of
 from milepost.codec import verbatim
 from milepost.codec.base import Backend, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
-from milepost.errors import Corrupt, NotFound, Unsupported
+from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.stores.base import Store
 from milepost.stores.files import READ_PLAIN_FILE, Pieces, forget, read_at
 
@@ -73,6 +73,14 @@ class Pack:
         return self.index.entries[int(self.table["entry"][0])].path
 
 
+class _Batch(NamedTuple):
+    blocks: list[Block]
+    coded: list[Stored]
+    length: int
+    stored_length: int
+    may_be_verbatim: bool
+
+
 class Archive:
     """A copy that has been opened, with its indexes checked against its manifest and against each other."""
 
@@ -92,39 +100,33 @@ class Archive:
     def stored_bytes(self, pack: Pack, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
         """The pack as it is stored, checked, in pieces; each with the number of original bytes that it stands for."""
         for batch, stored in self._fetch(pack, buffer, BLOCK_BYTES):
-            coded = _coded(batch)
-            offsets = accumulate((block.stored_length for block in coded), initial=0)
+            offsets = accumulate((block.stored_length for block in batch.coded), initial=0)
             with self.naming_itself(pack):
-                check_stored(coded, [crc32(stored[a:b]) for a, b in pairwise(offsets)])
-            yield sum(block.length for block in batch), stored
+                check_stored(batch.coded, [crc32(stored[a:b]) for a, b in pairwise(offsets)])
+            yield batch.length, stored
 
-    def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[list[Block], memoryview]]:
-        key = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number)
-        length = int(pack.table["stored_length"].sum(dtype="i8"))
-
-        def load(family: list[Block]) -> tuple[int, int]:
-            is_a_batch = len(family) == 1 and verbatim.has_the_size(pack.index.coding, family[0].stored)
-            return (batch_bytes, 1) if is_a_batch else load_of(family)
-
-        with self.naming_itself(), self.store.reading(key, pack.start, length) as fill:
-            for families in grouped(pack.families(), load, batch_bytes):
-                batch = [block for family in families for block in family]
-                size = sum(block.stored_length for block in batch)
-                if size > len(buffer):
+    def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[_Batch, memoryview]]:
+        key, batches = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number), _batches(pack, batch_bytes)
+        with self.naming_itself(), self.store.reading(key, pack.start, sum(b.stored_length for b in batches)) as fill:
+            for batch in batches:
+                if batch.stored_length > len(buffer):
                     raise Corrupt(f"{key} has blocks of an impossible size")
-                fill(buffer[:size])
-                yield batch, buffer[:size]
+                fill(stored := buffer[: batch.stored_length])
+                yield batch, stored
 
     def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
         lane, coding = backend.lane(lane_number), pack.index.coding
         for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
-            with self.naming_itself(pack):
-                coded = _coded(batch)
-                data = verbatim.contents(coding, coded, stored) or lane.decode(coding, coded, deliver is not None)
+            try:
+                data = verbatim.contents(coding, batch.coded[0], stored) if batch.may_be_verbatim else None
+                data = data or lane.decode(coding, batch.coded, deliver is not None)
+            except MilepostError:
+                with self.naming_itself(pack):
+                    raise
             if deliver:
-                for entry, offset, pieces in stretches_of(batch, data):
+                for entry, offset, pieces in stretches_of(batch.blocks, data):
                     deliver(pack.index.entries[entry].path, offset, pieces)
-            advance(sum(block.length for block in batch))
+            advance(batch.length)
 
     def verify(self, backend: Backend, advance: Advance, packs: Iterable[Pack] | None = None) -> None:
         packs = self.packs() if packs is None else packs
@@ -183,5 +185,19 @@ def load_of(blocks: Iterable[Block]) -> tuple[int, int]:
     return sum(block.length for block in coded), sum(block.segments for block in coded)
 
 
-def _coded(blocks: Iterable[Block]) -> list[Stored]:
-    return [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
+def _batches(pack: Pack, batch_bytes: int) -> list[_Batch]:
+    """All at once: between transfers, which empty the processor's cache, this would hold the GIL for far longer."""
+
+    def may_be_verbatim(blocks: list[Block]) -> bool:
+        return len(blocks) == 1 and verbatim.has_the_size(pack.index.coding, blocks[0].stored)
+
+    def load(family: list[Block]) -> tuple[int, int]:
+        return (batch_bytes, 1) if may_be_verbatim(family) else load_of(family)
+
+    batches = []
+    for families in grouped(pack.families(), load, batch_bytes):
+        blocks = [block for family in families for block in family]
+        coded = [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
+        length, stored_length = sum(block.length for block in blocks), sum(block.stored_length for block in blocks)
+        batches.append(_Batch(blocks, coded, length, stored_length, may_be_verbatim(blocks)))
+    return batches

@@ -1,6 +1,6 @@
 """Where the bytes of a batch lie in its files."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from milepost.archive.index import Kind
@@ -26,8 +26,10 @@ class Stretch(NamedTuple):
     pieces: Pieces
 
 
-def stretches_of(blocks: Iterable[_Placed], buffer: memoryview) -> list[Stretch]:
+def stretches_of(blocks: Sequence[_Placed], buffer: memoryview) -> list[Stretch]:
     """For blocks that lie end to end in the buffer. A duplicate lies where the block before it does."""
+    if len(blocks) == 1:
+        return [Stretch(blocks[0].entry, blocks[0].offset, [buffer[: blocks[0].length]])]
     runs: list[tuple[int, int, list[list[int]]]] = []
     by_end: dict[tuple[int, int], list[list[int]]] = {}
     end = 0

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import zstandard
 
 from milepost.archive import keys
 from milepost.archive.attempt import Attempt, begin
@@ -82,48 +83,58 @@ class _Packs:
         self.unlike: list[BlockPlan] = []
         """Blocks that were planned as duplicates, are none, and so have not been written."""
         self._spare_buffers: dict[int, memoryview] = {}
+        self._compressors = [zstandard.ZstdCompressor(1) for _ in range(backend.lane_count)]
 
     def write(self, families: Iterable[Family], total_bytes: int) -> None:
         lanes = self._backend.lane_count
         run_lanes(lanes, enumerate(packs_of(families, total_bytes, lanes), len(self.tables)), self._write_pack)
 
     def _write_pack(self, lane_number: int, pack: tuple[int, list[Family]]) -> None:
-        (number, families), rows = pack, []
+        number, waiting, rows = pack[0], deque(pack[1]), []
         store, key = self._attempt.catalog.store, keys.pack(self._attempt.checkpoint, self.key, number)
-        batch_bytes = self._backend.batch_bytes
+        # The first lanes begin with small batches. So storage is busy at once, and the lanes fall out of step.
+        limit = self._backend.batch_bytes * min(number + 1, _RAMP) // _RAMP
         with store.writing(key) as append, self._source.cursor() as cursor:
-            # The first lanes begin with small batches. So storage is busy at once, and the lanes fall out of step.
-            first_bytes = batch_bytes * min(number + 1, _RAMP) // _RAMP
-            for batch in grouped(families, load_of, batch_bytes, first_bytes=first_bytes):
-                for blocks, stored in self._write_batch(batch, lane_number, cursor, append):
-                    rows += rows_of(blocks, stored, number)
-                    self._advance(size_of(blocks))
+            while waiting:
+                passed, stored, already_read = self._pass_through(waiting, lane_number, cursor, append)
+                rows += rows_of(passed, stored, number)
+                if waiting:
+                    batch = [block for _ in next(grouped(waiting, load_of, limit)) for block in waiting.popleft()]
+                    rows += rows_of(*self._code(batch, already_read, lane_number, cursor, append), number)
+                    limit = self._backend.batch_bytes
         self.tables[number] = np.array(rows, BLOCK)
 
-    def _write_batch(
-        self, batch: list[Family], lane_number: int, cursor: Cursor, append: Append
-    ) -> Iterator[tuple[list[BlockPlan], list[Stored]]]:
-        """Blocks go straight to the store until one may gain. The lane codes that one and the rest."""
-        lane, waiting, already_read = self._backend.lane(lane_number), deque(batch), list[BlockPlan]()
+    def _pass_through(
+        self, waiting: deque[Family], lane_number: int, cursor: Cursor, append: Append
+    ) -> tuple[list[BlockPlan], list[Stored], Family]:
+        """Takes blocks straight to the store until one may gain, which is left in the lane's buffer.
+
+        Each step of this loop counts, since it holds the GIL just after a block has emptied the processor's cache.
+        """
+        buffer, compressor = self._backend.lane(lane_number).buffer, self._compressors[lane_number]
+        passed, stored = list[BlockPlan](), list[Stored]()
         while waiting and len(family := waiting[0]) == 1 and verbatim.is_candidate(family[0].segments):
-            data = lane.buffer[: cursor.read(family, lane.buffer)]
-            if verbatim.may_gain(self._coding, data):
-                already_read = family
-                break
-            header = verbatim.header_of(len(data), self._coding.frame_bytes)
-            stored = verbatim.describe(header, data)
-            append(header)
-            append(data)
-            yield waiting.popleft(), [stored]
-        if waiting:
-            blocks = [block for family in waiting for block in family]
-            coded = coded_in(blocks)
-            cursor.read(coded[len(already_read) :], lane.buffer[size_of(already_read) :])
-            if len(coded) < len(blocks):
-                blocks = self._without_unlike(blocks, lane_number, cursor)
-            encoded = lane.encode(self._coding, [block.segments for block in coded])
-            append(encoded.data)
-            yield blocks, encoded.blocks
+            data = buffer[: cursor.read(family, buffer)]
+            if verbatim.may_gain(self._coding, data, compressor):
+                return passed, stored, family
+            header, block = verbatim.describe(self._coding, data)
+            append(header, data)
+            passed += waiting.popleft()
+            stored.append(block)
+            self._advance(block.length)
+        return passed, stored, []
+
+    def _code(
+        self, blocks: list[BlockPlan], already_read: Family, lane_number: int, cursor: Cursor, append: Append
+    ) -> tuple[list[BlockPlan], list[Stored]]:
+        lane, coded = self._backend.lane(lane_number), coded_in(blocks)
+        cursor.read(coded[len(already_read) :], lane.buffer[size_of(already_read) :])
+        if len(coded) < len(blocks):
+            blocks = self._without_unlike(blocks, lane_number, cursor)
+        encoded = lane.encode(self._coding, [block.segments for block in coded])
+        append(encoded.data)
+        self._advance(size_of(blocks))
+        return blocks, encoded.blocks
 
     def _without_unlike(self, blocks: list[BlockPlan], lane_number: int, cursor: Cursor) -> list[BlockPlan]:
         """Compares every byte of each duplicate with the block before it, which is in the lane's buffer."""

@@ -4,10 +4,10 @@ A lane would store such a block as a header and its own bytes. Doing the same he
 processor's cache, off the GPU's bus, and down to one pass for both checksums.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 
-import numpy as np
 import zstandard
 from isal.isal_zlib import crc32, crc32_combine
 
@@ -22,26 +22,33 @@ def is_candidate(segments: Sequence[Segment]) -> bool:
     return len(segments) == 1 and segments[0].transform == Transform.BYTES and segments[0].length >= _SMALLEST_BLOCK
 
 
-def may_gain(coding: Coding, data: memoryview) -> bool:
+def may_gain(coding: Coding, data: memoryview, compressor: zstandard.ZstdCompressor) -> bool:
     """By one call on a sample. Counting its bytes with NumPy made 16 threads queue for the GIL."""
     if coding.algorithm == "none":
         return False
-    runs = np.frombuffer(data, np.uint8, len(data) - len(data) % _SAMPLE_RUNS).reshape(_SAMPLE_RUNS, -1)
-    sample = runs[:, :_SAMPLE_RUN_BYTES].tobytes()
-    return len(zstandard.compress(sample, 1)) < len(sample)
+    sample = b"".join(_sampler(len(data))(data))
+    return len(compressor.compress(sample)) < len(sample)
 
 
 @lru_cache(16)
-def header_of(length: int, frame_bytes: int) -> memoryview:
+def _sampler(length: int) -> Callable[[memoryview], tuple[memoryview, ...]]:
+    step = length // _SAMPLE_RUNS
+    return itemgetter(*(slice(run * step, run * step + _SAMPLE_RUN_BYTES) for run in range(_SAMPLE_RUNS)))
+
+
+@lru_cache(16)
+def _header_of(length: int, frame_bytes: int) -> tuple[bytes, int]:
     frames = frame_lengths(length, frame_bytes)
-    header = memoryview(bytearray(header_length(1, len(frames))))
-    write_header(header, [Segment(length, Transform.BYTES)], frames)
-    return header.toreadonly()
+    header = bytearray(header_length(1, len(frames)))
+    write_header(memoryview(header), [Segment(length, Transform.BYTES)], frames)
+    return bytes(header), crc32(header)
 
 
-def describe(header: memoryview, data: memoryview) -> Stored:
-    crc = crc32(data)
-    return Stored(len(data), len(header) + len(data), crc, crc32_combine(crc32(header), crc, len(data)))
+def describe(coding: Coding, data: memoryview) -> tuple[memoryview, Stored]:
+    """The header that goes before these bytes, and the block that the two make."""
+    length, crc = len(data), crc32(data)
+    header, header_crc = _header_of(length, coding.frame_bytes)
+    return memoryview(header), Stored(length, len(header) + length, crc, crc32_combine(header_crc, crc, length))
 
 
 def has_the_size(coding: Coding, block: Stored) -> bool:
@@ -49,14 +56,12 @@ def has_the_size(coding: Coding, block: Stored) -> bool:
     return block.length >= _SMALLEST_BLOCK and block.stored_length == header + block.length
 
 
-def contents(coding: Coding, blocks: Sequence[Stored], stored: memoryview) -> memoryview | None:
-    """The checked bytes of a batch that is one such block. None if it takes a lane to decode it."""
-    if len(blocks) != 1 or not has_the_size(coding, blocks[0]):
+def contents(coding: Coding, block: Stored, stored: memoryview) -> memoryview | None:
+    """The checked bytes of a block that has the size. None if it takes a lane to decode it."""
+    header, header_crc = _header_of(block.length, coding.frame_bytes)
+    if stored[: len(header)].tobytes() != header:
         return None
-    header = header_of(blocks[0].length, coding.frame_bytes)
-    if stored[: len(header)].tobytes() != header.tobytes():
-        return None
-    found = describe(header, data := stored[len(header) :])
-    check_stored(blocks, [found.stored_crc])
-    check_original(blocks, [found.crc])
+    crc = crc32(data := stored[len(header) :])
+    check_stored([block], [crc32_combine(header_crc, crc, block.length)])
+    check_original([block], [crc])
     return data

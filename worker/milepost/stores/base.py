@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from milepost.errors import Corrupt, Unavailable
 from milepost.stores.throttle import Throttle
 
-Append = Callable[[memoryview], None]
 Fill = Callable[[memoryview], None]
 MAX_SMALL_BYTES = 257 << 20  # the largest index, had it not compressed at all
+
+
+class Append(Protocol):
+    def __call__(self, *pieces: memoryview) -> None: ...
 
 
 class Unreadable(Unavailable):

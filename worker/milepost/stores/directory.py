@@ -62,12 +62,14 @@ class DirectoryStore(Store):
     def writing(self, key: str) -> Iterator[Append]:
         path, offset, doing = self.root / key, 0, f"write to {self.root}"
 
-        def append(data: memoryview) -> None:
+        def append(*pieces: memoryview) -> None:
             nonlocal offset
-            self.throttle.admit(len(data))
-            with os_errors(doing):
-                write_at(descriptor, data, offset)
-            offset += len(data)
+            self.throttle.admit(length := sum(map(len, pieces)))
+            try:
+                write_at(descriptor, [*pieces], offset)
+            except OSError as error:
+                raise describe_os_error(doing, error) from error
+            offset += length
 
         with os_errors(doing):
             descriptor = self._in_its_directory(path, lambda: os.open(path, _NEW_FILE, 0o666))
@@ -90,9 +92,11 @@ class DirectoryStore(Store):
         def fill(buffer: memoryview) -> None:
             nonlocal offset
             self.throttle.admit(len(buffer))
-            with as_unreadable(), os_errors(f"read {self.url}/{key}"):
+            try:
                 if not read_at(descriptor, buffer, offset):
                     raise Corrupt(f"{self.url}/{key} is cut short")
+            except OSError as error:
+                raise self._unreadable(key, error) from error
             offset += len(buffer)
 
         with self._open(key) as descriptor:
@@ -137,11 +141,14 @@ class DirectoryStore(Store):
         except FileNotFoundError:
             raise NotFound(f"{self.url}/{key} does not exist") from None
         except OSError as error:
-            raise Unreadable(str(describe_os_error(f"read {self.url}/{key}", error))) from error
+            raise self._unreadable(key, error) from error
         try:
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def _unreadable(self, key: str, error: OSError) -> Unreadable:
+        return Unreadable(str(describe_os_error(f"read {self.url}/{key}", error)))
 
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[tuple[Path, Path]]:

@@ -37,16 +37,15 @@ def write_at(descriptor: int, data: memoryview | Pieces, offset: int) -> None:
 
 
 def _transfer(call: Callable[[int, Pieces, int], int], descriptor: int, data: memoryview | Pieces, offset: int) -> bool:
-    pieces = [piece for piece in ([data] if isinstance(data, memoryview) else data) if piece]
-    while pieces:
-        if not (count := call(descriptor, pieces[:_MOST_PIECES], offset)):
-            return False
-        offset += count
-        while pieces and count >= len(pieces[0]):
+    pieces = [data] if isinstance(data, memoryview) else list(filter(None, data))
+    left = sum(map(len, pieces))
+    while left and (count := call(descriptor, pieces[:_MOST_PIECES], offset)):
+        offset, left = offset + count, left - count
+        while left and count >= len(pieces[0]):
             count -= len(pieces.pop(0))
-        if count:
+        if left:
             pieces[0] = pieces[0][count:]
-    return True
+    return not left
 
 
 def forget(descriptor: int, offset: int = 0, length: int = 0) -> None:

@@ -90,9 +90,9 @@ class S3Store(Store):
         self.check_can_create()  # The commit will need it, and that is terabytes away.
         body = io.BytesIO()
 
-        def append(data: memoryview) -> None:
-            self.throttle.admit(len(data))
-            body.write(data)
+        def append(*pieces: memoryview) -> None:
+            self.throttle.admit(sum(map(len, pieces)))
+            body.writelines(pieces)
 
         yield append
         storage_class = self._bucket.settings.storage_class

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Elements = NDArray[np.unsignedinteger[Any]]
 KEY_ELEMENTS = 64
 _WHOLE_KEY = (1 << KEY_ELEMENTS) - 1
+_SIGN_DIGITS = b"0" * 128 + b"1" * 128
 WIDTHS = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
@@ -21,7 +22,7 @@ def are_comparable(dtype: str, other: str) -> bool:
 
 def key_of(head: Elements) -> int | None:
     """The signs, which no kind of rounding changes; where they say too little, the values. None for a constant."""
-    signs = int.from_bytes(np.packbits(_signs(head), bitorder="little").tobytes(), "little")
+    signs = int(head.tobytes()[:: -head.itemsize].translate(_SIGN_DIGITS), 2)  # NumPy takes several times as long
     if 8 <= signs.bit_count() <= KEY_ELEMENTS - 8:
         return signs
     if (head == head[0]).all():

@@ -25,7 +25,7 @@ _QUICK_SECONDS, _TRIAL_READS = 2e-4, 20
 # The search is counted in bytes read. It has a small allowance, and earns more with what it finds.
 _COST_OF_A_READ, _ALLOWANCE, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND = 4 << 10, 16 << 20, 1 / 2048, 1 / 8
 # Windows cost the most, and what was found without them is little sign that they will find more.
-_SHARE_FOR_WINDOWS = 1 / 128
+_SHARE_FOR_WINDOWS = 1 / 2048
 # Comparing a tensor takes as long as a GPU does for a megabyte. So a large checkpoint has one compared for this many of
 # its bytes, the largest first, and another for this many that are found.
 _ALWAYS_COMPARED, _BYTES_PER_TENSOR, _FOUND_PER_TENSOR = 2048, 8 << 20, 1 << 20
