@@ -28,11 +28,25 @@ def _other_checkpoint(bench: Bench) -> Iterator[Path]:
         clear(root.parent)
 
 
+def warm(checkpoint: Path, threads: int) -> None:
+    """The first reads of a tmpfs's new pages are slower, which would count against whoever goes first."""
+
+    def read(file: Path) -> None:
+        buffer = bytearray(1 << 20)
+        with file.open("rb", buffering=0) as source:
+            while source.readinto(buffer):
+                pass
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, files_in(checkpoint) * 2))
+
+
 @contextmanager
 def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
     """A checkpoint of these files."""
     with _other_checkpoint(bench) as root:
         write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
+        warm(root, bench.threads)
         yield root
 
 
@@ -50,6 +64,7 @@ def random_bytes(bench: Bench, like: Path) -> Iterator[Path]:
         root.mkdir(parents=True)
         with ThreadPoolExecutor(bench.threads) as pool:
             list(pool.map(write, files_in(like)))
+        warm(root, bench.threads)
         yield root
 
 
@@ -99,13 +114,16 @@ def limited(bench: Bench, state: Path) -> None:
 def shapes(bench: Bench, state: Path) -> None:
     files = some_files(state, 16)
     with rearranged(bench, [[piece for t in file for piece in t.pieces(1 << 20)] for file in files]) as small:
-        bench.milepost("GPU, tensors of 1 MiB", small, "cuda")
+        for _ in range(bench.repetitions):
+            bench.milepost("GPU, tensors of 1 MiB", small, "cuda")
     with rearranged(bench, [[piece] for file in files for t in file for piece in t.pieces(4 << 20)]) as small:
-        bench.peer("Files of 4 MiB, plain copy", "copy", small)
-        bench.milepost("GPU, files of 4 MiB", small, "cuda")
+        for _ in range(bench.repetitions):
+            bench.peer("Files of 4 MiB, plain copy", "copy", small)
+            bench.milepost("GPU, files of 4 MiB", small, "cuda")
     with random_bytes(bench, state) as noise:
-        bench.peer("Random bytes, plain copy", "copy", noise)
-        bench.milepost("GPU, random bytes", noise, "cuda")
+        for _ in range(bench.repetitions):
+            bench.peer("Random bytes, plain copy", "copy", noise)
+            bench.milepost("GPU, random bytes", noise, "cuda")
 
 
 def cpu(bench: Bench, state: Path) -> None:
