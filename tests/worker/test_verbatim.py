@@ -1,5 +1,8 @@
 """Bytes that would gain nothing go around the coder, and those that would do not."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 import zstandard
@@ -81,3 +84,21 @@ def test_such_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(cli,
     assert snapshot(tmp_path / "whole/step-1") == snapshot(checkpoint)
     cli("restore", f"s3://{bucket}", tmp_path / "part", "--include=packed.bin", *ONE_CORE)
     assert (tmp_path / "part/step-1/packed.bin").read_bytes() == data
+
+
+def test_lanes_beyond_the_cores_wait_their_turn(cli, tmp_path, monkeypatch):
+    inside, most, crc32 = [], [], writer.verbatim.crc32
+
+    def slowly(data):
+        inside.append(None)
+        time.sleep(0.02)
+        most.append(len(inside))
+        inside.pop()
+        return crc32(data)
+
+    monkeypatch.setattr(writer.verbatim, "crc32", slowly)
+    monkeypatch.setattr(CpuBackend, "core", threading.Semaphore(1))  # as on a GPU
+    (tmp_path / "step-1").write_bytes(noise(6 * BLOCK_BYTES))
+    cli("archive", tmp_path / "step-1", tmp_path / "store", "--device=cpu", "--threads=3")
+    cli("restore", tmp_path / "store", tmp_path / "out", "--device=cpu", "--threads=3")
+    assert len(most) >= 12 and max(most) == 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -69,6 +69,10 @@ class Pack:
         return int(self.table["length"].sum(dtype="i8"))
 
     @property
+    def gained_nothing(self) -> bool:
+        return bool((self.table["stored_length"] > self.table["length"]).all())
+
+    @property
     def first_file(self) -> str:
         return self.index.entries[int(self.table["entry"][0])].path
 
@@ -116,17 +120,18 @@ class Archive:
 
     def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
         lane, coding = backend.lane(lane_number), pack.index.coding
-        for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
-            try:
-                data = verbatim.contents(coding, batch.coded[0], stored) if batch.may_be_verbatim else None
-                data = data or lane.decode(coding, batch.coded, deliver is not None)
-            except MilepostError:
-                with self.naming_itself(pack):
-                    raise
-            if deliver:
-                for entry, offset, pieces in stretches_of(batch.blocks, data):
-                    deliver(pack.index.entries[entry].path, offset, pieces)
-            advance(batch.length)
+        with backend.core if pack.gained_nothing else nullcontext():
+            for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
+                try:
+                    data = verbatim.contents(coding, batch.coded[0], stored) if batch.may_be_verbatim else None
+                    data = data or lane.decode(coding, batch.coded, deliver is not None)
+                except MilepostError:
+                    with self.naming_itself(pack):
+                        raise
+                if deliver:
+                    for entry, offset, pieces in stretches_of(batch.blocks, data):
+                        deliver(pack.index.entries[entry].path, offset, pieces)
+                advance(batch.length)
 
     def verify(self, backend: Backend, advance: Advance, packs: Iterable[Pack] | None = None) -> None:
         packs = self.packs() if packs is None else packs
@@ -186,7 +191,7 @@ def load_of(blocks: Iterable[Block]) -> tuple[int, int]:
 
 
 def _batches(pack: Pack, batch_bytes: int) -> list[_Batch]:
-    """All at once: between transfers, which empty the processor's cache, this would hold the GIL for far longer."""
+    """All at once: between transfers, which empty the processor's cache, this would hold the GIL for longer."""
 
     def may_be_verbatim(blocks: list[Block]) -> bool:
         return len(blocks) == 1 and verbatim.has_the_size(pack.index.coding, blocks[0].stored)

@@ -96,7 +96,8 @@ class _Packs:
         limit = self._backend.batch_bytes * min(number + 1, _RAMP) // _RAMP
         with store.writing(key) as append, self._source.cursor() as cursor:
             while waiting:
-                passed, stored, already_read = self._pass_through(waiting, lane_number, cursor, append)
+                with self._backend.core:
+                    passed, stored, already_read = self._pass_through(waiting, lane_number, cursor, append)
                 rows += rows_of(passed, stored, number)
                 if waiting:
                     batch = [block for _ in next(grouped(waiting, load_of, limit)) for block in waiting.popleft()]
@@ -107,10 +108,7 @@ class _Packs:
     def _pass_through(
         self, waiting: deque[Family], lane_number: int, cursor: Cursor, append: Append
     ) -> tuple[list[BlockPlan], list[Stored], Family]:
-        """Takes blocks straight to the store until one may gain, which is left in the lane's buffer.
-
-        Each step of this loop counts, since it holds the GIL just after a block has emptied the processor's cache.
-        """
+        """Takes blocks straight to the store until one may gain, which is left in the lane's buffer."""
         buffer, compressor = self._backend.lane(lane_number).buffer, self._compressors[lane_number]
         passed, stored = list[BlockPlan](), list[Stored]()
         while waiting and len(family := waiting[0]) == 1 and verbatim.is_candidate(family[0].segments):

@@ -5,6 +5,7 @@ import os
 # OpenBLAS would start a spinning thread for each of the host's cores when NumPy is imported.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import gc
 import signal
 import sys
 from contextlib import suppress
@@ -49,6 +50,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
 def main() -> None:
     # As a container's first process, Python would ignore SIGTERM.
     signal.signal(signal.SIGTERM, _stop)
+    gc.set_threshold(50_000)  # With thousands of tensors, the default stops every lane for up to a tenth of the time.
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
 from milepost.codec.block import FAMILY_BYTES, Segment, most_stored
@@ -98,6 +99,8 @@ class Backend(ABC):
     """A residual and its base may exceed it."""
     reduces = True
     """Off only to measure what it costs."""
+    core: AbstractContextManager[object] = nullcontext()
+    """Held for bytes that go around the coder. That never sleeps, so more lanes than cores would slow each other."""
 
     def __init__(self) -> None:
         self._lanes: dict[int, Lane] = {}
