@@ -52,11 +52,12 @@ def test_from_init_to_a_rollback_with_every_panel_showing_data(team, tmp_path):
         flip_bit(max(packs(scratch / "fast"), key=lambda path: path.stat().st_mtime))  # that of step 1
         assert "restored from durable" in plugin("restore", "--step=1", "--to=target:a").stdout
         assert snapshot(target / "a" / raws[0].name) == snapshot(raws[0])
+        # A rollback changes the policy, which would stop the Job that repairs the copy before it has reported.
+        team.event("Copied", "its copy there is damaged")
 
         assert json.loads(plugin("rollback", "run", "--step=1", "-ojson").stdout)["abandoned"] == [raws[1].name]
         team.apply(labelled_pod("trainer", "true", restartPolicy="Never"))
         team.event("RolledBack")
-        team.event("Copied", "its copy there is damaged")
         team.wait("checkpointpolicy/run", "Synced")
         rig.wait_for(lambda: team.status()["inventory"]["tiers"][1]["latest"]["step"] == 1, "the rollback to show")
         print(shown := plugin("status").stdout)
