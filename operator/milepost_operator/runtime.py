@@ -46,7 +46,7 @@ for name in [name for name in os.environ if name.startswith("AWS_") and name not
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HOME=os.path.dirname(__file__), TMPDIR=os.path.dirname(__file__))
 
-from milepost.cli import main
+from milepost.__main__ import main
 
 main()
 """

@@ -187,6 +187,26 @@ def test_a_sync_that_is_killed_leaves_no_archive_and_the_next_one_finishes(cli, 
     assert cli("verify", store)[0]["ok"]
 
 
+# Like a container's first process, this one loses a SIGTERM for which it has no handler.
+STOPPED_WHILE_IMPORTING = """
+import os, signal, sys
+from importlib.metadata import entry_points
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "click" and os.kill(os.getpid(), signal.SIGTERM))
+entry_points(group="console_scripts")["milepost"].load()()
+"""
+
+
+def test_a_worker_that_is_stopped_while_it_starts_does_no_work(run):
+    run.save(1)
+    run.policy(store=None)
+    command = [sys.executable, "-c", STOPPED_WHILE_IMPORTING, "sync", "-f", run.file]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.split(";")[0]) == (1, "error: interrupted")
+    assert not packs(run.root / "store")
+
+
 def test_a_restore_that_is_killed_goes_on_where_it_stopped(cli, run):
     original = snapshot(run.save(1, count=8_000_000))
     cli("archive", run.path(1), run.root / "store", "--threads=4")

@@ -48,7 +48,6 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
-    # As a container's first process, Python would ignore SIGTERM.
     signal.signal(signal.SIGTERM, _stop)
     gc.set_threshold(50_000)  # With thousands of tensors, the default stops every lane for up to a tenth of the time.
     for stream in (sys.stdout, sys.stderr):
