@@ -12,7 +12,6 @@ from milepost.lifecycle.source import SourceScanner
 from milepost.planner.inventory import Inventory
 from milepost.policy.source import Source
 from support import rig, saves
-from support.files import snapshot
 from support.saves import TRACKER, Link, pickled
 from support.saving import save
 
@@ -55,58 +54,15 @@ def test_accelerate_at_a_volumes_root_is_refused_before_anything_is_written_ther
     assert os.listdir(run.source) == ["checkpoint_100"]
 
 
-@pytest.mark.parametrize(
-    ("writes", "source", "message"),
-    [
-        (
-            lambda: [*saves.megatron(100), *saves.huggingface(200)],
-            {},
-            "checkpoint-200 (huggingface), iter_0000100 (megatron); set spec.source.layout to huggingface or megatron",
-        ),
-        (lambda: [("a-step-1.pt", b""), ("b-step-1.pt", b"")], {}, "pick one with layout: custom"),
-        (
-            lambda: [("a-1.pt", b""), ("b-1.pt", b"")],
-            {"layout": "custom", "custom": {"pattern": "*-{step}.pt"}},
-            "a-1.pt and b-1.pt have the same step",
-        ),
-    ],
-)
-def test_an_ambiguous_directory_says_what_it_holds_and_what_to_set(run, writes, source, message):
-    save(run, writes())
-    run.policy(source=source, fast=None)
-    run.attempt("sync").fails_with(message, code=2)
-
-
-@pytest.mark.parametrize(
-    ("writes", "fix"),
-    [
-        (lambda: [*saves.composer(100), ("ep0-ba100-rank1.pt", pickled(1))], "Composer's sharded checkpoints"),
-        (lambda: [("ep0-ba100-rank8.pt", pickled(1))], "Composer's sharded checkpoints"),
-        (lambda: [(f"mp_rank_00/{path}", data) for path, data in saves.nemo(100)], "NeMo's distributed checkpoints"),
-        (lambda: [*saves.nemo(100), ("gpt--a=1-epoch=1-EMA.ckpt", pickled(1))], "keep the average inside"),
-        (lambda: [*saves.nemo(100, True), *saves.shards("gpt--a=1-step=100-EMA", 1)], "keep the average inside"),
-        (
-            lambda: [
-                *saves.lightning(100),
-                ("epoch=0-step=100-EMA.ckpt", pickled(1, **saves.lightning_state(100, ""))),
-            ],
-            "keep the average inside",
-        ),
-    ],
-)
-def test_a_save_in_several_entries_is_refused_and_can_be_stored_by_hand(cli, run, writes, fix):
-    save(run, writes())
-    run.policy(keep={"last": 1}, fast=None)
-    before = snapshot(run.source)
-    for command in ("sync", "resume"):
-        run.attempt(command).fails_with("a save is spread over several entries", fix, "milepost archive", code=2)
-    assert snapshot(run.source) == before and cli("archive", run.source, run.root / "store")["complete"]
-
-
-def test_naming_the_layout_settles_it_and_leaves_the_rest_alone(run):
-    save(run, saves.megatron(100), saves.megatron(200), saves.huggingface(100))
-    run.policy(keep={"last": 1}, source={"layout": "megatron"}, fast=None)
-    assert "not archived: checkpoint-100" in run.sync()["warnings"][0]
+@pytest.mark.parametrize("layout", ["auto", "megatron"])
+def test_a_second_frameworks_save_is_archived_beside_the_checkpoints_and_never_deleted(cli, run, layout):
+    save(run, saves.huggingface(100), saves.megatron(100), saves.megatron(200))
+    run.policy(keep={"last": 1}, source={"layout": layout}, fast={"last": 1})
+    assert run.sync()["warnings"] == [] and run("resume")["name"] == "iter_0000200"
+    assert [(a["name"], a["runFile"]) for a in cli("list", run.root / "fast")] == [
+        ("checkpoint-100", True),
+        ("iter_0000200", False),
+    ]
     assert sorted(os.listdir(run.source)) == ["checkpoint-100", "iter_0000200", TRACKER]
 
 
@@ -114,7 +70,11 @@ def test_a_custom_pattern_without_a_marker_picks_one_series_of_files(run):
     save(run, [(name, pickled(1)) for name in ("g_7_a.pt", "g_10_b.pt", "g_11_b.pt.tmp", "d_12_a.pt")])
     run.policy(source={"layout": "custom", "custom": {"pattern": "g_{step}_*"}}, fast=None)
     run.sync()
-    assert run.steps("fast") == [7, 10]
+    assert [(a["step"], a["runFile"]) for a in run.cli("list", run.root / "fast")] == [
+        (None, True),
+        (7, False),
+        (10, False),
+    ]
 
 
 CLUTTER = {

@@ -62,8 +62,8 @@ def test_one_that_a_later_save_follows_stays_out_of_retention_until_it_is_archiv
 @pytest.mark.parametrize(
     ("ranks", "strategy", "expected"),
     [
-        ((2, 1), None, {2: "it lacks random_states_1.pkl, which checkpoint_1 has"}),
-        ((2, 1, 2), None, {2: "it lacks random_states_1.pkl, which checkpoint_1 has"}),
+        ((2, 1), None, {2: "it has 1 of the 2 random_states_*.pkl that checkpoint_1 has"}),
+        ((2, 1, 2), None, {2: "it has 1 of the 2 random_states_*.pkl that checkpoint_1 has"}),
         ((2, 1, 1), None, {}),
         ((2, 1), "fsdp", {}),  # Its one shard shows that the job has shrunk.
     ],
@@ -71,5 +71,6 @@ def test_one_that_a_later_save_follows_stays_out_of_retention_until_it_is_archiv
 def test_accelerate_has_as_many_ranks_as_its_neighbours(tmp_path, ranks, strategy, expected):
     for step, count in enumerate(ranks, 1):
         for path, content in saves.accelerate(step, count, strategy):
-            saves.write(tmp_path, path, content)
+            for rank in range(count if path.endswith(".distcp") else 1):
+                saves.write(tmp_path, path.replace("__0_", f"__{rank}_"), content)
     assert unfinished(tmp_path) == expected

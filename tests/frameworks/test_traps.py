@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support import saves
+from support.files import snapshot
 from support.saves import TRACKER, Link, pickled
 from support.saving import save, waiting, without
 
@@ -86,16 +87,17 @@ def test_deepspeed_needs_no_latest_where_the_shards_can_be_counted(run):
 
 
 @pytest.mark.parametrize("zero", [True, False])
-def test_a_deepspeed_tag_without_a_step_is_not_passed_over_in_silence(run, zero):
+def test_a_deepspeed_tag_without_a_step_is_kept_and_latest_goes_on_naming_it(run, zero):
     plain = [("global_step100/mp_rank_00_model_states.pt", pickled(100))]
     save(run, saves.deepspeed(100) if zero else plain, saves.zero_files("final", 200), [("latest", b"final")])
     run.policy(fast=None)
-    assert "not archived: final (latest names it, but its tag has no step" in run.sync()["warnings"][0]
-    [warning] = run("resume")["warnings"]
-    assert warning.startswith("latest named final, whose tag has no step, and now names global_step100")
-    (run.source / "final").rename(run.source / "global_step200")
-    (run.source / "latest").write_text("global_step200")
-    assert run("resume")["warnings"] == [] and saves.by_latest(run.source) == 200
+    run.sync()
+    before = snapshot(run.source / "final")
+    shutil.rmtree(run.source)
+    assert run("resume")["warnings"] == ["latest still names final, which was saved after global_step100"]
+    assert (run.source / "latest").read_text() == "final" and snapshot(run.source / "final") == before
+    run("rollback", "--step=100")
+    assert saves.by_latest(run.source) == 100
 
 
 def test_what_verls_rotation_leaves_is_not_counted_and_makes_way_for_a_restore(run):
@@ -215,13 +217,17 @@ def test_nemo_is_left_exactly_one_last_wherever_it_is_killed(run, sharded):
 
 
 @pytest.mark.parametrize("layout", ["auto", "torchtitan"])
-def test_torchtitans_export_is_named_and_left_where_it_is(cli, run, layout):
+def test_torchtitans_export_is_archived_and_stays_until_a_rollback(cli, run, layout):
     export = {"step-200/model-1-of-1.safetensors": saves.tensors(1), "step-200/model.safetensors.index.json": b"{}"}
     save(run, saves.shards("step-100", 100), export.items())
     run.policy(keep={"last": 1}, source={"layout": layout}, fast=None)
-    assert "not archived: step-200 (a Hugging Face export" in run.sync()["warnings"][0]
+    assert run.sync()["warnings"] == [] and cli.names(run.root / "fast") == ["step-200", "step-100"]
+    shutil.rmtree(run.source)
     assert run("resume")["step"] == 100 and sorted(os.listdir(run.source)) == ["step-100", "step-200"]
-    assert cli("archive", run.source / "step-200", run.root / "exports")["complete"]
+    run("rollback", "--step=100")
+    assert os.listdir(run.source) == ["step-100"]
+    shutil.rmtree(run.source)
+    assert run("resume")["step"] == 100 and os.listdir(run.source) == ["step-100"]
 
 
 def test_composer_never_loses_a_raw_checkpoint_that_its_rotation_would_miss(run):

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from milepost.errors import Invalid
 from milepost.layouts import discover
+from milepost.policy.source import Source
 from support.files import snapshot
 from support.saving import waiting
 from support.states import normal
@@ -143,17 +143,20 @@ def make(directory, names):
     ],
 )
 def test_numbered_names(tmp_path, names, steps):
-    assert sorted(discover(make(tmp_path, names), "auto").steps.values()) == steps
+    assert sorted(discover(make(tmp_path, names), Source(path=".")).steps.values()) == steps
 
 
 def test_any_number_counts_once_the_layout_is_named(tmp_path):
-    assert sorted(discover(make(tmp_path, ["10/", "20/"]), "numbered").steps.values()) == [10, 20]
+    assert sorted(discover(make(tmp_path, ["11/", "27/"]), Source(path=".", layout="numbered")).steps.values()) == [
+        11,
+        27,
+    ]
 
 
 @pytest.mark.parametrize("names", [["model-step-1.pt", "optimizer-step-1.pt"], ["step-1-rank0.pt", "step-1-rank1.pt"]])
-def test_two_series_are_refused_and_not_guessed_at(tmp_path, names):
-    with pytest.raises(Invalid, match="several series of checkpoints"):
-        discover(make(tmp_path, names), "auto")
+def test_two_series_of_one_step_are_one_save(tmp_path, names):
+    [save] = discover(make(tmp_path, names), Source(path=".")).saves.values()
+    assert (save.step, list(save.paths)) == (1, names)
 
 
 def test_a_source_without_checkpoints_says_what_it_holds(run):

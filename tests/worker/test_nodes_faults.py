@@ -81,7 +81,7 @@ def test_a_save_that_was_cut_short_is_refused_although_a_later_one_is_drained_fi
         if step != 2:
             shard(pods[1], step, 2)
     job.end(*pods)
-    assert job.steps() == [1, 3] and "it lacks rank-2.safetensors" in str([pod.said for pod in pods])
+    assert job.steps() == [1, 3] and "it has 2 of the 3 rank-*.safetensors" in str([pod.said for pod in pods])
 
 
 def test_without_a_marker_a_job_with_fewer_nodes_may_write_fewer_files(job):
@@ -109,7 +109,7 @@ def test_a_save_that_was_never_drained_is_kept_and_warned_of(job):
     assert kept == original
 
 
-@pytest.mark.parametrize("fault", ["still being written", "is a pipe", "Input/output error"])
+@pytest.mark.parametrize("fault", ["still being written", "Input/output error"])
 def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypatch, fault):
     has_settled, write = draining.Drain._has_settled, rounds.Participation._write
 
@@ -122,9 +122,7 @@ def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypat
         return write(self, attempt, verdict, number, save)
 
     pods = job.start()
-    if fault == "is a pipe":
-        os.mkfifo(shard(pods[1], 1, 1).with_name("pipe"))
-    elif fault == "still being written":
+    if fault == "still being written":
         monkeypatch.setattr(draining, "_PATIENCE_SECONDS", 0)
         monkeypatch.setattr(draining.Drain, "_has_settled", never_still)
     else:

@@ -6,7 +6,7 @@ import pytest
 from milepost.lifecycle.sync import Sync
 from milepost.lifecycle.tiers import Tiers
 from support.failing_paths import failing_paths
-from support.files import snapshot
+from support.files import save_weights, snapshot
 
 
 @pytest.fixture
@@ -145,8 +145,10 @@ def test_a_plan_from_before_a_rollback_does_not_delete_its_target(run, originals
 
 def test_what_a_rollback_cannot_see_to_is_said(run, originals):
     shutil.copy(run.save(400), run.source / "last.safetensors")
+    save_weights(run.source / "latest.safetensors", seed=1)
     opaque, unarchived = run("rollback", "--step=100")["warnings"]
-    assert "last.safetensors may still lead past step-100" in opaque and "has no archive" in unarchived
+    assert snapshot(run.source / "last.safetensors") == originals[100]  # It was a copy, and is one again.
+    assert "latest.safetensors may still lead past step-100" in opaque and "has no archive" in unarchived
     shutil.move(unarchived.split()[0], run.source)
     assert run("rollback", "--step=400")["step"] == 400
 

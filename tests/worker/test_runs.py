@@ -32,8 +32,9 @@ def test_each_run_has_its_own_history_and_retention(team):
 
 
 def test_a_broken_run_is_named_and_holds_up_no_other(team):
-    save_weights(team.source / "a/iter-5.safetensors")
-    team.attempt("sync").fails_with("run a: ", "several series", code=2)
+    team.cli("archive", team.source / "a/step-1.safetensors", team.root / "fast/a")
+    (team.root / "fast/a/milepost-store.json").write_text("damaged")
+    team.attempt("sync").fails_with("run a: ", "milepost adopt")
     assert team.steps("fast/b [lr=3e-4] ü") == [10, 20]
     assert team("sync", "--run=b [lr=3e-4] ü")["actions"] == []
 

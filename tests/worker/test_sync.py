@@ -310,15 +310,6 @@ def test_a_source_that_two_policies_archive_loses_no_raw_checkpoint(run):
     assert run.raw_steps() == [1, 2, 3]
 
 
-def test_what_looks_like_a_save_and_is_not_archived_is_named(run):
-    run.policy(fast=None)
-    for name in ("model-100", "optimizer-100"):
-        save_weights(run.source / f"{name}.safetensors")
-    assert run.sync()["warnings"] == [
-        "not part of the series of checkpoints, and so not archived: optimizer-100.safetensors"
-    ]
-
-
 def test_permissions_that_stop_a_deletion_stop_nothing_else(run):
     def sync():
         # Without its capabilities, root meets permissions as any user does.

@@ -141,6 +141,8 @@ def _progress(status: PolicyStatus, spec: PolicySpec, inventory: InventoryReport
         return False, "WorkPending", f"the training pods have {inventory.backlog.checkpoints} to drain"
     if spec.source and inventory.settling:
         return False, "Settling", f"a save has not been unchanged for {spec.source.settle} yet"
+    if inventory.unprotected:
+        return False, "NotProtected", inventory.unprotected
     if inventory.latest is None:
         return True, "NoCheckpoints", "waiting for the first complete checkpoint"
     return True, "UpToDate", f"every tier holds what its rules select, up to {inventory.latest.name}"

@@ -114,6 +114,17 @@ class Missed(Report):
     """Its run, if the policy has source.runs."""
 
 
+class LeftOut(Report):
+    path: str
+    """Its path in the source. A `*` stands for the numbers in several alike."""
+    bytes: int
+    """Its size."""
+    reason: str
+    """Why it is not archived."""
+    run: str | None = None
+    """Its run, if the policy has source.runs."""
+
+
 class Pending(Report):
     actions: int
     """How many actions are ready to be carried out."""
@@ -209,9 +220,13 @@ class InventoryReport(Report):
     stored: str | None = None
     """The size of all tiers, for people."""
     settling: int = 0
-    """How many saves in the source are complete, but have not been unchanged for long enough."""
+    """How many saves and models in the source are complete, but have not been unchanged for long enough."""
     unfinished: int = 0
     """How many saves in the source are not complete."""
+    left_out: list[LeftOut] = []
+    """The twenty largest things in the source that are neither archived nor ignored, or not yet."""
+    unprotected: str | None = None
+    """Set while a run has models or saves that no archive has, and that waiting will not archive."""
     not_durable_since: Time | None = None
     """When the oldest checkpoint that the last tier is waiting for was saved, of those newer than any it has."""
     backlog: Backlog = Backlog()

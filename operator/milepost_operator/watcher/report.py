@@ -18,6 +18,7 @@ from milepost_operator.resources.status import (
     Backlog,
     Identity,
     InventoryReport,
+    LeftOut,
     Missed,
     NextAction,
     Pending,
@@ -27,7 +28,7 @@ from milepost_operator.resources.status import (
     TierReport,
 )
 
-_MAX_MESSAGES, _MAX_STARTS, _MAX_RUNS = 10, 100, 200
+_MAX_MESSAGES, _MAX_STARTS, _MAX_RUNS, _MAX_LEFT_OUT = 10, 100, 200, 20
 
 
 class RunView(NamedTuple):
@@ -60,7 +61,10 @@ def inventory_report(
         not_durable_since=min(filter(None, map(_not_durable_since, views)), default=None),
         checkpoints=count,
         stored=format_bytes(sum(tier.stored_bytes for tier in tiers)),
-        settling=sum(not raw.settled for source in sources for raw in source.raws),
+        # A small file of the run's own may change more often than it could settle.
+        settling=sum(not raw.checkpoint.is_a_small_file for source in sources for raw in source.settling()),
+        left_out=_left_out(views),
+        unprotected=next(filter(None, map(_unprotected, views)), None),
         unfinished=sum(len(source.unfinished) for source in sources),
         backlog=_backlog(views),
         tiers=tiers,
@@ -97,6 +101,31 @@ def keep_exposure(
         has_saved = report.latest and before.latest and report.latest.id != before.latest.id
         kept = (before.not_durable_since or (format_time(now) if has_saved else None)) if is_blind else None
         report.not_durable_since = min(filter(None, (kept, report.not_durable_since)), default=None)
+
+
+def _left_out(views: Sequence[RunView]) -> list[LeftOut]:
+    found = []
+    for view in views:
+        source = view.inventory.source
+        rows = [(one.path, one.size, one.reason) for one in source.left_out]
+        rows += [
+            (u.name, u.size, f"not complete: {u.reason}") for u in source.unfinished if u.settled and not u.is_archived
+        ]
+        settling = (raw for raw in source.settling() if not raw.checkpoint.is_a_small_file)
+        rows += [(raw.checkpoint.paths[0], raw.tree.size, "it is still settling") for raw in settling]
+        found += [
+            LeftOut(path=printable(p), bytes=size, reason=printable(why)[:300], run=view.run) for p, size, why in rows
+        ]
+    return sorted(found, key=lambda one: -one.bytes)[:_MAX_LEFT_OUT]
+
+
+def _unprotected(view: RunView) -> str | None:
+    source = view.inventory.source
+    reasons = [f"{one} is not archived" for one in source.left_out if one.holds_models]
+    if view.plan.latest is None:
+        reasons += [f"{found.name} is not archived: {found.reason}" for found in source.unfinished if found.settled]
+    reasons += [node.unprotected for node in view.nodes if node.unprotected]
+    return printable(about(view.run, reasons[0]))[:600] if reasons else None
 
 
 def _warnings(view: RunView) -> list[str]:
@@ -153,7 +182,7 @@ def _tier(name: str, views: Sequence[RunView]) -> TierReport:
     )
     return TierReport(
         name=name,
-        checkpoints=len(copies),
+        checkpoints=sum(not copy.checkpoint.run_file for copy in copies),
         original_bytes=sum(copy.checkpoint.original_bytes for copy in copies),
         stored_bytes=sum(copy.manifest.stored_bytes for copy in copies),
         latest=_identity(latest := _last_saved(newest)),

@@ -20,7 +20,9 @@ FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", 
 WEIGHTS_ONLY = "weights-only"
 # Residuals, duplicates, predictions and squeezed frames, any of which a part that is coded at all may have.
 REDUCTIONS = "reductions"
-KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY])
+# A reader that did not know it would put the entries into a directory, where the trainer cannot find them.
+ENTRY_SET = "entry-set"
+KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET])
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
 
@@ -48,8 +50,15 @@ def _file_name(name: str) -> str:
     return name
 
 
+def _relative_path(path: str) -> str:
+    if not (is_path(path) and all(map(is_file_name, path.split("/")))):
+        raise ValueError("is not a path inside the source")
+    return path
+
+
 Token = Annotated[str, Field(pattern=f"^{TOKEN}$")]
 FileName = Annotated[str, AfterValidator(_file_name)]
+RelativePath = Annotated[str, AfterValidator(_relative_path)]
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Step = Annotated[int, Field(gt=-(2**64), lt=2**64)]
 Time = Annotated[float, Field(ge=EARLIEST_TIME, le=1e11)]
@@ -100,6 +109,43 @@ class Sighting(NamedTuple):
     sample: str
 
 
+class Files(NamedTuple):
+    """The files of a save whose names differ only in their numbers."""
+
+    found: Size
+    filled: Size
+    """How many of them are not empty, nor JSON or a pickle that is cut short."""
+    unchecked_bytes: Size
+    """The size of those whose format does not show whether they are whole."""
+
+
+class Outline(Record):
+    """Which files a save has, so that a later one can be compared with it when only its archive is left."""
+
+    files: dict[str, Files] = {}
+    """By pattern. Those in the checkpoint's first entry begin with `*`, which stands for its name."""
+    occasional: list[str] = []
+    """The patterns that the save before it did not have, and that the next one therefore need not have."""
+    has_optimizer: bool = False
+
+
+class RunFile(Record):
+    """Marks an archive as one version of something in the source that belongs to no single step."""
+
+    slot: str
+    """What its versions have in common: its path, or the pattern of a numbered series."""
+    role: str
+    """`model`; `last` for a whole state that each save overwrites; `copy` for one that is a checkpoint's very bytes;
+    `part` for state that a checkpoint needs beside it; `index` for a list of checkpoints; `pointer`; or `file`."""
+    has_tensors: bool = False
+    step: Step | None = None
+    """From inside it, or from its name."""
+    goes_with: Step | None = None
+    """The step of the checkpoint that was saved nearest to it in time."""
+    targets: list[FileName] = []
+    """The checkpoints that it links to or names."""
+
+
 class Checkpoint(Record):
     """What is known of a checkpoint when it is archived, and never changes."""
 
@@ -133,6 +179,30 @@ class Checkpoint(Record):
     """How many nodes the job had, if it saved to their local volumes."""
     weights_of: Token | None = None
     """Set if this is that checkpoint without its optimizer state. The sizes and fingerprints here are its own."""
+    entries: Annotated[list[RelativePath], Field(fail_fast=True)] = []
+    """Unless it is the one entry `name`: the paths in the source that make it up. The archive's root is the source."""
+    outline: Outline | None = None
+    lacks: str | None = None
+    """What the checkpoints before it have and it does not, such as optimizer state. It is then not resumable."""
+    is_overwritten: bool = False
+    """Whether every save has this same name."""
+    began_at: Time | None = None
+    ended_at: Time | None = None
+    """When its first and its last file were written."""
+    deleted: list[Token] = []
+    """The last versions of the run files that had left the source, and that a resume therefore does not bring back."""
+    rest_of: Token | None = None
+    """Set if this holds only the entries that are missing from that checkpoint's archive."""
+    run_file: RunFile | None = None
+
+    @property
+    def is_a_small_file(self) -> bool:
+        """Whether it is a run file that holds no model, such as a configuration or a link."""
+        return self.run_file is not None and not self.run_file.has_tensors
+
+    @property
+    def paths(self) -> list[str]:
+        return self.entries or [self.name]
 
     @property
     def timeline(self) -> int:
@@ -140,7 +210,7 @@ class Checkpoint(Record):
 
     @property
     def resumable(self) -> bool:
-        return self.flaw is None and self.weights_of is None
+        return not (self.flaw or self.weights_of or self.lacks or self.rest_of or self.run_file)
 
     @property
     def whole_id(self) -> str:
@@ -199,7 +269,8 @@ def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Mani
         format=FORMAT_VERSION,
         features=sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
         + [REDUCTIONS] * any(part.algorithm != "none" for part in parts)
-        + [WEIGHTS_ONLY] * bool(checkpoint.weights_of),
+        + [WEIGHTS_ONLY] * bool(checkpoint.weights_of)
+        + [ENTRY_SET] * bool(checkpoint.entries and not checkpoint.run_file),
         checkpoint=checkpoint,
         parts=parts,
         archived_at=time.time(),

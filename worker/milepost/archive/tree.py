@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -51,6 +51,15 @@ class Tree:
     entries: list[Entry]
     """Each directory comes before what it holds."""
     inodes: list[Inode]
+    members: Sequence[str] = field(default=(), kw_only=True)
+    """For a checkpoint of several entries, their paths. `root` is then the directory that they share with others."""
+    special: Sequence[str] = field(default=(), kw_only=True)
+    """The pipes, sockets and devices in it, which hold no data and are left out."""
+
+    @property
+    def locations(self) -> list[Path]:
+        """What to move or remove in order to move or remove the checkpoint."""
+        return [self.root / member for member in self.members] or [self.root]
 
     @cached_property
     def files(self) -> dict[str, Entry]:
@@ -111,8 +120,8 @@ class Tree:
         return opened(self.files[path].under(self.root), READ_PLAIN_FILE)
 
     def check_unchanged(self) -> None:
-        if scan(self.root).witness != self.witness:
-            raise changed(self.root)
+        if scan(self.root, self.members).witness != self.witness:
+            raise changed(self.locations[0])
 
     def _fingerprint(self, clock_ns: int) -> str:
         def line(entry: Entry) -> str:
@@ -122,8 +131,10 @@ class Tree:
         return digest_of(map(line, self.entries))
 
 
-def scan(root: Path) -> Tree:
-    entries, inodes, pending = [], [], [""]
+def scan(root: Path, members: Sequence[str] = ()) -> Tree:
+    """All of `root`, or only these paths below it."""
+    found: list[tuple[Entry, Inode]] = []
+    pending, special = list(members) or [""], []
     with reading(root):
         while pending:
             path = pending.pop()
@@ -131,17 +142,39 @@ def scan(root: Path) -> Tree:
             status = os.lstat(full)
             mode, mtime = stat.S_IMODE(status.st_mode), status.st_mtime_ns
             if stat.S_ISREG(status.st_mode):
-                entries.append(Entry(path, "file", mode, mtime, status.st_size))
+                entry = Entry(path, "file", mode, mtime, status.st_size)
             elif stat.S_ISLNK(status.st_mode):
-                entries.append(Entry(path, "link", mode, mtime, target=os.readlink(full)))
+                entry = Entry(path, "link", mode, mtime, target=os.readlink(full))
             elif stat.S_ISDIR(status.st_mode):
-                entries.append(Entry(path, "directory", mode, mtime))
+                entry = Entry(path, "directory", mode, mtime)
                 names = sorted((n for n in os.listdir(full) if not _NFS_LEFTOVER.fullmatch(n)), reverse=True)
                 pending += [f"{path}/{name}" if path else name for name in names]
+            elif path:
+                special.append(path)
+                continue
             else:
-                raise Unsupported(f"{full} is a pipe, socket or device, which cannot be archived; move it away")
-            inodes.append(Inode(status.st_ino, status.st_ctime_ns))
-    return Tree(root, entries, inodes)
+                raise not_a_file(root)
+            found.append((entry, Inode(status.st_ino, status.st_ctime_ns)))
+    if members:
+        found = sorted([*found, *_parents(members, found)], key=lambda pair: pair[0].path.split("/"))
+    return Tree(root, [entry for entry, _ in found], [inode for _, inode in found], members=members, special=special)
+
+
+def scan_paths(directory: Path, paths: Sequence[str]) -> Tree:
+    """A checkpoint that is one entry of the directory is a tree of its own. Any other is a part of the directory."""
+    is_one_entry = len(paths) == 1 and "/" not in paths[0] and not (directory / paths[0]).is_symlink()
+    return scan(directory / paths[0]) if is_one_entry else scan(directory, paths)
+
+
+def _parents(members: Sequence[str], found: list[tuple[Entry, Inode]]) -> list[tuple[Entry, Inode]]:
+    """The directories above the members. Their real times change with every other save, so they are not used."""
+    oldest = min((entry.mtime_ns for entry, _ in found), default=0)
+    paths = {"/".join(member.split("/")[:depth]) for member in members for depth in range(member.count("/") + 1)}
+    return [(Entry(path, "directory", 0o755, oldest), Inode(0, oldest)) for path in paths]
+
+
+def not_a_file(path: Path) -> Unsupported:
+    return Unsupported(f"{path} is a pipe, socket or device, which cannot be archived; move it away")
 
 
 def changed(root: Path) -> SourceChanged:

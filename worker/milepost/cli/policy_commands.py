@@ -13,12 +13,16 @@ from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
 from milepost.errors import Invalid
+from milepost.layouts.run_files import LeftOut
 from milepost.lifecycle.preview import preview
 from milepost.lifecycle.runs import Run, about, in_run, is_bystander
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.sync import Done, Outcome, Scope, sync_runs
+from milepost.lifecycle.waiting import until_settled
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
+from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
+from milepost.planner.warnings import some
 from milepost.policy.models import Device
 from milepost.units import format_bytes
 
@@ -31,13 +35,28 @@ def _action_json(action: Action, run: Run) -> dict[str, Any]:
     return {"action": action.kind, **what, **where, "reason": action.reason}
 
 
+def _waiting_json(run: Run, waiting: Waiting) -> dict[str, Any]:
+    return {"name": waiting.name, "run": run, "reason": waiting.reason, "bytes": waiting.size}
+
+
+def _left_out_json(run: Run, left_out: LeftOut) -> dict[str, Any]:
+    return {"path": left_out.path, "run": run, "reason": left_out.reason, "bytes": left_out.size}
+
+
 @click.command()
 @reporting
 @with_policy()
 def plan(output: Output, file: PolicyFile) -> None:
     """Show what sync would do and why. It changes nothing."""
     surveys, errors = file.runs().find()
-    document: dict[str, Any] = {"layout": None, "actions": [], "checkpoints": [], "waiting": [], "warnings": []}
+    document: dict[str, Any] = {
+        "layout": None,
+        "actions": [],
+        "checkpoints": [],
+        "waiting": [],
+        "leftOut": [],
+        "warnings": [],
+    }
     for run, survey in surveys.items():
         if not is_bystander(run, inventory := survey.take()) or inventory.source.others:
             if run is None:
@@ -57,15 +76,13 @@ def plan(output: Output, file: PolicyFile) -> None:
 def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -> dict[str, list[Any]]:
     spec, source = survey.spec, inventory.source
     result = preview(survey, inventory, time.time())
-    waiting = {found.name: f"not complete: {found.reason}" for found in source.unfinished}
-    if spec.source:
-        settling = f"changed within the last {spec.source.settle} (spec.source.settle)"
-        waiting |= {found.checkpoint.name: settling for found in source.raws if not found.settled}
+    waiting = waiting_in(spec, source)
     rows = [
         [views.label(d.checkpoint), d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
         for d in result.decisions
     ]
-    rows += [[name, "(source)", "wait", reason] for name, reason in waiting.items()]
+    rows += [[one.name, "(source)", "wait", f"{one.reason} ({format_bytes(one.size)})"] for one in waiting]
+    rows += [[one.path, "(source)", "leave out", f"{one.reason} ({format_bytes(one.size)})"] for one in source.left_out]
     if rows:
         output.table(["CHECKPOINT", "PLACE", "DECISION", "REASON"], rows)
         output.say()
@@ -78,6 +95,7 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
         {
             **views.identity(decisions[0].checkpoint),
             "resumable": decisions[0].checkpoint.resumable,
+            "runFile": decisions[0].checkpoint.run_file is not None,
             "run": run,
             "places": [{"tier": d.tier, "keep": d.keep, "reasons": d.reasons} for d in decisions],
         }
@@ -86,7 +104,8 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
     return {
         "actions": [_action_json(action, run) for action in result.actions],
         "checkpoints": checkpoints,
-        "waiting": [{"name": name, "run": run, "reason": reason} for name, reason in waiting.items()],
+        "waiting": [_waiting_json(run, one) for one in waiting],
+        "leftOut": [_left_out_json(run, one) for one in source.left_out],
         "warnings": [about(run, warning) for warning in result.warnings],
     }
 
@@ -95,6 +114,9 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
 @reporting
 @with_policy()
 @click.option("--watch", is_flag=True, help="Go on until stopped. With --json, each pass that acts prints one line.")
+@click.option(
+    "--wait", is_flag=True, help="Also wait for what is still settling, and archive it. For the end of a job."
+)
 @click.option(
     "--stage",
     type=click.Choice(STAGES),
@@ -107,6 +129,7 @@ def sync(
     output: Output,
     file: PolicyFile,
     watch: bool,
+    wait: bool,
     stage: Stage | None,
     only: str | None,
     share: Share,
@@ -116,6 +139,8 @@ def sync(
     """Archive, copy and prune, as a policy's rules say."""
     if only is not None and not re.fullmatch(TOKEN, only):
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
+    if wait and watch:
+        raise Invalid("give either --wait, which ends, or --watch, which does not")
     runs, engine = file.runs(), file.engine(device, threads, output.progress)
 
     def one_pass() -> Outcome:
@@ -135,8 +160,13 @@ def sync(
             output.tell_operator(damaged=len(engine.damaged_copies))
 
     if not watch:
-        outcome = one_pass()
-        if not outcome.done and not outcome.errors:
+        outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
+        settling = [(run, one) for run, one in outcome.waiting if one.is_settling]
+        if settling and not stage:
+            names = some([about(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
+            fix = "" if wait else "; `milepost sync --wait` waits for that"
+            outcome.warnings.append(f"not archived yet, since changed within spec.source.settle: {names}{fix}")
+        if not (outcome.done or outcome.errors or settling):
             output.say("Nothing to do.")
         _report(output, outcome, one_line=False)
         if any(done.action.kind in ("archive", "strip") for done in outcome.done):
@@ -191,7 +221,11 @@ def _report(output: Output, outcome: Outcome, one_line: bool) -> None:
         totals[1] += (done.seconds + (done.verify_seconds or 0) * (done.action.kind != "verify")) / done.share.of
     output.tell_operator(actions=len(actions), moved=moved)
     errors = [error_json(error) for error in outcome.errors]
-    output.result({"actions": actions, "warnings": outcome.warnings, "errors": errors}, one_line)
+    unarchived = {
+        "waiting": [_waiting_json(run, one) for run, one in outcome.waiting],
+        "leftOut": [_left_out_json(run, one) for run, one in outcome.left_out],
+    }
+    output.result({"actions": actions, **unarchived, "warnings": outcome.warnings, "errors": errors}, one_line)
 
 
 COMMANDS = (plan, sync)

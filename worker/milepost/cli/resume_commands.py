@@ -56,7 +56,7 @@ def _resume(
     result = starter.resume()
     output.result(_report(output, result, survey.require_source().workspace.directory, watch.lap()))
     return (
-        survey.require_source().workspace.directory / result.checkpoint.name if result.checkpoint else None,
+        result.checkpoint.under(survey.require_source().workspace.directory) if result.checkpoint else None,
         starter.ticket,
     )
 
@@ -66,25 +66,28 @@ def _report(output: Output, result: Resumed, directory: Path, seconds: float) ->
     output.warn(*result.warnings)
     for path in result.moved_aside:
         output.say(f"moved {path.name} aside, to {path.parent}")
+    if result.run_files:
+        output.say(f"restored the run's own files: {', '.join(result.run_files)}")
     if chosen is None:
         output.say("There is no checkpoint yet; training starts from the beginning.")
     elif origin:
         how = views.speed(origin.copy.checkpoint, seconds)
-        output.say(f"restored {directory / chosen.name} from {origin.tier} in {how}")
+        output.say(f"restored {chosen.under(directory)} from {origin.tier} in {how}")
     else:
         output.say(
-            f"{directory / chosen.name} is ready" + " (joining the others)" * result.joined + f" after {seconds:.1f} s"
+            f"{chosen.under(directory)} is ready" + " (joining the others)" * result.joined + f" after {seconds:.1f} s"
         )
     if chosen and result.rollback:
         output.say(f"rolled back to step {chosen.step}")
     return {
-        **(chosen.model_dump() if chosen else {"id": None, "name": None, "step": None}),
-        "path": chosen and str(directory / chosen.name),
+        **(chosen.model_dump(include={"id", "name", "step"}) if chosen else {"id": None, "name": None, "step": None}),
+        "path": chosen and str(chosen.under(directory)),
         "tier": origin and origin.tier,
         "seconds": seconds,
         "joined": result.joined,
         "rolledBack": result.rollback is not None,
         "movedAside": [*map(str, result.moved_aside)],
+        "runFiles": result.run_files,
         "warnings": result.warnings,
     }
 

@@ -114,12 +114,16 @@ def restore(
             result = restore_share(find, directory, engine, share, crew)
         else:
             result = restoring.restore(find(), directory, engine, Excerpt(include, tensors))
+        if result.is_whole and not (include or tensors) and (rest := restoring.rest_of(origins)):
+            output.warn(*restoring.restore(rest, directory, engine).warnings)
     finally:
         output.tell_operator(damaged=len(engine.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
     output.warn(*result.warnings)
     if checkpoint.weights_of:
         output.warn(f"{checkpoint.name} is weights only: it has no optimizer state, so training cannot resume from it")
+    elif checkpoint.lacks:
+        output.warn(f"training cannot resume from {checkpoint.name}: {checkpoint.lacks}")
     size = checkpoint.original_bytes // share.of if result.size is None else result.size
     if origin:
         how = f"{views.speed(checkpoint, result.seconds, size)} on {engine.backend.description}"
@@ -145,24 +149,30 @@ def restore(
 @click.command("list")
 @click.argument("store")
 @reporting
-def list_(output: Output, store: str) -> None:
-    """List a store's checkpoints, oldest first."""
+@click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
+def list_(output: Output, store: str, everything: bool) -> None:
+    """List a store's checkpoints, oldest first, after the run's own models."""
     _, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
     rows, documents, metrics = [], [], views.metrics_in(contents)
     inseparable = why_inseparable(contents.annotations)
-    for copy in _in_order(contents):
+    shown = [copy for copy in _in_order(contents) if everything or not copy.checkpoint.is_a_small_file]
+    for copy in shown:
         c, manifest = copy.checkpoint, copy.manifest
         states = {"pinned": c.id in contents.pinned, "verified": copy.verified, "damaged": copy.damaged}
         whole = inseparable.get(c.id)
         documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
-        kinds = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
+        kinds: dict[str, object] = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
+        kinds |= {"run file": c.run_file, f"not resumable: {c.lacks}": c.lacks, f"the rest of {c.rest_of}": c.rest_of}
         notes = [state for state, applies in (states | kinds).items() if applies]
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
         sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
-        step = "-" if c.step is None else str(c.step)
+        notes += [f"{len(c.entries)} entries"] * (len(c.entries) > 1)
+        step = "-" if views.step_of(c) is None else str(views.step_of(c))
         rows.append([c.id, c.name, step, format_time(c.saved_at), *sizes, manifest.algorithm, ", ".join(notes)])
     output.table(["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM", "STATE"], rows)
+    if hidden := len(contents.copies) - len(shown):
+        output.say(f"--all also lists {hidden} of the run's small files.")
     output.result(documents)
 
 

@@ -9,7 +9,11 @@ from milepost.units import format_bytes, format_time
 
 
 def identity(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"id": checkpoint.id, "name": checkpoint.name, "step": checkpoint.step}
+    return {"id": checkpoint.id, "name": checkpoint.name, "step": step_of(checkpoint)}
+
+
+def step_of(checkpoint: Checkpoint) -> int | None:
+    return checkpoint.run_file.step if checkpoint.run_file else checkpoint.step
 
 
 def archive_json(manifest: Manifest) -> dict[str, Any]:
@@ -27,11 +31,15 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
         "complete": checkpoint.flaw is None,
         "resumable": checkpoint.resumable,
         "weightsOf": checkpoint.weights_of,
+        "entries": checkpoint.paths,
+        "runFile": checkpoint.run_file is not None,
+        "lacks": checkpoint.lacks,
+        "restOf": checkpoint.rest_of,
     }
 
 
 def label(checkpoint: Checkpoint) -> str:
-    return checkpoint.name + " (weights only)" * bool(checkpoint.weights_of)
+    return "the rest of " * bool(checkpoint.rest_of) + checkpoint.name + " (weights only)" * bool(checkpoint.weights_of)
 
 
 def label_with_id(checkpoint: Checkpoint) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from milepost.formats import dcp, numpy_save, safetensors, torch_save
+from milepost.formats import dcp, hdf5, numpy_save, safetensors, torch_save
 from milepost.formats.base import MAX_NAME_LENGTH, BeyondLimit, Extent, NotUnderstood, NotWhole, Parsed, Window
 from milepost.stores.files import READ_PLAIN_FILE, opened
 
-_NEVER_TINY = (".pt", ".pth", ".ckpt", ".npz")
+_NEVER_TINY = (".pt", ".pth", ".ckpt", ".npz", ".keras", ".zip")
 _MAX_DTYPE_LENGTH = 64
 
 
@@ -57,6 +57,8 @@ def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> li
         return numpy_save.parse_zip(window) if suffix == ".npz" else torch_save.parse_zip(window)
     if head.startswith(numpy_save.MAGIC) or (suffix == ".npy" and numpy_save.MAGIC.startswith(head)):
         return numpy_save.parse_array(window)
+    if head.startswith(hdf5.MAGIC) or (suffix in (".h5", ".hdf5") and hdf5.MAGIC.startswith(head)):
+        return hdf5.check_length(window)
     if torch_save.is_legacy(head):
         return torch_save.parse_legacy(window)
     if suffix == ".safetensors" or safetensors.looks_like(head):

@@ -6,7 +6,7 @@ from pathlib import Path
 from milepost.archive.tree import Tree
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import ZERO_STATES, missing_shard_below
-from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
+from milepost.layouts.flaws import broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.numbered import SUFFIX
 from milepost.layouts.reading import files_in, saved_at
@@ -24,6 +24,7 @@ _FSDP_SHARD = re.compile(r".*(?:pytorch_model_fsdp|optimizer)(?:_\d+)?_rank(\d+)
 
 class Accelerate(Layout):
     name = "accelerate"
+    has_final_marker = False
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
@@ -44,27 +45,14 @@ class Accelerate(Layout):
             return Facts(saved_at(tree), f"{cut}: it is cut short")
         flaw = broken_file(tree) or missing_shard_below(tree, _DEEPSPEED_TAG) or overwritten_shards(tree, clock_slack)
         flaw = flaw or overwritten(tree, _FIRST_RANDOM, filter(_PAYLOAD.fullmatch, tree.files), clock_slack)
-        if not any("/" in path or (_PAYLOAD.fullmatch(path) and "model" in path) for path in tree.files):
+        if not any("/" in path or is_weights(tree, path) for path in tree.files):
             flaw = "it has no weights"
         # Registered objects follow, so a whole one is not sealed.
         return Facts(saved_at(tree, _FIRST_RANDOM), flaw, was_finished=bool(flaw))
 
-    def lacks(self, newest: Tree, previous: Tree) -> str | None:
-        # Where its shards count its ranks, fewer than its neighbour's mean only that the job has shrunk.
-        endings = (_CUSTOM,) if _counted_ranks(newest) else (_CUSTOM, _RANDOM)
-        absent = previous.files.keys() - newest.files.keys()
-        missing = min((path for path in absent if any(ending.fullmatch(path) for ending in endings)), default=None)
-        return missing and f"it lacks {missing}, which {previous.root.name} has"
-
     def minds_strays(self, name: str) -> bool:
         """With automatic naming it sorts every entry by a number in its name, and raises if one has none."""
         return bool(_AUTOMATIC.fullmatch(name))
-
-
-def is_part_of_a_save(path: Path) -> bool:
-    """Its files are numbered by object and by rank, and a script may save straight into the source."""
-    is_named = any(pattern.fullmatch(path.name) for pattern in (_PAYLOAD, _CUSTOM, _RANDOM))
-    return is_named and path.with_name(_FIRST_RANDOM).exists()
 
 
 def _highest(pattern: re.Pattern[str], tree: Tree) -> int:

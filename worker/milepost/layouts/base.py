@@ -8,8 +8,6 @@ from milepost.archive.manifest import Checkpoint, PointerKind
 from milepost.archive.tree import Tree
 from milepost.layouts.names import series
 
-BY_HAND = "store it with milepost archive"
-
 
 @dataclass(frozen=True)
 class Facts:
@@ -31,6 +29,7 @@ class Scene:
     """The source at a resume, once the chosen checkpoint is in it and those with higher steps are not."""
 
     directory: Path
+    """The one that holds the checkpoints' first entries."""
     chosen: Checkpoint | None
     """None for a run that starts from its beginning."""
     complete: dict[str, Checkpoint]
@@ -46,16 +45,21 @@ class Preparation:
     """What makes the framework's own auto-resume take the chosen checkpoint. It is done in this order."""
 
     aside: list[str] = field(default_factory=list)
-    copies: dict[str, Path] = field(default_factory=dict)
-    """By the name that each gets beside the checkpoints."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """The original of each, by the name that the copy gets. A copy of a checkpoint has all of its entries."""
     pointers: dict[str, PointerKind] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
 
 
 class Layout(ABC):
     name: str
     trackers: tuple[str, ...] = ()
     """Files beside the checkpoints that the trainer updates once a save has ended."""
+    has_final_marker = True
+    """Whether a save ends with a marker or tracker, so that its own names need no comparing with its neighbours'."""
+    judges_any_files = False
+    """Whether `inspect` takes all entries of a save, and not only the first."""
+    has_twins = False
+    """Whether two names with one step are two checkpoints, as a save and its `last.ckpt` are, and not parts of one."""
 
     @abstractmethod
     def step(self, path: Path, guessing: bool) -> int | None:
@@ -72,25 +76,21 @@ class Layout(ABC):
         """Why what lies beside it does not show that the save has ended."""
         return None
 
-    def lacks(self, newest: Tree, previous: Tree) -> str | None:
-        """For a layout without a marker: why the first save looks cut short beside the second, its neighbour."""
-        return None
-
-    def series(self, name: str, step: int) -> str:
+    def series(self, name: str) -> str:
         """What the names of one run's checkpoints have in common."""
-        return series(name, step)
+        return series(name)
 
-    def owns(self, name: str) -> bool:
-        """Whether an entry that is not a checkpoint is the framework's too, and so no sign of a second series."""
+    def owns(self, path: Path) -> bool:
+        """Whether the framework writes this entry although it is no checkpoint, as it does an export."""
         return False
 
-    def passes_over(self, path: Path) -> str | None:
-        """What this entry is, if it is a save of the framework's that cannot count as a checkpoint."""
-        return None
+    def is_a_marker(self, name: str) -> bool:
+        """Whether an entry beside the checkpoints only says how a save stands, and so is never archived."""
+        return False
 
-    def refusal(self, directory: Path, names: list[str]) -> str | None:
-        """Why Milepost cannot look after these checkpoints at all."""
-        return None
+    def also_saved(self, path: str) -> list[str]:
+        """The paths of the entries that, where they exist, are of one save with this one."""
+        return []
 
     def minds_strays(self, name: str) -> bool:
         """Whether a directory of Milepost's beside this checkpoint would break the framework."""
@@ -102,8 +102,3 @@ class Layout(ABC):
 
     def prepare(self, scene: Scene) -> Preparation:
         return Preparation(pointers=scene.pointers)
-
-
-def spread(name: str, fix: str) -> str:
-    """The refusal of a save that is several entries, of which a resume would bring back only one."""
-    return f"{name} shows that a save is spread over several entries; {fix}, or take the whole directory and {BY_HAND}"

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
+from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.reading import saved_at
 from milepost.policy.source import COMPOSER_ROTATES
 from milepost.stores.files import names_in
 
-_NAME = re.compile(r"ep\d+-ba(\d{1,15})(-rank0(\.(pt|tar|tgz|gz|bz2|lz4|lzma|lzo|xz|zst))+)?")
-_OTHER_RANK = re.compile(r"ep\d+-ba\d+-rank0*[1-9].*")
+_NAME = re.compile(r"ep\d+-ba(\d{1,15})(-rank\d+(\.(pt|tar|tgz|gz|bz2|lz4|lzma|lzo|xz|zst))+)?")
 _LATEST = "latest-rank0.pt"
 
 
@@ -43,16 +42,12 @@ class Composer(Layout):
         link = max(steps, key=steps.__getitem__, default=_LATEST)
         return trackers.not_reached(tree, step, link, steps.get(link), [""], clock_slack)
 
-    def series(self, name: str, step: int) -> str:
+    def series(self, name: str) -> str:
         return "ep#-ba#"
-
-    def refusal(self, directory: Path, names: list[str]) -> str | None:
-        if other := next(filter(_OTHER_RANK.fullmatch, names), None):
-            return spread(other, "use Composer's sharded checkpoints")
-        return None
 
     def relies_on(self, name: str) -> str | None:
         return COMPOSER_ROTATES
 
     def prepare(self, scene: Scene) -> Preparation:
-        return Preparation(pointers=scene.pointers or {_LATEST: "link"})
+        has_a_link = scene.pointers or any(name.startswith("latest") for name in names_in(scene.directory))
+        return Preparation(pointers=scene.pointers if has_a_link else {_LATEST: "link"})

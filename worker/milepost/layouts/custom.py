@@ -18,7 +18,8 @@ class Custom(Numbered):
     name = "custom"
 
     def __init__(self, spec: CustomLayout) -> None:
-        self._spec = spec
+        self._spec, self.has_final_marker = spec, spec.marker is not None
+        self.judges_any_files = not self.has_final_marker
         before, after = (".*?".join(map(re.escape, part.split("*"))) for part in spec.pattern.split("{step}"))
         self._pattern = re.compile(rf"{before}(?<![0-9])([0-9]{{1,15}})(?![0-9]){after}")
 
@@ -37,16 +38,5 @@ class Custom(Numbered):
         tensors = (path for path, parsed in tree.parsed.items() if parsed.extents)
         return Facts(saved_at(tree, marker), broken_file(tree) or overwritten(tree, marker, tensors, clock_slack), True)
 
-    def lacks(self, newest: Tree, previous: Tree) -> str | None:
-        return None if self._spec.marker else super().lacks(newest, previous)
-
-    def series(self, name: str, step: int) -> str:
+    def series(self, name: str) -> str:
         return self._spec.pattern
-
-    def refusal(self, directory: Path, names: list[str]) -> str | None:
-        """A resume would bring back only one of them."""
-        first: dict[int, str] = {}
-        for name in (name for name in names if not (directory / name).is_symlink()):
-            if (step := self.step(directory / name, False)) is not None and first.setdefault(step, name) != name:
-                return f"{first[step]} and {name} have the same step; narrow spec.source.custom.pattern"
-        return None

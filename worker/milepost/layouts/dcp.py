@@ -4,7 +4,7 @@ from pathlib import Path
 
 from milepost.archive.tree import Tree
 from milepost.formats.dcp import METADATA, SHARD_SUFFIX
-from milepost.layouts.base import BY_HAND, Facts, Layout
+from milepost.layouts.base import Facts, Layout
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.reading import saved_at
@@ -15,10 +15,11 @@ _EXPORT = "model.safetensors.index.json"
 
 class Dcp(Layout):
     name = "dcp"
+    has_final_marker = False  # `.metadata` ends the shards, and the trainer may write more.
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
-        if match is None or not path.is_dir() or self.passes_over(path):
+        if match is None or not path.is_dir() or self.owns(path):
             return None
         names = names_in(path)
         has_shards = METADATA in names or any(name.endswith(SHARD_SUFFIX) for name in names)
@@ -29,8 +30,7 @@ class Dcp(Layout):
             return Facts(saved_at(tree), f"{METADATA} has not been written")
         return Facts(saved_at(tree, METADATA), overwritten_shards(tree, clock_slack) or broken_file(tree), True)
 
-    def passes_over(self, path: Path) -> str | None:
-        """TorchTitan's last save may be one. It is a run's result, and not a save that was cut short."""
+    def owns(self, path: Path) -> bool:
+        """TorchTitan's last save may be a Hugging Face export. That is a result, and no save that was cut short."""
         names = names_in(path) if find_step(path.name, guessing=True) else set()
-        is_export = _EXPORT in names and not any(name.endswith((METADATA, SHARD_SUFFIX)) for name in names)
-        return f"a Hugging Face export, which cannot be resumed from; {BY_HAND}" if is_export else None
+        return _EXPORT in names and not any(name.endswith((METADATA, SHARD_SUFFIX)) for name in names)

@@ -7,7 +7,7 @@ from pathlib import Path
 from milepost.archive.manifest import is_file_name
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import BY_HAND, Facts, Layout, Preparation, Scene
+from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.reading import files_in, saved_at, saved_values, whole_number
@@ -27,7 +27,7 @@ class DeepSpeed(Layout):
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
-        if not (match and path.is_dir()) or self.owns(path.name):
+        if not (match and path.is_dir()) or self.owns(path):
             return None
         has_states = any(map(_PAYLOAD.fullmatch, names_in(path)))
         return int(match[1]) if has_states or (not guessing and _is_a_tag(path.name)) else None
@@ -51,19 +51,11 @@ class DeepSpeed(Layout):
             tracked = step  # A tag such as `final` has no step, so only the times can tell which came first.
         return trackers.not_reached(tree, step, LATEST, tracked, payload, clock_slack)
 
-    def owns(self, name: str) -> bool:
-        return name.endswith("_universal")
-
-    def passes_over(self, path: Path) -> str | None:
-        is_latest = path.name == _latest_tag(path.parent)
-        return f"{LATEST} names it, but its tag has no step; {BY_HAND}" if is_latest else None
+    def owns(self, path: Path) -> bool:
+        return path.name.endswith("_universal")
 
     def prepare(self, scene: Scene) -> Preparation:
-        warnings = []
-        if scene.chosen and (tag := _latest_tag(scene.directory)) and tag not in scene.known:
-            fix = f"to go on from {tag}, rename it to global_step<its step>, write that in {LATEST}, and resume again"
-            warnings.append(f"{LATEST} named {tag}, whose tag has no step, and now names {scene.chosen.name}; {fix}")
-        return Preparation(pointers=scene.pointers | {LATEST: "name"}, warnings=warnings)
+        return Preparation(pointers=scene.pointers | {LATEST: "name"})
 
 
 def _is_a_tag(name: str) -> bool:

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from milepost.archive.tree import Tree
 from milepost.formats import dcp
+from milepost.layouts import roles
 from milepost.layouts.reading import files_in
 
 
@@ -18,6 +19,16 @@ def broken_file(tree: Tree) -> str | None:
         if not any(str(path.with_name(marker)) in tree.files for marker in markers):
             return f"{path.with_name(dcp.METADATA)} has not been written"
     return None
+
+
+def is_weights(tree: Tree, path: str) -> bool:
+    """Any file of tensors is, whatever its name, unless that name is the optimizer's or the trainer's state's."""
+    is_tensors = bool(tree.parsed[path].extents) or roles.is_model_file(path)
+    return is_tensors and not roles.is_state(path) and path != "training_args.bin"
+
+
+class Unfamiliar(str):
+    """A reason that rests on a framework's usual file names alone, which a fork or a script may not use."""
 
 
 def overwritten(tree: Tree, marker: str, payload: Iterable[str], clock_slack: float) -> str | None:

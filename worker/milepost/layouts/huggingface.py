@@ -10,14 +10,14 @@ from milepost.archive.tree import Tree, reading
 from milepost.formats import bounded_json
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag
-from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
+from milepost.layouts.flaws import Unfamiliar, broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.reading import finite, parse_json, read_json, saved_at
 from milepost.stores.files import names_in
 
 _NAME = re.compile(r"checkpoint-(\d{1,15})")
-_STATE = "trainer_state.json"
+_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _HEAD_BYTES = 64 << 10
-_SIGNS = {_STATE, "training_args.bin", "config.json", "adapter_config.json", "model.safetensors"}
+_SIGNS = {_STATE, _ARGUMENTS, "config.json", "adapter_config.json", "model.safetensors"}
 WEIGHTS_FILE = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
 _OPTIMIZER = re.compile(r"[^/]*optimizer.*|global_step\d+/.*")
 _DEEPSPEED_TAG = re.compile(r"global_step\d+")
@@ -36,7 +36,9 @@ class HuggingFace(Layout):
     def inspect(self, tree: Tree, clock_slack: float) -> Facts:
         state = _read_state(tree)
         if state is None:
-            return Facts(saved_at(tree), f"{_STATE} has not been written")
+            # Trainer writes its arguments right after the weights. Without them, a script may have saved a model.
+            reason, is_trainers = f"{_STATE} has not been written", _ARGUMENTS in tree.files or _STATE in tree.files
+            return Facts(saved_at(tree), reason if is_trainers else Unfamiliar(reason))
         flaw = _missing_file(tree) or broken_file(tree) or missing_shard_below(tree, _DEEPSPEED_TAG)
         flaw = flaw or overwritten_shards(tree, clock_slack)
         flaw = flaw or overwritten(tree, _STATE, filter(_is_payload, tree.files), clock_slack)
@@ -63,7 +65,7 @@ def _missing_file(tree: Tree) -> str | None:
         return f"{leftover} shows that a save has not finished"
     # DeepSpeed, FSDP and adapters keep the weights in directories of their own.
     has_directories = any("/" in path and not path.startswith("optimizer") for path in tree.files)
-    if not (has_directories or any(map(WEIGHTS_FILE.fullmatch, tree.files))):
+    if not (has_directories or any(is_weights(tree, path) for path in tree.files)):
         return "it has no weights"
     # DeepSpeed finds its own directory through this file, and can hold the scheduler too.
     uses_deepspeed = LATEST in tree.files or any(_DEEPSPEED_TAG.fullmatch(entry.path) for entry in tree.entries)

@@ -11,10 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from milepost.archive.manifest import Checkpoint, is_file_name
-from milepost.archive.tree import Tree, reading, scan
-from milepost.errors import SourceChanged
+from milepost.archive.tree import Tree, reading
 from milepost.formats import parse_files
-from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
+from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag
 from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
@@ -22,7 +21,7 @@ from milepost.layouts.reading import finite, saved_at, saved_values, whole_numbe
 from milepost.stores.files import names_in
 
 SUFFIX = ".ckpt"
-EMA, EMA_FIX = "-EMA", "keep the average inside the checkpoint, as Lightning's WeightAveraging does"
+EMA = "-EMA"
 _LAST = re.compile(r"(last(-v\d+)?|on_exception)\.ckpt")  # what `ckpt_path="last"` chooses from
 _DEFAULT_NAME = re.compile(r"epoch=\d+-step=\d+(-v\d+)?\.ckpt")
 _META, _TAG = "meta.pt", "checkpoint"
@@ -35,9 +34,10 @@ _SAMPLED_TENSORS = 1024
 
 class Lightning(Layout):
     name = "lightning"
+    has_twins = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
-        if path.suffix != SUFFIX or path.name.startswith("."):
+        if path.suffix != SUFFIX or path.name.startswith(".") or path.stem.endswith(EMA):
             return None
         state, match, is_last = read_state(path), find_step(path.stem, guessing=True), _LAST.fullmatch(path.name)
         if _VERSION not in state:
@@ -63,18 +63,14 @@ class Lightning(Layout):
             return Facts(saved_at(tree, marker), flaw or "it has no state of Lightning's", bool(marker))
         return describe(tree, state, marker)
 
-    def series(self, name: str, step: int) -> str:
+    def series(self, name: str) -> str:
         return f"*{SUFFIX}"
 
-    def owns(self, name: str) -> bool:
-        return name.endswith(SUFFIX)
+    def owns(self, path: Path) -> bool:
+        return path.suffix == SUFFIX
 
-    def refusal(self, directory: Path, names: list[str]) -> str | None:
-        """NeMo's EMA callback is widely copied. Its second file has the same step, and would pass for the save."""
-        for name in (name for name in names if name.endswith(EMA + SUFFIX)):
-            if name.removesuffix(EMA + SUFFIX) + SUFFIX in names and self.step(directory / name, False) is not None:
-                return spread(name, EMA_FIX)
-        return None
+    def also_saved(self, path: str) -> list[str]:
+        return [average_of(path)]
 
     def relies_on(self, name: str) -> str | None:
         return "Lightning resumes from it" if _LAST.fullmatch(name) else None
@@ -98,14 +94,12 @@ class Lightning(Layout):
         aside = [name for name in lasts if name not in harmless]
         if by_link:
             return Preparation(aside, pointers=pointers | dict.fromkeys([*links, last], "link"))
-        return Preparation(aside, {} if twins else {last: path}, pointers)
+        return Preparation(aside, {} if twins else {last: chosen.name}, pointers)
 
 
-def is_half_written_last(path: Path) -> bool:
-    """Others use the name too, so one that is merely not Lightning's does not count."""
-    with suppress(SourceChanged):
-        return bool(_LAST.fullmatch(path.name) and (not (tree := scan(path)).size or broken_file(tree)))
-    return False
+def average_of(path: str) -> str:
+    """Where NeMo's EMA callback, which is widely copied, saves the averaged weights of this checkpoint."""
+    return path.removesuffix(SUFFIX) + EMA + SUFFIX * path.endswith(SUFFIX)
 
 
 def _is_whole_file(path: Path) -> bool:

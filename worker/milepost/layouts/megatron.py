@@ -10,7 +10,7 @@ from milepost.archive.tree import Tree
 from milepost.formats.dcp import METADATA, SHARD_SUFFIX
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
-from milepost.layouts.flaws import broken_file, overwritten_shards
+from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards
 from milepost.layouts.reading import saved_at, saved_values, whole_number
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
@@ -37,7 +37,7 @@ class Megatron(Layout):
         ranks = [entry.path for entry in tree.entries if _RANK.fullmatch(entry.path)]
         flaw = broken_file(tree) or overwritten_shards(tree, clock_slack)
         if METADATA not in tree.files:
-            flaw = flaw or (_missing_rank(tree, ranks) if ranks else f"{METADATA} has not been written")
+            flaw = flaw or (_missing_rank(tree, ranks) if ranks else Unfamiliar(f"{METADATA} has not been written"))
         return Facts(saved_at(tree, METADATA), flaw, was_finished=True)
 
     def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
@@ -59,7 +59,9 @@ class Megatron(Layout):
         latest = scene.directory / _LATEST_STATE
         filecmp.clear_cache()
         is_right = latest.is_file() and filecmp.cmp(state, latest, shallow=False)
-        return Preparation(copies={} if is_right else {_LATEST_STATE: state}, pointers=pointers)
+        return Preparation(
+            copies={} if is_right else {_LATEST_STATE: str(state.relative_to(scene.directory))}, pointers=pointers
+        )
 
 
 def _missing_rank(tree: Tree, ranks: list[str]) -> str | None:

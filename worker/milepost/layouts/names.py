@@ -1,20 +1,60 @@
-"""Finds the step in a checkpoint's name."""
+"""Finds the step in a checkpoint's name, and the series that the name belongs to."""
 
 import re
+from typing import NamedTuple
+
+from milepost.layouts.roles import stem_of
 
 _NUMBER = r"(\d{1,15})(?!\d)"
 _AFTER_STEP = re.compile(rf"(?:step|iter|iteration|update)s?[-_=.]?{_NUMBER}", re.IGNORECASE)
 _AFTER_NOUN = re.compile(rf"(?:checkpoint|ckpt|chkpt|snapshot|epoch)[-_=.]?{_NUMBER}", re.IGNORECASE)
+_BEFORE_WORD = re.compile(rf"(?<![\d.]){_NUMBER}[-_]?(?:step|iter|update|epoch)s?(?![a-z])", re.IGNORECASE)
+_EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep|e)[-_=.]?{_NUMBER}", re.IGNORECASE)
+_NEXT_NUMBER = re.compile(rf"[-_]{_NUMBER}(?![a-zA-Z]|\.\d)")
+# Not one that is part of a word, as in resnet50, unless the word is a file's role or the number is long.
+_BARE_NUMBER = re.compile(rf"(?:(?<![a-zA-Z\d])|(?<=model)|(?<=optim)|(?<!\d)(?=\d{{5}})){_NUMBER}(?![a-zA-Z])")
 _LAST_NUMBER = re.compile(rf"(?<!\d){_NUMBER}$")
 # Temporary names, copies that someone made to keep, and numbers that count something other than steps.
 _NOT_A_SAVE = re.compile(r"^\.|(?<![a-z])(tmp|temp|partial|incomplete|staging|bak|backup|best|final)(?![a-z])", re.I)
-_NOT_A_STEP = re.compile(r"(-of-|rank|shard|part|layer|expert|seed|fold|trial|run|version)[-_=]?\d+$", re.IGNORECASE)
+_RANK_WORDS = r"rank|shard|part|node|proc|process|worker|gpu|layer|expert|size|(?<![a-z])(?:[tpdm]p|r)"
+_RUN_WORDS = r"(?<![a-z])(?:seed|fold|trial|run|version|exp|job|lr|bs|v|b?fp?|int)"
+_NOT_A_STEP = re.compile(rf"(-of-|{_RANK_WORDS}|{_RUN_WORDS})[-_=]?\d+$", re.IGNORECASE)
+_RANK = re.compile(rf"({_RANK_WORDS})[-_=]?\d+|\d+-of-\d+", re.IGNORECASE)
+# What tells one run from another, such as seed1, 7b or fp16.
+_OF_THE_RUN = re.compile(
+    rf"{_RUN_WORDS}[-_=]?\d+(\.\d+)?(e-?\d+)?|(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE
+)
+# The files of one Trainer, Accelerate or DCP save, which are numbered by rank or by object.
+_INSIDE_A_SAVE = re.compile(r"(rng_state|random_states|custom_checkpoint|pytorch_model\w*)[-_]\d+|__\d+_\d+")
+_MONTH, _DAY = "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_DATE = re.compile(
+    rf"(?<!\d)(?<!step[-_=])(?<!iter[-_=])(?<!step)(?<!iter)(?:"
+    rf"(?:20\d\d[-_.]?{_MONTH}[-_.]?{_DAY}|\d\d[-_.]\d\d[-_.]20\d\d)"
+    r"(?:(?:[-_+T @]|--)?\d\d[-_:.h]?\d\d(?:[-_:.m]?\d\d(?:[.+_]\d+(?![-_]?[a-z]{4}))?)?)?"
+    r"|1[5-9]\d{8}(?<!000)(?:\d{3}|\.\d+)?)(?!\d)"  # seconds or milliseconds since 1970
+)
+_DIGITS_OF_A_DATE = 20
+_HASH = re.compile(r"(?<![a-z\d])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}(?![a-z\d])")
+_DECIMAL = re.compile(r"\d+\.\d+(e-?\d+)?")
+_ANY_NUMBER = re.compile(r"(?<==)-?(nan|inf|[\d.]*\d(e-?\d+)?)|\d+(\.\d+)?(e-?\d+)?")
+
+
+class Number(NamedTuple):
+    """The number in a name that is most likely its step."""
+
+    value: int
+    is_worded: bool
+    """Whether a word such as `step` or `checkpoint` says what it counts."""
+    is_padded: bool = False
+    epoch: int = 0
+    """The epoch that comes with it, as in epoch-1_step-800 and checkpoint_1_800."""
 
 
 def find_step(stem: str, guessing: bool) -> re.Match[str] | None:
     """The match's first group is the step. A guess needs a word such as `step` before the number."""
     if _NOT_A_SAVE.search(stem):
         return None
+    stem = _masked(_DATE, stem)
     match = _AFTER_STEP.search(stem) or _AFTER_NOUN.search(stem)
     return match if match or guessing or _NOT_A_STEP.search(stem) else _LAST_NUMBER.search(stem)
 
@@ -30,10 +70,57 @@ def named_step(stem: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def series(name: str, step: int) -> str:
-    """The name with whatever changes from save to save blanked out, such as `step-#.pt`."""
-    name = re.sub(r"(?i)((?:epoch|ep|loss|acc)[-_]?|(?<!rank)=)-?\d+(\.\d+)?(e-?\d+)?", r"\1#", name)
-    numbers = [number for number in re.finditer(r"\d+", name) if int(number[0]) == step]
-    match = _AFTER_STEP.search(name) or _AFTER_NOUN.search(name)
-    start, end = match.span(1) if match else numbers[-1].span() if numbers and "#" not in name else (0, 0)
-    return f"{name[:start]}#{name[end:]}" if end else name
+def number_in(name: str) -> Number | None:
+    """Dates, hashes, ranks, seeds and decimals such as a loss are never taken for it."""
+    stem = _masked(_HASH, _masked(_DATE, stem_of(name)))
+    if _INSIDE_A_SAVE.fullmatch(stem):
+        return None
+    if match := _AFTER_STEP.search(stem) or _BEFORE_WORD.search(stem):
+        epoch = _EPOCH.search(stem)
+        return Number(int(match[1]), True, epoch=int(epoch[1]) if epoch else 0)
+    if match := _AFTER_NOUN.search(stem):
+        first, second = int(match[1]), _NEXT_NUMBER.match(stem, match.end())
+        # A second number that is smaller is more likely a rank than a count of updates.
+        return Number(int(second[1]), True, epoch=first) if second and int(second[1]) > first else Number(first, True)
+    for pattern in (_RANK, _OF_THE_RUN, _DECIMAL):
+        stem = _masked(pattern, stem)
+    digits = max(reversed(_BARE_NUMBER.findall(stem)), key=len, default=None)
+    return None if digits is None else Number(int(digits), False, len(digits) > 3 and digits.startswith("0"))
+
+
+def date_in(name: str) -> int | None:
+    """A number that sorts as the date and time in the name do."""
+    if match := _DATE.search(name):
+        year_first = re.sub(r"^(\d\d)[-_.](\d\d)[-_.](20\d\d)", r"\3\1\2", match[0])
+        return int(re.sub(r"\D", "", year_first).ljust(_DIGITS_OF_A_DATE, "0")[:_DIGITS_OF_A_DATE])
+    return None
+
+
+def ranks_in(name: str) -> list[str]:
+    return [match[0] for match in _RANK.finditer(name)]
+
+
+def has_rank(name: str) -> bool:
+    return bool(_RANK.search(name))
+
+
+def without_decimals(name: str) -> str:
+    return _DECIMAL.sub("#", name)
+
+
+def pattern_of(path: str) -> str:
+    """The path with every number, date and hash replaced by `#`, such as `optim_#_rank#.pt`."""
+    return _ANY_NUMBER.sub("#", _HASH.sub("#", _DATE.sub("#", path)))
+
+
+def series(path: str) -> str:
+    """What the names of one run's saves have in common: their pattern, with the numbers that tell runs apart."""
+    pieces, end = [], 0
+    for match in _OF_THE_RUN.finditer(_masked(_HASH, _masked(_DATE, path))):
+        pieces += [pattern_of(path[end : match.start()]), match[0]]
+        end = match.end()
+    return "".join([*pieces, pattern_of(path[end:])])
+
+
+def _masked(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(lambda match: "@" * len(match[0]), text)

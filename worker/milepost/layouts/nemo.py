@@ -7,9 +7,9 @@ from pathlib import Path
 from milepost.archive.tree import Tree
 from milepost.formats.dcp import METADATA
 from milepost.layouts import lightning
-from milepost.layouts.base import Facts, Layout, Preparation, Scene, spread
+from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import broken_file, overwritten_shards
-from milepost.layouts.lightning import EMA, EMA_FIX, SUFFIX
+from milepost.layouts.lightning import EMA, SUFFIX
 from milepost.layouts.names import find_step
 from milepost.layouts.reading import saved_at, whole_number
 from milepost.stores.files import names_in
@@ -22,6 +22,7 @@ _RANK_DIRECTORY = re.compile(r"(mp_rank|tp_rank|fsdp_shard)_\d+.*")
 
 class NeMo(Layout):
     name = "nemo"
+    has_twins = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
         stem = path.name.removesuffix(SUFFIX)
@@ -43,26 +44,24 @@ class NeMo(Layout):
         elif not any(path.rpartition("/")[2] in (METADATA, "metadata.json") for path in tree.files):
             flaw = f"{METADATA} has not been written"
         if flaw:
-            return Facts(saved_at(tree), flaw, was_finished=True)
+            return Facts(saved_at(tree), flaw, was_finished="" not in tree.files)
         # The metric in the name of a `-last` is that of the last validation, or 0 before the first.
         return lightning.describe(tree, state, in_name=not _is_last(tree.root.name))
 
     def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         return f"{marker.name} is beside it" if (marker := _marker(tree.root)).exists() else None
 
-    def series(self, name: str, step: int) -> str:
+    def series(self, name: str) -> str:
         return "*=*"
 
-    def owns(self, name: str) -> bool:
-        return name.endswith((SUFFIX, _UNFINISHED, ".nemo", "-end", EMA))
+    def owns(self, path: Path) -> bool:
+        return path.name.endswith((SUFFIX, ".nemo", "-end", EMA))
 
-    def refusal(self, directory: Path, names: list[str]) -> str | None:
-        for name in names:
-            if "=" in name and name.removesuffix(SUFFIX).endswith(EMA):
-                return spread(name, EMA_FIX)
-            if _RANK_DIRECTORY.fullmatch(name) and any(file.endswith(SUFFIX) for file in names_in(directory / name)):
-                return spread(name, "use NeMo's distributed checkpoints")
-        return None
+    def is_a_marker(self, name: str) -> bool:
+        return name.endswith(_UNFINISHED)
+
+    def also_saved(self, path: str) -> list[str]:
+        return [lightning.average_of(path)]
 
     def minds_strays(self, name: str) -> bool:
         """Any directory makes it overlook its `.ckpt` files, and it looks for `-last` at every depth."""
@@ -74,18 +73,26 @@ class NeMo(Layout):
     def prepare(self, scene: Scene) -> Preparation:
         """It wants exactly one `-last`, and at its start deletes whatever has a marker."""
         names, chosen = sorted(names_in(scene.directory)), scene.chosen
-        markers = [name for name in names if name.endswith(_UNFINISHED)]
+        markers = sorted(filter(self.is_a_marker, names_in(_marker(scene.directory / "any").parent)))
+        links = [name for name in names if _is_last(name) and (scene.directory / name).is_symlink()]
         saves = [name for name in names if name in scene.known and not (chosen and name == chosen.name)]
         twins = [n for n in saves if chosen and _is_last(n) and lightning.is_same_save(scene.complete.get(n), chosen)]
         last = None if chosen is None else chosen.name if _is_last(chosen.name) else next(iter(twins), None)
         marked = [name for name in saves if _marker(scene.directory / name).name in markers]
         # The markers go last, so that a kill in between leaves nothing unfinished without one.
-        aside = [*(name for name in saves if name != last and (_is_last(name) or name in marked)), *markers]
+        aside = [name for name in saves if name != last and (_is_last(name) or name in marked)]
+        aside += [
+            os.path.relpath(_marker(scene.directory / "any").with_name(name), scene.directory) for name in markers
+        ]
+        pointers = {name: kind for name, kind in scene.pointers.items() if not _is_last(name)}
         if chosen is None or last:
-            return Preparation(aside, pointers=scene.pointers)
+            return Preparation([*links, *aside], pointers=pointers)
         stem = chosen.name.removesuffix(SUFFIX)
-        copy = {stem + _LAST + chosen.name.removeprefix(stem): scene.directory / chosen.name}
-        return Preparation(aside, copy, scene.pointers)
+        last = stem + _LAST + chosen.name.removeprefix(stem)
+        # With `save_last="link"`, each save has a link of its own name.
+        if (links or pointers != scene.pointers) and not chosen.entries:
+            return Preparation([*(name for name in links if name != last), *aside], pointers=pointers | {last: "link"})
+        return Preparation([*links, *aside], {last: chosen.name}, pointers)
 
 
 def _is_last(name: str) -> bool:
@@ -93,4 +100,6 @@ def _is_last(name: str) -> bool:
 
 
 def _marker(path: Path) -> Path:
-    return path.with_name(path.name.removesuffix(SUFFIX) + _UNFINISHED)
+    """One serves all ranks, and so lies above their directories."""
+    directory = path.parent.parent if _RANK_DIRECTORY.fullmatch(path.parent.name) else path.parent
+    return directory / (path.name.removesuffix(SUFFIX) + _UNFINISHED)

@@ -15,6 +15,7 @@ _PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
 
 class Numbered(Layout):
     name = "numbered"
+    has_final_marker, judges_any_files = False, True
 
     def step(self, path: Path, guessing: bool) -> int | None:
         stem = SUFFIX.sub("", path.name)
@@ -26,7 +27,3 @@ class Numbered(Layout):
 
     def inspect(self, tree: Tree, clock_slack: float) -> Facts:
         return Facts(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
-
-    def lacks(self, newest: Tree, previous: Tree) -> str | None:
-        ours, theirs = ({path for path in tree.files if SUFFIX.search(path)} for tree in (newest, previous))
-        return f"it lacks {min(theirs - ours)}, which {previous.root.name} has" if ours < theirs else None

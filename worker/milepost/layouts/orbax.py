@@ -33,9 +33,6 @@ class Orbax(Layout):
         flaw = _missing_part(tree, list(items) if isinstance(items, dict) else []) or broken_file(tree)
         return Facts(saved_at(tree, _METADATA), flaw, True, finite(read_json(tree, "metrics/metrics") or {}))
 
-    def owns(self, name: str) -> bool:
-        return _TEMPORARY in name
-
 
 def _missing_part(tree: Tree, items: list[str]) -> str | None:
     """Its rotation deletes in place, so the marker can outlive the data."""

@@ -1,34 +1,59 @@
-"""Links and small files beside the checkpoints that name one of them, such as `latest`."""
+"""Links and small files that name a checkpoint, such as `latest`, `last_checkpoint` or `checkpoint_tracker.json`."""
 
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from milepost.archive.manifest import PointerKind
-from milepost.layouts.names import find_step
+from milepost.layouts import roles
+from milepost.layouts.listing import Listed
+from milepost.layouts.names import find_step, pattern_of, ranks_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, opened
 
-_LATEST = re.compile(r"(latest|last)([-_.].*)?|.*[-_](latest|last)(\.\w+)?")
-MAX_POINTER_BYTES = 256
+MAX_POINTER_BYTES = 64 << 10
+_OTHER_NAMES = re.compile(r"checkpoint|current|newest|.*(checkpoint|ckpt).*tracker.*", re.IGNORECASE)
+# A value in JSON, YAML or protobuf text, with the key before it. Of a path, only the last part is the value.
+_VALUE = re.compile(
+    r"""(?:(?P<key>\w+)["']?\s*[:=]\s+["']?|(?P<quoted>\w+)":"?)?(?:[^\s"',]*/)?(?P<word>[^\s"',/\[\]{}]+)"""
+)
+_COUNTS_STEPS = re.compile(r"step|iter|epoch|checkpoint$", re.IGNORECASE)
+
+
+class Save(NamedTuple):
+    """The entries of the source that make up one checkpoint, whether or not it is finished."""
+
+    step: int
+    paths: tuple[str, ...]
+    """The first gives the checkpoint its name."""
+    flaw: str | None = None
+    """Why its names alone show that it is not complete."""
+    leftovers: tuple[str, ...] = ()
+    """Temporary files of the save, which are moved aside with it."""
+    has_first_entry: bool = True
 
 
 @dataclass(frozen=True)
 class Pointers:
     targets: dict[str, str] = field(default_factory=dict)
-    """Each checkpoint that something points to, and the pointer's name."""
+    """Each checkpoint that something points to, and the pointer's path."""
     to_latest: dict[str, PointerKind] = field(default_factory=dict)
-    """The pointers that resume must aim at the checkpoint that it picks."""
+    """The pointers to the latest checkpoint that hold nothing but its name or step. A manifest records these."""
+    latest: dict[str, str] = field(default_factory=dict)
+    """Every pointer to the latest checkpoint, by its path, and the checkpoint that it names."""
     dangling: list[str] = field(default_factory=list)
     """Pointers to a latest checkpoint that is not there."""
-    opaque: list[str] = field(default_factory=list)
-    """What has such a pointer's name but cannot be aimed, such as a whole copy called last.ckpt."""
+    blank: list[str] = field(default_factory=list)
+    """Those that a kill has left empty."""
+    named: dict[str, list[str]] = field(default_factory=dict)
+    """The checkpoints that each other link or list names, such as `best`."""
 
 
 def is_pointer_name(name: str) -> bool:
-    return bool(_LATEST.fullmatch(name))
+    """Whether a link or a small file of this name leads to the latest checkpoint."""
+    return bool(roles.LAST.search(name) or _OTHER_NAMES.fullmatch(name)) and not roles.KEPT.search(name)
 
 
 def read_pointer(path: Path) -> str | None:
@@ -37,31 +62,93 @@ def read_pointer(path: Path) -> str | None:
     if real.parent != Path(os.path.realpath(path.parent)) or not real.is_file():
         return None
     with opened(real, READ_PLAIN_FILE) as descriptor:
-        return os.fsdecode(os.read(descriptor, MAX_POINTER_BYTES)).strip()
+        return os.fsdecode(os.read(descriptor, MAX_POINTER_BYTES))
 
 
-def find_pointers(directory: Path, others: list[str], steps: Mapping[str, int]) -> Pointers:
-    """`others` are the entries that are not checkpoints, and `steps` has those that are."""
-    found, by_step = Pointers(), {str(step): name for name, step in steps.items()}
-    for name in others:
-        path, kind, target, text = directory / name, None, None, ""
-        with if_there(f"read {path}"), suppress(ValueError):
-            if path.is_symlink():
-                # The link may be absolute, in the trainer's own mounts, or lead to a file inside the checkpoint.
-                kind, target = "link", next((part for part in reversed(path.readlink().parts) if part in steps), None)
-                text = "" if os.path.exists(path) else path.readlink().name
-                kind = kind if target == path.readlink().name else None
-            elif _LATEST.fullmatch(name) and path.is_file() and path.stat().st_size <= MAX_POINTER_BYTES:
-                text = read_pointer(path) or ""
-                kind, target = ("name", text) if text in steps else ("step", by_step.get(text))
-                if target is None and Path(text).name in steps:
-                    kind, target = None, Path(text).name
-        if target:
-            found.targets[target] = name
-            if kind and _LATEST.fullmatch(name):
-                found.to_latest[name] = kind  # type: ignore[assignment]
-        elif _LATEST.fullmatch(name) and (text.isdigit() or (" " not in text and find_step(text, guessing=True))):
-            found.dangling.append(name)
-        if _LATEST.fullmatch(name) and name not in (*found.to_latest, *found.dangling):
-            found.opaque.append(name)
+def text_of(entry: Listed) -> str | None:
+    """A link's target, or the text of a small file whose name says that it names checkpoints. Otherwise None."""
+    with if_there(f"read {entry.location}"):
+        if entry.kind == "link":
+            return os.readlink(entry.location)
+        is_named = is_pointer_name(entry.name) or roles.CHECKPOINT.search(entry.name) or roles.KEPT.search(entry.name)
+        if entry.kind == "file" and is_named and entry.usage.size <= MAX_POINTER_BYTES:
+            text = read_pointer(entry.location)
+            is_binary = text is None or "\0" in text or (roles.may_hold_tensors(entry.name) and not text.strip())
+            return None if is_binary else text
+    return None
+
+
+def words_in(text: str) -> Iterator[tuple[int, str]]:
+    """Each word that may be a checkpoint's name or step, and where it begins. The likeliest come first."""
+    line = text.strip().rstrip("/")
+    if "\n" not in line and not line.startswith("{") and (last := line.rpartition("/")[2]):
+        yield text.rindex(last), last
+    values = [(match["key"] or match["quoted"] or "", match) for match in _VALUE.finditer(text)]
+    for key, match in sorted(values, key=lambda value: (not roles.LAST.search(value[0]), "best" in value[0])):
+        if not match["word"].isdecimal() or _COUNTS_STEPS.search(key):
+            yield match.start("word"), match["word"]
+
+
+def retargeted(text: str, paths: Sequence[str], step: int) -> str | None:
+    """A pointer's text, with this checkpoint in place of the one that it names. None if it names none."""
+    names = list(_names_of(paths))
+    for start, word in (*words_in(text), *_directories_in(text)):
+        kind = pattern_of(word.replace("final", "0")), ranks_in(word)  # as in model_final.pth beside model_0004999.pth
+        alike = (name for name in names if (pattern_of(name), ranks_in(name)) == kind)
+        number = str(step).zfill(len(word) * word.startswith("0")) if word.isdecimal() else None
+        if name := next(alike, number):
+            return text[:start] + name + text[start + len(word) :]
+    return None
+
+
+def find_pointers(others: Iterable[Listed], saves: Mapping[str, Save]) -> Pointers:
+    """`others` are the entries that are no part of a checkpoint."""
+    found = Pointers()
+    by_word = {str(save.step): name for name, save in saves.items()}
+    by_word |= {word: name for name, save in saves.items() for word in _names_of(save.paths)}
+    for entry in others:
+        if (text := text_of(entry)) is None:
+            continue
+        words = [word for _, word in (*words_in(text), *_directories_in(text))]
+        known = (by_word.get(word) or (word.isdecimal() and by_word.get(word.lstrip("0"))) for word in words)
+        names = [name for name in dict.fromkeys(known) if name]
+        if not is_pointer_name(entry.name):
+            found.named.update({entry.path: names} if names else {})
+            found.targets.update(dict.fromkeys(names, entry.path))
+        elif names:
+            found.targets[names[0]], found.latest[entry.path] = entry.path, names[0]
+            if not entry.parent and (kind := _simple_kind(entry, text, names[0], saves[names[0]])):
+                found.to_latest[entry.name] = kind
+        elif not text.strip():
+            found.blank.append(entry.path)
+        elif _leads_nowhere(entry, text.strip()):
+            found.dangling.append(entry.path)
     return found
+
+
+def _names_of(paths: Sequence[str]) -> Iterator[str]:
+    """TensorFlow's pointer leaves out the suffixes."""
+    names = [path.rpartition("/")[2] for path in paths]
+    return iter(dict.fromkeys([*names, *map(roles.stem_of, names)]))
+
+
+def _directories_in(text: str) -> Iterator[tuple[int, str]]:
+    """For a path that leads to a file inside the checkpoint."""
+    parts = [] if "\n" in text.strip() else list(re.finditer(r"([^/\"']+)/", text))
+    return ((part.start(), part[1]) for part in reversed(parts[-2:]) if not part[1].isdecimal() or len(parts) == 1)
+
+
+def _simple_kind(entry: Listed, text: str, name: str, save: Save) -> PointerKind | None:
+    if save.paths[0] != name:
+        return None
+    if entry.kind == "link":
+        return "link" if PurePosixPath(text).name == name else None
+    return "name" if text.strip() == name else "step" if text.strip() == str(save.step) else None
+
+
+def _leads_nowhere(entry: Listed, text: str) -> bool:
+    if entry.kind == "link":
+        text = "" if os.path.exists(entry.location) else PurePosixPath(text).name
+    if not text or re.search(r"[\s/{]", text) or os.path.lexists(entry.location.parent / text):
+        return False
+    return text.isdigit() or bool(find_step(text, guessing=True))

@@ -16,7 +16,7 @@ def read(tracker: Path) -> str | None:
     """None if there is none."""
     with os_errors(f"read {tracker}"):
         try:
-            return read_pointer(tracker)
+            return text.strip() if (text := read_pointer(tracker)) else text
         except FileNotFoundError:
             return None
 

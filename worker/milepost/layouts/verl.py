@@ -7,8 +7,9 @@ from pathlib import Path
 from milepost.archive.tree import Tree
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
-from milepost.layouts.flaws import broken_file, overwritten_shards
+from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards
 from milepost.layouts.reading import files_in, saved_at
+from milepost.layouts.roles import is_state
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
 
@@ -38,7 +39,11 @@ class Verl(Layout):
         if "critic" in roles[:1] or all(map(_DATA.fullmatch, tree.files)):
             return Facts(saved_at(tree), "it has no actor; verl's rotation leaves such directories")
         if marker is None:
-            return Facts(saved_at(tree), "data.pt has not been written")
+            reason = "data.pt has not been written"  # A fork has another file in its place.
+            return Facts(
+                saved_at(tree),
+                Unfamiliar(reason) if any(map(is_state, files_in(tree, ""))) and roles != [""] else reason,
+            )
         flaw = next(filter(None, (_missing_part(tree, role, directories) for role in roles)), None)
         return Facts(saved_at(tree, marker), flaw or broken_file(tree) or overwritten_shards(tree, clock_slack), True)
 
@@ -72,4 +77,4 @@ def _missing_part(tree: Tree, role: str, directories: set[str]) -> str | None:
     if any(where + part in directories for part in _MEGATRON_PARTS):
         return None if _CONTENTS in names else f"{where}{_CONTENTS} has not been written"
     has_weights = any(kind == "model" for kind, _ in counts) or f"{where}dist_ckpt/.metadata" in tree.files
-    return None if has_weights else f"{role or 'it'} has no weights"
+    return None if has_weights else Unfamiliar(f"{role or 'it'} has no weights")

@@ -13,12 +13,12 @@ from milepost.archive.contents import Contents
 from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_good_name
 from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
-from milepost.archive.tree import Tree, scan
+from milepost.archive.tree import Tree, not_a_file, scan
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
 from milepost.layouts import NUMBERED, identify
 from milepost.layouts.names import named_step
 from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.source import MAX_CLOCK_SLACK, describe
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, describe
 from milepost.planner import history
 from milepost.policy.models import Algorithm
 from milepost.stores.directory import DirectoryStore
@@ -45,7 +45,11 @@ def archive_path(
     copies = contents.copies
     replacing = None
     for copy in copies.values():
-        if copy.checkpoint.name == checkpoint.name and tree.fingerprint in copy.checkpoint.fingerprints:
+        if (
+            copy.checkpoint.name == checkpoint.name
+            and not copy.checkpoint.lacks
+            and tree.fingerprint in copy.checkpoint.fingerprints
+        ):
             try:
                 if _is_archive_of(catalog, copy.manifest, tree, engine) and not copy.damaged:
                     return Archived(copy.manifest, is_new=False)
@@ -91,6 +95,8 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     if name != real.name and (given := named_step(Path(name).stem if real.is_file() else name)) is not None:
         step = given
     tree = scan(real)
+    if tree.special:
+        raise not_a_file(real / tree.special[0])
     facts = layout.inspect(tree, MAX_CLOCK_SLACK)
     # One that was copied or restored elsewhere has no tracker beside it, and is judged by its own files.
     if not layout.trackers or any(is_there(real.with_name(tracker)) for tracker in layout.trackers):

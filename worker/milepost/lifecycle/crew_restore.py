@@ -17,7 +17,15 @@ from milepost.archive.shares import Share
 from milepost.archive.tree import digest_of
 from milepost.errors import Conflict, Corrupt, os_errors
 from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.restoring import Origin, Restored, Staged, from_first_good, is_in_place, publish, workspace_of
+from milepost.lifecycle.restoring import (
+    Origin,
+    Restored,
+    Staged,
+    from_first_good,
+    is_in_place,
+    publish_into,
+    workspace_of,
+)
 from milepost.lifecycle.workspace import Workspace, move, remove
 from milepost.stores.files import is_there, names_in, opened, sync_directory
 
@@ -48,8 +56,8 @@ def restore_share(
             site = _site(workspace, record)
             origins = find(site.checkpoint if site else None)
             checkpoint = origins[0].copy.checkpoint
-            target = workspace.directory / checkpoint.name
-            if is_in_place(origins, target, engine):
+            target = workspace.directory / checkpoint.paths[0]
+            if is_in_place(origins, workspace.directory, engine):
                 _clear(workspace, record)
                 return Restored(checkpoint, target, None)
             if site is None:
@@ -69,7 +77,7 @@ def restore_share(
             done = [name for name in names_in(path) if name.startswith(_DONE)]
             if is_last := _site(workspace, record) == site and len(done) == share.of:
                 finish_ranges(path / _FILES, archive.entries)
-                publish(Staged(path / _FILES, archive.entries[0], origin), target)
+                publish_into(Staged(path / _FILES, archive.entries[0], origin), workspace.directory)
                 _clear(workspace, record)
     return Restored(checkpoint, target, origin, watch.lap(), warnings, is_whole=is_last)
 

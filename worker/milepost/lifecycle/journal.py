@@ -19,10 +19,17 @@ class Choice(Record):
     id: str
     name: str
     step: int | None
+    path: str | None = None
+    """Where it is in the source, if that is not its name."""
+    lacks: str | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        return cls(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step)
+        path = None if checkpoint.paths[0] == checkpoint.name else checkpoint.paths[0]
+        return cls(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step, path=path, lacks=checkpoint.lacks)
+
+    def under(self, directory: Path) -> Path:
+        return directory / (self.path or self.name)
 
 
 class Start(Record):
@@ -40,6 +47,8 @@ class Start(Record):
     rollback: str | None
     moved_aside: list[str]
     warnings: list[str]
+    passed_over: str | None = None
+    """The id of the newer save that it did not take, since that cannot be resumed from."""
 
 
 class Journal:
@@ -74,13 +83,13 @@ class Journal:
         """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""
         for name in names_in(self._workspace.path / "restored") - names_in(self._workspace.directory):
             (self._workspace.path / "restored" / name).unlink()
-        (self._workspace.subdirectory("restored") / tree.root.name).write_text(tree.witness)
+        (self._workspace.subdirectory("restored") / tree.locations[0].name).write_text(tree.witness)
 
     def is_as_archived(self, raw: Raw) -> bool:
         """False means only that its bytes must be compared."""
         if raw.tree.witness == raw.checkpoint.witness:
             return True
-        record = self._workspace.path / "restored" / raw.tree.root.name
+        record = self._workspace.path / "restored" / raw.tree.locations[0].name
         return record.is_file() and record.read_text() == raw.tree.witness
 
     def rollbacks(self) -> list[Rollback]:

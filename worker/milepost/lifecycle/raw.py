@@ -13,6 +13,8 @@ from milepost.planner.inventory import Raw
 from milepost.stores.files import is_there, names_in
 
 _CHECKING, _TRASH = "checking", "trash"
+_SLASH = "\x01"
+"""Stands for `/` in the name of an entry that came from a subdirectory. No checkpoint's own path has it."""
 
 
 def delete_raw(
@@ -22,25 +24,30 @@ def delete_raw(
 
     `has_archived_bytes` is asked unless these are the very files that were archived, untouched since.
     """
-    path, journal = raw.tree.root, Journal(workspace)
+    locations, journal = raw.tree.locations, Journal(workspace)
+    path = locations[0]
 
     def on_waiting() -> None:
         if not may_wait:  # A restore can take hours, and other runs need the worker.
             raise SourceChanged("the run is being resumed")
 
     with os_errors(f"delete {path}"), workspace.locked(on_waiting):
-        if not is_there(path):
+        if not any(map(is_there, locations)):
             return
         journal.check_not_resumed_since(resumed)
         raw.tree.check_unchanged()
-        if not journal.is_as_archived(raw) and not has_archived_bytes(path):
+        if not journal.is_as_archived(raw) and not has_archived_bytes(raw.tree.root):
             raise Conflict(f"{path} has its archive's sizes and times but other bytes, so it stays; see which is right")
-        held = workspace.subdirectory(_CHECKING) / path.name
-        move(path, held)
+        recover(workspace)
+        before, checking = {location: scan(location) for location in locations}, workspace.subdirectory(_CHECKING)
+        raw.tree.check_unchanged()
         try:
-            if not _same_files(scan(held), raw.tree):
-                raise SourceChanged(f"{path} was saved again just now, so it stays")
-            move(held, trashed := workspace.subdirectory(_TRASH) / new_token())
+            for location, tree in before.items():
+                move(location, held := checking / str(location.relative_to(workspace.directory)).replace("/", _SLASH))
+                if not _same_files(scan(held), tree):
+                    raise SourceChanged(f"{path} was saved again just now, so it stays")
+            # One rename, so that the entries of a checkpoint all go or are all put back.
+            move(checking, trashed := workspace.subdirectory(_TRASH) / new_token())
             remove(trashed)
         finally:
             recover(workspace)
@@ -66,7 +73,7 @@ def recover(workspace: Workspace) -> list[str]:
     for name in names_in(workspace.path / _CHECKING):
         held = workspace.path / _CHECKING / name
         try:
-            move(held, workspace.directory / name)
+            move(held, workspace.directory / name.replace(_SLASH, "/"))
         except (FileExistsError, FileNotFoundError):
             workspace.move_aside(held)
     warnings = []

@@ -14,6 +14,7 @@ from milepost.archive.excerpt import Excerpt, extract_excerpt
 from milepost.archive.extractor import extract
 from milepost.archive.lanes import Advance
 from milepost.archive.manifest import Checkpoint, new_token
+from milepost.archive.ranges import differing
 from milepost.archive.reader import Archive
 from milepost.archive.target import set_attributes
 from milepost.archive.tree import Entry, scan
@@ -21,7 +22,7 @@ from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound,
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.tiers import Tiers
-from milepost.lifecycle.workspace import Workspace, move, remove
+from milepost.lifecycle.workspace import Workspace, check_not_through_a_link, move, remove
 from milepost.planner.inventory import TierState, archived, rollbacks_in
 from milepost.policy.models import Restore
 from milepost.stores.files import is_there, make_directories, names_in
@@ -59,6 +60,21 @@ def origins_in(tiers: Tiers, states: dict[str, TierState], id_: str) -> list[Ori
     return [Origin(name, tiers.catalogs[name], copy) for name, copy in held.items() if copy]
 
 
+def rest_of(origins: Sequence[Origin]) -> list[Origin]:
+    """The archive that has the entries which this checkpoint's own archive lacks, in the first store with one."""
+    for tier, catalog, copy in origins:
+        rests = [found for found in catalog.scan().copies.values() if found.checkpoint.rest_of == copy.checkpoint.id]
+        if rests:
+            return [
+                Origin(
+                    tier,
+                    catalog,
+                    max(rests, key=lambda found: (found.checkpoint.file_count, found.checkpoint.changed_at)),
+                )
+            ]
+    return []
+
+
 def find_in_tiers(
     tiers: Tiers, rules: Restore, selector: Selector, only: str | None, needs_all: bool = False
 ) -> tuple[list[Origin], list[str]]:
@@ -86,17 +102,17 @@ def restore(origins: Sequence[Origin], directory: Path, engine: Engine, excerpt:
     checkpoint, warnings = origins[0].copy.checkpoint, list[str]()
     with os_errors(f"restore into {directory}"):
         workspace = workspace_of(directory)
-        target = workspace.directory / checkpoint.name
+        target = workspace.directory / checkpoint.paths[0]
         with workspace.locked():
             if excerpt:
                 return _restore_excerpt(origins, workspace, engine, excerpt)
-            if is_in_place(origins, target, engine):
+            if is_in_place(origins, workspace.directory, engine):
                 clear_staging(workspace)
                 return Restored(checkpoint, target, None)
             engine.backend  # noqa: B018  CUDA's start-up is not part of the restore's time
             watch = Stopwatch()
             staged = stage(origins, workspace, engine, warnings)
-            publish(staged, target)
+            publish_into(staged, workspace.directory)
     return Restored(checkpoint, target, staged.origin, watch.lap(), warnings)
 
 
@@ -107,13 +123,24 @@ def workspace_of(directory: Path) -> Workspace:
     return Workspace(Path(os.path.realpath(directory)))
 
 
-def is_in_place(origins: Sequence[Origin], target: Path, engine: Engine) -> bool:
-    if not is_there(target):
+def is_in_place(origins: Sequence[Origin], directory: Path, engine: Engine) -> bool:
+    """Raises Conflict if something else has its name. An interrupted restore may have left some of its entries."""
+    _, catalog, copy = min(origins, key=lambda origin: origin.copy.damaged)
+    checkpoint = copy.checkpoint
+    if not (there := [path for path in checkpoint.paths if is_there(directory / path)]):
         return False
-    same_listing = scan(target).fingerprint in origins[0].copy.checkpoint.fingerprints
-    if not (same_listing and has_archived_bytes(origins, target, engine)):
-        raise Conflict(f"{target} exists and is not this checkpoint; move it away, or restore elsewhere")
-    return True
+    if not checkpoint.entries:
+        target = directory / checkpoint.name
+        is_same = scan(target).fingerprint in checkpoint.fingerprints and has_archived_bytes(origins, target, engine)
+    else:
+        archive, tree = Archive(catalog.store, copy.manifest), scan(directory, there)
+        tops = tuple(f"{path}/" for path in there)
+        archived = [e for e in archive.entries if e.kind == "file" and f"{e.path}/".startswith(tops)]
+        is_same = {e.path: e.size for e in archived} == {path: e.size for path, e in tree.files.items()}
+        is_same = is_same and not differing(archive, directory, archived, engine.threads)
+    if not is_same:
+        raise Conflict(f"{directory / there[0]} exists and is not this checkpoint; move it away, or restore elsewhere")
+    return len(there) == len(checkpoint.paths)
 
 
 def _restore_excerpt(origins: Sequence[Origin], workspace: Workspace, engine: Engine, excerpt: Excerpt) -> Restored:
@@ -200,6 +227,21 @@ def publish(staged: Staged, target: Path) -> None:
     set_attributes(staged.path, staged.root._replace(mode=staged.root.mode | writable))
     move(staged.path, target)
     set_attributes(target, staged.root)
+
+
+def publish_into(staged: Staged, directory: Path) -> None:
+    """Each of its entries that is not there yet. The first goes last, since that is the one a trainer looks for."""
+    checkpoint = staged.origin.copy.checkpoint
+    if not checkpoint.entries:
+        publish(staged, directory / checkpoint.name)
+        return
+    for path in reversed(checkpoint.entries):
+        check_not_through_a_link(staged.path, path)
+        check_not_through_a_link(directory, path)
+        if is_there(staged.path / path) and not is_there(directory / path):
+            make_directories((directory / path).parent)
+            move(staged.path / path, directory / path)
+    remove(staged.path)
 
 
 def has_archived_bytes(origins: Sequence[Origin], path: Path, engine: Engine) -> bool:

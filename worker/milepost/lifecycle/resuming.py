@@ -1,19 +1,23 @@
 """Makes the source ready for the framework's own auto-resume."""
 
+import posixpath
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from milepost.archive.manifest import Checkpoint, Fork, PointerKind, Rollback, new_token
-from milepost.archive.tree import scan
+from milepost.archive.tree import scan_paths
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.layouts import FRAMEWORKS, NUMBERED
 from milepost.layouts.base import Layout, Preparation, Scene
 from milepost.layouts.pointers import is_pointer_name
-from milepost.lifecycle.aiming import aim, copy_into_place
+from milepost.layouts.roles import stem_of
+from milepost.lifecycle.aiming import aim, copy_into_place, leads_to_any, retarget
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.journal import Choice, Start
-from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish, stage
+from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish_into, stage
+from milepost.lifecycle.run_file_resume import RunFileResume
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.workspace import remove
@@ -37,6 +41,10 @@ class Resumed:
     """Whether others had already made the decision."""
     is_provisional: bool = False
     """Whether an unfinished save was left in place, which may yet be finished."""
+    passed_over: str | None = None
+    """The id of a newer save that cannot be resumed from."""
+    run_files: list[str] = field(default_factory=list)
+    """The paths of the run's own files that were restored."""
 
     def as_start(self, seconds: float, pod: str | None, member: str | None = None) -> Start:
         return Start(
@@ -51,6 +59,7 @@ class Resumed:
             rollback=self.rollback,
             moved_aside=[path.name for path in self.moved_aside],
             warnings=self.warnings,
+            passed_over=self.passed_over,
         )
 
 
@@ -61,10 +70,15 @@ class Resume:
         self._survey, self._engine, self._inventory = survey, engine, inventory
         self._workspace, self._journal = survey.require_source().workspace, survey.require_source().journal
         self._result = Resumed()
-        self._check_visibility(inventory)
         # There is nothing to wait for once the trainer has stopped: a complete save counts, settled or not.
         self._checkpoints = list(inventory.complete().values())
         self.forks = inventory.forks(self._checkpoints)
+        self._check_visibility(inventory)
+        self._placed: set[str] = set()
+        """The paths that have been restored."""
+        latest, directory = next(iter(self._newest_first()), None), self._workspace.directory
+        self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result.warnings)
+        self._result.run_files = self._run_files.restored
 
     def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> Resumed:
         """`promised` is the id that ranks which are already waiting were given.
@@ -73,7 +87,9 @@ class Resume:
         """
         candidates, damage, source = self._newest_first(), [], self._inventory.source
         self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
-        for checkpoint in sorted(candidates, key=lambda candidate: candidate.id != promised):
+        candidates = sorted([*self._instead_of(candidates), *candidates], key=lambda c: c.id != promised)
+        self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
+        for checkpoint in candidates:
             try:
                 self._take(checkpoint)
             except Corrupt as error:
@@ -91,8 +107,8 @@ class Resume:
         return self._result
 
     def newest_in_source(self) -> str | None:
-        raws = {found.checkpoint.id for found in self._inventory.source.raws}
-        return next((checkpoint.id for checkpoint in self._newest_first() if checkpoint.id in raws), None)
+        raws, candidates = {found.checkpoint.id for found in self._inventory.source.raws}, self._newest_first()
+        return next((c.id for c in (*self._instead_of(candidates), *candidates) if c.id in raws), None)
 
     def find(self, selector: Selector) -> Checkpoint:
         # A time means the last one by then that will do, and a step or a name means that very one.
@@ -115,7 +131,8 @@ class Resume:
 
     def abandoned_by_going_to(self, target: Checkpoint) -> list[Checkpoint]:
         forks = [*self.forks, Fork(step=(target.step or 0) + 1, at=0, parent=target.timeline)]
-        return [c for c in history.saves(self._checkpoints, self.forks) if history.abandoned_by(c, forks)]
+        saves = (c for c in history.saves(self._checkpoints, self.forks) if not c.rest_of)
+        return [checkpoint for checkpoint in saves if history.abandoned_by(checkpoint, forks)]
 
     def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
         at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
@@ -124,6 +141,7 @@ class Resume:
 
     def roll_back(self, target: Checkpoint, id_: str) -> Resumed:
         """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
+        self._restore_run_files(target, False)
         self._take(target)
         self._journal.record_rollback(rollback := self.rollback_to(target, id_))
         self.forks = rollback.forks
@@ -131,7 +149,7 @@ class Resume:
             self._result.warnings.append("the policy is suspended, so only the source knows of the rollback for now")
         else:
             self._result.warnings += map(str, self._survey.tiers.spread([rollback], self._inventory.tiers))
-        self._result.rollback = id_
+        self._result.rollback, self._result.passed_over = id_, None
         self._clear_the_way(target)
         self._finish(target)
         copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
@@ -147,15 +165,53 @@ class Resume:
     def _newest_first(self) -> list[Checkpoint]:
         return history.lineage(self._checkpoints, self.forks)[::-1]
 
+    def _lacking_since(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """The newest save after it that cannot be resumed from, such as one without optimizer state."""
+        lacking = [c for c in history.saves(self._checkpoints, self.forks) if c.lacks and not c.weights_of][-1:]
+        return next((c for c in lacking if not checkpoint or (c.step or 0) > (checkpoint.step or 0)), None)
+
+    def _instead_of(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
+        """A save that lacks state, if going back behind it is impossible or has been tried.
+
+        A trainer that now always saves so would otherwise lose all its work at every start.
+        """
+        if (lacking := self._lacking_since(next(iter(candidates), None))) is None:
+            return []
+        for start in (start for start in self._journal.starts(1) if start.checkpoint):
+            has_gone_back = start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
+            if has_gone_back or (start.checkpoint and start.checkpoint.lacks):
+                return [lacking]
+        return [] if candidates else [lacking]
+
+    def _restore_run_files(self, checkpoint: Checkpoint | None, beside_a_trainer: bool) -> None:
+        """Before the checkpoint, since its absence is the sign that they were lost and not deleted."""
+        is_lost = checkpoint is None or all(raw.checkpoint.id != checkpoint.id for raw in self._inventory.source.raws)
+        if not beside_a_trainer or (is_lost and not self._inventory.source.run_files):
+            self._run_files.restore_lost(self.forks, everything=is_lost)
+
     def _take(self, checkpoint: Checkpoint) -> None:
+        rests = history.oldest_first(c for c in self._checkpoints if c.rest_of == checkpoint.id)
+        for rest in rests[-1:]:
+            self._put_in_place(rest)
         self._result.origin = self._put_in_place(checkpoint)
         self._result.checkpoint = Choice.of(checkpoint)
+        if checkpoint.lacks:
+            self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
+        elif newer := self._lacking_since(checkpoint):
+            self._result.passed_over = newer.id
+            self._result.warnings.append(f"{newer.name} is passed over: {newer.lacks}")
 
     def _check_visibility(self, inventory: Inventory) -> None:
-        """What cannot be read might be the latest checkpoint."""
+        """What cannot be read might be the latest checkpoint, unless its step is lower."""
         source, checkpoints = inventory.source, inventory.checkpoints()
-        for error in filter(None, (source.error, *(unfinished.error for unfinished in source.unfinished))):
+        latest = next((checkpoint.step or 0 for checkpoint in self._newest_first()), 0)
+        for error in filter(
+            None, (source.error, *(found.error for found in source.unfinished if found.step >= latest))
+        ):
             raise error
+        self._result.warnings += [str(found.error) for found in source.unfinished if found.error]
+        if source.doubt:
+            self._result.warnings.append(f"{source.doubt}; they are judged by the general rules, and none is moved")
         for tier in inventory.tiers.values():
             if tier.error:
                 if self._survey.spec.restore.on_unreachable_tier == "Fail":
@@ -169,15 +225,22 @@ class Resume:
     def _put_in_place(self, checkpoint: Checkpoint) -> Origin | None:
         inventory = self._inventory
         origins = origins_in(self._survey.tiers, inventory.tiers, checkpoint.id)
-        path = self._workspace.directory / checkpoint.name
-        if any(
-            found.checkpoint.id == checkpoint.id and self._is_sound(found, origins) for found in inventory.source.raws
-        ):
+        raws = (found for found in inventory.source.raws if found.checkpoint.id == checkpoint.id)
+        if any(self._is_sound(found, origins) for found in raws):
             return None
         staged = stage(origins, self._workspace, self._engine, self._result.warnings)
-        self._move_aside(checkpoint.name)
-        publish(staged, path)
-        self._journal.vouch_for(scan(path))
+        # What the source has of this step may have more entries than the archive, and they would not go with it.
+        cut_short = () if checkpoint.run_file or checkpoint.rest_of else inventory.source.unfinished
+        others = (
+            path
+            for found in cut_short
+            if found.step == checkpoint.step and found.name == checkpoint.name
+            for path in found.paths
+        )
+        self._move_aside([*checkpoint.paths, *(path for path in others if path not in self._placed)])
+        publish_into(staged, self._workspace.directory)
+        self._placed.update(checkpoint.paths)
+        self._journal.vouch_for(scan_paths(self._workspace.directory, checkpoint.paths))
         return staged.origin
 
     def _is_sound(self, found: Raw, origins: list[Origin]) -> bool:
@@ -198,62 +261,96 @@ class Resume:
         source, step = self._inventory.source, chosen.step or 0
         entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
         in_the_way = [entry for entry in entries if (entry.step or 0) > step and entry.name != chosen.name]
+        if source.doubt and not self._result.rollback:
+            in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
         if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
             pointers = self._preparation(chosen, source.pointers.to_latest).pointers
             self._aim({name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen)
         for entry in in_the_way:
-            self._move_aside(entry.name)
+            self._move_aside([path for path in entry.paths or [entry.name] if path not in self._placed])
             if isinstance(entry, Unfinished) and entry.was_finished:
                 self._result.warnings.append(f"{entry.name} is passed over: {entry.reason}")
-        for name in source.pointers.opaque if self._result.moved_aside else ():
-            if name not in self._layout(chosen).trackers:
-                self._result.warnings.append(
-                    f"{name} may still lead past {chosen.name}; if the trainer reads it, correct it"
-                )
 
     def _clear_for_a_new_run(self) -> None:
         source = self._inventory.source
-        unfinished = (found.name for found in source.unfinished)
-        for name in (*source.pointers.to_latest, *unfinished, *self._preparation(None, {}).aside):
-            self._move_aside(name)
+        self._move_aside([*source.pointers.to_latest, *source.pointers.latest])
+        for found in source.unfinished:
+            self._move_aside(found.paths or [found.name])
+        self._carry_out(self._preparation(None, {}), None)
 
     def _finish(self, chosen: Checkpoint, beside_a_trainer: bool = False) -> None:
-        source, directory = self._inventory.source, self._workspace.directory
-        candidates = self._newest_first()
-        # Trainer's load_best_model_at_end and Lightning's best_model_path lead to these when training ends.
-        for best_name in (chosen.best, *chosen.also_best):
-            best = next((c for c in candidates if c.name == best_name), None)
-            if best and not is_there(directory / best.name):
+        source, directory, candidates = self._inventory.source, self._workspace.directory, self._newest_first()
+        copies = [] if beside_a_trainer else self._run_files.match(chosen, self.forks, self._move_aside)
+        for path in copies:
+            self._copy(chosen.paths[0], path)
+        # Trainer's load_best_model_at_end, Lightning's best_model_path and links such as `best` lead to these.
+        for name in (chosen.best, *chosen.also_best, *sorted(self._run_files.linked())):
+            best = next((c for c in candidates if c.name == name), None)
+            if best and not is_there(directory / best.paths[0]):
                 try:
-                    self._put_in_place(best)
+                    for part in (*[c for c in self._checkpoints if c.rest_of == best.id][-1:], best):
+                        self._put_in_place(part)
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
+        # A save that a kill kept from writing its pointer has no record of it, so the one before is asked too.
+        recorded = {name: kind for c in (*candidates[1::-1], chosen) for name, kind in c.pointers.items()}
         # A manifest must not have any other file of the run replaced.
-        recorded = {n: kind for n, kind in (candidates[0].pointers | chosen.pointers).items() if is_pointer_name(n)}
-        preparation = self._preparation(chosen, recorded | source.pointers.to_latest)
-        self._result.warnings += preparation.warnings
-        for name in () if beside_a_trainer else preparation.aside:
-            self._move_aside(name)
-        staged = self._workspace.path / "pointer"
-        for name, original in () if beside_a_trainer and preparation.aside else preparation.copies.items():
-            remove(staged)
-            copy_into_place(original, directory / name, staged)
+        pointers = {name: kind for name, kind in recorded.items() if is_pointer_name(name)} | source.pointers.to_latest
+        preparation = self._preparation(chosen, pointers)
+        if not (beside_a_trainer and preparation.aside):
+            self._carry_out(preparation, chosen)
         self._aim(preparation.pointers, chosen)
 
-    def _aim(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
+    def _carry_out(self, preparation: Preparation, chosen: Checkpoint | None) -> None:
+        """Its moves and copies. A checkpoint's name stands for all its entries."""
+        source, home = self._inventory.source, self._home(chosen)
+        saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
+        paths_of = {save.name: save.paths for save in (*saves, *([chosen] if chosen else []))}
+        for name in preparation.aside:
+            self._move_aside(paths_of.get(name) or [posixpath.normpath(posixpath.join(home, name))])
+        for name, original in preparation.copies.items():
+            if original not in paths_of:
+                self._copy(posixpath.join(home, original), posixpath.join(home, name))
+            old, new = stem_of(original), stem_of(name)
+            for path in (path for path in reversed(paths_of.get(original, ())) if old in path):
+                self._copy(path, path.replace(old, new))
+
+    def _copy(self, original: str, copy: str) -> None:
         directory, staged = self._workspace.directory, self._workspace.path / "pointer"
         remove(staged)
-        for name, kind in pointers.items():
-            aim(directory / name, kind, chosen.name, chosen.step or 0, staged)
+        copy_into_place(directory / original, directory / copy, staged)
+
+    def _aim(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
+        """A pointer stays as it is if it leads to a later model, such as a final one, as the trainer would have it."""
+        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
+        home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
+        simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
+        rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]
+        remove(staged)
+        for path in dict.fromkeys([*simple, *self._run_files.pointers()]):
+            if model := leads_to_any(directory / path, later):
+                self._result.warnings.append(f"{path} still names {model}, which was saved after {chosen.name}")
+            elif path in simple:
+                aim(directory / path, simple[path], chosen.name, chosen.step or 0, staged)
+            else:
+                retarget(directory / path, [*chosen.paths, *rests], chosen.step or 0, staged)
         sync_directory(directory)
+
+    def _home(self, chosen: Checkpoint | None) -> str:
+        """The directory of the source that the framework saves into, which is mostly the source itself."""
+        paths = [chosen.paths] if chosen else [found.paths for found in self._inventory.source.unfinished]
+        return next((posixpath.dirname(found[0]) for found in paths if found), "")
 
     def _layout(self, chosen: Checkpoint | None) -> Layout:
         """Of these, only the archive knows it once the source is lost."""
-        names = (self._survey.require_source().spec.layout, self._inventory.source.layout, chosen and chosen.layout)
+        source = self._inventory.source
+        names = (
+            () if source.doubt else (self._survey.require_source().spec.layout, source.layout, chosen and chosen.layout)
+        )
         return next((layout for name in names for layout in FRAMEWORKS if layout.name == name), NUMBERED)
 
     def _preparation(self, chosen: Checkpoint | None, pointers: dict[str, PointerKind]) -> Preparation:
-        source, directory = self._inventory.source, self._workspace.directory
+        source, directory = self._inventory.source, self._workspace.directory / self._home(chosen)
         gone = {path.name for path in self._result.moved_aside}
         complete = {raw.checkpoint.name: raw.checkpoint for raw in source.raws if raw.checkpoint.name not in gone}
         complete |= {chosen.name: chosen} if chosen else {}
@@ -278,7 +375,7 @@ class Resume:
             *(
                 f"tier {name} has receipts, but no manifests"
                 for name, tier in tiers.items()
-                if tier.contents.has_receipts
+                if tier.contents.has_receipts and not tier.contents.copies
             ),
         ]
         if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:
@@ -292,9 +389,8 @@ class Resume:
     def _where_starts_are(self) -> str:
         return str(self._workspace.path / "starts")
 
-    def _move_aside(self, name: str) -> None:
-        if is_there(path := self._workspace.directory / name):
-            self._result.moved_aside.append(self._workspace.move_aside(path))
+    def _move_aside(self, paths: Collection[str]) -> None:
+        self._result.moved_aside += self._workspace.move_all_aside(paths)
 
 
 def _why_unusable(checkpoint: Checkpoint) -> str:

@@ -70,7 +70,7 @@ def is_bystander(run: Run, inventory: Inventory) -> bool:
     """A directory that matches the glob but has never had a checkpoint, such as one of logs. It gets no stores."""
     source, tiers = inventory.source, inventory.tiers.values()
     has_history = any(tier.has_store or tier.error for tier in tiers)
-    return run is not None and not (has_history or source.raws or source.unfinished or source.error)
+    return run is not None and not (has_history or source.raws or source.run_files or source.unfinished or source.error)
 
 
 def about(run: Run, text: str) -> str:

@@ -36,6 +36,9 @@ class Selector:
         Weights alone are picked only if their save is not there whole.
         """
         matching = history.oldest_first(filter(self._matches, checkpoints))
+        if not self.id:  # One that cannot be resumed from is picked only if nothing else matches.
+            named = [c for c in matching if not c.rest_of and (self.name or not c.run_file)]
+            matching = [c for c in named if not (c.lacks or c.run_file)] or named
         if self.id and len(matching) > 1:
             raise Invalid(f"--id {self.id} matches {len(matching)} checkpoints; give more of it")
         # An archive that cannot be read may be the very one that is meant.
@@ -55,6 +58,9 @@ class Selector:
             return next((c for c in variants if c.resumable), picked) if picked.weights_of else picked
         if not checkpoints:
             raise NotFound(f"{where} holds no checkpoint")
+        if self.is_default:
+            names = ", ".join(sorted({checkpoint.name for checkpoint in checkpoints})[:5])
+            raise NotFound(f"{where} holds no checkpoint, only the run's own files; pick one with --name: {names}")
         names = ", ".join(c.name for c in history.oldest_first(checkpoints)[-5:])
         raise NotFound(f"{where} holds no checkpoint {self._wanted()}; its newest are {names}")
 

@@ -1,135 +1,318 @@
 """Looks at the trainer's directory, and changes nothing in it."""
 
 import os
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from milepost.archive.manifest import Checkpoint, Rollback, checkpoint_id
-from milepost.archive.tree import Tree, scan
+from milepost.archive.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
+from milepost.archive.tree import Tree, scan, scan_paths
 from milepost.errors import Invalid, MilepostError, SourceChanged
-from milepost.layouts import Discovery, discover
+from milepost.layouts import NUMBERED, Discovery, discover
 from milepost.layouts.base import Facts, Layout
-from milepost.layouts.flaws import Overtaken
-from milepost.layouts.neighbours import cut_short
+from milepost.layouts.contents import step_inside
+from milepost.layouts.flaws import Overtaken, Unfamiliar, broken_file
+from milepost.layouts.names import pattern_of
+from milepost.layouts.outline import rewritten_since
+from milepost.layouts.pointers import Save
+from milepost.layouts.roles import is_temporary
+from milepost.layouts.run_files import LeftOut
+from milepost.lifecycle.comparison import Compared, Verdict, compare, lagging_pointer
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, Inspected, describe, is_sealed
+from milepost.lifecycle.run_file_scan import RunFileScanner, Saved, missing_part
 from milepost.lifecycle.workspace import INSIDE
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
-from milepost.policy.source import NEEDS_A_PARENT, Source
+from milepost.policy.source import DEFAULT_SETTLE, NEEDS_A_PARENT, Source
 from milepost.units import seconds
 
-MAX_CLOCK_SLACK = 2.0
-
-
-def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
-    return Checkpoint(
-        id=checkpoint_id(name, tree.fingerprint),
-        name=name,
-        step=step,
-        saved_at=facts.saved_at,
-        original_bytes=tree.size,
-        fingerprints=tree.fingerprints,
-        witness=tree.witness,
-        sample=facts.sample or tree.sample,
-        file_count=len(tree.files),
-        changed_at=tree.changed_at,
-        layout=None if step is None else layout.name,
-        metrics=facts.metrics,
-        best=facts.best,
-        also_best=list(facts.also_best),
-        flaw=facts.flaw,
-    )
-
-
-def is_sealed(tree: Tree, facts: Facts) -> bool:
-    """Whether a marker, or the format of its one file, shows that the save has ended."""
-    return facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
+# For the small files that some ranks write just after the marker.
+_FINISHED_SETTLE_SECONDS = 1
 
 
 class SourceScanner:
     """Remembers what it has parsed, so that a scan of an unchanged directory opens no checkpoint."""
 
     def __init__(self, directory: Path, spec: Source) -> None:
-        self._directory, self._spec = directory, spec
-        self._settle = seconds(spec.settle)
-        self._clock_slack = min(self._settle, MAX_CLOCK_SLACK)
-        self._seen: dict[str, tuple[tuple[str, str], Raw | Unfinished]] = {}
+        self.directory, self.spec, self.settle = directory, spec, seconds(spec.settle)
+        self.run_files = RunFileScanner(directory, self.settle)
+        self._inspected: dict[str, Inspected] = {}
 
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         try:
-            last = history.furthest(archived)
-            found = discover(self._directory, self._spec.layout, self._spec.custom, last)
-            self._check_room(found)
+            with suppress(SourceChanged):  # A file went between two reads of one save, so the list is out of date.
+                return _Scan(self, archived, rollbacks, now).state()
+            return _Scan(self, archived, rollbacks, now).state()
         except MilepostError as error:
             return SourceState(error=error)
-        known = {(c.name, fingerprint): c for c in archived if not c.flaw for fingerprint in c.fingerprints}
-        self._seen = {name: seen for name, seen in self._seen.items() if name in found.steps}
-        # One that seems to lead nowhere may have been aimed at a new save since the directory was listed.
-        pointers = {n: kind for n, kind in (last.pointers if last else {}).items() if n in found.pointers.dangling}
-        pointers |= found.pointers.to_latest
-        old, new, unfinished = [], [], []
-        for name, step in sorted(found.steps.items(), key=lambda item: item[1]):
-            assert found.layout
-            try:
-                tree = scan(self._directory / name)
-                if checkpoint := known.get((name, tree.fingerprint)):
-                    old.append(Raw(checkpoint, tree))
-                    continue
-                outcome = self._inspect(name, step, found.layout, tree)
-                if doubt := found.layout.unconfirmed(tree, step, self._clock_slack):
-                    outcome = Unfinished(name, step, doubt, isinstance(outcome, Raw) and isinstance(doubt, Overtaken))
-            except SourceChanged:
-                unfinished.append(Unfinished(name, step, "it is being written or removed", settled=not self._settle))
-                continue
-            except MilepostError as error:
-                unfinished.append(Unfinished(name, step, str(error), error=error))
-                continue
-            settled = self._has_settled(tree, now)
-            if isinstance(outcome, Unfinished):
-                unfinished.append(replace(outcome, settled=settled))
-            else:
-                checkpoint = outcome.checkpoint.model_copy(update={"pointers": pointers})
-                new.append(Raw(checkpoint, tree, settled, outcome.sealed))
-        if lacking := self._cut_short(found, old, new, now):
-            new = [raw for raw in new if raw.checkpoint.name not in lacking]
-            unfinished = sorted([*unfinished, *lacking.values()], key=lambda entry: entry.step)
-        placed = history.place(
-            [raw.checkpoint for raw in new], archived, {r.checkpoint.id: r.tree.file_times for r in new}, rollbacks
+
+    def inspect(self, name: str, save: Save, previous: Checkpoint | None) -> Inspected:
+        """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
+        tree = scan_paths(self.directory, save.paths)
+        fresh_after = previous.changed_at if previous and rewritten_since(tree, previous.changed_at) else None
+        known = self._inspected.get(name)
+        if not known or (known.tree.witness, known.save, known.fresh_after) != (tree.witness, save, fresh_after):
+            known = self._inspected[name] = Inspected(name, self.directory, save, tree, fresh_after)
+        # The directories' times are no part of the witness, and show a file that has just been removed.
+        known.changed_at = tree.changed_at
+        return known
+
+    def forget_all_but(self, names: Collection[str]) -> None:
+        self._inspected = {name: found for name, found in self._inspected.items() if name in names}
+
+
+class _Scan:
+    """One look at the source."""
+
+    def __init__(
+        self, scanner: SourceScanner, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float
+    ) -> None:
+        self._scanner, self._now, self._rollbacks = scanner, now, rollbacks
+        self._clock_slack = min(scanner.settle, MAX_CLOCK_SLACK)
+        self._versions = [checkpoint for checkpoint in archived if checkpoint.run_file]
+        self._archived = [checkpoint for checkpoint in archived if not checkpoint.run_file]
+        self._forks = history.current_forks(self._archived, rollbacks)
+        self._history = history.saves(self._archived, self._forks)
+        self._found = discover(scanner.directory, scanner.spec, [c for c in self._history if not c.rest_of])
+        self._last = next((checkpoint for checkpoint in reversed(self._history) if checkpoint.resumable), None)
+        self._known = {(c.name, mark): c for c in self._archived if not (c.flaw or c.lacks) for mark in c.fingerprints}
+        self._layout: Layout = self._found.layout or NUMBERED
+        self._doubt: str | None = None
+        self._old: list[tuple[Inspected, Raw]] = []
+        self._rests: list[Raw] = []
+        self._unfinished: list[Unfinished] = []
+
+    def state(self) -> SourceState:
+        found = self._found
+        _check_room(self._scanner.directory, self._scanner.spec, found)
+        self._scanner.forget_all_but(found.saves)
+        unarchived = self._look()
+        judged = self._judge(unarchived)
+        steps = {inspected.name: self._step_of(inspected, judged.get(inspected.name)) for inspected in unarchived}
+        whole = [inspected for inspected in unarchived if inspected.name in judged]
+        compared = [Compared(one, steps[one.name], self._has_settled(one)) for one in whole]
+        compared += [Compared(one, raw.checkpoint.step or 0, True, raw.checkpoint) for one, raw in self._old]
+        verdicts = compare(sorted(compared, key=lambda c: c.step), self._history, self._layout, found.is_overwritten)
+        saved = [Saved.of(checkpoint) for checkpoint in self._history]
+        saved += [Saved.of(raw.checkpoint) for _, raw in self._old]
+        saved += [Saved.in_source(one, steps[one.name], self._forks, one.name in judged) for one in unarchived]
+        run_files = self._scanner.run_files.scan(found, saved, self._versions, self._archived, self._now)
+        new = []
+        for inspected in whole:
+            verdict = verdicts[inspected.name]
+            if not (verdict.lacks or verdict.outline.has_optimizer):
+                reason = missing_part(steps[inspected.name], saved, [*self._versions, *run_files.versions()])
+                verdict = verdict._replace(lacks=reason)
+            if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], verdict):
+                is_waiting = run_files.is_writing_part_of(steps[inspected.name])
+                checkpoint = raw.checkpoint.model_copy(update={"deleted": run_files.deleted})
+                new.append(replace(raw, checkpoint=checkpoint, settled=raw.settled and not is_waiting))
+        raws = [raw for _, raw in self._old] + self._rests + self._placed(new)
+        return SourceState(
+            raws,
+            sorted(self._unfinished, key=lambda unfinished: unfinished.step),
+            found.pointers,
+            found.others,
+            self._left_out(raws, run_files.cut_short.values()),
+            self._layout.name if found.layout else None,
+            needed={name: why for name in found.saves if (why := self._why_needed(name))},
+            run_files=run_files.raws,
+            cut_run_files=frozenset([*run_files.cut_short, *found.pointers.blank]),
+            doubt=self._doubt,
+            subdirectory=found.subdirectory,
         )
-        raws = old + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
-        layout = found.layout.name if found.layout else None
-        needed = {name: why for name in found.steps if found.layout and (why := found.layout.relies_on(name))}
-        return SourceState(raws, unfinished, found.pointers, found.others, found.overlooked, layout, needed=needed)
 
-    def _cut_short(self, found: Discovery, old: list[Raw], new: list[Raw], now: float) -> dict[str, Unfinished]:
-        if not (found.layout and new):
-            return {}
-        trees = sorted((raw.tree for raw in (*old, *new)), key=lambda tree: found.steps[tree.root.name])
-        archived, settled = {raw.checkpoint.name for raw in old}, {raw.checkpoint.name: raw.settled for raw in new}
-        reasons = cut_short(found.layout, trees, archived, lambda tree: self._has_settled(tree, now))
-        return {
-            name: Unfinished(name, found.steps[name], reason, was_finished=settled[name], settled=settled[name])
-            for name, reason in reasons.items()
-        }
+    def _look(self) -> list[Inspected]:
+        """Lists each save, and returns those that no archive has."""
+        unarchived = []
+        for name, save in sorted(self._found.saves.items(), key=lambda item: item[1].step):
+            try:
+                inspected = self._scanner.inspect(name, save, self._last if self._found.is_overwritten else None)
+                if archive := self._known.get((name, inspected.tree.fingerprint)):
+                    self._old.append((inspected, Raw(archive, inspected.tree)))
+                elif not self._has_only_gained_entries(inspected):
+                    unarchived.append(inspected)
+            except MilepostError as error:
+                self._cannot_read(name, save, error)
+        return unarchived
 
-    def _check_room(self, found: Discovery) -> None:
-        """Not by asking the workspace where it is: on a read-only mount, no parent can be written."""
-        if found.layout and any(map(found.layout.minds_strays, found.steps)):
-            is_root = self._spec.claim_name and self._spec.path == "."
-            if is_root or os.path.ismount(self._directory) or INSIDE in found.others:
-                also = f", and move {INSIDE} away" if INSIDE in found.others else ""
-                raise Invalid(f"{self._directory} ({found.layout.name}): {NEEDS_A_PARENT}{also}")
-
-    def _has_settled(self, tree: Tree, now: float) -> bool:
-        return not self._settle or now - tree.changed_at >= self._settle
-
-    def _inspect(self, name: str, step: int, layout: Layout, tree: Tree) -> Raw | Unfinished:
-        state = tree.witness, layout.name
-        if name not in self._seen or self._seen[name][0] != state:
-            facts = layout.inspect(tree, self._clock_slack)
-            if facts.flaw:
-                self._seen[name] = state, Unfinished(name, step, facts.flaw, facts.was_finished)
+    def _has_only_gained_entries(self, inspected: Inspected) -> bool:
+        """If its first entry is archived alone, the others get an archive of their own, and that is not read again."""
+        name, paths = inspected.name, inspected.save.paths
+        if len(paths) == 1 or self._found.is_overwritten:
+            return False
+        if archive := self._known.get((name, inspected.first.fingerprint)):
+            self._old.append((inspected, Raw(archive, inspected.first)))
+            rest = scan(inspected.directory, paths[1:])
+            if known := self._known.get((name, rest.fingerprint)):
+                self._rests.append(Raw(known, rest))
+            elif flaw := inspected.save.flaw or broken_file(rest):
+                self._unfinished.append(Unfinished(name, inspected.save.step, flaw, paths=paths[1:]))
             else:
-                checkpoint = describe(name, step, layout, tree, facts)
-                self._seen[name] = state, Raw(checkpoint, tree, sealed=is_sealed(tree, facts))
-        return self._seen[name][1]
+                own = describe(name, archive.step, self._layout, rest, Facts(archive.saved_at, sample=archive.sample))
+                shared = {"forks": archive.forks, "seen_until": archive.seen_until, "outline": inspected.outline}
+                checkpoint = own.model_copy(update={**shared, "rest_of": archive.id})
+                self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
+        return archive is not None
+
+    def _cannot_read(self, name: str, save: Save, error: MilepostError) -> None:
+        step, paths = save.step + self._found.is_overwritten, (*save.paths, *save.leftovers)
+        if isinstance(error, SourceChanged):
+            reason, settled = "it is being written or removed", not self._scanner.settle
+            self._unfinished.append(Unfinished(name, step, reason, settled=settled, paths=paths))
+        else:
+            self._unfinished.append(Unfinished(name, step, str(error), error=error, paths=paths))
+
+    def _judge(self, unarchived: list[Inspected]) -> dict[str, Facts]:
+        """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
+        facts = self._facts(unarchived, self._layout)
+        reason = self._reason_for_doubt(facts)
+        general = self._facts(unarchived, NUMBERED) if reason else {}
+        if any(not found.flaw for found in general.values()):
+            self._doubt = f"every save fails a test of the layout {self._layout.name} ({reason})"
+            self._layout, facts = NUMBERED, general
+        for inspected in (inspected for inspected in unarchived if inspected.name in facts):
+            if flaw := facts[inspected.name].flaw:
+                self._note_unfinished(
+                    inspected, self._step_of(inspected, None), flaw, facts[inspected.name].was_finished
+                )
+        return {name: found for name, found in facts.items() if not found.flaw}
+
+    def _facts(self, unarchived: list[Inspected], layout: Layout) -> dict[str, Facts]:
+        facts, usual = {}, self._usual_oddities(unarchived)
+        for inspected in list(unarchived):
+            try:
+                found = inspected.facts(layout, usual, self._clock_slack)
+                reason = layout.unconfirmed(inspected.first, inspected.save.step, self._clock_slack)
+                if reason and not isinstance(found.flaw, Unfamiliar):
+                    found = replace(found, flaw=reason, was_finished=not found.flaw and isinstance(reason, Overtaken))
+                if not found.flaw:
+                    inspected.outline  # noqa: B018  Read here, where a file that has gone concerns this save alone.
+                facts[inspected.name] = found
+            except MilepostError as error:
+                unarchived.remove(inspected)
+                self._cannot_read(inspected.name, inspected.save, error)
+        return facts
+
+    def _usual_oddities(self, unarchived: Sequence[Inspected]) -> set[str]:
+        """The empty and temporary files that every save has, or that the last archive has."""
+        everyones = [set(inspected.oddities) for inspected in unarchived] + [
+            set(one.oddities) for one, _ in self._old[-1:]
+        ]
+        usual = set.intersection(*everyones) if len(everyones) > 1 else set()
+        files = self._last.outline.files if self._last and self._last.outline else {}
+        odd = (pattern for inspected in unarchived for pattern in inspected.oddities if pattern in files)
+        return usual | {pattern for pattern in odd if not files[pattern].filled or is_temporary(pattern)}
+
+    def _reason_for_doubt(self, facts: dict[str, Facts]) -> str | None:
+        """Why the layout is more likely wrong than the saves are, if no save has ever passed its tests."""
+        flaws, name = [found.flaw for found in facts.values()], self._layout.name
+        has_passed = not all(flaws) or any(checkpoint.layout == name for checkpoint in self._archived)
+        if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
+            return None
+        counts = Counter(pattern_of(str(flaw)) for flaw in flaws)
+        is_a_guess = self._scanner.spec.layout == "auto"
+        for flaw in flaws:
+            if counts[pattern_of(str(flaw))] > 1 or self._last or (is_a_guess and isinstance(flaw, Unfamiliar)):
+                return flaw
+        if self._old and not flaws:  # They were archived in doubt, and the layout is no more right than it was.
+            facts = self._facts([self._old[-1][0]], self._layout)
+            if flaw := next((found.flaw for found in facts.values()), None):
+                self._doubt, self._layout = f"every save fails a test of the layout {name} ({flaw})", NUMBERED
+        return None
+
+    def _step_of(self, inspected: Inspected, facts: Facts | None) -> int:
+        """A save that overwrites the last has the step that it records, or else the next number."""
+        if not self._found.is_overwritten:
+            return inspected.save.step
+        same = next((c for c in self._history[-1:] if inspected.tree.fingerprint in c.fingerprints), None)
+        if same or not facts:
+            return (same.step or 0) if same else inspected.save.step + 1
+        is_new = not self._last or (inspected.fresh_after is not None and inspected.tree.sample != self._last.sample)
+        recorded = step_inside(inspected.tree)
+        return inspected.save.step + is_new if recorded is None else recorded
+
+    def _raw(self, inspected: Inspected, step: int, facts: Facts, verdict: Verdict) -> Raw | None:
+        name, found, layout = inspected.name, self._found, self._layout
+        home = inspected.save.paths[0].rpartition("/")[0]
+
+        def layout_checks(pointer: str) -> bool:
+            return layout.has_final_marker and pointer.rpartition("/")[0] == home
+
+        lagging = lagging_pointer(found.pointers.latest, found.steps, name, layout_checks)
+        if reason := verdict.cut_short or (lagging and not verdict.lacks and f"{lagging} has not reached it"):
+            self._note_unfinished(inspected, step, reason, self._has_settled(inspected))
+            return None
+        own = describe(name, step, layout, inspected.tree, facts)
+        changes = {"pointers": self._pointers(), "outline": verdict.outline, "is_overwritten": found.is_overwritten}
+        if verdict.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
+            changes |= {"lacks": verdict.lacks, "id": checkpoint_id(own.id, "lacks")}
+        has_marker = facts.was_finished or name in found.pointers.latest.values()
+        sealed = has_marker or verdict.is_like_the_last or is_sealed(inspected.tree, facts)
+        is_certain = verdict.is_like_the_last or (self._last is None and len(found.saves) == 1 and has_marker)
+        is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
+        return Raw(own.model_copy(update=changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
+
+    def _pointers(self) -> dict[str, PointerKind]:
+        """Those of the last archive stay on record while a kill has removed, emptied or outrun them."""
+        found, recorded = self._found.pointers, self._last.pointers if self._last else {}
+        unclear = {*found.dangling, *found.blank, *(() if found.latest else recorded.keys() - self._found.others)}
+        return {name: kind for name, kind in recorded.items() if name in unclear} | found.to_latest
+
+    def _placed(self, new: list[Raw]) -> list[Raw]:
+        """With their timelines."""
+        by_id = {checkpoint.id: checkpoint for checkpoint in self._archived}
+        stored = [replace(raw, checkpoint=by_id[raw.checkpoint.id]) for raw in new if raw.checkpoint.id in by_id]
+        new = [raw for raw in new if raw.checkpoint.id not in by_id]
+        times = {raw.checkpoint.id: raw.tree.file_times for raw in new}
+        placed = history.place([raw.checkpoint for raw in new], self._archived, times, self._rollbacks)
+        return stored + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
+
+    def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:
+        paths, settled = (*inspected.save.paths, *inspected.save.leftovers), self._has_settled(inspected)
+        is_archived = any((c.step, True) == (step, inspected.changed_at <= c.changed_at) for c in self._history)
+        self._unfinished.append(
+            Unfinished(
+                inspected.name, step, reason, was_finished, None, settled, paths, inspected.tree.size, is_archived
+            )
+        )
+
+    def _has_settled(self, inspected: Inspected, is_finished: bool = False) -> bool:
+        settle = self._scanner.settle
+        if is_finished and settle == seconds(DEFAULT_SETTLE):
+            settle = _FINISHED_SETTLE_SECONDS
+        return not settle or self._now - inspected.changed_at >= settle
+
+    def _why_needed(self, name: str) -> str | None:
+        if self._doubt or self._found.subdirectory:
+            return "nothing is deleted from a source whose layout or path is in doubt"
+        return "the trainer saves to it again" if self._found.is_overwritten else self._layout.relies_on(name)
+
+    def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOut]) -> list[LeftOut]:
+        """What is being written under a temporary name is not left out yet."""
+        special = (_path_in(raw.tree, path, self._scanner.directory) for raw in raws for path in raw.tree.special)
+        everything = [
+            *self._found.left_out,
+            *cut_short,
+            *(LeftOut(path, 0, "a pipe, socket or device") for path in special),
+        ]
+        settle = self._scanner.settle
+        return [
+            one for one in everything if not (one.may_be_finished and settle and self._now - one.written_at < settle)
+        ]
+
+
+def _path_in(tree: Tree, path: str, directory: Path) -> str:
+    return str((tree.root / path).relative_to(directory))
+
+
+def _check_room(directory: Path, spec: Source, found: Discovery) -> None:
+    """Not by asking the workspace where it is: on a read-only mount, no parent can be written."""
+    at_the_top = (name for name, save in found.saves.items() if save.paths[0] == name)
+    if found.layout and any(map(found.layout.minds_strays, at_the_top)):
+        is_root = spec.claim_name and spec.path == "."
+        if is_root or os.path.ismount(directory) or INSIDE in found.others:
+            also = f", and move {INSIDE} away" if INSIDE in found.others else ""
+            raise Invalid(f"{directory} ({found.layout.name}): {NEEDS_A_PARENT}{also}")

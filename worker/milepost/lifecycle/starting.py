@@ -152,7 +152,7 @@ class Starter:
     def _listing(self) -> str:
         """Changes when a save begins or a checkpoint goes."""
         directory, digest = self._workspace.directory, hashlib.sha256()
-        for name in discover(directory, self._source.spec.layout, self._source.spec.custom).steps:
+        for name in (path for save in discover(directory, self._source.spec).saves.values() for path in save.paths):
             with suppress(FileNotFoundError):
                 digest.update(f"{name}/{os.lstat(directory / name).st_mtime_ns}/".encode())
         return digest.hexdigest()[:16]

@@ -100,6 +100,12 @@ def verdict(weights: Checkpoint, reason: Inseparable) -> Annotation:
 def _describe(planned: Checkpoint, weights: Spliced) -> Checkpoint:
     """Its time and its sample stay the save's, by which the timelines know it."""
     tree = Tree(Path(planned.name), weights.entries, [])
-    facts = {"original_bytes": tree.size, "file_count": len(tree.files), "fingerprints": tree.fingerprints}
+    facts: dict[str, object] = {
+        "original_bytes": tree.size,
+        "file_count": len(tree.files),
+        "fingerprints": tree.fingerprints,
+    }
+    kept = {entry.path for entry in weights.entries}
+    facts |= {"entries": [path for path in planned.entries if path in kept], "outline": None}
     # No files have this witness, so any are compared by their bytes.
     return planned.model_copy(update=facts | {"witness": digest_of([tree.fingerprint, planned.id])})

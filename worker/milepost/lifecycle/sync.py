@@ -10,6 +10,7 @@ from milepost.archive.source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
 from milepost.layouts.optimizer_state import Inseparable
+from milepost.layouts.run_files import LeftOut
 from milepost.lifecycle import raw, tidying
 from milepost.lifecycle.crew import Crew
 from milepost.lifecycle.damage import Damage
@@ -21,8 +22,10 @@ from milepost.lifecycle.stripping import Stripper
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
+from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.planner.plan import make_plan
+from milepost.planner.transfers import is_there_to_last
 from milepost.policy.models import Algorithm
 from milepost.stores.base import Unreadable
 from milepost.units import bytes_per_second
@@ -61,6 +64,8 @@ class Outcome:
     done: list[Done] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
+    waiting: list[tuple[Run, Waiting]] = field(default_factory=list)
+    left_out: list[tuple[Run, LeftOut]] = field(default_factory=list)
     has_more: bool = False
     """Whether it stopped only because its turn was over."""
 
@@ -121,6 +126,8 @@ class Sync:
             else:
                 outcome.errors.append(damage)
         outcome.warnings += plan.warnings
+        outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
+        outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
         return outcome
 
@@ -212,6 +219,8 @@ class Sync:
 
     def _algorithm(self, action: Action, backend: Backend) -> Algorithm:
         algorithm = self._survey.spec.compression.algorithm
+        if algorithm == "ans" and is_there_to_last(action.checkpoint):
+            return "auto"
         if algorithm == "ans" and backend.device == "cpu":
             self._outcome.warnings.append(f"{action.checkpoint.name} is written with zstd, since ans needs a GPU")
             return "zstd"
@@ -223,7 +232,7 @@ class Sync:
 
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
         # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
-        ids = inventory.checkpoints() if self._unclaimed else ()
+        ids = inventory.checkpoints() | inventory.run_files() if self._unclaimed else ()
         unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
         return self._failed | unclaimed | self._damage.unrecorded(inventory)
 
@@ -264,4 +273,7 @@ def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done]
         if not any(outcome.has_more for outcome in outcomes.values()):
             warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
             errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
-            return Outcome(done, warnings, errors)
+            waiting = [one for outcome in outcomes.values() for one in outcome.waiting]
+            return Outcome(
+                done, warnings, errors, waiting, [one for each in outcomes.values() for one in each.left_out]
+            )

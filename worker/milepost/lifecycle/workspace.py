@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -89,10 +89,29 @@ class Workspace:
 
     def move_aside(self, path: Path) -> Path:
         """Out of the framework's way, and never deleted by Milepost."""
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        target = self.subdirectory("aside", f"{stamp}-{new_token()[:6]}") / path.name
-        move(path, target)
+        move(path, target := self._new_aside() / path.name)
         return target
+
+    def move_all_aside(self, paths: Iterable[str]) -> list[Path]:
+        """Those of these paths in the directory that exist. They stay together, laid out as they were."""
+        there = [path for path in dict.fromkeys(paths) if is_there(self.directory / path)]
+        aside = self._new_aside() if there else self.path
+        for path in there:
+            check_not_through_a_link(self.directory, path)
+            make_directories((aside / path).parent)
+            move(self.directory / path, aside / path)
+        return [aside / path for path in there]
+
+    def _new_aside(self) -> Path:
+        return self.subdirectory("aside", f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{new_token()[:6]}")
+
+
+def check_not_through_a_link(directory: Path, path: str) -> None:
+    """A manifest's path must not lead a write out of the directory, or into the workspace."""
+    *parents, _ = path.split("/")
+    for depth in range(1, len(parents) + 1):
+        if (parent := directory.joinpath(*parents[:depth])).is_symlink() or parent.name == INSIDE:
+            raise OSError(errno.ELOOP, f"{parent} is a link or Milepost's own, so {path} cannot be put there")
 
 
 class _Stale(Exception):

@@ -47,7 +47,8 @@ class Action:
         return self.from_tier or self.tier, self.checkpoint.id
 
     def describe(self) -> str:
-        name = "the weights of " * bool(self.checkpoint.weights_of) + self.checkpoint.name
+        name = "the weights of " * bool(self.checkpoint.weights_of) + "the rest of " * bool(self.checkpoint.rest_of)
+        name += self.checkpoint.name
         return {
             "archive": f"archive {name} to {self.tier}",
             "strip": f"strip {self.checkpoint.name} of its optimizer state, for {self.tier}",

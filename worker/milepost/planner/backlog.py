@@ -1,12 +1,40 @@
 """The saves that are waiting to be archived, and those that did not wait long enough."""
 
+from typing import NamedTuple
+
 from milepost.archive.manifest import Checkpoint
 from milepost.planner.actions import Plan
-from milepost.planner.inventory import Inventory
+from milepost.planner.inventory import Inventory, SourceState
+from milepost.policy.models import PolicySpec
+
+
+class Waiting(NamedTuple):
+    """Something in the source that will be archived once it is complete and has settled."""
+
+    name: str
+    reason: str
+    size: int
+    is_settling: bool
+    """False for a save that has settled, and is not complete."""
+    step: int | None = None
+
+
+def waiting_in(spec: PolicySpec, source: SourceState) -> list[Waiting]:
+    if spec.source is None:
+        return []
+    settling = f"changed within the last {spec.source.settle} (spec.source.settle)"
+    unfinished = [
+        Waiting(u.name, f"not complete: {u.reason}", u.size, not u.settled, u.step) for u in source.unfinished
+    ]
+    return unfinished + [
+        Waiting(raw.checkpoint.name, settling, raw.tree.size, True, raw.checkpoint.step) for raw in source.settling()
+    ]
 
 
 def backlog_of(plan: Plan) -> list[Checkpoint]:
-    from_source = (action.checkpoint for action in plan.actions if action.reads_the_source)
+    from_source = (
+        action.checkpoint for action in plan.actions if action.reads_the_source and not action.checkpoint.run_file
+    )
     return list({checkpoint.whole_id: checkpoint for checkpoint in from_source}.values())
 
 
@@ -18,7 +46,9 @@ class MissedSaves:
 
     def since_last(self, inventory: Inventory, plan: Plan) -> list[Checkpoint]:
         # By name and step, since one that gains a file has a new id.
-        self._waiting |= {(checkpoint.name, checkpoint.step): checkpoint for checkpoint in backlog_of(plan)}
+        # One that is still settling counts, since a trainer's rotation may be faster than that.
+        settling = (raw.checkpoint for raw in inventory.source.raws if not raw.settled and raw.checkpoint.resumable)
+        self._waiting |= {(c.name, c.step): c for c in (*backlog_of(plan), *settling)}
         if not self._waiting or inventory.errors():
             return []
         source, copies = inventory.source, (c for t in inventory.tiers.values() for c in t.contents.copies.values())

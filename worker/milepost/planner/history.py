@@ -21,15 +21,17 @@ def position(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """By timeline and step, the fullest variant last. Those without a step fit in by their save time."""
-    ordered = sorted(checkpoints, key=lambda c: (position(c), c.saved_at, c.file_count, c.changed_at, c.id))
+    """By timeline and step, the fullest variant last. Those without a step fit in by their save time.
+
+    The run's own files come before all of them, so that the last is still the latest checkpoint.
+    """
+    ordered = sorted(
+        checkpoints,
+        key=lambda c: (position(c), not (c.lacks or c.rest_of), c.saved_at, c.file_count, c.changed_at, c.id),
+    )
     others = sorted((c for c in ordered if not in_history(c)), key=lambda c: c.saved_at)
-    return list(heapq.merge(filter(in_history, ordered), others, key=lambda c: c.saved_at))
-
-
-def furthest(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    """The highest step of the newest timeline that these have."""
-    return max(filter(in_history, checkpoints), key=position, default=None)
+    merged = heapq.merge(filter(in_history, ordered), (c for c in others if not c.run_file), key=lambda c: c.saved_at)
+    return [*(c for c in others if c.run_file), *merged]
 
 
 def current_forks(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Fork]:
@@ -81,10 +83,16 @@ def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] =
     forks = current_forks(result, rollbacks)
     while True:
         result = [_on_its_timeline(c, forks) if in_history(c) else c for c in result]
-        seen = sorted((c for c in result if in_history(c) and len(c.forks) == len(forks)), key=lambda c: c.seen_until)
+        # A save that cannot be resumed from neither takes training forward nor shows that it went back.
+        whole = (c for c in result if in_history(c) and not c.lacks and len(c.forks) == len(forks))
+        seen = sorted(whole, key=lambda c: c.seen_until)
         horizons, highest = [c.seen_until for c in seen], list(accumulate((c.step or 0 for c in seen), max))
+        # A file that is overwritten may record only its epoch, and be saved several times in one.
         repeats = [
-            c for c in seen if (earlier := bisect_left(horizons, c.saved_at)) and (c.step or 0) <= highest[earlier - 1]
+            c
+            for c in seen
+            if (earlier := bisect_left(horizons, c.saved_at))
+            and (c.step or 0) + c.is_overwritten <= highest[earlier - 1]
         ]
         at = min((c.saved_at for c in repeats), default=None)
         if at is None or (forks and at <= forks[-1].at):

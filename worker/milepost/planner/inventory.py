@@ -1,6 +1,6 @@
 """What the source and the tiers hold at one moment."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import Tree
 from milepost.errors import MilepostError
 from milepost.layouts.pointers import Pointers
+from milepost.layouts.run_files import LeftOut
 from milepost.planner.history import current_forks, reconcile
 
 
@@ -35,6 +36,11 @@ class Unfinished:
     error: MilepostError | None = None
     """Set when it could not be read, and so may well be whole."""
     settled: bool = True
+    paths: Sequence[str] = ()
+    """Its entries in the source, if they are not just its name."""
+    size: int = 0
+    is_archived: bool = False
+    """Whether it is what the trainer's rotation has left of a checkpoint that has an archive."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class SourceState:
     unfinished: list[Unfinished] = field(default_factory=list)
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
-    overlooked: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     layout: str | None = None
     error: MilepostError | None = None
     shared_with: list[Path] = field(default_factory=list)
@@ -53,9 +59,20 @@ class SourceState:
     """Changes whenever a resume or a rollback picks a checkpoint."""
     needed: dict[str, str] = field(default_factory=dict)
     """The raw checkpoints that the framework needs to find where they are, and why."""
+    run_files: list[Raw] = field(default_factory=list)
+    cut_run_files: frozenset[str] = frozenset()
+    """The slots of those that are half-written."""
+    doubt: str | None = None
+    """Why the layout that the saves seem to have is not believed."""
+    subdirectory: str | None = None
+    """Where the checkpoints are, if the policy names a directory above that."""
 
     def raw(self, id_: str) -> Raw:
-        return next(found for found in self.raws if found.checkpoint.id == id_)
+        return next(found for found in (*self.raws, *self.run_files) if found.checkpoint.id == id_)
+
+    def settling(self) -> list[Raw]:
+        """What is whole, and waits for `source.settle`."""
+        return [found for found in (*self.raws, *self.run_files) if not found.settled]
 
 
 @dataclass(frozen=True)
@@ -78,7 +95,14 @@ class Inventory:
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint that is archived or could be, by id."""
         raws = {raw.checkpoint.id: raw.checkpoint for raw in self.source.raws if raw.settled}
-        return raws | archived(self.tiers, self.source.rollbacks)
+        stored = archived(self.tiers, self.source.rollbacks)
+        return raws | {id_: checkpoint for id_, checkpoint in stored.items() if not checkpoint.run_file}
+
+    def run_files(self) -> dict[str, Checkpoint]:
+        """Every version of the run's own files that is archived or could be, by id."""
+        raws = {raw.checkpoint.id: raw.checkpoint for raw in self.source.run_files if raw.settled}
+        copies = (copy.checkpoint for tier in reversed(self.tiers.values()) for copy in tier.contents.copies.values())
+        return raws | {version.id: version for version in copies if version.run_file}
 
     def complete(self) -> dict[str, Checkpoint]:
         """Also those that are still settling."""

@@ -43,4 +43,10 @@ def make_plan(
     to_be_read = {transfer.reads for transfer in transfers}
     early = {d.key for d in deletions if d.ready and to_be_read.isdisjoint((*d.relies_on, (d.tier, d.checkpoint.id)))}
     actions = [*(d for d in deletions if d.key in early), *transfers, *(d for d in deletions if d.key not in early)]
-    return Plan(actions, decisions, list(warnings_about(wishes)), wishes.lineage, plan_flush(wishes))
+    return Plan(
+        actions,
+        decisions,
+        list(warnings_about(wishes)),
+        [c for c in wishes.lineage if not c.rest_of],
+        plan_flush(wishes),
+    )

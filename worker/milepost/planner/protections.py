@@ -1,8 +1,9 @@
 """Why a checkpoint stays as it is, whatever the rules say."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from milepost.archive.manifest import Checkpoint
+from milepost.layouts.roles import may_hold_tensors
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 
@@ -16,12 +17,16 @@ class Protections:
         checkpoints: Collection[Checkpoint],
         lineage: Sequence[Checkpoint],
         rollback_step: int | None,
+        linked: Mapping[str, str],
     ) -> None:
+        """`linked` has the checkpoints that the run's archived links lead to, each with the link's name."""
         raws = inventory.source.raws
-        self._pointers, self._rollback_step = inventory.source.pointers.targets, rollback_step
+        self._pointers, self._rollback_step = {**linked, **inventory.source.pointers.targets}, rollback_step
         self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
         self._pinned = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.pinned}
         self._latest = history.position(lineage[-1]) if lineage else None
+        before = next((c for c in reversed(lineage) if history.position(c) != self._latest), None)
+        self._fuller = history.position(before) if before and _has_more(before, lineage[-1]) else None
         # As the latest checkpoint records it, and as any save that is still settling does.
         settling = [raw.checkpoint for raw in raws if not raw.settled]
         self._best = {name for c in (*lineage[-1:], *settling) for name in (c.best, *c.also_best)}
@@ -29,13 +34,24 @@ class Protections:
         self._last_saved_as = {c.name: history.position(c) for c in (*history.oldest_first(checkpoints), *lineage)}
 
     def of(self, checkpoint: Checkpoint) -> list[str]:
+        if checkpoint.run_file:
+            return ["pinned"] * (checkpoint.id in self._pinned)
         position, pointer = history.position(checkpoint), self._pointers.get(checkpoint.name)
         has_its_name = checkpoint.id in self._raw_ids or self._last_saved_as.get(checkpoint.name) == position
         protections = {
-            "latest": position == self._latest and not checkpoint.weights_of,
-            "pinned": checkpoint.id in self._pinned,
+            "latest": position == self._latest and not (checkpoint.weights_of or checkpoint.lacks),
+            "pinned": checkpoint.id in self._pinned or checkpoint.rest_of in self._pinned,
+            "it has files that the latest lacks": position == self._fuller and not checkpoint.weights_of,
             f"{pointer} points to it": has_its_name and pointer,
             TRAINERS_BEST: has_its_name and checkpoint.name in self._best,
             "the target of a rollback": self._rollback_step is not None and self._rollback_step == checkpoint.step,
         }
         return [reason for reason, applies in protections.items() if applies]
+
+
+def _has_more(before: Checkpoint, latest: Checkpoint) -> bool:
+    """Whether the latest lacks weights or state that every save used to have. The next save will show if it matters."""
+    if not (before.outline and latest.outline):
+        return False
+    missing = before.outline.files.keys() - latest.outline.files.keys() - set(before.outline.occasional)
+    return any(map(may_hold_tensors, missing))

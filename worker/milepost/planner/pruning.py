@@ -7,6 +7,7 @@ from milepost.archive.manifest import Checkpoint, weights_id
 from milepost.planner import history
 from milepost.planner.actions import Decision
 from milepost.planner.retention import Reasons, select
+from milepost.planner.run_files import file_of
 from milepost.planner.transfers import Holdings
 from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
@@ -32,7 +33,9 @@ class Pruning:
     def decisions(self) -> Iterator[Decision]:
         wishes = self._wishes
         for checkpoint in history.oldest_first(wishes.checkpoints.values()):
-            if checkpoint.id in wishes.raw_ids:
+            if checkpoint.id in wishes.raw_ids and checkpoint.run_file:
+                yield Decision(checkpoint, None, True, ["the run's own file"])
+            elif checkpoint.id in wishes.raw_ids:
                 yield self._decide(checkpoint, None, wishes.spec.raw_keep, wishes.source)
             for tier in wishes.spec.tiers:
                 if checkpoint.id in self._holdings[tier.name]:
@@ -43,6 +46,8 @@ class Pruning:
     def relies_on(self, deletion: Decision) -> tuple[tuple[str, str], ...]:
         """The copies that remain of the checkpoint, and the newest of those that replace it."""
         remaining = self._wanted_by(deletion.checkpoint)
+        if deletion.tier and deletion.checkpoint.run_file:
+            return (*remaining, (deletion.tier, self._newest_version(deletion.checkpoint).id))
         newest = [(name, id_) for name, id_ in self._newest_verified.items() if id_ and deletion.tier in (None, name)]
         return (*remaining, *newest)
 
@@ -68,13 +73,13 @@ class Pruning:
         wishes, id_ = self._wishes, checkpoint.id
         others = {
             "being read": any(id_ in tier.contents.being_read for tier in wishes.inventory.tiers.values()),
-            "not a complete, numbered checkpoint": not history.in_history(checkpoint),
+            "not a complete, numbered checkpoint": not (history.in_history(checkpoint) or checkpoint.run_file),
             "damaged, with no other copy": id_ in wishes.lost,
         }
         return [*wishes.protections.of(checkpoint), *(reason for reason, applies in others.items() if applies)]
 
     def _abandoned(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
-        fork = history.abandoned_by(checkpoint, self._wishes.forks)
+        fork = None if checkpoint.run_file else history.abandoned_by(checkpoint, self._wishes.forks)
         if fork is None:
             return None
         if keep.abandoned and self._wishes.now - fork.at >= seconds(keep.abandoned):
@@ -97,11 +102,15 @@ class Pruning:
             return "nothing is pruned while the source or a tier cannot be read"
         if tier is None and wishes.inventory.source.shared_with:
             return "another policy archives this source too"
+        if tier is None and not checkpoint.rest_of and checkpoint.name in self._with_more_entries:
+            return "its other entries go first"
         wanted_by = self._wanted_by(checkpoint)
         if not wanted_by and checkpoint in wishes.out_of_order:
             return "saved after the latest, and archived nowhere"
         if lacking := dict.fromkeys(name for name, wanted in wanted_by if wanted not in self._verified[name]):
             return f"{', '.join(lacking)} has no verified copy yet"
+        if tier and checkpoint.run_file:
+            return self._hold_version(checkpoint, tier)
         if tier is None:
             unreplaced = [t.name for t in self._behind if id_ in self._stand_ins(t, checkpoint)]
         else:
@@ -115,6 +124,31 @@ class Pruning:
                 return "the last copy that a CPU can read"
         return None
 
+    def _hold_version(self, version: Checkpoint, tier: str) -> str | None:
+        if self._newest_version(version).id not in self._verified[tier]:
+            return f"what replaces it has not reached {tier} yet"
+        return next(iter(self._with_their_checkpoints[tier].get(version.id, ())), None)
+
+    def _newest_version(self, version: Checkpoint) -> Checkpoint:
+        return self._wishes.versions.slots.get(file_of(version).slot, [version])[-1]
+
+    @cached_property
+    def _with_their_checkpoints(self) -> dict[str, Reasons]:
+        """The versions of shared files that go with a checkpoint which the tier holds, for whatever reason."""
+        resumable = [c for c in self._wishes.checkpoints.values() if c.resumable]
+        return {
+            name: self._wishes.versions.going_with(c for c in resumable if c.id in held)
+            for name, held in self._holdings.items()
+        }
+
+    @cached_property
+    def _with_more_entries(self) -> set[str]:
+        """The names of the raw checkpoints that have entries in the source which their own archives lack."""
+        source = self._wishes.inventory.source
+        return {raw.checkpoint.name for raw in source.raws if raw.checkpoint.rest_of} | {
+            u.name for u in source.unfinished if u.paths
+        }
+
     @cached_property
     def _is_blind(self) -> bool:
         return bool(self._wishes.inventory.errors())
@@ -125,7 +159,11 @@ class Pruning:
     def _stand_ins(self, tier: Tier, raw: Checkpoint | None = None) -> set[str]:
         """What a tier that is behind would keep if its own verified copies, and this raw one, were all there is."""
         verified, now = self._verified[tier.name], self._wishes.now
-        saves = [c for c in self._wishes.saves if c.id in verified or c is raw]
+        # A checkpoint is not there until the rest of it is, and the shared files that were saved with it.
+        wanted = self._wishes.tiers[tier.name].keys() - verified
+        awaited = [self._wishes.checkpoints[id_] for id_ in wanted]
+        steps = {c.step if c.rest_of else file_of(c).goes_with for c in awaited if c.rest_of or _is_shared(c)}
+        saves = [c for c in self._wishes.saves if (c.id in verified and c.step not in steps) or c is raw]
         whole = [c for c in saves if not c.weights_of]
         stand_ins = {*select(tier.keep, whole, now), *(c.id for c in whole[-1:])}
         if tier.keep_weights:
@@ -142,3 +180,7 @@ class Pruning:
                 return checkpoint.id if passed_ans else None
             passed_ans = passed_ans or any(copy.needs_gpu for copy in copies)
         return None
+
+
+def _is_shared(checkpoint: Checkpoint) -> bool:
+    return checkpoint.run_file is not None and checkpoint.run_file.role == "part"

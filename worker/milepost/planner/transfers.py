@@ -23,6 +23,11 @@ class Holding(NamedTuple):
 Holdings = dict[str, dict[str, Holding]]
 
 
+def is_there_to_last(checkpoint: Checkpoint) -> bool:
+    """Such an archive outlives the run, so it is never written with `ans`, which only a GPU's library reads."""
+    return bool(checkpoint.weights_of or checkpoint.run_file)
+
+
 def holdings_now(wishes: Wishes) -> Holdings:
     return {
         name: {id_: Holding(copy.verified, copy.manifest.needs_gpu) for id_, copy in tier.contents.copies.items()}
@@ -45,7 +50,7 @@ def _for_checkpoint(
     id_, tiers = checkpoint.id, wishes.inventory.tiers
     sound = {name: c for name, tier in tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
     origin = best_origin(wishes, id_, failed)
-    is_ans = wishes.spec.compression.algorithm == "ans" and not checkpoint.weights_of  # Weights are there to last.
+    is_ans = wishes.spec.compression.algorithm == "ans" and not is_there_to_last(checkpoint)
     needs_gpu = sound[origin].manifest.needs_gpu if origin else is_ans
     for tier in wishes.spec.tiers:
         name, state = tier.name, tiers[tier.name]
@@ -72,7 +77,7 @@ def _first_copy(
     wishes: Wishes, checkpoint: Checkpoint, why: str, tier: str, failed: Collection[tuple[str | None, str]]
 ) -> Action | None:
     if checkpoint.id in wishes.raw_ids or not checkpoint.weights_of:
-        return Action("archive", checkpoint, why, tier, stage="compress")
+        return Action("archive", checkpoint, why, tier, stage=stage_for(not checkpoint.is_a_small_file))
     origin = best_origin(wishes, checkpoint.weights_of, failed)
     if origin or checkpoint.weights_of in wishes.raw_ids:
         return Action("strip", checkpoint, why, tier, origin, stage="compress")

@@ -1,12 +1,15 @@
 """What a person should know about a run, although it stops no work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from milepost.archive.manifest import Checkpoint
+from milepost.layouts.run_files import LeftOut
+from milepost.planner import history
+from milepost.planner.run_files import file_of
 from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
 from milepost.policy.source import COMPOSER_ROTATES
-from milepost.units import seconds
+from milepost.units import format_bytes, seconds
 
 _MOST_LISTED = 5
 
@@ -14,6 +17,11 @@ _MOST_LISTED = 5
 def warnings_about(wishes: Wishes) -> Iterator[str]:
     for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _unreported_metrics):
         yield from topic(wishes)
+
+
+def describe_left_out(left_out: Sequence[LeftOut]) -> str | None:
+    largest = [str(one) for one in sorted(left_out, key=lambda one: (not one.holds_models, -one.size))]
+    return f"not archived: {some(largest)}; move it away, or list it in spec.source.ignore" if largest else None
 
 
 def _damage(wishes: Wishes) -> Iterator[str]:
@@ -28,14 +36,23 @@ def _kept_whole(wishes: Wishes) -> Iterator[str]:
     for id_, reason in wishes.kept_whole.items():
         names_by_reason.setdefault(reason, []).append(wishes.checkpoints[id_].name)
     for reason, names in list(names_by_reason.items())[-_MOST_LISTED:]:
-        yield f"keepWeights keeps all of {_some(names)}: {reason}"
+        yield f"keepWeights keeps all of {some(names)}: {reason}"
 
 
 def _unfinished(wishes: Wishes) -> Iterator[str]:
     is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
+    lines = []
     for unfinished in wishes.inventory.source.unfinished:
-        if unfinished.was_finished or (unfinished.settled and is_patient):
-            yield f"{unfinished.name} is not being archived: {unfinished.reason}"
+        if not unfinished.is_archived and (unfinished.was_finished or (unfinished.settled and is_patient)):
+            lines.append(
+                f"{unfinished.name} is not being archived: {unfinished.reason} ({format_bytes(unfinished.size)})"
+            )
+    yield from lines[-_MOST_LISTED:]
+    if len(lines) > _MOST_LISTED:
+        yield f"{len(lines) - _MOST_LISTED} older saves are not being archived either; `milepost plan` lists them"
+    newest = history.saves(wishes.inventory.complete().values(), wishes.forks)[-1:]
+    if newest and newest[0].lacks:
+        yield f"{newest[0].name} is archived, but cannot be resumed from: {newest[0].lacks}"
 
 
 def _rollback(wishes: Wishes) -> Iterator[str]:
@@ -54,10 +71,15 @@ def _source(wishes: Wishes) -> Iterator[str]:
     source = wishes.inventory.source
     if wishes.spec.source is None and not wishes.checkpoints:
         yield "the policy has no spec.source, so it waits for the trainer to save archives into its first tier"
-    if source.overlooked:
-        yield f"not part of the series of checkpoints, and so not archived: {_some(source.overlooked)}"
+    if source.doubt:
+        fix = "if they are whole, set spec.source.layout to numbered"
+        yield f"{source.doubt}; they are archived by the general rules, and none is moved or deleted; {fix}"
+    if source.subdirectory:
+        yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; add that to spec.source.path"
+    if left_out := describe_left_out(source.left_out):
+        yield left_out
     if wishes.latest and (unwanted := [c.name for c in wishes.out_of_order if not wishes.copies_wanted(c)]):
-        yield f"{wishes.latest.name} counts as the latest by its step, although it was saved before {_some(unwanted)}"
+        yield f"{wishes.latest.name} counts as the latest by its step, although it was saved before {some(unwanted)}"
     if source.shared_with and wishes.spec.raw_keep:
         record = source.shared_with[0]
         fix = f"if it is gone, remove {record}"
@@ -65,9 +87,9 @@ def _source(wishes: Wishes) -> Iterator[str]:
     if source.layout == "composer" and wishes.spec.raw_keep:
         yield f"no raw checkpoint is deleted, since {COMPOSER_ROTATES}"
     visible = [name for name in source.others if not name.startswith(".") and name != "lost+found"]
-    if visible and source.layout is None:
+    if visible and source.layout is None and not any(file_of(raw.checkpoint).has_tensors for raw in source.run_files):
         fix = "check spec.source.path and spec.source.layout, or describe the names in spec.source.custom"
-        yield f"the source holds no checkpoint, only {_some(visible)}; {fix}"
+        yield f"the source holds no checkpoint, only {some(visible)}; {fix}"
 
 
 def _unreported_metrics(wishes: Wishes) -> Iterator[str]:
@@ -82,5 +104,5 @@ def _unreported(field: str, rules: list[Keep | None], saves: list[Checkpoint]) -
         yield f"{field}.best keeps everything, because no checkpoint reports {metric} (reported: {others})"
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)

@@ -7,6 +7,8 @@ from milepost.planner import history
 from milepost.planner.inventory import Inventory, inseparable_in
 from milepost.planner.protections import TRAINERS_BEST, Protections
 from milepost.planner.retention import Reasons, select
+from milepost.planner.run_files import Versions, file_of
+from milepost.policy.keep import Keep
 from milepost.policy.models import PolicySpec
 from milepost.policy.tier import Tier
 
@@ -16,27 +18,39 @@ class Wishes:
 
     def __init__(self, spec: PolicySpec, inventory: Inventory, now: float) -> None:
         self.spec, self.inventory, self.now = spec, inventory, now
-        self.checkpoints = inventory.checkpoints()
-        """Also the weights-only ones that are yet to be made."""
-        self.raw_ids = {raw.checkpoint.id for raw in inventory.source.raws if raw.settled}
+        self.checkpoints = inventory.checkpoints() | inventory.run_files()
+        """Also the versions of the run's own files, and the weights-only ones that are yet to be made."""
+        self.raw_ids = {
+            raw.checkpoint.id for raw in (*inventory.source.raws, *inventory.source.run_files) if raw.settled
+        }
         sound = {id_ for tier in inventory.tiers.values() for id_, c in tier.contents.copies.items() if not c.damaged}
         self.lost = self.checkpoints.keys() - sound - self.raw_ids
         """Those with nothing but damaged copies. They must not push a good one out."""
         self.forks = inventory.forks(self.checkpoints.values())
         usable = [c for c in self.checkpoints.values() if c.id not in self.lost]
-        self.saves = history.saves(usable, self.forks)
+        saves, ids = history.saves(usable, self.forks), {c.id for c in usable}
+        self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
-        everything = history.oldest_first(c for c in usable if history.in_history(c) and not c.weights_of)
-        self.tiers: dict[str, Reasons] = {
-            tier.name: select(tier.keep, self.lineage if tier.keep else everything, now) for tier in spec.tiers
-        }
-        # Resume restores it too, so it must outlive the source whatever the rules say.
-        last_saved_as = {checkpoint.name: checkpoint for checkpoint in self.lineage}
-        for name in (self.latest.best, *self.latest.also_best) if self.latest else ():
-            if best := last_saved_as.get(name or ""):
-                self.tiers[spec.tiers[-1].name].setdefault(best.id, [TRAINERS_BEST])
-        self.source = select(spec.raw_keep, [c for c in self.lineage if c.id in self.raw_ids], now)
+        self._lacking = [c for c in saves if c.lacks and not c.weights_of]
+        self.versions = Versions([c for c in usable if c.run_file], self.forks, self.latest)
+        self.tiers: dict[str, Reasons] = {tier.name: self._selected(tier.keep, usable) for tier in spec.tiers}
+        # Resume restores these too, so they must outlive the source whatever the rules say.
+        # In a source that has its checkpoints, a link that is missing has been removed, and not lost.
+        links = (
+            [raw.checkpoint for raw in inventory.source.run_files] if inventory.source.raws else self.versions.current()
+        )
+        linked = {name: link.name for link in links for name in file_of(link).targets}
+        best = dict.fromkeys((self.latest.best, *self.latest.also_best) if self.latest else (), TRAINERS_BEST)
+        last_saved_as = {checkpoint.name: history.position(checkpoint) for checkpoint in self.lineage}
+        for c in (c for c in self.lineage if last_saved_as[c.name] == history.position(c)):
+            if reason := best.get(c.name) or (c.name in linked and f"{linked[c.name]} points to it"):
+                self.tiers[spec.tiers[-1].name].setdefault(c.id, [reason])
+        for tier in spec.tiers:
+            wanted = self.tiers[tier.name]
+            wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.id in wanted], now)
+        raws = [c for c in saves if c.id in self.raw_ids]
+        self.source = select(spec.raw_keep, raws, now) | select(spec.raw_keep, [c for c in raws if not c.lacks], now)
         stored = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
         after = self.latest.saved_at if self.latest else 0
         self.out_of_order = [c for c in self.lineage[:-1] if c.id not in stored and c.saved_at > after]
@@ -45,13 +59,26 @@ class Wishes:
         self.rollback = asked if asked and asked.id not in done else None
         """The policy's rollback, until it has been carried out."""
         step = self.rollback.step if self.rollback else None
-        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step)
+        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
         self.kept_whole: dict[str, str] = {}
         """Why, for each that only keepWeights selects and whose weights cannot be told from its optimizer state."""
         self._wish_for_weights(sound)
         self.newest_first = history.oldest_first(
-            c for c in self.checkpoints.values() if c.id not in self.lost and history.in_history(c)
+            c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw
         )[::-1]
+
+    def _selected(self, keep: Keep | None, usable: list[Checkpoint]) -> Reasons:
+        """What a tier's rules select. They keep a save that is not resumable, but it displaces none that is."""
+        whole = {history.position(c) for c in self.lineage}
+        lacking = [c for c in self._lacking if history.position(c) not in whole]
+        everything = history.oldest_first(c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
+        by_all = select(keep, history.oldest_first([*self.lineage, *lacking]), self.now) if lacking else {}
+        selected = {c.id: by_all[c.id] for c in lacking if c.id in by_all}
+        newest = [c for c in lacking[-1:] if not self.latest or history.position(c) > history.position(self.latest)]
+        selected |= {c.id: ["the newest save"] for c in newest if c.id not in selected}
+        stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
+        selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
+        return selected | select(keep, self.lineage if keep else everything, self.now)
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
         """The (tier, id) of each copy that is wanted of it, or of its weights."""

@@ -37,6 +37,7 @@ LayoutName = Literal[
     "torchtitan",
     "verl",
 ]
+DEFAULT_SETTLE = "90s"
 COMPOSER_ROTATES = (
     "Composer's own rotation crashes on a checkpoint that is gone: "
     "remove source.keep, and set its save_num_checkpoints_to_keep"
@@ -105,8 +106,13 @@ class Source(Model):
     """How the trainer names and completes its checkpoints."""
     custom: CustomLayout | None = None
     """The names and the marker, for layout: custom."""
-    settle: Duration = "90s"
-    """How long a checkpoint must be unchanged before it is archived. NFS caches attributes for 60s."""
+    settle: Duration = DEFAULT_SETTLE
+    """How long a checkpoint must be unchanged before it is archived. NFS caches attributes for 60s.
+
+    With the default, a save that its marker shows to be finished waits only a second.
+    """
+    ignore: Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], Field(max_length=100)] = []
+    """Globs for names or paths in the source that are neither archived nor reported, as logs already are not."""
     keep: Keep | None = None
     """Which raw checkpoints stay. Left out, Milepost deletes none."""
     runs: RunPattern | None = None

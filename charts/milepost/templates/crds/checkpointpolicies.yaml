@@ -145,13 +145,23 @@ spec:
                       rule: '!has(self.marker) || !self.marker.matches(r''^/|/$|//|[*{}]|(^|/)[.][.]?(/|$)'')'
                   settle:
                     description: How long a checkpoint must be unchanged before it is archived. NFS caches attributes for
-                      60s.
+                      60s. With the default, a save that its marker shows to be finished waits only a second.
                     default: 90s
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: write a duration with its unit, such as 90s, 1h30m or 7d
                       rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                  ignore:
+                    description: Globs for names or paths in the source that are neither archived nor reported, as logs already
+                      are not.
+                    default: []
+                    items:
+                      maxLength: 255
+                      minLength: 1
+                      type: string
+                    maxItems: 100
+                    type: array
                   keep:
                     description: Which raw checkpoints stay. Left out, Milepost deletes none.
                     type: object
@@ -870,13 +880,40 @@ spec:
                     description: The size of all tiers, for people.
                     type: string
                   settling:
-                    description: How many saves in the source are complete, but have not been unchanged for long enough.
+                    description: How many saves and models in the source are complete, but have not been unchanged for long
+                      enough.
                     type: integer
                     format: int64
                   unfinished:
                     description: How many saves in the source are not complete.
                     type: integer
                     format: int64
+                  leftOut:
+                    description: The twenty largest things in the source that are neither archived nor ignored, or not yet.
+                    items:
+                      required:
+                      - path
+                      - bytes
+                      - reason
+                      type: object
+                      properties:
+                        path:
+                          description: Its path in the source. A `*` stands for the numbers in several alike.
+                          type: string
+                        bytes:
+                          description: Its size.
+                          type: integer
+                          format: int64
+                        reason:
+                          description: Why it is not archived.
+                          type: string
+                        run:
+                          description: Its run, if the policy has source.runs.
+                          type: string
+                    type: array
+                  unprotected:
+                    description: Set while a run has models or saves that no archive has, and that waiting will not archive.
+                    type: string
                   notDurableSince:
                     description: When the oldest checkpoint that the last tier is waiting for was saved, of those newer than
                       any it has.

@@ -1,9 +1,11 @@
 """What one sidecar tells the policy's status: the saves that wait, those that it has missed, and what is in the way."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+from milepost.layouts.run_files import LeftOut
 from milepost.lifecycle.nodes.board import Report
 from milepost.lifecycle.nodes.joining import Node
+from milepost.planner.warnings import describe_left_out
 
 _MOST_MISSED, _MOST_OBSTACLES = 1000, 3
 
@@ -28,13 +30,25 @@ class Backlog:
         if in_round is None:
             self._waiting = {name: step for name, step in self._waiting.items() if name in undrained}
 
-    def publish(self, generation: int, problem: str, obstacles: Mapping[str, str], stale: Collection[str]) -> None:
+    def publish(
+        self,
+        generation: int,
+        problem: str,
+        obstacles: Mapping[str, str],
+        stale: Collection[str],
+        left_out: Sequence[LeftOut],
+    ) -> None:
         """Only what has changed is written. `stale` are the undrained saves that have long been still."""
         unclaimed = (name for name in stale if name not in self._waiting and name not in obstacles)
         reasons = {**obstacles, **dict.fromkeys(unclaimed, "no node has seen the save end")}
         lines = [f"{name} is not being archived: {reason}" for name, reason in reasons.items()]
-        warnings = [f"{self._node.pod}: {line}" for line in (problem, *lines[-_MOST_OBSTACLES:]) if line]
-        report = Report(backlog=self._waiting, missed=self._missed, warnings=warnings)
+        warnings = [
+            f"{self._node.pod}: {line}"
+            for line in (problem, describe_left_out(left_out), *lines[-_MOST_OBSTACLES:])
+            if line
+        ]
+        models = next((f"{one} is not archived" for one in left_out if one.holds_models), None)
+        report = Report(backlog=self._waiting, missed=self._missed, warnings=warnings, unprotected=models)
         if report != self._published:
             self._node.board.report(generation, self._node.seats.rank, report)
             self._published = report

@@ -89,6 +89,8 @@ class Report(Record):
     """The steps of the saves that have ended and are not archived, by name."""
     missed: dict[str, int] = {}
     warnings: list[str] = []
+    unprotected: str | None = None
+    """A model or a part of a save on its volume that is never drained."""
 
 
 class Round(NamedTuple):

@@ -12,6 +12,7 @@ from milepost.errors import Conflict, MilepostError, SourceChanged
 from milepost.layouts import Discovery
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, is_sealed
 from milepost.lifecycle.nodes.backlog import Backlog
 from milepost.lifecycle.nodes.board import Call, Round, Verdict
 from milepost.lifecycle.nodes.joining import Node, Ticket
@@ -19,7 +20,6 @@ from milepost.lifecycle.nodes.neighbours import Neighbours
 from milepost.lifecycle.nodes.pieces import Piece, Save
 from milepost.lifecycle.nodes.pruning import prune
 from milepost.lifecycle.nodes.rounds import REMOVED, Participation
-from milepost.lifecycle.source import MAX_CLOCK_SLACK, is_sealed
 from milepost.units import seconds
 
 _BUSY_SECONDS, _LOCAL_SECONDS, _IDLE_SECONDS, _PRUNE_SECONDS = 0.25, 1, 5, 30
@@ -145,7 +145,7 @@ class Drain:
 
     def _look(self) -> list[str]:
         """Returns the saves that are waiting, and that this node can see to have ended."""
-        self._found, self._saves, self._unreadable = self._node.pieces.look(self._last)
+        self._found, self._saves, self._unreadable = self._node.pieces.look([self._last] if self._last else [])
         self._sealed = {name: found for name, found in self._sealed.items() if name in self._found.steps}
         self._retries = {name: found for name, found in self._retries.items() if name in self._found.steps}
         ended = []
@@ -302,4 +302,5 @@ class Drain:
         undrained = self._undrained()
         self._backlog.compare(self._found.steps, undrained, self._round.call.name if self._round else None)
         obstacles = {name: reason for name in (*undrained, *self._unreadable) if (reason := self._obstacle(name))}
-        self._backlog.publish(self._generation, problem, obstacles, [*filter(self._is_stale, undrained)])
+        left_out = [one for one in self._found.left_out if not one.may_be_finished]
+        self._backlog.publish(self._generation, problem, obstacles, [*filter(self._is_stale, undrained)], left_out)

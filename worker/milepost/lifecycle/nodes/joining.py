@@ -177,9 +177,9 @@ class _NodeResume(Resume):
     def _close_the_past(self, chosen: Checkpoint | None) -> Resumed:
         """What is here now is never drained again, since other nodes may have lost their pieces of it."""
         pieces, archives = self._node.pieces, self._inventory.checkpoints()
-        _, saves, unreadable = pieces.look(chosen)
+        _, saves, unreadable = pieces.look([chosen] if chosen else [])
         for name in unreadable:
-            self._move_aside(name)
+            self._move_aside([name])
         for name, save in saves.items():
             piece = save.piece if save.piece and save.is_recorded else Piece(witness=save.tree.witness)
             committed = archives.get(piece.checkpoint or "", piece.committed)

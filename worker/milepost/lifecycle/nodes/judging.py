@@ -13,9 +13,9 @@ from milepost.formats import dcp
 from milepost.formats.base import BeyondLimit, NotUnderstood, NotWhole, Parsed, Window
 from milepost.layouts import LAYOUTS, NUMBERED
 from milepost.layouts.base import Layout
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, describe
 from milepost.lifecycle.nodes.board import Answer, Call, Portion, Verdict
 from milepost.lifecycle.nodes.pieces import ListedTree, Save
-from milepost.lifecycle.source import MAX_CLOCK_SLACK, describe
 
 _OWN_NAMES = "each rank's files need names of their own, in one directory for the save"
 

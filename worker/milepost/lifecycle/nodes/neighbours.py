@@ -10,6 +10,7 @@ from milepost.archive.reader import Archive
 from milepost.archive.tree import Tree
 from milepost.errors import Corrupt
 from milepost.layouts.base import Layout
+from milepost.layouts.outline import Neighbour, lack, outline_of
 from milepost.lifecycle.nodes.board import Answer, Call
 from milepost.lifecycle.nodes.joining import Node
 from milepost.lifecycle.nodes.pieces import ListedTree, pattern_of
@@ -53,7 +54,9 @@ class Neighbours:
         if nearest is None:
             return None
         ours, theirs = _kinds(tree), _kinds(nearest.tree)
-        reason = layout.lacks(tree, nearest.tree)
+        outline, expected = (outline_of(one, one.root.name, can_read=False) for one in (tree, nearest.tree))
+        missing = lack(outline, Neighbour(nearest.checkpoint.name, expected), layout.has_final_marker)
+        reason = missing.reason if missing else None
         if ours < theirs and (absent := [answer.rank for answer in empty_handed if answer.rank in nearest.ranks]):
             reason = reason or f"rank {absent[0]} has nothing of it, but had a part of {nearest.checkpoint.name}"
         if not reason or nearest.checkpoint.step == call.step:

@@ -1,9 +1,9 @@
 """One node's directory, in which each save is only a piece of a checkpoint."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +11,11 @@ from typing import NamedTuple
 from milepost.archive.manifest import Checkpoint, Rollback
 from milepost.archive.records import Record, read_record
 from milepost.archive.tree import Entry, Inode, Tree, reading, scan
-from milepost.errors import Corrupt, MilepostError, SourceChanged, os_errors
+from milepost.errors import Corrupt, Invalid, MilepostError, SourceChanged, os_errors
 from milepost.formats import parse_files
 from milepost.formats.base import Parsed
 from milepost.layouts import Discovery, discover
+from milepost.layouts.run_files import LeftOut
 from milepost.lifecycle.workspace import Workspace
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
@@ -22,6 +23,7 @@ from milepost.policy.source import Source
 from milepost.stores.files import names_in
 
 _PIECES = "pieces"
+_ONE_DIRECTORY = "on a podVolume, only one numbered file or directory for each save is drained"
 _NO_ARCHIVE = "this node has files of it, but no tier has it; to begin again, move them away"
 
 
@@ -102,13 +104,31 @@ def pattern_of(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
+def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
+    """The nodes agree on a save by its one name, so they drain nothing else, and report the rest as left out."""
+    saves = {name: save for name, save in found.saves.items() if save.paths[0] == name and not found.is_overwritten}
+    saves = {name: save for name, save in saves.items() if save.has_first_entry}
+    for name, save in saves.items():
+        if other := next((path for path in save.paths[1:] if pattern_of(path) == pattern_of(name)), None):
+            raise Invalid(f"{directory}: {name} and {other} are parts of one save; {_ONE_DIRECTORY}")
+    drained = {save.paths[0] for save in saves.values()}
+    paths = [path for save in found.saves.values() for path in save.paths if path not in drained]
+    paths += [entry.paths[0] for entry in found.run_entries if entry.has_tensors]
+    left_out = []
+    for path in paths:
+        with suppress(MilepostError):
+            left_out.append(LeftOut(path, scan(directory / path).size, _ONE_DIRECTORY, holds_models=True))
+    return replace(found, layout=found.layout if saves else None, saves=saves, left_out=[*left_out, *found.left_out])
+
+
 class Pieces:
     def __init__(self, workspace: Workspace, spec: Source) -> None:
         self._workspace, self._spec = workspace, spec
 
-    def look(self, last: Checkpoint | None) -> View:
-        """`last` is the newest archive. A save that is changing under the scan is in the discovery alone."""
-        view = View(discover(self._workspace.directory, self._spec.layout, self._spec.custom, last), {}, {})
+    def look(self, archived: Sequence[Checkpoint]) -> View:
+        """`archived` leads to the newest archive. A save that is changing under the scan is in the discovery alone."""
+        directory = self._workspace.directory
+        view = View(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
         for name, step in view.found.steps.items():
             try:
                 view.saves[name] = Save(step, scan(self._workspace.directory / name), self.piece(name))
@@ -121,7 +141,7 @@ class Pieces:
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         """For the planner, only a piece of an archive is a raw checkpoint: no node can archive one alone."""
         try:
-            found, saves, unreadable = self.look(history.furthest(archived))
+            found, saves, unreadable = self.look(history.saves(archived, history.current_forks(archived, rollbacks)))
         except MilepostError as error:
             return SourceState(error=error)
         by_id, raws = {checkpoint.id: checkpoint for checkpoint in archived}, []
@@ -132,8 +152,9 @@ class Pieces:
             else:
                 unfinished.append(Unfinished(name, save.step, _NO_ARCHIVE))
         needed = {name: why for name in saves if found.layout and (why := found.layout.relies_on(name))}
+        needed |= {name: "its other entries are not archived" for name, save in found.saves.items() if save.paths[1:]}
         layout = found.layout.name if found.layout else None
-        return SourceState(raws, unfinished, found.pointers, found.others, found.overlooked, layout, needed=needed)
+        return SourceState(raws, unfinished, found.pointers, found.others, found.left_out, layout, needed=needed)
 
     def piece(self, name: str) -> Piece | None:
         path = self._workspace.path / _PIECES / name

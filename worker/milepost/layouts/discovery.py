@@ -1,0 +1,163 @@
+"""Accounts for every entry of a source: as part of a checkpoint, a pointer, a run file, ignored, or left out."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from milepost.archive.manifest import Checkpoint
+from milepost.errors import NotFound, os_errors
+from milepost.layouts import roles
+from milepost.layouts.base import Layout
+from milepost.layouts.custom import Custom
+from milepost.layouts.known import FRAMEWORKS, LAYOUTS, NUMBERED
+from milepost.layouts.listing import Listed, Listing
+from milepost.layouts.names import Number, date_in, number_in
+from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.layouts.overwritten import overwritten_save
+from milepost.layouts.pointers import Pointers, Save, find_pointers, is_pointer_name, text_of, words_in
+from milepost.layouts.run_files import LeftOut, RunEntry, left_out, sort_out
+from milepost.layouts.series import Choice, Series, find_series, is_in_place
+from milepost.policy.source import Source
+
+_ALIASES = {"torchtitan": "dcp"}
+_ANOTHER_RUN = "the checkpoints of another run; name it in spec.source.path, or all runs in spec.source.runs"
+_Position = tuple[int, int]
+"""An epoch, where the steps begin again with each, and the number in a name."""
+
+
+@dataclass(frozen=True)
+class Discovery:
+    layout: Layout | None = None
+    saves: dict[str, Save] = field(default_factory=dict)
+    """The checkpoints by name, whether finished or not."""
+    pointers: Pointers = field(default_factory=Pointers)
+    others: list[str] = field(default_factory=list)
+    """The names in the source itself that are no checkpoint's."""
+    run_entries: list[RunEntry] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    is_overwritten: bool = False
+    """Whether every save has the same name. Its step here is then only one more than the last archive's."""
+    subdirectory: str | None = None
+    """Where the checkpoints are, if they are only taken for the source's own because it has no others."""
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {name: save.step for name, save in self.saves.items()}
+
+
+def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) -> Discovery:
+    """`history` has the archives that lead to the latest one, oldest first."""
+    last = history[-1] if history else None
+    named = Custom(spec.custom) if spec.custom else LAYOUTS.get(_ALIASES.get(spec.layout, spec.layout))
+
+    def is_a_save(entry: Listed) -> bool:
+        return any(layout.step(entry.location, not named) is not None for layout in ([named] if named else FRAMEWORKS))
+
+    with os_errors(f"list the source {directory}"):
+        try:
+            names = sorted(os.listdir(directory))
+        except FileNotFoundError:
+            raise NotFound(f"the source {directory} does not exist; check spec.source.path") from None
+        entries = Listing(directory, spec.ignore, is_a_save).entries()
+        texts = (text_of(entry) or "" for entry in entries if is_pointer_name(entry.name))
+        found = find_series(entries, named, last)
+        choice = Choice(found, named, last, {word for text in texts for _, word in words_in(text)})
+        chosen = choice.checkpoints()
+        layout = (chosen[0].layout or NUMBERED) if chosen else None
+        saves = _saves(chosen, entries, history) if chosen else {}
+        others = [one for one in found if one not in chosen and choice.counts_steps(one)]
+        counting_steps = {path for one in others for path in one.entries}
+        may_overwrite = not chosen and named in (None, NUMBERED) and (last is None or last.is_overwritten)
+        if may_overwrite and (paths := overwritten_save([e for e in entries if e.path not in counting_steps], last)):
+            layout, saves = NUMBERED, {paths[0].rpartition("/")[2]: Save((last and last.step) or 0, tuple(paths))}
+        taken = {path for save in saves.values() for path in (*save.paths, *save.leftovers)}
+        rest, elsewhere = _without_other_runs([entry for entry in entries if entry.path not in taken], others)
+        pointers = find_pointers(rest, saves)
+        trackers = {*(layout.trackers if layout else ()), *pointers.to_latest, *pointers.dangling, *pointers.blank}
+        rest = [
+            entry for entry in rest if entry.path not in trackers and not (layout and layout.is_a_marker(entry.name))
+        ]
+        run_entries, refused = sort_out(rest, counting_steps, pointers)
+    is_overwritten, is_guessed = bool(saves and not chosen), chosen and not is_in_place(chosen[0])
+    subdirectory = chosen[0].example.parent if is_guessed else None
+    unclaimed = [name for name in names if name not in taken]
+    return Discovery(layout, saves, pointers, unclaimed, run_entries, elsewhere + refused, is_overwritten, subdirectory)
+
+
+def _saves(chosen: list[Series], entries: Sequence[Listed], history: Sequence[Checkpoint]) -> dict[str, Save]:
+    main, layout = chosen[0], chosen[0].layout or NUMBERED
+    position_of, steps = _positions(chosen, history)
+    groups: dict[tuple[_Position, str], list[Listed]] = defaultdict(list)
+    for path, entry in main.entries.items():
+        groups[position_of[path], entry.name if layout.has_twins else ""].append(entry)
+    # Companions join the save of their step that is not a framework's `last`.
+    at = {key[0]: key for key in sorted(groups, key=lambda key: not layout.relies_on(key[1]))}
+    for one in chosen[1:]:
+        for path, entry in one.entries.items():
+            groups[at.setdefault(position_of[path], (position_of[path], ""))].append(entry)
+    listed, saves = {entry.path for entry in entries}, {}
+    temporary = [entry for entry in entries if roles.is_temporary(entry.name) and not layout.is_a_marker(entry.name)]
+    for (position, _), group in sorted(groups.items()):
+        paths = [entry.path for entry in group]
+        paths += [extra for entry in group for extra in layout.also_saved(entry.path) if extra in listed]
+        leftovers = [entry for entry in temporary if _is_part_of(entry, position[1], group)]
+        flaw = f"{leftovers[0].path} shows that the save has not finished" if leftovers else None
+        if not (has_first := group[0].path in main.entries):
+            flaw = f"it lacks {main.key.replace('#', '*')}"
+        saves[group[0].name] = Save(
+            steps[position], tuple(paths), flaw, tuple(entry.path for entry in leftovers), has_first
+        )
+    return saves
+
+
+def _positions(
+    chosen: list[Series], history: Sequence[Checkpoint]
+) -> tuple[dict[str, _Position], dict[_Position, int]]:
+    """The position of each entry, and the step of each position.
+
+    The step is the number in the name. Where that is a date, or begins again with each epoch, the saves are counted
+    on from the archives instead.
+    """
+    main = chosen[0]
+    archived = [(_number(c.name, main.is_dated), c.step or 0) for c in history if main.has(c) and not c.is_overwritten]
+    numbers = [*main.numbers.values(), *(number for number, _ in archived if number)]
+    in_order = sorted({(number.epoch, number.value) for number in numbers})
+    restarts = not main.layout and any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(in_order))
+    restarts = restarts or any(number and number.epoch and number.value != step for number, step in archived)
+    positions = {path: (n.epoch * restarts, n.value) for one in chosen for path, n in one.numbers.items()}
+    if not (restarts or main.is_dated) or main.layout:
+        return positions, {position: position[1] for position in positions.values()}
+    known = {(number.epoch * restarts, number.value): step for number, step in archived if number}
+    steps, step = {}, 0 if main.is_dated else -1
+    for position in sorted({*positions.values(), *known}):
+        steps[position] = step = known.get(position, max(step + 1, 0 if main.is_dated else position[1]))
+    for later, earlier in pairwise(reversed(steps)):
+        steps[earlier] = known.get(earlier, min(steps[earlier], steps[later] - 1))
+    return positions, steps
+
+
+def _number(name: str, is_dated: bool) -> Number | None:
+    return (Number(date, True) if (date := date_in(name)) else None) if is_dated else number_in(name)
+
+
+def _is_part_of(temporary: Listed, number: int, save: Sequence[Listed]) -> bool:
+    """Whether it is a file that the save has yet to rename, or a marker beside it such as `step-5.incomplete`."""
+    own = number_in(roles.without_temporary_suffix(temporary.name))
+    if own is None or own.value != number:
+        return False
+    is_marker = temporary.kind == "file" and roles.says_unfinished(temporary.name)
+    is_another_attempt = any(entry.name in temporary.name for entry in save) and not is_marker
+    is_stale = temporary.usage.written_at < min(entry.usage.written_at for entry in save) - ONE_SAVE_SECONDS
+    return not (is_another_attempt or is_stale)
+
+
+def _without_other_runs(entries: list[Listed], others: Collection[Series]) -> tuple[list[Listed], list[LeftOut]]:
+    """Sets apart each directory of the source that holds another run's checkpoints."""
+    nested = (one for one in others if one.has_tensors and not (is_in_place(one) or roles.is_result(one.example.path)))
+    tops = dict.fromkeys(one.example.path.partition("/")[0] for one in nested)
+    inside = {top: [entry for entry in entries if entry.path.startswith(f"{top}/")] for top in tops}
+    rest = [entry for entry in entries if entry.path.partition("/")[0] not in tops]
+    return rest, [left_out(found, _ANOTHER_RUN, top, holds_models=True) for top, found in inside.items() if found]

@@ -1,0 +1,155 @@
+"""Lists a source: its entries, and those of the directories in it that hold saves, such as `_actor/` or `rollout/`."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from milepost.layouts import roles
+from milepost.layouts.names import date_in, number_in
+from milepost.stores.files import if_there, names_in
+
+MAX_DEPTH = 3
+MAX_FILES = 10_000
+"""Of a directory that is no checkpoint. One with more is taken for a data set, and is not searched to its end."""
+_MARKS_OF_ONE_SAVE = {".metadata", "config.json", "adapter_config.json", "random_states_0.pkl", "_CHECKPOINT_METADATA"}
+
+
+@dataclass
+class Usage:
+    """What a file or a whole directory holds."""
+
+    size: int = 0
+    files: int = 0
+    written_at: float = 0
+    has_model: bool = False
+    is_counted_in_full: bool = True
+    ignored: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One file, directory or link."""
+
+    source: "Listing"
+    path: str
+    """Relative to the source."""
+    kind: Literal["file", "directory", "link", "special"]
+
+    @cached_property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @cached_property
+    def parent(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @cached_property
+    def location(self) -> Path:
+        return self.source.directory / self.path
+
+    @cached_property
+    def usage(self) -> Usage:
+        usage, pending, seen = Usage(), [self], 0
+        while pending and seen <= MAX_FILES:
+            entry, seen = pending.pop(), seen + 1
+            if entry.kind == "directory":
+                pending += self.source.children(entry.path, usage.ignored.append)
+                continue
+            with if_there(f"look at {entry.location}"):
+                status = os.lstat(entry.location)
+                usage.size, usage.files = usage.size + status.st_size * (entry.kind == "file"), usage.files + 1
+                usage.written_at = max(usage.written_at, status.st_mtime)
+                usage.has_model = usage.has_model or (entry.kind == "file" and roles.is_model_file(entry.path))
+        usage.is_counted_in_full = not pending
+        return usage
+
+    def without_ignored(self) -> list[str]:
+        """The fewest paths that cover all of it but what is ignored."""
+
+        def covering(entry: Listed) -> Iterator[str]:
+            if any(path.startswith(f"{entry.path}/") for path in self.usage.ignored):
+                for child in self.source.children(entry.path):
+                    yield from covering(child)
+            else:
+                yield entry.path
+
+        return list(covering(self))
+
+
+class Listing:
+    def __init__(self, directory: Path, ignore: Sequence[str], is_a_save: Callable[[Listed], bool]) -> None:
+        """`is_a_save` says whether a layout knows a directory as one checkpoint, which is then never looked into."""
+        self.directory, self._is_a_save = directory, is_a_save
+        self._ignore = [glob.removeprefix("./").strip("/").removesuffix("/**").removesuffix("/*") for glob in ignore]
+
+    def entries(self) -> list[Listed]:
+        return [entry for child in self.children("") for entry in self._opened(child, 0) or [child]]
+
+    def children(self, parent: str, on_ignored: Callable[[str], None] = lambda _: None) -> list[Listed]:
+        found = []
+        with if_there(f"list {self.directory / parent}"), os.scandir(self.directory / parent) as entries:
+            for entry in entries:
+                child = Listed(self, f"{parent}/{entry.name}" if parent else entry.name, _kind(entry))
+                on_ignored(child.path) if self._is_ignored(child) else found.append(child)
+        return sorted(found, key=lambda child: child.name)
+
+    def _is_ignored(self, entry: Listed) -> bool:
+        if any(fnmatchcase(text, glob) for glob in self._ignore for text in (entry.name, entry.path, f"/{entry.path}")):
+            return True
+        if any(glob.startswith("**/") and fnmatchcase(entry.name, glob[3:]) for glob in self._ignore):
+            return True
+        is_directory = entry.kind == "directory"
+        if roles.is_ignored(entry.name, is_directory):
+            return True
+        return is_directory and roles.is_for_logs(entry.name) and not entry.usage.has_model
+
+    def _opened(self, entry: Listed, depth: int) -> list[Listed]:
+        """What a directory lists in place of itself, if it holds saves. Empty for anything that is one thing."""
+        if entry.kind != "directory" or depth >= MAX_DEPTH or not entry.name.isprintable() or self._is_one_thing(entry):
+            return []
+        if len(names := names_in(entry.location)) > MAX_FILES:
+            return []
+        children = self.children(entry.path)
+        opened = {child.path: self._opened(child, depth + 1) for child in children}
+        has_marks = not names.isdisjoint(_MARKS_OF_ONE_SAVE)
+        if any(opened.values()) or any(_looks_like_a_save(child, has_marks) for child in children):
+            return [inner for child in children for inner in opened[child.path] or [child]]
+        return []
+
+    def _is_one_thing(self, entry: Listed) -> bool:
+        name, number = entry.name, number_in(entry.name)
+        if roles.is_temporary(name) or roles.KEPT.search(name) or roles.LAST.search(name) or name.endswith(".ckpt"):
+            return True
+        if number and (number.is_worded or number.is_padded or (name.isdecimal() and not _holds_worded(entry))):
+            return True
+        if date_in(name) and roles.CHECKPOINT.search(name):
+            return True
+        return self._is_a_save(entry) or (roles.is_result(name) and not entry.usage.has_model)
+
+
+def _holds_worded(directory: Listed) -> bool:
+    """Such as `2024/checkpoint-500`, where the number names a run."""
+    numbers = (number_in(name) for name in names_in(directory.location) if not name.endswith(".json"))
+    return any(number and number.is_worded for number in numbers)
+
+
+def _looks_like_a_save(entry: Listed, is_beside_marks: bool) -> bool:
+    number = number_in(entry.name)
+    if number and number.is_worded:
+        return entry.kind == "directory" or not is_beside_marks or roles.may_hold_tensors(entry.name)
+    if is_beside_marks:
+        return False
+    is_named = roles.LAST.search(entry.name) or roles.KEPT.search(entry.name) or date_in(entry.name)
+    return number is not None or bool(is_named and entry.usage.has_model)
+
+
+def _kind(entry: os.DirEntry[str]) -> Literal["file", "directory", "link", "special"]:
+    if entry.is_symlink():
+        return "link"
+    if entry.is_dir(follow_symlinks=False):
+        return "directory"
+    return "file" if entry.is_file(follow_symlinks=False) else "special"

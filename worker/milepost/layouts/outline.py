@@ -1,0 +1,193 @@
+"""Sums up which files a save has, and tells from the saves around it whether it was cut short.
+
+Most saves have no marker, and one that was killed between two files looks whole by itself.
+"""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from milepost.archive.manifest import Files, Outline
+from milepost.archive.tree import Tree, reading
+from milepost.layouts import roles
+from milepost.layouts.contents import has_optimizer
+from milepost.layouts.names import pattern_of, without_decimals
+
+ONE_SAVE_SECONDS = 600
+"""Files that were written further apart than this, with none in between, are not of one save."""
+FIRST_ENTRY = "*"
+_MOST_PATTERNS, _LONGEST_PATTERN = 128, 256
+_LARGEST_JSON_CHECKED, _MOST_JSON_CHECKED = 1 << 20, 256
+_CHECKED_WITHOUT_EXTENTS = (".distcp", ".h5", ".hdf5", ".keras", ".zip", ".npz", ".pkl")
+_SMALLEST_COMPARED, _LEAST_SHARE = 1024, 0.9
+# A save's own metadata counts these, so fewer of them mean only that the job has shrunk.
+_COUNTED_ELSEWHERE = re.compile(r"\.distcp$|zero_pp_rank_|#-of-#|/ocdbt\.process_#/")
+_GROWS_AND_SHRINKS = re.compile(r"(^|/)d/#$")  # Orbax's data files
+
+
+class Neighbour(NamedTuple):
+    name: str
+    outline: Outline
+
+
+class Lack(NamedTuple):
+    reason: str
+    is_only_state: bool = False
+    """Whether all of its weights are there, and only the optimizer's and the trainer's state is missing."""
+    is_empty: bool = False
+    """Whether a file is there, and has lost its contents."""
+
+
+def outline_of(tree: Tree, first: str, fresh_after: float | None = None, can_read: bool = True) -> Outline:
+    """`first` is the path of the checkpoint's first entry.
+
+    In a save that overwrites the one before, state that was last written by `fresh_after` is that earlier save's.
+    """
+    paths = [path for path in tree.files if fresh_after is None or not _is_stale(tree, path, fresh_after)]
+    names: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in _written_together(tree, paths):
+        name = _name_of(path, first, bool(tree.members))
+        own_name = name.rpartition("/")[2]
+        if not (roles.is_result(name) or roles.is_ignored(own_name, False)) and len(name) <= _LONGEST_PATTERN:
+            entry, slash, inside = name.partition("/")
+            names[pattern_of(name)][without_decimals(entry) + slash + inside] = path
+    files, unread = {}, _MOST_JSON_CHECKED * can_read
+    for pattern in sorted(names, key=lambda pattern: (pattern.count("/"), pattern))[:_MOST_PATTERNS]:
+        found = list(names[pattern].values())
+        unread -= len(found) * pattern.endswith((".json", ".pkl"))
+        filled = [path for path in found if tree.files[path].size and (unread < 0 or _has_its_end(tree, path))]
+        unchecked = sum(tree.files[path].size for path in found if can_read and _is_unchecked(tree, path))
+        files[pattern] = Files(len(found), len(filled), unchecked)
+    return Outline(files=files, has_optimizer=has_optimizer(tree, paths))
+
+
+def after(outline: Outline, before: Neighbour | None) -> Outline:
+    """The outline, with the patterns marked that are new since the save before it."""
+    return (
+        outline.model_copy(update={"occasional": sorted(outline.files.keys() - before.outline.files.keys())})
+        if before
+        else outline
+    )
+
+
+def of_tensors(outline: Outline) -> Outline:
+    files = {pattern: files for pattern, files in outline.files.items() if roles.may_hold_tensors(pattern)}
+    return outline.model_copy(update={"files": files})
+
+
+def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> Lack | None:
+    """What a save lacks of the files that its neighbour has, if that shows it to be cut short.
+
+    With `trusts_marker`, a framework has vouched for the names in the first entry, and only their contents count.
+    """
+    theirs, missing = neighbour.outline, dict[str, str]()
+    has_shrunk = any(
+        _COUNTED_ELSEWHERE.search(pattern) and files.found < theirs.files.get(pattern, files).found
+        for pattern, files in ours.files.items()
+    )
+    has_others = any(roles.is_model_file(pattern) for pattern in ours.files.keys() - theirs.files.keys())
+    for pattern, expected in theirs.files.items():
+        files, shown = ours.files.get(pattern), _shown(pattern)
+        is_vouched_for = trusts_marker and pattern.partition("/")[0] == FIRST_ENTRY
+        if files and files.filled < files.found and expected.filled == expected.found:
+            return Lack(f"{shown} is empty or cut short, and is not in {neighbour.name}", is_empty=True)
+        if is_vouched_for or pattern in theirs.occasional or _GROWS_AND_SHRINKS.search(pattern):
+            continue
+        if files is None:
+            if not (has_others and roles.is_model_file(pattern) and not roles.is_state(pattern)):
+                missing[pattern] = f"it lacks {shown}, which {neighbour.name} has"
+        elif files.found < expected.found and not has_shrunk and not _COUNTED_ELSEWHERE.search(pattern):
+            return Lack(f"it has {files.found} of the {expected.found} {shown} that {neighbour.name} has")
+        elif _has_lost_bytes(files, expected):
+            return Lack(f"{shown} is much smaller than in {neighbour.name}", is_empty=True)
+    if not missing:
+        return None
+    worst = min(missing, key=lambda pattern: (roles.is_state(pattern), roles.is_text(pattern), pattern))
+    is_only_state = theirs.has_optimizer and not ours.has_optimizer and _has_weights(ours)
+    return Lack(missing[worst], is_only_state and all(roles.is_state(p) or roles.is_text(p) for p in missing))
+
+
+def is_repeated(ours: Outline, other: Outline) -> bool:
+    """Two saves in a row with the same files show that the trainer now writes those."""
+    bare, other_bare = (outline.model_copy(update={"occasional": []}) for outline in (ours, other))
+    return not (lack(bare, Neighbour("", other_bare)) or lack(other_bare, Neighbour("", bare)))
+
+
+def oddities(tree: Tree, first: str) -> dict[str, str]:
+    """The files of a save that are empty or have a temporary name, such as `.incomplete`, by their patterns."""
+    names = ((_name_of(path, first, bool(tree.members)), path) for path in tree.files)
+    return {pattern_of(name): path for name, path in names if roles.is_temporary(name) or not tree.files[path].size}
+
+
+def rewritten_since(tree: Tree, time: float) -> bool:
+    """Whether any of its weights or state has been."""
+    return any(_is_rewritten_each_time(tree, path) and not _is_stale(tree, path, time) for path in tree.files)
+
+
+def _has_weights(outline: Outline) -> bool:
+    return any(not (roles.is_state(pattern) or roles.is_text(pattern)) for pattern in outline.files)
+
+
+def _has_lost_bytes(files: Files, expected: Files) -> bool:
+    is_comparable = files.found == expected.found and expected.unchecked_bytes >= _SMALLEST_COMPARED * expected.found
+    return is_comparable and 0 < files.unchecked_bytes < expected.unchecked_bytes * _LEAST_SHARE
+
+
+def _name_of(path: str, first: str, is_a_set: bool) -> str:
+    """The path with FIRST_ENTRY in place of the checkpoint's own name, which may hold anything, such as a loss."""
+    if not is_a_set:
+        return f"{FIRST_ENTRY}/{path}" if path else FIRST_ENTRY
+    if path == first or path.startswith(f"{first}/"):
+        return FIRST_ENTRY + path.removeprefix(first)
+    stem = roles.stem_of(first.rpartition("/")[2])
+    return path.replace(stem, "#") if "=" in stem else path
+
+
+def _shown(pattern: str) -> str:
+    return "its file" if pattern == FIRST_ENTRY else pattern.removeprefix(f"{FIRST_ENTRY}/").replace("#", "*")
+
+
+def _is_rewritten_each_time(tree: Tree, path: str) -> bool:
+    return not path or roles.is_model_file(path) or roles.is_state(path) or bool(tree.parsed[path].extents)
+
+
+def _is_stale(tree: Tree, path: str, fresh_after: float) -> bool:
+    return tree.files[path].mtime_ns / 1e9 <= fresh_after and _is_rewritten_each_time(tree, path)
+
+
+def _written_together(tree: Tree, paths: Collection[str]) -> Sequence[str]:
+    """The largest run of files without a long pause in it. Anything else, such as an export, was added afterwards."""
+    in_order = sorted(paths, key=lambda path: tree.files[path].mtime_ns)
+
+    def pauses() -> Iterator[int]:
+        for number, (earlier, later) in enumerate(pairwise(in_order), 1):
+            if tree.files[later].mtime_ns - tree.files[earlier].mtime_ns > ONE_SAVE_SECONDS * 10**9:
+                yield number
+
+    runs = [in_order[start:end] for start, end in pairwise([0, *pauses(), len(in_order)])]
+    return max(runs, key=len)
+
+
+def _is_unchecked(tree: Tree, path: str) -> bool:
+    """Whether it is weights or optimizer state, of a steady size, in a format that does not show if it is whole."""
+    name = path or tree.root.name
+    is_steady = (not path or roles.may_hold_tensors(name)) and not roles.VARIES.search(name)
+    return is_steady and not (tree.parsed[path].extents or name.endswith(_CHECKED_WITHOUT_EXTENTS))
+
+
+def _has_its_end(tree: Tree, path: str) -> bool:
+    size, name = tree.files[path].size, path or tree.root.name
+    if not (name.endswith(".pkl") or (name.endswith(".json") and size <= _LARGEST_JSON_CHECKED)):
+        return True
+    with reading(tree.root), tree.open(path) as descriptor:
+        if name.endswith(".pkl"):
+            return os.pread(descriptor, 1, 0) != b"\x80" or os.pread(descriptor, 1, size - 1) == b"."
+        try:
+            json.loads(os.pread(descriptor, size, 0))
+        except (ValueError, RecursionError):
+            return False
+    return True

@@ -1,0 +1,139 @@
+"""What a name says about a file or directory in a run: whether it is a model, a log, a result or half-written."""
+
+import re
+from fnmatch import fnmatchcase
+
+_MODEL_FORMATS = (
+    r"pth?(\.tar)?|ckpt|safetensors|distcp|msgpack|keras|weights\.h5|pd(params|opt|ema|states)|state|nemo|gguf|onnx"
+    r"|eqx|flax|ocdbt|data-\d+-of-\d+"
+)
+# Data sets come in these formats too.
+_DATA_FORMATS = r"bin|np[yz]|pkl|pickle|joblib|h5|hdf5|zip|tar|index|pb|params|model|mdl|th"
+_COMPRESSED = r"(\.(gz|tgz|bz2|lz4|lzma|lzo|xz|zst))?"
+_MODEL_SUFFIX = re.compile(rf"\.({_MODEL_FORMATS}){_COMPRESSED}$")
+_TENSOR_SUFFIX = re.compile(rf"\.({_MODEL_FORMATS}|{_DATA_FORMATS}){_COMPRESSED}$")
+_ANY_SUFFIX = re.compile(r"\.[a-zA-Z][a-zA-Z0-9]{0,4}$")
+_TEXT_SUFFIX = re.compile(r"\.(json|jsonl|ya?ml|toml|txt|md|py|sh|cfg|ini|csv|jinja)$")
+_MEDIA_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|svg|pdf|html|mp[34]|wav|flac|ply|obj)$", re.IGNORECASE)
+_LOGS = (
+    *("*.log", "*.log.*", "*.out", "*.err", "*.csv", "*.tsv", "*.tsv.gz", "*.jsonl", "*tfevents*", "*.pt.trace.json*"),
+    *(
+        "log",
+        "log.*",
+        "log[-_]*",
+        "*[-_]log.*",
+        "*[-_]log_*.txt",
+        "stdout*",
+        "stderr*",
+        "*metrics.json",
+        "scalars.json",
+    ),
+)
+_TRACKERS = ("wandb", "mlruns", "mlartifacts", "mlflow.db", ".aim", ".neptune", ".cometml-runs", "swanlog", "dvclive")
+_SYSTEM = ("lost+found", ".nfs*", ".fuse_hidden*", ".snapshot*", ".zfs", ".Trash*", ".DS_Store", "*.milepost")
+_TOOLS = (".git", ".cache", ".ipynb_checkpoints", "__pycache__", "*.lock", "*.pid", ".*.swp")
+_LOG_DIRECTORIES = ("log", "logs", "*[-_]logs", "runs", "tensorboard", "tb", "tfevents", "summaries")
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.IGNORECASE)
+
+
+MODEL = _words(r"models?|net|network|weights?|params|policy|agent|actor|critic|generator|lora|adapter|ema|unet")
+OPTIMIZER = _words(r"opt|optim|optimizers?|pdopt|adamw?")
+TRAINER_STATE = _words(
+    r"states?|pdstates|sched(uler)?s?|scaler|rng|random|sampler|data_?(loader|reader)|trainer|meta|extra|progress"
+    r"|custom_checkpoint"
+)
+VARIES = _words(r"buffer|replay|data|data_?loader|sampler|rng|random|ocdbt|history")
+"""State whose size changes from save to save."""
+_NOT_AN_OPTIMIZER = re.compile(r"model_(and_)?optim|opt-\d+(\.\d+)?[mb]", re.IGNORECASE)
+_SETTINGS = re.compile(r"config|args|\.(py|sh|md)$")
+LAST = _words(r"last|latest")
+CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpts?|snapshots?|resume")
+KEPT = _words(r"best|final")
+"""A model that the trainer or a person has set apart from the checkpoints."""
+INPUT = _words(r"init|initial|base|pretrained|teacher|ref|reference")
+RESULT = _words(
+    r"evals?|evaluations?|results?|metrics?|scores?|samples?|predictions?|preds?|generations?|images?|videos?|plots?"
+    r"|vis|viz|readme|exports?|exported|merged|consolidated|unsharded|hf|onnx|gguf"
+)
+_UNFINISHED = _words(r"incomplete|unfinished|in[-_]?progress")
+_TEMPORARY = _words(r"tmp|temp(?![-_=]?\d)|tempstate|partial|staging|reserving")
+_RANDOM_TEMPORARY = re.compile(r"\.?tmp\w{6,8}|.*\.(part|tmp\w+)")
+_BACKUP = _words(r"bak|backup|^old|old$|copy$")
+_CHECKPOINT_DIRECTORY = _words(
+    r"checkpoints?|ckpts?|snapshots?|saves?|saved|models?|weights?|states?|actor|critic|policy|value|optim(izer)?s?"
+)
+
+
+def stem_of(name: str) -> str:
+    return name[: match.start()] if (match := _TENSOR_SUFFIX.search(name) or _ANY_SUFFIX.search(name)) else name
+
+
+def may_hold_tensors(path: str) -> bool:
+    return bool(_TENSOR_SUFFIX.search(path))
+
+
+def is_model_file(path: str) -> bool:
+    """For a format that data sets use too, such as `.npy`, a word in the path must say that it is a model's."""
+    words = (MODEL, OPTIMIZER, CHECKPOINT, KEPT, LAST)
+    return bool(_MODEL_SUFFIX.search(path)) or (may_hold_tensors(path) and any(w.search(stem_of(path)) for w in words))
+
+
+def is_text(path: str) -> bool:
+    return bool(_TEXT_SUFFIX.search(path))
+
+
+def is_result(path: str) -> bool:
+    """Whether it is made from a checkpoint, as scores, samples and exports are, and so is no part of one."""
+    return bool(RESULT.search(path) or _MEDIA_SUFFIX.search(path))
+
+
+def is_temporary(path: str) -> bool:
+    is_random = any(map(_RANDOM_TEMPORARY.fullmatch, path.split("/")))
+    return bool(says_unfinished(path) or _TEMPORARY.search(path) or is_random)
+
+
+def says_unfinished(name: str) -> bool:
+    return bool(_UNFINISHED.search(name))
+
+
+def without_temporary_suffix(name: str) -> str:
+    return re.sub(r"\.(tmp|temp|part|partial|incomplete)\w*$", "", name)
+
+
+def is_optimizers(path: str) -> bool:
+    """Not `opt-125m`, which is a model, nor Megatron's `model_optim_rng.pt`, which need not hold an optimizer."""
+    return any(OPTIMIZER.search(name) and not _NOT_AN_OPTIMIZER.search(name) for name in path.split("/"))
+
+
+def is_state(path: str) -> bool:
+    """Whether it is the optimizer's or the trainer's state, as `optimizer.pt` and `trainer_state.json` are."""
+    is_named = is_optimizers(path) or (TRAINER_STATE.search(path) and not MODEL.search(path))
+    return bool(is_named) and not _MEDIA_SUFFIX.search(path) and not _SETTINGS.search(path)
+
+
+def is_set_apart(name: str) -> bool:
+    """Whether a name with a step in it is a copy to keep, such as `best-step-20.pt`, and none of the checkpoints."""
+    return bool(KEPT.search(name) or _BACKUP.search(name)) or name.startswith(".")
+
+
+def is_for_checkpoints(directory: str) -> bool:
+    """Whether a directory's name says that the run's own checkpoints are in it, as `models` and `_actor` do."""
+    return bool(_CHECKPOINT_DIRECTORY.search(directory)) and not (INPUT.search(directory) or is_set_apart(directory))
+
+
+def is_ignored(name: str, is_directory: bool) -> bool:
+    """Whether it is ignored by default, as a log, a tracker's data or the file system's own."""
+    is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, _LOGS)
+    return is_log or _matches(name, (*_TRACKERS, *_SYSTEM, *_TOOLS))
+
+
+def is_for_logs(directory: str) -> bool:
+    """Such a directory is ignored unless it holds a model, as `lightning_logs` does."""
+    return _matches(directory, _LOG_DIRECTORIES)
+
+
+def _matches(name: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)

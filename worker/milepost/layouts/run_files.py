@@ -1,0 +1,136 @@
+"""Sorts what is no part of a checkpoint: the run's own files, which are archived, and the rest, which is reported."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from milepost.layouts import roles
+from milepost.layouts.listing import MAX_FILES, Listed
+from milepost.layouts.names import number_in, pattern_of, series
+from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.layouts.pointers import Pointers, is_pointer_name, text_of
+from milepost.units import format_bytes
+
+MAX_RUN_FILES = 200
+LARGEST_OTHER_BYTES = 64 << 20
+"""Of a run file that is no model. A tokenizer is smaller, and most data sets are larger."""
+_LONGEST_SERIES_OF_OTHERS = 2
+
+
+class RunEntry(NamedTuple):
+    """An entry of the source that is archived as a version of a run file."""
+
+    name: str
+    paths: list[str]
+    slot: str
+    role: str
+    has_tensors: bool
+    step: int | None = None
+    targets: Sequence[str] = ()
+
+
+class LeftOut(NamedTuple):
+    """Something in the source that is neither archived nor ignored."""
+
+    path: str
+    size: int
+    reason: str
+    holds_models: bool = False
+    written_at: float = 0
+    may_be_finished: bool = False
+    """Whether it may only be on its way to being whole, as a file with a temporary name is."""
+
+    def __str__(self) -> str:
+        return f"{self.path} ({format_bytes(self.size)}; {self.reason})"
+
+
+def left_out(entries: Sequence[Listed], reason: str, path: str | None = None, holds_models: bool = False) -> LeftOut:
+    """One line for all of these, under their common pattern unless `path` is given."""
+    usages = [entry.usage for entry in entries]
+    path = path or (entries[0].path if len(entries) == 1 else pattern_of(entries[0].path).replace("#", "*"))
+    size, written_at = sum(usage.size for usage in usages), max(usage.written_at for usage in usages)
+    return LeftOut(path, size, reason, holds_models, written_at, roles.is_temporary(entries[0].name))
+
+
+def sort_out(
+    entries: Sequence[Listed], counting_steps: Collection[str], pointers: Pointers
+) -> tuple[list[RunEntry], list[LeftOut]]:
+    """`counting_steps` has the paths of those that are numbered by step, and so are versions of one run file."""
+    by_series: dict[str, list[Listed]] = defaultdict(list)
+    for entry in entries:
+        if entry.kind != "directory" or entry.usage.files:
+            by_series[series(entry.path)].append(entry)
+    kept: list[tuple[Listed, RunEntry]] = []
+    refused: dict[tuple[str, str], list[Listed]] = defaultdict(list)
+    for key, alike in by_series.items():
+        for entry in alike:
+            if reason := _why_not(entry, len(alike)):
+                refused[key, reason].append(entry)
+            else:
+                kept.append((entry, _describe(entry, entry.path in counting_steps, pointers)))
+    kept.sort(key=lambda pair: (pair[1].role == "file", -pair[0].usage.written_at // ONE_SAVE_SECONDS))
+    slots = set(list(dict.fromkeys(found.slot for _, found in kept))[:MAX_RUN_FILES])
+    for entry, _ in (pair for pair in kept if pair[1].slot not in slots):
+        refused[series(entry.path), f"a run may have {MAX_RUN_FILES} files of its own"].append(entry)
+    return [found for _, found in kept if found.slot in slots], [
+        left_out(alike, reason, holds_models=any(e.usage.has_model and not roles.is_temporary(e.name) for e in alike))
+        for (_, reason), alike in refused.items()
+    ]
+
+
+def _why_not(entry: Listed, alike: int) -> str | None:
+    usage, number = entry.usage, number_in(entry.name)
+    if entry.kind == "special":
+        return "a pipe, socket or device"
+    if not entry.path.isprintable():
+        return "its name is not printable"
+    if roles.is_temporary(entry.name) or (entry.name.startswith(".") and usage.has_model):
+        return "a temporary name"
+    if entry.kind == "link":
+        is_a_save = number and number.is_worded and not (roles.LAST.search(entry.name) or roles.KEPT.search(entry.name))
+        return "a link, and what it leads to is not archived" if is_a_save else None
+    if not usage.is_counted_in_full:
+        return f"it has over {MAX_FILES:,} files, and only those were measured"
+    if _is_a_model(entry):
+        return None
+    if number and (alike > _LONGEST_SERIES_OF_OTHERS or roles.is_result(entry.name)) and not roles.is_state(entry.name):
+        return "numbered, and no part of a checkpoint"
+    return f"no model, and over {format_bytes(LARGEST_OTHER_BYTES)}" if usage.size > LARGEST_OTHER_BYTES else None
+
+
+def _is_a_model(entry: Listed) -> bool:
+    words = (roles.KEPT, roles.MODEL, roles.CHECKPOINT, roles.LAST)
+    is_named = any(word.search(entry.name) for word in words) and not roles.is_text(entry.name)
+    return entry.usage.has_model or (is_named and entry.usage.size > LARGEST_OTHER_BYTES)
+
+
+def _describe(entry: Listed, counts_steps: bool, pointers: Pointers) -> RunEntry:
+    number = number_in(entry.name)
+    is_versioned = counts_steps or bool(number and number.is_worded and roles.KEPT.search(entry.name))
+    return RunEntry(
+        entry.name,
+        entry.without_ignored(),
+        series(entry.path) if is_versioned else entry.path,
+        "model" if is_versioned else _role(entry, pointers),
+        entry.kind != "link" and text_of(entry) is None and _is_a_model(entry),
+        number.value if number and is_versioned else None,
+        pointers.named.get(entry.path, ()),
+    )
+
+
+def _role(entry: Listed, pointers: Pointers) -> str:
+    name = entry.name
+    if entry.path in pointers.latest:
+        return "pointer"
+    if is_pointer_name(name) and text_of(entry) is not None:
+        return "file"
+    if entry.kind == "link" or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(entry.path):
+        return "model" if entry.kind != "link" and _is_a_model(entry) else "file"
+    if entry.path in pointers.named:
+        return "index"
+    if not _is_a_model(entry):
+        return "part" if entry.kind == "file" and roles.is_state(name) else "file"
+    if roles.LAST.search(name) or roles.CHECKPOINT.search(roles.stem_of(name)):
+        return "last"
+    inside = [child.name for child in entry.source.children(entry.path)] if entry.kind == "directory" else []
+    return "part" if roles.is_state(name) and not any(map(roles.MODEL.search, inside)) else "model"

@@ -1,0 +1,256 @@
+"""Groups a source's numbered entries into series, and picks those that make up the run's checkpoints.
+
+A series is the entries whose names differ only in their numbers, such as `optim_#_rank#.pt`. One is the main series,
+and names the checkpoints. Those that are written together with it, step for step, are its companions.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+from milepost.archive.manifest import Checkpoint
+from milepost.layouts import roles
+from milepost.layouts.base import Layout
+from milepost.layouts.contents import holds_optimizer
+from milepost.layouts.known import DCP, FRAMEWORKS, NUMBERED
+from milepost.layouts.listing import Listed
+from milepost.layouts.names import Number, date_in, has_rank, number_in, pattern_of, series
+from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.stores.files import names_in
+
+_PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
+_NETWORK = re.compile(r"(?<![a-z])(model|net|network|weights|params|policy|agent|actor|generator)(?![a-z])", re.I)
+_SMALLEST_WITHOUT_SUFFIX = 1024
+
+
+@dataclass(eq=False)
+class Series:
+    key: str
+    layout: Layout | None
+    """The one that recognises its entries by their contents, if any does."""
+    entries: dict[str, Listed] = field(default_factory=dict)
+    numbers: dict[str, Number] = field(default_factory=dict)
+    """By path. For names with a date and no step, the number is the date's digits."""
+    is_dated: bool = False
+
+    @cached_property
+    def by_number(self) -> dict[int, list[Listed]]:
+        found = defaultdict(list)
+        for path, number in sorted(self.numbers.items(), key=lambda item: (item[1].value, item[0])):
+            found[number.value].append(self.entries[path])
+        return dict(found)
+
+    @cached_property
+    def newest(self) -> list[Listed]:
+        """One entry for each of the last three numbers."""
+        return [entries[0] for entries in self.by_number.values()][-3:]
+
+    @cached_property
+    def example(self) -> Listed:
+        return self.newest[-1]
+
+    @cached_property
+    def has_tensors(self) -> bool:
+        return any(roles.may_hold_tensors(entry.name) or entry.usage.has_model for entry in self.newest)
+
+    @cached_property
+    def has_optimizer(self) -> bool:
+        return self.layout in FRAMEWORKS or any(map(holds_optimizer, self.newest))
+
+    def has(self, checkpoint: Checkpoint | None) -> bool:
+        """Whether that archive has an entry of this series."""
+        return checkpoint is not None and series(self.example.path) in set(map(series, checkpoint.paths))
+
+
+def find_series(entries: Sequence[Listed], named: Layout | None, last: Checkpoint | None) -> list[Series]:
+    """`last` is the newest archive, whose layout is known even when the source has only the start of a save."""
+    found: dict[tuple[Layout | None, str], Series] = {}
+
+    def add(layout: Layout | None, key: str, entry: Listed, number: Number, is_dated: bool = False) -> None:
+        one = found.setdefault((layout, key), Series(key, layout, is_dated=is_dated))
+        one.entries[entry.path], one.numbers[entry.path] = entry, number
+
+    left = [entry for entry in entries if entry.kind in ("file", "directory") and entry.path.isprintable()]
+    for layout in () if named is NUMBERED else dict.fromkeys(filter(None, (named, *FRAMEWORKS, DCP))):
+        for key, entry, step in _recognised(layout, left, last, guessing=layout is not named):
+            add(layout, key, entry, Number(step, True))
+        taken = {path for one in found.values() for path in one.entries}
+        left = [entry for entry in left if entry.path not in taken]
+    # A script may have Accelerate save straight into a directory, and it numbers its files by object.
+    saved_into = {entry.parent for entry in left if entry.name == "random_states_0.pkl"}
+    for entry in (entry for entry in left if not (roles.is_temporary(entry.name) or roles.is_set_apart(entry.name))):
+        number, date = number_in(entry.name), date_in(entry.name)
+        if date and not (number and number.is_worded):
+            add(None, series(entry.path), entry, Number(date, bool(roles.CHECKPOINT.search(entry.name))), True)
+        elif number and (number.is_worded or entry.parent not in saved_into):
+            add(None, series(entry.path), entry, number)
+    return list(found.values())
+
+
+def _recognised(
+    layout: Layout, entries: list[Listed], last: Checkpoint | None, guessing: bool
+) -> list[tuple[str, Listed, int]]:
+    """A save that has only just begun looks like no framework's, so one recognised save decides for its series."""
+
+    def key_of(path: str) -> str:
+        parent, slash, name = path.rpartition("/")
+        return series(parent) + slash + layout.series(name)
+
+    sure = {key_of(entry.path) for entry in entries if layout.step(entry.location, guessing) is not None}
+    if last and last.layout == layout.name:
+        sure.add(key_of(last.paths[0]))
+    steps = ((entry, layout.step(entry.location, False)) for entry in entries if sure and key_of(entry.path) in sure)
+    return [(key_of(entry.path), entry, step) for entry, step in steps if step is not None]
+
+
+class Choice:
+    """Decides which series are the run's checkpoints."""
+
+    def __init__(
+        self, found: list[Series], named: Layout | None, last: Checkpoint | None, pointed_at: Collection[str]
+    ) -> None:
+        """`pointed_at` has the words in the source's pointers."""
+        self._found, self._named, self._last, self._pointed_at = found, named, last, pointed_at
+
+    def checkpoints(self) -> list[Series]:
+        """The main series, and then its companions. Empty if the source has no numbered checkpoints."""
+        frameworks = [(one.example.parent, one.layout) for one in self._found if one.layout]
+        usable = [
+            one
+            for one in self._found
+            if one.layout
+            or not any(at == one.example.parent and of.owns(one.example.location) for at, of in frameworks)
+        ]
+        candidates = [one for one in usable if self._may_be_main(one)]
+        if not any(is_in_place(one) or one.has(self._last) for one in candidates):
+            # The policy names a directory too high up. That is no obstacle while only one run lies below it.
+            candidates = [one for one in candidates if not _is_an_input(one)]
+            if len({one.example.parent for one in candidates}) > 1:
+                return []
+        else:
+            candidates = [one for one in candidates if is_in_place(one) or one.has(self._last)]
+        groups: list[list[Series]] = []
+        for main in sorted(sorted(candidates, key=lambda one: one.key), key=self._fitness_as_main, reverse=True):
+            if main in usable:
+                groups.append([main, *(one for one in usable if one is not main and self._goes_with(one, main))])
+                usable = [one for one in usable if one not in groups[-1]]
+        return self._the_one_in_use(groups) if len(groups) > 1 else next(iter(groups), [])
+
+    def counts_steps(self, one: Series) -> bool:
+        """Whether there is evidence that its numbers count the progress of training, and not runs, sizes or shards."""
+        example, number = one.example, one.numbers[one.example.path]
+        if one.layout:
+            return True
+        if example.kind == "directory":
+            if (roles.is_result(example.path) or one.is_dated) and not one.has_tensors:
+                return False
+        elif not (one.has_tensors or _is_binary_without_suffix(example)):
+            return False
+        if number.is_worded or one.has(self._last) or (self._named is NUMBERED and not one.is_dated):
+            return True
+        if any(entry.name in self._pointed_at for entry in one.newest):
+            return True
+        if example.kind == "directory" and one.is_dated:
+            return False
+        values, is_bare = list(one.by_number), example.name.isdecimal()
+        are_tens = values[-1] > 0 and all(value % 10 == 0 for value in values)
+        is_round = number.is_padded or are_tens
+        if example.kind == "directory":
+            return one.has_tensors and (is_round if is_bare else is_round and one.has_optimizer)
+        if _NETWORK.search(example.name) or _PLAIN_FILE.fullmatch(roles.stem_of(example.name)):
+            return True
+        if not example.usage.has_model:
+            return False
+        if number.is_padded and (are_tens or roles.MODEL.search(example.name)):
+            return True
+        intervals = {later - earlier for earlier, later in pairwise(values)}
+        is_regular = len(values) > 2 and len(intervals) == 1 and min(intervals) > 1
+        has_partner = any(o is not one and o.example.usage.has_model and self._goes_with(o, one) for o in self._found)
+        return is_regular or has_partner or ((is_round or len(values) > 2) and one.has_optimizer)
+
+    def _may_be_main(self, one: Series) -> bool:
+        return self.counts_steps(one) if self._named in (None, NUMBERED) else one.layout is self._named
+
+    def _fitness_as_main(self, one: Series) -> tuple[bool, ...]:
+        example, last = one.example, self._last
+        return (
+            one.layout is not None,
+            last is not None and series(last.paths[0]) == series(example.path),
+            not roles.is_result(example.path),
+            not roles.is_state(example.name) or example.kind == "directory",
+            example.kind == "directory",
+            bool(roles.CHECKPOINT.search(example.path)),
+            bool(_NETWORK.search(example.path)),
+            not example.parent,
+        )
+
+    def _goes_with(self, one: Series, main: Series) -> bool:
+        ours, theirs = one.example, main.example
+        if one.has(self._last) and main.has(self._last):
+            return True
+        if one.layout in FRAMEWORKS and one.layout is not main.layout and ours.parent == theirs.parent:
+            return False
+        is_alike = pattern_of(ours.path) == pattern_of(theirs.path)
+        is_another_runs = series(ours.path) != series(theirs.path) if is_alike else _is_a_copy(ours, theirs)
+        if (
+            is_another_runs
+            or one.is_dated != main.is_dated
+            or roles.is_result(ours.path) > roles.is_result(theirs.path)
+        ):
+            return False
+        common = [number for number in main.by_number if number in one.by_number][-3:]
+        if common and roles.is_optimizers(ours.path):  # It may take far longer to write than the rest.
+            return True
+        gaps = (one.by_number[n][0].usage.written_at - main.by_number[n][0].usage.written_at for n in common)
+        return any(abs(gap) <= ONE_SAVE_SECONDS for gap in gaps)
+
+    def _the_one_in_use(self, groups: list[list[Series]]) -> list[Series]:
+        """The run keeps to its archives' series, unless that has fallen two saves behind or another is more whole."""
+
+        def is_whole(group: list[Series]) -> bool:
+            return any(one.has_optimizer for one in group)
+
+        def times(group: list[Series]) -> list[float]:
+            return sorted(entry.usage.written_at for entry in group[0].newest)
+
+        def has_fallen_behind(group: list[Series]) -> bool:
+            rivals = (other for other in groups if is_whole(other) >= is_whole(group))
+            return any(len(times(other)) > 1 and times(other)[-2] > times(group)[-1] for other in rivals)
+
+        def rank(group: list[Series]) -> tuple[float, ...]:
+            is_result = roles.is_result(group[0].example.path)
+            return (
+                not has_fallen_behind(group),
+                is_whole(group),
+                group[0].has(self._last),
+                not is_result,
+                times(group)[-1],
+            )
+
+        return max(groups, key=rank)
+
+
+def is_in_place(one: Series) -> bool:
+    """Whether it lies in the source itself, or in directories that are named for checkpoints or for ranks."""
+    return all(roles.is_for_checkpoints(name) or has_rank(name) for name in one.example.path.split("/")[:-1])
+
+
+def _is_an_input(one: Series) -> bool:
+    return any(roles.INPUT.search(name) or roles.is_set_apart(name) for name in one.example.path.split("/")[:-1])
+
+
+def _is_a_copy(ours: Listed, theirs: Listed) -> bool:
+    """Whether it is the same kind of save in another place, as `old/checkpoint-5` is beside `checkpoint-5`."""
+    if pattern_of(ours.name) != pattern_of(theirs.name) or all(map(roles.is_for_checkpoints, ours.parent.split("/"))):
+        return False
+    inside, other = ({pattern_of(name) for name in names_in(entry.location)} for entry in (ours, theirs))
+    is_state = roles.is_state(ours.parent)
+    return not is_state and len(inside & other) * 2 >= len(inside | other) and not all(map(has_rank, inside or [""]))
+
+
+def _is_binary_without_suffix(entry: Listed) -> bool:
+    """Such as Flax's `checkpoint_100`."""
+    return roles.stem_of(entry.name) == entry.name and entry.usage.size >= _SMALLEST_WITHOUT_SUFFIX

@@ -1,0 +1,97 @@
+"""Judges one save in the source by its own files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from milepost.archive.manifest import Checkpoint, Outline, checkpoint_id
+from milepost.archive.tree import EARLIEST_TIME, Tree, scan
+from milepost.formats.base import Parsed
+from milepost.layouts import roles
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.flaws import broken_file, is_weights
+from milepost.layouts.outline import oddities, outline_of
+from milepost.layouts.pointers import Save
+
+MAX_CLOCK_SLACK = 2.0
+
+
+def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
+    times = [min(max(time, EARLIEST_TIME), tree.changed_at) for time in tree.file_times]
+    return Checkpoint(
+        id=checkpoint_id(name, tree.fingerprint),
+        name=name,
+        step=step,
+        saved_at=facts.saved_at,
+        original_bytes=tree.size,
+        fingerprints=tree.fingerprints,
+        witness=tree.witness,
+        sample=facts.sample or tree.sample,
+        file_count=len(tree.files),
+        changed_at=tree.changed_at,
+        layout=None if step is None else layout.name,
+        metrics=facts.metrics,
+        best=facts.best,
+        also_best=list(facts.also_best),
+        flaw=facts.flaw,
+        entries=list(tree.members),
+        began_at=min(times, default=None),
+        ended_at=max(times, default=None),
+    )
+
+
+def is_sealed(tree: Tree, facts: Facts) -> bool:
+    """Whether a marker, or the format of its one file, shows that the save has ended."""
+    return facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
+
+
+@dataclass
+class Inspected:
+    """A save's files at one moment. What is read from them is remembered for as long as they stay the same."""
+
+    name: str
+    directory: Path
+    save: Save
+    tree: Tree
+    fresh_after: float | None = None
+    """For a save that overwrites the one before: when that one ended."""
+
+    def __post_init__(self) -> None:
+        self.changed_at = self.tree.changed_at
+        self._facts: dict[tuple[str, frozenset[str]], Facts] = {}
+
+    @cached_property
+    def first(self) -> Tree:
+        """The first entry, which is the one that a layout knows."""
+        return scan(self.directory / self.save.paths[0]) if self.tree.members else self.tree
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of(self.tree, self.save.paths[0], self.fresh_after)
+
+    @cached_property
+    def oddities(self) -> dict[str, str]:
+        return oddities(self.tree, self.save.paths[0])
+
+    def facts(self, layout: Layout, usual: Collection[str], clock_slack: float) -> Facts:
+        """`usual` has the patterns of the oddities that every save of this run has, and that so prove nothing."""
+        key = layout.name, frozenset(self.oddities.keys() & usual)
+        if key not in self._facts:
+            self._facts[key] = self._inspect(layout, [self.oddities[pattern] for pattern in key[1]], clock_slack)
+        return replace(self._facts[key], flaw=self.save.flaw) if self.save.flaw else self._facts[key]
+
+    def _inspect(self, layout: Layout, usual: Sequence[str], clock_slack: float) -> Facts:
+        tree = self.tree
+        if any(entry.size and is_weights(tree, path) for path, entry in tree.files.items()):
+            tree.parsed.update({path: Parsed() for path in usual if not tree.files[path].size})
+        facts = layout.inspect(tree if layout.judges_any_files else self.first, clock_slack)
+        signs = (path for path in self.oddities.values() if path not in usual)
+        # A framework knows its own temporary files, and a finished save may have others.
+        is_a_sign = roles.says_unfinished if layout.has_final_marker else roles.is_temporary
+        if sign := next(filter(is_a_sign, signs), None):
+            return replace(facts, flaw=facts.flaw or f"{sign} shows that a save has not finished")
+        if not facts.flaw and tree.members and (flaw := broken_file(tree)):
+            return replace(facts, flaw=flaw, was_finished=False)
+        has_weights = any(not (roles.is_text(path) or roles.is_optimizers(path)) for path in tree.files)
+        return facts if facts.flaw or facts.was_finished or has_weights else replace(facts, flaw="it has no weights")

@@ -1,0 +1,83 @@
+"""Which versions of the run's own files each tier should hold, and which one belongs with a checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from milepost.archive.manifest import Checkpoint, Fork, RunFile
+from milepost.planner import history
+from milepost.planner.retention import Reasons, select
+from milepost.policy.keep import Keep
+
+SHARED = ("last", "copy", "part", "index")
+"""The roles of the files that each save overwrites, and that a resume reads."""
+
+
+def file_of(version: Checkpoint) -> RunFile:
+    assert version.run_file
+    return version.run_file
+
+
+def by_slot(versions: Iterable[Checkpoint]) -> dict[str, list[Checkpoint]]:
+    """The versions of each run file, oldest first."""
+    slots = defaultdict(list)
+    for version in sorted(versions, key=lambda version: (version.saved_at, file_of(version).step or 0, version.id)):
+        slots[file_of(version).slot].append(version)
+    return dict(slots)
+
+
+class Versions:
+    def __init__(self, versions: Collection[Checkpoint], forks: Sequence[Fork], latest: Checkpoint | None) -> None:
+        self.slots, self._forks = by_slot(versions), forks
+        self._deleted = set(latest.deleted if latest else ())
+
+    def abandoned_by(self, version: Checkpoint) -> Fork | None:
+        """The fork that left behind the step that it goes with, if one did."""
+        step = file_of(version).goes_with
+        return None if step is None else history.abandoned_by(version.model_copy(update={"step": step}), self._forks)
+
+    def usable(self, slot: str) -> list[Checkpoint]:
+        return [version for version in self.slots.get(slot, ()) if not self.abandoned_by(version)]
+
+    def current(self) -> list[Checkpoint]:
+        """The newest version of each run file that the source had when it was last seen."""
+        # A trainer removes a pointer only to make it again.
+        slots = (
+            s for s, vs in self.slots.items() if vs[-1].id not in self._deleted or file_of(vs[-1]).role == "pointer"
+        )
+        # A final or best model that training has gone back behind is still the run's own.
+        return [(self.usable(slot) or self.slots[slot])[-1] for slot in slots]
+
+    def saved_with(self, slot: str, checkpoint: Checkpoint) -> Checkpoint | None:
+        """The version that was written as part of that save, or as near to it as any."""
+        alike = [
+            version
+            for version in self.slots.get(slot, ())
+            if file_of(version).goes_with == checkpoint.step and version.timeline <= checkpoint.timeline
+        ]
+        return min(alike, key=lambda version: abs(version.saved_at - checkpoint.saved_at), default=None)
+
+    def going_with(self, checkpoints: Iterable[Checkpoint]) -> Reasons:
+        """The versions of shared files that these checkpoints need. A plain copy can be made again."""
+        slots = [slot for slot, versions in self.slots.items() if file_of(versions[-1]).role in SHARED]
+        found = ((self.saved_with(slot, checkpoint), checkpoint) for checkpoint in checkpoints for slot in slots)
+        return {v.id: [f"saved with {c.name}"] for v, c in found if v and file_of(v).role != "copy"}
+
+    def wanted(self, keep: Keep | None, checkpoints: Iterable[Checkpoint], now: float) -> Reasons:
+        """For a tier with these rules, which wants these checkpoints."""
+        reasons = self.going_with(checkpoints)
+        for slot, versions in self.slots.items():
+            usable = self.usable(slot)
+            if file_of(versions[-1]).has_tensors and file_of(versions[-1]).role != "copy":
+                # A version has no metrics, so `best` would keep them all.
+                reasons |= select(keep and keep.model_copy(update={"best": None}), _numbered(usable), now)
+            reasons |= {newest.id: ["the run's own file"] for newest in (*usable[-1:], versions[-1])}
+        return reasons
+
+
+def _numbered(versions: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """As a series of checkpoints, for the keep rules."""
+    numbered, step = [], 0
+    for version in versions:
+        step = max(step + 1, file_of(version).step or 0)
+        numbered.append(version.model_copy(update={"step": step, "forks": []}))
+    return numbered
