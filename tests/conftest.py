@@ -169,6 +169,13 @@ def run(tmp_path, cli):
 
 
 @pytest.fixture
+def write(run):
+    from support.runs import Writer
+
+    return Writer(run)
+
+
+@pytest.fixture
 def node_job(tmp_path, cli, monkeypatch):
     """A job of two nodes that save to local volumes, with sidecars that look often."""
     for name in ("_BUSY_SECONDS", "_LOCAL_SECONDS", "_IDLE_SECONDS", "_PRUNE_SECONDS", "_FIRST_RETRY_SECONDS"):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from corpus.player import TOOLS, Player
+from support.runs import LAST, lose_volume
 
-LAST = {"last": 1}
 KILLED = 2
 """The index of the save that is killed."""
 
@@ -26,11 +26,6 @@ def train(player, run, saves, expected):
         expected[index] = player.needed(index)
         result = run("sync")
     return result
-
-
-def lose_volume(run):
-    for name in ("run", ".run.milepost"):
-        shutil.rmtree(run.root / name, ignore_errors=True)
 
 
 def differences(found, expected):
@@ -117,8 +112,7 @@ def test_a_whole_run_is_pruned_to_one_checkpoint_and_comes_back_with_its_final_m
 def test_a_kill_in_the_first_save_does_not_keep_the_job_from_starting(player, run):
     operations = list(player.operations("save", 0))
     for count in range(len(operations)):
-        for name in ("run", ".run.milepost"):
-            shutil.rmtree(run.root / name, ignore_errors=True)
+        lose_volume(run)
         run.source.mkdir()
         player.play("start", 0)
         player.play("save", 0, operations[:count])

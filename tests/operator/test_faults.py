@@ -12,6 +12,7 @@ from milepost_operator.controllers.disruptions import Signs
 from milepost_operator.kube import ApiError, Kube
 from milepost_operator.resources.status import PolicyStatus
 from milepost_operator.watcher import loop
+from support.files import save_weights
 from support.policy_server import PolicyServer
 
 
@@ -93,3 +94,16 @@ def test_each_kind_of_transfer_is_counted_from_zero_until_its_policy_is_gone():
     assert actions() == set(get_args(Kind)) - {"prune", "deleteRaw"}
     metrics.follow("team", "counted", None)
     assert actions() == set()
+
+
+def test_the_status_names_what_is_left_out_and_a_model_there_means_not_synced(run, monkeypatch):
+    watched = watch(run, monkeypatch, fast=None)
+    run.save(1)
+    (run.source / "step-2.tmp").write_bytes(bytes(10))
+    (run.source / "config.json").write_text("{}")
+    run.sync()
+    inventory = watched.scan()
+    assert [(one.path, one.bytes) for one in inventory.left_out] == [("step-2.tmp", 10)]
+    assert (inventory.unprotected, inventory.checkpoints, inventory.tiers[0].checkpoints) == (None, 1, 1)
+    save_weights(run.source / "another/step-5/model.safetensors")
+    assert watched.scan().unprotected.startswith("another (80.1 kB; the checkpoints of another run")

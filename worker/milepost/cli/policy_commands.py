@@ -36,7 +36,7 @@ def _action_json(action: Action, run: Run) -> dict[str, Any]:
 
 
 def _waiting_json(run: Run, waiting: Waiting) -> dict[str, Any]:
-    return {"name": waiting.name, "run": run, "reason": waiting.reason, "bytes": waiting.size}
+    return {"name": waiting.name, "run": run, "reason": waiting.reason, "bytes": waiting.size, "entries": waiting.paths}
 
 
 def _left_out_json(run: Run, left_out: LeftOut) -> dict[str, Any]:
@@ -95,6 +95,7 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
         {
             **views.identity(decisions[0].checkpoint),
             "resumable": decisions[0].checkpoint.resumable,
+            "entries": decisions[0].checkpoint.paths,
             "runFile": decisions[0].checkpoint.run_file is not None,
             "run": run,
             "places": [{"tier": d.tier, "keep": d.keep, "reasons": d.reasons} for d in decisions],

@@ -73,6 +73,7 @@ class Resume:
         # There is nothing to wait for once the trainer has stopped: a complete save counts, settled or not.
         self._checkpoints = list(inventory.complete().values())
         self.forks = inventory.forks(self._checkpoints)
+        self._lacking = history.lacking_since(history.saves(self._checkpoints, self.forks))
         self._check_visibility(inventory)
         self._placed: set[str] = set()
         """The paths that have been restored."""
@@ -96,6 +97,9 @@ class Resume:
                 damage.append(str(error))
                 self._result.warnings.append(f"{error}; falling back to an earlier checkpoint")
                 continue
+            if self._lacking and not checkpoint.lacks:
+                self._result.passed_over = self._lacking.id
+                self._result.warnings.append(f"{self._lacking.name} is passed over: {self._lacking.lacks}")
             if not beside_a_trainer:
                 self._clear_the_way(checkpoint)
             if not beside_a_trainer or self._result.origin:
@@ -149,7 +153,7 @@ class Resume:
             self._result.warnings.append("the policy is suspended, so only the source knows of the rollback for now")
         else:
             self._result.warnings += map(str, self._survey.tiers.spread([rollback], self._inventory.tiers))
-        self._result.rollback, self._result.passed_over = id_, None
+        self._result.rollback = id_
         self._clear_the_way(target)
         self._finish(target)
         copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
@@ -165,17 +169,12 @@ class Resume:
     def _newest_first(self) -> list[Checkpoint]:
         return history.lineage(self._checkpoints, self.forks)[::-1]
 
-    def _lacking_since(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
-        """The newest save after it that cannot be resumed from, such as one without optimizer state."""
-        lacking = [c for c in history.saves(self._checkpoints, self.forks) if c.lacks and not c.weights_of][-1:]
-        return next((c for c in lacking if not checkpoint or (c.step or 0) > (checkpoint.step or 0)), None)
-
     def _instead_of(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
         """A save that lacks state, if going back behind it is impossible or has been tried.
 
         A trainer that now always saves so would otherwise lose all its work at every start.
         """
-        if (lacking := self._lacking_since(next(iter(candidates), None))) is None:
+        if (lacking := self._lacking) is None:
             return []
         for start in (start for start in self._journal.starts(1) if start.checkpoint):
             has_gone_back = start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
@@ -197,9 +196,6 @@ class Resume:
         self._result.checkpoint = Choice.of(checkpoint)
         if checkpoint.lacks:
             self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
-        elif newer := self._lacking_since(checkpoint):
-            self._result.passed_over = newer.id
-            self._result.warnings.append(f"{newer.name} is passed over: {newer.lacks}")
 
     def _check_visibility(self, inventory: Inventory) -> None:
         """What cannot be read might be the latest checkpoint, unless its step is lower."""

@@ -1,5 +1,6 @@
 """The saves that are waiting to be archived, and those that did not wait long enough."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from milepost.archive.manifest import Checkpoint
@@ -16,7 +17,8 @@ class Waiting(NamedTuple):
     size: int
     is_settling: bool
     """False for a save that has settled, and is not complete."""
-    step: int | None = None
+    step: int | None
+    paths: Sequence[str]
 
 
 def waiting_in(spec: PolicySpec, source: SourceState) -> list[Waiting]:
@@ -24,10 +26,12 @@ def waiting_in(spec: PolicySpec, source: SourceState) -> list[Waiting]:
         return []
     settling = f"changed within the last {spec.source.settle} (spec.source.settle)"
     unfinished = [
-        Waiting(u.name, f"not complete: {u.reason}", u.size, not u.settled, u.step) for u in source.unfinished
+        Waiting(u.name, f"not complete: {u.reason}", u.size, not u.settled, u.step, u.paths or [u.name])
+        for u in source.unfinished
     ]
     return unfinished + [
-        Waiting(raw.checkpoint.name, settling, raw.tree.size, True, raw.checkpoint.step) for raw in source.settling()
+        Waiting(raw.checkpoint.name, settling, raw.tree.size, True, raw.checkpoint.step, raw.checkpoint.paths)
+        for raw in source.settling()
     ]
 
 

@@ -73,6 +73,13 @@ def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[
     return [checkpoint for checkpoint in saves(checkpoints, forks) if checkpoint.resumable]
 
 
+def lacking_since(saves: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The trainer's newest save, if that lacks state, such as the optimizer's, and so is not the latest checkpoint."""
+    latest = next((c for c in reversed(saves) if c.resumable), None)
+    later = (c for c in saves if latest is None or (position(c) > position(latest) and c.saved_at >= latest.saved_at))
+    return max((c for c in later if c.lacks and not c.weights_of), key=lambda c: c.saved_at, default=None)
+
+
 def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Checkpoint]:
     """Start the timelines that these checkpoints show, and move each to the one in which it was saved.
 

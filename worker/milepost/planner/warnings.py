@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from milepost.archive.manifest import Checkpoint
 from milepost.layouts.run_files import LeftOut
-from milepost.planner import history
 from milepost.planner.run_files import file_of
 from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
@@ -50,9 +49,8 @@ def _unfinished(wishes: Wishes) -> Iterator[str]:
     yield from lines[-_MOST_LISTED:]
     if len(lines) > _MOST_LISTED:
         yield f"{len(lines) - _MOST_LISTED} older saves are not being archived either; `milepost plan` lists them"
-    newest = history.saves(wishes.inventory.complete().values(), wishes.forks)[-1:]
-    if newest and newest[0].lacks:
-        yield f"{newest[0].name} is archived, but cannot be resumed from: {newest[0].lacks}"
+    if wishes.lacking:
+        yield f"{wishes.lacking.name} is archived, but cannot be resumed from: {wishes.lacking.lacks}"
 
 
 def _rollback(wishes: Wishes) -> Iterator[str]:

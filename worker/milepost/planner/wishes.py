@@ -33,6 +33,7 @@ class Wishes:
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
         self._lacking = [c for c in saves if c.lacks and not c.weights_of]
+        self.lacking = history.lacking_since(saves)
         self.versions = Versions([c for c in usable if c.run_file], self.forks, self.latest)
         self.tiers: dict[str, Reasons] = {tier.name: self._selected(tier.keep, usable) for tier in spec.tiers}
         # Resume restores these too, so they must outlive the source whatever the rules say.
@@ -74,8 +75,7 @@ class Wishes:
         everything = history.oldest_first(c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
         by_all = select(keep, history.oldest_first([*self.lineage, *lacking]), self.now) if lacking else {}
         selected = {c.id: by_all[c.id] for c in lacking if c.id in by_all}
-        newest = [c for c in lacking[-1:] if not self.latest or history.position(c) > history.position(self.latest)]
-        selected |= {c.id: ["the newest save"] for c in newest if c.id not in selected}
+        selected = {self.lacking.id: ["the newest save"]} | selected if self.lacking else selected
         stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
         selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
         return selected | select(keep, self.lineage if keep else everything, self.now)
