@@ -82,20 +82,46 @@ def test_a_narrow_pattern_does_not_take_a_step_apart(run, write):
 @pytest.mark.parametrize(
     "other",
     [
-        "step-100-merged/model.safetensors",
-        "backup/step-100/model.safetensors",
-        "exp2/step-100/model.safetensors",
-        "eval/step-100.json",
+        *("step-{}-merged/model.safetensors", "backup/step-{}/model.pt", "exp2/step-{}/model.pt", "eval/step-{}.json"),
+        *("lora_{}.safetensors", "emb_{}.npy", "replay/chunk_{}.npz", "step-{}_keep/model.pt", "notes_{}.txt"),
     ],
 )
-def test_what_only_shares_a_steps_number_is_never_deleted(run, write, other):
+def test_what_only_shares_a_steps_number_is_neither_awaited_nor_deleted(run, write, other):
     run.policy(keep=LAST, fast=LAST)
-    write({"step-100/model.safetensors": st(1), other: st(1)})
-    write({"step-200/model.safetensors": st(2)})
+    others = {}
+    for step in (100, 200):
+        write({f"step-{step}/model.pt": pt(step, optimizer=True)})
+        others |= write({other.format(step): st(step) if "safetensors" in other else pt(step)}, pause=0)
+        run.sync()
+    newest = write({"step-300/model.pt": pt(300, optimizer=True)})
     run.sync()
-    assert run("resume")["step"] == 200 and sorted(contents(run.source)) == sorted(
-        [other, "step-200/model.safetensors"]
-    )
+    assert run("resume")["step"] == 300 and contents(run.source) == others | newest
+
+
+@pytest.mark.parametrize(
+    "names", [("small_step_{}.pt", "large_step_{}.pt"), ("ckpt_p0/step_{}.pt", "ckpt_p1/step_{}.pt")]
+)
+def test_two_runs_in_one_directory_both_keep_their_newest_save(run, write, names):
+    run.policy(keep=LAST, fast=LAST)
+    newest = {}
+    for step in (10, 20, 30, 40):
+        write({})
+        for name in names[: 1 + (step <= 20)]:
+            newest[name] = write({name.format(step): pt((name, step), optimizer=True)}, pause=0)
+    run.sync()
+    assert run("resume")["movedAside"] == []
+    lose_volume(run)
+    run("resume")
+    assert contents(run.source) == newest[names[0]] | newest[names[1]]
+
+
+def test_a_step_that_is_saved_again_in_part_is_not_mixed_with_its_archive(run, write):
+    run.policy(fast=LAST)
+    whole = write({f"{name}_2333333.pth": pt(name, optimizer=True) for name in "GD"})
+    run.sync()
+    write({"G_2333333.pth": pt(0, optimizer=True)})
+    assert "some of its files have been saved again" in run.sync()["warnings"][0]
+    assert run("resume")["tier"] == "fast" and contents(run.source) == whole
 
 
 def moments(step):
@@ -170,3 +196,17 @@ def test_golden_entry_sets_and_run_files_open(run, golden_run):
     assert run.sync()["actions"] == []
     lose_volume(run)
     assert run("resume")["step"] == 200 and contents(run.source) == files
+
+
+@pytest.mark.parametrize("why", ["it is pinned", "its first entry has been pruned from the source"])
+def test_an_old_checkpoint_of_the_first_release_gets_its_other_entries(cli, run, golden_run, why):
+    files = golden_run("single-entries")
+    (run.source / "best.pt").unlink()
+    if why == "it is pinned":
+        cli("pin", run.root / "fast", "--step=100")
+        run.policy(fast=LAST)
+    else:
+        (run.source / "model_000100.pt").unlink()
+    run.sync()
+    cli("restore", run.root / "fast", run.root / "out", "--step=100")
+    assert contents(run.root / "out") == {path: data for path, data in files.items() if "000100" in path}

@@ -160,6 +160,9 @@ def test_a_layout_that_every_save_fails_is_doubted(run, write, fork, steps):
         ([f"checkpoint_2025-06-0{day}_08-30-1{day}.40000{day}/model.pt" for day in (1, 2, 3)], [1, 2, 3]),
         (["ckpt_20251231.pt", "ckpt_20260101.pt", "ckpt_20260102.pt"], [1, 2, 3]),
         (["ckpt-1767225612.pt", "ckpt-1767229212.pt", "ckpt-1767232812.pt"], [1, 2, 3]),
+        (["model_50k.pt", "model_100k.pt", "model_150k.pt"], [50_000, 100_000, 150_000]),
+        (["epoch_2nd_00005.pth", "epoch_2nd_00010.pth", "epoch_2nd_00015.pth"], [5, 10, 15]),
+        (["g_00001000", "g_00002000", "g_00003000"], [1000, 2000, 3000]),
         (["2026-01-01-step-5.pt", "2026-01-02-step-10.pt", "2026-01-03-step-15.pt"], [5, 10, 15]),
     ],
 )
@@ -174,7 +177,15 @@ def test_steps_follow_the_order_of_the_saves(cli, run, write, names, steps):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["{}/model.pt", "exp_{}/model.pt", "resnet{}8.pt", "latents_00000{}.pt", "seed{}/step-5.pt"]
+    "pattern",
+    [
+        "{}/model.pt",
+        "exp_{}/model.pt",
+        "task_{}/optimizer.pt",
+        "resnet{}8.pt",
+        "latents_00000{}.pt",
+        "seed{}/step-5.pt",
+    ],
 )
 def test_numbers_that_may_not_be_steps_get_nothing_deleted_or_moved(run, write, pattern):
     run.policy(keep=LAST, fast=LAST)
@@ -216,3 +227,18 @@ def test_nemos_last_may_be_a_link(run, write):
         sorted(os.listdir(run.source)) == [names[0], f"{names[0]}-last"]
         and (run.source / f"{names[0]}-last").is_symlink()
     )
+
+
+def test_a_note_of_how_far_another_job_has_got_is_no_pointer(run, write):
+    run.policy(fast=None)
+    note = write({"ckpt_20.pt": pt(20), "last_uploaded.txt": b"ckpt_20.pt"})
+    newest = write({"ckpt_30.pt": pt(30)})
+    assert run("resume")["step"] == 30 and contents(run.source) == note | newest
+
+
+def test_keep_weights_keeps_saves_that_have_no_optimizer_state_to_begin_with(run, write):
+    run.policy(keep=LAST, fast={"path": "fast", "keep": LAST, "keepWeights": {"last": 3}})
+    for files in (dict(saves.huggingface(100)), model_only(200), model_only(300)):
+        write(files)
+    run.sync()
+    assert run.steps("fast") == [100, 200, 300]

@@ -115,14 +115,14 @@ def test_the_final_model_reaches_every_tier_outlives_the_rules_and_comes_back(cl
 
 def test_a_run_file_that_was_deleted_stays_archived_and_does_not_come_back(run, write):
     run.policy(fast=LAST)
-    write({"step-1.pt": pt(1), "STOP": b"now"})
+    write({"step-1.pt": pt(1), "old.yaml": b"now"})
     run.sync()
-    write({"STOP": None})
+    write({"old.yaml": None})
     assert run("resume")["runFiles"] == []
     newest = write({"step-2.pt": pt(2)})
     run.sync()
     lose_volume(run)
-    assert run("resume")["step"] == 2 and contents(run.source) == newest and archives(run, name="STOP")
+    assert run("resume")["step"] == 2 and contents(run.source) == newest and archives(run, name="old.yaml")
 
 
 def test_a_link_and_its_target_come_back(run, write):
@@ -203,3 +203,46 @@ def test_a_save_that_is_rotated_away_before_it_settles_is_reported(run, monkeypa
     run.save(100)
     monkeypatch.setattr(time, "sleep", lambda _: shutil.move(run.path(100), run.root))
     assert "missed step-100.safetensors" in run("sync", "--wait")["warnings"][0]
+
+
+@pytest.mark.parametrize("change", ["touch", "edit", "backup"])
+def test_what_a_person_does_to_an_overwritten_checkpoint_is_no_torn_save(run, write, change):
+    run.policy(fast=LAST)
+    write({"ckpt/config.json": b"{}"})
+    for step in (1, 2):
+        state = write({"ckpt/model.pt": pt(step), "ckpt/optimizer.pt": pt(-step), "ckpt/state.json": {"step": step}})
+        assert run.sync()["warnings"] == []
+    changes = {"touch": {"ckpt/model.pt": state["ckpt/model.pt"]}, "edit": {"ckpt/state.json": {"step": 2, "lr": 0}}}
+    write(changes.get(change, {"ckpt_2/model.pt": pt(2)}), pause=60)
+    before = contents(run.source)
+    assert run.sync()["warnings"] == [] and run("resume")["name"] == "ckpt" and contents(run.source) == before
+
+
+def test_a_trainer_may_take_turns_between_two_names(run, write):
+    run.policy(fast=LAST)
+    for step, name in enumerate(("ckpt_a.pt", "ckpt_b.pt", "ckpt_a.pt", "ckpt_b.pt")):
+        write({name: pt(step, optimizer=True, step=step)})
+        assert run.sync()["warnings"] == []
+    lose_volume(run)
+    assert run("resume")["name"] == "ckpt_b.pt" and contents(run.source)["ckpt_b.pt"] == pt(3, optimizer=True, step=3)
+
+
+def with_latest(epoch):
+    files = {f"{prefix}_net_{net}.pth": pt((net, epoch, prefix)) for prefix in ("latest", epoch) for net in "GD"}
+    return files | {"iter.txt": b"%d" % epoch, "model.ckpt.pt": Link(f"{epoch}_net_G.pth")}
+
+
+def test_files_and_links_that_each_save_rewrites_are_never_left_mixed(run, write):
+    run.policy(keep=LAST, fast={"last": 3})
+    saved = {epoch: write(with_latest(epoch)) | (run.sync() and {}) for epoch in (5, 10, 15)}
+    write(dict(list(with_latest(20).items())[:1]))
+    run.sync()
+    assert run("resume")["step"] == 15 and contents(run.source) == saved[15]
+    assert run("rollback", "--step=10")["warnings"] == [] and contents(run.source) == saved[10]
+
+
+def test_a_model_beside_several_runs_is_named(run, write):
+    run.policy(source={"runs": "*"}, fast=None)
+    write({"a/step-1.pt": pt(1), "merged.safetensors": st(1), "sweep.log": b""})
+    for result in (run("plan"), run.sync()):
+        assert [one["path"] for one in result["leftOut"]] == ["merged.safetensors"] and result["warnings"]

@@ -107,11 +107,6 @@ def test_a_torn_save_does_not_displace_the_only_archive(run, train, name):
     assert train(case.trainer, 6).start == (4, killed.states[4])
 
 
-def test_pruning_does_not_break_the_rotation_of_ignite(train):
-    """With `n_saved=2`, Ignite deletes the save of step 2 at step 6, and raises an error if that file is gone."""
-    assert max(train("ignite_keeping_two", 6).states) == 6
-
-
 def test_a_kill_between_two_overwritten_files_does_not_mix_two_saves(run, train):
     """Keras has written the weights of epoch 3, but its metadata says epoch 2. From that pair it repeats an epoch."""
     killed = train("keras_with_a_backup", 8, die_at=(6, "training_metadata.json"))

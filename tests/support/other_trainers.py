@@ -142,10 +142,6 @@ def with_ignite(job, n_saved=1):
     disk(model.state_dict(), "final.pt")
 
 
-def ignite_keeping_two(job):
-    with_ignite(job, n_saved=2)
-
-
 def keras_model():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Dense(WIDTH)])

@@ -118,7 +118,7 @@ class Watcher:
             is_untidy |= self._watchers[survey].wants_tidying(inventory, jobs_ended.get("tier", 0))
             if not is_bystander(run, inventory) or plan.warnings:
                 views.append(self._watchers[survey].view(run, inventory, plan))
-        report = inventory_report(generation, views, errors, jobs_ended)
+        report = inventory_report(generation, views, errors, jobs_ended, runs.left_out())
         if is_untidy and not report.pending["tier"].actions:  # Any tier Job sweeps.
             report.pending["tier"] = report.pending["tier"].model_copy(update=_TIDYING)
         count_missed(report, views, status.inventory)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from milepost.archive.manifest import Checkpoint
 from milepost.errors import Corrupt, MilepostError, NotFound
+from milepost.layouts import run_files
 from milepost.lifecycle.journal import Choice, Start
 from milepost.lifecycle.nodes.board import Report
 from milepost.lifecycle.runs import Run, about, in_run
 from milepost.planner.actions import STAGES, Plan, Stage
 from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory
+from milepost.planner.warnings import describe_left_out
 from milepost.units import format_bytes, format_time, printable
 from milepost_operator.resources.status import (
     Backlog,
@@ -43,17 +45,23 @@ class RunView(NamedTuple):
 
 
 def inventory_report(
-    generation: int, views: Sequence[RunView], errors: list[MilepostError], jobs_ended: Mapping[str, int]
+    generation: int,
+    views: Sequence[RunView],
+    errors: list[MilepostError],
+    jobs_ended: Mapping[str, int],
+    beside: Sequence[run_files.LeftOut] = (),
 ) -> InventoryReport:
-    """`errors` are those of no run in particular."""
+    """`errors` are those of no run in particular, and `beside` has what lies beside several runs."""
     errors = [*errors, *(in_run(view.run, error) for view in views for error in view.inventory.errors())]
     warnings = [about(view.run, warning) for view in views for warning in _warnings(view)]
+    warnings += [describe_left_out(beside)] if beside else []
     count, sources = sum(len(view.inventory.checkpoints()) for view in views), [view.inventory.source for view in views]
     # A policy is often applied before its trainer has made the directory. With history, a missing one is trouble.
     if errors and isinstance(errors[0], NotFound) and not count:
         errors, warnings = errors[1:], [f"{errors[0]} if training has begun", *warnings]
     tiers = [_tier(name, views) for name in (views[0].inventory.tiers if views else ())]
     starts = sorted(((start, view.run) for view in views for start in view.starts), key=lambda found: found[0].at)
+    models = (printable(f"{one} is not archived") for one in beside if one.holds_models)
     return InventoryReport(
         generation=generation,
         layout=",".join(sorted({source.layout for source in sources if source.layout})) or None,
@@ -63,8 +71,8 @@ def inventory_report(
         stored=format_bytes(sum(tier.stored_bytes for tier in tiers)),
         # A small file of the run's own may change more often than it could settle.
         settling=sum(not raw.checkpoint.is_a_small_file for source in sources for raw in source.settling()),
-        left_out=_left_out(views),
-        unprotected=next(filter(None, map(_unprotected, views)), None),
+        left_out=_left_out(views, beside),
+        unprotected=next(filter(None, (*map(_unprotected, views), *models)), None),
         unfinished=sum(len(source.unfinished) for source in sources),
         backlog=_backlog(views),
         tiers=tiers,
@@ -103,8 +111,8 @@ def keep_exposure(
         report.not_durable_since = min(filter(None, (kept, report.not_durable_since)), default=None)
 
 
-def _left_out(views: Sequence[RunView]) -> list[LeftOut]:
-    found = []
+def _left_out(views: Sequence[RunView], beside: Sequence[run_files.LeftOut]) -> list[LeftOut]:
+    found = [LeftOut(path=printable(one.path), bytes=one.size, reason=one.reason) for one in beside]
     for view in views:
         source = view.inventory.source
         rows = [(one.path, one.size, one.reason) for one in source.left_out]

@@ -125,7 +125,7 @@ class Outline(Record):
     files: dict[str, Files] = {}
     """By pattern. Those in the checkpoint's first entry begin with `*`, which stands for its name."""
     occasional: list[str] = []
-    """The patterns that the save before it did not have, and that the next one therefore need not have."""
+    """The patterns that the next save need not have: the one before lacked them, or they were written apart."""
     has_optimizer: bool = False
 
 
@@ -142,6 +142,8 @@ class RunFile(Record):
     """From inside it, or from its name."""
     goes_with: Step | None = None
     """The step of the checkpoint that was saved nearest to it in time."""
+    is_with_save: bool = False
+    """Whether it was written within minutes of that checkpoint."""
     targets: list[FileName] = []
     """The checkpoints that it links to or names."""
 

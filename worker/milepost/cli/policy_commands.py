@@ -22,7 +22,7 @@ from milepost.lifecycle.waiting import until_settled
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
-from milepost.planner.warnings import some
+from milepost.planner.warnings import describe_left_out, some
 from milepost.policy.models import Device
 from milepost.units import format_bytes
 
@@ -48,7 +48,7 @@ def _left_out_json(run: Run, left_out: LeftOut) -> dict[str, Any]:
 @with_policy()
 def plan(output: Output, file: PolicyFile) -> None:
     """Show what sync would do and why. It changes nothing."""
-    surveys, errors = file.runs().find()
+    surveys, errors = (runs := file.runs()).find()
     document: dict[str, Any] = {
         "layout": None,
         "actions": [],
@@ -66,6 +66,9 @@ def plan(output: Output, file: PolicyFile) -> None:
             for key, values in _show_plan(output, run, survey, inventory).items():
                 document[key] += values
             errors += [in_run(run, error) for error in inventory.errors()]
+    if beside := runs.left_out():
+        document["leftOut"] += [_left_out_json(None, one) for one in beside]
+        document["warnings"].append(describe_left_out(beside))
     if not document["actions"] and not errors:
         output.say("Nothing to do: the policy is suspended." if file.policy.spec.suspend else "Nothing to do.")
     output.warn(*document["warnings"])

@@ -69,7 +69,9 @@ def _report(output: Output, result: Resumed, directory: Path, seconds: float) ->
     if result.run_files:
         output.say(f"restored the run's own files: {', '.join(result.run_files)}")
     if chosen is None:
-        output.say("There is no checkpoint yet; training starts from the beginning.")
+        output.say(
+            "There is no checkpoint yet" + ("." if result.run_files else "; training starts from the beginning.")
+        )
     elif origin:
         how = views.speed(origin.copy.checkpoint, seconds)
         output.say(f"restored {chosen.under(directory)} from {origin.tier} in {how}")
@@ -172,7 +174,7 @@ def rollback(
     else:
         result, abandoned = Starter(survey, engine, output.say).roll_back(selector)
         document = _report(output, result, survey.require_source().workspace.directory, watch.lap())
-    names = ", ".join(checkpoint.name for checkpoint in abandoned) or "nothing"
+    names = ", ".join(c.name + f" (step {c.step})" * c.is_overwritten for c in abandoned) or "nothing"
     output.say(f"{'would abandon' if dry_run else 'abandoned'} {names}")
     output.result({**document, "dryRun": dry_run, "abandoned": [*map(views.identity, abandoned)]})
 

@@ -22,6 +22,7 @@ from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin
 from milepost.lifecycle.selection import Selector
 from milepost.planner.history import oldest_first
+from milepost.planner.warnings import some
 from milepost.policy.models import Algorithm, Device
 from milepost.units import format_bytes, format_time
 
@@ -113,9 +114,16 @@ def restore(
         if crew and share != WHOLE:
             result = restore_share(find, directory, engine, share, crew)
         else:
-            result = restoring.restore(find(), directory, engine, Excerpt(include, tensors))
+            if (rest := restoring.rest_of(find())) and (include or tensors):
+                other = rest[0].copy.checkpoint
+                output.warn(f"{some(other.paths)} can be reached only with --id {other.id}, as the rest of it")
+            result = restoring.restore(origins, directory, engine, Excerpt(include, tensors))
         if result.is_whole and not (include or tensors) and (rest := restoring.rest_of(origins)):
-            output.warn(*restoring.restore(rest, directory, engine).warnings)
+            restored = restoring.restore(rest, directory, engine)
+            output.warn(*restored.warnings)
+            output.say(
+                f"restored {views.label(restored.checkpoint)}: {format_bytes(restored.checkpoint.original_bytes)}"
+            )
     finally:
         output.tell_operator(damaged=len(engine.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
@@ -196,7 +204,8 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
     ]
     engine = Engine(device, threads, progress=output.progress)
     results = []
-    for copy in _in_order(contents) if selector.is_default else [selector.pick_copy(contents, catalog.store.url)]:
+    picked = None if selector.is_default else selector.pick_copy(contents, catalog.store.url).checkpoint.id
+    for copy in (c for c in _in_order(contents) if picked is None or picked in (c.checkpoint.id, c.checkpoint.rest_of)):
         backend, watch, problem = engine.backend, Stopwatch(), None
         try:
             engine.verify(catalog, copy.manifest)

@@ -45,6 +45,11 @@ def _holds_optimizer(path: Path, size: int, written_at: float) -> bool:
     return False
 
 
+def records_a_step(tree: Tree, path: str) -> bool:
+    """Whether this JSON file does, and so changes with each save."""
+    return not (read_json(tree, path) or {}).keys().isdisjoint(_STEP_KEYS)
+
+
 def step_inside(tree: Tree) -> int | None:
     """The step, or else the epoch, that a torch.save file or a JSON file of the save records."""
     values: list[dict[str, Any]] = []

@@ -21,6 +21,7 @@ from milepost.layouts.pointers import Pointers, Save, find_pointers, is_pointer_
 from milepost.layouts.run_files import LeftOut, RunEntry, left_out, sort_out
 from milepost.layouts.series import Choice, Series, find_series, is_in_place
 from milepost.policy.source import Source
+from milepost.stores.files import names_in
 
 _ALIASES = {"torchtitan": "dcp"}
 _ANOTHER_RUN = "the checkpoints of another run; name it in spec.source.path, or all runs in spec.source.runs"
@@ -66,6 +67,7 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         found = find_series(entries, named, last)
         choice = Choice(found, named, last, {word for text in texts for _, word in words_in(text)})
         chosen = choice.checkpoints()
+        chosen = [] if chosen and _is_still_overwritten(last, entries, chosen[0]) else chosen
         layout = (chosen[0].layout or NUMBERED) if chosen else None
         saves = _saves(chosen, entries, history) if chosen else {}
         others = [one for one in found if one not in chosen and choice.counts_steps(one)]
@@ -76,15 +78,28 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         taken = {path for save in saves.values() for path in (*save.paths, *save.leftovers)}
         rest, elsewhere = _without_other_runs([entry for entry in entries if entry.path not in taken], others)
         pointers = find_pointers(rest, saves)
-        trackers = {*(layout.trackers if layout else ()), *pointers.to_latest, *pointers.dangling, *pointers.blank}
-        rest = [
-            entry for entry in rest if entry.path not in trackers and not (layout and layout.is_a_marker(entry.name))
-        ]
+        rest = [entry for entry in rest if not _is_written_on_resume(entry, layout, pointers)]
         run_entries, refused = sort_out(rest, counting_steps, pointers)
     is_overwritten, is_guessed = bool(saves and not chosen), chosen and not is_in_place(chosen[0])
     subdirectory = chosen[0].example.parent if is_guessed else None
     unclaimed = [name for name in names if name not in taken]
     return Discovery(layout, saves, pointers, unclaimed, run_entries, elsewhere + refused, is_overwritten, subdirectory)
+
+
+def _is_written_on_resume(entry: Listed, layout: Layout | None, pointers: Pointers) -> bool:
+    """Such a pointer or marker needs no archive. A tracker that names a model, such as `final`, does."""
+    if entry.path in (*pointers.to_latest, *pointers.dangling, *pointers.blank):
+        return True
+    if layout and entry.path in layout.trackers:
+        return (text_of(entry) or "").strip() not in names_in(entry.location.parent)
+    return bool(layout and layout.is_a_marker(entry.name))
+
+
+def _is_still_overwritten(last: Checkpoint | None, entries: Sequence[Listed], numbered: Series) -> bool:
+    """Whether the archives' one name is still in use, so that numbered files beside it are snapshots or backups."""
+    overwritten = (entry for entry in entries if last and last.is_overwritten and entry.path == last.paths[0])
+    times = [entry.usage.written_at for entry in overwritten]
+    return bool(times and not numbered.layout) and times[0] >= numbered.example.usage.written_at - ONE_SAVE_SECONDS
 
 
 def _saves(chosen: list[Series], entries: Sequence[Listed], history: Sequence[Checkpoint]) -> dict[str, Save]:

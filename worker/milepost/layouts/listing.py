@@ -8,13 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from milepost.formats.torch_save import ZIP_MAGIC, is_legacy
 from milepost.layouts import roles
 from milepost.layouts.names import date_in, number_in
-from milepost.stores.files import if_there, names_in
+from milepost.stores.files import READ_PLAIN_FILE, if_there, names_in, opened
 
 MAX_DEPTH = 3
 MAX_FILES = 10_000
 """Of a directory that is no checkpoint. One with more is taken for a data set, and is not searched to its end."""
+_HEAD_BYTES = 300
 _MARKS_OF_ONE_SAVE = {".metadata", "config.json", "adapter_config.json", "random_states_0.pkl", "_CHECKPOINT_METADATA"}
 
 
@@ -65,6 +67,8 @@ class Listed:
                 usage.written_at = max(usage.written_at, status.st_mtime)
                 usage.has_model = usage.has_model or (entry.kind == "file" and roles.is_model_file(entry.path))
         usage.is_counted_in_full = not pending
+        if self.kind == "file" and not roles.has_known_suffix(self.name):
+            usage.has_model = _begins_as_torch_saves_do(self.location)
         return usage
 
     def without_ignored(self) -> list[str]:
@@ -114,10 +118,10 @@ class Listing:
         if len(names := names_in(entry.location)) > MAX_FILES:
             return []
         children = self.children(entry.path)
-        opened = {child.path: self._opened(child, depth + 1) for child in children}
+        inside = {child.path: self._opened(child, depth + 1) for child in children}
         has_marks = not names.isdisjoint(_MARKS_OF_ONE_SAVE)
-        if any(opened.values()) or any(_looks_like_a_save(child, has_marks) for child in children):
-            return [inner for child in children for inner in opened[child.path] or [child]]
+        if any(inside.values()) or any(_looks_like_a_save(child, has_marks) for child in children):
+            return [inner for child in children for inner in inside[child.path] or [child]]
         return []
 
     def _is_one_thing(self, entry: Listed) -> bool:
@@ -145,6 +149,13 @@ def _looks_like_a_save(entry: Listed, is_beside_marks: bool) -> bool:
         return False
     is_named = roles.LAST.search(entry.name) or roles.KEPT.search(entry.name) or date_in(entry.name)
     return number is not None or bool(is_named and entry.usage.has_model)
+
+
+def _begins_as_torch_saves_do(path: Path) -> bool:
+    with if_there(f"read {path}"), opened(path, READ_PLAIN_FILE) as descriptor:
+        head = os.read(descriptor, _HEAD_BYTES)
+        return is_legacy(head) or (head.startswith(ZIP_MAGIC) and b"/data.pkl" in head)
+    return False
 
 
 def _kind(entry: os.DirEntry[str]) -> Literal["file", "directory", "link", "special"]:

@@ -7,7 +7,7 @@ from milepost.layouts.roles import stem_of
 
 _NUMBER = r"(\d{1,15})(?!\d)"
 _AFTER_STEP = re.compile(rf"(?:step|iter|iteration|update)s?[-_=.]?{_NUMBER}", re.IGNORECASE)
-_AFTER_NOUN = re.compile(rf"(?:checkpoint|ckpt|chkpt|snapshot|epoch)[-_=.]?{_NUMBER}", re.IGNORECASE)
+_AFTER_NOUN = re.compile(rf"(?:checkpoint|ckpt|chkpt|chkpnt|snapshot|epoch)[-_=.]?{_NUMBER}", re.IGNORECASE)
 _BEFORE_WORD = re.compile(rf"(?<![\d.]){_NUMBER}[-_]?(?:step|iter|update|epoch)s?(?![a-z])", re.IGNORECASE)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep|e)[-_=.]?{_NUMBER}", re.IGNORECASE)
 _NEXT_NUMBER = re.compile(rf"[-_]{_NUMBER}(?![a-zA-Z]|\.\d)")
@@ -17,12 +17,12 @@ _LAST_NUMBER = re.compile(rf"(?<!\d){_NUMBER}$")
 # Temporary names, copies that someone made to keep, and numbers that count something other than steps.
 _NOT_A_SAVE = re.compile(r"^\.|(?<![a-z])(tmp|temp|partial|incomplete|staging|bak|backup|best|final)(?![a-z])", re.I)
 _RANK_WORDS = r"rank|shard|part|node|proc|process|worker|gpu|layer|expert|size|(?<![a-z])(?:[tpdm]p|r)"
-_RUN_WORDS = r"(?<![a-z])(?:seed|fold|trial|run|version|exp|job|lr|bs|v|b?fp?|int)"
+_RUN_WORDS = r"(?<![a-z])(?:seed|fold|trial|task|stage|phase|run|version|exp|job|lr|bs|v|b?fp?|int)"
 _NOT_A_STEP = re.compile(rf"(-of-|{_RANK_WORDS}|{_RUN_WORDS})[-_=]?\d+$", re.IGNORECASE)
 _RANK = re.compile(rf"({_RANK_WORDS})[-_=]?\d+|\d+-of-\d+", re.IGNORECASE)
 # What tells one run from another, such as seed1, 7b or fp16.
 _OF_THE_RUN = re.compile(
-    rf"{_RUN_WORDS}[-_=]?\d+(\.\d+)?(e-?\d+)?|(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE
+    rf"{_RUN_WORDS}[-_=]?\d+(\.\d+)?(e-?\d+)?|(?<![a-z\d])\d+(\.\d+)?(b|m|st|nd|rd|th)(?![a-z\d])", re.IGNORECASE
 )
 # The files of one Trainer, Accelerate or DCP save, which are numbered by rank or by object.
 _INSIDE_A_SAVE = re.compile(r"(rng_state|random_states|custom_checkpoint|pytorch_model\w*)[-_]\d+|__\d+_\d+")
@@ -33,6 +33,7 @@ _DATE = re.compile(
     r"(?:(?:[-_+T @]|--)?\d\d[-_:.h]?\d\d(?:[-_:.m]?\d\d(?:[.+_]\d+(?![-_]?[a-z]{4}))?)?)?"
     r"|1[5-9]\d{8}(?<!000)(?:\d{3}|\.\d+)?)(?!\d)"  # seconds or milliseconds since 1970
 )
+_THOUSANDS = re.compile(r"(?<![\d.])(\d+)[kK](?![a-zA-Z\d])")
 _DIGITS_OF_A_DATE = 20
 _HASH = re.compile(r"(?<![a-z\d])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}(?![a-z\d])")
 _DECIMAL = re.compile(r"\d+\.\d+(e-?\d+)?")
@@ -72,19 +73,18 @@ def named_step(stem: str) -> int | None:
 
 def number_in(name: str) -> Number | None:
     """Dates, hashes, ranks, seeds and decimals such as a loss are never taken for it."""
-    stem = _masked(_HASH, _masked(_DATE, stem_of(name)))
+    stem = _THOUSANDS.sub(r"\g<1>000", _masked(_HASH, _masked(_DATE, stem_of(name))))
     if _INSIDE_A_SAVE.fullmatch(stem):
         return None
     if match := _AFTER_STEP.search(stem) or _BEFORE_WORD.search(stem):
         epoch = _EPOCH.search(stem)
         return Number(int(match[1]), True, epoch=int(epoch[1]) if epoch else 0)
+    stem = re.sub(r"[-_]@+(?=[-_])", "", _masked(_OF_THE_RUN, stem))  # so that epoch_2nd_10 reads as epoch_10
     if match := _AFTER_NOUN.search(stem):
         first, second = int(match[1]), _NEXT_NUMBER.match(stem, match.end())
         # A second number that is smaller is more likely a rank than a count of updates.
         return Number(int(second[1]), True, epoch=first) if second and int(second[1]) > first else Number(first, True)
-    for pattern in (_RANK, _OF_THE_RUN, _DECIMAL):
-        stem = _masked(pattern, stem)
-    digits = max(reversed(_BARE_NUMBER.findall(stem)), key=len, default=None)
+    digits = max(reversed(_BARE_NUMBER.findall(_masked(_DECIMAL, _masked(_RANK, stem)))), key=len, default=None)
     return None if digits is None else Number(int(digits), False, len(digits) > 3 and digits.startswith("0"))
 
 
@@ -114,12 +114,16 @@ def pattern_of(path: str) -> str:
 
 
 def series(path: str) -> str:
-    """What the names of one run's saves have in common: their pattern, with the numbers that tell runs apart."""
-    pieces, end = [], 0
-    for match in _OF_THE_RUN.finditer(_masked(_HASH, _masked(_DATE, path))):
-        pieces += [pattern_of(path[end : match.start()]), match[0]]
+    """What the names of one run's saves have in common: their pattern, with the numbers that tell runs apart.
+
+    Those are numbers such as a seed, and any but a rank in the directories above.
+    """
+    parent, slash, name = path.rpartition("/")
+    pieces, end = [_RANK.sub(lambda rank: pattern_of(rank[0]), parent), slash], 0
+    for match in _OF_THE_RUN.finditer(_masked(_HASH, _masked(_DATE, name))):
+        pieces += [pattern_of(name[end : match.start()]), match[0]]
         end = match.end()
-    return "".join([*pieces, pattern_of(path[end:])])
+    return "".join([*pieces, pattern_of(name[end:])])
 
 
 def _masked(pattern: re.Pattern[str], text: str) -> str:

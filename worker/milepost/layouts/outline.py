@@ -14,15 +14,17 @@ from typing import NamedTuple
 from milepost.archive.manifest import Files, Outline
 from milepost.archive.tree import Tree, reading
 from milepost.layouts import roles
-from milepost.layouts.contents import has_optimizer
+from milepost.layouts.contents import has_optimizer, records_a_step
 from milepost.layouts.names import pattern_of, without_decimals
 
 ONE_SAVE_SECONDS = 600
 """Files that were written further apart than this, with none in between, are not of one save."""
 FIRST_ENTRY = "*"
 _MOST_PATTERNS, _LONGEST_PATTERN = 128, 256
-_LARGEST_JSON_CHECKED, _MOST_JSON_CHECKED = 1 << 20, 256
+_LARGEST_JSON_CHECKED, _MOST_FILES_CHECKED = 1 << 20, 256
 _CHECKED_WITHOUT_EXTENTS = (".distcp", ".h5", ".hdf5", ".keras", ".zip", ".npz", ".pkl")
+_PICKLE_HEADS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_MAY_BE_COMPRESSED = re.compile(r"(^|/)[\d.]+$")  # the chunks of a Zarr array
 _SMALLEST_COMPARED, _LEAST_SHARE = 1024, 0.9
 # A save's own metadata counts these, so fewer of them mean only that the job has shrunk.
 _COUNTED_ELSEWHERE = re.compile(r"\.distcp$|zero_pp_rank_|#-of-#|/ocdbt\.process_#/")
@@ -49,29 +51,30 @@ def outline_of(tree: Tree, first: str, fresh_after: float | None = None, can_rea
     """
     paths = [path for path in tree.files if fresh_after is None or not _is_stale(tree, path, fresh_after)]
     names: dict[str, dict[str, str]] = defaultdict(dict)
-    for path in _written_together(tree, paths):
+    together, expected = set(_written_together(tree, paths)), set[str]()
+    for path in paths:
         name = _name_of(path, first, bool(tree.members))
         own_name = name.rpartition("/")[2]
         if not (roles.is_result(name) or roles.is_ignored(own_name, False)) and len(name) <= _LONGEST_PATTERN:
             entry, slash, inside = name.partition("/")
             names[pattern_of(name)][without_decimals(entry) + slash + inside] = path
-    files, unread = {}, _MOST_JSON_CHECKED * can_read
+            expected |= {pattern_of(name)} if path in together else set()
+    files, unread = {}, _MOST_FILES_CHECKED * can_read
     for pattern in sorted(names, key=lambda pattern: (pattern.count("/"), pattern))[:_MOST_PATTERNS]:
         found = list(names[pattern].values())
-        unread -= len(found) * pattern.endswith((".json", ".pkl"))
-        filled = [path for path in found if tree.files[path].size and (unread < 0 or _has_its_end(tree, path))]
+        to_check = [path for path in found if tree.files[path].size and not tree.parsed[path].extents]
+        unread -= len(to_check)
+        cut = [path for path in to_check if unread >= 0 and not _has_its_end(tree, path)]
+        filled = [path for path in found if tree.files[path].size and path not in cut]
         unchecked = sum(tree.files[path].size for path in found if can_read and _is_unchecked(tree, path))
         files[pattern] = Files(len(found), len(filled), unchecked)
-    return Outline(files=files, has_optimizer=has_optimizer(tree, paths))
+    return Outline(files=files, occasional=sorted(files.keys() - expected), has_optimizer=has_optimizer(tree, paths))
 
 
 def after(outline: Outline, before: Neighbour | None) -> Outline:
-    """The outline, with the patterns marked that are new since the save before it."""
-    return (
-        outline.model_copy(update={"occasional": sorted(outline.files.keys() - before.outline.files.keys())})
-        if before
-        else outline
-    )
+    """The outline, in which the patterns that are new since the save before it are occasional too."""
+    new = outline.files.keys() - before.outline.files.keys() if before else set()
+    return outline.model_copy(update={"occasional": sorted({*outline.occasional, *new})})
 
 
 def of_tensors(outline: Outline) -> Outline:
@@ -94,7 +97,7 @@ def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> La
         files, shown = ours.files.get(pattern), _shown(pattern)
         is_vouched_for = trusts_marker and pattern.partition("/")[0] == FIRST_ENTRY
         if files and files.filled < files.found and expected.filled == expected.found:
-            return Lack(f"{shown} is empty or cut short, and is not in {neighbour.name}", is_empty=True)
+            return Lack(f"{shown} is empty or cut short, but whole in {neighbour.name}", is_empty=True)
         if is_vouched_for or pattern in theirs.occasional or _GROWS_AND_SHRINKS.search(pattern):
             continue
         if files is None:
@@ -123,9 +126,9 @@ def oddities(tree: Tree, first: str) -> dict[str, str]:
     return {pattern_of(name): path for name, path in names if roles.is_temporary(name) or not tree.files[path].size}
 
 
-def rewritten_since(tree: Tree, time: float) -> bool:
-    """Whether any of its weights or state has been."""
-    return any(_is_rewritten_each_time(tree, path) and not _is_stale(tree, path, time) for path in tree.files)
+def tensors_written_since(tree: Tree, time: float) -> bool:
+    written = (path for path, entry in tree.files.items() if entry.mtime_ns / 1e9 > time)
+    return any(not roles.is_text(path) and _is_rewritten_each_time(tree, path) for path in written)
 
 
 def _has_weights(outline: Outline) -> bool:
@@ -152,6 +155,8 @@ def _shown(pattern: str) -> str:
 
 
 def _is_rewritten_each_time(tree: Tree, path: str) -> bool:
+    if roles.is_text(path):
+        return roles.is_state(path) and records_a_step(tree, path)
     return not path or roles.is_model_file(path) or roles.is_state(path) or bool(tree.parsed[path].extents)
 
 
@@ -169,25 +174,24 @@ def _written_together(tree: Tree, paths: Collection[str]) -> Sequence[str]:
                 yield number
 
     runs = [in_order[start:end] for start, end in pairwise([0, *pauses(), len(in_order)])]
-    return max(runs, key=len)
+    return max(runs, key=lambda run: (len(run), sum(tree.files[path].size for path in run)))
 
 
 def _is_unchecked(tree: Tree, path: str) -> bool:
     """Whether it is weights or optimizer state, of a steady size, in a format that does not show if it is whole."""
     name = path or tree.root.name
-    is_steady = (not path or roles.may_hold_tensors(name)) and not roles.VARIES.search(name)
+    is_steady = not (roles.is_text(name) or roles.VARIES.search(name) or _MAY_BE_COMPRESSED.search(name))
     return is_steady and not (tree.parsed[path].extents or name.endswith(_CHECKED_WITHOUT_EXTENTS))
 
 
 def _has_its_end(tree: Tree, path: str) -> bool:
+    """False for JSON or a pickle that is cut short."""
     size, name = tree.files[path].size, path or tree.root.name
-    if not (name.endswith(".pkl") or (name.endswith(".json") and size <= _LARGEST_JSON_CHECKED)):
-        return True
     with reading(tree.root), tree.open(path) as descriptor:
-        if name.endswith(".pkl"):
-            return os.pread(descriptor, 1, 0) != b"\x80" or os.pread(descriptor, 1, size - 1) == b"."
+        if not name.endswith(".json"):
+            return os.pread(descriptor, 2, 0) not in _PICKLE_HEADS or os.pread(descriptor, 1, size - 1) == b"."
         try:
-            json.loads(os.pread(descriptor, size, 0))
+            json.loads(os.pread(descriptor, size, 0) if size <= _LARGEST_JSON_CHECKED else b"{}")
         except (ValueError, RecursionError):
             return False
     return True

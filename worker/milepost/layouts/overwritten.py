@@ -7,7 +7,8 @@ from milepost.formats.dcp import METADATA, SHARD_SUFFIX
 from milepost.layouts import roles
 from milepost.layouts.contents import holds_optimizer
 from milepost.layouts.listing import Listed
-from milepost.layouts.names import has_rank
+from milepost.layouts.names import has_rank, number_in
+from milepost.layouts.outline import ONE_SAVE_SECONDS
 
 
 def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list[str]:
@@ -18,28 +19,39 @@ def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list
     archived = last.paths if last else []
     usable = [entry for entry in entries if _may_be_state(entry)]
     models = [entry for entry in usable if entry.usage.has_model and entry.usage.is_counted_in_full]
-    named = [entry for entry in models if roles.LAST.search(entry.name) or roles.CHECKPOINT.search(entry.name)]
-    evidence = [entry for entry in models if entry.path in archived] or named or [*filter(holds_optimizer, models)]
+    words = (roles.LAST, roles.CHECKPOINT)
+    unnumbered = [e for e in models if roles.LAST.search(e.name) or e.path in archived or not number_in(e.name)]
+    named = [entry for entry in unnumbered if any(word.search(roles.stem_of(entry.name)) for word in words)]
+    evidence = named or [entry for entry in unnumbered if entry.path in archived or holds_optimizer(entry)]
+    whole_states = [entry for entry in evidence if not (roles.is_state(entry.name) or has_rank(entry.name))]
+    if not named and len(whole_states) > 1:  # They are separate experiments.
+        evidence = [entry for entry in evidence if entry.path in archived]
     if not evidence:
         return []
 
     def fitness(entry: Listed) -> tuple[bool, ...]:
-        words = (roles.LAST, roles.CHECKPOINT, roles.MODEL)
-        return (
-            [entry.path] == archived[:1],
-            not roles.is_state(entry.name),
-            *(bool(w.search(entry.name)) for w in words),
-        )
+        says = (bool(word.search(entry.name)) for word in (*words, roles.MODEL))
+        return [entry.path] == archived[:1], not roles.is_state(entry.name), *says
 
-    first = max(evidence, key=fitness)
+    # A trainer may take turns between names, such as ckpt_a.pt and ckpt_b.pt, and each is then a whole save.
+    newest = max(entry.usage.written_at for entry in evidence)
+    recent = [
+        e
+        for e in evidence
+        if e.usage.written_at >= newest - ONE_SAVE_SECONDS
+        or (len(archived) > 1 and e.path in archived)
+        or has_rank(e.name)
+    ]
+    first = max(recent, key=fitness)
     beside = [entry for entry in usable if entry.parent == first.parent]
-    if word := next((word for word in (roles.LAST, roles.CHECKPOINT) if word.search(roles.stem_of(first.name))), None):
-        parts = [e for e in beside if word.search(roles.stem_of(e.name)) and (e in models or _has_stem_of(e, first))]
-        parts += [entry for entry in beside if entry in models and roles.is_state(entry.name)]
+    if word := next((word for word in words if word.search(roles.stem_of(first.name))), None):
+        parts = [e for e in beside if (e in recent and word.search(roles.stem_of(e.name))) or _has_stem_of(e, first)]
+        parts += [e for e in beside if roles.is_state(e.name) and (e in models or e.kind == "file")]
     elif first.kind == "directory" and not (roles.is_state(first.name) or roles.MODEL.fullmatch(first.name)):
-        parts = [first]
+        parts = []
     else:
-        parts = [entry for entry in beside if entry is first or _is_named_for_its_part(entry)]
+        parts = [entry for entry in beside if _is_named_for_its_part(entry)]
+    parts.append(first)
     return list(dict.fromkeys(entry.path for entry in sorted(parts, key=fitness, reverse=True)))
 
 
@@ -58,5 +70,5 @@ def _has_stem_of(entry: Listed, first: Listed) -> bool:
 def _is_named_for_its_part(entry: Listed) -> bool:
     if entry.name == METADATA or entry.name.endswith(SHARD_SUFFIX):
         return True
-    is_tensors = entry.usage.has_model or roles.may_hold_tensors(entry.name)
+    is_tensors = entry.usage.has_model or roles.may_hold_tensors(entry.name) or not roles.has_known_suffix(entry.name)
     return roles.is_state(entry.name) or (is_tensors and bool(roles.MODEL.search(entry.name) or has_rank(entry.name)))

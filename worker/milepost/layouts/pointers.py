@@ -53,7 +53,8 @@ class Pointers:
 
 def is_pointer_name(name: str) -> bool:
     """Whether a link or a small file of this name leads to the latest checkpoint."""
-    return bool(roles.LAST.search(name) or _OTHER_NAMES.fullmatch(name)) and not roles.KEPT.search(name)
+    is_for_others = roles.KEPT.search(name) or roles.BOOKMARK.search(name)
+    return bool(roles.LAST.search(name) or _OTHER_NAMES.fullmatch(name)) and not is_for_others
 
 
 def read_pointer(path: Path) -> str | None:
@@ -70,7 +71,8 @@ def text_of(entry: Listed) -> str | None:
     with if_there(f"read {entry.location}"):
         if entry.kind == "link":
             return os.readlink(entry.location)
-        is_named = is_pointer_name(entry.name) or roles.CHECKPOINT.search(entry.name) or roles.KEPT.search(entry.name)
+        words = (roles.LAST, roles.CHECKPOINT, roles.KEPT)
+        is_named = is_pointer_name(entry.name) or any(word.search(entry.name) for word in words)
         if entry.kind == "file" and is_named and entry.usage.size <= MAX_POINTER_BYTES:
             text = read_pointer(entry.location)
             is_binary = text is None or "\0" in text or (roles.may_hold_tensors(entry.name) and not text.strip())

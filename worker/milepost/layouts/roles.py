@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 _MODEL_FORMATS = (
     r"pth?(\.tar)?|ckpt|safetensors|distcp|msgpack|keras|weights\.h5|pd(params|opt|ema|states)|state|nemo|gguf|onnx"
-    r"|eqx|flax|ocdbt|data-\d+-of-\d+"
+    r"|eqx|flax|caffemodel|solverstate|ocdbt|data-\d+-of-\d+"
 )
 # Data sets come in these formats too.
 _DATA_FORMATS = r"bin|np[yz]|pkl|pickle|joblib|h5|hdf5|zip|tar|index|pb|params|model|mdl|th"
@@ -32,6 +32,8 @@ _LOGS = (
 _TRACKERS = ("wandb", "mlruns", "mlartifacts", "mlflow.db", ".aim", ".neptune", ".cometml-runs", "swanlog", "dvclive")
 _SYSTEM = ("lost+found", ".nfs*", ".fuse_hidden*", ".snapshot*", ".zfs", ".Trash*", ".DS_Store", "*.milepost")
 _TOOLS = (".git", ".cache", ".ipynb_checkpoints", "__pycache__", "*.lock", "*.pid", ".*.swp")
+# Files that tell a running job what to do, and would tell the next one too.
+_SIGNALS = ("STOP", "stop", "PAUSE", "pause", "EXIT", "exit", "KILL", "kill", "ABORT", "abort", "SAVE")
 _LOG_DIRECTORIES = ("log", "logs", "*[-_]logs", "runs", "tensorboard", "tb", "tfevents", "summaries")
 
 
@@ -42,26 +44,30 @@ def _words(pattern: str) -> re.Pattern[str]:
 MODEL = _words(r"models?|net|network|weights?|params|policy|agent|actor|critic|generator|lora|adapter|ema|unet")
 OPTIMIZER = _words(r"opt|optim|optimizers?|pdopt|adamw?")
 TRAINER_STATE = _words(
-    r"states?|pdstates|sched(uler)?s?|scaler|rng|random|sampler|data_?(loader|reader)|trainer|meta|extra|progress"
+    r"states?|pdstates|sched(uler)?s?|scaler|rng|random|sampler|data_?(loader|reader)|trainer|meta(data)?|extra|progress"
     r"|custom_checkpoint"
 )
-VARIES = _words(r"buffer|replay|data|data_?loader|sampler|rng|random|ocdbt|history")
+ALSO_TRAINED = _words(r"ema|swa|avg|critic|value|discriminator|disc|do?|teacher|target|rollouts?|buffer")
+VARIES = _words(r"rollouts?|buffer|metadata|replay|data|data_?loader|sampler|rng|random|ocdbt|history")
 """State whose size changes from save to save."""
 _NOT_AN_OPTIMIZER = re.compile(r"model_(and_)?optim|opt-\d+(\.\d+)?[mb]", re.IGNORECASE)
-_SETTINGS = re.compile(r"config|args|\.(py|sh|md)$")
+_MARKER = _words(r"done|completed?|success|commit|finished|ok|info")
+_SETTINGS = re.compile(r"config|args|hparams|\.(py|sh|md)$")
 LAST = _words(r"last|latest")
-CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpts?|snapshots?|resume")
+CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpn?ts?|snapshots?|resume")
 KEPT = _words(r"best|final")
 """A model that the trainer or a person has set apart from the checkpoints."""
+BOOKMARK = _words(r"upload(ed)?|sync(ed)?|eval(uated)?|export(ed)?|converted|good|stable|wandb")
+"""A note of how far some other job has got, as in `last_uploaded.txt`."""
 INPUT = _words(r"init|initial|base|pretrained|teacher|ref|reference")
 RESULT = _words(
     r"evals?|evaluations?|results?|metrics?|scores?|samples?|predictions?|preds?|generations?|images?|videos?|plots?"
-    r"|vis|viz|readme|exports?|exported|merged|consolidated|unsharded|hf|onnx|gguf"
+    r"|embeddings|features|latents|logits|activations|vis|viz|readme|exports?|exported|merged|consolidated|unsharded|hf|onnx|gguf"
 )
 _UNFINISHED = _words(r"incomplete|unfinished|in[-_]?progress")
 _TEMPORARY = _words(r"tmp|temp(?![-_=]?\d)|tempstate|partial|staging|reserving")
 _RANDOM_TEMPORARY = re.compile(r"\.?tmp\w{6,8}|.*\.(part|tmp\w+)")
-_BACKUP = _words(r"bak|backup|^old|old$|copy$")
+_BACKUP = _words(r"bak|backup|^old|(old|copy|keep|orig)(\.\w+)?$")
 _CHECKPOINT_DIRECTORY = _words(
     r"checkpoints?|ckpts?|snapshots?|saves?|saved|models?|weights?|states?|actor|critic|policy|value|optim(izer)?s?"
 )
@@ -83,6 +89,15 @@ def is_model_file(path: str) -> bool:
 
 def is_text(path: str) -> bool:
     return bool(_TEXT_SUFFIX.search(path))
+
+
+def has_known_suffix(path: str) -> bool:
+    return any(suffix.search(path) for suffix in (_TENSOR_SUFFIX, _TEXT_SUFFIX, _MEDIA_SUFFIX))
+
+
+def describes_a_save(path: str) -> bool:
+    """Whether a small file beside a save is its settings or its marker, going by its name."""
+    return bool(_SETTINGS.search(path) or _MARKER.search(path))
 
 
 def is_result(path: str) -> bool:
@@ -126,7 +141,7 @@ def is_for_checkpoints(directory: str) -> bool:
 
 def is_ignored(name: str, is_directory: bool) -> bool:
     """Whether it is ignored by default, as a log, a tracker's data or the file system's own."""
-    is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, _LOGS)
+    is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, (*_LOGS, *_SIGNALS))
     return is_log or _matches(name, (*_TRACKERS, *_SYSTEM, *_TOOLS))
 
 

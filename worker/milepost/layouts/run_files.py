@@ -122,7 +122,7 @@ def _role(entry: Listed, pointers: Pointers) -> str:
     name = entry.name
     if entry.path in pointers.latest:
         return "pointer"
-    if is_pointer_name(name) and text_of(entry) is not None:
+    if (is_pointer_name(name) or roles.BOOKMARK.search(name)) and text_of(entry) is not None:
         return "file"
     if entry.kind == "link" or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(entry.path):
         return "model" if entry.kind != "link" and _is_a_model(entry) else "file"

@@ -97,7 +97,7 @@ def _recognised(
 
     def key_of(path: str) -> str:
         parent, slash, name = path.rpartition("/")
-        return series(parent) + slash + layout.series(name)
+        return series(parent + slash) + layout.series(name)
 
     sure = {key_of(entry.path) for entry in entries if layout.step(entry.location, guessing) is not None}
     if last and last.layout == layout.name:
@@ -147,7 +147,7 @@ class Choice:
         if example.kind == "directory":
             if (roles.is_result(example.path) or one.is_dated) and not one.has_tensors:
                 return False
-        elif not (one.has_tensors or _is_binary_without_suffix(example)):
+        elif not (one.has_tensors or one.has(self._last) or any(map(_is_binary_without_suffix, one.newest))):
             return False
         if number.is_worded or one.has(self._last) or (self._named is NUMBERED and not one.is_dated):
             return True
@@ -162,7 +162,7 @@ class Choice:
             return one.has_tensors and (is_round if is_bare else is_round and one.has_optimizer)
         if _NETWORK.search(example.name) or _PLAIN_FILE.fullmatch(roles.stem_of(example.name)):
             return True
-        if not example.usage.has_model:
+        if not any(entry.usage.has_model for entry in one.newest):
             return False
         if number.is_padded and (are_tens or roles.MODEL.search(example.name)):
             return True
@@ -179,8 +179,9 @@ class Choice:
         return (
             one.layout is not None,
             last is not None and series(last.paths[0]) == series(example.path),
+            one.has_tensors,
             not roles.is_result(example.path),
-            not roles.is_state(example.name) or example.kind == "directory",
+            not _is_only_state(example),
             example.kind == "directory",
             bool(roles.CHECKPOINT.search(example.path)),
             bool(_NETWORK.search(example.path)),
@@ -188,21 +189,14 @@ class Choice:
         )
 
     def _goes_with(self, one: Series, main: Series) -> bool:
-        ours, theirs = one.example, main.example
+        if _have_parted(one, main):
+            return False
         if one.has(self._last) and main.has(self._last):
             return True
-        if one.layout in FRAMEWORKS and one.layout is not main.layout and ours.parent == theirs.parent:
-            return False
-        is_alike = pattern_of(ours.path) == pattern_of(theirs.path)
-        is_another_runs = series(ours.path) != series(theirs.path) if is_alike else _is_a_copy(ours, theirs)
-        if (
-            is_another_runs
-            or one.is_dated != main.is_dated
-            or roles.is_result(ours.path) > roles.is_result(theirs.path)
-        ):
+        if one.is_dated != main.is_dated or _is_another_runs(one, main) or not _is_a_part(one, main):
             return False
         common = [number for number in main.by_number if number in one.by_number][-3:]
-        if common and roles.is_optimizers(ours.path):  # It may take far longer to write than the rest.
+        if common and roles.is_optimizers(one.example.path):  # It may take far longer to write than the rest.
             return True
         gaps = (one.by_number[n][0].usage.written_at - main.by_number[n][0].usage.written_at for n in common)
         return any(abs(gap) <= ONE_SAVE_SECONDS for gap in gaps)
@@ -242,13 +236,50 @@ def _is_an_input(one: Series) -> bool:
     return any(roles.INPUT.search(name) or roles.is_set_apart(name) for name in one.example.path.split("/")[:-1])
 
 
-def _is_a_copy(ours: Listed, theirs: Listed) -> bool:
-    """Whether it is the same kind of save in another place, as `old/checkpoint-5` is beside `checkpoint-5`."""
-    if pattern_of(ours.name) != pattern_of(theirs.name) or all(map(roles.is_for_checkpoints, ours.parent.split("/"))):
+def _have_parted(one: Series, main: Series) -> bool:
+    """Whether each is a training state of its own, and one has gone on for two saves without the other."""
+    behind, ahead = sorted((list(one.by_number), list(main.by_number)), key=max)
+    if sum(number > behind[-1] for number in ahead) < 2:
+        return False
+    return all(each.has_optimizer and not roles.is_state(each.example.path) for each in (one, main))
+
+
+def _is_another_runs(one: Series, main: Series) -> bool:
+    """Such as `seed2-step-5` beside `seed1-step-5`, or the same kind of save in another place, as `old/step-5` is."""
+    ours, theirs = one.example, main.example
+    if pattern_of(ours.path) == pattern_of(theirs.path):
+        return series(ours.path) != series(theirs.path)
+    if ours.parent == theirs.parent:
+        return one.layout in FRAMEWORKS and one.layout is not main.layout
+    if pattern_of(ours.name) != pattern_of(theirs.name) or is_in_place(one) or roles.is_state(ours.parent):
         return False
     inside, other = ({pattern_of(name) for name in names_in(entry.location)} for entry in (ours, theirs))
-    is_state = roles.is_state(ours.parent)
-    return not is_state and len(inside & other) * 2 >= len(inside | other) and not all(map(has_rank, inside or [""]))
+    return len(inside & other) * 2 >= len(inside | other) and not all(map(has_rank, inside or [""]))
+
+
+def _is_a_part(one: Series, main: Series) -> bool:
+    """Whether its name or contents show it to be training state, and no result, export, copy or data set.
+
+    A part is awaited and deleted with its checkpoint, so a number and a time in common are not enough.
+    """
+    ours, theirs = one.example, main.example
+    if roles.is_result(ours.path) > roles.is_result(theirs.path):
+        return False
+    is_named_alike = pattern_of(roles.stem_of(ours.name)) == pattern_of(roles.stem_of(theirs.name))
+    if is_named_alike or roles.is_state(ours.path) or roles.ALSO_TRAINED.search(ours.path) or has_rank(ours.path):
+        return True
+    if not one.has_tensors:
+        return roles.describes_a_save(ours.name)
+    if one.has_optimizer:
+        return ours.usage.size != theirs.usage.size or not ours.name.startswith(roles.stem_of(theirs.name))
+    # Beside a whole training state, other weights are an export.
+    return any(entry.usage.has_model for entry in one.newest) and not (
+        main.has_optimizer and not _is_only_state(theirs)
+    )
+
+
+def _is_only_state(entry: Listed) -> bool:
+    return entry.kind == "file" and roles.is_state(entry.name)
 
 
 def _is_binary_without_suffix(entry: Listed) -> bool:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from milepost.archive.manifest import Checkpoint, Outline
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import Lack, Neighbour, after, is_repeated, lack, of_tensors
 from milepost.lifecycle.inspection import Inspected
+
+_MOST_LOOKED_BACK = 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Verdict(NamedTuple):
     """Why it cannot be resumed from, although its weights are whole and worth an archive."""
     is_like_the_last: bool = False
     """Whether it has every file of the checkpoint before it."""
+    is_first: bool = False
 
 
 def compare(
@@ -38,7 +42,7 @@ def compare(
         (c for c in history if c.outline and (c.resumable or c.rest_of)), key=lambda c: bool(c.rest_of)
     ):
         earlier[known.step or 0] = _archived(known)
-    verdicts = {}
+    verdicts, unjudged = {}, {save.step for save in saves if save.archive and not save.archive.outline}
     for index, save in enumerate(saves):
         inspected, archive = save.inspected, save.archive
         if archive:
@@ -47,13 +51,21 @@ def compare(
             continue
         steps = [step for step in earlier if step < save.step or is_overwritten]
         before = earlier[max(steps)]() if steps else None
+        if before and is_overwritten:
+            before = before._replace(name="the version before")
+        if before and not (inspected.outline.has_optimizer or before.outline.has_optimizer):
+            # The first release called every save resumable, so the last full one may lie behind some of its archives.
+            behind = takewhile(lambda step: step in unjudged, sorted(steps, reverse=True)[:_MOST_LOOKED_BACK])
+            before = next((one for step in behind if (one := earlier[step]()).outline.has_optimizer), before)
         if is_overwritten:
             repeats = [c.outline for c in history[-1:] if c.lacks and c.outline and not _is_of(c, inspected)]
         else:
             # That a file is missing from a later save means nothing while that save may still be under way.
             repeats = [other.inspected.outline for other in saves[index + 1 : index + 2] if other.has_settled]
         later = saves[index + 1 : index + 3]
-        verdict = _shrunk(save, history) or _judge(save, before, repeats, later, layout, is_overwritten)
+        verdict = _against_its_archive(save, history, is_overwritten) or _judge(
+            save, before, repeats, later, layout, is_overwritten
+        )
         verdicts[inspected.name] = verdict
         if not (verdict.cut_short or verdict.lacks):
             earlier[save.step] = _fixed(Neighbour(inspected.name, verdict.outline))
@@ -83,20 +95,30 @@ def _judge(
         missing = lack(ours, before, trusts_marker)
     if missing and is_overwritten and not missing.is_empty:
         # Only its archive can show later that the next version is written in the same way.
-        return Verdict(ours, lacks=f"it is partly the save before: {missing.reason}")
+        return Verdict(ours, lacks=f"only some of its files have been saved again; of those, {missing.reason}")
     if missing:
         return Verdict(ours, lacks=missing.reason) if missing.is_only_state else Verdict(ours, missing.reason)
     if before and before.outline.has_optimizer and not ours.has_optimizer:
         return Verdict(ours, lacks=f"it has no optimizer state, which {before.name} has")
-    return Verdict(ours, is_like_the_last=before is not None and lack(ours, before) is None)
+    return Verdict(ours, is_like_the_last=before is not None and lack(ours, before) is None, is_first=before is None)
 
 
-def _shrunk(save: Compared, history: Sequence[Checkpoint]) -> Verdict | None:
-    """If it is what is left of an archived checkpoint, after a rotation or a person has removed some of its files."""
-    tree, name = save.inspected.tree, save.inspected.name
-    for archive in (c for c in history if c.resumable and (c.name, c.step) == (name, save.step)):
+def _against_its_archive(save: Compared, history: Sequence[Checkpoint], is_overwritten: bool) -> Verdict | None:
+    """For a step that is archived: whether it has lost files since, or has had only some of its entries saved again."""
+    tree, outline = save.inspected.tree, save.inspected.outline
+    for archive in (
+        c for c in reversed(history) if c.resumable and (c.name, c.step) == (save.inspected.name, save.step)
+    ):
         if len(tree.files) < archive.file_count and max(tree.file_times, default=0) <= archive.changed_at:
-            return Verdict(save.inspected.outline, lacks="it has lost files since it was archived")
+            return Verdict(outline, lacks="it has lost files since it was archived")
+        missing = archive.outline and lack(outline, Neighbour("its archive", archive.outline), trusts_marker=True)
+        if missing and missing.is_empty:
+            return Verdict(outline, missing.reason)
+        tensors = [path for path in archive.entries if path in tree.files and tree.parsed[path].extents]
+        stale = [path for path in tensors if tree.files[path].mtime_ns / 1e9 <= archive.changed_at]
+        if 0 < len(stale) < len(tensors) and tree.sample != archive.sample and not is_overwritten:
+            return Verdict(outline, f"some of its files have been saved again, but not {stale[0]}")
+        break
     return None
 
 
@@ -106,7 +128,7 @@ def lagging_pointer(
     """The pointer that still names the checkpoint before this one, which is the newest. Trainers move it last."""
     before = max((step for step in steps.values() if step < steps[name]), default=None)
     lagging = (path for path, target in latest.items() if steps[target] == before and not layout_checks(path))
-    return next(lagging, None) if steps[name] == max(steps.values()) else None
+    return next(lagging, None) if steps[name] == max(steps.values()) and name not in latest.values() else None
 
 
 def _is_of(archive: Checkpoint, inspected: Inspected) -> bool:

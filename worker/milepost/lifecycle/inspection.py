@@ -10,8 +10,9 @@ from milepost.archive.tree import EARLIEST_TIME, Tree, scan
 from milepost.formats.base import Parsed
 from milepost.layouts import roles
 from milepost.layouts.base import Facts, Layout
+from milepost.layouts.contents import step_inside
 from milepost.layouts.flaws import broken_file, is_weights
-from milepost.layouts.outline import oddities, outline_of
+from milepost.layouts.outline import oddities, outline_of, tensors_written_since
 from milepost.layouts.pointers import Save
 
 MAX_CLOCK_SLACK = 2.0
@@ -54,8 +55,8 @@ class Inspected:
     directory: Path
     save: Save
     tree: Tree
-    fresh_after: float | None = None
-    """For a save that overwrites the one before: when that one ended."""
+    overwrites: Checkpoint | None = None
+    """The archived checkpoint that had this name before, if every save has the same."""
 
     def __post_init__(self) -> None:
         self.changed_at = self.tree.changed_at
@@ -68,7 +69,19 @@ class Inspected:
 
     @cached_property
     def outline(self) -> Outline:
-        return outline_of(self.tree, self.save.paths[0], self.fresh_after)
+        fresh_after = self.overwrites.changed_at if self.overwrites and self.is_a_new_save else None
+        return outline_of(self.tree, self.save.paths[0], fresh_after)
+
+    @cached_property
+    def recorded_step(self) -> int | None:
+        return step_inside(self.tree)
+
+    @cached_property
+    def is_a_new_save(self) -> bool:
+        """False for the checkpoint that it overwrites, if that has only been touched, copied or edited."""
+        if (before := self.overwrites) is None or self.recorded_step not in (None, before.step):
+            return True
+        return self.tree.sample != before.sample and tensors_written_since(self.tree, before.changed_at)
 
     @cached_property
     def oddities(self) -> dict[str, str]:

@@ -177,8 +177,9 @@ class Resume:
         if (lacking := self._lacking) is None:
             return []
         for start in (start for start in self._journal.starts(1) if start.checkpoint):
-            has_gone_back = start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
-            if has_gone_back or (start.checkpoint and start.checkpoint.lacks):
+            is_the_same = start.checkpoint and [start.checkpoint.id] == [c.id for c in candidates[:1]]
+            has_gone_back = is_the_same and start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
+            if has_gone_back or (start.checkpoint and start.checkpoint.lacks and _is_since(start, candidates)):
                 return [lacking]
         return [] if candidates else [lacking]
 
@@ -276,9 +277,13 @@ class Resume:
 
     def _finish(self, chosen: Checkpoint, beside_a_trainer: bool = False) -> None:
         source, directory, candidates = self._inventory.source, self._workspace.directory, self._newest_first()
-        copies = [] if beside_a_trainer else self._run_files.match(chosen, self.forks, self._move_aside)
-        for path in copies:
-            self._copy(chosen.paths[0], path)
+        if self._result.origin:
+            self._run_files.restore_numbered(chosen, self.forks)
+        if not beside_a_trainer:
+            self._move_aside(self._run_files.abandoned_exports(self.forks))
+            for path in self._run_files.copies_to_renew(chosen, self.forks):
+                self._copy(chosen.paths[0], path)
+            self._run_files.match(chosen, self.forks, is_rolling_back=bool(self._result.rollback))
         # Trainer's load_best_model_at_end, Lightning's best_model_path and links such as `best` lead to these.
         for name in (chosen.best, *chosen.also_best, *sorted(self._run_files.linked())):
             best = next((c for c in candidates if c.name == name), None)
@@ -387,6 +392,11 @@ class Resume:
 
     def _move_aside(self, paths: Collection[str]) -> None:
         self._result.moved_aside += self._workspace.move_all_aside(paths)
+
+
+def _is_since(start: Start, candidates: list[Checkpoint]) -> bool:
+    """Whether no checkpoint that can be resumed from has been saved since that start."""
+    return not candidates or candidates[0].saved_at <= start.at
 
 
 def _why_unusable(checkpoint: Checkpoint) -> str:

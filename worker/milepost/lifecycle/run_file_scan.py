@@ -8,17 +8,17 @@ from typing import NamedTuple, Self
 from milepost.archive.manifest import Checkpoint, Fork, RunFile, checkpoint_id
 from milepost.archive.tree import Tree, scan_paths
 from milepost.errors import MilepostError, SourceChanged
-from milepost.layouts import NUMBERED, Discovery
+from milepost.layouts import NUMBERED, Discovery, roles
 from milepost.layouts.base import Facts
 from milepost.layouts.contents import step_inside
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import pattern_of
-from milepost.layouts.outline import Neighbour, lack, outline_of
+from milepost.layouts.outline import ONE_SAVE_SECONDS, Neighbour, lack, outline_of
 from milepost.layouts.reading import saved_at
 from milepost.layouts.run_files import LeftOut, RunEntry
 from milepost.lifecycle.inspection import Inspected, describe
 from milepost.planner.inventory import Raw
-from milepost.planner.run_files import SHARED, by_slot
+from milepost.planner.run_files import SHARED, by_slot, file_of
 
 
 class Saved(NamedTuple):
@@ -139,7 +139,7 @@ def _in_context(
     assert version.run_file and version.outline
     last, role, flaw = earlier[-1] if earlier else None, entry.role, version.flaw
     if last and last.run_file and last.outline:
-        role = "pointer" if last.run_file.role == "pointer" else role
+        role = last.run_file.role if last.run_file.role in ("pointer", "last", "part") else role
         is_state = entry.role in SHARED and "" in tree.files
         missing = lack(version.outline, Neighbour("its last version", last.outline), not is_state)
         flaw = flaw or (missing.reason if missing and (is_state or missing.is_empty) else None)
@@ -147,15 +147,32 @@ def _in_context(
     if original := next((one for one in saved if role == "last" and one.sample == version.sample), None):
         role, nearest = "copy", original
     goes_with = nearest.step if nearest else None
+    is_with_save = _distance(tree, nearest) <= ONE_SAVE_SECONDS
+    if is_with_save and last and _is_saved_each_time(entry, last, goes_with):
+        role = {"model": "last", "file": "part"}.get(role, role)
     if entry.step is not None and any(
         s.step == entry.step or pattern_of(s.name) == pattern_of(entry.name) for s in saved
     ):
         goes_with = entry.step  # It is numbered as the checkpoints are, as their exports are.
     # A file that is put back by hand keeps its old time, and is the newest version all the same.
     at = max(version.saved_at, last.saved_at + 0.001) if last and entry.step is None else version.saved_at
-    file = version.run_file.model_copy(update={"role": role, "goes_with": goes_with, "targets": list(entry.targets)})
+    file = version.run_file.model_copy(
+        update={"role": role, "goes_with": goes_with, "is_with_save": is_with_save, "targets": list(entry.targets)}
+    )
     forks = nearest.forks if nearest else []
     return version.model_copy(update={"run_file": file, "flaw": flaw, "saved_at": at, "forks": forks})
+
+
+def _is_saved_each_time(entry: RunEntry, last: Checkpoint, goes_with: int | None) -> bool:
+    """Whether its last version was written with an earlier save too, and its name does not say that it is a result."""
+    is_result = roles.KEPT.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
+    return file_of(last).is_with_save and file_of(last).goes_with != goes_with and not is_result
+
+
+def _distance(tree: Tree, save: Saved | None) -> float:
+    """The seconds between the writing of the two."""
+    at = max(tree.file_times, default=tree.changed_at)
+    return round(max(save.began - at, at - save.ended, 0), 3) if save else float("inf")
 
 
 def _nearest(
@@ -163,11 +180,10 @@ def _nearest(
 ) -> Saved | None:
     if named := [one for one in saved if one.name in entry.targets]:
         return max(named, key=lambda one: one.step)
-    at = max(tree.file_times, default=tree.changed_at)
     taken = {c.run_file.goes_with for c in earlier if c.run_file}
     own_step = version.run_file.step if version.run_file else None
 
     def distance(one: Saved) -> tuple[float, bool, bool, int]:
-        return round(max(one.began - at, at - one.ended, 0), 3), one.step != own_step, one.step in taken, one.step
+        return _distance(tree, one), one.step != own_step, one.step in taken, one.step
 
     return min(saved, key=distance, default=None)

@@ -1,9 +1,12 @@
 """Finds a policy's runs, in the source and in the tiers. A policy without `source.runs` has one, named None."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from milepost.errors import MilepostError, NotFound
+from milepost.layouts.listing import Listing
+from milepost.layouts.run_files import LeftOut, left_out
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.inventory import Inventory
@@ -45,6 +48,20 @@ class Runs:
                 errors.append(in_run(name, error))
         self._surveys = surveys
         return surveys, [*errors, *self._tier_errors]
+
+    def left_out(self) -> list[LeftOut]:
+        """The files that lie beside several runs, and so belong to none."""
+        root, source = self._whole.source, self._policy.spec.source
+        if not (root and source and source.runs):
+            return []
+        with suppress(MilepostError):  # `find` reports that.
+            files = (
+                entry for entry in Listing(root, source.ignore, lambda _: False).children("") if entry.kind == "file"
+            )
+            return [
+                left_out([file], "it is in no run's directory", holds_models=file.usage.has_model) for file in files
+            ]
+        return []
 
     def _in_source(self, root: Path) -> list[str]:
         if not root.is_dir():

@@ -61,7 +61,7 @@ class Selector:
         if self.is_default:
             names = ", ".join(sorted({checkpoint.name for checkpoint in checkpoints})[:5])
             raise NotFound(f"{where} holds no checkpoint, only the run's own files; pick one with --name: {names}")
-        names = ", ".join(c.name for c in history.oldest_first(checkpoints)[-5:])
+        names = ", ".join(list(dict.fromkeys(c.name for c in history.oldest_first(checkpoints)))[-5:])
         raise NotFound(f"{where} holds no checkpoint {self._wanted()}; its newest are {names}")
 
     def pick_copy(self, contents: Contents, where: str) -> Copy:

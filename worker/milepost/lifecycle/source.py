@@ -12,10 +12,9 @@ from milepost.archive.tree import Tree, scan, scan_paths
 from milepost.errors import Invalid, MilepostError, SourceChanged
 from milepost.layouts import NUMBERED, Discovery, discover
 from milepost.layouts.base import Facts, Layout
-from milepost.layouts.contents import step_inside
 from milepost.layouts.flaws import Overtaken, Unfamiliar, broken_file
 from milepost.layouts.names import pattern_of
-from milepost.layouts.outline import rewritten_since
+from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.pointers import Save
 from milepost.layouts.roles import is_temporary
 from milepost.layouts.run_files import LeftOut
@@ -51,10 +50,9 @@ class SourceScanner:
     def inspect(self, name: str, save: Save, previous: Checkpoint | None) -> Inspected:
         """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
         tree = scan_paths(self.directory, save.paths)
-        fresh_after = previous.changed_at if previous and rewritten_since(tree, previous.changed_at) else None
         known = self._inspected.get(name)
-        if not known or (known.tree.witness, known.save, known.fresh_after) != (tree.witness, save, fresh_after):
-            known = self._inspected[name] = Inspected(name, self.directory, save, tree, fresh_after)
+        if not known or (known.tree.witness, known.save, known.overwrites) != (tree.witness, save, previous):
+            known = self._inspected[name] = Inspected(name, self.directory, save, tree, previous)
         # The directories' times are no part of the witness, and show a file that has just been removed.
         known.changed_at = tree.changed_at
         return known
@@ -140,22 +138,34 @@ class _Scan:
 
     def _has_only_gained_entries(self, inspected: Inspected) -> bool:
         """If its first entry is archived alone, the others get an archive of their own, and that is not read again."""
-        name, paths = inspected.name, inspected.save.paths
-        if len(paths) == 1 or self._found.is_overwritten:
+        save, paths = inspected.save, inspected.save.paths[inspected.save.has_first_entry :]
+        if not paths or self._found.is_overwritten:
             return False
-        if archive := self._known.get((name, inspected.first.fingerprint)):
-            self._old.append((inspected, Raw(archive, inspected.first)))
-            rest = scan(inspected.directory, paths[1:])
-            if known := self._known.get((name, rest.fingerprint)):
-                self._rests.append(Raw(known, rest))
-            elif flaw := inspected.save.flaw or broken_file(rest):
-                self._unfinished.append(Unfinished(name, inspected.save.step, flaw, paths=paths[1:]))
-            else:
-                own = describe(name, archive.step, self._layout, rest, Facts(archive.saved_at, sample=archive.sample))
-                shared = {"forks": archive.forks, "seen_until": archive.seen_until, "outline": inspected.outline}
-                checkpoint = own.model_copy(update={**shared, "rest_of": archive.id})
-                self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
-        return archive is not None
+        if save.has_first_entry:
+            archive = self._known.get((inspected.name, inspected.first.fingerprint))
+            self._old += [(inspected, Raw(archive, inspected.first))] if archive else []
+        else:  # The first entry has been pruned from the source.
+            alone = (c for c in self._history if c.step == save.step and c.resumable and not c.entries)
+            archive = next((c for c in alone if inspected.changed_at <= c.changed_at + ONE_SAVE_SECONDS), None)
+        if archive is None:
+            return False
+        rest = scan(inspected.directory, paths)
+        if known := self._known.get((archive.name, rest.fingerprint)):
+            self._rests.append(Raw(known, rest))
+        elif flaw := (save.has_first_entry and save.flaw) or broken_file(rest):
+            self._unfinished.append(Unfinished(archive.name, save.step, flaw, paths=paths))
+        else:
+            facts = Facts(archive.saved_at, sample=archive.sample)
+            outline = inspected.outline if save.has_first_entry else None
+            shared = {
+                "forks": archive.forks,
+                "seen_until": archive.seen_until,
+                "outline": outline,
+                "rest_of": archive.id,
+            }
+            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).model_copy(update=shared)
+            self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
+        return True
 
     def _cannot_read(self, name: str, save: Save, error: MilepostError) -> None:
         step, paths = save.step + self._found.is_overwritten, (*save.paths, *save.leftovers)
@@ -168,11 +178,11 @@ class _Scan:
     def _judge(self, unarchived: list[Inspected]) -> dict[str, Facts]:
         """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
         facts = self._facts(unarchived, self._layout)
-        reason = self._reason_for_doubt(facts)
-        general = self._facts(unarchived, NUMBERED) if reason else {}
-        if any(not found.flaw for found in general.values()):
-            self._doubt = f"every save fails a test of the layout {self._layout.name} ({reason})"
-            self._layout, facts = NUMBERED, general
+        if reason := self._reason_for_doubt(facts):
+            general = self._facts(unarchived, NUMBERED)
+            if self._was_doubted() or any(not found.flaw for found in general.values()):
+                self._doubt = f"every save fails a test of the layout {self._layout.name} ({reason})"
+                self._layout, facts = NUMBERED, general
         for inspected in (inspected for inspected in unarchived if inspected.name in facts):
             if flaw := facts[inspected.name].flaw:
                 self._note_unfinished(
@@ -208,20 +218,29 @@ class _Scan:
 
     def _reason_for_doubt(self, facts: dict[str, Facts]) -> str | None:
         """Why the layout is more likely wrong than the saves are, if no save has ever passed its tests."""
-        flaws, name = [found.flaw for found in facts.values()], self._layout.name
-        has_passed = not all(flaws) or any(checkpoint.layout == name for checkpoint in self._archived)
+        has_passed = any(checkpoint.layout == self._layout.name for checkpoint in self._archived)
         if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
             return None
-        counts = Counter(pattern_of(str(flaw)) for flaw in flaws)
-        is_a_guess = self._scanner.spec.layout == "auto"
-        for flaw in flaws:
-            if counts[pattern_of(str(flaw))] > 1 or self._last or (is_a_guess and isinstance(flaw, Unfamiliar)):
+        flaws = [
+            found.flaw
+            for found in (*self._facts([one for one, _ in self._old[-1:]], self._layout).values(), *facts.values())
+        ]
+        counts, is_a_guess = Counter(pattern_of(str(flaw)) for flaw in flaws), self._scanner.spec.layout == "auto"
+        for flaw in flaws if all(flaws) else ():
+            if (
+                counts[pattern_of(str(flaw))] > 1
+                or self._was_doubted()
+                or (is_a_guess and isinstance(flaw, Unfamiliar))
+            ):
                 return flaw
-        if self._old and not flaws:  # They were archived in doubt, and the layout is no more right than it was.
-            facts = self._facts([self._old[-1][0]], self._layout)
-            if flaw := next((found.flaw for found in facts.values()), None):
-                self._doubt, self._layout = f"every save fails a test of the layout {name} ({flaw})", NUMBERED
         return None
+
+    def _was_doubted(self) -> bool:
+        """Whether the last archive is of these very saves, and was judged by the general rules."""
+        last = self._last
+        return bool(
+            last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
+        )
 
     def _step_of(self, inspected: Inspected, facts: Facts | None) -> int:
         """A save that overwrites the last has the step that it records, or else the next number."""
@@ -230,9 +249,11 @@ class _Scan:
         same = next((c for c in self._history[-1:] if inspected.tree.fingerprint in c.fingerprints), None)
         if same or not facts:
             return (same.step or 0) if same else inspected.save.step + 1
-        is_new = not self._last or (inspected.fresh_after is not None and inspected.tree.sample != self._last.sample)
-        recorded = step_inside(inspected.tree)
-        return inspected.save.step + is_new if recorded is None else recorded
+        return (
+            inspected.save.step + inspected.is_a_new_save
+            if inspected.recorded_step is None
+            else inspected.recorded_step
+        )
 
     def _raw(self, inspected: Inspected, step: int, facts: Facts, verdict: Verdict) -> Raw | None:
         name, found, layout = inspected.name, self._found, self._layout
@@ -251,7 +272,7 @@ class _Scan:
             changes |= {"lacks": verdict.lacks, "id": checkpoint_id(own.id, "lacks")}
         has_marker = facts.was_finished or name in found.pointers.latest.values()
         sealed = has_marker or verdict.is_like_the_last or is_sealed(inspected.tree, facts)
-        is_certain = verdict.is_like_the_last or (self._last is None and len(found.saves) == 1 and has_marker)
+        is_certain = verdict.is_like_the_last or (verdict.is_first and has_marker)
         is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
         return Raw(own.model_copy(update=changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
 
@@ -272,7 +293,8 @@ class _Scan:
 
     def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:
         paths, settled = (*inspected.save.paths, *inspected.save.leftovers), self._has_settled(inspected)
-        is_archived = any((c.step, True) == (step, inspected.changed_at <= c.changed_at) for c in self._history)
+        written_at = max(inspected.tree.file_times, default=0)
+        is_archived = any(c.step == step and written_at <= c.changed_at for c in self._history)
         self._unfinished.append(
             Unfinished(
                 inspected.name, step, reason, was_finished, None, settled, paths, inspected.tree.size, is_archived

@@ -26,6 +26,7 @@ from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_there_to_last
+from milepost.planner.warnings import describe_left_out
 from milepost.policy.models import Algorithm
 from milepost.stores.base import Unreadable
 from milepost.units import bytes_per_second
@@ -274,6 +275,7 @@ def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done]
             warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
             errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
             waiting = [one for outcome in outcomes.values() for one in outcome.waiting]
-            return Outcome(
-                done, warnings, errors, waiting, [one for each in outcomes.values() for one in each.left_out]
-            )
+            left_out = [one for outcome in outcomes.values() for one in outcome.left_out]
+            if beside := runs.left_out():
+                warnings.append(describe_left_out(beside))
+            return Outcome(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)])

@@ -11,6 +11,8 @@ Stage = Literal["compress", "tier", "flush"]
 ROUTINE_STAGES: tuple[Stage, ...] = ("compress", "tier")
 STAGES: tuple[Stage, ...] = (*ROUTINE_STAGES, "flush")
 
+_MOST_NAMED = 8
+
 
 @dataclass(frozen=True)
 class Action:
@@ -49,13 +51,17 @@ class Action:
     def describe(self) -> str:
         name = "the weights of " * bool(self.checkpoint.weights_of) + "the rest of " * bool(self.checkpoint.rest_of)
         name += self.checkpoint.name
+        others = [path for path in self.checkpoint.entries if path.rpartition("/")[2] != self.checkpoint.name]
+        with_others = f", with {', '.join(others[:_MOST_NAMED])}" + f" and {len(others) - _MOST_NAMED} more" * (
+            len(others) > _MOST_NAMED
+        )
         return {
             "archive": f"archive {name} to {self.tier}",
             "strip": f"strip {self.checkpoint.name} of its optimizer state, for {self.tier}",
             "copy": f"copy {name} from {self.from_tier} to {self.tier}",
             "verify": f"verify {name} in {self.tier}",
-            "prune": f"prune {name} from {self.tier}",
-            "deleteRaw": f"delete {name} from the source",
+            "prune": f"prune {'an older version of ' * bool(self.checkpoint.run_file)}{name} from {self.tier}",
+            "deleteRaw": f"delete {name} from the source" + with_others * bool(others),
         }[self.kind]
 
 

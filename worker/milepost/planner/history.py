@@ -76,8 +76,14 @@ def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[
 def lacking_since(saves: Sequence[Checkpoint]) -> Checkpoint | None:
     """The trainer's newest save, if that lacks state, such as the optimizer's, and so is not the latest checkpoint."""
     latest = next((c for c in reversed(saves) if c.resumable), None)
-    later = (c for c in saves if latest is None or (position(c) > position(latest) and c.saved_at >= latest.saved_at))
+    later = (c for c in saves if latest is None or _comes_after(c, latest))
     return max((c for c in later if c.lacks and not c.weights_of), key=lambda c: c.saved_at, default=None)
+
+
+def _comes_after(save: Checkpoint, other: Checkpoint) -> bool:
+    if save.is_overwritten:  # Its step may be in a file that the save did not reach.
+        return position(save) >= position(other) and save.changed_at > other.changed_at
+    return position(save) > position(other) and save.saved_at >= other.saved_at
 
 
 def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Checkpoint]:

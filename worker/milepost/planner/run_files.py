@@ -17,6 +17,11 @@ def file_of(version: Checkpoint) -> RunFile:
     return version.run_file
 
 
+def is_numbered(version: Checkpoint) -> bool:
+    """Whether each version has a name of its own, as `export-100/` and `export-200/` have."""
+    return "#" in file_of(version).slot and file_of(version).slot not in version.paths
+
+
 def by_slot(versions: Iterable[Checkpoint]) -> dict[str, list[Checkpoint]]:
     """The versions of each run file, oldest first."""
     slots = defaultdict(list)
@@ -53,12 +58,14 @@ class Versions:
             version
             for version in self.slots.get(slot, ())
             if file_of(version).goes_with == checkpoint.step and version.timeline <= checkpoint.timeline
+            if not is_numbered(version) or file_of(version).is_with_save or file_of(version).step == checkpoint.step
         ]
         return min(alike, key=lambda version: abs(version.saved_at - checkpoint.saved_at), default=None)
 
     def going_with(self, checkpoints: Iterable[Checkpoint]) -> Reasons:
-        """The versions of shared files that these checkpoints need. A plain copy can be made again."""
-        slots = [slot for slot, versions in self.slots.items() if file_of(versions[-1]).role in SHARED]
+        """The versions that were saved with these checkpoints. A plain copy of one can be made again."""
+        newest = (versions[-1] for versions in self.slots.values())
+        slots = [file_of(v).slot for v in newest if file_of(v).role in SHARED or file_of(v).targets or is_numbered(v)]
         found = ((self.saved_with(slot, checkpoint), checkpoint) for checkpoint in checkpoints for slot in slots)
         return {v.id: [f"saved with {c.name}"] for v, c in found if v and file_of(v).role != "copy"}
 

@@ -18,9 +18,10 @@ def warnings_about(wishes: Wishes) -> Iterator[str]:
         yield from topic(wishes)
 
 
-def describe_left_out(left_out: Sequence[LeftOut]) -> str | None:
+def describe_left_out(left_out: Sequence[LeftOut]) -> str:
     largest = [str(one) for one in sorted(left_out, key=lambda one: (not one.holds_models, -one.size))]
-    return f"not archived: {some(largest)}; move it away, or list it in spec.source.ignore" if largest else None
+    fix = "" if all(one.may_be_finished for one in left_out) else "; spec.source.ignore silences this"
+    return f"not archived: {some(largest)}{fix}" if largest else ""
 
 
 def _damage(wishes: Wishes) -> Iterator[str]:
@@ -40,9 +41,10 @@ def _kept_whole(wishes: Wishes) -> Iterator[str]:
 
 def _unfinished(wishes: Wishes) -> Iterator[str]:
     is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
-    lines = []
+    lines, latest = [], (wishes.latest and wishes.latest.step) or 0
     for unfinished in wishes.inventory.source.unfinished:
-        if not unfinished.is_archived and (unfinished.was_finished or (unfinished.settled and is_patient)):
+        has_ended = unfinished.was_finished or (unfinished.settled and is_patient) or unfinished.step < latest
+        if has_ended and not unfinished.is_archived:
             lines.append(
                 f"{unfinished.name} is not being archived: {unfinished.reason} ({format_bytes(unfinished.size)})"
             )

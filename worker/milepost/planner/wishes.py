@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from milepost.archive.manifest import Checkpoint, weights_id
+from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, inseparable_in
 from milepost.planner.protections import TRAINERS_BEST, Protections
@@ -32,16 +33,13 @@ class Wishes:
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
-        self._lacking = [c for c in saves if c.lacks and not c.weights_of]
+        whole = {history.position(c) for c in self.lineage}
+        self._lacking = [c for c in saves if c.lacks and not c.weights_of and history.position(c) not in whole]
         self.lacking = history.lacking_since(saves)
         self.versions = Versions([c for c in usable if c.run_file], self.forks, self.latest)
         self.tiers: dict[str, Reasons] = {tier.name: self._selected(tier.keep, usable) for tier in spec.tiers}
         # Resume restores these too, so they must outlive the source whatever the rules say.
-        # In a source that has its checkpoints, a link that is missing has been removed, and not lost.
-        links = (
-            [raw.checkpoint for raw in inventory.source.run_files] if inventory.source.raws else self.versions.current()
-        )
-        linked = {name: link.name for link in links for name in file_of(link).targets}
+        linked = {name: link.name for link in self._links() for name in file_of(link).targets}
         best = dict.fromkeys((self.latest.best, *self.latest.also_best) if self.latest else (), TRAINERS_BEST)
         last_saved_as = {checkpoint.name: history.position(checkpoint) for checkpoint in self.lineage}
         for c in (c for c in self.lineage if last_saved_as[c.name] == history.position(c)):
@@ -61,6 +59,10 @@ class Wishes:
         """The policy's rollback, until it has been carried out."""
         step = self.rollback.step if self.rollback else None
         self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
+        for rest in (c for c in self.lineage if c.rest_of):  # A pin keeps a checkpoint that no rule selects.
+            for name, state in inventory.tiers.items():
+                if rest.rest_of in state.contents.copies and (reasons := self.protections.of(rest)):
+                    self.tiers[name].setdefault(rest.id, reasons)
         self.kept_whole: dict[str, str] = {}
         """Why, for each that only keepWeights selects and whose weights cannot be told from its optimizer state."""
         self._wish_for_weights(sound)
@@ -68,10 +70,15 @@ class Wishes:
             c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw
         )[::-1]
 
+    def _links(self) -> list[Checkpoint]:
+        """In a source that has its checkpoints, a link that is missing has been removed, and not lost."""
+        source = self.inventory.source
+        lost = (v for v in self.versions.current() if not source.raws or file_of(v).slot in source.cut_run_files)
+        return [*(raw.checkpoint for raw in source.run_files), *lost]
+
     def _selected(self, keep: Keep | None, usable: list[Checkpoint]) -> Reasons:
         """What a tier's rules select. They keep a save that is not resumable, but it displaces none that is."""
-        whole = {history.position(c) for c in self.lineage}
-        lacking = [c for c in self._lacking if history.position(c) not in whole]
+        lacking = self._lacking
         everything = history.oldest_first(c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
         by_all = select(keep, history.oldest_first([*self.lineage, *lacking]), self.now) if lacking else {}
         selected = {c.id: by_all[c.id] for c in lacking if c.id in by_all}
@@ -91,7 +98,14 @@ class Wishes:
         for tier in self.spec.tiers:
             wanted, by_rules = self.tiers[tier.name], selected.get(tier.name, {})
             wanted |= self._existing_weights(tier, by_rules)
-            for checkpoint in [c for c in self.lineage if c.id in by_rules and c.id not in wanted]:
+            if tier.keep_weights and self._lacking:  # Such a save is weights only as it is.
+                by_all = select(tier.keep_weights, history.oldest_first([*self.saves, *self._lacking]), self.now)
+                wanted |= {
+                    c.id: [_reason(by_all[c.id])] for c in self._lacking if c.id in by_all and c.id not in wanted
+                }
+            for checkpoint in [
+                c for c in self.lineage if c.id in by_rules and c.id not in wanted and not _is_only_state(c)
+            ]:
                 weights, reason = weights_id(checkpoint.id), _reason(by_rules[checkpoint.id])
                 if checkpoint.id in inseparable and weights not in sound:
                     self.kept_whole[checkpoint.id] = inseparable[checkpoint.id]
@@ -125,6 +139,10 @@ class Wishes:
             *(self.protections.of(checkpoint) if is_there else ()),
         )
         return next(filter(None, reasons), None)
+
+
+def _is_only_state(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.rest_of) and all(is_state(path) or is_text(path) for path in checkpoint.paths)
 
 
 def _reason(rules: list[str]) -> str:
