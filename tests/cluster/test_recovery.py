@@ -147,7 +147,7 @@ def test_one_watcher_looks_after_forty_runs_of_which_one_is_broken(team):
     volume, target = team.claim("training"), team.claim("target")
     for number in range(40):
         save(owned(volume / f"ft-{number}"), 1, count=1000)
-    (volume / "ft-0/iter-1.safetensors").write_bytes((volume / "ft-0/step-1.safetensors").read_bytes())
+    os.chown(volume / "ft-0/step-1.safetensors", 0, 0)  # Its mode is 0600, so the workers cannot read it.
     team.secret()
     team.policy(source=SOURCE | {"runs": "ft-*"}, tiers=[{"name": "durable", "s3": team.bucket()}], worker=WORKER)
 

@@ -13,6 +13,8 @@ from support.blocks import comes_back, encode, sample_batches
 from support.codec_checks import MALFORMED, check_gains, check_refused
 from support.files import flip_bit, packs, save_weights, snapshot, weights
 from support.mixed_precision import save_sharded
+from support.runs import contents, lose_volume, side_by_side, st
+from support.saves import Link
 
 pytestmark = pytest.mark.gpu
 PORTABLE = ["deflate", "zstd", "none"]
@@ -135,3 +137,15 @@ def test_raw_checkpoints_stay_while_only_ans_holds_them(cli, tmp_path):
 @pytest.mark.parametrize("store", golden.STORES, ids=golden.name)
 def test_golden_archives_open(cli, store, tmp_path):
     golden.check_restores(cli, store, tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ans"])
+def test_a_run_of_several_entries_comes_back_and_its_own_files_need_no_gpu(cli, run, write, algorithm):
+    run.policy(spec={"compression": {"algorithm": algorithm, "device": "cuda"}}, fast=None)
+    files = write(
+        side_by_side(100) | {"best.pt": Link("model_000100.pt"), "empty": b"", "final/model.safetensors": st(1)}
+    )
+    assert {action["device"] for action in run.sync()["actions"]} == {"cuda"}
+    lose_volume(run)
+    assert run("resume")["step"] == 100 and contents(run.source) == files
+    cli("restore", run.root / "fast", run.root / "out", "--name=final", "--device=cpu")

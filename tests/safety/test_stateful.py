@@ -21,8 +21,8 @@ from milepost.archive.attempt import Attempt
 from milepost.archive.catalog import Catalog
 from milepost.archive.leases import PAUSE_SECONDS
 from milepost.archive.shares import WHOLE, Share
+from milepost.lifecycle.arranging import Arrangement
 from milepost.lifecycle.deleting import Deleter
-from milepost.lifecycle.resuming import Resume
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.pruning import Pruning
 from milepost.planner.wishes import Wishes
@@ -376,7 +376,7 @@ def nothing(*_):
     [
         pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+ before", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
-        pytest.param([(Resume, "_clear_the_way")], "a later step misleads", id="later steps"),
+        pytest.param([(Arrangement, "clear_the_way")], "a later step misleads", id="later steps"),
         pytest.param([(Wishes, "_wish_for_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param([(Pruning, "_wanted_by")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long),

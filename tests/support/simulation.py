@@ -27,7 +27,10 @@ from botocore.client import BaseClient
 from milepost.archive import copier, lanes, leases
 from milepost.archive.tree import Tree
 from milepost.errors import MilepostError
+from milepost.layouts.listing import Listed
+from milepost.layouts.series import Series
 from milepost.lifecycle import tiers
+from milepost.lifecycle.inspection import Inspected
 
 _CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir", "mkdir", "chmod", "ftruncate", "sendfile")
 _LOOKS = ("scandir", "listdir")
@@ -177,7 +180,7 @@ class Simulation:
         monkeypatch.setattr(lanes, "threading", in_turn)
         monkeypatch.setattr(tiers, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
         # Before Python 3.12 all instances share a lock, which a paused process must not hold.
-        for cached in vars(Tree).values():
+        for cached in (value for owner in (Tree, Listed, Series, Inspected) for value in vars(owner).values()):
             if isinstance(cached, cached_property):
                 monkeypatch.setattr(cached, "lock", nullcontext(), raising=False)
         # For speed: the checkpoints are tiny, and a kill loses nothing that the kernel has.

@@ -22,7 +22,8 @@ from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.nodes.draining import Drain
 from milepost.lifecycle.nodes.joining import Joining, Node, Ticket
 from milepost.lifecycle.presence import LEAVING
-from milepost.lifecycle.resuming import Resume, Resumed
+from milepost.lifecycle.resumed import Resumed
+from milepost.lifecycle.resuming import Resume
 from milepost.lifecycle.roster import Member
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.starting import Starter

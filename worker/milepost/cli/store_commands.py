@@ -159,7 +159,10 @@ def restore(
 @reporting
 @click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
 def list_(output: Output, store: str, everything: bool) -> None:
-    """List a store's checkpoints, oldest first, after the run's own models."""
+    """List a store's checkpoints, oldest first.
+
+    The run's own models, such as a final one, come before them.
+    """
     _, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
     rows, documents, metrics = [], [], views.metrics_in(contents)

@@ -139,6 +139,12 @@ def is_for_checkpoints(directory: str) -> bool:
     return bool(_CHECKPOINT_DIRECTORY.search(directory)) and not (INPUT.search(directory) or is_set_apart(directory))
 
 
+def may_be_saved_to(name: str) -> bool:
+    """Whether an entry of this name may be a checkpoint, or hold some."""
+    has_a_sign = re.search(r"\d", name) or may_hold_tensors(name) or is_for_checkpoints(name) or LAST.search(name)
+    return bool(has_a_sign) and not (is_ignored(name, False) or is_text(name) or is_result(name))
+
+
 def is_ignored(name: str, is_directory: bool) -> bool:
     """Whether it is ignored by default, as a log, a tracker's data or the file system's own."""
     is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, (*_LOGS, *_SIGNALS))

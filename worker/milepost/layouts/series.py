@@ -132,6 +132,8 @@ class Choice:
                 return []
         else:
             candidates = [one for one in candidates if is_in_place(one) or one.has(self._last)]
+        if len(usable) == 1:  # Most runs, which then need no look into their checkpoints.
+            return candidates
         groups: list[list[Series]] = []
         for main in sorted(sorted(candidates, key=lambda one: one.key), key=self._fitness_as_main, reverse=True):
             if main in usable:

@@ -1,66 +1,20 @@
-"""Makes the source ready for the framework's own auto-resume."""
+"""Chooses the checkpoint that training goes on from, and restores it and all that it needs into the source."""
 
-import posixpath
-import time
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from pathlib import Path
-
-from milepost.archive.manifest import Checkpoint, Fork, PointerKind, Rollback, new_token
+from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import scan_paths
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
-from milepost.layouts import FRAMEWORKS, NUMBERED
-from milepost.layouts.base import Layout, Preparation, Scene
-from milepost.layouts.pointers import is_pointer_name
-from milepost.layouts.roles import stem_of
-from milepost.lifecycle.aiming import aim, copy_into_place, leads_to_any, retarget
+from milepost.lifecycle.arranging import Arrangement
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.journal import Choice, Start
 from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish_into, stage
+from milepost.lifecycle.resumed import Resumed
 from milepost.lifecycle.run_file_resume import RunFileResume
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.workspace import remove
 from milepost.planner import history
-from milepost.planner.inventory import Inventory, Raw, Unfinished
+from milepost.planner.inventory import Inventory, Raw
 from milepost.policy import models
-from milepost.stores.files import is_there, sync_directory
-
-
-@dataclass
-class Resumed:
-    checkpoint: Choice | None = None
-    """None means that the run has no history, and starts from its beginning."""
-    origin: Origin | None = None
-    """None if it was already in the source."""
-    moved_aside: list[Path] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    rollback: str | None = None
-    """The id of the one that was carried out."""
-    joined: bool = False
-    """Whether others had already made the decision."""
-    is_provisional: bool = False
-    """Whether an unfinished save was left in place, which may yet be finished."""
-    passed_over: str | None = None
-    """The id of a newer save that cannot be resumed from."""
-    run_files: list[str] = field(default_factory=list)
-    """The paths of the run's own files that were restored."""
-
-    def as_start(self, seconds: float, pod: str | None, member: str | None = None) -> Start:
-        return Start(
-            id=new_token(),
-            at=time.time(),
-            member=member,
-            pod=pod,
-            joined=self.joined,
-            checkpoint=self.checkpoint,
-            tier=self.origin and self.origin.tier,
-            seconds=seconds,
-            rollback=self.rollback,
-            moved_aside=[path.name for path in self.moved_aside],
-            warnings=self.warnings,
-            passed_over=self.passed_over,
-        )
+from milepost.stores.files import is_there
 
 
 class Resume:
@@ -75,11 +29,10 @@ class Resume:
         self.forks = inventory.forks(self._checkpoints)
         self._lacking = history.lacking_since(history.saves(self._checkpoints, self.forks))
         self._check_visibility(inventory)
-        self._placed: set[str] = set()
-        """The paths that have been restored."""
         latest, directory = next(iter(self._newest_first()), None), self._workspace.directory
         self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result.warnings)
         self._result.run_files = self._run_files.restored
+        self._arrangement = Arrangement(survey.require_source(), inventory, self._run_files, self._result)
 
     def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> Resumed:
         """`promised` is the id that ranks which are already waiting were given.
@@ -101,13 +54,13 @@ class Resume:
                 self._result.passed_over = self._lacking.id
                 self._result.warnings.append(f"{self._lacking.name} is passed over: {self._lacking.lacks}")
             if not beside_a_trainer:
-                self._clear_the_way(checkpoint)
+                self._arrangement.clear_the_way(checkpoint)
             if not beside_a_trainer or self._result.origin:
                 self._finish(checkpoint, beside_a_trainer)
             return self._result
         self._check_is_new(damage, self._journal.starts())
         if not beside_a_trainer:
-            self._clear_for_a_new_run()
+            self._arrangement.clear_for_a_new_run()
         return self._result
 
     def newest_in_source(self) -> str | None:
@@ -148,13 +101,13 @@ class Resume:
         self._restore_run_files(target, False)
         self._take(target)
         self._journal.record_rollback(rollback := self.rollback_to(target, id_))
-        self.forks = rollback.forks
+        self.forks = self._arrangement.forks = rollback.forks
         if self._survey.spec.suspend:
             self._result.warnings.append("the policy is suspended, so only the source knows of the rollback for now")
         else:
             self._result.warnings += map(str, self._survey.tiers.spread([rollback], self._inventory.tiers))
         self._result.rollback = id_
-        self._clear_the_way(target)
+        self._arrangement.clear_the_way(target)
         self._finish(target)
         copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
         stored = {copy.checkpoint.name for copy in copies if not copy.checkpoint.weights_of}
@@ -202,9 +155,8 @@ class Resume:
         """What cannot be read might be the latest checkpoint, unless its step is lower."""
         source, checkpoints = inventory.source, inventory.checkpoints()
         latest = next((checkpoint.step or 0 for checkpoint in self._newest_first()), 0)
-        for error in filter(
-            None, (source.error, *(found.error for found in source.unfinished if found.step >= latest))
-        ):
+        unreadable = (found.error for found in source.unfinished if found.step >= latest)
+        for error in filter(None, (source.error, *unreadable)):
             raise error
         self._result.warnings += [str(found.error) for found in source.unfinished if found.error]
         if source.doubt:
@@ -226,17 +178,8 @@ class Resume:
         if any(self._is_sound(found, origins) for found in raws):
             return None
         staged = stage(origins, self._workspace, self._engine, self._result.warnings)
-        # What the source has of this step may have more entries than the archive, and they would not go with it.
-        cut_short = () if checkpoint.run_file or checkpoint.rest_of else inventory.source.unfinished
-        others = (
-            path
-            for found in cut_short
-            if found.step == checkpoint.step and found.name == checkpoint.name
-            for path in found.paths
-        )
-        self._move_aside([*checkpoint.paths, *(path for path in others if path not in self._placed)])
+        self._arrangement.make_room_for(checkpoint)
         publish_into(staged, self._workspace.directory)
-        self._placed.update(checkpoint.paths)
         self._journal.vouch_for(scan_paths(self._workspace.directory, checkpoint.paths))
         return staged.origin
 
@@ -253,36 +196,14 @@ class Resume:
             self._result.warnings.append(f"{found.tree.root} has its archive's sizes and times, but other bytes")
         return matches
 
-    def _clear_the_way(self, chosen: Checkpoint) -> None:
-        """Frameworks resume from the highest number, whether or not it is complete or was abandoned."""
-        source, step = self._inventory.source, chosen.step or 0
-        entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
-        in_the_way = [entry for entry in entries if (entry.step or 0) > step and entry.name != chosen.name]
-        if source.doubt and not self._result.rollback:
-            in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
-        if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
-            pointers = self._preparation(chosen, source.pointers.to_latest).pointers
-            self._aim({name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen)
-        for entry in in_the_way:
-            self._move_aside([path for path in entry.paths or [entry.name] if path not in self._placed])
-            if isinstance(entry, Unfinished) and entry.was_finished:
-                self._result.warnings.append(f"{entry.name} is passed over: {entry.reason}")
-
-    def _clear_for_a_new_run(self) -> None:
-        source = self._inventory.source
-        self._move_aside([*source.pointers.to_latest, *source.pointers.latest])
-        for found in source.unfinished:
-            self._move_aside(found.paths or [found.name])
-        self._carry_out(self._preparation(None, {}), None)
-
     def _finish(self, chosen: Checkpoint, beside_a_trainer: bool = False) -> None:
-        source, directory, candidates = self._inventory.source, self._workspace.directory, self._newest_first()
+        directory, candidates = self._workspace.directory, self._newest_first()
         if self._result.origin:
             self._run_files.restore_numbered(chosen, self.forks)
         if not beside_a_trainer:
-            self._move_aside(self._run_files.abandoned_exports(self.forks))
+            self._arrangement.move_aside(self._run_files.abandoned_exports(self.forks))
             for path in self._run_files.copies_to_renew(chosen, self.forks):
-                self._copy(chosen.paths[0], path)
+                self._arrangement.copy(chosen.paths[0], path)
             self._run_files.match(chosen, self.forks, is_rolling_back=bool(self._result.rollback))
         # Trainer's load_best_model_at_end, Lightning's best_model_path and links such as `best` lead to these.
         for name in (chosen.best, *chosen.also_best, *sorted(self._run_files.linked())):
@@ -294,69 +215,7 @@ class Resume:
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
         # A save that a kill kept from writing its pointer has no record of it, so the one before is asked too.
-        recorded = {name: kind for c in (*candidates[1::-1], chosen) for name, kind in c.pointers.items()}
-        # A manifest must not have any other file of the run replaced.
-        pointers = {name: kind for name, kind in recorded.items() if is_pointer_name(name)} | source.pointers.to_latest
-        preparation = self._preparation(chosen, pointers)
-        if not (beside_a_trainer and preparation.aside):
-            self._carry_out(preparation, chosen)
-        self._aim(preparation.pointers, chosen)
-
-    def _carry_out(self, preparation: Preparation, chosen: Checkpoint | None) -> None:
-        """Its moves and copies. A checkpoint's name stands for all its entries."""
-        source, home = self._inventory.source, self._home(chosen)
-        saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
-        paths_of = {save.name: save.paths for save in (*saves, *([chosen] if chosen else []))}
-        for name in preparation.aside:
-            self._move_aside(paths_of.get(name) or [posixpath.normpath(posixpath.join(home, name))])
-        for name, original in preparation.copies.items():
-            if original not in paths_of:
-                self._copy(posixpath.join(home, original), posixpath.join(home, name))
-            old, new = stem_of(original), stem_of(name)
-            for path in (path for path in reversed(paths_of.get(original, ())) if old in path):
-                self._copy(path, path.replace(old, new))
-
-    def _copy(self, original: str, copy: str) -> None:
-        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
-        remove(staged)
-        copy_into_place(directory / original, directory / copy, staged)
-
-    def _aim(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
-        """A pointer stays as it is if it leads to a later model, such as a final one, as the trainer would have it."""
-        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
-        home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
-        simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
-        rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]
-        remove(staged)
-        for path in dict.fromkeys([*simple, *self._run_files.pointers()]):
-            if model := leads_to_any(directory / path, later):
-                self._result.warnings.append(f"{path} still names {model}, which was saved after {chosen.name}")
-            elif path in simple:
-                aim(directory / path, simple[path], chosen.name, chosen.step or 0, staged)
-            else:
-                retarget(directory / path, [*chosen.paths, *rests], chosen.step or 0, staged)
-        sync_directory(directory)
-
-    def _home(self, chosen: Checkpoint | None) -> str:
-        """The directory of the source that the framework saves into, which is mostly the source itself."""
-        paths = [chosen.paths] if chosen else [found.paths for found in self._inventory.source.unfinished]
-        return next((posixpath.dirname(found[0]) for found in paths if found), "")
-
-    def _layout(self, chosen: Checkpoint | None) -> Layout:
-        """Of these, only the archive knows it once the source is lost."""
-        source = self._inventory.source
-        names = (
-            () if source.doubt else (self._survey.require_source().spec.layout, source.layout, chosen and chosen.layout)
-        )
-        return next((layout for name in names for layout in FRAMEWORKS if layout.name == name), NUMBERED)
-
-    def _preparation(self, chosen: Checkpoint | None, pointers: dict[str, PointerKind]) -> Preparation:
-        source, directory = self._inventory.source, self._workspace.directory / self._home(chosen)
-        gone = {path.name for path in self._result.moved_aside}
-        complete = {raw.checkpoint.name: raw.checkpoint for raw in source.raws if raw.checkpoint.name not in gone}
-        complete |= {chosen.name: chosen} if chosen else {}
-        known = {*(checkpoint.name for checkpoint in self._checkpoints), *(found.name for found in source.unfinished)}
-        return self._layout(chosen).prepare(Scene(directory, chosen, complete, known, pointers))
+        self._arrangement.lead_to(chosen, candidates[1::-1], beside_a_trainer)
 
     def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:
         inventory = self._inventory
@@ -389,9 +248,6 @@ class Resume:
 
     def _where_starts_are(self) -> str:
         return str(self._workspace.path / "starts")
-
-    def _move_aside(self, paths: Collection[str]) -> None:
-        self._result.moved_aside += self._workspace.move_all_aside(paths)
 
 
 def _is_since(start: Start, candidates: list[Checkpoint]) -> bool:

@@ -79,6 +79,8 @@ class RunFileResume:
                 self._warnings.append(f"{path} was saved after {chosen.name}, and stays")
             elif file.role == "last" and version.saved_at > chosen.changed_at + ONE_SAVE_SECONDS:
                 self._warnings.append(f"{path} is newer than {chosen.name}; a trainer that reads it loses less")
+            elif file.role == "last" and lead < 0 and path in self.restored:
+                self._warnings.append(f"{path} was restored, but is older than {chosen.name}")
 
     def restore_numbered(self, chosen: Checkpoint, forks: list[Fork]) -> None:
         """The entry of each other series that was saved with this checkpoint, in case the trainer reads it too."""

@@ -294,12 +294,18 @@ class _Scan:
     def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:
         paths, settled = (*inspected.save.paths, *inspected.save.leftovers), self._has_settled(inspected)
         written_at = max(inspected.tree.file_times, default=0)
-        is_archived = any(c.step == step and written_at <= c.changed_at for c in self._history)
-        self._unfinished.append(
-            Unfinished(
-                inspected.name, step, reason, was_finished, None, settled, paths, inspected.tree.size, is_archived
-            )
+        unfinished = Unfinished(
+            inspected.name,
+            step,
+            reason,
+            was_finished,
+            settled=settled,
+            paths=paths,
+            size=inspected.tree.size,
+            is_archived=any(c.step == step and written_at <= c.changed_at for c in self._history),
+            is_overtaken=bool(self._last and self._last.saved_at > inspected.changed_at),
         )
+        self._unfinished.append(unfinished)
 
     def _has_settled(self, inspected: Inspected, is_finished: bool = False) -> bool:
         settle = self._scanner.settle

@@ -11,16 +11,17 @@ from contextlib import contextmanager, suppress
 
 from milepost.archive.manifest import Checkpoint, new_token
 from milepost.errors import Conflict, Unavailable, os_errors
-from milepost.layouts import discover
+from milepost.layouts.roles import may_be_saved_to
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import clear_staging
-from milepost.lifecycle.resuming import Resume, Resumed
+from milepost.lifecycle.resumed import Resumed
+from milepost.lifecycle.resuming import Resume
 from milepost.lifecycle.roster import Member, Roster, Seat
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
 from milepost.planner.inventory import Inventory
-from milepost.stores.files import make_directories
+from milepost.stores.files import make_directories, names_in
 from milepost.units import seconds
 
 _POLL_SECONDS = 0.5
@@ -150,11 +151,11 @@ class Starter:
         return result
 
     def _listing(self) -> str:
-        """Changes when a save begins or a checkpoint goes."""
+        """Changes when a save begins or a checkpoint goes. Each pod takes it under the lock, so it goes by names."""
         directory, digest = self._workspace.directory, hashlib.sha256()
-        for name in (path for save in discover(directory, self._source.spec).saves.values() for path in save.paths):
+        for name in sorted(filter(may_be_saved_to, names_in(directory))):
             with suppress(FileNotFoundError):
-                digest.update(f"{name}/{os.lstat(directory / name).st_mtime_ns}/".encode())
+                digest.update(os.fsencode(f"{name}/{os.lstat(directory / name).st_mtime_ns}/"))
         return digest.hexdigest()[:16]
 
     def _wait(self, what: str) -> None:

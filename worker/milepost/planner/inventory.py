@@ -41,6 +41,8 @@ class Unfinished:
     size: int = 0
     is_archived: bool = False
     """Whether it is what the trainer's rotation has left of a checkpoint that has an archive."""
+    is_overtaken: bool = False
+    """Whether a later save has been archived, so that this one is no longer being written."""
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,9 @@ def _kept_whole(wishes: Wishes) -> Iterator[str]:
 
 def _unfinished(wishes: Wishes) -> Iterator[str]:
     is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
-    lines, latest = [], (wishes.latest and wishes.latest.step) or 0
+    lines = []
     for unfinished in wishes.inventory.source.unfinished:
-        has_ended = unfinished.was_finished or (unfinished.settled and is_patient) or unfinished.step < latest
+        has_ended = unfinished.was_finished or (unfinished.settled and is_patient) or unfinished.is_overtaken
         if has_ended and not unfinished.is_archived:
             lines.append(
                 f"{unfinished.name} is not being archived: {unfinished.reason} ({format_bytes(unfinished.size)})"

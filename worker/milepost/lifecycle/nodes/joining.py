@@ -15,7 +15,8 @@ from milepost.lifecycle.nodes.fetching import Fetch
 from milepost.lifecycle.nodes.pieces import Piece, Pieces
 from milepost.lifecycle.nodes.seats import Attendance, Seat, Seats
 from milepost.lifecycle.restoring import Origin, origins_in
-from milepost.lifecycle.resuming import Resume, Resumed
+from milepost.lifecycle.resumed import Resumed
+from milepost.lifecycle.resuming import Resume
 from milepost.lifecycle.roster import Member
 from milepost.lifecycle.survey import Survey
 from milepost.stores.files import make_directories
@@ -154,7 +155,7 @@ class _NodeResume(Resume):
     def follow(self, decision: Decision) -> Resumed:
         if decision.checkpoint is None:
             self._check_is_new([], [])
-            self._clear_for_a_new_run()
+            self._arrangement.clear_for_a_new_run()
             return self._close_the_past(None)
         if not self.knows(decision):
             raise Conflict(f"the other nodes resume from {decision.checkpoint.name}, which this one cannot find")
@@ -167,10 +168,11 @@ class _NodeResume(Resume):
             raise
         if decision.rollback:
             self._result.rollback, self.forks = decision.rollback.forks[-1].rollback, decision.rollback.forks
+            self._arrangement.forks = self.forks
             # No volume of the job outlasts it, so the record must reach a tier.
             self._node.catalog.add(decision.rollback)
             self._result.warnings += map(str, self._survey.tiers.spread([decision.rollback], self._inventory.tiers))
-        self._clear_the_way(chosen)
+        self._arrangement.clear_the_way(chosen)
         self._finish(chosen)
         return self._close_the_past(chosen)
 
@@ -179,7 +181,7 @@ class _NodeResume(Resume):
         pieces, archives = self._node.pieces, self._inventory.checkpoints()
         _, saves, unreadable = pieces.look([chosen] if chosen else [])
         for name in unreadable:
-            self._move_aside([name])
+            self._arrangement.move_aside([name])
         for name, save in saves.items():
             piece = save.piece if save.piece and save.is_recorded else Piece(witness=save.tree.witness)
             committed = archives.get(piece.checkpoint or "", piece.committed)
