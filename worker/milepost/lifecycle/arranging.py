@@ -40,9 +40,9 @@ class Arrangement:
 
     def clear_the_way(self, chosen: Checkpoint) -> None:
         """Frameworks resume from the highest number, whether or not it is complete or was abandoned."""
-        source, step = self._source, chosen.step or 0
+        source = self._source
         entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
-        in_the_way = [entry for entry in entries if (entry.step or 0) > step and entry.name != chosen.name]
+        in_the_way = [entry for entry in entries if _is_later(entry, chosen) and entry.name != chosen.name]
         if source.doubt and not self._result.rollback:
             in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
         if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
@@ -124,3 +124,9 @@ class Arrangement:
         complete |= {chosen.name: chosen} if chosen else {}
         known = {*(checkpoint.name for checkpoint in self._checkpoints), *(found.name for found in source.unfinished)}
         return self._layout(chosen).prepare(Scene(directory, chosen, complete, known, pointers))
+
+
+def _is_later(save: Checkpoint | Unfinished, chosen: Checkpoint) -> bool:
+    """An unfinished save has only the number in its name, which may count epochs, so its time counts too."""
+    is_written_since = isinstance(save, Unfinished) and not save.is_archived and save.written_at > chosen.changed_at
+    return is_written_since or (save.step or 0) > (chosen.step or 0)

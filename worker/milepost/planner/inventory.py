@@ -39,6 +39,7 @@ class Unfinished:
     paths: Sequence[str] = ()
     """Its entries in the source, if they are not just its name."""
     size: int = 0
+    written_at: float = 0
     is_archived: bool = False
     """Whether it is what the trainer's rotation has left of a checkpoint that has an archive."""
     is_overtaken: bool = False
