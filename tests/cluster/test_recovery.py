@@ -117,6 +117,35 @@ def test_a_new_cluster_with_only_the_bucket_lists_everything_and_resumes(team):
     team.wait_for_places({1: "near,durable", 2: "source,near,durable"})
 
 
+def test_all_of_a_run_comes_back_and_a_model_that_is_left_out_shows(team):
+    volume = team.claim("training")
+    rollout = owned(volume / "rollout")
+    for step in (1, 2):
+        save(volume, step)
+        (rollout / f"dataloader_{step}.json").write_text("{}")
+    save(owned(volume / "final"), 3).rename(volume / "final/model.safetensors")
+    (volume / "config.json").write_text("{}")
+    names = ["config.json", "final/model.safetensors", "rollout/dataloader_2.json", "step-2.safetensors"]
+    originals = [(volume / name).read_bytes() for name in names]
+    save(owned(owned(volume / "another") / "step-5"), 5).rename(volume / "another/step-5/model.safetensors")
+    team.secret()
+    spec = {"tiers": [{"name": "durable", "s3": team.bucket(), "keep": {"last": 1}}], "worker": WORKER}
+    team.policy(source=SOURCE, **spec)
+    rig.wait_for(
+        lambda: condition(team.get(POLICY), "Synced").get("reason") == "NotProtected", "the model to show", 180
+    )
+    assert [one["path"] for one in team.status()["inventory"]["leftOut"]] == ["another"]
+    team.policy(source=SOURCE | {"ignore": ["another"]}, **spec)
+    team.wait(POLICY, "Synced")
+
+    team.policy(source=SOURCE, suspend=True, **spec)
+    team.wait(POLICY)
+    for entry in volume.glob("[!.]*"):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    assert run_to_its_end(team, "trainer") == ["config.json", "final", "rollout", "step-2.safetensors"]
+    assert [(volume / name).read_bytes() for name in names] == originals
+
+
 def test_access_modes_that_cannot_work_are_refused(team):
     team.claim("training")
     for mode in ("ReadWriteOncePod", "ReadOnlyMany", "ReadWriteOnce"):
