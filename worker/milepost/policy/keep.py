@@ -24,6 +24,8 @@ class Best(Model):
     """Whether the lowest or the highest value is best."""
     count: Count = 1
     """How many checkpoints to keep."""
+    wait: Duration = "24h"
+    """How long a checkpoint stays, waiting for its score, if it is newer than the newest one that has a score."""
 
 
 class Keep(Model):
@@ -54,6 +56,12 @@ class Keep(Model):
         if not self.model_dump(by_alias=True, exclude_none=True).keys() & set(_RULES):
             raise ValueError(self._if_empty)
         return self
+
+    @property
+    def empty_rules(self) -> list[str]:
+        """The rules that are given without a value, as an unset template variable leaves them."""
+        given = self.model_dump(by_alias=True, exclude_unset=True)
+        return [rule for rule in _RULES if given.get(rule, ...) is None]
 
 
 class KeepWeights(Keep):

@@ -74,7 +74,7 @@ def _the_policy(documents: list[Any]) -> Any:
 
 
 def _check_metadata(document: dict[Any, Any]) -> None:
-    """The model reads only two of its fields, and a misspelt namespace would change who owns the stores."""
+    """The model reads only a few of its fields, and a misspelt namespace would change who owns the stores."""
     metadata = document.get("metadata")
     for name in metadata if isinstance(metadata, dict) else ():
         if name not in _METADATA:

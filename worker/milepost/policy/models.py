@@ -152,6 +152,8 @@ def _is_local(place: Source | Tier) -> bool:
 class Metadata(BaseModel):
     name: ResourceName
     namespace: ShortName | None = None
+    uid: str | None = None
+    """Tells this policy from one of the same name in another cluster."""
 
 
 class Policy(Model):

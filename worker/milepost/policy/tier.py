@@ -100,6 +100,8 @@ class Tier(Model):
     """Which checkpoints this tier holds; the rules form a union. Left out, it keeps everything."""
     keep_weights: KeepWeights | None = None
     """The same rules. What only these select is kept without its optimizer state, and cannot be resumed from."""
+    undo: Duration | None = None
+    """How long `milepost undelete` can bring back what is pruned or deleted here. Its space is freed after that."""
     verify: Verify | None = None
     """Checks after the one that every new copy gets."""
     max_bandwidth: Rate | None = None
