@@ -58,6 +58,7 @@ def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list
 def _may_be_state(entry: Listed) -> bool:
     *directories, name = entry.path.split("/")
     is_other = roles.is_temporary(name) or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(name)
+    is_other = is_other or roles.number_of_copy(name) is not None
     is_in_place = all(roles.is_for_checkpoints(directory) for directory in directories)
     is_plain = entry.kind in ("file", "directory") and entry.path.isprintable()
     return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_set_apart(name))

@@ -5,13 +5,14 @@ from fnmatch import fnmatchcase
 
 _MODEL_FORMATS = (
     r"pth?(\.tar)?|ckpt|safetensors|distcp|msgpack|keras|weights\.h5|pd(params|opt|ema|states)|state|nemo|gguf|onnx"
-    r"|eqx|flax|caffemodel|solverstate|ocdbt|data-\d+-of-\d+"
+    r"|eqx|flax|caffemodel|solverstate|ocdbt|weights|data-\d+-of-\d+"
 )
 # Data sets come in these formats too.
-_DATA_FORMATS = r"bin|np[yz]|pkl|pickle|joblib|h5|hdf5|zip|tar|index|pb|params|model|mdl|th"
+_DATA_FORMATS = r"bin|np[yz]|pkl|pickle|joblib|h5|hdf5|zip|tar|index|pb|params|model|mdl|th|zarray"
 _COMPRESSED = r"(\.(gz|tgz|bz2|lz4|lzma|lzo|xz|zst))?"
 _MODEL_SUFFIX = re.compile(rf"\.({_MODEL_FORMATS}){_COMPRESSED}$")
 _TENSOR_SUFFIX = re.compile(rf"\.({_MODEL_FORMATS}|{_DATA_FORMATS}){_COMPRESSED}$")
+_NUMBERED_COPY = re.compile(rf"\.({_MODEL_FORMATS})(\.(ep|epoch|step|iter)?[-_]?(?P<number>\d{{1,15}}))+$")
 _ANY_SUFFIX = re.compile(r"\.[a-zA-Z][a-zA-Z0-9]{0,4}$")
 _TEXT_SUFFIX = re.compile(r"\.(json|jsonl|ya?ml|toml|txt|md|py|sh|cfg|ini|csv|jinja)$")
 _MEDIA_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|svg|pdf|html|mp[34]|wav|flac|ply|obj)$", re.IGNORECASE)
@@ -30,7 +31,8 @@ _LOGS = (
     ),
 )
 _TRACKERS = ("wandb", "mlruns", "mlartifacts", "mlflow.db", ".aim", ".neptune", ".cometml-runs", "swanlog", "dvclive")
-_SYSTEM = ("lost+found", ".nfs*", ".fuse_hidden*", ".snapshot*", ".zfs", ".Trash*", ".DS_Store", "*.milepost")
+_SYSTEM = ("lost+found", ".nfs*", ".fuse_hidden*", ".Trash*", ".DS_Store", "*.milepost")
+_SNAPSHOTS = (".snapshot", ".snapshots", ".zfs")
 _TOOLS = (".git", ".cache", ".ipynb_checkpoints", "__pycache__", "*.lock", "*.pid", ".*.swp")
 # Files that tell a running job what to do, and would tell the next one too.
 _SIGNALS = ("STOP", "stop", "PAUSE", "pause", "EXIT", "exit", "KILL", "kill", "ABORT", "abort", "SAVE")
@@ -83,8 +85,20 @@ def may_hold_tensors(path: str) -> bool:
 
 def is_model_file(path: str) -> bool:
     """For a format that data sets use too, such as `.npy`, a word in the path must say that it is a model's."""
+    if _MODEL_SUFFIX.search(path) or path.rpartition("/")[2] in ("model", "weights"):
+        return True
     words = (MODEL, OPTIMIZER, CHECKPOINT, KEPT, LAST)
-    return bool(_MODEL_SUFFIX.search(path)) or (may_hold_tensors(path) and any(w.search(stem_of(path)) for w in words))
+    return may_hold_tensors(path) and any(word.search(stem_of(path)) for word in words)
+
+
+def number_of_copy(name: str) -> int | None:
+    """The last number, if this is a model file's whole name with numbers after it, as `model.pt.ep3.2000` is."""
+    return int(match["number"]) if (match := _NUMBERED_COPY.search(name)) else None
+
+
+def is_an_input(name: str) -> bool:
+    """Whether it is named as what training began from, as `pretrained_model_1200000.pt` is."""
+    return bool(re.match(r"(pretrained|init|initial)[-_.]", name, re.IGNORECASE))
 
 
 def is_text(path: str) -> bool:
@@ -148,7 +162,7 @@ def may_be_saved_to(name: str) -> bool:
 def is_ignored(name: str, is_directory: bool) -> bool:
     """Whether it is ignored by default, as a log, a tracker's data or the file system's own."""
     is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, (*_LOGS, *_SIGNALS))
-    return is_log or _matches(name, (*_TRACKERS, *_SYSTEM, *_TOOLS))
+    return is_log or _matches(name, (*_TRACKERS, *_SYSTEM, *_SNAPSHOTS, *_TOOLS))
 
 
 def is_for_logs(directory: str) -> bool:

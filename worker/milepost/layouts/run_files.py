@@ -62,12 +62,18 @@ def sort_out(
             by_series[series(entry.path)].append(entry)
     kept: list[tuple[Listed, RunEntry]] = []
     refused: dict[tuple[str, str], list[Listed]] = defaultdict(list)
+    texts = ((text_of(entry) or "").strip().rpartition("/")[2] for entry in entries if is_pointer_name(entry.name))
+    pointed_at = [text for text in texts if text]
     for key, alike in by_series.items():
         for entry in alike:
-            if reason := _why_not(entry, len(alike)):
+            # A trainer that names a temporary directory in its pointer resumes from it.
+            is_pointed_at = entry.kind == "directory" and any(entry.name.endswith(text) for text in pointed_at)
+            is_a_save = entry.path in counting_steps or (is_pointed_at and roles.is_temporary(entry.name))
+            if reason := _why_not(entry, len(alike), is_a_save):
                 refused[key, reason].append(entry)
             else:
-                kept.append((entry, _describe(entry, entry.path in counting_steps, pointers)))
+                kept.append((entry, _describe(entry, is_a_save, pointers)))
+    kept = _joined_by_stem(kept)
     kept.sort(key=lambda pair: (pair[1].role == "file", -pair[0].usage.written_at // ONE_SAVE_SECONDS))
     slots = set(list(dict.fromkeys(found.slot for _, found in kept))[:MAX_RUN_FILES])
     for entry, _ in (pair for pair in kept if pair[1].slot not in slots):
@@ -78,20 +84,34 @@ def sort_out(
     ]
 
 
-def _why_not(entry: Listed, alike: int) -> str | None:
+def _joined_by_stem(found: list[tuple[Listed, RunEntry]]) -> list[tuple[Listed, RunEntry]]:
+    """Makes one run file of a state whose files differ only in their suffixes, as `last.pdparams` and `last.pdopt` do."""
+    groups: dict[tuple[str, str], list[tuple[Listed, RunEntry]]] = defaultdict(list)
+    for entry, own in found:
+        is_a_piece = entry.kind == "file" and own.role == "last" and own.has_tensors
+        groups[entry.parent, roles.stem_of(entry.name) if is_a_piece else f"/{entry.name}"].append((entry, own))
+    joined = []
+    for group in groups.values():
+        entry, first = min(group, key=lambda pair: (roles.is_state(pair[0].name), pair[0].name))
+        others = [path for _, own in group if own is not first for path in own.paths]
+        joined.append((entry, first._replace(paths=[*first.paths, *others])))
+    return joined
+
+
+def _why_not(entry: Listed, alike: int, is_a_save: bool) -> str | None:
     usage, number = entry.usage, number_in(entry.name)
     if entry.kind == "special":
         return "a pipe, socket or device"
     if not entry.path.isprintable():
         return "its name is not printable"
-    if roles.is_temporary(entry.name) or (entry.name.startswith(".") and usage.has_model):
+    if (roles.is_temporary(entry.name) and not is_a_save) or (entry.name.startswith(".") and usage.has_model):
         return "a temporary name"
     if entry.kind == "link":
-        is_a_save = number and number.is_worded and not (roles.LAST.search(entry.name) or roles.KEPT.search(entry.name))
-        return "a link, and what it leads to is not archived" if is_a_save else None
+        has_step = number and number.is_worded and not (roles.LAST.search(entry.name) or roles.KEPT.search(entry.name))
+        return "a link, and what it leads to is not archived" if has_step else None
     if not usage.is_counted_in_full:
         return f"it has over {MAX_FILES:,} files, and only those were measured"
-    if _is_a_model(entry):
+    if _is_a_model(entry) or (is_a_save and entry.kind == "directory"):
         return None
     if number and (alike > _LONGEST_SERIES_OF_OTHERS or roles.is_result(entry.name)) and not roles.is_state(entry.name):
         return "numbered, and no part of a checkpoint"
@@ -107,13 +127,15 @@ def _is_a_model(entry: Listed) -> bool:
 def _describe(entry: Listed, counts_steps: bool, pointers: Pointers) -> RunEntry:
     number = number_in(entry.name)
     is_versioned = counts_steps or bool(number and number.is_worded and roles.KEPT.search(entry.name))
+    step = number.value if number and is_versioned else roles.number_of_copy(entry.name)
+    is_versioned = is_versioned or step is not None
     return RunEntry(
         entry.name,
         entry.without_ignored(),
         series(entry.path) if is_versioned else entry.path,
         "model" if is_versioned else _role(entry, pointers),
         entry.kind != "link" and text_of(entry) is None and _is_a_model(entry),
-        number.value if number and is_versioned else None,
+        step,
         pointers.named.get(entry.path, ()),
     )
 

@@ -146,6 +146,8 @@ class Choice:
         example, number = one.example, one.numbers[one.example.path]
         if one.layout:
             return True
+        if len(one.by_number) == 1 and roles.is_an_input(example.name) and not one.has(self._last):
+            return False
         if example.kind == "directory":
             if (roles.is_result(example.path) or one.is_dated) and not one.has_tensors:
                 return False

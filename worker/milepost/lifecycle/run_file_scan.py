@@ -11,12 +11,12 @@ from milepost.errors import MilepostError, SourceChanged
 from milepost.layouts import NUMBERED, Discovery, roles
 from milepost.layouts.base import Facts
 from milepost.layouts.contents import step_inside
-from milepost.layouts.flaws import broken_file
+from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import ONE_SAVE_SECONDS, Neighbour, lack, outline_of
 from milepost.layouts.reading import saved_at
 from milepost.layouts.run_files import LeftOut, RunEntry
-from milepost.lifecycle.inspection import Inspected, describe
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, Inspected, describe
 from milepost.planner.inventory import Raw
 from milepost.planner.run_files import SHARED, by_slot, file_of
 
@@ -120,7 +120,7 @@ def missing_part(step: int, saved: Sequence[Saved], versions: Collection[Checkpo
 
 def _describe(entry: RunEntry, tree: Tree) -> Checkpoint:
     """All that needs its bytes, and so is worth remembering from scan to scan."""
-    flaw = broken_file(tree) if entry.has_tensors else None
+    flaw = (broken_file(tree) or overwritten_shards(tree, MAX_CLOCK_SLACK)) if entry.has_tensors else None
     step = step_inside(tree) if entry.step is None and entry.has_tensors and not flaw else entry.step
     file = RunFile(slot=entry.slot, role=entry.role, step=step, has_tensors=entry.has_tensors)
     return describe(entry.name, None, NUMBERED, tree, Facts(saved_at(tree), flaw)).model_copy(
@@ -143,6 +143,7 @@ def _in_context(
         is_state = entry.role in SHARED and "" in tree.files
         missing = lack(version.outline, Neighbour("its last version", last.outline), not is_state)
         flaw = flaw or (missing.reason if missing and (is_state or missing.is_empty) else None)
+        flaw = flaw or (_half_saved_again(tree, last) if role in SHARED else None)
     nearest = _nearest(version, entry, tree, earlier, saved)
     if original := next((one for one in saved if role == "last" and one.sample == version.sample), None):
         role, nearest = "copy", original
@@ -161,6 +162,20 @@ def _in_context(
     )
     forks = nearest.forks if nearest else []
     return version.model_copy(update={"run_file": file, "flaw": flaw, "saved_at": at, "forks": forks})
+
+
+def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
+    """Why it is torn, if only its weights or only its optimizer state has been written since its last version."""
+    models = [path for path in tree.files if roles.is_model_file(path)]
+    optimizer = [path for path in models if roles.is_optimizers(path)]
+    weights = [path for path in models if not roles.is_state(path)]
+    stale = [
+        paths[0]
+        for paths in (optimizer, weights)
+        if paths and all(tree.files[path].mtime_ns / 1e9 <= last.changed_at for path in paths)
+    ]
+    is_torn = optimizer and weights and len(stale) == 1 and tree.sample != last.sample
+    return f"some of its files have been saved again, but not {stale[0]}" if is_torn else None
 
 
 def _is_saved_each_time(entry: RunEntry, last: Checkpoint, goes_with: int | None) -> bool:

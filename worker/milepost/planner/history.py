@@ -63,6 +63,16 @@ def _leads_to(checkpoint: Checkpoint, forks: Sequence[Fork]) -> bool:
     return timeline == checkpoint.timeline
 
 
+def has_one_name(checkpoints: Iterable[Checkpoint], forks: Sequence[Fork]) -> bool:
+    """Whether the trainer only ever saves one step, under one name, as with `G_2333333.pth`.
+
+    Its saves are then versions of one checkpoint, to which the keep rules apply, and not returns to an earlier step.
+    """
+    names = {(c.name, c.step) for c in checkpoints if in_history(c)}
+    steps = {*(step for _, step in names), *(fork.step for fork in forks)}
+    return len(forks) > 1 and len(names) == len(steps) == 1 and not any(fork.rollback for fork in forks)
+
+
 def saves(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
     """Those that lead to the latest one, oldest first, whether they are whole or weights only."""
     return oldest_first(c for c in checkpoints if in_history(c) and not abandoned_by(c, forks))

@@ -7,7 +7,7 @@ from milepost.layouts.run_files import LeftOut
 from milepost.planner.run_files import file_of
 from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
-from milepost.policy.source import COMPOSER_ROTATES
+from milepost.policy.source import COMPOSER_ROTATES, DEFAULT_SETTLE
 from milepost.units import format_bytes, seconds
 
 _MOST_LISTED = 5
@@ -43,7 +43,9 @@ def _unfinished(wishes: Wishes) -> Iterator[str]:
     is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
     lines = []
     for unfinished in wishes.inventory.source.unfinished:
-        has_ended = unfinished.was_finished or (unfinished.settled and is_patient) or unfinished.is_overtaken
+        is_old = 0 < unfinished.written_at < wishes.now - seconds(DEFAULT_SETTLE)
+        is_at_rest = unfinished.settled and (is_patient or is_old)
+        has_ended = unfinished.was_finished or is_at_rest or unfinished.is_overtaken
         if has_ended and not unfinished.is_archived:
             lines.append(
                 f"{unfinished.name} is not being archived: {unfinished.reason} ({format_bytes(unfinished.size)})"
@@ -75,7 +77,8 @@ def _source(wishes: Wishes) -> Iterator[str]:
         fix = "if they are whole, set spec.source.layout to numbered"
         yield f"{source.doubt}; they are archived by the general rules, and none is moved or deleted; {fix}"
     if source.subdirectory:
-        yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; add that to spec.source.path"
+        fix = "if the run needs nothing outside it, add that to spec.source.path"
+        yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; {fix}"
     if left_out := describe_left_out(source.left_out):
         yield left_out
     if wishes.latest and (unwanted := [c.name for c in wishes.out_of_order if not wishes.copies_wanted(c)]):

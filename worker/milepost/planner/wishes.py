@@ -28,6 +28,8 @@ class Wishes:
         self.lost = self.checkpoints.keys() - sound - self.raw_ids
         """Those with nothing but damaged copies. They must not push a good one out."""
         self.forks = inventory.forks(self.checkpoints.values())
+        if history.has_one_name(self.checkpoints.values(), self.forks):
+            self.forks = []
         usable = [c for c in self.checkpoints.values() if c.id not in self.lost]
         saves, ids = history.saves(usable, self.forks), {c.id for c in usable}
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
