@@ -1,6 +1,7 @@
 """Saves and loads on several gloo ranks. They are forked from one process, which imports torch for all of them."""
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import fsdp2
@@ -11,11 +12,11 @@ import torch.distributed.checkpoint as dcp
 import torch.multiprocessing
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import milepost.torch as mt
-from milepost.errors import Unavailable
+from milepost.errors import Invalid, Unavailable
 from milepost.stores.directory import DirectoryStore
 from support.states import assert_same, normal
 
@@ -34,16 +35,78 @@ def spread(tensor, placement):
 
 
 def on_two():
-    state = whole(fsdp2.state_of(*fsdp2.train(HOME / "fsdp", 4, 2, "cpu"), 4))
+    sharded = fsdp2.state_of(*fsdp2.train(HOME / "fsdp", 4, 2, "cpu"), 4)
+    state = whole(sharded)
     if dist.get_rank() == 0:
         torch.save(state, HOME / "expected.pt")
     state = {"large": spread(normal(*LARGE), Shard(0)), "small": spread(normal(50, 70), Shard(1))}
     state["one_row"], state["common"] = spread(normal(1, 9), Shard(0)), spread(normal(8), Replicate())
     dcp.save(state, storage_writer=mt.StorageWriter(HOME / "large", "step-1"))
-    mt.save(state["small"], HOME / f"rank-{dist.get_rank()}", "step-1.pt")
-    assert_same(whole(mt.load(HOME / f"rank-{dist.get_rank()}")), normal(50, 70))
+    shards_are_refused(sharded)
+    whole_values_are_saved()
+    each_rank_saves_its_own_shard()
     cached_plans_and_sharded_tensors()
     one_rank_fails()
+
+
+def shards_are_refused(fsdp):
+    line, grid = init_device_mesh("cpu", (2,)), init_device_mesh("cpu", (1, 2))
+    states = {
+        r"model\.0\.0\.weight": fsdp,
+        r"state\.0\.0\.weight\.exp_avg": fsdp["optimizer"],
+        "a tensor": Namespace(hidden=torch.nn.Parameter(spread(normal(4, 4), Shard(1)))),
+        "sum": {"sum": DTensor.from_local(normal(4), line, [Partial()])},
+        "hybrid": {"hybrid": distribute_tensor(normal(4), grid, [Replicate(), Shard(0)])},
+        "old": {"old": sharded_tensor.zeros(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 5)},
+    }
+    for what, state in states.items():
+        for save in (mt.save, mt.async_save):
+            with pytest.raises(Invalid, match=f"only rank {dist.get_rank()}'s part of {what},.*StorageWriter"):
+                save(state, HOME / "gpu0/refused", "step-1.pt")
+    with pytest.raises(Invalid, match="StorageWriter"):
+        mt.save(fsdp, HOME / "gpu0/refused", f"step-1-rank{1 - dist.get_rank()}.pt")
+    assert not (HOME / "gpu0").exists()
+
+
+def whole_values_are_saved():
+    state = {
+        "replicated": spread(normal(8), Replicate()),
+        "on_a_mesh_of_one": distribute_tensor(normal(8), init_device_mesh("cpu", (2, 1)), [Replicate(), Shard(0)]),
+    }
+    on_rank_0 = {
+        "new": distribute_tensor(normal(8), DeviceMesh("cpu", [0]), [Shard(0)]),
+        "old": sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu"]), 4, 5),
+    }
+    if dist.get_rank() == 0:
+        mt.async_save(state, HOME / "whole", "step-1.pt").result()
+        mt.save(on_rank_0, HOME / "alone", "step-1.pt")
+        found = mt.load(HOME / "alone", weights_only=False)
+        assert found["new"].to_local().equal(normal(8)) and found["old"].local_tensor().equal(torch.ones(4, 5))
+    else:
+        for absent in on_rank_0.values():
+            with pytest.raises(Invalid, match="StorageWriter"):
+                mt.save(absent, HOME / "alone", "step-1.pt")
+    dist.barrier()
+    assert_same(whole(mt.load(HOME / "whole")), dict.fromkeys(state, normal(8)))
+
+
+def each_rank_saves_its_own_shard():
+    rank, shard = dist.get_rank(), spread(normal(50, 70), Shard(1))
+    for store, name in (
+        (f"rank-{rank}", "step-1.pt"),
+        (f"own/{rank}", "step-1.pt"),
+        ("named", f"step-1-rank{rank}.pt"),
+    ):
+        mt.save(shard, HOME / store, name)
+        assert_same(whole(mt.load(HOME / store, name)), normal(50, 70))
+    other = mt.load(HOME / "named", f"step-1-rank{1 - rank}.pt")
+    assert_same(other.to_local(), normal(50, 70).chunk(2, 1)[1 - rank].contiguous())
+    if rank == 0:
+        mt.save({"weight": shard}, HOME / "only-one", "step-1-rank0.pt")
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(Invalid, match="holds another rank's part of weight"):
+            mt.load(HOME / "only-one")
 
 
 def cached_plans_and_sharded_tensors():

@@ -21,6 +21,7 @@ from milepost.torch.checkpoints import catalog_of, pick
 from milepost.torch.devices import wait_for_trainer
 from milepost.torch.opened import Opened
 from milepost.torch.options import Options, StoreName, checked_store
+from milepost.torch.shards import check_own
 from milepost.torch.tensors import gpu_of, is_within_reach, span_of_tensor
 from milepost.torch.turns import turn
 
@@ -77,6 +78,12 @@ def load_by_id(
                 raise Corrupt(f"{what} is not whole: {flaw}") from None
             except NotUnderstood:
                 raise Invalid(f"{what} was not written by torch.save; `milepost restore` gives the file") from None
+    state = _unpickled(contents, what, map_location, weights_only)
+    check_own(state, store, f"{name or ''}/{path}", what)
+    return state
+
+
+def _unpickled(contents: "_Records | io.BytesIO", what: str, map_location: MapLocation, weights_only: bool) -> Any:
     try:
         if isinstance(contents, io.BytesIO):
             return torch.load(contents, map_location, weights_only=weights_only)

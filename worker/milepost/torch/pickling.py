@@ -15,12 +15,12 @@ from milepost.codec.memory import Span
 from milepost.errors import Invalid
 from milepost.formats.base import Extent
 from milepost.formats.image import torch_zip
-from milepost.torch.tensors import is_plain, leaves_of
+from milepost.torch.shards import DISTRIBUTED_TYPES
+from milepost.torch.tensors import is_plain, leaves_of, tensors_in
 
 # Such as Adam's step counts: less than a block of their own would cost.
 _INLINE_BYTES = 1024
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_MAY_HOLD_TENSORS = (dict, list, tuple, torch.Tensor)
 
 
 class Found(NamedTuple):
@@ -42,6 +42,8 @@ class Pickled:
     data: bytes
     storages: list[torch.UntypedStorage]
     labels: list[Label]
+    distributed: list[torch.Tensor]
+    """Every DTensor and ShardedTensor in the state, however deep it lies."""
 
     def as_file(self, spans: Sequence[Span]) -> MemoryFile:
         """The spans hold the storages' bytes."""
@@ -69,16 +71,24 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, DEFAULT_PROTOCOL)
         self._numbers: dict[int, int] = {}
-        self._is_storage: dict[type, bool] = {}
+        self._is_of_interest: dict[type, bool] = {}
+        self.distributed: list[torch.Tensor] = []
         self.storages: list[torch.UntypedStorage] = []
         self.dtypes: list[torch.dtype] = []
 
     def persistent_id(self, value: Any) -> Any:
         # This runs for every object in the state, and `isinstance` is slow on storage classes.
         kind = type(value)
-        if kind not in self._is_storage:
-            self._is_storage[kind] = issubclass(kind, torch.TypedStorage | torch.UntypedStorage)
-        return self._reference(value) if self._is_storage[kind] else None
+        if kind not in self._is_of_interest:
+            self._is_of_interest[kind] = issubclass(
+                kind, (torch.TypedStorage, torch.UntypedStorage, *DISTRIBUTED_TYPES)
+            )
+        if not self._is_of_interest[kind]:
+            return None
+        if issubclass(kind, DISTRIBUTED_TYPES):
+            self.distributed.append(value)
+            return None
+        return self._reference(value)
 
     def _reference(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, torch.UntypedStorage):
@@ -114,7 +124,7 @@ def pickled(state: object, in_sight: Mapping[int, Found] | None = None) -> Pickl
         _label(found) if (found := (in_sight or {}).get(storage._cdata)) else Label(dtype_name(dtype))
         for storage, dtype in zip(pickler.storages, pickler.dtypes, strict=True)
     ]
-    return Pickled(file.getvalue(), pickler.storages, labels)
+    return Pickled(file.getvalue(), pickler.storages, labels, pickler.distributed)
 
 
 def _label(found: Found) -> Label:
@@ -126,18 +136,10 @@ def _label(found: Found) -> Label:
 def storages_in_sight(state: object) -> dict[int, Found]:
     """By their identity, those that dicts, lists and tuples lead to. That is most often all, and far quicker."""
     found: dict[int, Found] = {}
-    pending, seen = [("", state)], set()
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, torch.Tensor):
-            for leaf in leaves_of(value):
-                if type(leaf) in _ORDINARY and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta):
-                    storage = leaf.untyped_storage()
-                    if storage.data_ptr():
-                        found.setdefault(storage._cdata, Found(path, leaf, storage))
-        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
-            children = value.items() if isinstance(value, dict) else enumerate(value)
-            holders = [(key, child) for key, child in children if isinstance(child, _MAY_HOLD_TENSORS)]
-            pending += [(f"{path}.{key}" if path else str(key), child) for key, child in reversed(holders)]
+    for path, tensor in tensors_in(state):
+        for leaf in leaves_of(tensor):
+            if type(leaf) in _ORDINARY and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta):
+                storage = leaf.untyped_storage()
+                if storage.data_ptr():
+                    found.setdefault(storage._cdata, Found(path, leaf, storage))
     return found

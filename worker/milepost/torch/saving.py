@@ -15,6 +15,7 @@ from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
 from milepost.torch.pickling import Pickled, pickled, storages_in_sight
+from milepost.torch.shards import check_whole
 from milepost.torch.snapshot import Snapshot
 from milepost.torch.tensors import gpu_of, is_within_reach, span_of_storage
 from milepost.torch.turns import turn
@@ -26,10 +27,11 @@ _FEW_BYTES = 16 << 20
 def save(state: object, store: StoreName, name: str, *, threads: int | None = None) -> Saved:
     """Save whatever `torch.save` takes as a new checkpoint, and return once it is durable.
 
-    The step is the number in the name, as in `step-1000.pt`.
+    The step is the number in the name, as in `step-1000.pt`. A state that is sharded over ranks needs `StorageWriter`.
     """
     store, name, options = checked_store(store), checked_name(name), Options(threads)
     contents = pickled(state, storages_in_sight(state))
+    check_whole(state, contents.distributed, store, name)
     with turn().taken(), devices().coding_on(_gpus(contents.storages), options.thread_count()) as (backend, reach):
         storages = _within_reach(contents.storages, reach)
         wait_for_trainer(reach)
@@ -60,13 +62,14 @@ def async_save(
         # The copy runs while the state is pickled, which may turn up more.
         copies = _copy(snapshot, [found.storage for found in in_sight.values()])
         contents = pickled(state, in_sight)
+        check_whole(state, contents.distributed, store, name)
         hidden = {storage._cdata: storage for storage in contents.storages if storage._cdata not in copies}
         if sum(storage.nbytes() for storage in hidden.values()) > _FEW_BYTES:
             snapshot.release()
             copies, hidden = _copy(snapshot, contents.storages), {}
         clones = {key: s.clone() if s.device.type == "cpu" else s.cpu() for key, s in hidden.items()}  # type: ignore[no-untyped-call]
         spans = [copies.get(s._cdata) or span_of_storage(clones[s._cdata]) for s in contents.storages]
-        contents.storages = list(clones.values())
+        contents.storages, contents.distributed = list(clones.values()), []
         snapshot.protect()
 
     def finish() -> Saved:

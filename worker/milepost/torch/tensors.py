@@ -7,6 +7,8 @@ import torch
 
 from milepost.codec.memory import Span
 
+_MAY_HOLD_TENSORS = (dict, list, tuple, torch.Tensor)
+
 
 def gpu_of(device: torch.device) -> int | None:
     return device.index if device.type == "cuda" else None
@@ -33,6 +35,20 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values are simply the bytes that its strides point at."""
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+
+
+def tensors_in(state: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that dicts, lists and tuples lead to, each with its path, such as `model.0.weight`."""
+    pending, seen = [("", state)], set()
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, torch.Tensor):
+            yield path, value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            children = value.items() if isinstance(value, dict) else enumerate(value)
+            holders = [(key, child) for key, child in children if isinstance(child, _MAY_HOLD_TENSORS)]
+            pending += [(f"{path}.{key}" if path else str(key), child) for key, child in reversed(holders)]
 
 
 def leaves_of(value: Any) -> Iterator[torch.Tensor]:
