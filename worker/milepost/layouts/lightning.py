@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -119,8 +120,12 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 def describe(tree: Tree, state: dict[str, Any], marker: str | None = None, in_name: bool = True) -> Facts:
-    """Of a whole checkpoint. A name has its metrics rounded, so the callbacks' own scores come first."""
-    name = tree.root.name
+    """Of a whole checkpoint."""
+    return replace(scored(tree.root.name, state, in_name), saved_at=saved_at(tree, marker), sample=_sample(tree))
+
+
+def scored(name: str, state: dict[str, Any], in_name: bool = True) -> Facts:
+    """The metrics and best checkpoints. A name has its metrics rounded, so the callbacks' scores come first."""
     metrics = {key: float(value) for key, value in _METRIC.findall(name) if in_name and key not in _COUNTERS}
     bests = []
     for callback in _callbacks(state):
@@ -128,9 +133,7 @@ def describe(tree: Tree, state: dict[str, Any], marker: str | None = None, in_na
             metrics.update((monitor, score) for path, score in _scores(callback).items() if _name(path) == name)
             bests.append(_name(callback.get("best_model_path")))
     bests = [best for best in bests if is_file_name(best) and best.isprintable()]
-    return Facts(
-        saved_at(tree, marker), None, True, finite(metrics), next(iter(bests), None), _sample(tree), (*bests[1:],)
-    )
+    return Facts(0, None, True, finite(metrics), next(iter(bests), None), also_best=(*bests[1:],))
 
 
 def is_same_save(other: Checkpoint | None, checkpoint: Checkpoint) -> bool:

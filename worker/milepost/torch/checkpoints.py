@@ -18,6 +18,7 @@ from milepost.archive.tree import Entry, Tree, digest_of
 from milepost.errors import Conflict, Corrupt, Unavailable
 from milepost.formats.dcp import METADATA
 from milepost.layouts import NUMBERED
+from milepost.layouts.base import Facts
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.names import find_step
 from milepost.lifecycle.selection import Selector
@@ -70,7 +71,7 @@ def step_of(name: str, is_directory: bool) -> int | None:
     return int(match[1]) if match else None
 
 
-def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str) -> Saved:
+def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, scores: Facts | None = None) -> Saved:
     """All the files have one mtime, which is the time of the save."""
     ordered = sorted(files, key=lambda file: file.entry.path)
     mtime_ns, is_directory = files[0].entry.mtime_ns, bool(files[0].entry.path)
@@ -91,6 +92,9 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str) -
         # No files have this, so any are compared by their bytes.
         witness=digest_of([tree.fingerprint, attempt.checkpoint]),
         sample=contents[:16],
+        metrics=scores.metrics if scores else {},
+        best=scores.best if scores else None,
+        also_best=list(scores.also_best) if scores else [],
         layout=None if step is None else Dcp.name if is_directory else NUMBERED.name,
     )
     stored = attempt.catalog.scan()
