@@ -1,6 +1,7 @@
 """Saves and loads on several gloo ranks. They are forked from one process, which imports torch for all of them."""
 
 import sys
+import threading
 from argparse import Namespace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import milepost.torch as mt
 from milepost.errors import Invalid, Unavailable
 from milepost.stores.directory import DirectoryStore
+from milepost.torch.lightning import CheckpointIO
 from support.states import assert_same, normal
 
 HOME = Path(sys.argv[1])
@@ -45,6 +47,7 @@ def on_two():
     shards_are_refused(sharded)
     whole_values_are_saved()
     each_rank_saves_its_own_shard()
+    the_lightning_plug_in(sharded)
     cached_plans_and_sharded_tensors()
     one_rank_fails()
 
@@ -107,6 +110,25 @@ def each_rank_saves_its_own_shard():
     if rank == 1:
         with pytest.raises(Invalid, match="holds another rank's part of weight"):
             mt.load(HOME / "only-one")
+
+
+def the_lightning_plug_in(sharded):
+    """Lightning saves on rank 0 alone, and then lets every rank go on."""
+    plugin, path = CheckpointIO(HOME / "lightning"), HOME / "raw/best.ckpt"
+    writing, may_write = DirectoryStore.writing, threading.Event()
+    if dist.get_rank() == 0:
+        with pytest.raises(Invalid, match="StorageWriter"):
+            plugin.save_checkpoint({"state_dict": sharded}, path)
+        assert not path.exists()
+        plugin.save_checkpoint({"step": 1}, path)
+        plugin.teardown()
+        DirectoryStore.writing = lambda store, key: may_write.wait() and writing(store, key)
+        plugin.save_checkpoint({"step": 2}, path)
+    dist.barrier()
+    threading.Timer(0.3, may_write.set).start()
+    assert torch.load(path) == {"step": 2}
+    plugin.teardown()
+    DirectoryStore.writing = writing
 
 
 def cached_plans_and_sharded_tensors():

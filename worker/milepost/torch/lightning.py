@@ -1,29 +1,36 @@
 """A Lightning plug-in that saves into a Milepost store.
 
-Lightning names, finds and rotates checkpoints by looking at files. So each of its paths gets a line of text that says
-which archive stands for it.
+Lightning names, finds and rotates checkpoints by looking at files. So each of its paths gets a stub, which says which
+archive stands for it.
 """
 
+import inspect
 import os
-import re
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from fsspec.core import url_to_fs
+import torch
+from torch import _weights_only_unpickler
 
 from milepost.archive import removal
 from milepost.archive.deletions import log_deletion
-from milepost.errors import Invalid, MilepostError
-from milepost.torch.checkpoints import Saved, catalog_of
-from milepost.torch.loading import load_by_id
+from milepost.archive.reader import Archive
+from milepost.codec.cpu import CpuBackend
+from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailable
+from milepost.layouts.base import Facts
+from milepost.layouts.lightning import scored
+from milepost.torch.checkpoints import Saved, catalog_of, reading
+from milepost.torch.loading import latest
 from milepost.torch.options import Options, StoreName, checked_name, checked_store
-from milepost.torch.saving import async_save, save
+from milepost.torch.saving import Target, save_in_background, save_now
+from milepost.torch.stubs import Stub, StubFile, parse_stub
 
 if TYPE_CHECKING or find_spec("lightning"):
     from lightning.fabric.plugins import TorchCheckpointIO
@@ -34,7 +41,8 @@ __all__ = ["CheckpointIO"]
 
 # Lightning's spawned workers hand their weights to the main process through this file, which is no checkpoint.
 _HAND_OVER = ".temp.ckpt"
-_STUB = re.compile(rb"Milepost checkpoint ([0-9a-f]{16}|pending) in ")
+# The most paths whose clean-up may be outstanding. Beyond it a save waits, or replaced archives would pile up.
+_MAX_BACKLOG = 8
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -45,8 +53,12 @@ class CheckpointIO(TorchCheckpointIO):
     ) -> None:
         self._store, self._options = checked_store(store), Options(threads, gpu_memory)
         self._asynchronous = asynchronous
+        self._newest: _Save | None = None
         self._saving: Future[Saved] | None = None
-        self._tidying: threading.Thread | None = None
+        self._damage: list[Corrupt] = []
+        """What read-backs have found, until it is raised."""
+        self._cleanups: dict[str, threading.Thread] = {}
+        """By path, oldest first. Each waits for the one before it."""
         if twin := sys.modules.get("lightning_fabric.plugins"):  # pytorch_lightning has classes of its own
             twin.CheckpointIO.register(CheckpointIO)
 
@@ -56,100 +68,168 @@ class CheckpointIO(TorchCheckpointIO):
             return
         if storage_options is not None:
             raise Invalid("Milepost's CheckpointIO takes no storage_options")
-        self.teardown()
-        stub, threads = _Stub(path), self._options.threads
-        if self._asynchronous:
-            saving = async_save(checkpoint, self._store, name, gpu_memory=self._options.gpu_memory, threads=threads)
-        else:
-            (saving := Future[Saved]()).set_result(save(checkpoint, self._store, name, threads=threads))
-        self._saving, overwritten = saving, stub.owned_id()
-        if not stub.exists():
-            stub.write("pending", self._store)
+        file, target = StubFile(path), Target(self._store, checked_name(name), _scores(checkpoint, path))
+        self._wait_for({file.path, *[*self._cleanups][:-_MAX_BACKLOG]})
+        earlier, is_taken = file.read_own(), file.exists()
+        save = self._begin(checkpoint, target)
+        finished, replaced = Stub(store=self._store, name=name, ids=[target.id]), earlier.ids if earlier else []
 
-        def point_to_it() -> None:
-            stub.write(saving.result().id, self._store)
-            self._delete(overwritten)
+        def finish() -> None:
+            if save.is_read_back() if is_taken else save.is_durable():
+                file.write(finished)
+                self._delete(replaced)
 
-        self._once_durable(point_to_it)
+        if earlier or not is_taken:
+            is_first, ids = not earlier or earlier.is_first, [target.id, *replaced]
+            file.write(Stub(store=self._store, name=name, ids=ids, is_first=is_first, saving_since=time.time()))
+        self._clean_up(file.path, finish)
+        if is_taken and not earlier:
+            # An ordinary checkpoint stays until the new one is read back, and a reader would meanwhile get the old one.
+            self.teardown()
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         """An ordinary checkpoint is read as ever. Where there is no file at all, the name is looked up in the store."""
         self.teardown()
-        stub, name = _Stub(path), checked_name(os.path.basename(path))
-        if stub.exists() and not stub.id():
+        file, name = StubFile(path), checked_name(os.path.basename(path))
+        stub = file.read()
+        if not stub and file.exists():
             return super().load_checkpoint(path, map_location, weights_only)
-        id_, is_safe = None if stub.id() == "pending" else stub.id(), weights_only is not False
-        state: dict[str, Any] = load_by_id(
-            self._store, None if id_ else name, id_, map_location, "", is_safe, self._options
-        )
+        # The plug-in's store comes before the stub's, since it may be mounted elsewhere now, or be another tier.
+        stub = (stub or Stub(store="", name=name, ids=[], is_first=True)).model_copy(update={"store": self._store})
+        if name.startswith("last") and file.exists() and stub.is_lost() and (newest := latest(self._store)):
+            # `ckpt_path="last"` picks it all the same, and Lightning has already moved `save_last="link"` to it.
+            warnings.warn(f"the save to {path} never finished, so {newest} is loaded instead", stacklevel=1)
+            stub = Stub(store=self._store, name=newest, ids=[], is_first=True)
+        state: dict[str, Any] = stub.load(map_location, weights_only is not False, self._options)
         return state
 
     def remove_checkpoint(self, path: Any) -> None:
-        remove_file = super().remove_checkpoint
+        remove_file, file, replacement = super().remove_checkpoint, StubFile(path), self._newest
 
         def remove() -> None:
-            id_ = _Stub(path).owned_id()
-            remove_file(path)
-            self._delete(id_)
+            if not replacement or replacement.is_read_back():
+                stub = file.read_own()
+                remove_file(path)
+                self._delete(stub.ids if stub else [])
 
         if os.path.basename(path) == _HAND_OVER:
             remove_file(path)
         else:
-            self._once_durable(remove)
+            self._clean_up(file.path, remove)
 
     def teardown(self) -> None:
-        tidying, saving, self._tidying, self._saving = self._tidying, self._saving, None, None
-        if tidying:
-            tidying.join()
+        self._wait_for([*self._cleanups])
+
+    def _begin(self, checkpoint: dict[str, Any], target: Target) -> "_Save":
+        if self._asynchronous:
+            saving = save_in_background(checkpoint, target, self._options)
+        else:
+            (saving := Future[Saved]()).set_result(save_now(checkpoint, target, self._options))
+        self._saving = saving
+        self._newest = _Save(target, saving, self._options.thread_count(beside_training=True), self._damage)
+        return self._newest
+
+    def _wait_for(self, paths: Iterable[str]) -> None:
+        """Wait for the save under way and for the clean-up of these paths, and raise what has failed."""
+        for path in paths:
+            if cleanup := self._cleanups.get(path):
+                cleanup.join()
+        self._cleanups = {path: cleanup for path, cleanup in self._cleanups.items() if cleanup.is_alive()}
+        saving, self._saving = self._saving, None
         if saving:
             saving.result()
+        if self._damage:
+            raise self._damage.pop(0)
 
-    def _delete(self, id_: str | None) -> None:
-        catalog = catalog_of(self._store)
-        if id_ and (manifest := catalog.manifest(id_)):
-            removal.delete(catalog, id_, manifest)
-            log_deletion(manifest.checkpoint.name, catalog.store.url, "Lightning removed this checkpoint")
+    def _delete(self, ids: Iterable[str]) -> None:
+        for id_ in ids:
+            _delete(self._store, id_, "Lightning removed this checkpoint")
 
-    def _once_durable(self, action: Callable[[], None]) -> None:
-        """In order, and not at all if the save under way fails."""
-        earlier, saving = self._tidying, self._saving
+    def _clean_up(self, path: str, action: Callable[[], None]) -> None:
+        """Run the action in the background, after those before it."""
+        earlier = next(reversed(self._cleanups.values()), None)
 
-        def tidy() -> None:
+        def run() -> None:
             if earlier:
                 earlier.join()
-            # Not `exception()`, which would count as the caller having seen a failure.
-            if not (saving and Future.exception(saving)):
-                try:
-                    action()
-                except (MilepostError, OSError) as error:
-                    warnings.warn(f"an earlier checkpoint stays: {error}", stacklevel=1)
+            try:
+                action()
+            except (MilepostError, OSError) as error:
+                warnings.warn(f"an earlier checkpoint stays: {error}", stacklevel=1)
 
-        self._tidying = threading.Thread(target=tidy, name="milepost-tidy", daemon=False)
-        self._tidying.start()
+        self._cleanups.pop(path, None)
+        self._cleanups[path] = threading.Thread(target=run, name="milepost-cleanup", daemon=False)
+        self._cleanups[path].start()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_saving": None, "_tidying": None}
+        return vars(self) | {"_newest": None, "_saving": None, "_damage": [], "_cleanups": {}}
 
 
-class _Stub:
-    def __init__(self, path: Any) -> None:
-        self._files, self._path = url_to_fs(os.fspath(path))
+class _Save:
+    """A save that may replace earlier checkpoints. Only the clean-up threads ask about it, one at a time."""
 
-    def exists(self) -> bool:
-        return bool(self._files.exists(self._path))
+    def __init__(self, target: Target, saving: Future[Saved], threads: int, damage: list[Corrupt]) -> None:
+        self._target, self._saving, self._threads, self._damage = target, saving, threads, damage
+        self._is_good: bool | None = None
 
-    def id(self) -> str | None:
-        """None if it is missing, or is something else."""
-        with suppress(OSError):
-            if match := _STUB.match(self._files.cat_file(self._path, 0, 64)):
-                return match[1].decode()
-        return None
+    def is_durable(self) -> bool:
+        # Not `exception()`, which would count as the caller having seen a failure.
+        return not Future.exception(self._saving)
 
-    def owned_id(self) -> str | None:
-        """A link, as `save_last="link"` makes, only stands for another path's archive."""
-        return None if os.path.islink(self._path) else self.id()
+    def is_read_back(self) -> bool:
+        """Whether all of it can be fetched and decoded. One that is damaged is a failed save, and is removed."""
+        if self._is_good is None and self.is_durable():
+            try:
+                self._read_back()
+            except Corrupt as error:
+                self._is_good = False
+                self._damage.append(Corrupt(f"the save of {self._target.name} could not be read back: {error}"))
+                _delete(self._target.store, self._target.id, "it could not be read back")
+                raise
+            self._is_good = True
+        return bool(self._is_good)
 
-    def write(self, id_: str, store: str) -> None:
-        self._files.makedirs(os.path.dirname(self._path), exist_ok=True)
-        self._files.pipe_file(staged := f"{self._path}.tmp", f"Milepost checkpoint {id_} in {store}\n".encode())
-        self._files.mv(staged, self._path)
+    def _read_back(self) -> None:
+        """On CPUs of its own and without the turn, so that the trainer's next save does not wait for it."""
+        catalog = catalog_of(self._target.store)
+        if not (manifest := catalog.manifest(self._target.id)):
+            raise NotFound(f"{self._target.name}, which replaces it, has left {catalog.store.url}")
+        with reading(catalog, manifest):
+            Archive(catalog.store, manifest).verify(CpuBackend(self._threads), lambda _: None)
+        with suppress(Unavailable):  # A full store needs the deletion more than it needs the receipt.
+            catalog.record_check(manifest, damage=None)
+
+
+def _delete(store: str, id_: str, reason: str) -> None:
+    catalog = catalog_of(store)
+    if manifest := catalog.manifest(id_):
+        removal.delete(catalog, id_, manifest)
+        log_deletion(manifest.checkpoint.name, catalog.store.url, reason)
+
+
+def _scores(checkpoint: dict[str, Any], path: Any) -> Facts:
+    """What a worker would read from the file. Scores are tensors here, so only this path's are made numbers."""
+    callbacks, path = checkpoint.get("callbacks"), os.fspath(path)
+    plain = {}
+    for key, callback in callbacks.items() if isinstance(callbacks, dict) else ():
+        if isinstance(callback, dict) and isinstance(scores := callback.get("best_k_models"), dict):
+            score = scores.get(path)
+            number = score.item() if isinstance(score, torch.Tensor) and score.numel() == 1 else score
+            plain[key] = callback | {"best_k_models": {} if score is None else {path: number}}
+    return scored(os.path.basename(path), {"callbacks": plain})
+
+
+def load_from_store(stub: str) -> Any:
+    """What `torch.load` calls when it is given a stub. Stubs on disk have this function's name, so it must stay here.
+
+    torch hands an unpickled call none of its own arguments, so `map_location` and `weights_only` come from its frame.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.serialization._legacy_load.__code__:
+        frame = frame.f_back
+    given = frame.f_locals if frame else {}
+    weights_only = given.get("pickle_module", _weights_only_unpickler) is _weights_only_unpickler
+    return parse_stub(stub).load(given.get("map_location"), weights_only, Options())
+
+
+torch.serialization.add_safe_globals([load_from_store])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from torch import UntypedStorage
 
@@ -11,6 +12,7 @@ from milepost.archive.manifest import new_token
 from milepost.archive.memory_writer import write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span
+from milepost.layouts.base import Facts
 from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
@@ -24,18 +26,32 @@ from milepost.torch.turns import turn
 _FEW_BYTES = 16 << 20
 
 
+@dataclass(frozen=True)
+class Target:
+    """The archive that a save is to become."""
+
+    store: str
+    name: str
+    scores: Facts | None = None
+    id: str = field(default_factory=new_token)
+    """Random, since no other process can be writing this very save."""
+
+
 def save(state: object, store: StoreName, name: str, *, threads: int | None = None) -> Saved:
     """Save whatever `torch.save` takes as a new checkpoint, and return once it is durable.
 
     The step is the number in the name, as in `step-1000.pt`. A state that is sharded over ranks needs `StorageWriter`.
     """
-    store, name, options = checked_store(store), checked_name(name), Options(threads)
+    return save_now(state, Target(checked_store(store), checked_name(name)), Options(threads))
+
+
+def save_now(state: object, target: Target, options: Options) -> Saved:
     contents = pickled(state, storages_in_sight(state))
-    check_whole(state, contents.distributed, store, name)
+    check_whole(state, contents.distributed, target.store, target.name)
     with turn().taken(), devices().coding_on(_gpus(contents.storages), options.thread_count()) as (backend, reach):
         storages = _within_reach(contents.storages, reach)
         wait_for_trainer(reach)
-        return _write(store, name, time.time_ns(), contents, [*map(span_of_storage, storages)], backend)
+        return _write(target, time.time_ns(), contents, [*map(span_of_storage, storages)], backend)
 
 
 def async_save(
@@ -52,9 +68,13 @@ def async_save(
     `gpu_memory` limits the bytes taken on each GPU; what does not fit goes to pinned host memory. With `optimizer`, its
     parameters and state are copied during the next forward and backward pass, and its next step waits for that.
     """
-    store, name, options = checked_store(store), checked_name(name), Options(threads, gpu_memory, optimizer)
+    target = Target(checked_store(store), checked_name(name))
+    return save_in_background(state, target, Options(threads, gpu_memory, optimizer))
+
+
+def save_in_background(state: object, target: Target, options: Options) -> Future[Saved]:
     if turn().is_exiting:
-        (done := Future[Saved]()).set_result(save(state, store, name, threads=threads))
+        (done := Future[Saved]()).set_result(save_now(state, target, options))
         return done
     snapshot, in_sight = Snapshot(options), storages_in_sight(state)
     with turn().taken_for_later(undo=snapshot.release):
@@ -62,7 +82,7 @@ def async_save(
         # The copy runs while the state is pickled, which may turn up more.
         copies = _copy(snapshot, [found.storage for found in in_sight.values()])
         contents = pickled(state, in_sight)
-        check_whole(state, contents.distributed, store, name)
+        check_whole(state, contents.distributed, target.store, target.name)
         hidden = {storage._cdata: storage for storage in contents.storages if storage._cdata not in copies}
         if sum(storage.nbytes() for storage in hidden.values()) > _FEW_BYTES:
             snapshot.release()
@@ -75,11 +95,11 @@ def async_save(
     def finish() -> Saved:
         try:
             snapshot.wait()
-            return _write(store, name, mtime_ns, contents, spans, snapshot.backend())
+            return _write(target, mtime_ns, contents, spans, snapshot.backend())
         finally:
             snapshot.release()
 
-    return turn().finish_in_background(f"the save of {name}", finish)
+    return turn().finish_in_background(f"the save of {target.name}", finish)
 
 
 def _copy(snapshot: Snapshot, storages: list[UntypedStorage]) -> dict[int, Span]:
@@ -98,10 +118,9 @@ def _within_reach(storages: list[UntypedStorage], gpus: set[int]) -> list[Untype
     return [s if is_within_reach(s.device, gpus) else s.cpu() for s in storages]  # type: ignore[no-untyped-call]
 
 
-def _write(store: str, name: str, mtime_ns: int, contents: Pickled, spans: Sequence[Span], backend: Backend) -> Saved:
-    catalog = catalog_of(store)
+def _write(target: Target, mtime_ns: int, contents: Pickled, spans: Sequence[Span], backend: Backend) -> Saved:
+    catalog = catalog_of(target.store)
     catalog.initialise()
-    # The id is random, since no other process can be writing this very save.
-    with begin(catalog, new_token()) as attempt:
+    with begin(catalog, target.id) as attempt:
         written = write_memory_part(attempt, contents.as_file(spans), mtime_ns, backend, backend.coding("auto"))
-        return commit(attempt, name, [written], backend.device)
+        return commit(attempt, target.name, [written], backend.device, target.scores)
