@@ -233,6 +233,15 @@ spec:
                             minimum: 1
                             type: integer
                             format: int64
+                          wait:
+                            description: How long a checkpoint stays, waiting for its score, if it is newer than the newest
+                              one that has a score.
+                            default: 24h
+                            maxLength: 32
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                              rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
                       abandoned:
                         description: How long checkpoints stay after training went back to an earlier step. Left out, they
                           stay.
@@ -467,6 +476,15 @@ spec:
                               minimum: 1
                               type: integer
                               format: int64
+                            wait:
+                              description: How long a checkpoint stays, waiting for its score, if it is newer than the newest
+                                one that has a score.
+                              default: 24h
+                              maxLength: 32
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
                         abandoned:
                           description: How long checkpoints stay after training went back to an earlier step. Left out, they
                             stay.
@@ -552,6 +570,15 @@ spec:
                               minimum: 1
                               type: integer
                               format: int64
+                            wait:
+                              description: How long a checkpoint stays, waiting for its score, if it is newer than the newest
+                                one that has a score.
+                              default: 24h
+                              maxLength: 32
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
                         abandoned:
                           description: How long weights stay after training went back to an earlier step. Left out, as keep.abandoned.
                           maxLength: 32
@@ -563,6 +590,14 @@ spec:
                       - message: 'keepWeights has no rule: add one, such as ''everySteps: 500'', or remove it'
                         rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                           || has(self.weekly) || has(self.monthly) || has(self.best)
+                    undo:
+                      description: How long `milepost undelete` can bring back what is pruned or deleted here. Its space is
+                        freed after that.
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                        rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
                     verify:
                       description: Checks after the one that every new copy gets.
                       required:
