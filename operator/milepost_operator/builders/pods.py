@@ -22,7 +22,7 @@ def policy_document(policy: Object, spec: PolicySpec) -> str:
     """For a pod's annotation, from which `policy_volume` makes a file. So no pod needs to reach the API."""
     document = {key: policy[key] for key in ("apiVersion", "kind")}
     document["spec"] = spec.model_dump(by_alias=True, exclude_unset=True)
-    document["metadata"] = {key: policy["metadata"][key] for key in ("name", "namespace")}
+    document["metadata"] = {key: policy["metadata"][key] for key in ("name", "namespace", "uid")}
     document["status"] = {"knownStores": policy.get("status", {}).get("knownStores", [])}
     return json.dumps(document, ensure_ascii=False)
 
