@@ -13,6 +13,7 @@ spec:
     - name: durable
       s3: {bucket: checkpoints, prefix: llama-70b-local, secretName: s3-credentials}
       keep: {last: 4, everySteps: 5000}
+      undo: 24h
 ---
 apiVersion: v1
 kind: Service

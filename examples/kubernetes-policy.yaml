@@ -17,6 +17,7 @@ spec:
     - name: durable
       s3: {bucket: checkpoints, prefix: llama-70b, secretName: s3-credentials}
       verify: {every: 7d}
+      undo: 24h # `milepost undelete` can bring back what is pruned here
       keep:
         last: 2
         within: 24h

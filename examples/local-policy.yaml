@@ -11,6 +11,7 @@ spec:
   tiers:
     - name: archive
       path: archive
+      undo: 24h # `milepost undelete` can bring back what is pruned here
       keep:
         last: 5
         everySteps: 1000

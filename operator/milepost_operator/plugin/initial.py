@@ -70,12 +70,12 @@ def policy_for(job: Object, path: str | None, s3: Object) -> tuple[Object, list[
         [f"Label the Job's pod template {TRAINER_LABEL}: {name}, and it resumes by itself."],
     )
     source = ({"claimName": claim} if claim else {"podVolume": place.volume["name"]}) | {"path": place.path}
-    keep = {"last": 3, "daily": 7, "weekly": 4}
+    retention = {"keep": {"last": 3, "daily": 7, "weekly": 4}, "undo": "24h"}
     if s3:
-        tier = {"name": "durable", "s3": s3 | {"prefix": f"{namespace}/{name}"}, "keep": keep}
+        tier = {"name": "durable", "s3": s3 | {"prefix": f"{namespace}/{name}"}, **retention}
     elif claim and place.path != ".":
         beside = PurePosixPath(place.path).with_name(f"{PurePosixPath(place.path).name}-archives")
-        tier = {"name": "archives", "claimName": claim, "path": str(beside), "keep": keep}
+        tier = {"name": "archives", "claimName": claim, "path": str(beside), **retention}
         notes.append(
             "The archives are on the trainer's own volume, and would be lost with it. --bucket gives a durable tier."
         )
