@@ -170,11 +170,13 @@ spec:
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       within:
                         description: Keep every checkpoint saved within this time.
                         maxLength: 32
                         type: string
+                        nullable: true
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 90s, 1h30m or 7d
                           rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -183,30 +185,35 @@ spec:
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       hourly:
                         description: Keep the last save of each of this many UTC hours that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       daily:
                         description: Keep the last save of each of this many UTC days that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       weekly:
                         description: Keep the last save of each of this many ISO weeks that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       monthly:
                         description: Keep the last save of each of this many UTC months that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       best:
                         description: Keep the checkpoints with the best value of a metric.
@@ -214,6 +221,7 @@ spec:
                         - metric
                         - mode
                         type: object
+                        nullable: true
                         properties:
                           metric:
                             description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -247,6 +255,7 @@ spec:
                           stay.
                         maxLength: 32
                         type: string
+                        nullable: true
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 90s, 1h30m or 7d
                           rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -413,11 +422,13 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         within:
                           description: Keep every checkpoint saved within this time.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -426,30 +437,35 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         hourly:
                           description: Keep the last save of each of this many UTC hours that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         daily:
                           description: Keep the last save of each of this many UTC days that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         weekly:
                           description: Keep the last save of each of this many ISO weeks that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         monthly:
                           description: Keep the last save of each of this many UTC months that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         best:
                           description: Keep the checkpoints with the best value of a metric.
@@ -457,6 +473,7 @@ spec:
                           - metric
                           - mode
                           type: object
+                          nullable: true
                           properties:
                             metric:
                               description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -490,6 +507,7 @@ spec:
                             stay.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -507,11 +525,13 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         within:
                           description: Keep every checkpoint saved within this time.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -520,30 +540,35 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         hourly:
                           description: Keep the last save of each of this many UTC hours that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         daily:
                           description: Keep the last save of each of this many UTC days that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         weekly:
                           description: Keep the last save of each of this many ISO weeks that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         monthly:
                           description: Keep the last save of each of this many UTC months that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         best:
                           description: Keep the checkpoints with the best value of a metric.
@@ -551,6 +576,7 @@ spec:
                           - metric
                           - mode
                           type: object
+                          nullable: true
                           properties:
                             metric:
                               description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -583,6 +609,7 @@ spec:
                           description: How long weights stay after training went back to an earlier step. Left out, as keep.abandoned.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')

@@ -3,8 +3,7 @@
 from milepost.errors import Invalid
 from milepost.lifecycle.runs import about
 from milepost.planner.actions import ROUTINE_STAGES, STAGES
-from milepost.policy.loading import validate
-from milepost.policy.models import Policy, PolicySpec
+from milepost.policy.models import PolicySpec
 from milepost_operator.builders.jobs import Jobs
 from milepost_operator.builders.metadata import MANAGED_BY, MANAGER, POLICY_LABEL
 from milepost_operator.builders.watcher import watcher_objects
@@ -15,6 +14,7 @@ from milepost_operator.controllers.recovery import flush_wanted, note_signs, not
 from milepost_operator.controllers.stage import StageController
 from milepost_operator.controllers.watcher import STARTING, ensure_watcher, remove_watcher
 from milepost_operator.kube import Kube, Object
+from milepost_operator.resources.policy import parse_policy
 from milepost_operator.resources.status import Disruption, InventoryReport, PolicyStatus, Problem, WorkerStatus
 from milepost_operator.settings import Settings
 from milepost_operator.volumes import Claim, check_access, find_anchor, look_up_claims, on_one_node
@@ -33,7 +33,7 @@ def reconcile_policy(
     note_starts(run, status)
     _note_missed(run, status)
     try:
-        spec = validate(Policy, policy).spec
+        spec = parse_policy(policy).spec
     except Invalid as error:
         return _halt(run, status, Problem(reason="Invalid", message=str(error)))
     claims = look_up_claims(kube, run.namespace, spec.claims())

@@ -5,13 +5,13 @@ from pathlib import PurePosixPath
 
 from milepost.errors import Invalid
 from milepost.policy.loading import validate
-from milepost.policy.models import Policy
 from milepost_operator import metrics
 from milepost_operator.builders.jobs import Jobs
 from milepost_operator.controllers.capacity import Capacity
 from milepost_operator.controllers.job_state import PATIENCE_SECONDS, JobState, observe_job
 from milepost_operator.controllers.reconciliation import Reconciliation
 from milepost_operator.kube import Kube, Object
+from milepost_operator.resources.policy import parse_policy
 from milepost_operator.resources.restore import RestoreSpec, RestoreStatus
 from milepost_operator.resources.status import Attempts, Identity
 from milepost_operator.settings import Settings
@@ -64,7 +64,7 @@ def _jobs(run: Reconciliation, settings: Settings, spec: RestoreSpec) -> Jobs | 
     if policy is None:
         return "it does not exist in this namespace"
     try:
-        jobs = Jobs(policy, validate(Policy, policy).spec, settings)
+        jobs = Jobs(policy, parse_policy(policy).spec, settings)
     except Invalid as error:
         return str(error)
     movable = on_one_node(look_up_claims(run.kube, run.namespace, jobs.claims_for(spec)))

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import click
 
-from milepost.policy.loading import validate
 from milepost.policy.models import Policy
 from milepost.policy.runs import check_run
 from milepost_operator.kube import Object
 from milepost_operator.plugin.kubectl import Kubectl
+from milepost_operator.resources.policy import parse_policy
 
 T = TypeVar("T")
 run_option = click.option("--run", metavar="NAME", help="Which run, if the policy has source.runs.")
@@ -31,7 +31,7 @@ def selecting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_policy(kubectl: Kubectl, name: str | None, run: str | None) -> tuple[Object, Policy]:
-    policy = validate(Policy, resource := kubectl.policy(name))
+    policy = parse_policy(resource := kubectl.policy(name))
     check_run(policy.spec, run, "--run")
     return resource, policy
 

@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel
 
 from milepost.policy.fields import GROUP, VERSION, cel
+from milepost.policy.keep import Keep, KeepWeights
 from milepost.policy.models import PolicySpec
 from milepost_operator.resources.checkpoint import CheckpointSpec, CheckpointStatus
 from milepost_operator.resources.manual import fields_page
@@ -132,9 +133,13 @@ def _definition(
 
 
 def structural(model: type[BaseModel], defaults: bool) -> Schema:
-    """Pydantic's JSON Schema in the form that Kubernetes takes: no references, no nulls and no titles."""
+    """Pydantic's JSON Schema in the form that Kubernetes takes: no references, no null types and no titles."""
     root = model.model_json_schema()
     models = root.pop("$defs", {})
+    # The API server drops a null unless its field is nullable, and a keep rule without a value must stop pruning.
+    for keep in models.keys() & {Keep.__name__, KeepWeights.__name__}:
+        for rule in models[keep]["properties"].values():
+            rule["nullable"] = True
 
     def convert(node: Schema) -> Schema:
         node = dict(node)

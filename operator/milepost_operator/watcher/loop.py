@@ -14,12 +14,11 @@ from milepost.lifecycle.survey import Survey
 from milepost.planner.actions import Plan
 from milepost.planner.inventory import Inventory, TierState
 from milepost.planner.plan import make_plan
-from milepost.policy.loading import validate
-from milepost.policy.models import Policy
 from milepost.policy.resolver import resolve
 from milepost_operator.builders.metadata import POLICY_LABEL
 from milepost_operator.builders.pods import SECRETS, VOLUMES
 from milepost_operator.kube import ApiError, Kube, Object
+from milepost_operator.resources.policy import parse_policy
 from milepost_operator.resources.status import InventoryReport, PolicyStatus, Problem
 from milepost_operator.watcher.mirror import checkpoint_objects
 from milepost_operator.watcher.report import RunView, count_missed, inventory_report, keep_exposure
@@ -79,7 +78,7 @@ class _RunWatcher:
 class Watcher:
     def __init__(self, kube: Kube, namespace: str, name: str) -> None:
         self._kube, self._namespace, self._name = kube, namespace, name
-        self._runs: tuple[tuple[str, int], Runs] | None = None
+        self._runs: tuple[tuple[str, str], Runs] | None = None
         self._watchers: dict[Survey, _RunWatcher] = {}
         self._next_listing = 0.0
         self._mirrored: list[Object] | None = None
@@ -136,9 +135,10 @@ class Watcher:
 
     def _runs_of(self, resource: Object) -> Runs | None:
         """None if the policy needs volumes that this pod lacks, and so the pod is about to be replaced."""
-        version = resource["metadata"]["uid"], resource["metadata"]["generation"]
+        policy = parse_policy(resource)
+        # Not the generation, which stays the same when `kubectl apply` adds or removes an empty keep rule.
+        version = resource["metadata"]["uid"], policy.spec.model_dump_json(exclude_unset=True)
         if self._runs is None or self._runs[0] != version:
-            policy = validate(Policy, resource)
             mounts = {claim: VOLUMES / claim for claim in policy.spec.claims()}
             secrets = {secret: SECRETS / secret for secret in policy.spec.secrets()}
             if not all(map(Path.is_dir, (*mounts.values(), *secrets.values()))):

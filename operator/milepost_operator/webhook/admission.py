@@ -4,8 +4,6 @@ import base64
 import json
 
 from milepost.errors import Invalid
-from milepost.policy.loading import validate
-from milepost.policy.models import Policy
 from milepost.policy.runs import check_run
 from milepost_operator.builders.metadata import (
     MANAGED_BY,
@@ -17,6 +15,7 @@ from milepost_operator.builders.metadata import (
     TRAINER_ROLE,
 )
 from milepost_operator.kube import ApiError, Kube, Object
+from milepost_operator.resources.policy import parse_policy
 from milepost_operator.settings import Settings
 from milepost_operator.volumes import check_access, look_up_claims
 from milepost_operator.webhook.gangs import count_nodes
@@ -44,7 +43,7 @@ def _admit(kube: Kube, settings: Settings, namespace: str, pod: Object) -> Objec
         return {}
     policy = _find_policy(kube, settings, namespace, labels[TRAINER_LABEL])
     try:
-        spec = validate(Policy, policy).spec
+        spec = parse_policy(policy).spec
         check_access(spec, claims := look_up_claims(kube, namespace, spec.claims()))
     except Invalid as error:
         raise Invalid(f"the CheckpointPolicy {labels[TRAINER_LABEL]} is wrong: {error}") from None

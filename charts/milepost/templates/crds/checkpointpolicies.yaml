@@ -171,11 +171,13 @@ spec:
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       within:
                         description: Keep every checkpoint saved within this time.
                         maxLength: 32
                         type: string
+                        nullable: true
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 90s, 1h30m or 7d
                           rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -184,30 +186,35 @@ spec:
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       hourly:
                         description: Keep the last save of each of this many UTC hours that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       daily:
                         description: Keep the last save of each of this many UTC days that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       weekly:
                         description: Keep the last save of each of this many ISO weeks that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       monthly:
                         description: Keep the last save of each of this many UTC months that have one.
                         maximum: 9007199254740992
                         minimum: 1
                         type: integer
+                        nullable: true
                         format: int64
                       best:
                         description: Keep the checkpoints with the best value of a metric.
@@ -215,6 +222,7 @@ spec:
                         - metric
                         - mode
                         type: object
+                        nullable: true
                         properties:
                           metric:
                             description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -248,6 +256,7 @@ spec:
                           stay.
                         maxLength: 32
                         type: string
+                        nullable: true
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 90s, 1h30m or 7d
                           rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -414,11 +423,13 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         within:
                           description: Keep every checkpoint saved within this time.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -427,30 +438,35 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         hourly:
                           description: Keep the last save of each of this many UTC hours that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         daily:
                           description: Keep the last save of each of this many UTC days that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         weekly:
                           description: Keep the last save of each of this many ISO weeks that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         monthly:
                           description: Keep the last save of each of this many UTC months that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         best:
                           description: Keep the checkpoints with the best value of a metric.
@@ -458,6 +474,7 @@ spec:
                           - metric
                           - mode
                           type: object
+                          nullable: true
                           properties:
                             metric:
                               description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -491,6 +508,7 @@ spec:
                             stay.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -508,11 +526,13 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         within:
                           description: Keep every checkpoint saved within this time.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
@@ -521,30 +541,35 @@ spec:
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         hourly:
                           description: Keep the last save of each of this many UTC hours that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         daily:
                           description: Keep the last save of each of this many UTC days that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         weekly:
                           description: Keep the last save of each of this many ISO weeks that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         monthly:
                           description: Keep the last save of each of this many UTC months that have one.
                           maximum: 9007199254740992
                           minimum: 1
                           type: integer
+                          nullable: true
                           format: int64
                         best:
                           description: Keep the checkpoints with the best value of a metric.
@@ -552,6 +577,7 @@ spec:
                           - metric
                           - mode
                           type: object
+                          nullable: true
                           properties:
                             metric:
                               description: A metric that the trainer records in its checkpoints, such as eval_loss.
@@ -584,6 +610,7 @@ spec:
                           description: How long weights stay after training went back to an earlier step. Left out, as keep.abandoned.
                           maxLength: 32
                           type: string
+                          nullable: true
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 90s, 1h30m or 7d
                             rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
