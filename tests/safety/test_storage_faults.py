@@ -4,11 +4,15 @@ import itertools
 import os
 import random
 import re
+import threading
+import time
+from contextlib import suppress
 
 import pytest
 
 from milepost.errors import Unavailable
-from milepost.stores import open_store, parse_location, s3, s3_clients
+from milepost.stores import open_store, parse_location, s3, s3_clients, s3_watchdog
+from support import rig
 from support.files import snapshot
 from support.minio import KEYS, new_bucket
 from support.proxy import Reply, refusal, running_proxy
@@ -212,6 +216,97 @@ def test_a_request_that_stalls_is_given_up_and_tried_again(proxy, bucket, monkey
     struck = proxy.inject(fault, lambda request: request.command == method, times=1)
     store.put("key", data)
     assert read(store, "key", size - 5000, 5000) == data[-5000:] and struck
+
+
+@pytest.fixture
+def go_silent(proxy, monkeypatch):
+    """The first request that `is_first` accepts meets `fault`, and no later one is answered.
+
+    Only from then on is silence told quickly. No request has a deadline, so one that is not broken off hangs the test.
+    """
+    monkeypatch.setattr(s3_watchdog, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 10**6)
+    for name in ("SEND_SECONDS", "RECEIVE_SECONDS"):
+        monkeypatch.setattr(s3_clients, name, 86400)
+
+    def go_silent(is_first=lambda _: True, fault=stall):
+        has_begun = threading.Event()
+
+        def strike(request):
+            if has_begun.is_set():
+                return stall(request)
+            has_begun.set()
+            monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 2)
+            return fault(request)
+
+        return proxy.inject(strike, lambda request: has_begun.is_set() or is_first(request))
+
+    return go_silent
+
+
+@pytest.mark.parametrize("is_first", [lambda _: True, puts("pack$")], ids=["from the start", "in an upload"])
+def test_a_silent_bucket_is_waited_for_once_and_the_other_tier_is_filled(run, bucket, go_silent, is_first):
+    run.policy(source={"runs": "*"}, far={"s3": {"bucket": bucket}}, fast=None)
+    for name in "ab":
+        (run.source / name).mkdir()
+        run.save(1).rename(run.source / name / run.path(1).name)
+    go_silent(is_first)
+    errors = run.attempt("sync", "--json").json["errors"]
+    assert errors and all("tier far: " in e["message"] and "has not answered" in e["message"] for e in errors)
+    assert run.steps("fast/a") == run.steps("fast/b") == [1]
+
+
+@pytest.mark.parametrize("rule", ["UseAvailable", "Fail"])
+def test_a_bucket_that_goes_silent_in_a_download_is_one_that_is_out_of_reach(run, bucket, go_silent, rule):
+    spec = {"restore": {"onUnreachableTier": rule}}
+    run.policy(spec=spec, fast={"everySteps": 2}, far={"s3": {"bucket": bucket}})
+    run.save(2, 3)
+    run("sync")
+    for step in (2, 3):
+        run.path(step).unlink()
+    go_silent(gets_a_pack, stall_in_mid_body)
+    if rule == "Fail":
+        run.attempt("resume").fails_with("has not answered")
+    else:
+        result = run("resume")
+        assert (result["step"], result["tier"]) == (2, "fast") and "going on without it" in result["warnings"][0]
+
+
+def test_a_silent_bucket_gets_no_more_requests_until_it_answers_a_probe(proxy, bucket, go_silent):
+    def answers():
+        with suppress(Unavailable):
+            return store.list("data") == []
+
+    store, struck = open_store(parse_location(f"s3://{bucket}")), go_silent()
+    for key in ("first", "second"):
+        with pytest.raises(Unavailable, match="has not answered"):
+            store.put(key, b"")
+    assert set(struck) == {"first", "tmp/probe"}
+    proxy.heal()
+    rig.wait_for(answers, "the bucket to be used again")
+
+
+@pytest.mark.parametrize("how", ["confirms late", "reads slowly", "is waited out"])
+def test_a_request_that_is_only_slow_is_left_alone(proxy, bucket, monkeypatch, how):
+    """It takes longer than silence takes to tell. Only the server that confirms late answers probes meanwhile."""
+    uploads, piece = [], 2 << 20 if how == "reads slowly" else 1
+
+    def slow(request):
+        if request.command == "GET":
+            return refusal(404, "NoSuchKey") if how == "confirms late" else stall(request)
+        uploads.append(request)
+        for _ in range(24):
+            time.sleep(0.05)
+            request.rfile.read(piece)
+        request.body = b""
+        return Reply(200, {"ETag": '"0"'}, b"")
+
+    monkeypatch.setattr(s3_watchdog, "PROBE_SECONDS", 0.15)
+    store = open_store(parse_location(f"s3://{bucket}"))
+    store.waits_out_silence = how == "is waited out"
+    proxy.inject(slow)
+    store.put("key", bytes(24 * piece))
+    assert len(uploads) == 1
 
 
 def test_bytes_that_change_on_their_way_up_are_refused_and_sent_again(proxy, opened):

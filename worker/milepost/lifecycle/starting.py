@@ -38,6 +38,7 @@ class Starter:
         self._source, self._watch = survey.require_source(), Stopwatch()
         self._workspace, self._journal = self._source.workspace, self._source.journal
         self._waited_for: set[str] = set()
+        self._lost_tiers: set[str] = set()
         self._warnings: list[str] = []
         self.ticket = b""
         """With which the member's presence is to be held."""
@@ -70,9 +71,26 @@ class Starter:
         return Resumed(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
 
     def _lead(self) -> Resumed | None:
-        """None if it must begin again, since a pod has been told to stop meanwhile."""
+        """None if it must begin again, since a pod has been told to stop or a tier has been lost meanwhile."""
         own_job = self._job_if_it_trains_here()
         inventory = self._await_saves(own_job)
+        try:
+            return self._decide(inventory, own_job)
+        except Unavailable:
+            if not self._may_go_on_without_a_tier(inventory):
+                raise
+            return None
+
+    def _may_go_on_without_a_tier(self, before: Inventory) -> bool:
+        """Whether `UseAvailable` covers a failure: a tier that was there at the start is now out of reach."""
+        if self._survey.spec.restore.on_unreachable_tier == "Fail":
+            return False
+        lost = {name for name, tier in self._take().tiers.items() if tier.error and not before.tiers[name].error}
+        is_news = not lost <= self._lost_tiers  # One that comes and goes must not keep this turning for ever.
+        self._lost_tiers |= lost
+        return is_news
+
+    def _decide(self, inventory: Inventory, own_job: str | None) -> Resumed | None:
         roster, resume = self._roster(), Resume(self._survey, self._engine, inventory)
         if roster.leaving():
             return None

@@ -52,6 +52,8 @@ class Store(ABC):
     url: str
     throttle = Throttle()
     """Limits `writing` and `reading`."""
+    waits_out_silence = False
+    """Whether a server that answers nothing gets minutes and not seconds. For a caller that cannot try again later."""
 
     @abstractmethod
     def prepare(self) -> None:

@@ -121,8 +121,9 @@ class S3Store(Store):
             return read(count)
 
         def next_bytes(count: int) -> bytes:
-            if body is not None:
-                with suppress(*FAILURES):  # A body that breaks off is asked for again from where it did.
+            if body is not None and self._connected:
+                # A body that breaks off is asked for again from where it did.
+                with suppress(*FAILURES), self._connected.watchdog.waiting():
                     return read(count)
             with as_unreadable():
                 return self._request("read", key, partial(ask, count))
@@ -216,7 +217,8 @@ class S3Store(Store):
         given = {name: value for name, value in options.items() if value}
         # The server checks this CRC, which costs a tenth of the SHA-256 that payload signing would.
         checksum = base64.b64encode(crc32(data).to_bytes(4, "big")).decode()
-        reply = client.put_object(Bucket=self._name, Key=self._prefix + key, Body=data, ChecksumCRC32=checksum, **given)
+        body = self._connected.watchdog.upload(data) if self._connected else data
+        reply = client.put_object(Bucket=self._name, Key=self._prefix + key, Body=body, ChecksumCRC32=checksum, **given)
         _expect("ETag" in reply)
         if settings.encryption not in (None, reply.get("ServerSideEncryption")):
             raise Unavailable(f"the server of {self.url} ignores s3.encryption; set encryption up there, or remove it")
@@ -227,7 +229,8 @@ class S3Store(Store):
             connection = None
             try:
                 connection = self._connection()
-                return send(connection.client)
+                with connection.watchdog.waiting():
+                    return send(connection.client)
             except FAILURES as error:
                 failures[kind := kind_of(error)] += 1
                 limits = {"throttled": _THROTTLED_ATTEMPTS, "passing": _ATTEMPTS, "stale credentials": 2, "lasting": 1}
@@ -242,7 +245,7 @@ class S3Store(Store):
     def _connection(self) -> Connection:
         credentials, connection = self._bucket.credentials(), self._connected
         if connection is None or connection.is_refused or connection.credentials != credentials:
-            connection = self._connected = connect(self._bucket.settings, credentials)
+            connection = self._connected = connect(self._bucket.settings, credentials, not self.waits_out_silence)
         return connection
 
 

@@ -4,9 +4,11 @@ import base64
 import hashlib
 import logging
 import os
+import posixpath
 import tempfile
 import threading
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import boto3
@@ -16,6 +18,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 
 from milepost.policy.tier import S3
+from milepost.stores.s3_watchdog import Watchdog
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -36,7 +39,7 @@ logging.getLogger("botocore.credentials").setLevel(logging.ERROR)
 class Connection:
     """A client for one bucket, and what has been learnt through it."""
 
-    def __init__(self, settings: S3, credentials: dict[str, Any]) -> None:
+    def __init__(self, settings: S3, credentials: dict[str, Any], is_watched: bool) -> None:
         self.credentials = credentials
         self.is_refused = False
         """Its credentials were refused, so the next request looks for new ones."""
@@ -65,16 +68,27 @@ class Connection:
         core.register_component("data_loader", _API_LOADER)
         self.client: S3Client = session.client("s3", endpoint_url=settings.endpoint, verify=verify, config=config)
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+        self.watchdog = Watchdog()
+        if is_watched:
+            self.watchdog.watch(self.client, partial(_probe, self.client, settings))
+            weakref.finalize(self, self.watchdog.stop)
 
 
-def connect(settings: S3, credentials: dict[str, str]) -> Connection:
+def connect(settings: S3, credentials: dict[str, str], is_watched: bool) -> Connection:
     environment = sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
-    key = repr((os.getpid(), settings.model_copy(update={"prefix": ""}), credentials, environment))
+    key = repr((os.getpid(), settings.model_copy(update={"prefix": ""}), credentials, environment, is_watched))
     with _LOCK:
         connection = _SHARED.get(key)
         if connection is None or connection.is_refused:
-            connection = _SHARED[key] = Connection(settings, credentials)
+            connection = _SHARED[key] = Connection(settings, credentials, is_watched)
         return connection
+
+
+def _probe(client: "S3Client", settings: S3) -> None:
+    """Asks for a key that does not exist, since any answer will do."""
+    client.close()  # Drops the idle connections, which a firewall may have forgotten. Those in use go on.
+    key = posixpath.normpath(f"/{settings.prefix}/tmp/probe").lstrip("/")
+    client.get_object(Bucket=settings.bucket, Key=key)["Body"].close()
 
 
 def _add_md5(request: AWSRequest, **_: object) -> None:

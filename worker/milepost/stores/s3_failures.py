@@ -19,9 +19,14 @@ class BadReply(Exception):
     """A reply that claims success, but cannot be S3's whole answer."""
 
 
+class Silent(Exception):
+    """The server answers nothing at all, so trying again now would only hold other work up."""
+
+
 # Credentials are fetched inside a request, where boto3 lets the last three through.
 FAILURES = (
     BadReply,
+    Silent,
     BotoCoreError,
     ClientError,
     ResponseParserError,
