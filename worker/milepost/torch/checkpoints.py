@@ -44,6 +44,7 @@ class _SharedCatalog(Catalog):
 
     def __init__(self, store: str) -> None:
         super().__init__(open_store(parse_location(store)))
+        self.store.waits_out_silence = True  # A save that fails may end the training.
         self._scanning = threading.Lock()
 
     def scan(self) -> Contents:
