@@ -45,6 +45,7 @@ class SourceChanged(MilepostError):
     """A checkpoint was changed or removed while it was being read."""
 
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _HINTS = {
     errno.ENOSPC: "free some space or enlarge the volume",
     errno.EDQUOT: "free some space or raise the quota",

@@ -20,7 +20,7 @@ from milepost.archive.shares import Share
 from milepost.archive.target import TargetFile
 from milepost.archive.tree import Entry
 from milepost.codec.base import Backend
-from milepost.stores.files import Pieces, opened, write_at
+from milepost.stores.files import Pieces, forget, opened, write_at
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
 """The (start, end) of each file, sorted and disjoint."""
@@ -55,6 +55,8 @@ def extract_ranges(
                 os.chmod(entry.under(root), 0o600)
             with opened(entry.under(root), _WRITE, 0o600) as descriptor:
                 os.ftruncate(descriptor, entry.size)
+                if continuing:  # After a write error, the cache can hold bytes that the disk does not.
+                    forget(descriptor)
 
     def restore_pack(lane: int, pack: Pack) -> None:
         with closing(OpenFiles[str](lambda path: os.open(root / path, _WRITE, 0o600))) as files:

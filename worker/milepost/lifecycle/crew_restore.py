@@ -1,6 +1,5 @@
 """Does one worker's share of a restore into a directory that all of them have. The last one moves it into place."""
 
-import errno
 import fcntl
 import os
 import time
@@ -15,7 +14,7 @@ from milepost.archive.reader import Archive
 from milepost.archive.records import Record, read_record
 from milepost.archive.shares import Share
 from milepost.archive.tree import digest_of
-from milepost.errors import Conflict, Corrupt, os_errors
+from milepost.errors import NO_ROOM, Conflict, Corrupt, os_errors
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import (
     Origin,
@@ -66,9 +65,9 @@ def restore_share(
             path, watch, warnings = workspace.subdirectory(_CREWS, site.directory), Stopwatch(), list[str]()
         try:
             archive, origin = _write_share(origins, path, engine, share, warnings)
-        except (OSError, Corrupt, _Emptied) as error:
-            # Otherwise the shares that are done stay, for the next try.
-            if not isinstance(error, OSError) or error.errno in (errno.ENOSPC, errno.EDQUOT):
+        except (OSError, _Emptied) as error:
+            # After any other error, what has been written stays for the next try.
+            if not isinstance(error, OSError) or error.errno in NO_ROOM:
                 with workspace.locked():
                     if _site(workspace, record) == site:
                         _clear(workspace, record)
@@ -86,9 +85,11 @@ def _write_share(
     origins: Sequence[Origin], path: Path, engine: Engine, share: Share, warnings: list[str]
 ) -> tuple[Archive, Origin]:
     lock, done = path / f"lock-{share.number}", path / f"{_DONE}-{share.number}"
-    continuing = lock.exists()
+    has_begun = lock.exists()
 
     def write(archive: Archive, advance: Advance) -> None:
+        nonlocal has_begun
+        continuing, has_begun = has_begun, True  # The next tier goes on from what this one gives.
         _check_still_there(archive, path, share.of)
         ranges = {} if done.exists() else ranges_of(share, archive.entries)
         extract_ranges(archive, path / _FILES, ranges, engine.backend, advance, continuing)

@@ -18,7 +18,7 @@ from milepost.archive.ranges import differing
 from milepost.archive.reader import Archive
 from milepost.archive.target import set_attributes
 from milepost.archive.tree import Entry, scan
-from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
+from milepost.errors import NO_ROOM, Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.tiers import Tiers
@@ -26,6 +26,8 @@ from milepost.lifecycle.workspace import Workspace, check_not_through_a_link, mo
 from milepost.planner.inventory import TierState, archived, rollbacks_in
 from milepost.policy.models import Restore
 from milepost.stores.files import is_there, make_directories, names_in
+
+_STAGING = "staging"
 
 
 class Origin(NamedTuple):
@@ -107,11 +109,17 @@ def restore(origins: Sequence[Origin], directory: Path, engine: Engine, excerpt:
             if excerpt:
                 return _restore_excerpt(origins, workspace, engine, excerpt)
             if is_in_place(origins, workspace.directory, engine):
-                clear_staging(workspace)
+                clear_staging(workspace, but=checkpoint)
+                remove(_staging_path(workspace, checkpoint))
                 return Restored(checkpoint, target, None)
             engine.backend  # noqa: B018  CUDA's start-up is not part of the restore's time
             watch = Stopwatch()
-            staged = stage(origins, workspace, engine, warnings)
+            try:
+                staged = stage(origins, workspace, engine, warnings)
+            except MilepostError as error:
+                if is_there(kept := _staging_path(workspace, checkpoint)):
+                    raise type(error)(f"{error} (the next try goes on from what is staged in {kept})") from error
+                raise
             publish_into(staged, workspace.directory)
     return Restored(checkpoint, target, staged.origin, watch.lap(), warnings)
 
@@ -145,7 +153,7 @@ def is_in_place(origins: Sequence[Origin], directory: Path, engine: Engine) -> b
 
 def _restore_excerpt(origins: Sequence[Origin], workspace: Workspace, engine: Engine, excerpt: Excerpt) -> Restored:
     checkpoint, warnings, watch = origins[0].copy.checkpoint, list[str](), Stopwatch()
-    staged = stage(origins, workspace, engine, warnings, excerpt)
+    staged = _stage_excerpt(origins, workspace, engine, warnings, excerpt)
     target = workspace.directory / excerpt.name_for(checkpoint.name, staged.root.kind == "file")
     size = (tree := scan(staged.path)).size
     if not is_there(target):
@@ -164,44 +172,80 @@ def _restore_excerpt(origins: Sequence[Origin], workspace: Workspace, engine: En
     return Restored(checkpoint, target, None, size=size)
 
 
-def stage(
-    origins: Sequence[Origin], workspace: Workspace, engine: Engine, warnings: list[str], excerpt: Excerpt | None = None
-) -> Staged:
+def stage(origins: Sequence[Origin], workspace: Workspace, engine: Engine, warnings: list[str]) -> Staged:
     def write(archive: Archive, path: Path, advance: Advance) -> None:
-        if excerpt:
-            remove(path)
-            extract_excerpt(archive, excerpt, path, engine.backend, advance)
-        else:
-            extract(archive, path, engine.backend, advance)
+        extract(archive, path, engine.backend, advance)
 
-    return stage_by(
-        write, new_token() if excerpt else origins[0].copy.checkpoint.id, origins, workspace, engine, warnings
-    )
+    return stage_by(write, origins, workspace, engine, warnings)
 
 
 def stage_by(
     write: Callable[[Archive, Path, Advance], None],
-    name: str,
     origins: Sequence[Origin],
     workspace: Workspace,
     engine: Engine,
     warnings: list[str],
 ) -> Staged:
-    """With the workspace locked. What a killed process had staged as `name` is used; an error leaves nothing."""
-    path = workspace.subdirectory("staging") / name
-    clear_staging(workspace, but=name)
+    """Writes a checkpoint into the staging directory, with the workspace locked.
+
+    What an attempt that failed or was killed has written stays there. `write` must compare that with the archive's
+    checksums, and fetch whatever is missing or wrong.
+    """
+    checkpoint = origins[0].copy.checkpoint
+    path = _staging_path(workspace, checkpoint)
+    workspace.subdirectory(_STAGING)
+    if not checkpoint.run_file:  # A resume restores those first, and then goes on with its checkpoint.
+        clear_staging(workspace, but=checkpoint)
+    was_there, has_written = is_there(path), False
+
+    def read(archive: Archive, advance: Advance) -> None:
+        def note(count: int) -> None:
+            nonlocal has_written
+            has_written = True
+            advance(count)
+
+        write(archive, path, note)
+
     try:
-        archive, origin = from_first_good(origins, engine, warnings, lambda found, advance: write(found, path, advance))
+        archive, origin = from_first_good(origins, engine, warnings, read)
+    except Exception as error:
+        # A full volume is the trainer's too. Any other fault of the target may lie in what was staged before.
+        is_in_the_way = isinstance(error, OSError) and (error.errno in NO_ROOM or was_there)
+        if is_in_the_way or not (was_there or has_written):
+            remove(path)
+        raise
+    return Staged(path, archive.entries[0], origin)
+
+
+def _stage_excerpt(
+    origins: Sequence[Origin], workspace: Workspace, engine: Engine, warnings: list[str], excerpt: Excerpt
+) -> Staged:
+    """Always from the beginning: the archive has no checksums for a file of chosen tensors."""
+
+    def read(archive: Archive, advance: Advance) -> None:
+        remove(path)
+        extract_excerpt(archive, excerpt, path, engine.backend, advance)
+
+    path = workspace.subdirectory(_STAGING) / new_token()
+    clear_staging(workspace, but=origins[0].copy.checkpoint)
+    try:
+        archive, origin = from_first_good(origins, engine, warnings, read)
     except Exception:
         remove(path)
         raise
     return Staged(path, archive.entries[0], origin)
 
 
-def clear_staging(workspace: Workspace, but: str = "") -> None:
-    """With the workspace locked. It may hold terabytes of a killed restore that nobody wants any longer."""
-    for stale in names_in(staging := workspace.path / "staging") - {but}:
-        remove(staging / stale)
+def _staging_path(workspace: Workspace, checkpoint: Checkpoint) -> Path:
+    """Its name begins with the checkpoint's id, also for the archive that has the rest of that checkpoint's entries."""
+    return workspace.path / _STAGING / ".".join(filter(None, (checkpoint.rest_of, checkpoint.id)))
+
+
+def clear_staging(workspace: Workspace, but: Checkpoint | None = None) -> None:
+    """With the workspace locked. It may hold terabytes of an unfinished restore that nobody wants any longer."""
+    for name in names_in(workspace.path / _STAGING):
+        if not (but and name.startswith(but.rest_of or but.id)):
+            remove(workspace.path / _STAGING / name)
 
 
 def from_first_good(

@@ -47,7 +47,7 @@ class Fetch:
         def write(archive: Archive, staging: Path, advance: Advance) -> None:
             self._write(archive, staging, advance, old, vouched)
 
-        staged = stage_by(write, checkpoint.id, origins, self._workspace, self._engine, warnings)
+        staged = stage_by(write, origins, self._workspace, self._engine, warnings)
         if old and (vouched or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
             move(path, discarded := staged.path.with_name("replaced"))
             remove(discarded)

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from milepost.archive.keys import GANG
 from milepost.archive.manifest import Checkpoint
 from milepost.archive.records import Record
-from milepost.errors import Conflict, Corrupt, Invalid, os_errors
+from milepost.errors import Conflict, Corrupt, Invalid, Unavailable, os_errors
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.journal import Choice
@@ -14,7 +15,7 @@ from milepost.lifecycle.nodes.board import Board, Decision
 from milepost.lifecycle.nodes.fetching import Fetch
 from milepost.lifecycle.nodes.pieces import Piece, Pieces
 from milepost.lifecycle.nodes.seats import Attendance, Seat, Seats
-from milepost.lifecycle.restoring import Origin, origins_in
+from milepost.lifecycle.restoring import Origin, clear_staging, origins_in
 from milepost.lifecycle.resumed import Resumed
 from milepost.lifecycle.resuming import Resume
 from milepost.lifecycle.roster import Member
@@ -90,6 +91,8 @@ class Joining:
                 self._say(f"{damage}; the job must start again from an earlier checkpoint")
                 self._seats.close(generation)
                 return None
+            with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
+                clear_staging(self._workspace)
         result.joined, result.warnings = decision is not proposal, [*decision.warnings, *warnings, *result.warnings]
         if self._board.decision() != decision or self._must_wait(self._seats.attendance(), generation):
             return None
