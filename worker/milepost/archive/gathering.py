@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from milepost.archive.holes import write_with_holes
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.memory_reader import MemoryReader, Wanted
 from milepost.codec.base import Backend
 from milepost.codec.memory import span_of
-from milepost.stores.files import opened, write_at
+from milepost.stores.files import opened
 
 _ROUND_BYTES = 512 << 20
 
@@ -30,6 +31,8 @@ class Gatherer:
 
     def copy(self, path: str, offset: int, length: int, file: Path, file_offset: int) -> None:
         """The file must exist. It has the bytes after the next `flush`."""
+        if file.stat().st_size < file_offset + length:  # Zeros at its end are not written.
+            os.truncate(file, file_offset + length)
         while length:
             if not self._free:
                 self.flush()
@@ -43,6 +46,6 @@ class Gatherer:
         self._free, self._ranges = self._buffer, []
 
     def _write(self, _: int, found: _Range) -> None:
-        with opened(found.file, os.O_WRONLY | os.O_NOFOLLOW) as descriptor:
-            write_at(descriptor, found.data, found.offset)
+        with opened(found.file, os.O_RDWR | os.O_NOFOLLOW) as descriptor:
+            write_with_holes(descriptor, found.data, found.offset)
         self._advance(len(found.data))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.archive.extractor import check_staged, finish_tree
+from milepost.archive.holes import write_with_holes
 from milepost.archive.index import origins
 from milepost.archive.lanes import Advance, run_lanes
 from milepost.archive.open_files import OpenFiles
@@ -20,13 +21,13 @@ from milepost.archive.shares import Share
 from milepost.archive.target import TargetFile
 from milepost.archive.tree import Entry
 from milepost.codec.base import Backend
-from milepost.stores.files import Pieces, forget, opened, write_at
+from milepost.stores.files import Pieces, forget, opened
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
 """The (start, end) of each file, sorted and disjoint."""
 # NFS writes whole pages back, so two nodes must never write into the same one.
 _LARGEST_PAGE = 64 << 10
-_WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+_WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _FINISHERS = 16
 
 
@@ -64,7 +65,7 @@ def extract_ranges(
             def write(path: str, offset: int, pieces: Pieces) -> None:
                 for piece in pieces:
                     for start, end in _within(ranges.get(path, ()), offset, offset + len(piece)):
-                        write_at(files[path], piece[start - offset : end - offset], start)
+                        write_with_holes(files[path], piece[start - offset : end - offset], start)
                     offset += len(piece)
 
             if continuing and pack_matches(replace(pack, table=pack.table[_wanted(pack, ranges)]), root):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from milepost.archive.holes import without_holes
 from milepost.archive.open_files import OpenFiles
 from milepost.archive.tree import Entry
 from milepost.stores.files import Pieces, forget, opened, write_at
@@ -36,7 +37,7 @@ class TargetFile:
         self._writing, self._setting_up, self._queue = threading.Lock(), threading.Lock(), list[None]()
         self._faulting = threading.Semaphore(_FAULTING_THREADS)
         self._mappable = is_local and self._size >= _MIN_MAPPED_BYTES
-        self._unwritten, self.is_finished = self._size, False
+        self._unwritten, self._has_its_size, self.is_finished = self._size, False, False
         self._map: np.ndarray | None = None
 
     def reopen(self) -> None:
@@ -51,6 +52,20 @@ class TargetFile:
         return os.open(self._path, _WRITE, 0o600)
 
     def write(self, descriptor: int, offset: int, data: Pieces) -> None:
+        writes, length = without_holes(descriptor, offset, data), sum(map(len, data))
+        if not self._has_its_size and sum(len(piece) for _, pieces in writes for piece in pieces) < length:
+            # Now and not at the end, or XFS would fill the holes as it allocates ahead for a file that grows.
+            os.ftruncate(descriptor, self._size)
+            self._has_its_size = True
+        for start, pieces in writes:
+            self._write(descriptor, start, pieces)
+        with self._setting_up:
+            self._unwritten -= length
+            is_whole = not self._unwritten
+        if is_whole:
+            self._finish(descriptor)
+
+    def _write(self, descriptor: int, offset: int, data: Pieces) -> None:
         if not (self._mappable and len(self._queue) >= _QUEUE and self._write_mapped(descriptor, offset, data)):
             self._queue.append(None)
             try:
@@ -58,11 +73,6 @@ class TargetFile:
                     write_at(descriptor, data, offset)
             finally:
                 self._queue.pop()
-        with self._setting_up:
-            self._unwritten -= sum(map(len, data))
-            is_whole = not self._unwritten
-        if is_whole:
-            self._finish(descriptor)
 
     def finish(self) -> None:
         """For one that is empty, or was written in part by an earlier restore."""
