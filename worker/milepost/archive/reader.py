@@ -29,6 +29,13 @@ Deliver = Callable[[str, int, Pieces], None]
 """Takes checked original bytes: the file's path in the checkpoint, the offset, and the data."""
 
 
+class DamagedCopy(Corrupt):
+    """Damage in a copy's packs or indexes, as opposed to anything else that is read or written beside it."""
+
+    reason = "Corrupt"
+    copy_id = ""
+
+
 class Block(NamedTuple):
     """A row of the index's table."""
 
@@ -155,7 +162,9 @@ class Archive:
             yield
         except (Corrupt, NotFound) as error:
             cause = str(error).replace(f"{self.store.url}/", "") + (f", in pack {pack.number}" if pack else "")
-            raise Corrupt(f"{what} is damaged: {cause}") from error
+            damage = DamagedCopy(f"{what} is damaged: {cause}")
+            damage.copy_id = self.manifest.copy_id
+            raise damage from error
         except Unsupported as error:
             raise Unsupported(f"{what} cannot be read: {error}") from error
 

@@ -9,12 +9,12 @@ from milepost.archive.catalog import Catalog
 from milepost.archive.copier import copy_archive
 from milepost.archive.lanes import Advance
 from milepost.archive.manifest import Checkpoint, Manifest
-from milepost.archive.reader import Archive
+from milepost.archive.reader import Archive, DamagedCopy
 from milepost.archive.source import FileSource
 from milepost.archive.writer import write_archive
 from milepost.codec import default_threads, open_backend
 from milepost.codec.base import Backend
-from milepost.errors import Corrupt, Unavailable
+from milepost.errors import Unavailable
 from milepost.policy.models import Algorithm, Device
 
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
@@ -71,14 +71,18 @@ class Engine:
 
     @contextmanager
     def opened(self, catalog: Catalog, manifest: Manifest) -> Iterator[Archive]:
-        """Any damage that turns up is recorded, so that the next sync repairs it and nothing relies on the copy."""
+        """Records damage to this copy, so that the next sync repairs it and nothing relies on it.
+
+        The caller may meet other damage meanwhile, as in the tier that it writes to. That is not held against it.
+        """
         with catalog.reading(manifest):
             try:
                 yield Archive(catalog.store, manifest)
-            except Corrupt as error:
-                self.damaged_copies.add(manifest.copy_id)
-                with suppress(Unavailable):
-                    catalog.record_check(manifest, damage=str(error))
+            except DamagedCopy as error:
+                if error.copy_id == manifest.copy_id:
+                    self.damaged_copies.add(manifest.copy_id)
+                    with suppress(Unavailable):
+                        catalog.record_check(manifest, damage=str(error))
                 raise
 
 

@@ -30,6 +30,15 @@ def as_unreadable() -> Iterator[None]:
         raise Unreadable(str(error)) from None
 
 
+@contextmanager
+def as_target() -> Iterator[None]:
+    """For the reads that are a part of writing. Their failures must not be taken for those of a copy's origin."""
+    try:
+        yield
+    except (Corrupt, Unreadable) as error:
+        raise Unavailable(str(error)) from None
+
+
 def check_small(size: int, what: str) -> None:
     """Before `get` takes it into memory."""
     if size > MAX_SMALL_BYTES:
