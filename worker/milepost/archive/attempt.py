@@ -10,7 +10,7 @@ from milepost.archive.deletions import log_deletion
 from milepost.archive.leases import PAUSE_SECONDS, lease
 from milepost.archive.manifest import Manifest, Part, new_token
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
-from milepost.stores.base import Store, StoredObject
+from milepost.stores.base import Store, StoredObject, as_target
 
 _REPLACED = "it was damaged, and has been replaced"
 
@@ -33,6 +33,7 @@ class Attempt:
     def take_over(self, parts: Iterable[Part]) -> None:
         self.uncommitted |= {part.key for part in parts}
 
+    @as_target()
     def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
         """Returns the manifest that stands, which is another writer's if that one was first."""
         self._check_is_there(manifest)
@@ -62,7 +63,7 @@ class Attempt:
         store, key = self.catalog.store, keys.manifest(self.checkpoint)
         # If the write below fails it may still have happened, so from here on the data is for the sweep to judge.
         written, self.uncommitted = self.uncommitted, set()
-        if replacing and self.catalog.holds(replacing):
+        if replacing and self._still_holds(replacing):
             store.put(key, manifest.sealed())
             log_deletion(f"the old copy of {manifest.checkpoint.name}", store.url, _REPLACED)
             removal.discard(store, replacing)
@@ -80,6 +81,12 @@ class Attempt:
         if winner is None:
             raise Conflict(f"{manifest.checkpoint.name} is being written and deleted by others; try again")
         return winner
+
+    def _still_holds(self, manifest: Manifest) -> bool:
+        """False also if the stored manifest has been damaged since, which `_create` then replaces."""
+        with suppress(Corrupt):
+            return self.catalog.holds(manifest)
+        return False
 
 
 @contextmanager
