@@ -146,8 +146,8 @@ class Catalog:
             checkpoint = _id_of(found)
             if isinstance(manifest, Manifest):
                 verified_at = receipts.get(keys.receipt(checkpoint, manifest.copy_id, good=True))
-                damaged = keys.receipt(checkpoint, manifest.copy_id, good=False) in receipts
-                copies[checkpoint] = Copy(manifest, verified_at, damaged, found.modified)
+                damaged_at = receipts.get(keys.receipt(checkpoint, manifest.copy_id, good=False))
+                copies[checkpoint] = Copy(manifest, verified_at, damaged_at is not None, found.modified, damaged_at)
             elif manifest:
                 unreadable[checkpoint] = manifest
         being_read = frozenset(leased(self.store, writing=False))

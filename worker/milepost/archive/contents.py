@@ -22,6 +22,8 @@ class Copy:
     verified_at: float | None = None
     damaged: bool = False
     committed_at: float = 0
+    damaged_at: float | None = None
+    """When it last failed a check."""
 
     @property
     def checkpoint(self) -> Checkpoint:
