@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from milepost.archive import copier
 from milepost.archive.manifest import new_token
 from milepost.cli.options import open_catalog
-from milepost.errors import Unavailable
+from milepost.errors import Corrupt, Unavailable
 from milepost.lifecycle.sync import Sync
 from support.files import flip_bit, packs, snapshot
 from support.policies import Run
@@ -163,6 +164,55 @@ def test_a_copy_that_stays_only_for_its_pin_is_checked_and_repaired_too(cli, run
     with hours_later(2):
         assert ("copy", 1, "fast", "slow") in done(run("sync"))
     assert [found["ok"] for found in cli("verify", run.root / "fast")] == [True, True]
+
+
+def test_a_damaged_copy_that_cannot_be_repaired_is_checked_again_less_and_less_often(cli, run):
+    run.policy(fast=None)
+    run.save(1)
+    run("sync")
+    run.path(1).unlink()
+    run.damage("fast", 1)
+    assert cli.attempt("verify", run.root / "fast").code == 1 and done(run.sync()) == []
+
+    def failed(minutes_ago, at_age):
+        os.utime(next(run.root.glob("fast/receipts/*")), (0, time.time() - 60 * minutes_ago))
+        os.utime(next(run.root.glob("fast/manifests/*")), (0, time.time() - 60 * (minutes_ago + at_age)))
+        return bool(run("plan")["actions"])
+
+    assert [failed(9, 0), failed(50, 60), failed(70, 60), failed(25 * 60, 9999), failed(11, 0)] == [0, 0, 1, 1, 1]
+    assert any("reported before" in warning for warning in run.sync()["warnings"])
+    run.damage("fast", 1)  # The same bit, so it is right again.
+    assert failed(11, 0) and done(run.sync()) == [("verify", 1, "fast", None)]
+    assert [(found["verified"], found["damaged"]) for found in cli("list", run.root / "fast")] == [(True, False)]
+
+
+@pytest.mark.parametrize("fault", ["rot", "unreadable", "rot in a write"])
+def test_a_fault_of_a_copys_target_is_not_held_against_its_origin(cli, run, monkeypatch, fault):
+    run.policy(fast=None, slow=None)
+    run.save(1)
+    run("sync")
+    run.path(1).unlink()
+    run.damage("slow", 1)
+    cli.attempt("verify", run.root / "slow")
+    [manifest], copy_packs = run.root.glob("slow/manifests/*"), copier._copy_packs
+
+    def meanwhile(*arguments):
+        copy_packs(*arguments)
+        if fault == "rot":
+            flip_bit(manifest)
+        elif fault == "unreadable":
+            manifest.unlink()
+            manifest.symlink_to(manifest.name)
+        else:
+            raise Corrupt("something in the target")
+
+    monkeypatch.setattr(copier, "_copy_packs", meanwhile)
+    errors = [error["message"] for error in run.attempt("sync", "--json").json["errors"]]
+    assert cli("list", run.root / "fast")[0]["verified"]
+    if fault == "rot":
+        assert errors == [] and cli("verify", run.root / "slow")[0]["ok"]
+    elif fault == "unreadable":
+        assert errors and all(error.startswith("tier slow: ") for error in errors)
 
 
 def test_a_repair_passes_over_a_copy_that_has_rotted_too(cli, run):

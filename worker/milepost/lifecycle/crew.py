@@ -50,7 +50,8 @@ class Crew:
                 archive.verify(backend, advance, packs_in(self._share, archive))
             return []
 
-        task = Task(catalog, copy.checkpoint, self._share.of, "verify", manifest.copy_id, copy.verified_at)
+        last_check = copy.damaged_at or copy.verified_at  # Shares that passed before it do not count.
+        task = Task(catalog, copy.checkpoint, self._share.of, "verify", manifest.copy_id, last_check)
         task.deliver(self._share.number, backend, check)
         if len(task.delivered()) < self._share.of:
             return None

@@ -1,10 +1,15 @@
-"""Checks and repairs the copies that stay although no rule selects them, such as pinned and abandoned ones."""
+"""Checks and repairs the copies that stay although no rule selects them, such as pinned, abandoned and damaged ones."""
 
 from collections.abc import Collection, Iterable, Iterator
 
+from milepost.archive.contents import Copy
 from milepost.planner.actions import Action, Decision
 from milepost.planner.transfers import DAMAGED, best_origin, is_due, stage_for, verification
 from milepost.planner.wishes import Wishes
+from milepost.policy.tier import Tier
+from milepost.units import seconds
+
+_SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 600, 24 * 3600
 
 
 def plan_upkeep(
@@ -27,3 +32,16 @@ def plan_upkeep(
                 yield Action("copy", checkpoint, DAMAGED, name, origin, stage=stage_for(needs_gpu))
             elif id_ in wishes.raw_ids:
                 yield Action("archive", checkpoint, DAMAGED, name, stage="compress")
+            elif copy and _is_recheck_due(tier, copy, wishes.now):
+                why = "it failed its last check, and there is nothing to repair it from"
+                yield Action("verify", checkpoint, why, name, stage=stage_for(copy.manifest.needs_gpu))
+
+
+def _is_recheck_due(tier: Tier, copy: Copy, now: float) -> bool:
+    """Whether to read a damaged copy again. The fault may have been a reader's, a proxy's or a file server's.
+
+    The wait is the copy's age when it last failed, so it doubles with each failure, and new checkpoints come first.
+    """
+    failed_at = copy.damaged_at or now
+    wait = min(max(failed_at - copy.committed_at, _SOONEST_RECHECK_SECONDS), _LATEST_RECHECK_SECONDS)
+    return now - failed_at >= (min(wait, seconds(tier.verify.every)) if tier.verify else wait)
