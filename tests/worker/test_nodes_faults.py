@@ -3,12 +3,14 @@
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from milepost.archive.tree import scan
+from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
-from milepost.lifecycle.nodes import draining, rounds
+from milepost.lifecycle.nodes import board, draining, rounds
 from milepost.lifecycle.nodes.judging import answer_for
 from milepost.lifecycle.nodes.pieces import Save
 from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
@@ -39,6 +41,18 @@ def test_adding_to_a_save_of_an_earlier_start_makes_no_checkpoint_of_what_is_lef
     job.end(*pods)
     assert [archive["id"] for archive in cli("list", job.store)] == archives
     assert pods[0].says("step-2 is not archived")
+
+
+def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_own_version(monkeypatch):
+    class LaterPortion(board.Portion):
+        added: int = 0
+
+    monkeypatch.setattr("milepost.__version__", "9.0.0")
+    monkeypatch.setattr("milepost.archive.shares.__version__", "9.0.0", raising=False)
+    portions = [LaterPortion(rank=f"r{rank}", witness="w", files=[f"rank-{rank}", "it's"]) for rank in range(2)]
+    verdict = SimpleNamespace(checkpoint=SimpleNamespace(id="0" * 16), portions=portions)
+    task = rounds.Participation._task(SimpleNamespace(_node=SimpleNamespace(catalog=open_catalog("unused"))), verdict)
+    assert task._key(1) == "shares/0000000000000000/b641ac769ae680bb/1.json"  # as release 0.1.0 has it
 
 
 def test_the_step_that_was_resumed_from_can_be_saved_again_in_place(job):

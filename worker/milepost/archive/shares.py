@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from milepost import __version__
 from milepost.archive import keys
 from milepost.archive.attempt import Attempt, begin, stored_objects
 from milepost.archive.catalog import Catalog
@@ -16,9 +15,13 @@ from milepost.archive.records import Record, read_record
 from milepost.archive.tree import digest_of
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, NotFound, Unavailable
+from milepost.stores.base import as_target
 
 T = TypeVar("T")
 _READERS = 16
+# Part of every task's key. It is not the release's version, so that workers and sidecars of two releases find each
+# other's shares. A release that divides a job differently must add that to the job's `what`.
+_TASK_FORMAT = "0.1.0"
 
 
 class Share(NamedTuple):
@@ -51,7 +54,7 @@ class Task:
     def __init__(self, catalog: Catalog, checkpoint: Checkpoint, count: int, *what: object) -> None:
         """`what` is everything else that the shares must agree on in order to fit together."""
         self._catalog, self._store, self._checkpoint, self._count = catalog, catalog.store, checkpoint, count
-        self._directory = keys.shares(checkpoint.id, digest_of(map(str, (__version__, count, *what)))[:16])
+        self._directory = keys.shares(checkpoint.id, digest_of(map(str, (_TASK_FORMAT, count, *what)))[:16])
 
     def delivered(self, now: float = 0) -> set[int]:
         found = [found for found in self._store.list(self._directory) if keys.SHARE_KEY.fullmatch(found.key)]
@@ -65,12 +68,15 @@ class Task:
         if number in self.delivered():
             return
         with begin(self._catalog, self._checkpoint.id) as attempt:
-            if parts := write(attempt):
-                self._read_back(parts, backend)
-            attempt.hand_over()
-            if not self._store.create(self._key(number), Delivery(parts=parts, device=backend.device).sealed()):
-                attempt.take_over(parts)
+            parts = write(attempt)
+            with as_target():
+                if parts:
+                    self._read_back(parts, backend)
+                attempt.hand_over()
+                if not self._store.create(self._key(number), Delivery(parts=parts, device=backend.device).sealed()):
+                    attempt.take_over(parts)
 
+    @as_target()
     def commit(self, replacing: Manifest | None = None, like: Manifest | None = None) -> Manifest | None:
         """None while a share is missing. `like` is the manifest that this is a copy of."""
         if len(self.delivered()) < self._count:

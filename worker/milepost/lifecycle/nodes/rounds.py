@@ -131,7 +131,11 @@ class Participation:
             self.end(checkpoint=verdict.checkpoint)
 
     def _task(self, verdict: Verdict) -> Task:
-        return Task(self._node.catalog, verdict.checkpoint, len(verdict.portions), "drain", verdict.portions)
+        # Spelt out, since the key must be the same in a release whose Portion has more fields.
+        portions = ", ".join(
+            f"Portion(rank={p.rank!r}, witness={p.witness!r}, files={p.files})" for p in verdict.portions
+        )
+        return Task(self._node.catalog, verdict.checkpoint, len(verdict.portions), "drain", f"[{portions}]")
 
     def _write(self, attempt: Attempt, verdict: Verdict, number: int, save: Save) -> list[Part]:
         spec, backend, watch = self._node.survey.spec, self._engine.backend, Stopwatch()
