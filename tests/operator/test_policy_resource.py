@@ -12,7 +12,7 @@ from support.policies import policy_document
 
 def spec(source, fast, weights):
     tiers = [
-        {"name": "durable", "s3": {"bucket": "b"}, "keepWeights": {"last": 1} | weights},
+        {"name": "durable", "s3": {"bucket": "b"}, "keep": {"last": 1}, "keepWeights": {"last": 1} | weights},
         {"name": "fast", "claimName": "scratch", "path": "fast", "keep": {"last": 1} | fast},
     ]
     return {"source": {"claimName": "training", "keep": {"last": 1} | source}, "tiers": tiers}

@@ -36,7 +36,7 @@ def watched(monkeypatch, tmp_path):
     world = World(Simulation(monkeypatch), tmp_path, {"source": 2, "near": 2, "far": 1})
     watched = Watched(world)
     world.policy["metadata"]["namespace"] = "team"
-    world.resolved = loop.resolve(loop.validate(loop.Policy, watched.get()), tmp_path, {}, {})
+    world.resolved = loop.resolve(loop.parse_policy(watched.get()), tmp_path, {}, {})
     world.save(1)
     world.do(world.sync())
     world.save(2)

@@ -59,7 +59,7 @@ def test_no_connection_is_kept_that_would_outlive_the_pods_place_in_the_service(
 def inject(pod, **worker):
     spec = {"source": {"claimName": "training"}, "tiers": [{"name": "s3", "s3": {"bucket": "b"}}], "worker": worker}
     policy = policy_document(spec)
-    policy["metadata"]["namespace"] = "team"
+    policy["metadata"] |= {"namespace": "team", "uid": "abcdef"}
     injection = Injection(pod, policy, PolicySpec.model_validate(spec), Settings(image="slim", gpu_image="gpu"))
     return injection.apply(["training"])["spec"], injection.warnings
 
