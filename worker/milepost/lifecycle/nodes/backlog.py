@@ -37,6 +37,7 @@ class Backlog:
         obstacles: Mapping[str, str],
         stale: Collection[str],
         left_out: Sequence[LeftOut],
+        stray_saves: str | None = None,
     ) -> None:
         """Only what has changed is written. `stale` are the undrained saves that have long been still."""
         unclaimed = (name for name in stale if name not in self._waiting and name not in obstacles)
@@ -44,10 +45,10 @@ class Backlog:
         lines = [f"{name} is not being archived: {reason}" for name, reason in reasons.items()]
         warnings = [
             f"{self._node.pod}: {line}"
-            for line in (problem, describe_left_out(left_out), *lines[-_MOST_OBSTACLES:])
+            for line in (problem, stray_saves, describe_left_out(left_out), *lines[-_MOST_OBSTACLES:])
             if line
         ]
-        models = next((f"{one} is not archived" for one in left_out if one.holds_models), None)
+        models = next((f"{one} is not archived" for one in left_out if one.holds_models), stray_saves)
         report = Report(backlog=self._waiting, missed=self._missed, warnings=warnings, unprotected=models)
         if report != self._published:
             self._node.board.report(generation, self._node.seats.rank, report)

@@ -20,6 +20,7 @@ from milepost.lifecycle.nodes.neighbours import Neighbours
 from milepost.lifecycle.nodes.pieces import Piece, Save
 from milepost.lifecycle.nodes.pruning import prune
 from milepost.lifecycle.nodes.rounds import REMOVED, Participation
+from milepost.lifecycle.stray_saves import StraySavesOnNode
 from milepost.units import seconds
 
 _BUSY_SECONDS, _LOCAL_SECONDS, _IDLE_SECONDS, _PRUNE_SECONDS = 0.25, 1, 5, 30
@@ -54,6 +55,7 @@ class Drain:
         self._retries: dict[str, _Retry] = {}
         self._restless: dict[str, float] = {}
         self._backlog = Backlog(node, warn)
+        self._strays = StraySavesOnNode(node.source.workspace.directory, node.source.spec.path)
         self._leftover_warnings: list[str] = []
         self._ended, self._has_stopped = 0, False
         self._next_poll = self._next_prune = 0.0
@@ -303,4 +305,6 @@ class Drain:
         self._backlog.compare(self._found.steps, undrained, self._round.call.name if self._round else None)
         obstacles = {name: reason for name in (*undrained, *self._unreadable) if (reason := self._obstacle(name))}
         left_out = [one for one in self._found.left_out if not one.may_be_finished]
-        self._backlog.publish(self._generation, problem, obstacles, [*filter(self._is_stale, undrained)], left_out)
+        strays = None if self._seen or self._ended else self._strays.describe(self._has_stopped)
+        stale = [*filter(self._is_stale, undrained)]
+        self._backlog.publish(self._generation, problem, obstacles, stale, left_out, strays)
