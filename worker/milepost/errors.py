@@ -29,6 +29,12 @@ class Unavailable(MilepostError):
     """The storage or device did not answer or refused, so nothing is known about what it holds."""
 
 
+class Full(Unavailable):
+    """The storage has no room, or its quota is used up."""
+
+    reason = "Unavailable"
+
+
 class Corrupt(MilepostError):
     """Stored bytes fail their checks."""
 
@@ -57,7 +63,8 @@ _HINTS = {
 
 def describe_os_error(doing: str, error: OSError) -> Unavailable:
     hint = _HINTS.get(error.errno or 0)
-    return Unavailable(f"cannot {doing}: {error.strerror or error}" + (f"; {hint}" if hint else ""))
+    kind = Full if error.errno in NO_ROOM else Unavailable
+    return kind(f"cannot {doing}: {error.strerror or error}" + (f"; {hint}" if hint else ""))
 
 
 @contextmanager

@@ -26,14 +26,14 @@ class Damage:
         """A read-only tier keeps the good receipt of a copy that has been found damaged."""
         return {place for place, id_ in self._copy_ids.items() if id_ and _unmarked_copy_id(place, inventory) == id_}
 
-    def fates(self, inventory: Inventory, pruned: Collection[Place]) -> Iterator[tuple[Corrupt, str | None]]:
+    def fates(self, inventory: Inventory, pruned: Collection[Place]) -> Iterator[tuple[Place, Corrupt, str | None]]:
         """None for one that is still there, and is an error."""
         for place, error in self.errors.items():
             is_repaired = _unmarked_copy_id(place, inventory) not in (None, self._copy_ids[place])
             if is_repaired or place in pruned:
-                yield error, "repaired" if is_repaired else "pruned"
+                yield place, error, "repaired" if is_repaired else "pruned"
             else:
-                yield error, "reported before" if self._is_old_news(place, inventory) else None
+                yield place, error, "reported before" if self._is_old_news(place, inventory) else None
 
     def _is_old_news(self, place: Place, inventory: Inventory) -> bool:
         """Whether a copy that was known to be damaged has failed again, and its receipt has the new time."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
+from milepost.lifecycle.backoff import Backoff
 from milepost.lifecycle.journal import Journal
 from milepost.lifecycle.nodes.pieces import Pieces
 from milepost.lifecycle.source import SourceScanner
@@ -30,6 +31,7 @@ class Survey:
         self._among, self.is_one_of_many = among, among is not None
         self.spec, self._name = resolved.policy.spec, resolved.policy.metadata.name
         self.missed = MissedSaves()
+        self.backoff = Backoff(lambda tier: self.tiers.catalogs[tier].store.free_bytes())
         self.next_look_for_litter = float("-inf")
         self.tiers = Tiers(resolved.policy, resolved.tiers)
         self.source = SourceSite(resolved.source, self.spec.source) if resolved.source and self.spec.source else None

@@ -121,11 +121,13 @@ class Sync:
         if may_sweep and (tidying.is_time_to_look(self._survey) or outcome.done):
             outcome.warnings += tidying.sweep_tiers(self._survey, inventory)
         pruned = {(d.action.tier or "", d.action.checkpoint.id) for d in outcome.done if d.action.kind == "prune"}
-        for damage, fate in self._damage.fates(inventory, pruned):
+        for place, damage, fate in self._damage.fates(inventory, pruned):
             if fate:
                 outcome.warnings.append(f"{damage}; it has been {fate}")
             else:
                 outcome.errors.append(damage)
+                self._survey.backoff.note_failure(place, damage)
+        outcome.errors += self._survey.backoff.errors()
         outcome.warnings += plan.warnings
         outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
         outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
@@ -173,9 +175,13 @@ class Sync:
                 if action.deletes and isinstance(error, Unavailable):  # It may have got half-way.
                     self._outcome.warnings.append(f"did not finish: {action.describe()}: {action.reason}")
                 self._outcome.errors.append(in_tier(action.tier, error) if action.tier else error)
+                if action.tier and not action.deletes:
+                    place, size = (action.tier, action.checkpoint.id), action.checkpoint.original_bytes
+                    self._survey.backoff.note_failure(place, self._outcome.errors[-1], size)
                 return
             if done := done and replace(done, run=self._run):
                 self._outcome.done.append(done)
+                self._survey.backoff.note_success(action)
                 if self._on_done:
                     self._on_done(done)
             if time.monotonic() > deadline:
@@ -235,7 +241,7 @@ class Sync:
         # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
         ids = inventory.checkpoints() | inventory.run_files() if self._unclaimed else ()
         unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
-        return self._failed | unclaimed | self._damage.unrecorded(inventory)
+        return self._failed | unclaimed | self._damage.unrecorded(inventory) | {*self._survey.backoff.places(inventory)}
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
         if (tier, id_) not in self._damage.errors:

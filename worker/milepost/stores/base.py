@@ -71,6 +71,10 @@ class Store(ABC):
     def check_can_create(self) -> None:  # noqa: B027  A directory finds out in `create`, where it cannot go wrong.
         """Raise Unavailable if `create` would replace an object, before something comes to depend on it."""
 
+    def free_bytes(self) -> int | None:
+        """The room that is left, if the store can tell."""
+        return None
+
     @abstractmethod
     def enclosing(self) -> Iterable["Store"]:
         """The directories or prefixes that this one lies in."""

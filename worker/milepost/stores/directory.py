@@ -27,6 +27,12 @@ class DirectoryStore(Store):
         with os_errors(f"create {self.root}"):
             make_directories(self.root)
 
+    def free_bytes(self) -> int | None:
+        with suppress(OSError):
+            volume = os.statvfs(self.root)
+            return volume.f_bavail * volume.f_frsize
+        return None
+
     def enclosing(self) -> Iterable[Store]:
         return map(DirectoryStore, self.root.parents)
 

@@ -11,7 +11,7 @@ import urllib3.exceptions
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError, NoCredentialsError
 from botocore.parsers import ResponseParserError
 
-from milepost.errors import Corrupt, MilepostError, NotFound, Unavailable
+from milepost.errors import Corrupt, Full, MilepostError, NotFound, Unavailable
 from milepost.policy.resolver import Bucket
 
 
@@ -123,6 +123,9 @@ def explain(error: Exception, bucket: Bucket, url: str, verb: str, key: str) -> 
         return Unavailable(f"cannot {verb} {url}: access refused ({code}); {check}")
     if code == "AccessDenied":  # The message may name the permission or the KMS key that is lacking.
         return Unavailable(f"cannot {verb} {url}: access refused: {said}; {check}")
+    # S3 itself is never full. MinIO answers 507 or names the bucket's quota, and Ceph says QuotaExceeded.
+    if _status_of(error) == 507 or "QuotaExceeded" in code:
+        return Full(f"cannot {verb} {url}: {said}")
     return Unavailable(f"cannot {verb} {url}/{key}: {said}")
 
 

@@ -141,8 +141,9 @@ class Watchdog:
                     super().connect()
                 else:
                     watchdog._connect(super().connect)
+                connected: Any = getattr(self.sock, "socket", self.sock)  # TLS through a TLS proxy wraps it.
                 with watchdog._changed:
-                    watchdog._sockets.add(getattr(self.sock, "socket", self.sock))  # TLS through a TLS proxy wraps it.
+                    watchdog._sockets.add(connected)
 
         WatchedConnection.__name__ = pool.ConnectionCls.__name__  # urllib3's messages quote it.
         return type(pool.__name__, (pool,), {"ConnectionCls": WatchedConnection})

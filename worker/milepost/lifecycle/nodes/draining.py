@@ -176,12 +176,16 @@ class Drain:
         if self._round is None or self._round.number != round_.number:
             self._round = Participation(self._node, self._engine, self._say, self._generation, round_)
         mine = self._round
+        # Each try of a delivery may fill the tier again. But a pod that is ending has no time for pauses.
+        if mine.paused and time.monotonic() < mine.paused[0] and not self._has_stopped:
+            raise mine.paused[1].with_traceback(None)
         try:
             if round_.verdict:
                 self._deliver(mine, round_.verdict, wants_to_call)
             else:
                 self._answer_and_judge(mine, wants_to_call, is_leaving)
         except MilepostError as error:
+            mine.paused = time.monotonic() + min(_LOCAL_SECONDS * 2 ** min(mine.errors, 10), _PATIENCE_SECONDS), error
             mine.errors += 1
             if mine.errors >= _ERRORS_IN_A_ROUND and not self._has_stopped:
                 mine.end(f"rank {self._node.seats.rank}: {error}")

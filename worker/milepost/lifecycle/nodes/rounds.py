@@ -13,7 +13,7 @@ from milepost.archive.shares import Task
 from milepost.archive.source import FileSource
 from milepost.archive.tree import Tree, changed
 from milepost.archive.writer import write_part
-from milepost.errors import SourceChanged
+from milepost.errors import MilepostError, SourceChanged
 from milepost.layouts import Discovery
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.nodes.board import Answer, End, Portion, Round, Verdict
@@ -33,6 +33,8 @@ class Participation:
         self._node, self._engine, self._say = node, engine, say
         self._generation, self.number, self._rank = generation, round_.number, node.seats.rank
         self.call, self.errors = round_.call, 0
+        self.paused: tuple[float, MilepostError] | None = None
+        """After an error: when to try again, by `time.monotonic`, and the error."""
         self._has_delivered = False
         self.answered_for: str | None = None
         """The witness of the files that it listed."""
