@@ -10,12 +10,20 @@ import time
 
 import pytest
 
+from milepost.lifecycle import heartbeats
 from support import rig
 from support.commands import Command
 from support.failing_paths import failing_paths
 from support.files import snapshot
 
 PRESENCE = [sys.executable, "-m", "milepost.lifecycle.presence"]
+# Its lock is not seen, as under Lustre's `localflock`. Its heart beats faster, to keep the tests short.
+ON_ANOTHER_NODE = [
+    sys.executable,
+    "-c",
+    "import fcntl, sys; from milepost.lifecycle import presence; fcntl.flock = lambda *_: None;"
+    "presence.HEARTBEAT_SECONDS = 0.05; presence.main(*sys.argv[1:])",
+]
 
 
 class Pod:
@@ -29,9 +37,9 @@ class Pod:
         self.init = Command("resume", "-f", run.file, env=self.environment | ticket, log=self._log)
         processes.append(self.init)
 
-    def up(self):
+    def up(self, presence=PRESENCE):
         assert self.init.wait() == 0, self.says()
-        self.sidecar = subprocess.Popen([*PRESENCE, "hold", self._ticket], stdout=subprocess.PIPE)
+        self.sidecar = subprocess.Popen([*presence, "hold", self._ticket], stdout=subprocess.PIPE)
         self._processes.append(self.sidecar)
         assert self.sidecar.stdout.readline()
         checkpoint = json.loads(self._ticket.read_text().splitlines()[1])["checkpoint"]
@@ -50,8 +58,15 @@ class Pod:
         subprocess.run([*PRESENCE, "leave", self._ticket], check=True)
 
     def end(self, how=signal.SIGTERM):
+        """One that is killed leaves its file behind, and is dated as if that were minutes ago."""
         self.sidecar.send_signal(how)
         self.sidecar.wait()
+        if how == signal.SIGKILL:
+            os.utime(self.file, (time.time() - 200,) * 2)
+
+    @property
+    def file(self):
+        return self._ticket.read_text().splitlines()[0]
 
 
 @pytest.fixture
@@ -204,6 +219,29 @@ def test_a_lock_that_a_dead_node_still_holds_expires(run, pod):
     assert new.up().step == 2 and run.raw_steps() == [1, 2]
 
 
+def test_a_heartbeat_counts_where_locks_hold_on_one_node_only(run, pod):
+    trainer = pod(0).up(ON_ANOTHER_NODE)
+    begin_saving(run, 3)
+    before = snapshot(run.source)
+    newcomer = pod(1).up()
+    assert newcomer.step == 2 and "flock does not work between" in newcomer.says()
+    newcomer.end()
+    os.unlink(trainer.file)  # as a pod does that finds its heartbeat minutes old
+    rig.wait_for(lambda: os.path.exists(trainer.file), "it to come back")
+    run.attempt("rollback", "--step=1").fails_with("pod-0 is training")
+    assert snapshot(run.source) == before
+
+
+def test_a_gang_that_was_just_killed_is_waited_for_once_and_then_cleared_up_after(run, pod, monkeypatch):
+    for killed in [pod(rank).up() for rank in range(2)]:
+        killed.end(signal.SIGKILL)
+        os.utime(killed.file, (time.time() - 40,) * 2)
+    begin_saving(run, 3)
+    monkeypatch.setattr(heartbeats, "_WATCH_SECONDS", 0.4)
+    result = run.attempt("resume")
+    assert result.out.count("waiting for a heartbeat of") <= 1 and run.raw_steps() == [1, 2] and not result.err
+
+
 def test_a_newcomer_never_starts_from_zero_because_the_directory_is_empty(run, pod):
     pod(0).up()
     for step in (1, 2):
@@ -262,6 +300,9 @@ def test_exec_resumes_again_when_its_container_restarts_beside_a_living_sidecar(
     assert exec_(run, "true", env=environment).wait() == 0 and decisions(run) == 1
     rig.wait_for(lambda: len(list(run.root.glob(".run.milepost/members/*"))) == 2, "its presence to end")
     begin_saving(run, 3)
+    [sidecar] = run.root.glob(".run.milepost/members/*pod-0+")
+    killed = shutil.copy(sidecar, f"{sidecar}-killed")
+    os.utime(killed, (4e9, 4e9))  # A heartbeat that stays fresh. In its own pod, it is the lock that counts.
     assert exec_(run, "echo $MILEPOST_RESUME_PATH", env=environment).communicate()[0] == f"{run.path(2)}\n"
     assert run.raw_steps() == [1, 2]
 

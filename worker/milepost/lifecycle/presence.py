@@ -1,4 +1,4 @@
-"""Shows that a trainer is running, by holding a lock on a file beside its checkpoints for as long as it lives.
+"""Shows that a trainer is running, by holding a lock on a file beside its checkpoints, and touching it as a heartbeat.
 
 It stays up beside every trainer, so it imports next to nothing. A ticket is the file's path, a newline and its text.
 
@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedWriter
 
 EXPECTED, LEAVING, DELEGATED = ".expected", ".leaving", ".delegated"
 HEARTBEAT_SECONDS = 10
@@ -23,23 +24,32 @@ def hold(ticket: bytes, goes_on: Callable[[], bool], interval: float) -> None:
     path, contents = _parse(ticket)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.new", "wb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(contents)
-            file.flush()
-            os.replace(f"{path}.new", path)
-            _remove(path + EXPECTED)
-            print("holding", path, flush=True)
-            beat = time.monotonic()
-            while goes_on():
-                time.sleep(interval)
-                if time.monotonic() - beat >= HEARTBEAT_SECONDS:
-                    beat = time.monotonic()
-                    with suppress(OSError):
-                        os.utime(file.fileno())
+        file = _create_locked(path, contents)
+        _remove(path + EXPECTED)
+        print("holding", path, flush=True)
+        beat = time.monotonic()
+        while goes_on():
+            time.sleep(interval)
+            if time.monotonic() - beat >= HEARTBEAT_SECONDS:
+                beat = time.monotonic()
+                with suppress(OSError):
+                    try:
+                        os.utime(path)
+                    except FileNotFoundError:  # It stood still for so long that it was taken for dead.
+                        old, file = file, _create_locked(path, contents)
+                        old.close()
     finally:
         _remove(path, path + LEAVING, path + DELEGATED)
+
+
+def _create_locked(path: str, contents: bytes) -> BufferedWriter:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    file = open(f"{path}.new", "wb")  # noqa: SIM115  The lock lasts for as long as it is open.
+    fcntl.flock(file, fcntl.LOCK_EX)
+    file.write(contents)
+    file.flush()
+    os.replace(f"{path}.new", path)
+    return file
 
 
 def leave(ticket: bytes) -> None:

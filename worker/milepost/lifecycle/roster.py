@@ -9,12 +9,13 @@ from typing import NamedTuple
 from milepost.archive.manifest import new_token
 from milepost.archive.records import Record, read_record
 from milepost.errors import Corrupt
+from milepost.lifecycle.heartbeats import HeartbeatAwaited, Heartbeats
 from milepost.lifecycle.journal import Choice
 from milepost.lifecycle.presence import DELEGATED, EXPECTED, HEARTBEAT_SECONDS, LEAVING
 from milepost.lifecycle.workspace import Workspace
 from milepost.stores.files import names_in, opened
 
-# A file server may keep a dead node's lock for ever, so a lock counts only while its heartbeat goes on.
+# A file server may keep a dead node's lock for ever, so a member counts only while its heartbeat goes on.
 _SILENT_SECONDS = 12 * HEARTBEAT_SECONDS
 # From the end of a pod's resume to the start of its sidecar.
 _HANDOVER_SECONDS = 60
@@ -65,9 +66,13 @@ class Seat(Record):
 
 
 class Roster:
-    """With the workspace locked. Files are opened only as needed, since a gang may have thousands of members."""
+    """With the workspace locked. Files are opened only as needed, since a gang may have thousands of members.
 
-    def __init__(self, workspace: Workspace, me: Member | None) -> None:
+    Methods raise HeartbeatAwaited if their answer depends on a member that may or may not be alive.
+    """
+
+    def __init__(self, workspace: Workspace, me: Member | None, heartbeats: Heartbeats) -> None:
+        self._heartbeats = heartbeats
         self._workspace, self._directory, self._me = workspace, workspace.path / "members", me
         self._names, self._now = names_in(self._directory), workspace.now()
         self._members = {Member.parse(name.partition(".")[0]) for name in self._names} - {me}
@@ -80,7 +85,7 @@ class Roster:
         return next(self._seats(member for member in self._members if str(member).startswith(name)), None)
 
     def parent(self) -> Seat | None:
-        return self._seat(self._me.parent) if self._me and self._me.parent in self._members else None
+        return self._look_at(self._me.parent)[0] if self._me and self._me.parent in self._members else None
 
     def leaving(self) -> Seat | None:
         """One who is about to go, and may be saving."""
@@ -110,15 +115,31 @@ class Roster:
         return filter(None, map(self._seat, members))
 
     def _seat(self, member: Member) -> Seat | None:
+        seat, is_certain = self._look_at(member)
+        if seat and not is_certain:
+            for other in self._members:  # Begins to watch them all, so that one wait settles a whole gang.
+                self._look_at(other)
+            raise HeartbeatAwaited(seat.pod)
+        return seat
+
+    def _look_at(self, member: Member) -> tuple[Seat | None, bool]:
+        """Its seat unless it has gone, and whether that is certain."""
         if f"{member}{DELEGATED}" in self._names:
-            return None
+            return None, True
         # In the order in which a handover removes and creates them, so that one of the two is seen.
         for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", _SILENT_SECONDS)):
             path = f"{self._directory}/{member}{suffix}"
             with suppress(FileNotFoundError, Corrupt), open(path, "rb") as file:
-                if self._now - os.fstat(file.fileno()).st_mtime < lifetime and (suffix or _is_locked(path)):
-                    return read_record(Seat, file.read(), path)
-        return None
+                if self._now - (mtime := os.fstat(file.fileno()).st_mtime) < lifetime:
+                    is_alive = bool(suffix) or _is_locked(path) or self._is_alive_without_a_lock(member, mtime)
+                    if is_alive is not False:
+                        return read_record(Seat, file.read(), path), bool(is_alive)
+        return None, True
+
+    def _is_alive_without_a_lock(self, member: Member, mtime: float) -> bool | None:
+        if self._me and self._me.pod_id and member.pod == self._me.pod:
+            return False  # Locks work within one pod, so a trainer that restarts in place need not wait.
+        return self._heartbeats.is_alive(str(member), mtime, self._now)
 
 
 def _is_locked(path: str) -> bool:

@@ -14,6 +14,7 @@ from milepost.errors import Conflict, Unavailable, os_errors
 from milepost.layouts.roles import may_be_saved_to
 from milepost.lifecycle import raw
 from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.heartbeats import HeartbeatAwaited, Heartbeats
 from milepost.lifecycle.restoring import clear_staging
 from milepost.lifecycle.resumed import Resumed
 from milepost.lifecycle.resuming import Resume
@@ -27,6 +28,10 @@ from milepost.units import seconds
 _POLL_SECONDS = 0.5
 # The rest of a gang that has lost a rank mostly fails within this time, and may begin one more save first.
 _MAX_PATIENCE_SECONDS = 30
+_LOCAL_LOCKS = (
+    "flock does not work between this volume's nodes, so pods that start together may not take turns; "
+    "mount Lustre with flock, and NFS without nolock or local_lock"
+)
 
 
 class Starter:
@@ -38,6 +43,7 @@ class Starter:
         self._source, self._watch = survey.require_source(), Stopwatch()
         self._workspace, self._journal = self._source.workspace, self._source.journal
         self._waited_for: set[str] = set()
+        self._heartbeats = Heartbeats()
         self._lost_tiers: set[str] = set()
         self._warnings: list[str] = []
         self.ticket = b""
@@ -45,9 +51,10 @@ class Starter:
 
     def resume(self) -> Resumed:
         while True:
-            with self._turn():
+            leaving = None
+            with self._waiting_for_heartbeats(), self._turn():
                 if not (leaving := self._roster().leaving()) and (result := self._follow() or self._lead()):
-                    result.warnings += self._warnings
+                    result.warnings += self._warnings + [_LOCAL_LOCKS] * self._heartbeats.has_seen_one
                     self._take_seat(result)
                     return result
             # Without the lock: this wait has no bound, and may be one that others need not share.
@@ -56,13 +63,14 @@ class Starter:
 
     def roll_back(self, selector: Selector) -> tuple[Resumed, list[Checkpoint]]:
         """Also returns what that abandons."""
-        with self._turn():
-            if seat := next(self._roster().seats(), None):
-                fix = "stop the job first, or set spec.restore.rollback for its next start"
-                raise Conflict(f"{seat.pod} is training in {self._workspace.directory}; {fix}")
-            resume = Resume(self._survey, self._engine, self._take())
-            abandoned = resume.abandoned_by_going_to(target := resume.find(selector))
-            return self._record(resume.roll_back(target, f"command.{new_token()}")), abandoned
+        while True:
+            with self._waiting_for_heartbeats(), self._turn():
+                if seat := next(self._roster().seats(), None):
+                    fix = "stop the job first, or set spec.restore.rollback for its next start"
+                    raise Conflict(f"{seat.pod} is training in {self._workspace.directory}; {fix}")
+                resume = Resume(self._survey, self._engine, self._take())
+                abandoned = resume.abandoned_by_going_to(target := resume.find(selector))
+                return self._record(resume.roll_back(target, f"command.{new_token()}")), abandoned
 
     def _follow(self) -> Resumed | None:
         """All but one of a gang go this way, which reads no tier and opens no checkpoint."""
@@ -153,8 +161,16 @@ class Starter:
                 self._warnings += raw.recover(self._workspace)
                 yield
 
+    @contextmanager
+    def _waiting_for_heartbeats(self) -> Iterator[None]:
+        """Ends a turn that depends on a member in doubt, and pauses. The caller then takes another."""
+        try:
+            yield
+        except HeartbeatAwaited as doubt:
+            self._wait(f"a heartbeat of {doubt.pod}, whose lock is free")
+
     def _roster(self) -> Roster:
-        return Roster(self._workspace, self._member)
+        return Roster(self._workspace, self._member, self._heartbeats)
 
     def _take(self, earlier: Inventory | None = None) -> Inventory:
         inventory = self._survey.take(earlier.tiers if earlier else None)
