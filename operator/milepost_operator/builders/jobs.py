@@ -68,6 +68,10 @@ class Jobs:
         claims = sorted({tier.claim_name for tier in self.spec.tiers if tier.claim_name})
         return self._job(self.policy, arguments[0], number, arguments, claims, 0, 1)
 
+    def query(self, arguments: list[str], number: int) -> Object:
+        """A command that only reads. It gets the source and the tiers, mounted read-only."""
+        return self._job(self.policy, arguments[0], number, arguments, self.spec.claims(), 0, 1, read_only=True)
+
     def restore(self, restore: Object, request: RestoreSpec, number: int) -> Object:
         device = request.device or ("cuda" if self.spec.compression.algorithm == "ans" else "cpu")
         picked = request.checkpoint
@@ -119,6 +123,7 @@ class Jobs:
         claims: Sequence[str],
         gpus: int,
         shares: int,
+        read_only: bool = False,
     ) -> Object:
         worker, settings = self.spec.worker, self.settings
         gpus = min(gpus, settings.max_gpus or gpus)
@@ -133,7 +138,7 @@ class Jobs:
             "resources": self._resources(gpus),
             "volumeMounts": [{"name": "policy", "mountPath": _POLICY_DIRECTORY, "readOnly": True}],
         }
-        pod = pod_spec(self.spec, settings, container, claims, read_only=False)
+        pod = pod_spec(self.spec, settings, container, claims, read_only)
         pod["volumes"].append(policy_volume("policy"))
         if self.anchor:
             anchor_pod(pod, self.anchor)

@@ -7,7 +7,7 @@ import click
 from click.shell_completion import ShellComplete
 
 from milepost import __version__
-from milepost_operator.plugin import initial, pins, restore, rollback, status
+from milepost_operator.plugin import initial, pins, plan, restore, rollback, status
 
 _NAME = "kubectl milepost"
 _NO_FILE_NAMES = ":4"  # Cobra's directive
@@ -22,7 +22,7 @@ def plugin() -> None:
     """
 
 
-for command in (status.status, restore.restore, pins.pin, pins.unpin, rollback.rollback, initial.init):
+for command in (status.status, plan.plan, restore.restore, pins.pin, pins.unpin, rollback.rollback, initial.init):
     plugin.add_command(command)
 
 

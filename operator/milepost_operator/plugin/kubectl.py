@@ -21,13 +21,19 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 class Kubectl:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._scope = [f"--{name}={options[name]}" for name in _SCOPE if options.get(name)]
+        self._scope = {name: options[name] for name in _SCOPE if options.get(name)}
         self.as_json = options.get("output") == "json"
+
+    def use_namespace(self, namespace: str | None) -> None:
+        """Go by a manifest's own namespace, as `kubectl apply` does."""
+        if namespace and (given := self._scope.setdefault("namespace", namespace)) != namespace:
+            raise Invalid(f"the file has the namespace {namespace}, and --namespace says {given}")
 
     def run(self, *arguments: str, document: Object | None = None) -> str:
         text = None if document is None else json.dumps(document)
+        scope = [f"--{name}={value}" for name, value in self._scope.items()]
         try:
-            result = subprocess.run(["kubectl", *self._scope, *arguments], input=text, capture_output=True, text=True)
+            result = subprocess.run(["kubectl", *scope, *arguments], input=text, capture_output=True, text=True)
         except OSError as error:
             raise Unavailable(f"cannot run kubectl: {error.strerror}") from None
         if result.returncode:

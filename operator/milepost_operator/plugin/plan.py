@@ -1,0 +1,102 @@
+"""`kubectl milepost plan`: what an edited policy would delete, before it is applied."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+import yaml
+
+from milepost.errors import Invalid, Unavailable
+from milepost.policy.fields import NEEDS_CLAIM
+from milepost.policy.loading import load_policy
+from milepost.policy.models import Policy
+from milepost.policy.source import Source
+from milepost.units import format_table, printable
+from milepost_operator.kube import Object
+from milepost_operator.plugin.commands import finished_job
+from milepost_operator.plugin.kubectl import POLICIES, Kubectl, with_kubectl
+
+_DELETING = ("prune", "deleteRaw")
+_OCTAL = re.compile(r"\+?0[0-7_]+")
+
+
+@click.command()
+@click.option(
+    "-f", "--file", type=click.File("rb"), required=True, metavar="FILE", help="The edited policy; - is standard input."
+)
+@with_kubectl
+def plan(kubectl: Kubectl, file: BinaryIO) -> None:
+    """Show what an edited policy would delete, before it is applied. It changes nothing."""
+    policy = read_manifest(file.read(), getattr(file, "name", "<stdin>"))
+    kubectl.use_namespace(policy.metadata.namespace)
+    resource = kubectl.get(POLICIES, policy.metadata.name)
+    for claim in policy.spec.claims():
+        kubectl.get("persistentvolumeclaims", claim)  # The Job would wait for ever for one that is mistyped.
+    with finished_job(kubectl, resource, policy.spec, ["plan", "--json"], read_only=True) as (job, _):
+        result = _json_in(kubectl.run("logs", f"jobs/{job['metadata']['name']}", "--container=worker"))
+    deletions = [action for action in result["actions"] if action["action"] in _DELETING]
+    warnings = result["warnings"]
+    if policy.spec.pod_volume and policy.spec.raw_keep:
+        warnings.append("what source.keep deletes from the pods' own volumes is not shown")
+    for warning in warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    document = {"policy": policy.metadata.name, "deletions": deletions, "warnings": warnings}
+    kubectl.report(document, *_describe(policy, deletions))
+
+
+def read_manifest(data: bytes, name: str) -> Policy:
+    """The policy in a file that is meant for `kubectl apply`."""
+    with tempfile.NamedTemporaryFile() as copy:  # A pipe can be read only once.
+        copy.write(data)
+        copy.flush()
+        try:
+            policy = load_policy(Path(copy.name))
+        except Invalid as error:
+            raise Invalid(str(error).replace(copy.name, name)) from None
+    for document in yaml.compose_all(data, yaml.SafeLoader):
+        _refuse_octal(document, name)
+    for field, place in policy.spec.places():
+        if not (place.volume if isinstance(place, Source) else place.claim_name or place.s3):
+            raise Invalid(f"{name}: spec.{field}: {NEEDS_CLAIM}")
+    return policy
+
+
+def _refuse_octal(document: yaml.Node, name: str) -> None:
+    """kubectl turns 0001000 into 512 before the cluster sees it, so only the file can show that mistake."""
+    pending, seen = [(document, False)], set[tuple[int, bool]]()
+    while pending:
+        node, is_in_policy = pending.pop()
+        if (id(node), is_in_policy) in seen:  # an alias
+            continue
+        seen.add((id(node), is_in_policy))
+        if isinstance(node, yaml.MappingNode):
+            is_in_policy |= any((key.value, value.value) == ("kind", "CheckpointPolicy") for key, value in node.value)
+            pending += [(value, is_in_policy) for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, is_in_policy) for item in node.value]
+        elif is_in_policy and node.tag.endswith(":int") and _OCTAL.fullmatch(node.value):
+            digits = node.value.replace("_", "")
+            if (octal := int(digits, 8)) != (decimal := int(digits)):
+                line = node.start_mark.line + 1
+                raise Invalid(f"{name}, line {line}: kubectl reads {node.value} as octal, {octal}; write {decimal}")
+
+
+def _json_in(log: str) -> Object:
+    """A pod's log has the lines of standard error among those of the JSON document."""
+    try:
+        document: Object = json.loads("".join(line for line in log.splitlines() if line.startswith(("{", " ", "}"))))
+    except ValueError:
+        raise Unavailable("the Job's log does not hold a whole plan; it may be too long for the node") from None
+    return document
+
+
+def _describe(policy: Policy, deletions: list[Object]) -> list[str]:
+    if not deletions:
+        return [f"This version of {policy.metadata.name} would delete nothing now."]
+    rows = [["RUN", "CHECKPOINT", "ID", "PLACE", "REASON"]]
+    rows += [[d["run"], d["name"], d["id"][:8], d["tier"] or "(source)", d["reason"]] for d in deletions]
+    table = format_table([row if policy.spec.runs else row[1:] for row in rows])
+    return [f"This version of {policy.metadata.name} would delete:", *table]
