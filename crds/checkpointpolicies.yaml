@@ -975,6 +975,11 @@ spec:
                   unprotected:
                     description: Set while a run has models or saves that no archive has, and that waiting will not archive.
                     type: string
+                  unarchivedRuns:
+                    description: The first twenty runs that have begun and have no archive, if the policy has source.runs.
+                    items:
+                      type: string
+                    type: array
                   notDurableSince:
                     description: When the oldest checkpoint that the last tier is waiting for was saved, of those newer than
                       any it has.

@@ -4,9 +4,12 @@ data:
   resource.customizations.health.milepost.dev_CheckpointPolicy: &health |
     local health = {status = "Progressing", message = "Milepost has not seen this generation yet"}
     for _, condition in ipairs((obj.status or {}).conditions or {}) do
-      if condition.observedGeneration == obj.metadata.generation and condition.status == "True" then
+      if condition.observedGeneration == obj.metadata.generation then
+        if condition.reason == "NotProtected" then
+          return {status = "Degraded", message = condition.message}
+        end
         local status = ({Ready = "Healthy", Stalled = "Degraded", Reconciling = "Progressing"})[condition.type]
-        if status then
+        if status and condition.status == "True" then
           health = {status = status, message = condition.message}
         end
       end

@@ -13,6 +13,7 @@ from milepost_operator import metrics
 from milepost_operator.builders.metadata import MANAGED_BY, MANAGER, OWNER_LABELS, ROLE, TRAINER_LABEL, TRAINER_ROLE
 from milepost_operator.controllers.capacity import Capacity, has_ended
 from milepost_operator.controllers.disruptions import Signs, signs_of
+from milepost_operator.controllers.leases import Leases
 from milepost_operator.controllers.policy import reconcile_policy
 from milepost_operator.controllers.queue import WorkQueue
 from milepost_operator.controllers.restore import reconcile_restore
@@ -97,6 +98,7 @@ def main() -> None:
         resource = found if found and "deletionTimestamp" not in found["metadata"] else None
         if key[0] == "CheckpointRestore":
             return reconcile_restore(kube, settings, capacity, resource) if resource else None
+        leases.follow(*key[1:], resource)
         with signs.taken(*key[1:]) as seen:
             if resource is None:
                 metrics.follow(*key[1:], None)
@@ -104,7 +106,7 @@ def main() -> None:
             return min(reconcile_policy(kube, settings, capacity, resource, seen) or _RESYNC_SECONDS, _RESYNC_SECONDS)
 
     address, queue = os.environ["POD_IP"], WorkQueue(reconcile)
-    capacity = Capacity(kube, settings, queue.add)
+    capacity, leases = Capacity(kube, settings, queue.add), Leases(kube, queue.is_stuck)
     start_http_server(metrics.PORT, address)
     kopf.run(
         registry=_registry(queue, signs, capacity),
@@ -114,6 +116,7 @@ def main() -> None:
         namespaces=settings.namespaces,
         liveness_endpoint=f"http://{f'[{address}]' if ':' in address else address}:8080/healthz",
     )
+    leases.release()
 
 
 if __name__ == "__main__":

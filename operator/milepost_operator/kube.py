@@ -24,6 +24,7 @@ KINDS = {
     "Deployment": ("apps/v1", "deployments"),
     "Event": ("v1", "events"),
     "Job": ("batch/v1", "jobs"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
     "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
     "Pod": ("v1", "pods"),
     "Role": ("rbac.authorization.k8s.io/v1", "roles"),
@@ -72,6 +73,11 @@ class Kube:
     def replace(self, body: Object) -> None:
         self._request("PUT", _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"]), body)
 
+    def apply(self, body: Object) -> None:
+        """Create or update it, by server-side apply."""
+        path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
+        self._request("PATCH", path, body, query={"fieldManager": "milepost", "force": "true"})
+
     def delete(self, kind: str, namespace: str, name: str) -> None:
         self._request("DELETE", _path(kind, namespace, name), query={"propagationPolicy": "Background"}, tolerate=404)
 
@@ -109,9 +115,10 @@ class Kube:
     def _request(
         self, method: str, path: str, body: Any = None, query: dict[str, str] | None = None, tolerate: int | None = None
     ) -> Object | None:
+        patch = "application/json-patch+json" if isinstance(body, list) else "application/apply-patch+yaml"
         headers = {
             "Authorization": f"Bearer {(_ACCOUNT / 'token').read_text()}",  # The kubelet rotates it.
-            "Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json",
+            "Content-Type": patch if method == "PATCH" else "application/json",
         }
         url, text = f"{path}?{urlencode(query or {})}", None if body is None else json.dumps(body)
         try:

@@ -26,6 +26,7 @@ _CHOICES = {
 }
 _GAUGES = {
     "policy_ready": "Whether the policy is Ready.",
+    "policy_protected": "0 while a run has saves or models that waiting will not archive.",
     "durable_checkpoint_age_seconds": "Since the newest checkpoint that is verified in the last tier was saved.",
     "durable_checkpoint_lag_seconds": "The age of the oldest newer save that the last tier is waiting for.",
     "backlog_checkpoints": "Complete saves that a tier wants, and none has yet.",
@@ -92,6 +93,7 @@ class _Statuses(Collector):
 def _values(status: PolicyStatus) -> Iterator[tuple[str, float]]:
     yield "policy_ready", any(found.type == "Ready" and found.status == "True" for found in status.conditions)
     if inventory := status.inventory:
+        yield "policy_protected", not inventory.unprotected
         if not inventory.errors:
             yield "backlog_checkpoints", inventory.backlog.checkpoints
         exposed = inventory.not_durable_since

@@ -18,6 +18,7 @@ OPERATOR = "--as=system:serviceaccount:milepost-system:milepost-operator"
 def test_the_api_server_refuses_a_wrong_policy_with_the_field_and_the_fix(team):
     for change, field, fix in [
         ({"tiers": [TIER | {"keep": {}}]}, "spec.tiers[0].keep", "add one, such as 'last: 3'"),
+        ({"tiers": [TIER | {"keep": {"last": None}}]}, "spec.tiers[0].keep", "add one, such as 'last: 3'"),
         ({"tiers": [TIER | {"keep": {"lats": 2}}]}, "spec.tiers[0].keep.lats", "unknown field"),
         ({"tiers": [TIER | {"keep": {"last": 0}}]}, "spec.tiers[0].keep.last", "greater than or equal to 1"),
         ({"tiers": [TIER | {"keep": {"within": "2 days"}}]}, "spec.tiers[0].keep.within", "such as 90s, 1h30m or 7d"),
@@ -67,6 +68,7 @@ def test_the_operator_and_the_watcher_have_few_rights(team):
         "create pods",
         "update checkpointpolicies",
         "escalate roles",
+        "patch leases/another",
     ]
     assert not [right for right in forbidden if may(OPERATOR, *right.split())]
     webhook = OPERATOR.replace("operator", "webhook")

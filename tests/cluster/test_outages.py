@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from support import lifetime, rig
-from support.cluster import advertise, inside, labelled_pod, operator_down, save
+from support.cluster import advertise, condition, inside, labelled_pod, operator_down, save
 from support.files import snapshot
 from support.training import UNREACHABLE, Training
 
@@ -121,6 +121,7 @@ def training_is_evicted_and_loses_its_volume(team):
     training.check_finishes(resumed_from=15)
     yield
     assert training.recovery()["tier"] == "durable"
+    team.wait("checkpointpolicy/run")
 
 
 def a_read_write_once_volume_follows_its_trainer(team):
@@ -158,8 +159,14 @@ def a_policy_is_deleted(team):
     team.policy(source=SOURCE, tiers=[{"name": "fast", "claimName": "scratch", "path": "fast"}], worker={"gpus": 0})
     team.wait_for_places({1: "source,fast"})
     before = snapshot(volume), snapshot(scratch)
+    team.plugin("status", "--check")
     yield
+    assert "the operator is not running" in team.why_not_safe()
+    # The watcher would wait for a minute.
+    team.kubectl("patch", "lease/milepost-operator", "--type=merge", "-p", '{"spec": {"leaseDurationSeconds": 1}}')
+    assert team.wait_for_failure("checkpointpolicy/run", "the operator is not running")["reason"] == "OperatorDown"
+    assert condition(team.get("checkpointpolicy/run"), "Synced")["status"] == "False"
     team.kubectl("delete", "checkpointpolicy/run", "--timeout=60s")
-    rig.wait_for(lambda: not team.get("milepost,jobs,deployments"), "all that it owned to go")
+    rig.wait_for(lambda: not team.get("milepost,jobs,deployments,leases"), "all that it owned to go")
     yield
     assert (snapshot(volume), snapshot(scratch)) == before

@@ -63,11 +63,15 @@ def test_exec_is_injected_into_an_image_with_neither_python_nor_a_c_library(team
     assert starts.read_text().splitlines() == [start, start, "/checkpoints/step-1.safetensors", "TERM"]
 
 
-def test_a_rollback_in_the_policy_is_carried_out_once(team):
+def test_a_typo_in_the_path_shows_and_a_rollback_in_the_policy_is_carried_out_once(team):
     volume, _ = team.claim("training"), team.claim("scratch")
+    spec = {"source": SOURCE, "tiers": [{"name": "fast", "claimName": "scratch", "path": "fast"}], "worker": WORKER}
+    team.policy(**spec | {"source": SOURCE | {"path": ".typo"}})
+    assert run_to_its_end(team, "misled")
     for step in (1, 2, 3):
         save(volume, step)
-    spec = {"source": SOURCE, "tiers": [{"name": "fast", "claimName": "scratch", "path": "fast"}], "worker": WORKER}
+    reason = team.wait_until_not_protected()
+    assert "misled has saved nothing to .typo" in reason and "saved to the volume's root" in reason
     team.policy(**spec)
     team.wait_for_places(dict.fromkeys((1, 2, 3), "source,fast"))
     team.policy(**spec, restore={"rollback": {"id": "spike-1", "step": 1}})
@@ -131,9 +135,7 @@ def test_all_of_a_run_comes_back_and_a_model_that_is_left_out_shows(team):
     team.secret()
     spec = {"tiers": [{"name": "durable", "s3": team.bucket(), "keep": {"last": 1}}], "worker": WORKER}
     team.policy(source=SOURCE, **spec)
-    rig.wait_for(
-        lambda: condition(team.get(POLICY), "Synced").get("reason") == "NotProtected", "the model to show", 180
-    )
+    assert "another (80.1 kB; the checkpoints of another run" in team.wait_until_not_protected()
     assert [one["path"] for one in team.status()["inventory"]["leftOut"]] == ["another"]
     team.policy(source=SOURCE | {"ignore": ["another"]}, **spec)
     team.wait(POLICY, "Synced")
@@ -194,9 +196,16 @@ def test_one_watcher_looks_after_forty_runs_of_which_one_is_broken(team):
     )
     shutil.rmtree(volume / "ft-7")
     team.apply(labelled_pod("pod", "true", annotations={"milepost.dev/run": "ft-7"}, restartPolicy="Never"))
+    team.apply(labelled_pod("misled", "true", annotations={"milepost.dev/run": "ft-4O"}, restartPolicy="Never"))
     team.restore("weights", run="ft-3", tensors=["weig*"], target={"claimName": "target"})
     [event] = rig.wait_for(lambda: team.events("Recovered"), "the event")
     assert event.startswith("run ft-7: training resumes from step-2")
     assert snapshot(volume / "ft-7/step-2.safetensors") == original
     team.wait("checkpointrestore/weights")
     assert load_file(target / team.get("checkpointrestore/weights")["status"]["path"])["weight"].shape == (1000,)
+
+    shutil.rmtree(volume / "ft-0")
+    rig.wait_for(lambda: "no archive yet: ft-4O" in condition(team.get(POLICY), "Synced")["message"], "the empty run")
+    save(owned(volume / "ft-40"), 1, count=1000)
+    reason = team.wait_until_not_protected()
+    assert "run ft-4O: misled has saved nothing to ft-4O" in reason and "saved to ft-40" in reason

@@ -2,33 +2,24 @@
 
 import json
 import re
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
 from support import prometheus, rig
-from support.cluster import S3, inside, labelled_pod, save
+from support.cluster import S3, kubectl, labelled_pod, save
 from support.files import flip_bit, packs, snapshot
 
 pytestmark = pytest.mark.cluster
 CHART = rig.REPOSITORY / "charts/milepost"
 
 
-def kubectl(*arguments, check=True):
-    script = f'PATH=$PATH:{Path(sys.executable).parent} exec kubectl "$@"'
-    return inside("sh", "-c", script, "-", *arguments, check=check)
-
-
 def test_from_init_to_a_rollback_with_every_panel_showing_data(team, tmp_path):
-    def plugin(*arguments, check=True):
-        return kubectl("milepost", *arguments, "-n", team.name, "--context=default", check=check)
-
     def value(expression):
         expression = expression.replace("@", f'namespace="{team.name}"')
         return (prometheus.query(expression) or {}).get(expression)
 
+    plugin = team.plugin
     with prometheus.running_prometheus(tmp_path):
         volume, scratch, target = (team.claim(name) for name in ("training", "scratch", "target"))
         pod = labelled_pod("", "train", "--output_dir", "/checkpoints", restartPolicy="Never")["spec"]
@@ -46,6 +37,11 @@ def test_from_init_to_a_rollback_with_every_panel_showing_data(team, tmp_path):
         raws = [save(volume, step) for step in (1, 2)]
         size = sum(raw.stat().st_size for raw in raws)
         team.wait_for_places(dict.fromkeys((1, 2), "source,fast,durable"))
+
+        assert json.loads(plugin("status", "--check", "-ojson").stdout)["safe"]
+        edited = yaml.safe_dump(policy).replace("- claimName: scratch", "- keep: {last: 1}\n    claimName: scratch")
+        assert re.search(r"step-1.safetensors +\w+ +fast +no rule keeps it", plugin("plan", "-f-", input=edited).stdout)
+        assert team.places() == dict.fromkeys((1, 2), "source,fast,durable")
 
         assert json.loads(plugin("pin", "--step=1", "-ojson").stdout)["pinned"] and any(scratch.glob("fast/pins/*"))
         assert "no checkpoint of step 7" in plugin("rollback", "--step=7", check=False).stderr

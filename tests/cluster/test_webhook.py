@@ -6,8 +6,10 @@ import pytest
 import yaml
 
 from milepost.lifecycle.roster import Member
+from milepost.policy.models import Policy
 from support import rig
 from support.cluster import RESTRICTED, labelled_pod
+from support.policies import policy_document
 
 pytestmark = pytest.mark.cluster
 SPEC = {"source": {"claimName": "training"}, "tiers": [{"name": "fast", "claimName": "scratch", "path": "fast"}]}
@@ -108,3 +110,16 @@ def test_pods_that_could_not_resume_are_refused_with_the_reason(team):
 
     lacking_a_tier = team.apply(labelled_pod("pod", "true"), dry_run="server")
     assert "Warning: the claim scratch has no volume" in lacking_a_tier.stderr
+
+
+@pytest.mark.parametrize("server_side", ["false", "true"])
+def test_a_pod_gets_the_policys_uid_and_its_empty_keep_rules(team, server_side):
+    for every_steps in (None, 5, None):  # kubectl treats a null differently when it creates and when it patches.
+        keep = {"keep": {"last": 1, "everySteps": every_steps, "within": None}}
+        manifest = policy_document({"source": SPEC["source"] | keep, "tiers": [SPEC["tiers"][0] | keep]})
+        team.kubectl("apply", f"--server-side={server_side}", "-f-", input=json.dumps(manifest))
+        annotations = team.admit(labelled_pod("pod", "true"))["metadata"]["annotations"]
+        policy = Policy.model_validate_json(annotations["milepost.dev/policy-document"])
+        expected = ["within"] if every_steps else ["within", "everySteps"]
+        assert [place.keep.empty_rules for _, place in policy.spec.places()] == [expected, expected]
+    assert policy.metadata.uid == team.get("checkpointpolicy/run")["metadata"]["uid"]

@@ -7,6 +7,8 @@ tests:
       - {series: 'milepost_info', values: 1x20}
       - {series: 'milepost_policy_ready{namespace="a",policy="bad"}', values: 0x70}
       - {series: 'milepost_policy_ready{namespace="a",policy="good"}', values: 0x10 1x60}
+      - {series: 'milepost_policy_protected{namespace="a",policy="bad"}', values: 0x70}
+      - {series: 'milepost_policy_protected{namespace="a",policy="good"}', values: 0x10 1x60}
       - {series: 'milepost_durable_checkpoint_lag_seconds{namespace="a",policy="bad"}', values: 7260+60x70}
       - {series: 'milepost_durable_checkpoint_lag_seconds{namespace="a",policy="good"}', values: 0+60x70}
       - {series: 'milepost_backlog_checkpoints{namespace="a",policy="bad"}', values: 3x70}
@@ -31,6 +33,11 @@ tests:
         exp_alerts:
           - exp_labels: &warning {severity: warning, namespace: a, policy: bad}
             exp_annotations: {summary: "a/bad is not Ready; `kubectl milepost status` says why."}
+      - eval_time: 16m
+        alertname: MilepostRunNotProtected
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, policy: bad}
+            exp_annotations: {summary: "a/bad has saves that it will not archive; `kubectl milepost status` says where."}
       - eval_time: 29m
         alertname: MilepostWorkAtRisk
         exp_alerts:
@@ -63,6 +70,19 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a, policy: bad, kind: resume, result: failed}
             exp_annotations: {summary: A resume of a/bad failed.}
+  # An operator is scraped, but none serves the namespace `left` any more.
+  - interval: 1m
+    input_series:
+      - {series: 'milepost_info', values: 1x30}
+      - {series: 'kube_lease_renew_time{namespace="left",lease="milepost-operator"}', values: 0x30}
+      - {series: 'kube_lease_renew_time{namespace="served",lease="milepost-operator"}', values: 0+60x30}
+      - {series: 'kube_lease_renew_time{namespace="served",lease="another"}', values: 0x30}
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: MilepostOperatorDown
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: left, lease: milepost-operator}
+            exp_annotations: {summary: "The Milepost operator is down or not scraped, so no new checkpoint is archived."}
   # The first that Prometheus sees of a new operator is the failure.
   - interval: 1m
     input_series:

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 from lupa import lua51 as lupa
@@ -41,6 +42,12 @@ def inside(*command, input=None, check=True, timeout=300):
     result = subprocess.run(arguments, input=input, env=environment, capture_output=True, text=True, timeout=timeout)
     assert not check or result.returncode == 0, f"{command}: {result.stdout}{result.stderr}"
     return result
+
+
+def kubectl(*arguments, **options):
+    """With the plugin on its PATH."""
+    script = f'PATH=$PATH:{Path(sys.executable).parent} exec kubectl "$@"'
+    return inside("sh", "-c", script, "-", *arguments, **options)
 
 
 def create_namespace(name):
@@ -122,6 +129,24 @@ class Team:
 
     def kubectl(self, *arguments, **options):
         return inside("kubectl", f"--namespace={self.name}", *arguments, **options)
+
+    def plugin(self, *arguments, **options):
+        return kubectl("milepost", *arguments, "-n", self.name, "--context=default", **options)
+
+    def why_not_safe(self):
+        result = self.plugin("status", "--check", check=False)
+        assert result.returncode == 1, result
+        return result.stderr
+
+    def wait_until_not_protected(self):
+        """Returns the reason."""
+
+        def synced():
+            return condition(self.get("checkpointpolicy/run"), "Synced")
+
+        rig.wait_for(lambda: synced().get("reason") == "NotProtected", "the policy to say NotProtected", 180)
+        assert argo_cd_health(self.get("checkpointpolicy/run")) == "Degraded"
+        return self.why_not_safe()
 
     def apply(self, *objects, check=True, dry_run="none"):
         text = "\n---\n".join(map(json.dumps, objects))

@@ -1,8 +1,9 @@
 groups:
   - name: milepost
     rules:
+      # The Lease, as kube-state-metrics shows it, names a namespace whose operator is gone while another is scraped.
       - alert: MilepostOperatorDown
-        expr: absent(milepost_info)
+        expr: time() - kube_lease_renew_time{lease="milepost-operator"} > 120 or on() absent(milepost_info)
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -13,6 +14,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.policy }} is not Ready; `kubectl milepost status` says why."
+      - alert: MilepostRunNotProtected
+        expr: milepost_policy_protected == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.policy }} has saves that it will not archive; `kubectl milepost status` says where."
       # Not the age of the durable checkpoint, which grows for ever once training has ended.
       - alert: MilepostWorkAtRisk
         expr: milepost_durable_checkpoint_lag_seconds > 2 * 3600

@@ -50,6 +50,11 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [get, create]
+  # It shows watchers and the plugin that the operator is there. Setting its owner takes the right to delete it.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [milepost-operator]
+    verbs: [get, create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, create, update]

@@ -9,6 +9,11 @@ rules:
   - apiGroups: [milepost.dev]
     resources: [checkpointpolicies, checkpoints, checkpointrestores]
     verbs: [get, list, watch]
+  # `kubectl milepost status` tells from it whether the operator is running.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [milepost-operator]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,9 +1,10 @@
-"""A policy's watcher, and the rights that it needs: to that policy's status, and to Checkpoint objects."""
+"""A policy's watcher, and the rights that it needs: to its status, Checkpoint objects and the operator's Lease."""
 
 from collections.abc import Sequence
 
 from milepost.policy.fields import GROUP
 from milepost.policy.models import PolicySpec
+from milepost_operator import lease
 from milepost_operator.builders.metadata import ROLE, child, child_name, labels
 from milepost_operator.builders.pods import field_variable, pod_spec
 from milepost_operator.kube import Object
@@ -27,6 +28,12 @@ def watcher_objects(policy: Object, spec: PolicySpec, settings: Settings, movabl
         {**this_policy, "resources": ["checkpointpolicies"], "verbs": ["get"]},
         {**this_policy, "resources": ["checkpointpolicies/status"], "verbs": ["patch"]},
         {"apiGroups": [GROUP], "resources": ["checkpoints"], "verbs": ["list", "create", "update", "delete"]},
+        {
+            "apiGroups": ["coordination.k8s.io"],
+            "resources": ["leases"],
+            "resourceNames": [lease.NAME],
+            "verbs": ["get"],
+        },
         *[{"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]}] * bool(movable),
     ]
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}

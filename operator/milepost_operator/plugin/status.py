@@ -2,14 +2,21 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import click
 
-from milepost.units import format_bytes, format_duration, format_table, parse_time
+from milepost.errors import MilepostError
+from milepost.planner.actions import ROUTINE_STAGES
+from milepost.planner.warnings import some
+from milepost.units import format_bytes, format_duration, format_table, parse_time, printable
+from milepost_operator import lease
 from milepost_operator.builders.metadata import POLICY_LABEL
 from milepost_operator.kube import Object
 from milepost_operator.plugin.kubectl import CHECKPOINTS, Kubectl, policy_argument, with_kubectl
 from milepost_operator.resources.status import InventoryReport, PolicyStatus
+
+_NOT_SEEN = "the operator has not seen this version of the policy yet; if that lasts, it is not running"
 
 
 def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> list[Object]:
@@ -24,35 +31,41 @@ def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> 
 @click.command()
 @policy_argument
 @click.option("--run", metavar="NAME", help="List only this run's checkpoints.")
+@click.option("--check", is_flag=True, help="Exit with 1 unless every run is safe: archived, and looked after.")
 @with_kubectl
-def status(kubectl: Kubectl, name: str | None, run: str | None) -> None:
+def status(kubectl: Kubectl, name: str | None, run: str | None, check: bool) -> None:
     """Show whether the run is safe, and what each tier keeps and why."""
     policy = kubectl.policy(name)
     state, checkpoints = PolicyStatus.model_validate(policy.get("status", {})), checkpoints_of(kubectl, policy, run)
-    inventory, holds = (
-        state.inventory or InventoryReport(generation=0),
-        {c.type for c in state.conditions if c.status == "True"},
-    )
-    # The operator writes the condition, so it goes stale while that is down. The watcher does not.
-    is_synced = "Synced" in holds and not any(found.actions for found in inventory.pending.values())
+    inventory = state.inventory or InventoryReport(generation=0)
+    operator_down = _why_the_operator_is_down(kubectl)
+    holds = {found.type for found in state.conditions if found.status == "True" and not operator_down}
+    # The operator writes the condition from what the watcher reports, and so a little later.
+    is_pending = any(found.actions for stage, found in inventory.pending.items() if stage in ROUTINE_STAGES)
+    is_synced = "Synced" in holds and not (is_pending or inventory.unprotected or inventory.unarchived_runs)
+    risk = operator_down or next(_risks(policy, state, inventory, is_synced), None)
+    if run and not risk and not any(copy["verified"] for found in checkpoints for copy in found["copies"]):
+        risk = f"the run {run} has no archive"
+    problems = [problem for problem in _problems(policy, state, inventory) if problem not in (operator_down or "")]
     durable = inventory.tiers[-1] if inventory.tiers else None
     document = {
         "policy": policy["metadata"]["name"],
         "namespace": policy["metadata"]["namespace"],
         "ready": "Ready" in holds,
         "synced": is_synced,
+        "safe": not risk,
         "latest": inventory.latest and inventory.latest.document(),
         "durable": durable.latest.document() | {"savedAt": durable.latest_saved_at}
         if durable and durable.latest
         else None,
         "tiers": [tier.document() for tier in inventory.tiers],
         "pending": list(_pending(state, inventory)),
-        "problems": list(dict.fromkeys(_problems(policy, state, inventory))),
+        "problems": list(dict.fromkeys(filter(None, (operator_down, *problems)))),
         "checkpoints": checkpoints,
     }
-    headline = "synced" if is_synced else "ready" if "Ready" in holds else "NOT READY"
+    headline = "synced" if is_synced else "NOT PROTECTED" if inventory.unprotected else "ready"
     lines = [
-        f"{document['namespace']}/{document['policy']}: {headline}",
+        f"{document['namespace']}/{document['policy']}: {headline if 'Ready' in holds else 'NOT READY'}",
         *_summary(inventory, "runs" in policy["spec"].get("source", {})),
     ]
     lines += [
@@ -67,6 +80,29 @@ def status(kubectl: Kubectl, name: str | None, run: str | None) -> None:
             f"These are the newest {len(checkpoints)} of {inventory.checkpoints}; `milepost list` has the rest."
         )
     kubectl.report(document, *lines)
+    if check and risk:
+        click.echo(f"not safe: {printable(risk)}", err=True)
+        raise SystemExit(1)
+
+
+def _why_the_operator_is_down(kubectl: Kubectl) -> str | None:
+    """A user who may not read its Lease learns it from the conditions, which the watcher changes a minute later."""
+    with suppress(MilepostError):
+        found = kubectl.get("leases.coordination.k8s.io", lease.NAME)
+        return lease.why_lapsed(found, time.time()) if found else None
+    return None
+
+
+def _risks(policy: Object, state: PolicyStatus, inventory: InventoryReport, is_synced: bool) -> Iterator[str]:
+    """Why losing the trainer's volume now might lose work."""
+    if state.observed_generation != policy["metadata"]["generation"]:
+        yield _NOT_SEEN
+    yield from (found.message for found in state.conditions if found.status != "True")
+    if not is_synced:
+        yield inventory.unprotected or "work is pending"
+    if not any(tier.latest for tier in inventory.tiers):
+        yield "no checkpoint that training can resume from has been archived"
+    yield from (f"{tier.name} has a damaged copy" for tier in inventory.tiers if tier.damaged_checkpoints)
 
 
 def _ago(moment: str) -> str:
@@ -108,11 +144,13 @@ def _pending(state: PolicyStatus, inventory: InventoryReport) -> Iterator[str]:
 
 def _problems(policy: Object, state: PolicyStatus, inventory: InventoryReport) -> Iterator[str]:
     if state.observed_generation != policy["metadata"]["generation"]:
-        yield "the operator has not seen this version of the policy yet; if that lasts, it is not running"
+        yield _NOT_SEEN
     yield from (found.message for found in state.conditions if found.type == "Ready" and found.status != "True")
     yield from (problem.message for problem in inventory.errors)
     yield from (worker.error.message for worker in state.workers.values() if worker.error)
-    yield from inventory.warnings
+    yield from filter(None, (inventory.unprotected, *inventory.warnings))
+    if inventory.unarchived_runs:
+        yield f"these runs have no archive yet: {some(inventory.unarchived_runs)}"
     if inventory.last_missed:
         yield f"{inventory.missed} left the source before they were archived, last {inventory.last_missed[-1].name}"
     resumed = state.recoveries[-1].at if state.recoveries else ""

@@ -227,6 +227,8 @@ class InventoryReport(Report):
     """The twenty largest things in the source that are neither archived nor ignored, or not yet."""
     unprotected: str | None = None
     """Set while a run has models or saves that no archive has, and that waiting will not archive."""
+    unarchived_runs: list[str] | None = None
+    """The first twenty runs that have begun and have no archive, if the policy has source.runs."""
     not_durable_since: Time | None = None
     """When the oldest checkpoint that the last tier is waiting for was saved, of those newer than any it has."""
     backlog: Backlog = Backlog()

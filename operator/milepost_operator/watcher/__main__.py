@@ -13,10 +13,12 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from milepost_operator import lease
 from milepost_operator.builders.watcher import HEALTH_PORT
 from milepost_operator.kube import ApiError, Kube
 from milepost_operator.volumes import find_anchor
 from milepost_operator.watcher.loop import Watcher
+from milepost_operator.watcher.operator_check import OperatorCheck
 
 _SCAN_SECONDS = 4
 # A hung mount must show in the policy's status, and not leave it green with an old inventory.
@@ -47,6 +49,17 @@ def _give_way(namespace: str, claims: tuple[str, ...]) -> None:
         time.sleep(_SCAN_SECONDS)
 
 
+def _check_operator(namespace: str, name: str) -> None:
+    """Follows the operator's Lease in a thread of its own, since a scan can hang on its storage."""
+    check = OperatorCheck(Kube(), namespace, name)
+    while True:
+        try:
+            check.look(time.monotonic())
+        except ApiError as error:
+            logging.warning("%s", error)
+        time.sleep(lease.RENEW_SECONDS)
+
+
 def main(namespace: str, name: str, *movable: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s: %(message)s")
     logging.getLogger("botocore").setLevel(logging.WARNING)
@@ -56,6 +69,7 @@ def main(namespace: str, name: str, *movable: str) -> None:
     threading.Thread(target=ThreadingHTTPServer((address, HEALTH_PORT), Health).serve_forever, daemon=True).start()
     if movable:
         threading.Thread(target=_give_way, args=(namespace, movable), daemon=True).start()
+    threading.Thread(target=_check_operator, args=(namespace, name), daemon=True).start()
     watcher = Watcher(Kube(), namespace, name)
     logging.info("watching the storage of %s/%s; what it finds is in that policy's status", namespace, name)
     while True:

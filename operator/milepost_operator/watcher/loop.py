@@ -20,6 +20,7 @@ from milepost_operator.builders.pods import SECRETS, VOLUMES
 from milepost_operator.kube import ApiError, Kube, Object
 from milepost_operator.resources.policy import parse_policy
 from milepost_operator.resources.status import InventoryReport, PolicyStatus, Problem
+from milepost_operator.watcher.coverage import Coverage
 from milepost_operator.watcher.mirror import checkpoint_objects
 from milepost_operator.watcher.report import RunView, count_missed, inventory_report, keep_exposure
 
@@ -78,7 +79,7 @@ class _RunWatcher:
 class Watcher:
     def __init__(self, kube: Kube, namespace: str, name: str) -> None:
         self._kube, self._namespace, self._name = kube, namespace, name
-        self._runs: tuple[tuple[str, str], Runs] | None = None
+        self._runs: tuple[tuple[str, str], Runs, Coverage] | None = None
         self._watchers: dict[Survey, _RunWatcher] = {}
         self._next_listing = 0.0
         self._mirrored: list[Object] | None = None
@@ -89,15 +90,16 @@ class Watcher:
             return
         generation, status = resource["metadata"]["generation"], PolicyStatus.model_validate(resource.get("status", {}))
         try:
-            runs = self._runs_of(resource)
+            opened = self._open(resource)
         except MilepostError as error:
             report = InventoryReport(generation=generation, errors=[Problem(reason=error.reason, message=str(error))])
             count_missed(report, [], status.inventory)
             keep_exposure(report, [], status.inventory, time.time())
             self._kube.set_status(resource, {"inventory": report.document()})
             return
-        if runs is None:
+        if opened is None:
             return
+        runs, coverage = opened
         # Counted before storage is read, so that the operator knows whose work this scan has seen.
         jobs_ended = {stage: worker.started - bool(worker.job) for stage, worker in status.workers.items()}
         if is_due := time.monotonic() > self._next_listing:
@@ -115,9 +117,11 @@ class Watcher:
             inventory, plan = self._watchers[survey].take(jobs_ended)
             known |= survey.tiers.known_keys()
             is_untidy |= self._watchers[survey].wants_tidying(inventory, jobs_ended.get("tier", 0))
-            if not is_bystander(run, inventory) or plan.warnings:
-                views.append(self._watchers[survey].view(run, inventory, plan))
-        report = inventory_report(generation, views, errors, jobs_ended, runs.left_out())
+            views.append(self._watchers[survey].view(run, inventory, plan))
+        gaps = coverage.gaps(surveys, views)
+        shown = {*gaps.unarchived_runs, *(view.run for view in views if view.plan.warnings)}
+        views = [view for view in views if view.run in shown or not is_bystander(view.run, view.inventory)]
+        report = inventory_report(generation, views, errors, jobs_ended, runs.left_out(), gaps)
         if is_untidy and not report.pending["tier"].actions:  # Any tier Job sweeps.
             report.pending["tier"] = report.pending["tier"].model_copy(update=_TIDYING)
         count_missed(report, views, status.inventory)
@@ -133,7 +137,7 @@ class Watcher:
         for watcher in self._watchers.values():
             watcher.missed = []
 
-    def _runs_of(self, resource: Object) -> Runs | None:
+    def _open(self, resource: Object) -> tuple[Runs, Coverage] | None:
         """None if the policy needs volumes that this pod lacks, and so the pod is about to be replaced."""
         policy = parse_policy(resource)
         # Not the generation, which stays the same when `kubectl apply` adds or removes an empty keep rule.
@@ -143,9 +147,10 @@ class Watcher:
             secrets = {secret: SECRETS / secret for secret in policy.spec.secrets()}
             if not all(map(Path.is_dir, (*mounts.values(), *secrets.values()))):
                 return None
-            self._runs = version, Runs(policy, lambda one: resolve(one, VOLUMES, mounts, secrets))
+            runs = Runs(policy, lambda one: resolve(one, VOLUMES, mounts, secrets))
+            self._runs = version, runs, Coverage(policy, VOLUMES)
             self._next_listing = 0
-        return self._runs[1]
+        return self._runs[1:]
 
     def _mirror(self, wanted: list[Object]) -> None:
         if wanted == self._mirrored:

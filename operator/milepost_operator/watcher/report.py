@@ -44,16 +44,25 @@ class RunView(NamedTuple):
     """What the sidecars of a podVolume say."""
 
 
+class Gaps(NamedTuple):
+    """What a policy does not protect, beyond what its sources leave out."""
+
+    reasons: list[str]
+    unarchived_runs: list[str]
+
+
 def inventory_report(
     generation: int,
     views: Sequence[RunView],
     errors: list[MilepostError],
     jobs_ended: Mapping[str, int],
     beside: Sequence[run_files.LeftOut] = (),
+    gaps: Gaps | None = None,
 ) -> InventoryReport:
     """`errors` are those of no run in particular, and `beside` has what lies beside several runs."""
     errors = [*errors, *(in_run(view.run, error) for view in views for error in view.inventory.errors())]
-    warnings = [about(view.run, warning) for view in views for warning in _warnings(view)]
+    reasons, unarchived = gaps or Gaps([], [])
+    warnings = [*reasons, *(about(view.run, warning) for view in views for warning in _warnings(view))]
     warnings += [describe_left_out(beside)] if beside else []
     count, sources = sum(len(view.inventory.checkpoints()) for view in views), [view.inventory.source for view in views]
     # A policy is often applied before its trainer has made the directory. With history, a missing one is trouble.
@@ -72,7 +81,8 @@ def inventory_report(
         # A small file of the run's own may change more often than it could settle.
         settling=sum(not raw.checkpoint.is_a_small_file for source in sources for raw in source.settling()),
         left_out=_left_out(views, beside),
-        unprotected=next(filter(None, (*map(_unprotected, views), *models)), None),
+        unprotected=next(filter(None, (*map(printable, reasons), *map(_unprotected, views), *models)), None),
+        unarchived_runs=unarchived[:_MAX_LEFT_OUT] or None,
         unfinished=sum(len(source.unfinished) for source in sources),
         backlog=_backlog(views),
         tiers=tiers,

@@ -1,0 +1,55 @@
+"""Renews the operator's Lease in each namespace that has a policy."""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from milepost_operator import lease
+from milepost_operator.builders.metadata import reference_to
+from milepost_operator.kube import ApiError, Kube, Object
+
+log = logging.getLogger("milepost")
+
+
+class Leases:
+    """Keeps the Leases renewed. It has a thread of its own, so that a long work queue does not look like an outage."""
+
+    def __init__(self, kube: Kube, is_stuck: Callable[[], bool]) -> None:
+        self._kube, self._is_stuck = kube, is_stuck
+        self._policies: dict[tuple[str, str], Object] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
+        self._thread.start()
+
+    def follow(self, namespace: str, name: str, policy: Object | None) -> None:
+        """`policy` is None once it is gone."""
+        if policy is None:
+            self._policies.pop((namespace, name), None)
+            return
+        is_first = (namespace, name) not in self._policies and namespace not in self._owners()
+        self._policies[namespace, name] = reference_to(policy)
+        if is_first:
+            self._write(namespace, reference_to(policy), socket.gethostname())
+
+    def release(self) -> None:
+        """Lets the plugin tell at once that the operator has stopped."""
+        self._stopping.set()
+        self._thread.join()
+        for namespace, owner in self._owners().items():
+            self._write(namespace, owner, "")
+
+    def _renew(self) -> None:
+        while not self._stopping.wait(lease.RENEW_SECONDS):
+            for namespace, owner in () if self._is_stuck() else self._owners().items():
+                self._write(namespace, owner, socket.gethostname())
+
+    def _owners(self) -> dict[str, Object]:
+        return {namespace: owner for (namespace, _), owner in self._policies.copy().items()}
+
+    def _write(self, namespace: str, owner: Object, holder: str) -> None:
+        try:
+            self._kube.apply(lease.lease_for(namespace, owner, holder, time.time()))
+        except ApiError as error:
+            log.warning("the Lease in %s was not renewed: %s", namespace, error)
