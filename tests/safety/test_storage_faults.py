@@ -286,13 +286,49 @@ def test_a_silent_bucket_gets_no_more_requests_until_it_answers_a_probe(proxy, b
     rig.wait_for(answers, "the bucket to be used again")
 
 
+def stall_after_the_headers(request):
+    request.send(Reply(200, {"ETag": '"0"'}, b"{}"), only=0)
+    request.stall()
+
+
+def stall_in_the_headers(request):
+    request.wfile.write(b"HTTP/1.1 404 Not Found\r\nServer: ")
+    request.stall()
+
+
+@pytest.mark.parametrize(
+    ("fault", "which", "message"),
+    [
+        (stall_after_the_headers, lambda _: True, "has not answered for"),
+        (stall_in_the_headers, lambda _: True, "has not answered for"),
+        (slow_down, lambda _: True, r"has not answered for .* \(SlowDown\)"),
+        (stall, lambda request: request.is_listing, "has not answered a listing"),
+        (stall, lambda request: request.command == "PUT", "has not answered a write"),
+    ],
+    ids=["bodies", "headers", "SlowDown", "listings", "writes"],
+)
+def test_a_bucket_that_answers_only_in_part_is_given_up_too(
+    proxy, go_silent, opened, monkeypatch, fault, which, message
+):
+    monkeypatch.setattr(s3, "sleep", time.sleep)
+    monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 4)
+    proxy.inject(fault, which)
+    for _ in range(2):
+        with pytest.raises(Unavailable, match=message):
+            opened.get("tmp/if-none-match")
+            opened.list("data")
+            opened.put("key", b"")
+    if fault is stall:
+        assert opened.get("tmp/if-none-match") == b""
+
+
 @pytest.mark.parametrize("how", ["confirms late", "reads slowly", "is waited out"])
 def test_a_request_that_is_only_slow_is_left_alone(proxy, bucket, monkeypatch, how):
     """It takes longer than silence takes to tell. Only the server that confirms late answers probes meanwhile."""
     uploads, piece = [], 2 << 20 if how == "reads slowly" else 1
 
     def slow(request):
-        if request.command == "GET":
+        if request.key == "tmp/probe":
             return refusal(404, "NoSuchKey") if how == "confirms late" else stall(request)
         uploads.append(request)
         for _ in range(24):

@@ -1,6 +1,7 @@
 """Finds a policy's runs, in the source and in the tiers. A policy without `source.runs` has one, named None."""
 
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,9 +72,11 @@ class Runs:
 
     def _list_tiers(self) -> None:
         self._tier_errors = []
-        for tier, store in self._stores.items():
+        with ThreadPoolExecutor(len(self._stores)) as pool:  # Together, so that silent buckets are waited for once.
+            listings = {tier: pool.submit(store.children) for tier, store in self._stores.items()}
+        for tier, listing in listings.items():
             try:
-                self._stored.update(store.children())
+                self._stored.update(listing.result())
             except MilepostError as error:
                 self._tier_errors.append(in_tier(tier, error))
 

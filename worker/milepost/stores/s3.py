@@ -6,7 +6,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from time import sleep
@@ -18,9 +18,11 @@ from isal.isal_zlib import crc32
 
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.policy.resolver import Bucket
+from milepost.policy.tier import S3
 from milepost.stores.base import Append, Fill, Store, StoredObject, as_unreadable, check_small
 from milepost.stores.s3_clients import Connection, connect
 from milepost.stores.s3_failures import FAILURES, BadReply, Kind, code_of, explain, kind_of, was_turned_away
+from milepost.stores.s3_watchdog import Verb
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -123,7 +125,7 @@ class S3Store(Store):
         def next_bytes(count: int) -> bytes:
             if body is not None and self._connected:
                 # A body that breaks off is asked for again from where it did.
-                with suppress(*FAILURES), self._connected.watchdog.waiting():
+                with suppress(*FAILURES), self._waiting(self._connected, "read"):
                     return read(count)
             with as_unreadable():
                 return self._request("read", key, partial(ask, count))
@@ -213,8 +215,7 @@ class S3Store(Store):
 
     def _put(self, key: str, data: bytes, client: "S3Client", **options: Any) -> None:
         settings = self._bucket.settings
-        options |= {"ServerSideEncryption": settings.encryption, "SSEKMSKeyId": settings.kms_key_id}
-        given = {name: value for name, value in options.items() if value}
+        given = {name: value for name, value in options.items() if value} | _encryption(settings)
         # The server checks this CRC, which costs a tenth of the SHA-256 that payload signing would.
         checksum = base64.b64encode(crc32(data).to_bytes(4, "big")).decode()
         body = self._connected.watchdog.upload(data) if self._connected else data
@@ -223,13 +224,13 @@ class S3Store(Store):
         if settings.encryption not in (None, reply.get("ServerSideEncryption")):
             raise Unavailable(f"the server of {self.url} ignores s3.encryption; set encryption up there, or remove it")
 
-    def _request(self, verb: str, key: str, send: Callable[["S3Client"], T]) -> T:
+    def _request(self, verb: Verb, key: str, send: Callable[["S3Client"], T]) -> T:
         failures = Counter[Kind]()
         while True:
             connection = None
             try:
                 connection = self._connection()
-                with connection.watchdog.waiting():
+                with self._waiting(connection, verb):
                     return send(connection.client)
             except FAILURES as error:
                 failures[kind := kind_of(error)] += 1
@@ -240,7 +241,12 @@ class S3Store(Store):
             if connection and kind == "stale credentials":
                 connection.is_refused = True
             else:
-                _back_off(failures[kind] - 1)
+                _back_off(failures[kind] - 1, connection, verb)
+
+    def _waiting(self, connection: Connection, verb: Verb) -> AbstractContextManager[None]:
+        return connection.watchdog.waiting(
+            verb, partial(_probe, connection.client, self._bucket.settings, self._prefix)
+        )
 
     def _connection(self) -> Connection:
         credentials, connection = self._bucket.credentials(), self._connected
@@ -254,5 +260,26 @@ def _expect(is_whole_answer: bool) -> None:
         raise BadReply("the reply is incomplete, or is not S3's; check the endpoint and any proxy before it")
 
 
-def _back_off(attempt: int) -> None:
-    sleep(random.uniform(0.5, 1) * min(20, 0.5 * 2**attempt))
+def _probe(client: "S3Client", settings: S3, prefix: str, verb: Verb) -> None:
+    """Sends the smallest request of its kind. Any whole answer will do, so the key need not exist."""
+    client.close()  # Drops the idle connections, which a firewall may have forgotten. Those in use go on.
+    bucket, key = settings.bucket, f"{prefix}tmp/probe"
+    if verb == "list":
+        client.list_objects_v2(Bucket=bucket, Prefix=key)
+    elif verb == "write":
+        client.put_object(Bucket=bucket, Key=key, Body=b"", **_encryption(settings))
+    else:
+        client.get_object(Bucket=bucket, Key=key)["Body"].read(1 << 10)
+
+
+def _encryption(settings: S3) -> dict[str, Any]:
+    options = {"ServerSideEncryption": settings.encryption, "SSEKMSKeyId": settings.kms_key_id}
+    return {name: value for name, value in options.items() if value}
+
+
+def _back_off(attempt: int, connection: Connection | None, verb: Verb) -> None:
+    """Ends early if the bucket is found silent meanwhile."""
+    left = random.uniform(0.5, 1) * min(20, 0.5 * 2**attempt)
+    while left > 0 and not (connection and connection.watchdog.is_silent(verb)):
+        sleep(min(left, 1))
+        left -= 1

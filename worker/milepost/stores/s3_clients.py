@@ -4,11 +4,9 @@ import base64
 import hashlib
 import logging
 import os
-import posixpath
 import tempfile
 import threading
 import weakref
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import boto3
@@ -34,6 +32,19 @@ _API_LOADER = botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 # Its warning of a failed renewal quotes the reply, which may hold the new credentials.
 logging.getLogger("botocore.credentials").setLevel(logging.ERROR)
+
+
+class _WatchedSession(botocore.session.Session):
+    """Has the watchdog watch each of its clients, since a request also waits for the one that asks STS for a role."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        super().__init__()
+        self._watchdog = watchdog
+
+    def create_client(self, *arguments: Any, **options: Any) -> Any:
+        client = super().create_client(*arguments, **options)
+        self._watchdog.watch(client)
+        return client
 
 
 class Connection:
@@ -63,15 +74,13 @@ class Connection:
             self._certificates.write(settings.ca_bundle)
             self._certificates.flush()
             verify = self._certificates.name
-        core = botocore.session.Session()
+        self.watchdog = Watchdog(is_watched)
+        weakref.finalize(self, self.watchdog.stop)
+        core = _WatchedSession(self.watchdog)
         session = boto3.Session(region_name=settings.region, botocore_session=core, **credentials)
         core.register_component("data_loader", _API_LOADER)
         self.client: S3Client = session.client("s3", endpoint_url=settings.endpoint, verify=verify, config=config)
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
-        self.watchdog = Watchdog()
-        if is_watched:
-            self.watchdog.watch(self.client, partial(_probe, self.client, settings))
-            weakref.finalize(self, self.watchdog.stop)
 
 
 def connect(settings: S3, credentials: dict[str, str], is_watched: bool) -> Connection:
@@ -82,13 +91,6 @@ def connect(settings: S3, credentials: dict[str, str], is_watched: bool) -> Conn
         if connection is None or connection.is_refused:
             connection = _SHARED[key] = Connection(settings, credentials, is_watched)
         return connection
-
-
-def _probe(client: "S3Client", settings: S3) -> None:
-    """Asks for a key that does not exist, since any answer will do."""
-    client.close()  # Drops the idle connections, which a firewall may have forgotten. Those in use go on.
-    key = posixpath.normpath(f"/{settings.prefix}/tmp/probe").lstrip("/")
-    client.get_object(Bucket=settings.bucket, Key=key)["Body"].close()
 
 
 def _add_md5(request: AWSRequest, **_: object) -> None:
