@@ -1,16 +1,19 @@
 """Ranks, newcomers and old pods, as real processes that share a directory."""
 
+import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from milepost.lifecycle import heartbeats
+from milepost.lifecycle import heartbeats, node_lock, workspace
 from support import rig
 from support.commands import Command
 from support.failing_paths import failing_paths
@@ -224,7 +227,7 @@ def test_a_heartbeat_counts_where_locks_hold_on_one_node_only(run, pod):
     begin_saving(run, 3)
     before = snapshot(run.source)
     newcomer = pod(1).up()
-    assert newcomer.step == 2 and "flock does not work between" in newcomer.says()
+    assert newcomer.step == 2 and "waiting for a heartbeat of pod-0" in newcomer.says()
     newcomer.end()
     os.unlink(trainer.file)  # as a pod does that finds its heartbeat minutes old
     rig.wait_for(lambda: os.path.exists(trainer.file), "it to come back")
@@ -232,14 +235,49 @@ def test_a_heartbeat_counts_where_locks_hold_on_one_node_only(run, pod):
     assert snapshot(run.source) == before
 
 
-def test_a_gang_that_was_just_killed_is_waited_for_once_and_then_cleared_up_after(run, pod, monkeypatch):
+@pytest.mark.parametrize("age", [10, -3600], ids=["just now", "by a clock that was ahead"])
+def test_a_gang_that_was_killed_is_waited_for_once_and_then_cleared_up_after(run, pod, monkeypatch, age):
     for killed in [pod(rank).up() for rank in range(2)]:
         killed.end(signal.SIGKILL)
-        os.utime(killed.file, (time.time() - 40,) * 2)
+        os.utime(killed.file, (time.time() - age,) * 2)
     begin_saving(run, 3)
-    monkeypatch.setattr(heartbeats, "_WATCH_SECONDS", 0.4)
+    for name in ("_WATCH_SECONDS", "_STOPPED_SECONDS"):
+        monkeypatch.setattr(heartbeats, name, 0.4)
     result = run.attempt("resume")
     assert result.out.count("waiting for a heartbeat of") <= 1 and run.raw_steps() == [1, 2] and not result.err
+
+
+def test_nodes_take_turns_where_locks_hold_on_one_node_only(run, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(node_lock, "_node", lambda: threading.current_thread().name)
+    monkeypatch.setattr(workspace, "_LAST_PAUSE_SECONDS", 0.05)
+    place, inside, crowds = workspace.Workspace(run.source), [], []
+    (place.subdirectory() / "record").touch()
+
+    def take_turns(_):
+        for _ in range(5):
+            with place.locked():
+                inside.append(None)
+                time.sleep(0.005)
+                crowds.append(len(inside))
+                inside.pop()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(take_turns, range(4)))
+    assert crowds == [1] * 20 and sorted(os.listdir(place.path)) == ["lock", "record"]
+
+
+def test_another_nodes_restore_is_waited_for_until_its_heartbeat_stops(run, pod, monkeypatch):
+    monkeypatch.setattr(node_lock, "HEARTBEAT_SECONDS", 0.01)
+    place = workspace.Workspace(run.source)
+    with place.locked():
+        [claim] = place.path.glob("lock.*")
+        os.utime(claim, (0, 0))
+        rig.wait_for(lambda: claim.stat().st_mtime, "a heartbeat")
+    (claim := place.path / "lock.another-node").mkdir()
+    waiting = pod(0).waits("another process, which may be restoring")
+    os.utime(claim, (time.time() - 200,) * 2)
+    assert waiting.up().step == 2 and not claim.exists()
 
 
 def test_a_newcomer_never_starts_from_zero_because_the_directory_is_empty(run, pod):

@@ -1,4 +1,4 @@
-"""Tells whether a member is alive when its file has a recent heartbeat, but nobody seems to hold its lock.
+"""Tells whether a process is alive when its file has a recent heartbeat, but nobody seems to hold its lock.
 
 Either it has just been killed, or it runs on another node of a file system whose locks hold on one node only, such as
 Lustre with `localflock`. Only the next heartbeat tells which, so a newcomer waits for that before it changes anything.
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from milepost.lifecycle.presence import HEARTBEAT_SECONDS
 
+# A file server may keep a dead node's lock for ever, so a lock counts only while its heartbeat is younger than this.
+SILENT_SECONDS = 12 * HEARTBEAT_SECONDS
 _STOPPED_SECONDS = 3 * HEARTBEAT_SECONDS
 # However old a heartbeat is: a file server that has stalled lets it and the newcomer through at the same moment.
 _WATCH_SECONDS = 1.2 * HEARTBEAT_SECONDS
@@ -33,15 +35,13 @@ class Heartbeats:
 
     def __init__(self) -> None:
         self._last: dict[str, _Beat] = {}
-        self.has_seen_one = False
-        """Whether a member has proved alive without its lock, which shows that locks do not work between nodes."""
 
     def is_alive(self, member: str, mtime: float, now: float) -> bool | None:
         """None if it is too early to tell. Both times are by the file system's clock."""
         last = self._last.get(member)
         if last is None or last.mtime != mtime:
             last = self._last[member] = _Beat(mtime, time.monotonic(), follows_another=last is not None)
-            self.has_seen_one |= last.follows_another
-        if now - mtime >= _STOPPED_SECONDS and time.monotonic() - last.first_seen >= _WATCH_SECONDS:
+        watched = time.monotonic() - last.first_seen  # A heartbeat may be dated in the future, if a clock was wrong.
+        if max(now - mtime, watched) >= _STOPPED_SECONDS and watched >= _WATCH_SECONDS:
             return False
         return last.follows_another or None

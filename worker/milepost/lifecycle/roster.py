@@ -9,14 +9,12 @@ from typing import NamedTuple
 from milepost.archive.manifest import new_token
 from milepost.archive.records import Record, read_record
 from milepost.errors import Corrupt
-from milepost.lifecycle.heartbeats import HeartbeatAwaited, Heartbeats
+from milepost.lifecycle.heartbeats import SILENT_SECONDS, HeartbeatAwaited, Heartbeats
 from milepost.lifecycle.journal import Choice
-from milepost.lifecycle.presence import DELEGATED, EXPECTED, HEARTBEAT_SECONDS, LEAVING
+from milepost.lifecycle.presence import DELEGATED, EXPECTED, LEAVING
 from milepost.lifecycle.workspace import Workspace
 from milepost.stores.files import names_in, opened
 
-# A file server may keep a dead node's lock for ever, so a member counts only while its heartbeat goes on.
-_SILENT_SECONDS = 12 * HEARTBEAT_SECONDS
 # From the end of a pod's resume to the start of its sidecar.
 _HANDOVER_SECONDS = 60
 
@@ -127,7 +125,7 @@ class Roster:
         if f"{member}{DELEGATED}" in self._names:
             return None, True
         # In the order in which a handover removes and creates them, so that one of the two is seen.
-        for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", _SILENT_SECONDS)):
+        for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", SILENT_SECONDS)):
             path = f"{self._directory}/{member}{suffix}"
             with suppress(FileNotFoundError, Corrupt), open(path, "rb") as file:
                 if self._now - (mtime := os.fstat(file.fileno()).st_mtime) < lifetime:

@@ -28,10 +28,6 @@ from milepost.units import seconds
 _POLL_SECONDS = 0.5
 # The rest of a gang that has lost a rank mostly fails within this time, and may begin one more save first.
 _MAX_PATIENCE_SECONDS = 30
-_LOCAL_LOCKS = (
-    "flock does not work between this volume's nodes, so pods that start together may not take turns; "
-    "mount Lustre with flock, and NFS without nolock or local_lock"
-)
 
 
 class Starter:
@@ -54,7 +50,7 @@ class Starter:
             leaving = None
             with self._waiting_for_heartbeats(), self._turn():
                 if not (leaving := self._roster().leaving()) and (result := self._follow() or self._lead()):
-                    result.warnings += self._warnings + [_LOCAL_LOCKS] * self._heartbeats.has_seen_one
+                    result.warnings += self._warnings
                     self._take_seat(result)
                     return result
             # Without the lock: this wait has no bound, and may be one that others need not share.

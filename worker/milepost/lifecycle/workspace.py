@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import random
 import shutil
 import stat
 import time
@@ -12,9 +13,12 @@ from pathlib import Path
 
 from milepost.archive.manifest import new_token
 from milepost.errors import Unavailable
+from milepost.lifecycle.heartbeats import Heartbeats
+from milepost.lifecycle.node_lock import CLAIM_PREFIX, HeldByAnotherNode, node_lock
 from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
 
 INSIDE = ".milepost"
+_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.05, 4
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
 
 
@@ -61,31 +65,20 @@ class Workspace:
     def locked(self, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
         """One process at a time moves checkpoints into or out of the directory. The lock dies with its holder."""
         _refuse_links(self.path)
+        heartbeats, pause = Heartbeats(), _FIRST_PAUSE_SECONDS
         while True:
             path = self.subdirectory() / "lock"
-            with suppress(_Stale), opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    on_waiting()
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                if not path.exists() or not os.path.samestat(os.fstat(descriptor), path.stat()):
-                    raise _Stale
-                try:
-                    yield
-                finally:
-                    with suppress(OSError, Unavailable):
-                        self._tidy(path)
-                return
-
-    def _tidy(self, lock: Path) -> None:
-        """A plain restore leaves nothing of Milepost's behind."""
-        for name in names_in(lock.parent):
-            with suppress(OSError):
-                (lock.parent / name).rmdir()
-        if names_in(lock.parent) == {lock.name}:
-            lock.unlink()
-            lock.parent.rmdir()
+            try:
+                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats):
+                    try:
+                        yield
+                    finally:
+                        _remove_empty_directories_in(path.parent)
+                    return
+            except HeldByAnotherNode:
+                on_waiting()
+                time.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, _LAST_PAUSE_SECONDS)
 
     def move_aside(self, path: Path) -> Path:
         """Out of the framework's way, and never deleted by Milepost."""
@@ -116,6 +109,32 @@ def check_not_through_a_link(directory: Path, path: str) -> None:
 
 class _Stale(Exception):
     """The lock file was removed by its last holder while we waited."""
+
+
+@contextmanager
+def _flocked(path: Path, on_waiting: Callable[[], None]) -> Iterator[None]:
+    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_waiting()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if not path.exists() or not os.path.samestat(os.fstat(descriptor), path.stat()):
+            raise _Stale
+        try:
+            yield
+        finally:
+            with suppress(OSError, Unavailable):  # A plain restore leaves nothing of Milepost's behind.
+                if names_in(path.parent) == {path.name}:
+                    path.unlink()
+                    path.parent.rmdir()
+
+
+def _remove_empty_directories_in(workspace: Path) -> None:
+    with suppress(OSError, Unavailable):
+        for name in (name for name in names_in(workspace) if not name.startswith(CLAIM_PREFIX)):
+            with suppress(OSError):
+                (workspace / name).rmdir()
 
 
 def _refuse_links(workspace: Path) -> None:
