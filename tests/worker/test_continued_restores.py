@@ -18,12 +18,12 @@ class Reads:
 
     def __init__(self, run, monkeypatch):
         self.numbers, self.failing, reading = [], set(), DirectoryStore.reading
-        id_ = run.id_of("fast", 1)
+        self.last, id_ = 0, run.id_of("fast", 1)
 
         def counted(store, key, offset, length):
             if id_ in key:
                 number = int(key.rpartition("/")[2].removesuffix(".pack"))
-                if number == 0 and store.root.name in self.failing:
+                if number == self.last and store.root.name in self.failing:
                     raise Unreadable("the server is gone")
                 self.numbers.append(number)
             return reading(store, key, offset, length)
@@ -68,6 +68,19 @@ def test_the_next_try_fetches_only_what_is_missing_or_wrong(run, original, reads
     run(*arguments)
     assert reads.since() == [0, 2] and snapshot(run.source / "step-1") == original
     assert not list(run.root.glob(".run.milepost/staging/*"))
+
+
+def test_a_restore_of_some_files_goes_on_too_unless_others_are_asked_for(run, original, reads, monkeypatch):
+    monkeypatch.setattr("milepost.archive.gathering._ROUND_BYTES", save_weights(run.root / "one").stat().st_size)
+    reads.failing, reads.last = {"fast", "slow"}, 2
+    for files in ("[12].*", "[012].*"):
+        run.attempt("restore", run.source, "--include", files).fails_with("the server is gone")
+    assert reads.since() == [0, 1, 1] and len(list(run.root.glob(".run.milepost/staging/*"))) == 1
+    reads.failing = set()
+    run("restore", run.source, "--include", "[012].*")
+    restored = snapshot(run.source / "step-1")
+    assert reads.since() == [2] and len(restored) == len(original) - 1 and restored.items() <= original.items()
+    assert not (run.root / ".run.milepost/staging").exists()
 
 
 def test_damage_in_every_copy_costs_only_that_pack_once_one_is_repaired(run, original, reads):

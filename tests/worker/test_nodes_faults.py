@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -148,6 +149,20 @@ def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypat
     for pod in pods:
         job.go_silent(pod)
     job.start(step=2)
+
+
+def test_a_delivery_that_fails_is_tried_again_after_longer_and_longer_pauses(job, monkeypatch):
+    def full(self, *arguments):
+        if self._rank == "r1":
+            tries.append(time.monotonic())
+            raise Unavailable("no space left")
+        return write(self, *arguments)
+
+    tries, write = [], rounds.Participation._write
+    monkeypatch.setattr(rounds.Participation, "_write", full)
+    save(job.start(), 1)
+    eventually(lambda: len(tries) >= 5)
+    assert all(tries[n + 1] - tries[n] >= draining._LOCAL_SECONDS * 2**n for n in range(4))
 
 
 def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest(tmp_path):

@@ -10,13 +10,14 @@ from milepost.archive.extractor import finish_tree
 from milepost.archive.gathering import Gatherer
 from milepost.archive.lanes import Advance
 from milepost.archive.memory_reader import MemoryReader
+from milepost.archive.ranges import extract_ranges, finish_ranges
 from milepost.archive.reader import Archive
 from milepost.archive.target import set_attributes
 from milepost.archive.tensor_export import TensorExport
 from milepost.archive.tree import Entry
 from milepost.codec.base import Backend
 from milepost.errors import Invalid, NotFound
-from milepost.stores.files import opened
+from milepost.stores.files import is_there, opened
 
 TENSOR_FILE = "model.safetensors"
 
@@ -36,6 +37,7 @@ class Excerpt:
 
 
 def extract_excerpt(archive: Archive, excerpt: Excerpt, root: Path, backend: Backend, advance: Advance) -> None:
+    """Only without `tensors` may `root` be there already, as an interrupted call for the same excerpt has left it."""
     reader, name = MemoryReader(archive), archive.manifest.checkpoint.name
     gatherer, entries = Gatherer(reader, backend, advance), _included(archive.entries, excerpt.include, name)
     export = None
@@ -47,9 +49,12 @@ def extract_excerpt(archive: Archive, excerpt: Excerpt, root: Path, backend: Bac
         exported = Entry(path, "file", 0o644, archive.entries[0].mtime_ns)
     wanted = {parent for entry in entries for parent in _with_parents(entry.path)} | {""}
     directories = [entry for entry in archive.entries if entry.kind == "directory" and entry.path in wanted]
+    files, links = ([entry for entry in entries if entry.kind == kind] for kind in ("file", "link"))
+    if is_there(root):
+        _continue(archive, [*directories, *files, *links], root, backend, advance)
+        return
     for directory in directories:
         (root / directory.path).mkdir()
-    files = [entry for entry in entries if entry.kind == "file"]
     for entry in files:
         (root / entry.path).touch(0o600)
         gatherer.copy(entry.path, 0, entry.size, root / entry.path, 0)
@@ -61,7 +66,18 @@ def extract_excerpt(archive: Archive, excerpt: Excerpt, root: Path, backend: Bac
         with opened(root / entry.path, os.O_WRONLY) as descriptor:
             os.fsync(descriptor)
             set_attributes(descriptor, entry)
-    finish_tree(root, [*directories, *(entry for entry in entries if entry.kind == "link")])
+    finish_tree(root, [*directories, *links])
+
+
+def _continue(archive: Archive, entries: list[Entry], root: Path, backend: Backend, advance: Advance) -> None:
+    """Compares what is there with the archive's checksums, and fetches what is missing or wrong."""
+    ranges = {entry.path: [(0, entry.size)] for entry in entries if entry.size}
+    extract_ranges(archive, root, ranges, backend, advance, continuing=True)
+    wanted = {entry.path for entry in entries}
+    for entry in reversed(archive.entries):  # That has made every directory of the checkpoint.
+        if entry.kind == "directory" and entry.path not in wanted:
+            (root / entry.path).rmdir()
+    finish_ranges(root, entries)
 
 
 def _included(entries: list[Entry], patterns: Sequence[str], name: str) -> list[Entry]:

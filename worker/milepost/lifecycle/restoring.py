@@ -13,11 +13,11 @@ from milepost.archive.contents import Copy
 from milepost.archive.excerpt import Excerpt, extract_excerpt
 from milepost.archive.extractor import extract
 from milepost.archive.lanes import Advance
-from milepost.archive.manifest import Checkpoint, new_token
+from milepost.archive.manifest import Checkpoint
 from milepost.archive.ranges import differing
 from milepost.archive.reader import Archive
 from milepost.archive.target import set_attributes
-from milepost.archive.tree import Entry, scan
+from milepost.archive.tree import Entry, digest_of, scan
 from milepost.errors import NO_ROOM, Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.selection import Selector
@@ -27,7 +27,7 @@ from milepost.planner.inventory import TierState, archived, rollbacks_in
 from milepost.policy.models import Restore
 from milepost.stores.files import is_there, make_directories, names_in
 
-_STAGING = "staging"
+_STAGING, _PART = "staging", ".part-"
 
 
 class Origin(NamedTuple):
@@ -185,6 +185,7 @@ def stage_by(
     workspace: Workspace,
     engine: Engine,
     warnings: list[str],
+    excerpt: Excerpt | None = None,
 ) -> Staged:
     """Writes a checkpoint into the staging directory, with the workspace locked.
 
@@ -192,10 +193,10 @@ def stage_by(
     checksums, and fetch whatever is missing or wrong.
     """
     checkpoint = origins[0].copy.checkpoint
-    path = _staging_path(workspace, checkpoint)
+    path = _staging_path(workspace, checkpoint, excerpt)
     workspace.subdirectory(_STAGING)
     if not checkpoint.run_file:  # A resume restores those first, and then goes on with its checkpoint.
-        clear_staging(workspace, but=checkpoint)
+        clear_staging(workspace, but=checkpoint, excerpt=excerpt)
     was_there, has_written = is_there(path), False
 
     def read(archive: Archive, advance: Advance) -> None:
@@ -220,31 +221,35 @@ def stage_by(
 def _stage_excerpt(
     origins: Sequence[Origin], workspace: Workspace, engine: Engine, warnings: list[str], excerpt: Excerpt
 ) -> Staged:
-    """Always from the beginning: the archive has no checksums for a file of chosen tensors."""
+    """Chosen tensors are always staged from the beginning: the archive has no checksums for their file."""
 
-    def read(archive: Archive, advance: Advance) -> None:
-        remove(path)
+    def write(archive: Archive, path: Path, advance: Advance) -> None:
+        if excerpt.tensors:
+            remove(path)
         extract_excerpt(archive, excerpt, path, engine.backend, advance)
 
-    path = workspace.subdirectory(_STAGING) / new_token()
-    clear_staging(workspace, but=origins[0].copy.checkpoint)
     try:
-        archive, origin = from_first_good(origins, engine, warnings, read)
+        return stage_by(write, origins, workspace, engine, warnings, excerpt)
     except Exception:
-        remove(path)
+        if excerpt.tensors:
+            remove(_staging_path(workspace, origins[0].copy.checkpoint, excerpt))
         raise
-    return Staged(path, archive.entries[0], origin)
 
 
-def _staging_path(workspace: Workspace, checkpoint: Checkpoint) -> Path:
+def _staging_path(workspace: Workspace, checkpoint: Checkpoint, excerpt: Excerpt | None = None) -> Path:
     """Its name begins with the checkpoint's id, also for the archive that has the rest of that checkpoint's entries."""
-    return workspace.path / _STAGING / ".".join(filter(None, (checkpoint.rest_of, checkpoint.id)))
+    part = _PART + digest_of([repr(excerpt)])[:16] if excerpt else ""
+    return workspace.path / _STAGING / (".".join(filter(None, (checkpoint.rest_of, checkpoint.id))) + part)
 
 
-def clear_staging(workspace: Workspace, but: Checkpoint | None = None) -> None:
-    """With the workspace locked. It may hold terabytes of an unfinished restore that nobody wants any longer."""
+def clear_staging(workspace: Workspace, but: Checkpoint | None = None, excerpt: Excerpt | None = None) -> None:
+    """With the workspace locked. It may hold terabytes of an unfinished restore that nobody wants any longer.
+
+    Of the checkpoint `but`, what was staged for a whole restore stays, and what was staged for this excerpt.
+    """
     for name in names_in(workspace.path / _STAGING):
-        if not (but and name.startswith(but.rest_of or but.id)):
+        is_whole = but and name.startswith(but.rest_of or but.id) and _PART not in name
+        if not (is_whole or (but and name == _staging_path(workspace, but, excerpt).name)):
             remove(workspace.path / _STAGING / name)
 
 
