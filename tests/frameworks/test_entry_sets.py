@@ -187,6 +187,7 @@ def test_a_store_of_the_first_release_gains_only_what_it_lacked(cli, run, golden
     assert contents(run.root / "out") == {path: data for path, data in files.items() if "000100" in path}
     (run.source / "best.pt").unlink()
     run.policy(keep=LAST, fast=LAST)
+    run("adopt", run.root / "fast")  # The golden store comes without its source's workspace.
     run.sync()
     assert not [path for path in contents(run.source) if "000100" in path] and archives(run, step=100) == []
 

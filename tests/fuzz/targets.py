@@ -42,6 +42,7 @@ from milepost.lifecycle.nodes.board import Answer, Decision
 from milepost.lifecycle.source import describe
 from milepost.lifecycle.workspace import remove
 from milepost.planner import history
+from milepost.planner.placement import place
 from milepost.stores.directory import DirectoryStore
 from support import forged
 
@@ -141,7 +142,7 @@ def manifest(data, _):
     assert views.compression(read) and views.speed(checkpoint, 1) and read.copy_id
     for name in filter(None, (checkpoint.name, checkpoint.best, *checkpoint.also_best, *checkpoint.pointers)):
         assert os.path.split(os.path.normpath(b"/root/" + os.fsencode(name))) == (b"/root", os.fsencode(name))
-    [placed] = history.place([checkpoint], [checkpoint], {})
+    [placed] = place([checkpoint], [checkpoint], [], {}, [])
     history.lineage([placed], history.current_forks([placed]))
     read_record(type(placed), placed.sealed(), "what is derived from it")
     assert read_manifest(read.sealed(), "its copy").parts[0].key == read.parts[0].key

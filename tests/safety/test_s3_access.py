@@ -103,7 +103,8 @@ def test_every_object_is_encrypted_as_the_policy_asks(run, server, proxy, root_k
     run.path(1).unlink()
     assert run("resume")["step"] == 1 and snapshot(run.path(1)) == original
     keys = {key for key in written if not key.startswith("leases/")}
-    assert {key.partition("/")[0] for key in keys} == {"milepost-store.json", "tmp", "data", "manifests", "receipts"}
+    kinds = {"milepost-store.json", "tmp", "data", "manifests", "receipts", "sources", "stores"}
+    assert {key.partition("/")[0] for key in keys} == kinds
     for key in keys:
         headers = ask("HEAD", f"{server.url}/{bucket}/{key}").headers
         assert headers["x-amz-server-side-encryption"] == settings.get("encryption")

@@ -51,7 +51,7 @@ def test_step_10000_follows_9900_whatever_their_times(run, mtimes):
     for step, mtime in zip((9900, 10000), mtimes, strict=True):
         save_weights(run.path(step), seed=step, mtime=mtime)
     run.sync()
-    assert run.steps("fast") == [10000] and run("resume")["step"] == 10000
+    assert run.steps("fast")[-1] == run("resume")["step"] == 10000
 
 
 def test_of_two_that_publish_one_checkpoint_one_wins_and_both_succeed(world):

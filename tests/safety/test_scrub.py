@@ -30,6 +30,8 @@ KINDS = {
     "rollback": "rollbacks/*",
     "annotation": "annotations/*",
     "scrub": "scrub.json",
+    "claim": "sources/*",
+    "used store": "stores/*",
 }
 
 
@@ -60,7 +62,9 @@ def of_every_kind(cli, tmp_path_factory):
     with catalog.reading(next(iter(catalog.scan().copies.values())).manifest):
         lease = (path := next(store.glob("leases/*"))).read_bytes()
     path.write_bytes(lease)  # as a reader that was killed leaves it
-    assert {path for path in store.rglob("*") if path.is_file()} == {next(store.glob(glob)) for glob in KINDS.values()}
+    assert {path for path in store.rglob("*") if path.is_file()} == {
+        p for glob in KINDS.values() for p in store.glob(glob)
+    }
     return run.root
 
 

@@ -1,6 +1,6 @@
-"""Saves, rotation, rollbacks, two workers, pins, outages, full disks, clock skew and crashes, against a simple model.
+"""Saves, rollbacks, two workers, pins, outages, full disks, crashes and people's mistakes, against a simple model.
 
-MILEPOST_OPERATIONS=100000 is the long mode, and MILEPOST_SEED picks other sequences. MILEPOST_SHRINK=1
+MILEPOST_OPERATIONS=1000000 is the long mode, and MILEPOST_SEED picks other sequences. MILEPOST_SHRINK=1
 shortens one that fails.
 """
 
@@ -9,6 +9,8 @@ import re
 import shutil
 import tempfile
 from collections import Counter
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,7 @@ from milepost.planner.pruning import Pruning
 from milepost.planner.wishes import Wishes
 from milepost.stores.directory import DirectoryStore
 from support.simulation import Simulation
-from support.world import HOUR, World, keys_of
+from support.world import HOUR, World, keys_of, soundest
 
 OPERATIONS, SEED = int(os.environ.get("MILEPOST_OPERATIONS", 200)), int(os.environ.get("MILEPOST_SEED", 0))
 TIERS = ("near", "far")
@@ -38,9 +40,9 @@ SKEWS = st.sampled_from([0, 0, 0, 600, -600, 24 * HOUR, -24 * HOUR])
 SHARES = st.sampled_from([WHOLE, WHOLE, WHOLE, Share(0, 2), Share(1, 2)])
 STAGES = st.sampled_from([ROUTINE_STAGES, ROUTINE_STAGES, ("compress",), ("tier",), ("flush",)])
 FULL = st.sampled_from([None, None, None, None, "near/data", "far/data", "far"])
-JOBS = st.tuples(STAGES, SHARES, SKEWS, FULL, st.sampled_from([1, 0, 2]))
-"""What a new worker is to do, its clock's error, where it finds no space, and how many saves come first."""
 RARELY = st.sampled_from([False, False, False, True])
+JOBS = st.tuples(STAGES, SHARES, SKEWS, FULL, st.sampled_from([1, 0, 2]), RARELY)
+"""A worker's task, its clock's error, where it finds no space, how many saves come first, and whether it is new."""
 DECISIVE = re.compile(r"(un)?link .*/(manifests|data)/|rename .*/checking/")
 ANY = st.integers(0, 5)
 
@@ -61,16 +63,19 @@ class Machine(RuleBasedStateMachine):
         simulation.reset()
         self.simulation, self.root, self.counts = simulation, Path(tempfile.mkdtemp(dir=directory)), counts
         self.ancestry, self.abandoned, self.pins, self.away = [], set(), {}, None
-        self.workers = {}
+        self.ever_archived, self.workers = set(), {}
         """For each that is paused, the (place, save) that were unwanted at some time in its life."""
         self.is_training, self.world = True, None
-        self.age = self.calm_at = self.pinned_at = self.outage_ends = 0
+        self.age = self.calm_at = self.pinned_at = self.outage_ends = self.blundered_at = 0
+        self.may_be_in_doubt = False
 
     @initialize(source=st.integers(1, 2), near=st.integers(1, 2), far=st.integers(1, 4), step=st.integers(0, 99))
     def begin(self, source, near, far, step):
         assume(step)  # Also skips the simplest run, which every batch would otherwise begin with.
         weights = {"weights": far + step % 3} if step % 3 else {}
-        self.world = World(self.simulation, self.root, {"source": source, "near": near, "far": far, **weights})
+        self.world = World(
+            self.simulation, self.root, {"source": source, "near": near, "far": far, **weights}, undo=HOUR * (step % 2)
+        )
         self.ancestry.append(self.world.save(step))
         self.world.do(self.world.sync())
         self.note()
@@ -154,10 +159,98 @@ class Machine(RuleBasedStateMachine):
         (tier, save), self.pinned_at = pick(self.pinnable(), which), self.age
         self.count("pin or unpin")
         manifest = self.places[tier][save].manifest
-        if self.pins.pop((tier, save), None) or self.run_alone(self.world.start(self.world.pin(tier, manifest))).error:
-            (self.root / tier / f"pins/{manifest.checkpoint.id}.json").unlink(missing_ok=True)
+        if (pinned := next((place for place in self.pins if place[1] == save), None)) is None:
+            self.pins[pinned := (tier, save)] = manifest
+            if not self.world.start(self.world.pin(tier, manifest)).run_or_die().error:
+                return
+        if pinned[0] != self.away:
+            self.world.do(self.world.unpin(pinned[0], self.pins.pop(pinned)))
+
+    @precondition(lambda self: any(self.root.glob("far/deleted/*")))
+    @rule(which=ANY)
+    def undelete(self, which):
+        self.count("undelete")
+        now, held = self.simulation.now, {copy.manifest.checkpoint.id for _, copy in self.world.copies("far")}
+        deleted = [(one.manifest, save) for one, save in self.world.deleted("far") if one.until > now + 1]
+        if deleted := [(m, save) for m, save in deleted if save in self.ancestry and m.checkpoint.id not in held]:
+            manifest, save = pick(deleted, which)
+            self.world.do(self.world.undelete("far", manifest))
+            self.comes_back(save)
+            assert save in self.places["weights" if manifest.checkpoint.weights_of else "far"]
+
+    # People's mistakes.
+
+    @precondition(lambda self: self.is_training)
+    @rule(which=ANY, is_copied=st.booleans())
+    def touch_or_copy(self, which, is_copied):
+        self.count("copy" if is_copied else "touch")
+        save = pick(sorted(self.world.raws()), which)
+        self.world.touched.add(save)
+        if is_copied:
+            shutil.rmtree(self.world.source / save.name)
+            self.world.write(save, self.world.source)
         else:
-            self.pins[tier, save] = manifest
+            self.world.touch(self.world.source / save.name)
+        self.may_be_in_doubt |= save not in self.ever_archived
+
+    @precondition(lambda self: self.is_training and self.backups())
+    @rule(which=ANY)
+    def copy_an_old_save_back(self, which):
+        self.count("copy")
+        self.world.touched.add(save := pick(self.backups(), which))
+        self.comes_back(self.world.write(save, self.world.source))
+
+    @rule(seconds=st.sampled_from([-65, -605, -24 * HOUR - 5, 605]))
+    def the_trainers_clock_steps(self, seconds):
+        self.count("clock step")
+        self.world.clock_error += seconds
+        self.may_be_in_doubt = True
+
+    @precondition(lambda self: self.may_blunder() and all(self.places[tier] for tier in TIERS))
+    @rule(resumes=st.booleans(), ahead=st.sampled_from([-3, 0, 1000]), crash=st.none() | st.sampled_from(range(80)))
+    def the_policy_is_copied(self, resumes, ahead, crash):
+        """For another run, or with `resumes` for a second cluster. Whatever that does, nothing may go."""
+        self.blunder("copied policy")
+        second = replace(self.world.resolved, source=self.root / f"second-{self.age}/run")
+        step = max(1, self.line[-1].step + ahead)
+        if resumes:
+            resumed = self.world.start(self.world.resume(second)).run_or_die().result
+            step = max(step, resumed.checkpoint.step + 1) if resumed and resumed.checkpoint else step
+        for later in range(3):
+            self.world.save_of_another_run(step + later, second.source)
+        self.world.start(self.world.sync(policy=second)).run_or_die(crash)
+        shutil.rmtree(second.source.parent)
+        self.judge(set())
+
+    @precondition(lambda self: self.may_blunder())
+    @rule(tier=st.sampled_from(TIERS))
+    def a_tier_gets_an_alias(self, tier):
+        self.blunder("aliased tier")
+        process = self.world.start(self.world.sync(policy=self.world.with_an_alias_of(tier))).run_or_die()
+        assert any("reach the same store" in str(error) for error in process.result.errors)
+        self.judge(set())
+
+    @precondition(lambda self: not self.away)
+    @rule(tier=st.sampled_from(TIERS), ahead=st.sampled_from([-1, 0, 1, 1000]))
+    def archive_a_stray(self, tier, ahead):
+        self.count("stray archive")
+        save = self.world.save_of_another_run(max(1, self.line[-1].step + ahead), self.root / "stray")
+        self.world.start(self.world.archive(save, tier, self.root / "stray")).run_or_die()
+        shutil.rmtree(self.root / "stray")
+        self.judge(set())
+
+    @precondition(lambda self: self.may_blunder() and not self.workers and self.far_has_nears_records())
+    @rule()
+    def lose_a_tier(self):
+        self.blunder("lost tier")
+        shutil.rmtree(self.root / "near")
+        self.pins = {("far", save): self.copy_in_far(manifest) for (_, save), manifest in self.pins.items()}
+        self.note()
+        process = self.world.start(self.world.sync()).run_or_die()
+        assert any("has disappeared" in str(error) for error in process.result.errors)
+        self.judge(set())
+        self.world.do(self.world.adopt("near"))
+        self.ever_archived = set(self.places["far"])
 
     @rule(crash=st.none() | st.sampled_from(range(40)), skew=SKEWS)
     def resume(self, crash, skew):
@@ -190,6 +283,13 @@ class Machine(RuleBasedStateMachine):
             self.start(None)
         self.calm_at = self.age
         process = self.run_alone(self.world.start(self.world.sync()))
+        if any("has taken over" in warning or "inherited" in warning for warning in process.result.warnings):
+            self.world.do(self.world.adopt("far"))
+            process = self.run_alone(self.world.start(self.world.sync()))
+        if self.may_be_in_doubt and any("both are kept" in warning for warning in process.result.warnings):
+            self.train(1)  # That shows which line goes on.
+            process = self.run_alone(self.world.start(self.world.sync()))
+        self.may_be_in_doubt = bool(self.world.clock_error)
         assert not process.error and not process.result.errors
         assert self.world.do(self.world.plan()).actions == []
         spared = self.abandoned | {save for _, save in self.pins}
@@ -201,6 +301,7 @@ class Machine(RuleBasedStateMachine):
         assert self.places["weights"].keys() <= self.wanted("weights") | spared, "too many weights are kept"
         assert len(self.world.raws() - spared) <= self.world.keep["source"], "the source keeps too much"
         assert all(save in self.places[tier] for tier, save in self.pins), "a pinned save has not come back"
+        assert all(map(self.copy_in_far, self.pins.values())), "a pin has not reached the last tier"
         assert not (litter := self.world.litter()), f"litter is left: {litter}"
 
     # Running and judging.
@@ -211,15 +312,24 @@ class Machine(RuleBasedStateMachine):
         if self.age >= self.outage_ends:
             self.end_outage()
 
+    def may_blunder(self):
+        """The mistakes that take a whole sync or more come no closer than this, so that the others get their turn."""
+        return self.is_training and not self.away and self.age >= self.blundered_at + 16
+
+    def blunder(self, operation):
+        self.count(operation)
+        self.blundered_at = self.age
+
     def worker(self, job, which):
         """One of two that run side by side."""
         is_running = which % 2 < len(self.workers)
         return list(self.workers)[which % 2] if is_running else self.new_worker(job, counts_reads=True)
 
     def new_worker(self, job, **options):
-        stages, share, skew, full, saves = job
+        stages, share, skew, full, saves, is_new = job
         self.train(saves)
-        return self.world.start(self.world.sync(stages, share), skew=skew, full=full and self.root / full, **options)
+        work = (self.world.sync if is_new else self.world.next_pass)(stages, share)
+        return self.world.start(work, skew=skew, full=full and self.root / full, **options)
 
     def train(self, saves):
         if saves and not self.is_training:
@@ -269,16 +379,23 @@ class Machine(RuleBasedStateMachine):
 
     def look(self):
         away = DirectoryStore(self.root / "away")
-        places = {tier: self.world.held(tier, away if tier == self.away else None) for tier in TIERS}
-        places["weights"] = self.world.held("far", away if self.away == "far" else None, weights_only=True)
+        copies = {tier: self.world.copies(tier, away if tier == self.away else None) for tier in TIERS}
+        places = {tier: soundest(copies[tier]) for tier in TIERS} | {"weights": soundest(copies["far"], True)}
         return places | {"source": self.world.raws() | self.world.raws(".run.milepost/checking/*")}
 
     def note(self, places=None):
         self.places = places or self.look()
         self.weights_line = [save for save in self.ancestry if any(save in held for held in self.places.values())]
         self.line = [save for save in self.weights_line if self.is_whole(save, self.places)]
+        self.ever_archived |= self.places["far"].keys()
         for unwanted in self.workers.values():
             unwanted |= self.unwanted()
+
+    def comes_back(self, save):
+        """A worker that planned while it was gone has no reason to spare it."""
+        self.note()
+        for unwanted in self.workers.values():
+            unwanted |= {(place, save) for place in self.places}
 
     def judge(self, was_unwanted):
         """A worker acts on a plan, so what was unwanted at any time in its life may go. The latest never may."""
@@ -322,6 +439,22 @@ class Machine(RuleBasedStateMachine):
 
     def unwanted(self):
         return {(place, save) for place in self.places for save in set(self.weights_line) - self.wanted(place)}
+
+    def backups(self):
+        """Saves that have left the source, and are recent enough for the manifests to remember."""
+        return [save for save in self.ancestry[-20:] if save in self.ever_archived - self.places["source"]]
+
+    def copy_in_far(self, manifest):
+        id_, copies = manifest.checkpoint.id, (copy.manifest for _, copy in self.world.copies("far"))
+        is_pinned = (self.root / f"far/pins/{id_}.json").exists()
+        return next((copy for copy in copies if copy.checkpoint.id == id_ and is_pinned), None)
+
+    def far_has_nears_records(self):
+        def records(tier):
+            kinds = "rollbacks", "annotations", "sources"
+            return {path.name for kind in kinds for path in (self.root / tier).glob(f"{kind}/*")}
+
+        return records("near") <= records("far") and all(map(self.copy_in_far, self.pins.values()))
 
     def pinnable(self):
         return [(tier, save) for tier in TIERS if tier != self.away for save in sorted(self.places[tier])]
@@ -368,7 +501,7 @@ def test_nothing_is_lost_whatever_happens(monkeypatch, tmp_path):
 
 
 def nothing(*_):
-    return frozenset()
+    return {}
 
 
 @pytest.mark.parametrize(
@@ -376,6 +509,7 @@ def nothing(*_):
     [
         pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+ before", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
+        pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(Arrangement, "clear_the_way")], "a later step misleads", id="later steps"),
         pytest.param([(Wishes, "_wish_for_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
@@ -384,6 +518,6 @@ def nothing(*_):
 )
 def test_a_broken_guard_is_found_out(monkeypatch, tmp_path, guards, complaint):
     for owner, name in guards:
-        monkeypatch.setattr(owner, name, nothing)
+        monkeypatch.setattr(owner, name, None if isinstance(vars(owner)[name], cached_property) else nothing)
     with pytest.raises(AssertionError, match=complaint):
         explore(monkeypatch, tmp_path, 5000, first_seed=0)

@@ -19,17 +19,17 @@ import time
 import traceback
 from contextlib import nullcontext
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 
 from botocore.client import BaseClient
 
-from milepost.archive import copier, lanes, leases
+from milepost.archive import catalog, copier, lanes, leases
 from milepost.archive.tree import Tree
 from milepost.errors import MilepostError
 from milepost.layouts.listing import Listed
 from milepost.layouts.series import Series
-from milepost.lifecycle import tiers
+from milepost.lifecycle import journal, tiers, workspace
 from milepost.lifecycle.inspection import Inspected
 
 _CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir", "mkdir", "chmod", "ftruncate", "sendfile")
@@ -186,6 +186,10 @@ class Simulation:
         # For speed: the checkpoints are tiny, and a kill loses nothing that the kernel has.
         monkeypatch.setattr(copier, "BLOCK_BYTES", 1 << 16)
         monkeypatch.setattr(os, "fsync", lambda _: None)
+        monkeypatch.setattr(workspace, "_is_mount_point", lambda _: False)
+        # Every new process reads the same records, and the same bytes always give the same one.
+        for module, name in ((catalog, "read_manifest"), (catalog, "read_record"), (journal, "read_record")):
+            monkeypatch.setattr(module, name, lru_cache(256)(getattr(module, name)))
         monkeypatch.setattr(leases, "threading", SimpleNamespace(Thread=_Renewer, Event=threading.Event))
 
     def reset(self):
@@ -209,10 +213,9 @@ class Simulation:
 
     def _plain(self, name):
         def handle(process, real, *arguments, **options):
-            # The workspace asks whether two directories are on one mount by renaming what does not exist.
             if name in _LOOKS:
                 process.before(name, is_read=True)
-            elif name != "rename" or os.path.lexists(arguments[0]):
+            else:
                 process.before(" ".join(map(str, (name, *arguments))))
             return real(*arguments, **options)
 

@@ -2,19 +2,21 @@
 
 import os
 import shutil
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
-from milepost.archive import removal
+from milepost.archive import removal, undo
 from milepost.archive.manifest import read_manifest
 from milepost.archive.reader import Archive
 from milepost.archive.shares import WHOLE
-from milepost.lifecycle import restoring, tidying
+from milepost.lifecycle import pinning, restoring, tidying
 from milepost.lifecycle.archiving import archive_path
 from milepost.lifecycle.crew_restore import restore_share
 from milepost.lifecycle.engine import Engine
+from milepost.lifecycle.records import take_up_handover
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.starting import Starter
 from milepost.lifecycle.survey import Survey
@@ -23,14 +25,16 @@ from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.plan import make_plan
 from milepost.policy.loading import validate
 from milepost.policy.models import Policy
-from milepost.policy.resolver import resolve
+from milepost.policy.resolver import ResolvedTier, resolve
 from milepost.stores import open_store
 from support.policies import policy_document
 from support.simulation import Process
 
 HOUR = 3600
+OTHERS = 10**6
+"""The serial numbers of other runs' saves begin here."""
 MARKER, STATE = "done", "a.safetensors"
-_RECORDS = {"milepost-store.json", "known", "pins", "rollbacks"}
+_RECORDS = {"milepost-store.json", "known", "pins", "rollbacks", "sources", "stores", "annotations"}
 
 
 class Save(NamedTuple):
@@ -92,8 +96,9 @@ class World:
     The tiers are in `bucket`, if there is one.
     """
 
-    def __init__(self, simulation, root, keep, bucket=None):
+    def __init__(self, simulation, root, keep, bucket=None, undo=None):
         self.simulation, self.root, self.keep, self._bucket = simulation, root, keep, bucket
+        self.undo, self.clock_error, self.touched, self._idle = undo, 0, set(), []
         self.source, self.workspace = root / "run", root / ".run.milepost"
         self.source.mkdir(parents=True)
         self._saves, self._decoded, self._engine = 0, {}, Engine("cpu", 1)
@@ -111,24 +116,38 @@ class World:
         spec["tiers"] = [tier("near"), tier("far")]
         if "weights" in rules:
             spec["tiers"][1]["keepWeights"] = rules["weights"]["keep"]
+        if self.undo:
+            spec["tiers"][1]["undo"] = f"{self.undo}s"
         self.policy = policy_document(spec)
         self.resolved = resolve(validate(Policy, self.policy), self.root, {}, {})
 
     # The trainer.
 
     def save(self, step, finish=True):
-        self._saves += 1
-        self.simulation.now += 10
-        save = (SaveWithMoments if "weights" in self.keep else Save)(step, self._saves)
-        (path := self.source / save.name).mkdir(mode=0o750)
-        for name, data in list(save.files.items())[: None if finish else 1]:
-            (path / name).write_bytes(data)
-            self.simulation.date(path / name)
-        self.simulation.date(path)
+        save = self.write(self._new_save(step), self.source, finish)
         if finish:
             (self.source / "latest").write_text(save.name)
-        self.simulation.now += 10
         return save
+
+    def save_of_another_run(self, step, directory):
+        return self.write(self._new_save(step, OTHERS), directory)
+
+    def _new_save(self, step, first_serial=0):
+        self._saves += 1
+        return (SaveWithMoments if "weights" in self.keep else Save)(step, first_serial + self._saves)
+
+    def write(self, save, directory, finish=True):
+        (path := directory / save.name).mkdir(mode=0o750, parents=True)
+        for name, data in list(save.files.items())[: None if finish else 1]:
+            (path / name).write_bytes(data)
+        self.touch(path)
+        return save
+
+    def touch(self, path):
+        self.simulation.now += 10
+        for entry in (*path.iterdir(), path):
+            os.utime(entry, (self.simulation.now + self.clock_error,) * 2)
+        self.simulation.now += 10
 
     def lose_source(self):
         shutil.rmtree(self.source)
@@ -137,8 +156,19 @@ class World:
 
     # Milepost's commands. Each returns the work for a process.
 
-    def sync(self, stages=ROUTINE_STAGES, share=WHOLE):
-        return lambda: Sync(Survey(self.resolved), Engine("cpu", 1), Scope(stages, share=share)).run()
+    def sync(self, stages=ROUTINE_STAGES, share=WHOLE, policy=None):
+        return lambda: Sync(Survey(policy or self.resolved), Engine("cpu", 1), Scope(stages, share=share)).run()
+
+    def next_pass(self, stages, share):
+        """A sync by a process that has lived through earlier ones, as with `--watch`, and remembers what it read."""
+
+        def work():
+            survey = self._idle.pop() if self._idle else Survey(self.resolved)
+            outcome = Sync(survey, Engine("cpu", 1), Scope(stages, share=share)).run()
+            self._idle.append(survey)
+            return outcome
+
+        return work
 
     def plan(self):
         return lambda: make_plan(self.resolved.policy.spec, Survey(self.resolved).take(), self.simulation.now)
@@ -146,14 +176,16 @@ class World:
     def is_untidy(self):
         return lambda: tidying.is_untidy(survey := Survey(self.resolved), survey.take())
 
-    def resume(self):
-        return lambda: self._starter().resume()
+    def resume(self, policy=None):
+        return lambda: self._starter(policy).resume()
 
     def rollback(self, step):
         return lambda: self._starter().roll_back(Selector(step=step))[0]
 
-    def archive(self, save, tier):
-        return lambda: archive_path(self.source / save.name, self._catalog(tier), Engine("cpu", 1), "auto")
+    def archive(self, save, tier, directory=None):
+        return lambda: archive_path(
+            (directory or self.source) / save.name, self._catalog(tier), Engine("cpu", 1), "auto"
+        )
 
     def restore(self, tier, directory, share=WHOLE):
         def find(_=None):
@@ -165,7 +197,29 @@ class World:
         return lambda: restore_share(find, directory, Engine("cpu", 1), share, "crew")
 
     def pin(self, tier, manifest):
-        return lambda: self._catalog(tier).pin(manifest)
+        return lambda: pinning.pin([(self._catalog(tier), manifest)])
+
+    def unpin(self, tier, manifest):
+        return lambda: pinning.unpin([self._catalog(tier)], manifest.checkpoint)
+
+    def undelete(self, tier, manifest):
+        return lambda: removal.undelete(self._catalog(tier), manifest, None)
+
+    def adopt(self, tier):
+        def work():
+            self._catalog(tier).initialise("run")
+            self._catalog(tier).hand_over("run")
+            assert not take_up_handover(Survey(self.resolved))
+
+        return work
+
+    def with_an_alias_of(self, tier):
+        """The policy with a third tier, which keeps one checkpoint and leads to that tier's store."""
+        policy, (near, far) = self.resolved.policy, self.resolved.tiers
+        alias = near.spec.model_copy(update={"name": "alias", "keep": near.spec.keep.model_copy(update={"last": 1})})
+        spec = policy.spec.model_copy(update={"tiers": [*policy.spec.tiers, alias]})
+        tiers = near, far, ResolvedTier(alias, (near if tier == "near" else far).location)
+        return replace(self.resolved, policy=policy.model_copy(update={"spec": spec}), tiers=tiers)
 
     def delete(self, tier, manifest):
         return lambda: removal.delete(self._catalog(tier), manifest.checkpoint.id, manifest)
@@ -183,8 +237,8 @@ class World:
         """With a connection of the process's own."""
         return Survey(self.resolved).tiers.catalogs[tier]
 
-    def _starter(self):
-        return Starter(Survey(self.resolved), Engine("cpu", 1), lambda _: None)
+    def _starter(self, policy=None):
+        return Starter(Survey(policy or self.resolved), Engine("cpu", 1), lambda _: None)
 
     # The observer, who trusts no record of Milepost's for what a checkpoint holds.
 
@@ -194,25 +248,31 @@ class World:
     def pointer(self):
         return (self.source / "latest").read_text() if (self.source / "latest").exists() else None
 
-    def held(self, tier, store=None, weights_only=False):
+    def held(self, tier, weights_only=False):
+        return soundest(self.copies(tier), weights_only)
+
+    def deleted(self, tier):
+        found = undo.deleted_in(store := self.stores[tier])
+        return [(one, self._decode(store, one.manifest, None)[0]) for one in found]
+
+    def copies(self, tier, store=None):
         store = store or self.stores[tier]
         sizes = {found.key: found.size for found in store.list("data")}
-        receipts, held = {found.key for found in store.list("receipts")}, {}
+        receipts, held = {found.key for found in store.list("receipts")}, []
         for found in store.list("manifests"):
             if (tier, found) not in self._decoded:
-                self._decoded[tier, found] = self._decode(store, found.key, sizes)
+                self._decoded[tier, found] = self._decode(store, read_manifest(store.get(found.key), tier), sizes)
             save, manifest, objects = self._decoded[tier, found]
-            if ("weights-only" in manifest.features) != weights_only:
-                continue
             receipt = f"receipts/{manifest.checkpoint.id}.{manifest.copy_id}"
             is_verified = f"{receipt}.good.json" in receipts and f"{receipt}.damaged.json" not in receipts
-            assert save not in held, f"{save} is archived twice in {tier}"
-            held[save] = Held(manifest, objects.items() <= sizes.items(), is_verified)
+            held.append((save, Held(manifest, objects.items() <= sizes.items(), is_verified)))
+        once = [(save, "weights-only" in copy.manifest.features) for save, copy in held if save not in self.touched]
+        assert len(set(once)) == len(once), f"a save is archived twice in {tier}"
         return held
 
-    def _decode(self, store, key, sizes):
-        manifest, files = read_manifest(store.get(key), key), {}
-        objects = {key: sizes.get(key) for key in keys_of(manifest)}
+    def _decode(self, store, manifest, sizes):
+        key, files = manifest.checkpoint.id, {}
+        objects = {key: sizes.get(key) for key in keys_of(manifest)} if sizes is not None else {}
         assert None not in objects.values(), f"{store.url}/{key} was committed without its data"
 
         def take(path, offset, pieces):
@@ -228,17 +288,26 @@ class World:
     def litter(self):
         """Whatever is in a tier or the workspace, and is neither an archive's nor a lasting record."""
         found = [*self.workspace.glob("*/*"), *(path for path in self.workspace.glob("*") if path.is_file())]
-        lasting = {"known", "policies", "restored", "starts", "rollbacks", "aside"}
+        lasting = {"known", "policies", "restored", "starts", "rollbacks", "aside", "sources", "stores"}
         found = [str(path) for path in found if path.parent.name not in lasting and path.name != "lock"]
         for tier, store in self.stores.items():
             wanted = {"tmp/if-none-match"}
-            for manifest, _, _ in (*self.held(tier).values(), *self.held(tier, weights_only=True).values()):
+            for one in (one for one in undo.deleted_in(store) if one.until > self.simulation.now - 60):
+                wanted |= {undo.key_of(one.manifest), *keys_of(one.manifest)}
+            for _, (manifest, _, _) in self.copies(tier):
                 id_ = manifest.checkpoint.id
                 wanted |= {f"manifests/{id_}.json", f"receipts/{id_}.{manifest.copy_id}.good.json", *keys_of(manifest)}
             keys = {item.key for top in set(store.children()) - _RECORDS for item in store.list(top)}
             found += [f"{tier}/{key}" for key in keys - wanted]
-            found += [str(path) for path in self.root.glob(f"{tier}/*/*/**") if not os.listdir(path)]
+            found += [str(path) for path in self.root.glob(f"{tier}/*/*/**/") if not os.listdir(path)]
         return sorted(found)
+
+
+def soundest(copies, weights_only=False):
+    """By save, for the run's own. One that was touched may have several archives; a broken one must not be hidden."""
+    in_order = sorted(copies, key=lambda copy: (not copy[1].is_whole, copy[1].is_verified))
+    ours = ((save, held) for save, held in in_order if save.serial < OTHERS)
+    return {save: held for save, held in ours if ("weights-only" in held.manifest.features) == weights_only}
 
 
 def keys_of(manifest):

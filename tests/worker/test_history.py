@@ -5,9 +5,11 @@ import shutil
 import time
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from support.files import flip_bit, save_weights, snapshot, weights
+from support.runs import lose_volume
 
 
 def test_touching_or_copying_a_save_that_no_tier_wanted_is_not_going_back(run):
@@ -58,14 +60,18 @@ def test_a_clock_that_ran_ahead_does_not_hide_going_back(run):
     assert run("resume")["step"] == 200
 
 
-def test_a_save_after_the_latest_with_a_lower_step_is_never_deleted_unarchived(run):
+def test_both_lines_are_kept_while_nothing_shows_that_training_went_back(run):
     run.policy(keep={"last": 1}, fast={"last": 1})
     run.save(100, 900, 200)
     assert "step-900.safetensors counts as the latest by its step" in run.sync()["warnings"][0]
-    assert run.raw_steps() == [200, 900] and run.reasons(200) == ["saved after the latest, and archived nowhere"]
+    assert run.raw_steps() == run.steps("fast") == [200, 900]
+    resumed = run("resume")
+    assert resumed["step"] == 900 and "roll back to step 200" in resumed["warnings"][0]
+    run.save(1000)
+    assert run.sync()["warnings"] == [] and run.steps("fast") == [1000]
 
 
-def test_training_that_went_on_without_a_tier_stays_the_latest_when_the_tier_is_back(run):
+def test_a_tier_that_comes_back_with_later_steps_displaces_nothing_until_they_are_saved_again(run):
     spec = {"restore": {"onUnreachableTier": "UseAvailable"}}
     run.policy(spec=spec, near={"everySteps": 100_000, "last": 1}, far={"last": 2})
     run.save(100)
@@ -73,8 +79,8 @@ def test_training_that_went_on_without_a_tier_stays_the_latest_when_the_tier_is_
     shutil.copytree(run.root / "near", run.root / "near-then")
     run.save(300, 400)
     run.sync()
-    for lost in ("near", "run"):
-        shutil.rmtree(run.root / lost)
+    lose_volume(run)
+    shutil.rmtree(run.root / "near")
     (run.root / "near-then").rename(run.root / "near")
     (run.root / "far").rename(run.root / "away")
     assert run("resume")["step"] == 100
@@ -82,12 +88,98 @@ def test_training_that_went_on_without_a_tier_stays_the_latest_when_the_tier_is_
     run.attempt("sync").fails_with("tier far")
 
     (run.root / "away").rename(run.root / "far")
-    shutil.rmtree(run.source)
-    assert run("resume")["step"] == 200
-    run.save(250)
+    assert "both are kept" in run.sync()["warnings"][0] and run.steps("far") == [200, 300, 400]
+    run.save(300, seed=1)
     run.sync()
-    assert run.steps("near") == [250] and run.steps("far") == [200, 300, 400, 250]
-    assert run.reasons(200, "far") == ["last 2"] and run.reasons(400, "far")[0].startswith("abandoned")
+    assert run("resume")["step"] == 300 and run.reasons(400, "far")[0].startswith("abandoned")
+    assert [a["step"] for a in run.cli("list", run.root / "far") if a["abandoned"]] == [300, 400]
+
+
+def save_directory(run, step, seed=0):
+    time.sleep(0.01)
+    return save_weights(run.source / f"step-{step}/model.safetensors", seed=step + 1000 * seed).parent
+
+
+def touch(path):
+    for file in (path, *path.rglob("*")):
+        file.touch()
+
+
+def copy_anew(path):
+    moved = path.rename(path.parent.parent / "elsewhere")
+    shutil.copytree(moved, path, copy_function=shutil.copyfile)
+    shutil.rmtree(moved)
+
+
+def add_an_export(path):
+    save_weights(path / "export.safetensors", 50_000, seed=7)
+
+
+def touch_and_add(path):
+    add_an_export(path)
+    touch(path)
+
+
+@pytest.mark.parametrize("mistake", [touch, copy_anew, add_an_export, touch_and_add])
+@pytest.mark.parametrize("synced_in_time", [True, False])
+def test_what_is_done_to_an_old_save_that_no_tier_has_starts_no_timeline(run, mistake, synced_in_time):
+    run.policy(fast={"last": 1, "abandoned": "0s"})
+    for step in (10, 20, 30):
+        save_directory(run, step)
+        if synced_in_time or step == 30:
+            run.sync()
+    time.sleep(0.01)
+    mistake(run.source / "step-10")
+    assert run.sync()["warnings"] == [] and run.steps("fast") == [30]
+    assert (lambda result: (result["step"], result["movedAside"]))(run("resume")) == (30, [])
+
+
+def test_a_save_that_is_copied_back_from_a_backup_starts_no_timeline(run):
+    run.policy({"last": 1}, fast={"last": 1})
+    shutil.copyfile(run.save(10), run.root / "backup")
+    for step in (20, 30):
+        run.sync()
+        run.save(step)
+    run.sync()
+    run.path(30).unlink()
+    shutil.copyfile(run.root / "backup", run.path(10))
+    assert run("resume")["step"] == 30
+
+
+def test_a_clock_that_steps_back_abandons_nothing(run):
+    run.policy({"last": 1}, fast={"last": 2})
+    for step, ago in ((30, 0), (40, 540), (50, 480)):
+        save_weights(run.path(step), seed=step, mtime=time.time() - ago)
+        assert run.sync()["warnings"] == []
+    assert run.steps("fast") == [40, 50] and run.raw_steps() == [50] and run("resume")["step"] == 50
+
+
+def test_a_trainer_that_begins_again_in_an_emptied_directory_starts_a_timeline(run):
+    run.policy(fast={"last": 2})
+    run.save(100, 200, 300)
+    run.sync()
+    for step in (200, 300):
+        run.path(step).unlink()
+    run.save(150)
+    run.sync()
+    assert run("resume")["step"] == 150 and run.reasons(300, "fast")[0].startswith("abandoned")
+
+
+def test_an_archive_by_hand_changes_a_policys_run_only_by_force(run):
+    run.policy(fast={"last": 2})
+    run.save(100, 200, 300)
+    run.sync()
+    lower, higher = (save_weights(run.root / f"other/step-{step}.safetensors", seed=1) for step in (50, 5000))
+    run.cli.attempt("archive", lower, run.root / "fast").fails_with("step-300.safetensors would be abandoned; --force")
+    assert "not known to be a save of the run" in run.cli.attempt("archive", higher, run.root / "fast").err
+    assert "archived by hand (step-5000" in run.sync()["warnings"][0]
+    assert run.steps("fast") == [200, 300, 5000] and run("resume")["step"] == 300
+    assert run.cli("restore", run.root / "fast", run.root / "out")["step"] == 300
+    run.cli("archive", run.path(100), run.root / "fast")
+    run.cli("archive", run.save(400), run.root / "fast")
+    assert [a["step"] for a in run.cli("list", run.root / "fast") if a["otherSource"]] == [5000]
+    run.cli("archive", higher, run.root / "fast", "--force")
+    assert run("resume")["step"] == 5000
 
 
 def test_a_numbered_directory_with_fewer_files_than_the_last_displaces_nothing(run):

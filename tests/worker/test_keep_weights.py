@@ -168,7 +168,7 @@ def test_rules_that_change_later(stripped, cli):
     run.policy(LAST, far=EVEN | LAST)  # The weights are all that is left of what keep now selects.
     assert run.sync()["actions"] == []
     cli("annotate", run.root / "far", "--step=2", "--metric=loss=0.5")
-    run.policy(LAST, far=tier("far", LAST, {"best": {"metric": "loss", "mode": "min"}}))
+    run.policy(LAST, far=tier("far", LAST, {"best": {"metric": "loss", "mode": "min", "wait": "0s"}}))
     run.sync()
     assert held(run, "far") == [[5], [2]]
     cli("pin", run.root / "far", "--step=2")

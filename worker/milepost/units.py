@@ -1,12 +1,14 @@
 """Sizes, durations and times, as people write and read them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 DURATION_PATTERN = r"^([0-9]{1,9}[wdhms]){1,5}$"
 RATE_PATTERN = r"^([1-9][0-9]*([.][0-9]+)?|0[.][0-9]*[1-9][0-9]*) ?[kKMGT]i?B/s$"
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+_JOINERS = "\u200b\u200c\u200d\u2060\ufeff"
 
 
 def seconds(duration: str) -> int:
@@ -65,6 +67,11 @@ def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
 
 
+def is_printable(text: str) -> bool:
+    """As `str.isprintable`, but with every kind of space, and the invisible marks that join letters or emoji."""
+    return text.isprintable() or all(c.isprintable() or c in _JOINERS or unicodedata.category(c) == "Zs" for c in text)
+
+
 def printable(text: str) -> str:
     """One line without control characters: names come from checkpoints, and must not drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if is_printable(c) else c.encode("unicode_escape").decode() for c in text)

@@ -72,7 +72,7 @@ def _status(
         in_source=in_source,
         source_reasons=reasons.get((id_, None)),
         copies=copies,
-        pinned=any(id_ in tier.contents.pinned for tier in inventory.tiers.values()),
+        pinned=id_ in inventory.pins,
         places=",".join(["source"] * in_source + [copy.tier + "(damaged)" * copy.damaged for copy in copies]),
         size=format_bytes(checkpoint.original_bytes),
         ratio=f"{checkpoint.original_bytes / copies[0].stored_bytes:.2f}" if copies else None,

@@ -1,6 +1,6 @@
 """What is learnt of a checkpoint after it was archived. Each call is a record, so none is lost to a race."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from milepost.archive.manifest import Checkpoint, Time, Token
 from milepost.archive.records import Record
@@ -15,6 +15,10 @@ class Annotation(Record):
     """None stands for a value that is not a number, and withdraws an earlier one."""
     inseparable: str | None = None
     """Why its weights could not be told from its optimizer state, so that it is not tried again and again."""
+    unpins: Token | None = None
+    """The id of the archive whose pins, in every tier, are lifted if they are older than this record."""
+    pins: Token | None = None
+    """The id of an archive that has been pinned again after that."""
 
 
 def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotation]) -> list[Checkpoint]:
@@ -27,6 +31,13 @@ def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotatio
         return checkpoint.model_copy(update={"metrics": {k: v for k, v in metrics.items() if v is not None}})
 
     return [with_metrics(c) if c.whole_id in supplied else c for c in checkpoints]
+
+
+def pins_in_force(pins: Iterable[tuple[str, float]], annotations: Collection[Annotation]) -> dict[str, float]:
+    """When each archive was last pinned, by id, unless it has been unpinned since."""
+    lifted = {found.unpins: found.at for found in sorted(annotations, key=lambda found: found.at) if found.unpins}
+    again = ((found.pins, found.at) for found in annotations if found.pins)
+    return {id_: at for id_, at in sorted((*pins, *again)) if at > lifted.get(id_, float("-inf"))}
 
 
 def why_inseparable(annotations: Iterable[Annotation]) -> dict[str, str]:

@@ -7,14 +7,16 @@ from typing import Generic
 
 from milepost.archive import keys
 from milepost.archive.annotations import Annotation
-from milepost.archive.contents import Contents, Copy
+from milepost.archive.contents import Contents, Copy, Spread, key_of
 from milepost.archive.deletions import log_deletion
+from milepost.archive.identities import Claim, UsedStore
 from milepost.archive.lanes import run_lanes
 from milepost.archive.leases import lease, leased
 from milepost.archive.manifest import (
     FORMAT_VERSION,
     Manifest,
     Rollback,
+    Token,
     check_format,
     new_token,
     read_manifest,
@@ -33,10 +35,14 @@ class Marker(Record):
     format: int
     id: str
     owner: str | None = None
+    undo: int | None = None
+    """For how many seconds a deletion can be undone."""
+    handover: Token | None = None
+    """Set by `milepost adopt`. Until a claim has taken it up, any source may claim the store."""
 
 
 class Note(Record):
-    """A pin or a receipt. Its key says all that a scan needs, so that a scan costs listings only."""
+    """A pin or a receipt. Its key says all that matters, so that one which is damaged can be written again."""
 
     at: float
     detail: str | None = None
@@ -80,6 +86,9 @@ class Catalog:
         self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
         self._rollbacks = _Records(store, keys.ROLLBACKS, Rollback)
         self._annotations = _Records(store, keys.ANNOTATIONS, Annotation)
+        self._claims = _Records(store, keys.SOURCES, Claim)
+        self._used_stores = _Records(store, keys.STORES, UsedStore)
+        self._pinned_at: dict[StoredObject, float] = {}
 
     def marker(self) -> Marker | None:
         """None means that there is no store here."""
@@ -110,15 +119,18 @@ class Catalog:
         self.store.create(keys.MARKER, Marker(format=FORMAT_VERSION, id=new_token(), owner=owner).sealed())
         return self.require()
 
-    def set_owner(self, owner: str | None) -> Marker:
+    def hand_over(self, owner: str | None) -> Marker:
         """Also replaces a marker that is damaged, or missing from beside its archives."""
         try:
             marker = self.require()
         except (Corrupt, MarkerMissing):
             marker = Marker(format=FORMAT_VERSION, id=new_token())
-        marker = marker.model_copy(update={"owner": owner})
-        self.store.put(keys.MARKER, marker.sealed())
-        return marker
+        return self.change_marker(marker, owner=owner, handover=new_token())
+
+    def change_marker(self, marker: Marker, **fields: object) -> Marker:
+        if (changed := marker.model_copy(update=fields)) != marker:
+            self.store.put(keys.MARKER, changed.sealed())
+        return changed
 
     def scan(self) -> Contents:
         contents = self.scan_despite_damage()
@@ -128,8 +140,8 @@ class Catalog:
     def rescan(self) -> Contents:
         """Reads every record again, since rot changes neither its size nor its time."""
         self._manifests = {}
-        self._rollbacks.forget()
-        self._annotations.forget()
+        for records in (self._rollbacks, self._annotations, self._claims, self._used_stores):
+            records.forget()
         return self.scan_despite_damage()
 
     def scan_despite_damage(self) -> Contents:
@@ -153,9 +165,10 @@ class Catalog:
         being_read = frozenset(leased(self.store, writing=False))
         damage: dict[str, Corrupt] = {}
         records = self._rollbacks.scan(damage), self._annotations.scan(damage)
-        return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, damage)
+        identities = self._claims.scan(damage), self._used_stores.scan(damage)
+        return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, *identities, damage)
 
-    def add(self, record: Rollback | Annotation) -> None:
+    def add(self, record: Spread) -> None:
         self.store.create(key_of(record), record.sealed())
 
     def remove(self, records: Collection[Annotation]) -> None:
@@ -204,14 +217,21 @@ class Catalog:
                     raise NotFound(f"{manifest.checkpoint.name} left {self.store.url} while it was read") from error
                 raise
 
-    def pinned(self) -> frozenset[str]:
-        return frozenset(
-            match[1] for found in self.store.list(keys.PINS) if (match := keys.PIN_KEY.fullmatch(found.key))
-        )
+    def pinned(self) -> dict[str, float]:
+        """When each pin was set, by id."""
+        listing = [found for found in self.store.list(keys.PINS) if keys.PIN_KEY.fullmatch(found.key)]
+        self._pinned_at = times = {found: self._pinned_at.get(found) or self._time_of_pin(found) for found in listing}
+        return {_id_of(found): at for found, at in times.items()}
 
-    def pin(self, manifest: Manifest) -> None:
+    def _time_of_pin(self, found: StoredObject) -> float:
+        try:
+            return read_record(Note, self.store.get(found.key), found.key).at
+        except (NotFound, Corrupt):
+            return found.modified
+
+    def pin(self, manifest: Manifest, at: float) -> None:
         with self.reading(manifest):
-            self.store.put(keys.pin(manifest.checkpoint.id), Pin(at=time.time(), manifest=manifest).sealed())
+            self.store.put(keys.pin(manifest.checkpoint.id), Pin(at=at, manifest=manifest).sealed())
             if not self.holds(manifest):
                 raise Conflict(f"{manifest.checkpoint.name} was deleted while it was being pinned")
 
@@ -236,9 +256,5 @@ class Catalog:
         self.store.put(keys.known(tier_key), marker.sealed())
 
 
-def key_of(record: Rollback | Annotation) -> str:
-    return keys.record(keys.ROLLBACKS if isinstance(record, Rollback) else keys.ANNOTATIONS, record.token)
-
-
-def _id_of(manifest: StoredObject) -> str:
-    return manifest.key.rpartition("/")[2].removesuffix(".json")
+def _id_of(found: StoredObject) -> str:
+    return found.key.rpartition("/")[2].removesuffix(".json")

@@ -1,9 +1,11 @@
 """What a scan of a store finds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from milepost.archive import keys
 from milepost.archive.annotations import Annotation
+from milepost.archive.identities import Claim, UsedStore
 from milepost.archive.manifest import (
     Checkpoint,
     Manifest,
@@ -12,6 +14,8 @@ from milepost.archive.manifest import (
 from milepost.errors import Corrupt, MilepostError
 
 DAMAGED_RECORD_FIX = "sync repairs it if another tier has it; otherwise remove it"
+Spread = Rollback | Annotation | Claim | UsedStore
+"""The records that never change, and that every tier of a policy gets."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,31 @@ class Contents:
 
     copies: dict[str, Copy] = field(default_factory=dict)
     unreadable: dict[str, MilepostError] = field(default_factory=dict)
-    pinned: frozenset[str] = frozenset()
+    pinned: dict[str, float] = field(default_factory=dict)
+    """When each pin was set."""
     being_read: frozenset[str] = frozenset()
     has_receipts: bool = False
     rollbacks: list[Rollback] = field(default_factory=list)
     annotations: list[Annotation] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
+    used_stores: list[UsedStore] = field(default_factory=list)
     damaged_records: dict[str, Corrupt] = field(default_factory=dict)
-    """Rollbacks and annotations, by key."""
+    """By key."""
+
+    def records(self) -> list[Spread]:
+        return [*self.rollbacks, *self.annotations, *self.claims, *self.used_stores]
+
+    def lacking(self, records: Iterable[Spread]) -> list[Spread]:
+        held = {*map(key_of, self.records()), *self.damaged_records}
+        return [record for key, record in {key_of(record): record for record in records}.items() if key not in held]
 
     def check_records(self, held_elsewhere: Collection[str] = ()) -> None:
-        """Without one of them, the wrong checkpoint may count as the latest or the best."""
+        """Without a rollback or an annotation, the wrong checkpoint may count as the latest or the best."""
         for key, error in self.damaged_records.items():
-            if key not in held_elsewhere:
+            if key not in held_elsewhere and key.startswith((keys.ROLLBACKS, keys.ANNOTATIONS)):
                 raise Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")
+
+
+def key_of(record: Spread) -> str:
+    directories = {Rollback: keys.ROLLBACKS, Annotation: keys.ANNOTATIONS, Claim: keys.SOURCES, UsedStore: keys.STORES}
+    return keys.record(directories[type(record)], record.token)

@@ -7,6 +7,7 @@ from milepost.archive.manifest import TOKEN
 MARKER, SCRUB = "milepost-store.json", "scrub.json"
 MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "receipts", "leases", "known"
 ROLLBACKS, ANNOTATIONS, SHARES, GANG = "rollbacks", "annotations", "shares", "gang"
+SOURCES, STORES, DELETED = "sources", "stores", "deleted"
 
 MANIFEST_KEY = re.compile(rf"{MANIFESTS}/({TOKEN})\.json")
 DATA_KEY = re.compile(rf"{DATA}/({TOKEN})/({TOKEN})/(index|\d+\.pack)")
@@ -14,7 +15,8 @@ PIN_KEY = re.compile(rf"{PINS}/({TOKEN})\.json")
 RECEIPT_KEY = re.compile(rf"{RECEIPTS}/({TOKEN})\.({TOKEN})\.(good|damaged)\.json")
 KNOWN_KEY = re.compile(rf"{KNOWN}/[^/]+\.[0-9a-f]{{12}}")
 LEASE_KEY = re.compile(rf"{LEASES}/({TOKEN})\.{TOKEN}\.(read|write)\.json")
-RECORD_KEY = re.compile(rf"({ROLLBACKS}|{ANNOTATIONS})/{TOKEN}\.json")
+RECORD_KEY = re.compile(rf"({ROLLBACKS}|{ANNOTATIONS}|{SOURCES}|{STORES})/{TOKEN}\.json")
+DELETED_KEY = re.compile(rf"{DELETED}/({TOKEN})\.{TOKEN}\.json")
 SHARE_KEY = re.compile(rf"{SHARES}/{TOKEN}/{TOKEN}/\d+\.json")
 STAGED_KEY = re.compile(rf"tmp/{TOKEN}\.staged")
 
@@ -53,6 +55,10 @@ def lease(checkpoint: str, holder: str, writing: bool) -> str:
 
 def record(directory: str, token: str) -> str:
     return f"{directory}/{token}.json"
+
+
+def deleted(checkpoint: str, copy: str) -> str:
+    return f"{DELETED}/{checkpoint}.{copy}.json"
 
 
 def known(tier_key: str) -> str:

@@ -1,11 +1,11 @@
-"""Finds and sweeps up what killed processes leave behind in a store."""
+"""Finds and sweeps up what killed processes leave behind in a store, and deletions that can no longer be undone."""
 
 import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from milepost.archive import keys
+from milepost.archive import keys, removal, undo
 from milepost.archive.attempt import stored_objects
 from milepost.archive.catalog import Catalog, Pin
 from milepost.archive.contents import Contents
@@ -23,8 +23,9 @@ _IS_TOKEN = re.compile(TOKEN).fullmatch
 
 def has_litter(catalog: Catalog, contents: Contents) -> bool:
     """Whether a sweep has something to do. It only reads."""
-    litter = _litter(catalog, contents, time.time(), empty=[])
-    return any(_pinned_and_half_deleted(catalog, contents)) or any(litter)
+    deleted, now = undo.deleted_in(catalog.store), time.time()
+    litter = _litter(catalog, contents, deleted, now, empty=[])
+    return any(one.until < now for one in deleted) or any(_pinned_and_half_deleted(catalog, contents)) or any(litter)
 
 
 def sweep(catalog: Catalog, now: float | None = None) -> Contents:
@@ -34,9 +35,16 @@ def sweep(catalog: Catalog, now: float | None = None) -> Contents:
         store.create(keys.manifest(manifest.checkpoint.id), manifest.sealed())
         has_put_back = True
     # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
-    if now is None and any(_litter(catalog, contents, time.time(), empty)):
+    deleted = undo.deleted_in(store)
+    has_expired = any(one.until < time.time() for one in deleted)
+    if now is None and (has_expired or any(_litter(catalog, contents, deleted, time.time(), empty))):
         now = _time_in(store, contents)
-    for objects in _litter(catalog, contents, now, empty) if now else ():
+    for one in deleted:
+        if now and one.until < now and removal.purge(catalog, one.manifest):
+            log_deletion(
+                f"the data of {one.manifest.checkpoint.name}", store.url, "the time to undo its deletion is over"
+            )
+    for objects in _litter(catalog, contents, deleted, now, empty) if now else ():
         store.delete([found.key for found in objects])
         for found in objects:
             log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
@@ -57,7 +65,7 @@ def _time_in(store: Store, contents: Contents) -> float:
 
 def _pinned_and_half_deleted(catalog: Catalog, contents: Contents) -> Iterator[Manifest]:
     """A deletion that meets a new pin puts the manifest back, unless it is killed first."""
-    for checkpoint in contents.pinned - contents.copies.keys() - contents.unreadable.keys():
+    for checkpoint in contents.pinned.keys() - contents.copies.keys() - contents.unreadable.keys():
         if manifest := _kept_by_pin(catalog.store, checkpoint):
             yield manifest
 
@@ -70,10 +78,13 @@ def _kept_by_pin(store: Store, checkpoint: str) -> Manifest | None:
     return None
 
 
-def _litter(catalog: Catalog, contents: Contents, now: float, empty: list[str]) -> Iterator[list[StoredObject]]:
+def _litter(
+    catalog: Catalog, contents: Contents, deleted: list[undo.Deleted], now: float, empty: list[str]
+) -> Iterator[list[StoredObject]]:
     """Each batch is judged just before it is yielded. Directories that hold nothing are added to `empty`."""
     store, cutoff = catalog.store, now - LITTER_SECONDS
-    for checkpoint, part in _unnamed_parts(store, contents, now, empty):
+    kept = {part.key for one in deleted for part in one.manifest.parts}
+    for checkpoint, part in (found for found in _unnamed_parts(store, contents, now, empty) if found[1] not in kept):
         if not (listing := store.list(directory := f"{keys.data(checkpoint)}/{part}")):
             empty.append(directory)
         objects = [found for found in listing if keys.DATA_KEY.fullmatch(found.key)]
@@ -85,6 +96,8 @@ def _litter(catalog: Catalog, contents: Contents, now: float, empty: list[str]) 
         empty += [task for task in tasks or [f"{keys.SHARES}/{checkpoint}"] if not store.list(task)]
     patterns = {keys.LEASES: keys.LEASE_KEY, TEMPORARY: keys.STAGED_KEY, keys.SHARES: keys.SHARE_KEY}
     records = [found for name, key in patterns.items() for found in store.list(name) if key.fullmatch(found.key)]
+    sound = {undo.key_of(one.manifest) for one in deleted}
+    records += [found for found in undo.listing(store) if found.key not in sound]
     if old := [found for found in (*records, *_orphaned_receipts(store, contents)) if found.modified < cutoff]:
         yield old
 
@@ -111,15 +124,17 @@ def _is_abandoned(catalog: Catalog, checkpoint: str, part: str, cutoff: float) -
     if any(checkpoint in found.key and found.modified >= cutoff for found in signs):
         return False
     try:
-        manifest = catalog.manifest(checkpoint) or _kept_by_pin(store, checkpoint)
+        manifests = [catalog.manifest(checkpoint) or _kept_by_pin(store, checkpoint)]
+        # A deletion writes its record before it takes the manifest, and an undo writes the manifest first.
+        manifests += [*(one.manifest for one in undo.deleted_in(store, checkpoint)), catalog.manifest(checkpoint)]
     except (Corrupt, Unsupported):
         return False
-    return manifest is None or all(part != named.key for named in manifest.parts)
+    return all(part != named.key for manifest in manifests if manifest for named in manifest.parts)
 
 
 def _orphaned_receipts(store: Store, contents: Contents) -> Iterator[StoredObject]:
     """Where no archive is left they stay, to tell resume that the run has a history."""
-    in_doubt = contents.unreadable.keys() | (contents.pinned - contents.copies.keys())
+    in_doubt = contents.unreadable.keys() | (contents.pinned.keys() - contents.copies.keys())
     for found in store.list(keys.RECEIPTS) if contents.copies else ():
         if (match := keys.RECEIPT_KEY.fullmatch(found.key)) and match[1] not in in_doubt:
             copy = contents.copies.get(match[1])

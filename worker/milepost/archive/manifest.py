@@ -12,6 +12,7 @@ from milepost import __version__
 from milepost.archive.records import Record, parse, unseal
 from milepost.archive.tree import EARLIEST_TIME
 from milepost.errors import Unsupported
+from milepost.units import is_printable
 
 FORMAT_VERSION = 1
 # nvCOMP's ANS bitstream is private, and may change with its major version.
@@ -33,7 +34,7 @@ def is_file_name(name: str) -> bool:
 
 def is_good_name(name: str) -> bool:
     """For a checkpoint that a user names."""
-    return is_file_name(name) and name.isprintable() and len(name.encode()) <= 255
+    return is_file_name(name) and is_printable(name) and len(name.encode()) <= 255
 
 
 def is_path(text: str) -> bool:
@@ -90,23 +91,29 @@ class Fork(Record):
     """The id of the rollback that asked for it."""
 
 
+class ObservedSave(NamedTuple):
+    """A save that has been seen, whether or not any tier wanted it. It is known again by this if it is copied."""
+
+    step: Step
+    saved_at: Time
+    sample: str
+    timeline: Annotated[int, Field(ge=1)]
+    file_samples: list[str]
+
+
 class Rollback(Record):
     """A timeline that was begun on purpose, and so exists before any checkpoint is saved on it."""
 
     forks: Annotated[list[Fork], Field(min_length=1, fail_fast=True)]
     """As in a checkpoint. The last is its own."""
+    observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
+    """The saves that were in the source then."""
+    claim: Token | None = None
+    """As in a checkpoint."""
 
     @property
     def token(self) -> str:
         return hashlib.sha256(str(self.forks[-1].rollback).encode(errors="surrogatepass")).hexdigest()[:16]
-
-
-class Sighting(NamedTuple):
-    """A save that was seen in the source, whether or not any tier wanted it."""
-
-    step: Step
-    saved_at: Time
-    sample: str
 
 
 class Files(NamedTuple):
@@ -174,9 +181,17 @@ class Checkpoint(Record):
     forks: Annotated[list[Fork], Field(fail_fast=True)] = []
     """How each timeline after the first began, up to this checkpoint's own."""
     seen_until: Time = 0
-    """Saves up to this time were already there, and so are not a return to an earlier step."""
-    seen: Annotated[list[Sighting], Field(fail_fast=True)] = []
-    """The saves that were not archived then, so that they are known again if they are copied or touched."""
+    """Saves up to this time were already there when it was archived."""
+    follows: Time = 0
+    """The time of the newest save on record when it was first seen. It comes after that, whatever its own time says."""
+    observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
+    """The saves that were in the source then, and the most recent others."""
+    seen: Annotated[list[tuple[Step, Time, str]], Field(fail_fast=True)] = []
+    """What the first release wrote in place of `observed`: the step, time and sample of each."""
+    file_samples: list[str] = []
+    """As `sample`, for each of its largest kinds of file. They stay the same when other files are added."""
+    claim: Token | None = None
+    """The claim of the source that it was saved in. Without one, it counts for every source."""
     nodes: int | None = None
     """How many nodes the job had, if it saved to their local volumes."""
     weights_of: Token | None = None

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -99,10 +99,13 @@ class Tree:
     @cached_property
     def sample(self) -> str:
         """A few bytes from all over it: enough to tell a step that was saved again from one that was copied."""
-        largest = sorted(self.files.values(), key=lambda entry: -entry.size)[:16]
+        return self.sample_of(self.files)
+
+    def sample_of(self, paths: Collection[str]) -> str:
+        largest = sorted((self.files[path] for path in paths), key=lambda entry: -entry.size)[:16]
         spots = [(entry.path, max(0, entry.size * eighth // 8 - 256)) for entry in largest for eighth in range(1, 9)]
         # Also in the tensors, large and small alike, since most of a model may be frozen.
-        tensors = [(path, e.offset + e.length // 2) for path in self.files for e in self.parsed[path].extents]
+        tensors = [(path, e.offset + e.length // 2) for path in paths for e in self.parsed[path].extents]
         spots += tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
         digest = hashlib.sha256()
         with reading(self.root):

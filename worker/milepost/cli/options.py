@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -96,6 +97,7 @@ class PolicyFile(NamedTuple):
     mounts: dict[str, Path]
     secrets: dict[str, Path]
     run_names: tuple[str, ...]
+    path: Path
 
     def runs(self) -> Runs:
         return Runs(self.policy, lambda policy: resolve(policy, self.base, self.mounts, self.secrets), self.run_names)
@@ -104,7 +106,10 @@ class PolicyFile(NamedTuple):
         return resolve(self._one_run(), self.base, self.mounts, self.secrets)
 
     def tiers(self) -> Tiers:
-        return Tiers(policy := self._one_run(), resolve_tiers(policy, self.base, self.mounts, self.secrets))
+        policy, source = self._one_run(), None
+        with suppress(Invalid):  # Its volume need not be mounted.
+            source = self.resolved().source
+        return Tiers(policy, resolve_tiers(policy, self.base, self.mounts, self.secrets), source)
 
     def engine(self, device: Device | None, threads: int | None, progress: Progress) -> Engine:
         spec = self.policy.spec
@@ -135,7 +140,11 @@ def with_policy(required: bool = True) -> Callable[[Command], Command]:
             **rest: Any,
         ) -> None:
             mounts, secrets = _directories("--mount", mount), _directories("--secret", secret)
-            file = PolicyFile(load_policy(path), path.absolute().parent, mounts, secrets, run) if path else None
+            file = (
+                PolicyFile(load_policy(path), path.absolute().parent, mounts, secrets, run, path.absolute())
+                if path
+                else None
+            )
             for name in run:
                 if file is None:
                     raise Invalid("--run goes with -f; without a policy, the run's store is the directory of its name")

@@ -12,6 +12,7 @@ from milepost.archive.shares import WHOLE, Share
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
+from milepost.cli.watching import WatchedPolicy
 from milepost.errors import Invalid
 from milepost.layouts.run_files import LeftOut
 from milepost.lifecycle.preview import preview
@@ -117,7 +118,11 @@ def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -
 @click.command()
 @reporting
 @with_policy()
-@click.option("--watch", is_flag=True, help="Go on until stopped. With --json, each pass that acts prints one line.")
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Go on until stopped, and follow edits of POLICY. With --json, each pass that acts prints one line.",
+)
 @click.option(
     "--wait", is_flag=True, help="Also wait for what is still settling, and archive it. For the end of a job."
 )
@@ -145,7 +150,7 @@ def sync(
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
     if wait and watch:
         raise Invalid("give either --wait, which ends, or --watch, which does not")
-    runs, engine = file.runs(), file.engine(device, threads, output.progress)
+    runs, engine, watched = file.runs(), file.engine(device, threads, output.progress), WatchedPolicy(file)
 
     def one_pass() -> Outcome:
         deletions = []
@@ -156,7 +161,8 @@ def sync(
                 deletions.append(line)
 
         try:
-            return sync_runs(runs, engine, Scope([stage] if stage else ROUTINE_STAGES, only, share), say)
+            scope = Scope([stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed())
+            return sync_runs(runs, engine, scope, say)
         except BaseException:
             output.deletions.extend(deletions)  # There will be no list of actions to name them.
             raise
@@ -179,7 +185,12 @@ def sync(
     said: set[str] = set()
     try:
         while True:
+            if watched.has_changed():
+                output.say(f"{file.path} has changed")
+                file = watched.load()
+                runs, engine = file.runs(), file.engine(device, threads, output.progress)
             outcome = one_pass()
+            outcome.errors += filter(None, [watched.error])
             complaints = {*outcome.warnings, *map(str, outcome.errors)}
             if outcome.done or output.deletions or complaints != said:
                 _report(output, outcome, one_line=True)

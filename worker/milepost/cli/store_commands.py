@@ -7,10 +7,12 @@ from typing import get_args
 import click
 
 from milepost.archive import scrub
-from milepost.archive.annotations import why_inseparable
+from milepost.archive.annotations import pins_in_force, why_inseparable
 from milepost.archive.contents import DAMAGED_RECORD_FIX, Contents, Copy
 from milepost.archive.excerpt import Excerpt
+from milepost.archive.identities import STRAY
 from milepost.archive.shares import WHOLE, Share
+from milepost.archive.undo import Deleted
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, open_catalog, scan_store, selecting, sharing, with_policy
 from milepost.cli.output import Output, reporting
@@ -21,14 +23,16 @@ from milepost.lifecycle.crew_restore import restore_share
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin
 from milepost.lifecycle.selection import Selector
-from milepost.planner.history import oldest_first
+from milepost.lifecycle.undeleting import undeletable
+from milepost.planner import history
+from milepost.planner.ownership import view_for
 from milepost.planner.warnings import some
 from milepost.policy.models import Algorithm, Device
 from milepost.units import format_bytes, format_time
 
 
 def _in_order(contents: Contents) -> list[Copy]:
-    return [contents.copies[c.id] for c in oldest_first(copy.checkpoint for copy in contents.copies.values())]
+    return [contents.copies[c.id] for c in history.oldest_first(copy.checkpoint for copy in contents.copies.values())]
 
 
 @click.command()
@@ -37,7 +41,9 @@ def _in_order(contents: Contents) -> list[Copy]:
 @reporting
 @click.option("--name", help="The archive's name.  [default: that of PATH]")
 @click.option("--algorithm", type=click.Choice(get_args(Algorithm)), default="auto", show_default=True)
-@click.option("--force", is_flag=True, help="Archive a trainer's checkpoint even though it is not complete.")
+@click.option(
+    "--force", is_flag=True, help="Archive it although it is not complete, or changes what a policy's run resumes from."
+)
 @computing(device="auto")
 def archive(
     output: Output,
@@ -55,6 +61,9 @@ def archive(
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
         output.warn(f"{path} is archived exactly as it is, but it is not complete: {checkpoint.flaw}")
+    if checkpoint.claim == STRAY:
+        fix = "--force makes it one"
+        output.warn(f"{path} is not known to be a save of the run that owns the store, so that will ignore it; {fix}")
     if result.is_new:
         how = f"{views.speed(checkpoint, result.seconds)} on {engine.backend.description}"
         output.say(f"archived {checkpoint.name} as {checkpoint.id}: {views.compression(manifest)} in {how}")
@@ -158,22 +167,35 @@ def restore(
 @click.argument("store")
 @reporting
 @click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
-def list_(output: Output, store: str, everything: bool) -> None:
+@click.option("--deleted", is_flag=True, help="List instead what `milepost undelete` can bring back.")
+def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:
     """List a store's checkpoints, oldest first.
 
     The run's own models, such as a final one, come before them.
     """
-    _, contents = scan_store(store)
+    catalog, contents = scan_store(store)
+    if deleted:
+        _list_deleted(
+            output,
+            [d for d in undeletable(catalog, contents) if everything or not d.manifest.checkpoint.is_a_small_file],
+        )
+        return
     output.warn(*map(str, contents.unreadable.values()))
+    own = view_for(contents.claims).within(contents)
+    forks = history.current_forks((copy.checkpoint for copy in own.copies.values()), own.rollbacks)
+    pins = pins_in_force(contents.pinned.items(), contents.annotations)
     rows, documents, metrics = [], [], views.metrics_in(contents)
     inseparable = why_inseparable(contents.annotations)
     shown = [copy for copy in _in_order(contents) if everything or not copy.checkpoint.is_a_small_file]
     for copy in shown:
         c, manifest = copy.checkpoint, copy.manifest
-        states = {"pinned": c.id in contents.pinned, "verified": copy.verified, "damaged": copy.damaged}
+        states = {"pinned": c.id in pins, "verified": copy.verified, "damaged": copy.damaged}
+        states["abandoned"] = c.id in own.copies and history.is_abandoned(c, forks)
         whole = inseparable.get(c.id)
         documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
+        documents[-1]["otherSource"] = c.id not in own.copies
         kinds: dict[str, object] = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
+        kinds |= {"another source's": c.id not in own.copies}
         kinds |= {"run file": c.run_file, f"not resumable: {c.lacks}": c.lacks, f"the rest of {c.rest_of}": c.rest_of}
         notes = [state for state, applies in (states | kinds).items() if applies]
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
@@ -184,6 +206,17 @@ def list_(output: Output, store: str, everything: bool) -> None:
     output.table(["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM", "STATE"], rows)
     if hidden := len(contents.copies) - len(shown):
         output.say(f"--all also lists {hidden} of the run's small files.")
+    output.result(documents)
+
+
+def _list_deleted(output: Output, deleted: list[Deleted]) -> None:
+    rows, documents = [], []
+    for manifest, reason, at, until in deleted:
+        c, times = manifest.checkpoint, {"deletedAt": format_time(at), "undoUntil": format_time(until)}
+        step = "-" if views.step_of(c) is None else str(views.step_of(c))
+        rows.append([c.id, views.label(c), step, format_bytes(manifest.stored_bytes), *times.values(), reason])
+        documents.append(views.archive_json(manifest) | times | {"reason": reason})
+    output.table(["ID", "NAME", "STEP", "STORED", "DELETED", "UNDO UNTIL", "REASON"], rows)
     output.result(documents)
 
 

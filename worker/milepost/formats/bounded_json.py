@@ -24,4 +24,6 @@ def is_deeper(value: Any, depth: int) -> bool:
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, dict | list)
         ]
-    return bool(level)
+        if not level:
+            return False
+    return True

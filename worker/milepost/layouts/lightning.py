@@ -20,6 +20,7 @@ from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
 from milepost.layouts.reading import finite, saved_at, saved_values, whole_number
 from milepost.stores.files import names_in
+from milepost.units import is_printable
 
 SUFFIX = ".ckpt"
 EMA = "-EMA"
@@ -132,7 +133,7 @@ def scored(name: str, state: dict[str, Any], in_name: bool = True) -> Facts:
         if isinstance(monitor := callback.get("monitor"), str):
             metrics.update((monitor, score) for path, score in _scores(callback).items() if _name(path) == name)
             bests.append(_name(callback.get("best_model_path")))
-    bests = [best for best in bests if is_file_name(best) and best.isprintable()]
+    bests = [best for best in bests if is_file_name(best) and is_printable(best)]
     return Facts(0, None, True, finite(metrics), next(iter(bests), None), also_best=(*bests[1:],))
 
 

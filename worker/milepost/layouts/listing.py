@@ -12,6 +12,7 @@ from milepost.formats.torch_save import ZIP_MAGIC, is_legacy
 from milepost.layouts import roles
 from milepost.layouts.names import date_in, number_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, names_in, opened
+from milepost.units import is_printable
 
 MAX_DEPTH = 3
 MAX_FILES = 10_000
@@ -113,7 +114,7 @@ class Listing:
 
     def _opened(self, entry: Listed, depth: int) -> list[Listed]:
         """What a directory lists in place of itself, if it holds saves. Empty for anything that is one thing."""
-        if entry.kind != "directory" or depth >= MAX_DEPTH or not entry.name.isprintable() or self._is_one_thing(entry):
+        if entry.kind != "directory" or depth >= MAX_DEPTH or not is_printable(entry.name) or self._is_one_thing(entry):
             return []
         if len(names := names_in(entry.location)) > MAX_FILES:
             return []

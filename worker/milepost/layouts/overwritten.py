@@ -9,6 +9,7 @@ from milepost.layouts.contents import holds_optimizer
 from milepost.layouts.listing import Listed
 from milepost.layouts.names import has_rank, number_in
 from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.units import is_printable
 
 
 def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list[str]:
@@ -60,7 +61,7 @@ def _may_be_state(entry: Listed) -> bool:
     is_other = roles.is_temporary(name) or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(name)
     is_other = is_other or roles.number_of_copy(name) is not None
     is_in_place = all(roles.is_for_checkpoints(directory) for directory in directories)
-    is_plain = entry.kind in ("file", "directory") and entry.path.isprintable()
+    is_plain = entry.kind in ("file", "directory") and is_printable(entry.path)
     return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_set_apart(name))
 
 

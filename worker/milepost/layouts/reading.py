@@ -10,6 +10,7 @@ from typing import Any
 from milepost.archive.tree import EARLIEST_TIME, Tree, reading
 from milepost.formats import bounded_json
 from milepost.formats.torch_values import read_values
+from milepost.units import is_printable
 
 _MAX_METRICS, _LONGEST_METRIC = 10_000, 256
 
@@ -48,7 +49,7 @@ def finite(values: Mapping[str, Any]) -> dict[str, float]:
     """The comparison drops NaN and the infinities, so that neither can be the best."""
     numbers = ((name, value) for name, value in values.items() if type(value) in (int, float) and abs(value) < 1e300)
     # A manifest has a limited size, and a checkpoint must be archived whatever it has logged.
-    named = ((name, float(value)) for name, value in numbers if len(name) <= _LONGEST_METRIC and name.isprintable())
+    named = ((name, float(value)) for name, value in numbers if len(name) <= _LONGEST_METRIC and is_printable(name))
     return dict(islice(named, _MAX_METRICS))
 
 

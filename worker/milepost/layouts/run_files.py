@@ -9,7 +9,7 @@ from milepost.layouts.listing import MAX_FILES, Listed
 from milepost.layouts.names import number_in, pattern_of, series
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.pointers import Pointers, is_pointer_name, text_of
-from milepost.units import format_bytes
+from milepost.units import format_bytes, is_printable
 
 MAX_RUN_FILES = 200
 LARGEST_OTHER_BYTES = 64 << 20
@@ -85,7 +85,7 @@ def sort_out(
 
 
 def _joined_by_stem(found: list[tuple[Listed, RunEntry]]) -> list[tuple[Listed, RunEntry]]:
-    """Makes one run file of a state whose files differ only in their suffixes, as `last.pdparams` and `last.pdopt` do."""
+    """Makes one run file of a state whose files differ only in their suffixes: `last.pdparams` and `last.pdopt`."""
     groups: dict[tuple[str, str], list[tuple[Listed, RunEntry]]] = defaultdict(list)
     for entry, own in found:
         is_a_piece = entry.kind == "file" and own.role == "last" and own.has_tensors
@@ -102,7 +102,7 @@ def _why_not(entry: Listed, alike: int, is_a_save: bool) -> str | None:
     usage, number = entry.usage, number_in(entry.name)
     if entry.kind == "special":
         return "a pipe, socket or device"
-    if not entry.path.isprintable():
+    if not is_printable(entry.path):
         return "its name is not printable"
     if (roles.is_temporary(entry.name) and not is_a_save) or (entry.name.startswith(".") and usage.has_model):
         return "a temporary name"

@@ -20,6 +20,7 @@ from milepost.layouts.listing import Listed
 from milepost.layouts.names import Number, date_in, has_rank, number_in, pattern_of, series
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.stores.files import names_in
+from milepost.units import is_printable
 
 _PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
 _NETWORK = re.compile(r"(?<![a-z])(model|net|network|weights|params|policy|agent|actor|generator)(?![a-z])", re.I)
@@ -73,7 +74,7 @@ def find_series(entries: Sequence[Listed], named: Layout | None, last: Checkpoin
         one = found.setdefault((layout, key), Series(key, layout, is_dated=is_dated))
         one.entries[entry.path], one.numbers[entry.path] = entry, number
 
-    left = [entry for entry in entries if entry.kind in ("file", "directory") and entry.path.isprintable()]
+    left = [entry for entry in entries if entry.kind in ("file", "directory") and is_printable(entry.path)]
     for layout in () if named is NUMBERED else dict.fromkeys(filter(None, (named, *FRAMEWORKS, DCP))):
         for key, entry, step in _recognised(layout, left, last, guessing=layout is not named):
             add(layout, key, entry, Number(step, True))

@@ -10,6 +10,7 @@ from milepost.archive import litter
 from milepost.archive.attempt import stored_objects
 from milepost.archive.catalog import Catalog
 from milepost.archive.contents import Contents
+from milepost.archive.identities import STRAY, Claim
 from milepost.archive.manifest import Checkpoint, Manifest, checkpoint_id, is_good_name
 from milepost.archive.reader import Archive
 from milepost.archive.source import FileSource
@@ -18,11 +19,17 @@ from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound,
 from milepost.layouts import NUMBERED, identify
 from milepost.layouts.names import named_step
 from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, describe
+from milepost.lifecycle.inspection import MAX_CLOCK_SLACK, describe, file_samples
+from milepost.lifecycle.journal import Journal
+from milepost.lifecycle.workspace import Workspace
 from milepost.planner import history
+from milepost.planner.ownership import View, owner_of, view_for
+from milepost.planner.placement import on_record, place_alone
 from milepost.policy.models import Algorithm
 from milepost.stores.directory import DirectoryStore
 from milepost.stores.files import is_there
+
+_DEEPEST = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ def archive_path(
     for copy in copies.values():
         if (
             copy.checkpoint.name == checkpoint.name
+            and not (force and copy.checkpoint.claim == STRAY)
             and not copy.checkpoint.lacks
             and tree.fingerprint in copy.checkpoint.fingerprints
         ):
@@ -61,10 +69,39 @@ def archive_path(
             # The same sizes and times as an archive, but not provably its bytes: it needs an id of its own.
             checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.name, tree.witness)})
     if replacing is None:
-        [checkpoint] = history.place(
-            [checkpoint], [c.checkpoint for c in copies.values()], {checkpoint.id: tree.file_times}, contents.rollbacks
-        )
+        while checkpoint.id in copies and copies[checkpoint.id].checkpoint.claim == STRAY:
+            checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.id, "again")})
+        checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
     return Archived(engine.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
+
+
+def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:
+    """With its timeline and its source. Without `force`, it cannot change what a policy's run resumes from."""
+    here = _claims_beside(tree.root, contents)
+    seen = (View.of(here, contents.claims) if here else view_for(contents.claims)).within(contents)
+    archived = [copy.checkpoint for copy in seen.copies.values()]
+    forks = history.current_forks(archived, seen.rollbacks)
+    placed = place_alone(checkpoint, archived, seen.rollbacks, tree.file_times, is_asked_for=True)
+    latest = next(reversed(history.lineage(archived, forks)), None)
+    if owner and latest and len(placed.forks) > len(forks) and not force:
+        effect = f"training would go on from {checkpoint.name}, and {latest.name} would be abandoned"
+        raise Conflict(f"the policy {owner} owns this store, and {effect}; --force does that, or use another store")
+    is_known = any(save.sample == checkpoint.sample for save in on_record(archived, seen.rollbacks))
+    has_a_run = latest.claim if latest else contents.claims and contents.used_stores
+    if owner and has_a_run and history.in_history(checkpoint) and not (here or is_known or force):
+        return placed.model_copy(update={"claim": STRAY})
+    claim = max(here, key=lambda claim: claim.number) if here else owner_of(contents.claims)
+    return placed.model_copy(update={"claim": claim and claim.token})
+
+
+def _claims_beside(path: Path, contents: Contents) -> list[Claim]:
+    """The store's claims that are those of a source which has this path in it, or in its workspace."""
+    tokens = {claim.token for claim in contents.claims}
+    for parent in path.parents[:_DEEPEST] if tokens else ():
+        with suppress(MilepostError):
+            if claims := [claim for claim in Journal(Workspace.of(parent)).claims() if claim.token in tokens]:
+                return claims
+    return []
 
 
 def _prepare(catalog: Catalog) -> Contents:
@@ -103,4 +140,5 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
         facts = replace(facts, flaw=facts.flaw or layout.unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
     if facts.flaw and layout is not NUMBERED and not force:
         raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")
-    return describe(name, step, layout, tree, facts).model_copy(update={"seen_until": time.time()}), tree
+    seen = {"seen_until": time.time(), "file_samples": file_samples(tree)}
+    return describe(name, step, layout, tree, facts).model_copy(update=seen), tree

@@ -51,7 +51,8 @@ class Deleter:
         if self._survey.source:
             self._survey.source.journal.check_not_resumed_since(source.resumed)
         try:
-            removal.delete(self._catalogs[action.tier], id_, tiers[action.tier].contents.copies[id_].manifest)
+            manifest, undo = tiers[action.tier].contents.copies[id_].manifest, self._survey.tiers.undo[action.tier]
+            removal.delete(self._catalogs[action.tier], id_, manifest, undo, action.reason)
         except Conflict:
             return False
         return True

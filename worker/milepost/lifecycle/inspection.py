@@ -1,5 +1,6 @@
 """Judges one save in the source by its own files."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,10 +13,13 @@ from milepost.layouts import roles
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.contents import step_inside
 from milepost.layouts.flaws import broken_file, is_weights
+from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import oddities, outline_of, tensors_written_since
 from milepost.layouts.pointers import Save
+from milepost.planner.placement import is_same_files
 
 MAX_CLOCK_SLACK = 2.0
+_MOST_KINDS_SAMPLED = 16
 
 
 def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
@@ -40,6 +44,16 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Fac
         began_at=min(times, default=None),
         ended_at=max(times, default=None),
     )
+
+
+def file_samples(tree: Tree) -> list[str]:
+    """A sample of each kind of file but text, largest first. A kind is the names that differ only in their numbers."""
+    kinds = defaultdict(list)
+    for path, entry in tree.files.items():
+        if entry.size and not roles.is_text(path):
+            kinds[pattern_of(path)].append(path)
+    by_size = sorted(kinds.values(), key=lambda paths: -sum(tree.files[path].size for path in paths))
+    return [tree.sample_of(paths)[:8] for paths in by_size[:_MOST_KINDS_SAMPLED]]
 
 
 def is_sealed(tree: Tree, facts: Facts) -> bool:
@@ -69,8 +83,14 @@ class Inspected:
 
     @cached_property
     def outline(self) -> Outline:
-        fresh_after = self.overwrites.changed_at if self.overwrites and self.is_a_new_save else None
-        return outline_of(self.tree, self.save.paths[0], fresh_after)
+        before = self.overwrites if self.is_a_new_save else None
+        # If no file is newer than the version before, the clock has stepped back, and times tell nothing.
+        is_newer = before and tensors_written_since(self.tree, before.changed_at)
+        return outline_of(self.tree, self.save.paths[0], before.changed_at if before and is_newer else None)
+
+    @cached_property
+    def file_samples(self) -> list[str]:
+        return file_samples(self.tree)
 
     @cached_property
     def recorded_step(self) -> int | None:
@@ -81,6 +101,8 @@ class Inspected:
         """False for the checkpoint that it overwrites, if that has only been touched, copied or edited."""
         if (before := self.overwrites) is None or self.recorded_step not in (None, before.step):
             return True
+        if before.file_samples:
+            return not is_same_files(before.file_samples, self.file_samples)
         return self.tree.sample != before.sample and tensors_written_since(self.tree, before.changed_at)
 
     @cached_property

@@ -1,11 +1,14 @@
 """What Milepost writes down in its workspace, for the processes that come after."""
 
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from milepost.archive.identities import Claim, UsedStore
 from milepost.archive.manifest import Checkpoint, Rollback, Time
-from milepost.archive.records import Record, read_record
+from milepost.archive.records import R, Record, read_record
 from milepost.archive.tree import Tree
 from milepost.errors import Corrupt, SourceChanged, os_errors
 from milepost.lifecycle.workspace import Workspace
@@ -78,6 +81,36 @@ class Journal:
         with suppress(OSError):
             return set((self._workspace.path / "policies" / policy).read_text().split())
         return set()
+
+    def claims(self) -> list[Claim]:
+        return self._records("sources", Claim)
+
+    def inode(self) -> int | None:
+        """Of the directory with the claims. A copy of the workspace has another."""
+        with suppress(OSError):
+            return os.stat(self._workspace.path / "sources").st_ino
+        return None
+
+    def record_claim(self, claim: Claim) -> Claim:
+        claim = claim.model_copy(update={"inode": self._workspace.subdirectory("sources").stat().st_ino})
+        self._workspace.write_unlocked("sources", f"{claim.token}.json", claim.sealed())
+        return claim
+
+    def used_stores(self) -> list[UsedStore]:
+        return self._records("stores", UsedStore)
+
+    def record_stores(self, stores: Iterable[UsedStore]) -> None:
+        held = {store.token for store in self.used_stores()}
+        for token, store in {store.token: store for store in stores if store.token not in held}.items():
+            self._workspace.write_unlocked("stores", f"{token}.json", store.sealed())
+
+    def _records(self, subdirectory: str, model: type[R]) -> list[R]:
+        """Without those that are damaged, since the tiers have them too."""
+        found = []
+        for name in sorted(names_in(directory := self._workspace.path / subdirectory)):
+            with if_there(f"read {directory / name}"), suppress(Corrupt):
+                found += [read_record(model, (directory / name).read_bytes(), name)] if name.endswith(".json") else []
+        return found
 
     def vouch_for(self, tree: Tree) -> None:
         """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""

@@ -24,6 +24,7 @@ from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.tiers import Tiers
 from milepost.lifecycle.workspace import Workspace, check_not_through_a_link, move, remove
 from milepost.planner.inventory import TierState, archived, rollbacks_in
+from milepost.planner.ownership import view_for
 from milepost.policy.models import Restore
 from milepost.stores.files import is_there, make_directories, names_in
 
@@ -93,7 +94,8 @@ def find_in_tiers(
     unreadable = {id_: error for state in states.values() for id_, error in state.contents.unreadable.items()}
     try:
         where = f"the tier {only}" if only else "the policy"
-        checkpoint = selector.pick(archived(states).values(), rollbacks_in(states), unreadable, where)
+        view = view_for([claim for state in states.values() for claim in state.contents.claims], tiers.place)
+        checkpoint = selector.pick_preferring(view, archived(states).values(), rollbacks_in(states), unreadable, where)
     except NotFound as missing:
         raise (errors[0] if errors else missing) from None
     return origins_in(tiers, states, checkpoint.id), [*map(str, errors)]

@@ -1,20 +1,35 @@
 """Chooses the checkpoint that training goes on from, and restores it and all that it needs into the source."""
 
+from milepost.archive import undo
 from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import scan_paths
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.lifecycle.arranging import Arrangement
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.journal import Choice, Start
+from milepost.lifecycle.records import record_claim
 from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in, publish_into, stage
 from milepost.lifecycle.resumed import Resumed
 from milepost.lifecycle.run_file_resume import RunFileResume
 from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.survey import Survey
+from milepost.lifecycle.survey import NotOurs, Survey
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw
+from milepost.planner.placement import observed
+from milepost.planner.warnings import doubt_about_order
 from milepost.policy import models
 from milepost.stores.files import is_there
+
+
+def take_to_resume(survey: Survey, earlier: Inventory | None = None) -> Inventory:
+    """The inventory for a start. A source that is new takes the stores over, unless the start is bound to fail."""
+    inventory = survey.take(earlier.tiers if earlier else None, is_resuming=True)
+    errors = [tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, NotOurs)]
+    has_a_store = any(tier.has_store for tier in inventory.tiers.values())
+    if has_a_store and not (errors and survey.spec.restore.on_unreachable_tier == "Fail"):
+        inventory = record_claim(survey, inventory, is_resuming=True)
+    survey.remember_stores(inventory)
+    return inventory
 
 
 class Resume:
@@ -42,6 +57,7 @@ class Resume:
         candidates, damage, source = self._newest_first(), [], self._inventory.source
         self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
         candidates = sorted([*self._instead_of(candidates), *candidates], key=lambda c: c.id != promised)
+        self._result.warnings += doubt_about_order(self._newest_first()[::-1])
         self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
         for checkpoint in candidates:
             try:
@@ -94,7 +110,8 @@ class Resume:
     def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
         at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
         fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
-        return Rollback(forks=[*self.forks, fork])
+        in_source = observed(raw.checkpoint for raw in self._inventory.source.raws)
+        return Rollback(forks=[*self.forks, fork], observed=in_source, claim=self._inventory.standing.claim_token)
 
     def roll_back(self, target: Checkpoint, id_: str) -> Resumed:
         """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
@@ -161,9 +178,11 @@ class Resume:
         self._result.warnings += [str(found.error) for found in source.unfinished if found.error]
         if source.doubt:
             self._result.warnings.append(f"{source.doubt}; they are judged by the general rules, and none is moved")
+        if inventory.standing.why_not_delete:
+            self._result.warnings.append(inventory.standing.why_not_delete)
         for tier in inventory.tiers.values():
             if tier.error:
-                if self._survey.spec.restore.on_unreachable_tier == "Fail":
+                if self._survey.spec.restore.on_unreachable_tier == "Fail" and not isinstance(tier.error, NotOurs):
                     raise type(tier.error)(f"{tier.error} (restore.onUnreachableTier: UseAvailable goes on without it)")
                 self._result.warnings.append(f"{tier.error}; going on without it")
             for id_, error in tier.contents.unreadable.items():
@@ -238,6 +257,12 @@ class Resume:
                 if tier.contents.has_receipts and not tier.contents.copies
             ),
         ]
+        for name in (name for name, tier in tiers.items() if tier.has_store and not signs_of_history):
+            if undo.listing(self._survey.tiers.catalogs[name].store):
+                signs_of_history.append(f"tier {name} has deleted checkpoints, which `milepost undelete` brings back")
+        for store in (store for store in inventory.left() if store.tier in tiers):
+            fix = "lead the tier there again, or if that store is gone for good, give the tier a new name"
+            signs_of_history.append(f"tier {store.tier} had archives at {store.url}; {fix}")
         if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:
             fix = f"to begin again, remove {self._where_starts_are()}"
             signs_of_history.append(f"it was resumed from {resumed[-1]} before; {fix}")

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from milepost.archive import scrub
-from milepost.archive.annotations import Annotation
-from milepost.archive.catalog import Catalog, key_of
-from milepost.archive.contents import Contents
-from milepost.archive.manifest import Rollback
+from milepost.archive.catalog import Catalog
+from milepost.archive.contents import Contents, Spread, key_of
 from milepost.errors import MilepostError
 from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
-from milepost.planner.inventory import Inventory, annotations_in
+from milepost.planner.inventory import Inventory
 from milepost.units import seconds
 
 
@@ -37,8 +35,9 @@ def scrub_tiers(survey: Survey, inventory: Inventory) -> tuple[list[str], list[M
 
 
 def _replace_damaged(catalog: Catalog, contents: Contents, inventory: Inventory) -> Iterator[scrub.Finding]:
-    sound: list[Rollback | Annotation] = [*inventory.rollbacks(), *annotations_in(inventory.tiers)]
-    for record in sound if contents.damaged_records else ():
+    sound: list[Spread] = [*inventory.rollbacks(), *inventory.standing.own, *inventory.used_stores]
+    sound += [record for tier in inventory.tiers.values() for record in tier.whole.contents.records()]
+    for record in {key_of(record): record for record in sound}.values() if contents.damaged_records else ():
         if damage := contents.damaged_records.get(key := key_of(record)):
             catalog.store.put(key, record.sealed())
             yield scrub.Finding(key, type(damage)(f"{damage}; it has been repaired"), is_repaired=True)

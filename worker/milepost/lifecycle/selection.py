@@ -7,6 +7,7 @@ from milepost.archive.contents import Contents, Copy
 from milepost.archive.manifest import Checkpoint, Rollback
 from milepost.errors import Conflict, Invalid, MilepostError, NotFound
 from milepost.planner import history
+from milepost.planner.ownership import View, view_for
 from milepost.units import format_time
 
 
@@ -64,9 +65,25 @@ class Selector:
         names = ", ".join(list(dict.fromkeys(c.name for c in history.oldest_first(checkpoints)))[-5:])
         raise NotFound(f"{where} holds no checkpoint {self._wanted()}; its newest are {names}")
 
+    def pick_preferring(
+        self,
+        view: View,
+        checkpoints: Collection[Checkpoint],
+        rollbacks: Collection[Rollback],
+        unreadable: dict[str, MilepostError],
+        where: str,
+    ) -> Checkpoint:
+        """Another source's checkpoint is never the latest, and is picked only if none of the run's own matches."""
+        own = list(filter(view.has, checkpoints))
+        if self.is_default or (not self.id and any(map(self._matches, own))):
+            return self.pick(own, list(filter(view.has, rollbacks)), unreadable, where)
+        return self.pick(checkpoints, rollbacks, unreadable, where)
+
     def pick_copy(self, contents: Contents, where: str) -> Copy:
-        checkpoints = [copy.checkpoint for copy in contents.copies.values()]
-        return contents.copies[self.pick(checkpoints, contents.rollbacks, contents.unreadable, where).id]
+        checkpoints, view = [copy.checkpoint for copy in contents.copies.values()], view_for(contents.claims)
+        return contents.copies[
+            self.pick_preferring(view, checkpoints, contents.rollbacks, contents.unreadable, where).id
+        ]
 
     def _matches(self, checkpoint: Checkpoint) -> bool:
         return (

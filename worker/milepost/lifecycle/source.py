@@ -24,6 +24,7 @@ from milepost.lifecycle.run_file_scan import RunFileScanner, Saved, missing_part
 from milepost.lifecycle.workspace import INSIDE
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
+from milepost.planner.placement import place
 from milepost.policy.source import DEFAULT_SETTLE, NEEDS_A_PARENT, Source
 from milepost.units import seconds
 
@@ -199,7 +200,8 @@ class _Scan:
                 if reason and not isinstance(found.flaw, Unfamiliar):
                     found = replace(found, flaw=reason, was_finished=not found.flaw and isinstance(reason, Overtaken))
                 if not found.flaw:
-                    inspected.outline  # noqa: B018  Read here, where a file that has gone concerns this save alone.
+                    # Read here, where a file that has gone concerns this save alone.
+                    _ = inspected.outline, inspected.file_samples
                 facts[inspected.name] = found
             except MilepostError as error:
                 unarchived.remove(inspected)
@@ -268,6 +270,7 @@ class _Scan:
             return None
         own = describe(name, step, layout, inspected.tree, facts)
         changes = {"pointers": self._pointers(), "outline": verdict.outline, "is_overwritten": found.is_overwritten}
+        changes["file_samples"] = inspected.file_samples
         if verdict.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
             changes |= {"lacks": verdict.lacks, "id": checkpoint_id(own.id, "lacks")}
         has_marker = facts.was_finished or name in found.pointers.latest.values()
@@ -288,7 +291,8 @@ class _Scan:
         stored = [replace(raw, checkpoint=by_id[raw.checkpoint.id]) for raw in new if raw.checkpoint.id in by_id]
         new = [raw for raw in new if raw.checkpoint.id not in by_id]
         times = {raw.checkpoint.id: raw.tree.file_times for raw in new}
-        placed = history.place([raw.checkpoint for raw in new], self._archived, times, self._rollbacks)
+        old = [raw.checkpoint for raw in (*stored, *(raw for _, raw in self._old))]
+        placed = place([raw.checkpoint for raw in new], self._archived, self._rollbacks, times, old)
         return stored + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
 
     def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:

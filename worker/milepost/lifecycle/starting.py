@@ -17,7 +17,7 @@ from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.heartbeats import HeartbeatAwaited, Heartbeats
 from milepost.lifecycle.restoring import clear_staging
 from milepost.lifecycle.resumed import Resumed
-from milepost.lifecycle.resuming import Resume
+from milepost.lifecycle.resuming import Resume, take_to_resume
 from milepost.lifecycle.roster import Member, Roster, Seat
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
@@ -169,9 +169,7 @@ class Starter:
         return Roster(self._workspace, self._member, self._heartbeats)
 
     def _take(self, earlier: Inventory | None = None) -> Inventory:
-        inventory = self._survey.take(earlier.tiers if earlier else None)
-        self._survey.remember_stores()
-        return inventory
+        return take_to_resume(self._survey, earlier)
 
     def _record(self, result: Resumed) -> Resumed:
         start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))

@@ -16,6 +16,7 @@ from milepost.lifecycle.crew import Crew
 from milepost.lifecycle.damage import Damage
 from milepost.lifecycle.deleting import Deleter, Doubted
 from milepost.lifecycle.engine import Engine, Stopwatch
+from milepost.lifecycle.records import record_claim, write_records
 from milepost.lifecycle.runs import Run, Runs, about, in_run, is_bystander
 from milepost.lifecycle.scrubbing import scrub_tiers
 from milepost.lifecycle.stripping import Stripper
@@ -23,7 +24,7 @@ from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
 from milepost.planner.backlog import Waiting, waiting_in
-from milepost.planner.inventory import Inventory, annotations_in
+from milepost.planner.inventory import Inventory
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_there_to_last
 from milepost.planner.warnings import describe_left_out
@@ -43,6 +44,8 @@ class Scope:
     only: str | None = None
     """The id of the one checkpoint to write or read back."""
     share: Share = WHOLE
+    is_outdated: Callable[[], bool] = lambda: False
+    """Whether the policy has been edited. The pass then ends, so that nothing more goes by the old rules."""
 
     def covers(self, action: Action) -> bool:
         return not self.share.number if action.deletes else self.only in (None, action.checkpoint.id)
@@ -102,9 +105,12 @@ class Sync:
         inventory = self._survey.take()
         turn_ends = float("inf") if self._run is None else time.monotonic() + _PLAN_LIFETIME_SECONDS
         is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
-        if not (spec.suspend or is_a_typo or is_bystander(self._run, inventory)):
+        if may_write := not (spec.suspend or is_a_typo or is_bystander(self._run, inventory)):
             inventory = self._prepare(inventory)
         while True:
+            if may_write:
+                inventory = record_claim(self._survey, inventory)
+                outcome.errors += write_records(self._survey, inventory)
             plan = make_plan(spec, inventory, time.time(), self._to_avoid(inventory))
             for missed in self._survey.missed.since_last(inventory, plan):
                 outcome.warnings.append(f"missed {missed.name}: it left the source before it could be archived")
@@ -113,7 +119,7 @@ class Sync:
             due = {(a.tier, a.checkpoint.id) for a in plan.actions if a.kind == "verify" and not self._scope.covers(a)}
             todo = [action for action in todo if due.isdisjoint(action.relies_on)]
             outcome.has_more = bool(todo and outcome.done) and time.monotonic() > turn_ends
-            if not todo or outcome.has_more:
+            if not todo or outcome.has_more or self._scope.is_outdated():
                 break
             self._carry_out(todo, inventory)
             inventory = self._survey.take()
@@ -136,14 +142,15 @@ class Sync:
 
     def _prepare(self, inventory: Inventory) -> Inventory:
         tiers, source = self._survey.tiers, self._survey.source
-        if refusals := tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error):
-            self._outcome.errors += refusals.values()
-            inventory = self._survey.take()  # Another policy may have been first.
+        # Before the stores get their owner, after which their archives would need proof that they are this source's.
+        if any(tier.has_store for tier in inventory.tiers.values()):
+            inventory = record_claim(self._survey, inventory)
+        refusals = tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error)
+        self._outcome.errors += refusals.values()
+        if refusals or inventory.twins() or not all(tier.has_store or tier.error for tier in inventory.tiers.values()):
+            inventory = self._survey.take()  # Another policy may have been first, or two tiers may be one store.
             self._unclaimed = {name for name in refusals if not inventory.tiers[name].has_store}
-        known = inventory.whole_ids()
-        annotations = [found for found in annotations_in(inventory.tiers) if found.checkpoint in known]
-        self._outcome.errors += tiers.spread([*inventory.rollbacks(), *annotations], inventory.tiers)
-        self._survey.remember_stores()
+        self._survey.remember_stores(inventory)
         if not self._scope.share.number:
             repairs, errors = scrub_tiers(self._survey, inventory)
             self._outcome.warnings += repairs
@@ -158,6 +165,8 @@ class Sync:
         deadline = time.monotonic() + _PLAN_LIFETIME_SECONDS
         deleter = Deleter(self._survey, self._engine, inventory, self._verify)
         for action in actions:
+            if action.deletes and self._scope.is_outdated():
+                return
             self._tried.add(action.key)
             # Opened here, because a GPU that does not start is no tier's failure, and no part of an action's time.
             backend = None if action.deletes else self._engine.backend
@@ -214,6 +223,8 @@ class Sync:
             if crew:  # Each share reads back what it writes.
                 return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
             assert manifest
+            if id_ in inventory.pins:  # At once, since the tier that has the pin may be lost at any time.
+                catalog.pin(manifest, inventory.pins[id_])
             self._verify(tier, manifest)
         except Corrupt as damage:
             raise self._note_damage(*read, damage, inventory) from damage
@@ -277,7 +288,7 @@ def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done]
                 outcomes[run] = Sync(survey, engine, scope, record, run).run()
             except MilepostError as error:
                 outcomes[run] = Outcome(errors=[error])
-        if not any(outcome.has_more for outcome in outcomes.values()):
+        if scope.is_outdated() or not any(outcome.has_more for outcome in outcomes.values()):
             warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
             errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
             waiting = [one for outcome in outcomes.values() for one in outcome.waiting]

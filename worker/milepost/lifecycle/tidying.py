@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from milepost.archive import litter
+from milepost.archive import litter, undo
 from milepost.archive.leases import LITTER_SECONDS
 from milepost.errors import MilepostError
 from milepost.lifecycle import raw
+from milepost.lifecycle.records import has_unwritten_records
 from milepost.lifecycle.survey import Survey
 from milepost.planner.inventory import Inventory
 
@@ -22,28 +23,33 @@ def is_time_to_look(survey: Survey) -> bool:
 
 
 def is_untidy(survey: Survey, inventory: Inventory) -> bool:
-    """Whether a sync would clear something up. It only reads."""
+    """Whether a sync would clear something up, or write a record. It only reads."""
     if survey.spec.suspend:
         return False
+    if has_unwritten_records(survey, inventory):
+        return True
     with suppress(MilepostError):  # The next inventory has the source's error.
         if survey.source and raw.has_leftovers(survey.source.workspace):
             return True
     for name in _swept_tiers(survey, inventory):
         with suppress(MilepostError):  # The next inventory has the tier's error.
-            if litter.has_litter(survey.tiers.catalogs[name], inventory.tiers[name].contents):
+            if litter.has_litter(survey.tiers.catalogs[name], inventory.tiers[name].whole.contents):
                 return True
     return False
 
 
 def sweep_tiers(survey: Survey, inventory: Inventory) -> Iterator[str]:
     """Yields warnings."""
-    known = {*inventory.whole_ids(), *(id_ for tier in inventory.tiers.values() for id_ in tier.contents.unreadable)}
+    stores = [tier.whole.contents for tier in inventory.tiers.values()]
+    known = {*inventory.whole_ids(), *(id_ for held in stores for id_ in held.unreadable)}
+    known |= {copy.checkpoint.whole_id for held in stores for copy in held.copies.values()}
     for name in _swept_tiers(survey, inventory):
         try:
             litter.sweep(catalog := survey.tiers.catalogs[name])
             orphans = (found for found in inventory.tiers[name].contents.annotations if found.checkpoint not in known)
             old = [found for found in orphans if found.at < time.time() - LITTER_SECONDS]
-            catalog.remove([] if inventory.errors() else old)
+            undeletable = {one.manifest.checkpoint.whole_id for one in undo.deleted_in(catalog.store)} if old else ()
+            catalog.remove([found for found in old if found.checkpoint not in undeletable and not inventory.errors()])
         except MilepostError as error:
             yield f"tier {name} was not swept: {error}"
 

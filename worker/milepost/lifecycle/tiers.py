@@ -1,23 +1,33 @@
 """A policy's tiers: what they hold, whether they are there at all, and whose they are."""
 
+import socket
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+from pathlib import Path
 
-from milepost.archive.annotations import Annotation
-from milepost.archive.catalog import Catalog, Marker, key_of
-from milepost.archive.manifest import Rollback
+from milepost.archive.catalog import Catalog, Marker
+from milepost.archive.contents import Spread, key_of
+from milepost.archive.identities import UsedStore
+from milepost.archive.manifest import new_token
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
-from milepost.planner.inventory import TierState, annotations_in, rollbacks_in
+from milepost.planner.inventory import TierState
+from milepost.planner.ownership import Place
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedTier
 from milepost.stores import open_store
+from milepost.stores.directory import TEMPORARY
 from milepost.stores.throttle import Throttle
-from milepost.units import bytes_per_second
+from milepost.units import bytes_per_second, seconds
 
 
 class Tiers:
-    def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier]) -> None:
+    def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier], source: Path | None = None) -> None:
         self._policy = policy
+        host = f"policy {policy.metadata.uid}" if policy.metadata.uid else socket.gethostname()
+        self.place = Place(host, "" if policy.spec.pod_volume else str(source or ""))
+        """Where the policy's source is. Its path is empty if that is not known here."""
+        self.undo = {tier.name: seconds(tier.spec.undo or "0s") for tier in tiers}
         self.keys = {tier.name: tier.key for tier in tiers}
         self.catalogs = {tier.name: Catalog(open_store(tier.location)) for tier in tiers}
         for tier in tiers:
@@ -29,10 +39,13 @@ class Tiers:
         """Those of the policy's present tiers."""
         return self.known & set(self.keys.values())
 
-    def scan(self, known_elsewhere: Iterable[str] = ()) -> dict[str, TierState]:
+    def scan(self, known_elsewhere: Iterable[str] = (), used: Iterable[UsedStore] = ()) -> dict[str, TierState]:
         self.known.update(known_elsewhere)
         with ThreadPoolExecutor(len(self.catalogs)) as pool:
             states = dict(zip(self.catalogs, pool.map(self._scan, self.catalogs), strict=True))
+        # However its path is spelt in the policy, it is the same place.
+        stores = [*used, *(store for state in states.values() for store in state.contents.used_stores)]
+        self.known.update(self.keys[s.tier] for s in stores if s.tier in states and s.url == states[s.tier].url)
         # A tier may have been vouched for by one that answered later.
         doubtful = [name for name, state in states.items() if not state.has_store and not state.error]
         states |= {name: self._scan(name) for name in doubtful if self.keys[name] in self.known}
@@ -45,13 +58,13 @@ class Tiers:
             if marker is None:
                 if was_known:
                     raise _disappeared(catalog)
-                return TierState()
+                return TierState(url=catalog.store.url)
             self._check_owner(catalog, marker)
             self.known.update({self.keys[name], *catalog.known_stores()})
             contents = catalog.scan_despite_damage()
             if not contents.copies and catalog.marker() is None:
                 raise Unavailable(f"the store at {catalog.store.url} disappeared while it was read; mount its volume")
-            return TierState(contents, has_store=True)
+            return TierState(contents, marker=marker, url=catalog.store.url)
         except MilepostError as error:
             return TierState(error=in_tier(name, error))
 
@@ -65,10 +78,17 @@ class Tiers:
                 if not (marker := catalog.marker() if is_known else catalog.initialise(self._policy.owner)):
                     raise _disappeared(catalog)
                 self._check_owner(self.catalogs[name], marker)
-                markers[name] = marker if marker.owner else self.catalogs[name].set_owner(self._policy.owner)
+                owner, undo = marker.owner or self._policy.owner, self.undo[name] or None
+                markers[name] = catalog.change_marker(marker, owner=owner, undo=undo)
                 self.known.add(self.keys[name])
             except MilepostError as error:
                 errors[name] = in_tier(name, error)
+        for first, second in combinations(markers, 2):
+            try:
+                if markers[first].id == markers[second].id and not self._is_one_store(first, second):
+                    markers[second] = self.catalogs[second].change_marker(markers[second], id=new_token())
+            except MilepostError as error:
+                errors[second] = in_tier(second, error)
         for name in markers:
             try:
                 known = self.catalogs[name].known_stores()
@@ -79,14 +99,24 @@ class Tiers:
                 errors[name] = in_tier(name, error)
         return errors
 
-    def spread(self, records: Sequence[Rollback | Annotation], states: dict[str, TierState]) -> list[MilepostError]:
+    def _is_one_store(self, first: str, second: str) -> bool:
+        """False if one is only a copy of the other."""
+        key, stores = f"{TEMPORARY}/{new_token()}.staged", (self.catalogs[first].store, self.catalogs[second].store)
+        stores[0].put(key, b"")
+        try:
+            # Not by a listing, which a client may answer from its cache. The server itself refuses the second write.
+            return not stores[1].create(key, b"probe")
+        finally:
+            for store in stores:
+                store.delete([key])
+
+    def spread(self, records: Sequence[Spread], states: dict[str, TierState]) -> list[MilepostError]:
         """Give each store that can be reached the records that it lacks. Returns what failed."""
         errors = []
         for name, state in states.items():
-            held = {r.token for r in state.contents.rollbacks} | {a.token for a in state.contents.annotations}
             try:
-                for record in records if not state.error and self.keys[name] in self.known else ():
-                    if record.token not in held:
+                if not state.error and self.keys[name] in self.known:
+                    for record in state.whole.contents.lacking(records):
                         self.catalogs[name].add(record)
             except MilepostError as error:
                 errors.append(in_tier(name, error))
@@ -107,9 +137,7 @@ def _judge_records(name: str, states: dict[str, TierState]) -> TierState:
     """A damaged rollback or annotation does no harm while another tier has it."""
     try:
         if states[name].contents.damaged_records:
-            states[name].contents.check_records(
-                {*map(key_of, rollbacks_in(states)), *map(key_of, annotations_in(states))}
-            )
+            states[name].contents.check_records({key_of(r) for s in states.values() for r in s.contents.records()})
     except Corrupt as error:
         return TierState(error=in_tier(name, error))
     return states[name]

@@ -32,6 +32,13 @@ class Workspace:
         self.directory = directory
         self._beside, self._inside = directory.parent / f".{directory.name}{INSIDE}", directory / INSIDE
 
+    @classmethod
+    def of(cls, path: Path) -> "Workspace":
+        """That of a directory, or else the one that this path is."""
+        if path.name.startswith(".") and path.name.endswith(INSIDE):
+            return cls(path.parent / path.name.removesuffix(INSIDE)[1:])
+        return cls(path)
+
     @property
     def path(self) -> Path:
         if self._inside.is_dir() or _is_mount_point(self.directory):
@@ -49,7 +56,17 @@ class Workspace:
 
     def write(self, subdirectory: str, name: str, data: bytes) -> None:
         """Atomically and durably, with the lock held."""
-        staged = self.subdirectory() / "record"
+        self._write(self.subdirectory() / "record", subdirectory, name, data)
+
+    def write_unlocked(self, subdirectory: str, name: str, data: bytes) -> None:
+        """For a process that must not wait for a restore to end."""
+        staged = self.subdirectory(subdirectory) / f"{new_token()}.staged"
+        try:
+            self._write(staged, subdirectory, name, data)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def _write(self, staged: Path, subdirectory: str, name: str, data: bytes) -> None:
         with opened(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
             write_at(descriptor, memoryview(data), 0)
             os.fsync(descriptor)

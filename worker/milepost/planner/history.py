@@ -1,14 +1,9 @@
 """Timelines. Training that goes back to an earlier step starts a new one, and abandons the steps that it repeats."""
 
 import heapq
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import accumulate, takewhile
+from collections.abc import Collection, Iterable, Sequence
 
-from milepost.archive.manifest import Checkpoint, Fork, Rollback, Sighting
-
-_MAX_SIGHTINGS = 256
+from milepost.archive.manifest import Checkpoint, Fork, Rollback
 
 
 def in_history(checkpoint: Checkpoint) -> bool:
@@ -96,75 +91,10 @@ def _comes_after(save: Checkpoint, other: Checkpoint) -> bool:
     return position(save) > position(other) and save.saved_at >= other.saved_at
 
 
-def reconcile(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Checkpoint]:
-    """Start the timelines that these checkpoints show, and move each to the one in which it was saved.
-
-    A save shows that training went back if it appeared after another had been archived, and did not pass its step.
-    That is usually found before it is archived, but not if the tier that held the other one was out of reach.
-    """
-    result = list(checkpoints)
-    forks = current_forks(result, rollbacks)
-    while True:
-        result = [_on_its_timeline(c, forks) if in_history(c) else c for c in result]
-        # A save that cannot be resumed from neither takes training forward nor shows that it went back.
-        whole = (c for c in result if in_history(c) and not c.lacks and len(c.forks) == len(forks))
-        seen = sorted(whole, key=lambda c: c.seen_until)
-        horizons, highest = [c.seen_until for c in seen], list(accumulate((c.step or 0 for c in seen), max))
-        # A file that is overwritten may record only its epoch, and be saved several times in one.
-        repeats = [
-            c
-            for c in seen
-            if (earlier := bisect_left(horizons, c.saved_at))
-            and (c.step or 0) + c.is_overwritten <= highest[earlier - 1]
-        ]
-        at = min((c.saved_at for c in repeats), default=None)
-        if at is None or (forks and at <= forks[-1].at):
-            return result
-        forks = [*forks, Fork(step=min(c.step or 0 for c in repeats), at=at)]
-
-
-def _on_its_timeline(checkpoint: Checkpoint, forks: list[Fork]) -> Checkpoint:
-    begun = list(takewhile(lambda fork: fork.at <= checkpoint.saved_at, forks))
-    return checkpoint.model_copy(update={"forks": begun}) if len(begun) > len(checkpoint.forks) else checkpoint
-
-
-def place(
-    new: Sequence[Checkpoint],
-    archived: Collection[Checkpoint],
-    file_times: Mapping[str, Collection[float]],
-    rollbacks: Collection[Rollback] = (),
-) -> list[Checkpoint]:
-    """Give each checkpoint that is not archived yet its timeline. `file_times` has the mtimes in each, by id.
-
-    Among saves that are first seen together the steps decide, since a copy may have shuffled their mtimes.
-    """
-    if not new:
+def in_doubt(lineage: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The saves that are newer than the latest and have lower steps, with nothing to show that training went back."""
+    if not lineage:
         return []
-    forks, sightings = current_forks(archived, rollbacks), defaultdict(list)
-    for c in filter(in_history, archived):
-        for sighting in (*c.seen, Sighting(c.step or 0, c.saved_at, c.sample)):
-            sightings[sighting.step].append(sighting)
-
-    def first_saved(c: Checkpoint) -> float:
-        """A save that has been copied, touched or added to is not a new one."""
-        for seen in sorted(sightings.get(c.step or 0, ()), reverse=True):
-            is_abandoned = any(fork.at > seen.saved_at and fork.step <= seen.step for fork in forks)
-            if seen.saved_at in file_times.get(c.id, ()) or (seen.sample == c.sample and not is_abandoned):
-                return seen.saved_at
-        return c.saved_at
-
-    dated = [c.model_copy(update={"saved_at": first_saved(c)}) for c in new]
-    together = max(c.saved_at for c in dated)
-    placed = reconcile([*(c.model_copy(update={"seen_until": together}) for c in dated), *archived], rollbacks)[
-        : len(new)
-    ]
-    newest = {c.timeline: c.saved_at for c in sorted(placed, key=lambda c: c.saved_at)}
-    seen = [Sighting(c.step or 0, c.saved_at, c.sample) for c in oldest_first(filter(in_history, placed))][
-        -_MAX_SIGHTINGS:
-    ]
-    return [
-        c.model_copy(
-            update={"seen_until": max(given.seen_until, newest[c.timeline]), "seen": seen if len(new) > 1 else []}
-        )
-        for c, given in zip(placed, new, strict=True)
-    ]
+    latest = lineage[-1]
+    since = max(latest.saved_at, latest.follows)
+    return [c for c in lineage if position(c) < position(latest) and c.saved_at > since]

@@ -1,17 +1,22 @@
 """What the source and the tiers hold at one moment."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 
-from milepost.archive.annotations import Annotation, annotated, why_inseparable
+from milepost.archive.annotations import Annotation, annotated, pins_in_force, why_inseparable
+from milepost.archive.catalog import Marker
 from milepost.archive.contents import Contents
+from milepost.archive.identities import UsedStore
 from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import Tree
-from milepost.errors import MilepostError
+from milepost.errors import Conflict, MilepostError
 from milepost.layouts.pointers import Pointers
 from milepost.layouts.run_files import LeftOut
-from milepost.planner.history import current_forks, reconcile
+from milepost.planner.history import current_forks
+from milepost.planner.ownership import Standing, View
 
 
 @dataclass(frozen=True)
@@ -82,23 +87,64 @@ class SourceState:
 class TierState:
     contents: Contents = field(default_factory=Contents)
     error: MilepostError | None = None
-    has_store: bool = False
+    marker: Marker | None = None
+    url: str = ""
+    unfiltered: "TierState | None" = None
+
+    @property
+    def has_store(self) -> bool:
+        return self.marker is not None
+
+    @property
+    def whole(self) -> "TierState":
+        """With the archives of other sources."""
+        return self.unfiltered or self
+
+    def as_seen_in(self, view: View) -> "TierState":
+        return replace(self, contents=view.within(self.contents), unfiltered=self)
 
 
 @dataclass(frozen=True)
 class Inventory:
     source: SourceState
     tiers: dict[str, TierState]
-    """By name, nearest first."""
+    """By name, nearest first. They show only the archives of this source's run."""
+    standing: Standing = field(default_factory=Standing)
+    used_stores: list[UsedStore] = field(default_factory=list)
+    """Every store that the policy is known to have had archives in."""
+
+    @cached_property
+    def pins(self) -> dict[str, float]:
+        """When each pinned archive was pinned, by id."""
+        pins = (pin for tier in self.tiers.values() for pin in tier.contents.pinned.items())
+        return pins_in_force(pins, annotations_in(self.tiers))
+
+    def left(self) -> list[UsedStore]:
+        """The stores that no tier leads to any longer, unless a tier that cannot be read might."""
+        reached = {fact for tier in self.tiers.values() for fact in (tier.url, tier.marker and tier.marker.id)}
+        stores = {store.id: store for store in sorted(self.used_stores, key=lambda store: store.left_at or 0)}
+        is_known = not any(tier.error for tier in self.tiers.values())
+        return [store for store in stores.values() if is_known and reached.isdisjoint((store.id, store.url))]
+
+    def twins(self) -> list[tuple[str, str]]:
+        """The pairs of tiers whose stores have the same id."""
+        ids = [(name, tier.marker.id) for name, tier in self.tiers.items() if tier.marker]
+        return [(first, second) for (first, a), (second, b) in combinations(ids, 2) if a == b]
 
     def errors(self) -> list[MilepostError]:
         unreadable = (unfinished.error for unfinished in self.source.unfinished)
-        return [error for error in (self.source.error, *unreadable, *(t.error for t in self.tiers.values())) if error]
+        errors = (self.source.error, *unreadable, *(tier.error for tier in self.tiers.values()))
+        fix = "nothing is pruned until each has a directory or prefix of its own"
+        twins = (
+            Conflict(f"the tiers {first} and {second} reach the same store; {fix}") for first, second in self.twins()
+        )
+        return [*filter(None, errors), *twins]
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint that is archived or could be, by id."""
-        raws = {raw.checkpoint.id: raw.checkpoint for raw in self.source.raws if raw.settled}
-        stored = archived(self.tiers, self.source.rollbacks)
+        settled = (raw.checkpoint for raw in self.source.raws if raw.settled)
+        raws = {checkpoint.id: checkpoint for checkpoint in annotated(settled, annotations_in(self.tiers))}
+        stored = archived(self.tiers)
         return raws | {id_: checkpoint for id_, checkpoint in stored.items() if not checkpoint.run_file}
 
     def run_files(self) -> dict[str, Checkpoint]:
@@ -135,9 +181,6 @@ def inseparable_in(tiers: dict[str, TierState]) -> dict[str, str]:
     return why_inseparable(annotations_in(tiers))
 
 
-def archived(tiers: dict[str, TierState], rollbacks: Iterable[Rollback] = ()) -> dict[str, Checkpoint]:
+def archived(tiers: dict[str, TierState]) -> dict[str, Checkpoint]:
     merged = {id_: copy.checkpoint for tier in reversed(tiers.values()) for id_, copy in tier.contents.copies.items()}
-    return {
-        checkpoint.id: checkpoint
-        for checkpoint in reconcile(annotated(merged.values(), annotations_in(tiers)), rollbacks_in(tiers, rollbacks))
-    }
+    return {checkpoint.id: checkpoint for checkpoint in annotated(merged.values(), annotations_in(tiers))}

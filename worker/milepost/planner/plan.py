@@ -46,7 +46,7 @@ def make_plan(
     return Plan(
         actions,
         decisions,
-        list(warnings_about(wishes)),
+        list(warnings_about(wishes, decisions)),
         [c for c in wishes.lineage if not c.rest_of],
         plan_flush(wishes),
     )

@@ -8,6 +8,7 @@ from milepost.planner import history
 from milepost.planner.inventory import Inventory
 
 TRAINERS_BEST = "the trainer's best"
+IN_DOUBT = "saved after the latest, with a lower step"
 
 
 class Protections:
@@ -23,8 +24,9 @@ class Protections:
         raws = inventory.source.raws
         self._pointers, self._rollback_step = {**linked, **inventory.source.pointers.targets}, rollback_step
         self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
-        self._pinned = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.pinned}
+        self._pinned = inventory.pins
         self._latest = history.position(lineage[-1]) if lineage else None
+        self._in_doubt = {c.id for c in history.in_doubt(lineage)}
         before = next((c for c in reversed(lineage) if history.position(c) != self._latest), None)
         self._fuller = history.position(before) if before and _has_more(before, lineage[-1]) else None
         # As the latest checkpoint records it, and as any save that is still settling does.
@@ -41,6 +43,7 @@ class Protections:
         protections = {
             "latest": position == self._latest and not (checkpoint.weights_of or checkpoint.lacks),
             "pinned": checkpoint.id in self._pinned or checkpoint.rest_of in self._pinned,
+            IN_DOUBT: checkpoint.id in self._in_doubt,
             "it has files that the latest lacks": position == self._fuller and not checkpoint.weights_of,
             f"{pointer} points to it": has_its_name and pointer,
             TRAINERS_BEST: has_its_name and checkpoint.name in self._best,

@@ -14,12 +14,14 @@ from milepost.policy.keep import Keep
 from milepost.policy.tier import Tier
 from milepost.units import seconds
 
+INHERITED = "inherited from another source"
+
 
 class Pruning:
     """The decisions for one set of holdings: those of now, or those after the planned transfers."""
 
     def __init__(self, wishes: Wishes, holdings: Holdings) -> None:
-        self._wishes, self._holdings = wishes, holdings
+        self._wishes, self._holdings, self._empty_rules = wishes, holdings, wishes.spec.empty_rules
         self._verified = {name: {id_ for id_, h in held.items() if h.verified} for name, held in holdings.items()}
         self._behind = [
             tier for tier in wishes.spec.tiers if wishes.tiers[tier.name].keys() - self._verified[tier.name]
@@ -98,15 +100,20 @@ class Pruning:
             return "prune is false"
         if wishes.spec.suspend:
             return "the policy is suspended"
+        if field := self._empty_rules.get(tier) if tier else next(iter(self._empty_rules.values()), None):
+            return f"{field} has no value"
         if self._is_blind:
             return "nothing is pruned while the source or a tier cannot be read"
+        standing = wishes.inventory.standing
+        if standing.why_not_delete:
+            return "this source does not own the stores"
+        if tier and standing.why_keep_inherited and standing.has_inherited(checkpoint):
+            return INHERITED
         if tier is None and wishes.inventory.source.shared_with:
             return "another policy archives this source too"
         if tier is None and not checkpoint.rest_of and checkpoint.name in self._with_more_entries:
             return "its other entries go first"
         wanted_by = self._wanted_by(checkpoint)
-        if not wanted_by and checkpoint in wishes.out_of_order:
-            return "saved after the latest, and archived nowhere"
         if lacking := dict.fromkeys(name for name, wanted in wanted_by if wanted not in self._verified[name]):
             return f"{', '.join(lacking)} has no verified copy yet"
         if tier and checkpoint.run_file:

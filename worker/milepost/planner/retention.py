@@ -18,6 +18,8 @@ def select(keep: Keep | None, lineage: Sequence[Checkpoint], now: float) -> Reas
     """The reasons for each checkpoint that is kept, by id. `lineage` is oldest first."""
     if keep is None:
         return {checkpoint.id: ["no keep rules, so everything stays"] for checkpoint in lineage}
+    if keep.empty_rules:
+        return {checkpoint.id: [f"{keep.empty_rules[0]} has no value, so everything stays"] for checkpoint in lineage}
     # The variants of a save count once, and stay or go together.
     saves: dict[tuple[int, int], Checkpoint] = {}
     for variant in lineage:
@@ -45,7 +47,7 @@ def _apply(keep: Keep, saves: list[Checkpoint], now: float) -> Selected:
             last_saves = {time.strftime(period_format, time.gmtime(save.saved_at)): save for save in by_time}
             yield from ((save, f"{rule} ({period})") for period, save in list(last_saves.items())[-count:])
     if keep.best:
-        yield from _best(keep.best, saves)
+        yield from _best(keep.best, saves, now)
 
 
 def _every(interval: int, saves: list[Checkpoint]) -> Selected:
@@ -58,10 +60,13 @@ def _every(interval: int, saves: list[Checkpoint]) -> Selected:
         previous = multiple
 
 
-def _best(rule: Best, saves: list[Checkpoint]) -> Selected:
+def _best(rule: Best, saves: list[Checkpoint], now: float) -> Selected:
     scored = [save for save in reversed(saves) if rule.metric in save.metrics]
     if not scored:
         # The name may be misspelt, and then any of them could be the best.
         yield from ((save, f"best {rule.metric}, which no checkpoint reports") for save in saves)
+    for save in saves[saves.index(scored[0]) + 1 :] if scored else ():
+        if now - save.saved_at < seconds(rule.wait):
+            yield save, f"waits up to {rule.wait} for its {rule.metric}"
     scored.sort(key=lambda save: save.metrics[rule.metric], reverse=rule.mode == "max")
     yield from ((save, f"best {rule.metric} ({save.metrics[rule.metric]:.6g})") for save in scored[: rule.count])

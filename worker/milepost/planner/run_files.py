@@ -76,7 +76,7 @@ class Versions:
             usable = self.usable(slot)
             if file_of(versions[-1]).has_tensors and file_of(versions[-1]).role != "copy":
                 # A version has no metrics, so `best` would keep them all.
-                reasons |= select(keep and keep.model_copy(update={"best": None}), _numbered(usable), now)
+                reasons |= select(keep and keep.without_best(), _numbered(usable), now)
             reasons |= {newest.id: ["the run's own file"] for newest in (*usable[-1:], versions[-1])}
         return reasons
 

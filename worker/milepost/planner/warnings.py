@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from milepost.archive.identities import STRAY
 from milepost.archive.manifest import Checkpoint
+from milepost.layouts.names import pattern_of
 from milepost.layouts.run_files import LeftOut
+from milepost.planner import history
+from milepost.planner.actions import Decision
+from milepost.planner.inventory import Inventory
+from milepost.planner.pruning import INHERITED
 from milepost.planner.run_files import file_of
 from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
@@ -11,10 +17,12 @@ from milepost.policy.source import COMPOSER_ROTATES, DEFAULT_SETTLE
 from milepost.units import format_bytes, seconds
 
 _MOST_LISTED = 5
+_REMINDER_SECONDS = 7 * 86400
 
 
-def warnings_about(wishes: Wishes) -> Iterator[str]:
-    for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _unreported_metrics):
+def warnings_about(wishes: Wishes, decisions: Sequence[Decision]) -> Iterator[str]:
+    yield from _ownership(wishes.inventory, decisions)
+    for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _rules, _removed_tiers):
         yield from topic(wishes)
 
 
@@ -22,6 +30,43 @@ def describe_left_out(left_out: Sequence[LeftOut]) -> str:
     largest = [str(one) for one in sorted(left_out, key=lambda one: (not one.holds_models, -one.size))]
     fix = "" if all(one.may_be_finished for one in left_out) else "; spec.source.ignore silences this"
     return f"not archived: {some(largest)}{fix}" if largest else ""
+
+
+def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
+    """Not for another kind of save, such as `best_step100.pt`, which is often written late."""
+    doubted = [c for c in history.in_doubt(lineage) if pattern_of(c.name) == pattern_of(lineage[-1].name)]
+    if doubted:
+        names = some([c.name for c in reversed(doubted)])
+        fix = f"both are kept; if training did go back, roll back to step {doubted[-1].step}"
+        yield f"{lineage[-1].name} counts as the latest by its step, although it was saved before {names}; {fix}"
+
+
+def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[str]:
+    standing = inventory.standing
+    if standing.why_not_delete:
+        yield f"nothing is deleted, since {standing.why_not_delete}"
+        return
+    if held := list(dict.fromkeys(d.checkpoint.name for d in decisions if INHERITED in d.reasons)):
+        yield f"inherited archives are not pruned ({some(held)}), since {standing.why_keep_inherited}"
+    for name, tier in inventory.tiers.items():
+        everything = {} if tier.error else tier.whole.contents.copies
+        hidden = [
+            everything[id_].checkpoint for id_ in everything.keys() - tier.contents.copies - inventory.pins.keys()
+        ]
+        for whose, is_stray in (("were archived by hand", True), ("another source saved", False)):
+            found = [
+                c for c in history.oldest_first(hidden) if (c.claim == STRAY) == is_stray and not c.is_a_small_file
+            ]
+            if found:
+                fate = "they are neither resumed from nor pruned; delete or pin them"
+                yield f"tier {name} has checkpoints that {whose} ({some([c.name for c in found])}); {fate}"
+
+
+def _removed_tiers(wishes: Wishes) -> Iterator[str]:
+    for store in wishes.inventory.left():
+        if wishes.now - (store.left_at or wishes.now) < _REMINDER_SECONDS:
+            fate = "whatever it still holds is not pruned, checked or restored from; remove it if it is not needed"
+            yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
 
 
 def _damage(wishes: Wishes) -> Iterator[str]:
@@ -81,8 +126,7 @@ def _source(wishes: Wishes) -> Iterator[str]:
         yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; {fix}"
     if left_out := describe_left_out(source.left_out):
         yield left_out
-    if wishes.latest and (unwanted := [c.name for c in wishes.out_of_order if not wishes.copies_wanted(c)]):
-        yield f"{wishes.latest.name} counts as the latest by its step, although it was saved before {some(unwanted)}"
+    yield from doubt_about_order(wishes.lineage)
     if source.shared_with and wishes.spec.raw_keep:
         record = source.shared_with[0]
         fix = f"if it is gone, remove {record}"
@@ -95,7 +139,10 @@ def _source(wishes: Wishes) -> Iterator[str]:
         yield f"the source holds no checkpoint, only {some(visible)}; {fix}"
 
 
-def _unreported_metrics(wishes: Wishes) -> Iterator[str]:
+def _rules(wishes: Wishes) -> Iterator[str]:
+    for tier, field in wishes.spec.empty_rules.items():
+        places = f"{tier} or the source" if tier else "the source"
+        yield f"nothing is deleted from {places}, since {field} has no value; give it one, or remove it"
     yield from _unreported("keep", [place.keep for _, place in wishes.spec.places()], wishes.lineage)
     yield from _unreported("keepWeights", [tier.keep_weights for tier in wishes.spec.tiers], wishes.saves)
 

@@ -6,7 +6,7 @@ from milepost.archive.manifest import Checkpoint, weights_id
 from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, inseparable_in
-from milepost.planner.protections import TRAINERS_BEST, Protections
+from milepost.planner.protections import IN_DOUBT, TRAINERS_BEST, Protections
 from milepost.planner.retention import Reasons, select
 from milepost.planner.run_files import Versions, file_of
 from milepost.policy.keep import Keep
@@ -35,6 +35,10 @@ class Wishes:
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
+        self.in_doubt = history.in_doubt(self.lineage)
+        doubted = {c.id for c in self.in_doubt}
+        self._certain = [c for c in self.lineage if c.id not in doubted] if doubted else []
+        """The latest's own line, while there is another. Neither may push the other out."""
         whole = {history.position(c) for c in self.lineage}
         self._lacking = [c for c in saves if c.lacks and not c.weights_of and history.position(c) not in whole]
         self.lacking = history.lacking_since(saves)
@@ -47,15 +51,14 @@ class Wishes:
         for c in (c for c in self.lineage if last_saved_as[c.name] == history.position(c)):
             if reason := best.get(c.name) or (c.name in linked and f"{linked[c.name]} points to it"):
                 self.tiers[spec.tiers[-1].name].setdefault(c.id, [reason])
+        for c in (c for c in usable if not inventory.pins.keys().isdisjoint((c.id, c.rest_of)) and not c.flaw):
+            self.tiers[spec.tiers[-1].name].setdefault(c.id, ["pinned"])
         for tier in spec.tiers:
             wanted = self.tiers[tier.name]
             wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.id in wanted], now)
         raws = [c for c in saves if c.id in self.raw_ids]
         self.source = select(spec.raw_keep, raws, now) | select(spec.raw_keep, [c for c in raws if not c.lacks], now)
-        stored = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
-        after = self.latest.saved_at if self.latest else 0
-        self.out_of_order = [c for c in self.lineage[:-1] if c.id not in stored and c.saved_at > after]
-        """Raw saves that are newer than the latest, yet have lower steps. Their times or their steps mislead."""
+        self.source |= select(spec.raw_keep, [c for c in self._certain if c.id in self.raw_ids], now)
         asked, done = spec.restore.rollback, {fork.rollback for fork in self.forks}
         self.rollback = asked if asked and asked.id not in done else None
         """The policy's rollback, until it has been carried out."""
@@ -87,6 +90,7 @@ class Wishes:
         selected = {self.lacking.id: ["the newest save"]} | selected if self.lacking else selected
         stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
         selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
+        selected |= select(keep, self._certain, self.now) | {c.id: [IN_DOUBT] for c in self.in_doubt[-1:]}
         return selected | select(keep, self.lineage if keep else everything, self.now)
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:

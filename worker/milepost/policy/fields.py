@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
-from milepost.units import DURATION_PATTERN, RATE_PATTERN
+from milepost.units import DURATION_PATTERN, RATE_PATTERN, is_printable
 
 GROUP = "milepost.dev"
 VERSION = "v1alpha1"
@@ -93,7 +93,7 @@ Flag = Annotated[bool, Field(strict=True)]
 
 
 def _path(text: str) -> str:
-    if "://" in text or not text.isprintable():
+    if "://" in text or not is_printable(text):
         raise ValueError(f"{text!r} is not a directory's path; for a bucket, use s3 in place of path")
     return str(PurePosixPath(text))
 

@@ -57,6 +57,9 @@ class Keep(Model):
             raise ValueError(self._if_empty)
         return self
 
+    def without_best(self) -> "Keep":
+        return self.model_construct(**{name: getattr(self, name) for name in self.model_fields_set - {"best"}})
+
     @property
     def empty_rules(self) -> list[str]:
         """The rules that are given without a value, as an unset template variable leaves them."""

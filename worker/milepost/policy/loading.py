@@ -34,6 +34,15 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        # YAML 1.1 reads 0001000 as octal, and a step is often copied from a name such as iter_0001000.
+        return int(node.value.replace("_", ""), 10) if _DECIMAL.fullmatch(node.value) else self.construct_yaml_int(node)
+
+
+_DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*\Z")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _DECIMAL, list("-+0"))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
 
 def load_policy(path: Path) -> Policy:
     try:
@@ -51,6 +60,8 @@ def load_policy(path: Path) -> Policy:
         if "\xa0" in text:
             fix += "; the file has no-break spaces, so replace them with plain ones"
         raise Invalid(f"{path}, line {line}: {error.problem}{fix}") from error
+    except RecursionError:
+        raise Invalid(f"{path} is nested too deeply to be a policy") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Invalid(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from error
     try:
@@ -58,6 +69,8 @@ def load_policy(path: Path) -> Policy:
         return validate(Policy, document)
     except Invalid as error:
         raise Invalid(f"{path}: {error}") from error
+    except RecursionError:
+        raise Invalid(f"{path} is nested too deeply to be a policy") from None
 
 
 def _the_policy(documents: list[Any]) -> Any:

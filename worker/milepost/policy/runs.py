@@ -6,10 +6,11 @@ from posixpath import join
 from milepost.errors import Invalid
 from milepost.policy.models import Policy, PolicySpec
 from milepost.policy.tier import Tier
+from milepost.units import is_printable
 
 
 def is_run(spec: PolicySpec, name: str) -> bool:
-    is_plain = name.isprintable() and "/" not in name and not name.startswith(".") and name not in ("", "lost+found")
+    is_plain = is_printable(name) and "/" not in name and not name.startswith(".") and name not in ("", "lost+found")
     return bool(spec.runs) and is_plain and fnmatchcase(name, str(spec.runs).partition("/")[0])
 
 

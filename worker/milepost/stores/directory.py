@@ -43,7 +43,7 @@ class DirectoryStore(Store):
         return []
 
     def get(self, key: str) -> bytes:
-        with self._open(key) as descriptor, as_unreadable(), os_errors(f"read {self.root / key}"):
+        with self._open(key) as descriptor, as_unreadable(), os_errors(f"read {self.root}/{key}"):
             check_small(size := os.fstat(descriptor).st_size, f"{self.url}/{key}")
             return open(descriptor, "rb", closefd=False).read(size)
 
@@ -111,7 +111,7 @@ class DirectoryStore(Store):
                 forget(descriptor)
 
     def list(self, directory: str) -> list[StoredObject]:
-        with os_errors(f"list {self.root / directory}"):
+        with os_errors(f"list {self.root}/{directory}"):
             return sorted(self._walk(directory))
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -130,7 +130,7 @@ class DirectoryStore(Store):
                         parent = parent.parent
 
     def _walk(self, directory: str) -> Iterator[StoredObject]:
-        with suppress(FileNotFoundError), os.scandir(self.root / directory) as entries:
+        with suppress(FileNotFoundError), os.scandir(f"{self.root}/{directory}") as entries:
             for entry in entries:
                 key = f"{directory}/{entry.name}"
                 with suppress(FileNotFoundError):
@@ -143,7 +143,7 @@ class DirectoryStore(Store):
     @contextmanager
     def _open(self, key: str) -> Iterator[int]:
         try:
-            descriptor = os.open(self.root / key, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(f"{self.root}/{key}", os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             raise NotFound(f"{self.url}/{key} does not exist") from None
         except OSError as error:

@@ -22,7 +22,7 @@ from milepost.layouts.base import Facts
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.names import find_step
 from milepost.lifecycle.selection import Selector
-from milepost.planner import history
+from milepost.planner.placement import place_alone
 from milepost.stores import open_store, parse_location
 
 _PLAINLY_NUMBERED = re.compile(r"((model|state|weights)[-_.])?\d+")
@@ -100,7 +100,7 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
     )
     stored = attempt.catalog.scan()
     archived = [copy.checkpoint for copy in stored.copies.values()]
-    [checkpoint] = history.place([checkpoint], archived, {checkpoint.id: tree.file_times}, stored.rollbacks)
+    checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times, is_asked_for=True)
     ours = new_manifest(checkpoint, [file.part for file in files], device)
     if attempt.commit(ours).copy_id != ours.copy_id:
         raise Conflict(f"{attempt.catalog.store.url} already has a checkpoint {checkpoint.id}; save {name} again")

@@ -129,7 +129,7 @@ def total(sizes: Iterable[Sizes]) -> Sizes:
 def of_store(catalog: Catalog, now: float) -> Report:
     catalog.require()
     contents, url = catalog.scan(), catalog.store.url
-    inventory = Inventory(SourceState(), {"store": TierState(contents, has_store=True)})
+    inventory = Inventory(SourceState(), {"store": TierState(contents, marker=catalog.require())})
     plan = Plan(warnings=[*map(str, contents.unreadable.values())])
     run = _of_run(None, [Place("store", url, readable=True)], inventory, plan)
     return Report(PurePosixPath(url).name, "Store", now, [run])
@@ -164,7 +164,7 @@ def _of_run(name: Run, places: list[Place], inventory: Inventory, plan: Plan) ->
             if copy := state.contents.copies.get(c.id):
                 sizes = Sizes(c.original_bytes, copy.manifest.stored_bytes)
                 held[tier] = Holding(_state(copy), sizes, decisions.get((c.id, tier)))
-        pinned = any(c.id in state.contents.pinned for state in inventory.tiers.values())
+        pinned = c.id in inventory.pins
         saves.append(Save(c, pinned, history.is_abandoned(c, forks), held))
     return RunFacts(name, places, saves, forks, plan.actions, plan.warnings, inventory.errors())
 

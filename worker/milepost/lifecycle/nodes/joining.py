@@ -17,7 +17,7 @@ from milepost.lifecycle.nodes.pieces import Piece, Pieces
 from milepost.lifecycle.nodes.seats import Attendance, Seat, Seats
 from milepost.lifecycle.restoring import Origin, clear_staging, origins_in
 from milepost.lifecycle.resumed import Resumed
-from milepost.lifecycle.resuming import Resume
+from milepost.lifecycle.resuming import Resume, take_to_resume
 from milepost.lifecycle.roster import Member
 from milepost.lifecycle.survey import Survey
 from milepost.stores.files import make_directories
@@ -127,8 +127,7 @@ class _NodeResume(Resume):
     """Choosing and restoring are separate here, since one node chooses for all."""
 
     def __init__(self, node: Node, engine: Engine) -> None:
-        super().__init__(node.survey, engine, node.survey.take())
-        node.survey.remember_stores()
+        super().__init__(node.survey, engine, take_to_resume(node.survey))
         self._node = node
 
     def propose(self, generation: int) -> Decision:

@@ -21,8 +21,8 @@ from milepost.lifecycle.nodes.joining import Node
 from milepost.lifecycle.nodes.judging import Incomplete, Uncompared, answer_for, judge
 from milepost.lifecycle.nodes.neighbours import Neighbours
 from milepost.lifecycle.nodes.pieces import ListedTree, PartialTree, Piece, Save
-from milepost.planner import history
 from milepost.planner.inventory import archived
+from milepost.planner.placement import place
 from milepost.units import bytes_per_second, format_bytes
 
 REMOVED = "its files were removed before they were drained"
@@ -82,9 +82,10 @@ class Participation:
             self.end(checkpoint=archive)
             return []
         newest = max(other.tree.changed_at for other in saves.values() if not other.is_recorded or other is save)
-        checkpoint = verdict.checkpoint.model_copy(update={"pointers": found.pointers.to_latest, "seen_until": newest})
+        facts = {"pointers": found.pointers.to_latest, "seen_until": newest, "claim": inventory.standing.claim_token}
+        checkpoint = verdict.checkpoint.model_copy(update=facts)
         known, times = archived(inventory.tiers).values(), {checkpoint.id: save.own().file_times}
-        [checkpoint] = history.place([checkpoint], known, times, inventory.rollbacks())
+        [checkpoint] = place([checkpoint], known, inventory.rollbacks(), times, [c for c in known if c.name in saves])
         node.seats.close(self._generation)
         node.board.post(self._generation, self.number, verdict.model_copy(update={"checkpoint": checkpoint}))
         return warnings

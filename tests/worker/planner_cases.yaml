@@ -1,0 +1,432 @@
+# test_planner_cases.py explains the fields. "Now" is Monday, 2026-02-02, at noon.
+
+without rules everything stays:
+  saves: [1, 2]
+  source: {has: [1, 2]}
+  tiers: {a: {has: [1]}}
+  plan:
+    - keep 1 in source (no keep rules, so everything stays)
+    - keep 1 in a (no keep rules, so everything stays)
+    - keep 2 in source (no keep rules, so everything stays)
+    - keep 2 in a (no keep rules, so everything stays)
+    - archive step-2 to a
+
+last:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 2}, has: [1, 2, 3]}}
+  plan:
+    - keep 2 in a (last 2)
+    - keep 3 in a (last 2, latest)
+    - prune step-1 from a
+
+last goes by steps and not by times:
+  saves: [{step: 1, hours: 1}, {step: 2, hours: 3, follows: 1770030000}, {step: 3, hours: 2, follows: 1770030000}]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3]}}
+  plan:
+    - keep 3 in a (last 1, latest)
+    - prune step-1 from a
+    - prune step-2 from a
+
+within:
+  saves: [1, 2, 3, 4]
+  tiers: {a: {keep: {within: 2h}, has: [1, 2, 3, 4]}}
+  plan:
+    - keep 3 in a (within 2h)
+    - keep 4 in a (within 2h, latest)
+    - prune step-1 from a
+    - prune step-2 from a
+
+within has expired everything:
+  saves: [{step: 1, hours: 50}, {step: 2, hours: 49}]
+  tiers: {a: {keep: {within: 1h}, has: [1, 2]}}
+  plan:
+    - keep 2 in a (latest)
+    - prune step-1 from a
+
+every steps takes the first save at or after each multiple:
+  saves: [90, 130, 170, 200, 240]
+  tiers: {a: {keep: {everySteps: 100}, has: [90, 130, 170, 200, 240]}}
+  plan:
+    - keep 130 in a (every 100 steps)
+    - keep 200 in a (every 100 steps)
+    - keep 240 in a (latest)
+    - prune step-90 from a
+    - prune step-170 from a
+
+days without a save do not count:
+  saves: [{step: 1, hours: 300}, {step: 2, hours: 101}, {step: 3, hours: 100}, {step: 4, hours: 1}]
+  tiers: {a: {keep: {daily: 2}, has: [1, 2, 3, 4]}}
+  plan:
+    - keep 3 in a (daily (2026-01-29))
+    - keep 4 in a (daily (2026-02-02), latest)
+    - prune step-1 from a
+    - prune step-2 from a
+
+a week begins on monday and a month on the first:
+  saves: [{step: 1, hours: 60}, {step: 2, hours: 40}, {step: 3, hours: 13}, {step: 4, hours: 11}]
+  tiers: {a: {keep: {weekly: 2, monthly: 2}, has: [1, 2, 3, 4]}}
+  plan:
+    - keep 2 in a (monthly (2026-01))
+    - keep 3 in a (weekly (2026-W05))
+    - keep 4 in a (weekly (2026-W06), monthly (2026-02), latest)
+    - prune step-1 from a
+
+best takes the newer of two equal scores:
+  saves: [{step: 1, metrics: {loss: 1}}, {step: 2, metrics: {loss: 1}}, {step: 3, metrics: {loss: 2}}]
+  tiers: {a: {keep: {best: {metric: loss, mode: min}}, has: [1, 2, 3]}}
+  plan:
+    - keep 2 in a (best loss (1))
+    - keep 3 in a (latest)
+    - prune step-1 from a
+
+best waits a day for the scores after the newest:
+  saves: [{step: 1, hours: 40}, {step: 2, hours: 30, metrics: {loss: 1}}, {step: 3, hours: 25}, {step: 4, hours: 23}, 5]
+  tiers: {a: {keep: {best: {metric: loss, mode: min}}, has: [1, 2, 3, 4, 5]}}
+  plan:
+    - keep 2 in a (best loss (1))
+    - keep 4 in a (waits up to 24h for its loss)
+    - keep 5 in a (waits up to 24h for its loss, latest)
+    - prune step-1 from a
+    - prune step-3 from a
+
+best with a misspelt metric:
+  saves: [{step: 1, metrics: {loss: 1}}, {step: 2, metrics: {loss: 2}}]
+  tiers: {a: {keep: {best: {metric: los, mode: min}}, has: [1, 2]}}
+  plan:
+    - keep 1 in a (best los, which no checkpoint reports)
+    - keep 2 in a (best los, which no checkpoint reports, latest)
+    - 'warn that keep.best keeps everything, because no checkpoint reports los (reported: loss)'
+
+the trainers best stays and goes to the last tier:
+  saves: [1, 2, {step: 3, best: step-1}]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3]}, b: {keep: {last: 1}, has: [3]}}
+  plan:
+    - keep 1 in a (the trainer's best)
+    - keep 1 in b (the trainer's best)
+    - keep 3 in a (last 1, latest)
+    - keep 3 in b (last 1, latest)
+    - prune step-2 from a
+    - copy step-1 from a to b
+
+a rule without a value:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1, 2]}, b: {keep: {last: 1, everySteps: null}, has: [1, 2]}}
+  plan:
+    - keep 1 in source (spec.tiers[1].keep.everySteps has no value)
+    - keep 1 in b (everySteps has no value, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - keep 2 in b (everySteps has no value, so everything stays, latest)
+    - prune step-1 from a
+    - warn that nothing is deleted from b or the source, since spec.tiers[1].keep.everySteps has no value; give it one, or remove it
+
+a pin holds everywhere and reaches the last tier:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1 pinned, 2]}, b: {keep: {last: 1}, has: [2]}}
+  plan:
+    - keep 1 in source (pinned)
+    - keep 1 in a (pinned)
+    - keep 1 in b (pinned)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - keep 2 in b (last 1, latest)
+    - copy step-1 from a to b
+
+what is being read or pointed to stays:
+  saves: [1, 2, 3, 4]
+  source: {keep: {last: 1}, has: [2, 3, 4], pointers: {step-2: best}}
+  tiers: {a: {keep: {last: 1}, has: [1 leased, 4]}}
+  plan:
+    - keep 1 in a (being read)
+    - keep 2 in source (best points to it)
+    - keep 4 in source (last 1, latest)
+    - keep 4 in a (last 1, latest)
+    - delete step-3 from the source
+
+the target of a rollback stays:
+  spec: {restore: {rollback: {id: spike, step: 1}}}
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3]}}
+  plan:
+    - keep 1 in a (the target of a rollback)
+    - keep 3 in a (last 1, latest)
+    - prune step-2 from a
+    - warn that the rollback spike to step 1 is carried out when the job next starts
+
+old copies stay until the new ones land:
+  saves: [1, 2, 3, 4]
+  source: {has: [3, 4]}
+  tiers: {a: {keep: {last: 2}, has: [1, 2]}}
+  plan:
+    - keep 3 in source (no keep rules, so everything stays)
+    - keep 3 in a (last 2)
+    - keep 4 in source (no keep rules, so everything stays)
+    - keep 4 in a (last 2, latest)
+    - archive step-4 to a
+    - archive step-3 to a
+    - prune step-1 from a later
+    - prune step-2 from a later
+
+a copy makes room once one of its replacements is there:
+  saves: [1, 2, 3, 4]
+  source: {has: [3, 4]}
+  tiers: {a: {keep: {last: 2}, has: [1, 2, 4]}}
+  plan:
+    - keep 3 in source (no keep rules, so everything stays)
+    - keep 3 in a (last 2)
+    - keep 4 in source (no keep rules, so everything stays)
+    - keep 4 in a (last 2, latest)
+    - prune step-1 from a
+    - archive step-3 to a
+    - prune step-2 from a later
+
+nothing goes on the word of a copy that was not read back:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1, 2]}, b: {has: [1 unread, 2]}}
+  plan:
+    - keep 1 in b (no keep rules, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - keep 2 in b (no keep rules, so everything stays)
+    - verify step-1 in b
+    - delete step-1 from the source later
+    - prune step-1 from a later
+
+raw saves that no tier wants stay until a newer one is safe:
+  saves: [1, 2, 3]
+  source: {keep: {last: 1}, has: [1, 2, 3]}
+  tiers: {a: {keep: {last: 1}}}
+  plan:
+    - keep 3 in source (last 1, latest)
+    - keep 3 in a (last 1, latest)
+    - archive step-3 to a
+    - delete step-1 from the source later
+    - delete step-2 from the source later
+
+a checkpoint leaves the near tier only after the far one has it:
+  saves: [100, 150]
+  tiers: {a: {keep: {last: 1}, has: [100, 150]}, b: {keep: {everySteps: 100}}}
+  plan:
+    - keep 100 in b (every 100 steps)
+    - keep 150 in a (last 1, latest)
+    - copy step-100 from a to b
+    - prune step-100 from a later
+
+a check that is due comes before the deletion that relies on it:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {verify: {every: 1h}, has: [1, 2]}}
+  plan:
+    - keep 1 in a (no keep rules, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (no keep rules, so everything stays)
+    - verify step-2 in a
+    - verify step-1 in a
+    - delete step-1 from the source
+
+a damaged copy is repaired before its raw save goes:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {has: [1 damaged, 2]}}
+  plan:
+    - keep 1 in a (no keep rules, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (no keep rules, so everything stays)
+    - archive step-1 to a
+    - delete step-1 from the source later
+
+a damaged latest displaces nothing:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3 damaged]}}
+  plan:
+    - keep 2 in a (last 1, latest)
+    - keep 3 in a (damaged, with no other copy)
+    - prune step-1 from a
+    - warn that step-3 (4e07408562bedb8b) is damaged, and there is no other copy to repair it from
+
+a save without optimizer state displaces nothing:
+  saves: [1, 2, {step: 3, lacks: it has no optimizer state}]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3]}}
+  plan:
+    - keep 2 in a (last 1, latest)
+    - keep 3 in a (last 1)
+    - prune step-1 from a
+    - 'warn that step-3 is archived, but cannot be resumed from: it has no optimizer state'
+
+what is incomplete or has no step stays:
+  saves: [{step: 1, flaw: cut short}, {step: null, key: x, name: export}, 2]
+  tiers: {a: {keep: {last: 1}, has: [1, x, 2]}}
+  plan:
+    - keep 1 in a (not a complete, numbered checkpoint)
+    - keep x in a (it has no step, so no rule applies, not a complete, numbered checkpoint)
+    - keep 2 in a (last 1, latest)
+
+variants of a save count once:
+  saves: [1, 2, 3, {step: 3, key: 3b, fileCount: 2}]
+  tiers: {a: {keep: {last: 2}, has: [1, 2, 3, 3b]}}
+  plan:
+    - keep 2 in a (last 2)
+    - keep 3 in a (last 2, latest)
+    - keep 3b in a (last 2, latest)
+    - prune step-1 from a
+
+the one before stays if the latest has fewer files:
+  saves:
+    - {step: 1, outline: {files: {model.pt: [1, 1, 0], ema.pt: [1, 1, 0]}}}
+    - {step: 2, outline: {files: {model.pt: [1, 1, 0]}}}
+  tiers: {a: {keep: {last: 1}, has: [1, 2]}}
+  plan:
+    - keep 1 in a (it has files that the latest lacks)
+    - keep 2 in a (last 1, latest)
+
+ans does not justify deleting a raw save:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {has: [1 ans, 2 ans]}}
+  plan:
+    - keep 1 in source (the last copy that a CPU can read)
+    - keep 1 in a (no keep rules, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (no keep rules, so everything stays)
+
+ans does not replace the last copy that a cpu can read:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3 ans]}}
+  plan:
+    - keep 2 in a (the last copy that a CPU can read)
+    - keep 3 in a (last 1, latest)
+    - prune step-1 from a
+
+ans beside a portable copy:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {has: [1 ans, 2 ans]}, b: {has: [1, 2]}}
+  plan:
+    - keep 1 in a (no keep rules, so everything stays)
+    - keep 1 in b (no keep rules, so everything stays)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (no keep rules, so everything stays)
+    - keep 2 in b (no keep rules, so everything stays)
+    - delete step-1 from the source
+
+weights are safe before the whole goes:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, keepWeights: {last: 2}, has: [1, 2, 3]}}
+  plan:
+    - 'keep 2 weights in a (keepWeights: last 2)'
+    - keep 3 in a (last 1, latest)
+    - prune step-1 from a
+    - strip step-2 of its optimizer state, for a
+    - prune step-2 from a later
+
+abandoned steps stay unless a time is set:
+  saves: [1, 2, 3, {step: 2, key: 2b, forks: {2: 1}}]
+  tiers: {a: {keep: {last: 1}, has: [1, 2, 3, 2b]}}
+  plan:
+    - keep 2 in a (abandoned, and keep.abandoned is not set)
+    - keep 3 in a (abandoned, and keep.abandoned is not set)
+    - keep 2b in a (last 1, latest)
+    - prune step-1 from a
+
+abandoned steps stay while training has not gone on:
+  saves: [{step: 2, hours: 9}, {step: 3, hours: 8}, {step: 2, key: 2b, hours: 5, forks: {2: 5}}]
+  tiers: {a: {keep: {last: 1, abandoned: 1h}, has: [2, 3, 2b]}}
+  plan:
+    - keep 2 in a (abandoned, but training has not gone on from step 2)
+    - keep 3 in a (abandoned, but training has not gone on from step 2)
+    - keep 2b in a (last 1, latest)
+
+abandoned steps go after their time:
+  saves: [{step: 3, hours: 8}, {step: 2, hours: 5, forks: {2: 5}}, {step: 3, key: 3b, forks: {2: 5}}]
+  tiers: {a: {keep: {last: 1, abandoned: 1h}, has: [3, 2, 3b]}, b: {keep: {last: 1, abandoned: 1d}, has: [3, 3b]}}
+  plan:
+    - keep 3 in b (abandoned less than 1d ago)
+    - keep 3b in a (last 1, latest)
+    - keep 3b in b (last 1, latest)
+    - prune step-3 from a
+    - prune step-2 from a
+
+two lines in doubt are both kept:
+  saves: [100, 800, 900, 200, 300]
+  source: {keep: {last: 1}, has: [900, 200, 300]}
+  tiers: {a: {keep: {last: 2}, has: [100, 800, 900]}}
+  plan:
+    - keep 200 in source (saved after the latest, with a lower step)
+    - keep 300 in source (saved after the latest, with a lower step)
+    - keep 300 in a (saved after the latest, with a lower step)
+    - keep 800 in a (last 2)
+    - keep 900 in source (last 1, latest)
+    - keep 900 in a (last 2, latest)
+    - prune step-100 from a
+    - archive step-300 to a
+    - warn that step-900 counts as the latest by its step, although it was saved before step-300, step-200; both are kept; if training did go back, roll back to step 300
+
+a tier that is away stops all deletion:
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1]}, b: {away: true}}
+  plan:
+    - keep 1 in source (nothing is pruned while the source or a tier cannot be read)
+    - keep 1 in a (nothing is pruned while the source or a tier cannot be read)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - archive step-2 to a
+
+two tiers with one store stop all deletion:
+  saves: [1, 2]
+  tiers: {a: {keep: {last: 1}, has: [1, 2]}, b: {store: a, has: [1, 2]}}
+  plan:
+    - keep 1 in a (nothing is pruned while the source or a tier cannot be read)
+    - keep 1 in b (no keep rules, so everything stays)
+    - keep 2 in a (last 1, latest)
+    - keep 2 in b (no keep rules, so everything stays)
+
+a former owner archives and deletes nothing:
+  standing: {why_not_delete: another source has taken over}
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1]}}
+  plan:
+    - keep 1 in source (this source does not own the stores)
+    - keep 1 in a (this source does not own the stores)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - archive step-2 to a
+    - warn that nothing is deleted, since another source has taken over
+
+inherited archives are held but not raw saves:
+  standing: {why_keep_inherited: their source may still be in use}
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1, 2]}}
+  plan:
+    - keep 1 in a (inherited from another source)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - delete step-1 from the source
+    - warn that inherited archives are not pruned (step-1), since their source may still be in use
+
+prune is false:
+  spec: {prune: false}
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1]}}
+  plan:
+    - keep 1 in source (prune is false)
+    - keep 1 in a (prune is false)
+    - keep 2 in source (last 1, latest)
+    - keep 2 in a (last 1, latest)
+    - archive step-2 to a
+
+suspended:
+  spec: {suspend: true}
+  saves: [1, 2]
+  source: {keep: {last: 1}, has: [1, 2]}
+  tiers: {a: {keep: {last: 1}, has: [1]}}
+  plan:
+    - keep 1 in source (the policy is suspended)
+    - keep 1 in a (the policy is suspended)
+    - keep 2 in source (last 1, latest)

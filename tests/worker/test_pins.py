@@ -1,0 +1,44 @@
+"""A pin belongs to the checkpoint, and not to one tier's copy of it."""
+
+import shutil
+import time
+
+LAST = {"last": 1}
+
+
+def pinned(run, tier):
+    return [archive["step"] for archive in run.cli("list", run.root / tier) if archive["pinned"]]
+
+
+def pin_in_the_first_tier(run):
+    run.policy(LAST, near={"last": 2}, far=LAST)
+    run.save(1, 2)
+    run.sync()
+    run.cli("pin", run.root / "near", "--step=1")
+
+
+def test_a_pinned_checkpoint_goes_to_the_last_tier_and_outlives_the_first(run):
+    pin_in_the_first_tier(run)
+    assert [(a["action"], a["reason"]) for a in run.sync()["actions"]] == [("copy", "pinned")]
+    shutil.rmtree(run.root / "near")
+    run.policy(LAST, far=LAST)
+    run.save(3)
+    run.sync()
+    assert run.steps("far") == [1, 3] and pinned(run, "far") == [1]
+
+
+def test_the_last_word_on_a_pin_holds_in_every_tier_whatever_the_clocks_say(run, monkeypatch):
+    def say(command, tier):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda now=time.time: now() - 600)
+            run.cli(command, run.root / tier, "--step=1")
+
+    pin_in_the_first_tier(run)
+    run.sync()
+    say("unpin", "far")
+    say("pin", "far")
+    run.sync()
+    assert pinned(run, "near") == pinned(run, "far") == [1]
+    say("unpin", "near")
+    run.sync()
+    assert pinned(run, "near") == [] and run.steps("far") == [2] and not list(run.root.glob("*/pins/*"))

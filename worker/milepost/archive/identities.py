@@ -1,0 +1,56 @@
+"""The records that say which source a store serves, and which other stores its policy has used."""
+
+import hashlib
+
+from milepost.archive.manifest import Time, Token
+from milepost.archive.records import Record
+
+FOR_EVER = 1e11
+STRAY = "0" * 16
+"""In place of a claim, on a checkpoint that was archived by hand and is not known to be the run's."""
+
+
+class Claim(Record):
+    """A source's id, and its claim on the stores. The claim with the highest number owns them."""
+
+    token: Token
+    run: Token
+    """The token of the first claim in its line. A source that takes over from another has the same."""
+    number: int
+    host: str
+    """`policy <uid>` in a cluster, and otherwise the machine's name."""
+    path: str
+    inode: int | None = None
+    """Of the directory that holds it in the source's workspace, which a copy does not keep. None if it is not there."""
+    at: Time
+    inherits: dict[Token, Time] = {}
+    """The earlier claims whose checkpoints are this source's too, each with the time of the last such save."""
+    keeps_inherited_until: Time = 0
+    is_superseded: bool = False
+    """Whether it only says that a former owner is still in use. It has the number of the claim that replaced that."""
+    handovers: list[Token] = []
+    """Those in the stores' markers that it took up."""
+
+    @property
+    def rank(self) -> tuple[bool, int, str]:
+        return not self.is_superseded, self.number, self.token
+
+    @property
+    def where(self) -> str:
+        return " on ".join(filter(None, (self.path, self.host)))
+
+
+class UsedStore(Record):
+    """A store in which a policy has had archives."""
+
+    id: str
+    policy: str
+    tier: str
+    url: str
+    left_at: Time | None = None
+    """When the policy was first seen to reach it no longer."""
+
+    @property
+    def token(self) -> str:
+        facts = self.id, self.policy, self.tier, self.url, self.left_at is None
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,267 @@
+"""Decides whether a source owns its stores, and which of their archives are its run's.
+
+A source claims its stores when it first syncs, and its archives carry that claim. Another source takes over only if
+it goes on with the same run: it has one of the run's saves, or a resume is about to fill it. It inherits what was
+archived until then. From there on neither sees the other's new archives, and the former owner deletes nothing.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from milepost.archive.contents import Contents
+from milepost.archive.identities import FOR_EVER, STRAY, Claim
+from milepost.archive.manifest import Checkpoint, Rollback
+from milepost.units import format_time
+
+# Time for a former owner that is still in use to notice the takeover, and to say so.
+_PROBATION_SECONDS = 24 * 3600
+ADOPT = "`milepost adopt STORE -f POLICY`"
+
+
+class Place(NamedTuple):
+    """Where a source is. The fields are those of a claim."""
+
+    host: str
+    path: str
+    inode: int | None = None
+
+    def is_that_of(self, claim: Claim) -> bool:
+        return claim.path == self.path and claim.host in (self.host, "")
+
+
+@dataclass(frozen=True)
+class View:
+    """The archives and rollbacks that a source takes for its run's. One without a known claim counts for all."""
+
+    until: Mapping[str, float] = field(default_factory=dict)
+    """By claim, the time of the last save that counts."""
+
+    @classmethod
+    def of(cls, own: Iterable[Claim], everyone: Iterable[Claim]) -> "View":
+        until = dict.fromkeys((STRAY, *(claim.token for claim in everyone)), -FOR_EVER)
+        for claim in own:
+            for token, limit in (claim.inherits | {claim.token: FOR_EVER}).items():
+                until[token] = max(limit, until.get(token, limit))
+        return cls(until)
+
+    def has(self, record: Checkpoint | Rollback) -> bool:
+        return _time_of(record) <= self.until.get(record.claim or "", FOR_EVER)
+
+    def within(self, contents: Contents) -> Contents:
+        copies = {id_: copy for id_, copy in contents.copies.items() if self.has(copy.checkpoint)}
+        return replace(contents, copies=copies, rollbacks=list(filter(self.has, contents.rollbacks)))
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a source may do in its stores."""
+
+    view: View = field(default_factory=View)
+    own: Sequence[Claim] = ()
+    """Oldest first. The last goes into each new archive."""
+    pending: Claim | None = None
+    """A claim that must be recorded before anything else is written."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Why, for each tier that is another run's."""
+    is_undecided: bool = False
+    """Whether the source is new and has no save yet, so that nothing shows whose it is."""
+    why_not_delete: str | None = None
+    why_keep_inherited: str | None = None
+
+    @property
+    def claim_token(self) -> str | None:
+        return self.own[-1].token if self.own else None
+
+    def has_inherited(self, checkpoint: Checkpoint) -> bool:
+        return all(checkpoint.claim != claim.token for claim in self.own)
+
+
+class Evidence(NamedTuple):
+    """What is known of a source that has no claim of its own."""
+
+    saves: Sequence[Checkpoint]
+    is_resuming: bool
+    open_tiers: Collection[str]
+    """Those in which archives without a claim need no proof: the source has used them, or they have no owner."""
+
+
+def owner_of(claims: Iterable[Claim]) -> Claim | None:
+    return max(claims, key=lambda claim: claim.rank, default=None)
+
+
+def view_for(claims: Collection[Claim], place: Place | None = None) -> View:
+    """For a reader that does not scan a source: that of the claim which was made at this place, or else the owner's."""
+    here = [c for c in claims if place and c.host == place.host and place.path in ("", c.path)]
+    claim = max(here, key=_age, default=None) or owner_of(claims)
+    return View.of([claim] if claim else [], claims)
+
+
+class Ownership:
+    """`recorded` has the claims in the source's workspace. The stores' contents and `handovers` are by tier."""
+
+    def __init__(
+        self,
+        place: Place,
+        recorded: Sequence[Claim],
+        tiers: Mapping[str, Contents],
+        handovers: Mapping[str, str],
+        now: float,
+    ) -> None:
+        self._place, self._recorded, self._tiers, self._now = place, recorded, tiers, now
+        done = {
+            token for held in (recorded, *(t.claims for t in tiers.values())) for c in held for token in c.handovers
+        }
+        self._handovers = {name: token for name, token in handovers.items() if token not in done}
+        self._set_aside(())
+        self.own = sorted(filter(self._is_own, self.claims), key=_age)
+        """Oldest first."""
+        if recorded and self.own and _age(self.own[-1]) < max(map(_age, recorded)):
+            self.own = []  # The volume has been claimed from elsewhere since, and has come back.
+
+    def of_a_claimant(self, still_there: Collection[Claim]) -> Standing:
+        """`still_there` has the other claims whose sources can be seen from here."""
+        mine, runs = self.own[-1], {claim.run for claim in self.own}
+        others = (name for name, held in self._tiers.items() if runs.isdisjoint(c.run for c in held.claims))
+        refused = self._set_aside([name for name in others if self._tiers[name].claims and self._is_taken(name)])
+        owner = owner_of(self.claims) or mine
+        standing = Standing(View.of(self.own, self.claims), self.own, refused=refused)
+        if self._handovers:
+            unrelated = owner_of(claim for claim in self.claims if claim.run not in runs)
+            return self._taking_over([*self.own, *filter(None, [unrelated])], FOR_EVER, 0, refused)
+        if owner in self.own or owner.is_superseded:
+            return replace(standing, why_keep_inherited=self._why_keep_inherited(mine, still_there))
+        reason = f"the source {owner.where} has taken over the stores; to take them back, run {ADOPT} here"
+        standing = replace(standing, why_not_delete=reason)
+        if mine.is_superseded and mine.number >= owner.number:
+            return standing
+        claim = self._new_claim(self.own, FOR_EVER, number=owner.number, is_superseded=True)
+        return replace(standing, pending=claim)
+
+    def of_a_newcomer(self, evidence: Evidence) -> Standing:
+        known = self._newest_known(evidence.saves)
+
+        def likeness(claim: Claim) -> tuple[object, ...]:
+            has_the_save = known is not None and View.of([claim], self.claims).has(known)
+            is_near = self._place.is_that_of(claim) or claim in self._recorded
+            return has_the_save, is_near, _age(claim) if is_near else claim.rank
+
+        parent = max(self.claims, key=likeness, default=None)
+        is_here = parent is not None and self._place.is_that_of(parent)
+        goes_on = bool(known) or parent in self._recorded or (evidence.is_resuming and not evidence.saves)
+        taken = [
+            n for n, held in self._tiers.items() if self._is_taken(n) and (held.claims or n not in evidence.open_tiers)
+        ]
+        if evidence.saves and taken and not (goes_on or is_here or self._handovers):
+            refused = self._set_aside(taken)
+            return self._taking_over([], FOR_EVER, 0, refused) if self._tiers else Standing(refused=refused)
+        if (parent or taken) and not (evidence.saves or goes_on or self._handovers or (is_here and not taken)):
+            reason = f"this source is new and empty; a resume or {ADOPT} makes it the owner of the stores"
+            may_delete = is_here and parent == owner_of(self.claims) and not self._why_keep_inherited(parent, ())
+            view = View.of([parent] if parent else [], self.claims)
+            return Standing(view, is_undecided=True, why_not_delete=None if may_delete else reason)
+        keep_until = 0.0
+        if taken and not self._handovers:
+            keep_until = FOR_EVER if not goes_on else 0 if is_here else self._now + _PROBATION_SECONDS
+            keep_until = max(keep_until, parent.keeps_inherited_until if parent else 0)
+        parents = [claim for claim in self.claims if claim == parent or (parent and _is_twin(claim, parent))]
+        # A source that is elsewhere may still be saving, and what it saves from now on is not this one's.
+        view = View.of(parents, self.claims)
+        until = FOR_EVER if is_here else max(map(_time_of, filter(view.has, self._records())), default=0)
+        return self._taking_over(parents, until, keep_until, {})
+
+    def _is_own(self, claim: Claim) -> bool:
+        if claim.inode is None:
+            return self._place.is_that_of(claim)
+        return claim in self._recorded and (claim.inode == self._place.inode or self._place.is_that_of(claim))
+
+    def _is_taken(self, tier: str) -> bool:
+        """Whether it holds a source's checkpoints, and has not been handed over."""
+        held = self._tiers[tier]
+        real = (copy.checkpoint for copy in held.copies.values() if not copy.checkpoint.is_a_small_file)
+        return any(c.claim or not held.claims for c in real) and tier not in self._handovers
+
+    def _set_aside(self, names: Collection[str]) -> dict[str, str]:
+        """Leaves these tiers out of all that follows, and gives the reason for each."""
+        owners = {name: owner_of(self._tiers[name].claims) for name in names}
+        self._tiers = {name: held for name, held in self._tiers.items() if name not in names}
+        stored = (claim for held in self._tiers.values() for claim in held.claims)
+        self.claims = list({claim.token: claim for claim in (*stored, *self._recorded)}.values())
+        fix = f"give this one a path or prefix of its own, or if it is the same run, hand the store over with {ADOPT}"
+        return {
+            name: f"holds the checkpoints of another source{f', {owner.where}' if owner else ''}; {fix}"
+            for name, owner in owners.items()
+        }
+
+    def _records(self) -> list[Checkpoint | Rollback]:
+        stores = self._tiers.values()
+        return [
+            *(c.checkpoint for held in stores for c in held.copies.values()),
+            *(r for h in stores for r in h.rollbacks),
+        ]
+
+    def _newest_known(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:
+        """The archive of one of these saves, or else one that has seen it. Many runs may have the same step 0."""
+        ids, samples = {save.id for save in saves}, {(save.step, save.sample) for save in saves if save.step}
+        archived = [record for record in self._records() if isinstance(record, Checkpoint) and record.claim != STRAY]
+        same = [c for c in archived if c.id in ids or (c.step, c.sample) in samples]
+        have_seen = (c for c in archived if any((s[0], s[2]) in samples for s in (*c.observed, *c.seen)))
+        return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)
+
+    def _why_keep_inherited(self, mine: Claim | None, still_there: Collection[Claim]) -> str | None:
+        since = max((claim.number for claim in self.claims if claim.handovers), default=0)
+        line = mine.inherits if mine else {}
+        rivals = [c for c in self.claims if c.is_superseded and c.number >= since and c.token not in line]
+        rivals += [claim for claim in still_there if claim.number >= since]
+        if rivals:
+            return f"the source {rivals[-1].where} still has this run; if it is no longer used, run {ADOPT} here"
+        if mine is None or self._now >= mine.keeps_inherited_until:
+            return None
+        if mine.keeps_inherited_until == FOR_EVER:
+            return f"nothing shows that this source goes on from them; if it does, run {ADOPT}"
+        return f"their source may still be in use; that ends at {format_time(mine.keeps_inherited_until)}"
+
+    def _taking_over(
+        self,
+        parents: Sequence[Claim],
+        until: float,
+        keep_until: float,
+        refused: Mapping[str, str],
+    ) -> Standing:
+        number = 1 + max((claim.number for claim in self.claims), default=0)
+        claim = self._new_claim(
+            parents, until, number=number, keeps_inherited_until=keep_until, handovers=[*self._handovers.values()]
+        )
+        reason = self._why_keep_inherited(claim, ()) if not self._handovers else None
+        return Standing(View.of([claim], self.claims), [claim], claim, refused, why_keep_inherited=reason)
+
+    def _new_claim(self, parents: Sequence[Claim], until: float, **fields: object) -> Claim:
+        """Its token follows from the facts, so that workers which start together make the same claim."""
+        inherited = View.of(parents, ()).until
+        inherits = {token: min(limit, until) for token, limit in inherited.items() if token != STRAY}
+        facts = self._place.host, self._place.path, fields["number"], "is_superseded" in fields, sorted(inherits)
+        token = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        place = {"host": self._place.host, "path": self._place.path}
+        run = parents[0].run if parents else token
+        return Claim.model_validate(
+            {"token": token, "run": run, "at": self._now, "inherits": inherits} | place | fields
+        )
+
+
+def _age(claim: Claim) -> tuple[int, bool, str]:
+    """Orders one source's claims, oldest first."""
+    return claim.number, claim.is_superseded, claim.token
+
+
+def _is_twin(claim: Claim, other: Claim) -> bool:
+    """Workers on two machines can make a claim each for one source at the same moment."""
+    return claim.inode is not None and (claim.number, claim.inode, claim.path) == (
+        other.number,
+        other.inode,
+        other.path,
+    )
+
+
+def _time_of(record: Checkpoint | Rollback) -> float:
+    return record.saved_at if isinstance(record, Checkpoint) else record.forks[-1].at

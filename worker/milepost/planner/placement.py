@@ -1,0 +1,165 @@
+"""Gives each new save its timeline. Contents and steps decide, since anyone can change a file's time.
+
+1. A save that has been seen before keeps its time and its timeline, however it has been copied, touched or added to.
+2. A save with a higher step than the latest goes on from that.
+3. Any other starts a timeline only if it is newer than the latest and the trainer has evidently gone back: it has
+   saved a known step with other contents, or the latest has been removed or overwritten in the source.
+"""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from milepost.archive.manifest import Checkpoint, Fork, ObservedSave, Rollback
+from milepost.layouts.names import ranks_in, series
+from milepost.planner import history
+
+_RECENT_SAVES, _MOST_SAVES = 32, 128
+"""A manifest records this many of the newest saves, and those in the source up to the second number."""
+_MANIFESTS_READ, _FILES_COMPARED = 8, 4
+
+
+def place(
+    new: Sequence[Checkpoint],
+    archived: Collection[Checkpoint],
+    rollbacks: Collection[Rollback],
+    file_times: Mapping[str, Collection[float]],
+    in_source: Collection[Checkpoint],
+) -> list[Checkpoint]:
+    """For the saves that a source has and no tier does. `in_source` has the others there, and `file_times` is by id."""
+    if not new:
+        return []
+    placement = _Placement(archived, rollbacks, history.current_forks(archived, rollbacks))
+    return placement.place(new, file_times, in_source, is_asked_for=False)
+
+
+def place_alone(
+    save: Checkpoint,
+    archived: Collection[Checkpoint],
+    rollbacks: Collection[Rollback],
+    file_times: Collection[float],
+    is_asked_for: bool,
+) -> Checkpoint:
+    """For a save that is written straight into a store. It is compared only with those that are named like it.
+
+    With `is_asked_for`, a new save with a lower step is evidence enough, as when the trainer itself hands it over.
+    """
+    alike = [checkpoint for checkpoint in archived if _series(checkpoint.name) == _series(save.name)]
+    placement = _Placement(alike, rollbacks, history.current_forks(archived, rollbacks))
+    placement.since = placement.latest.seen_until if placement.latest else 0
+    return placement.place([save], {save.id: file_times}, (), is_asked_for)[0]
+
+
+def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
+    return [
+        ObservedSave(c.step or 0, c.saved_at, c.sample, c.timeline, c.file_samples[:_FILES_COMPARED])
+        for c in checkpoints
+        if history.in_history(c)
+    ]
+
+
+def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
+    """Whether two saves' file samples differ at most by files that were added or removed."""
+    return bool(earlier and later) and (set(earlier) <= set(later) or set(later) <= set(earlier))
+
+
+def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback]) -> list[ObservedSave]:
+    """Every save that the archives and the rollbacks know of, in the order of timeline and step."""
+    forks = history.current_forks(archived, rollbacks)
+    found = [*observed(archived), *(save for rollback in rollbacks for save in rollback.observed)]
+    for checkpoint in heapq.nlargest(_MANIFESTS_READ, archived, key=history.position):
+        found += checkpoint.observed
+        for step, at, sample in checkpoint.seen:
+            found.append(ObservedSave(step, at, sample, 1 + sum(fork.at <= at for fork in forks), []))
+    return _distinct(found)
+
+
+class _Placement:
+    def __init__(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], forks: list[Fork]) -> None:
+        self._forks, self._record = forks, on_record(archived, rollbacks)
+        self._samples = {save.sample for save in self._record}
+        self._by_step: dict[int, list[ObservedSave]] = defaultdict(list)
+        for save in self._record:
+            self._by_step[save.step].append(save)
+        self.latest = next((c for c in reversed(history.saves(archived, forks)) if not c.lacks), None)
+        self.since = 0.0
+        """A save that is older than this, or than the latest, was there already."""
+
+    def place(
+        self,
+        new: Sequence[Checkpoint],
+        file_times: Mapping[str, Collection[float]],
+        in_source: Collection[Checkpoint],
+        is_asked_for: bool,
+    ) -> list[Checkpoint]:
+        placed = {save.id: save for save in new if not history.in_history(save)}
+        for save in new:
+            if save.id not in placed and (known := self._recognise(save, file_times.get(save.id, ()))):
+                placed[save.id] = self._put(save, known.timeline, known.saved_at)
+        present = {history.position(save) for save in (*in_source, *placed.values())}
+        for save in sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at):
+            step, at, latest = save.step or 0, save.saved_at, self.latest
+            if latest and step <= (latest.step or 0) and not save.lacks and save.sample not in self._samples:
+                is_saved_again = any(map(self._is_on_the_line, self._by_step[step]))
+                is_a_version = save.is_overwritten and step == latest.step
+                has_lost_its_lead = history.position(latest) not in present and self._would_be_known(step)
+                has_gone_back = is_asked_for or is_saved_again or has_lost_its_lead or save.name == latest.name
+                if has_gone_back and at > max(latest.saved_at, self.since) and not is_a_version:
+                    self._forks, self.latest = [*self._forks, Fork(step=step, at=at)], None
+                elif is_saved_again or save.name == latest.name:  # It is the newer one, whatever its time says.
+                    at = max(at, latest.saved_at + 0.001, latest.follows + 0.001)
+            placed[save.id] = self._put(save, _timeline_of(step, self._forks), at)
+            present.add(history.position(placed[save.id]))
+        return self._with_the_record([placed[save.id] for save in new], in_source)
+
+    def _recognise(self, save: Checkpoint, file_times: Collection[float]) -> ObservedSave | None:
+        for known in reversed(self._by_step[save.step or 0]):
+            is_alike = known.sample == save.sample or is_same_files(known.file_samples, save.file_samples)
+            # Training that is deterministic saves the very same bytes again after a rollback.
+            is_repeated = not self._is_on_the_line(known) and any(f.rollback for f in self._forks[known.timeline - 1 :])
+            if known.saved_at in file_times or (is_alike and not is_repeated):
+                return known
+        return None
+
+    def _put(self, save: Checkpoint, timeline: int, at: float) -> Checkpoint:
+        save = save.model_copy(update={"forks": self._forks[: timeline - 1], "saved_at": at})
+        is_ahead = self.latest is None or history.position(save) > history.position(self.latest)
+        if is_ahead and not save.lacks and not history.abandoned_by(save, self._forks):
+            self.latest = save
+        return save
+
+    def _is_on_the_line(self, save: ObservedSave) -> bool:
+        return save.timeline == _timeline_of(save.step, self._forks)
+
+    def _would_be_known(self, step: int) -> bool:
+        """Whether the record reaches back to this step, so that a save there cannot be a copy of a forgotten one."""
+        recent = heapq.nlargest(_RECENT_SAVES, {save.step for save in self._record if self._is_on_the_line(save)})
+        return bool(recent) and step > recent[-1]
+
+    def _with_the_record(self, placed: list[Checkpoint], in_source: Collection[Checkpoint]) -> list[Checkpoint]:
+        saves = _distinct([*self._record[-_RECENT_SAVES:], *observed(in_source), *observed(placed)])
+        facts = {
+            "observed": saves[-_MOST_SAVES:],
+            "follows": max((save.saved_at for save in self._record), default=0),
+            "seen_until": max(max(save.saved_at, save.seen_until) for save in placed),
+        }
+        return [save.model_copy(update=facts) for save in placed]
+
+
+def _timeline_of(step: int, forks: Sequence[Fork]) -> int:
+    """The timeline on which the newest one passed this step."""
+    timeline = len(forks) + 1
+    while timeline > 1 and step < (fork := forks[timeline - 2]).step:
+        timeline = max(1, min(fork.parent or timeline, timeline - 1))
+    return timeline
+
+
+def _distinct(saves: Iterable[ObservedSave]) -> list[ObservedSave]:
+    by_identity = {(save.timeline, save.step, save.saved_at, save.sample): save for save in saves}
+    return [by_identity[key] for key in sorted(by_identity)]
+
+
+def _series(name: str) -> tuple[str, list[str]]:
+    """Each rank's files are a series of their own. Lightning adds `-v1` to a name that is taken."""
+    return series(re.sub(r"-v\d+(?=\.ckpt$)", "", name)), ranks_in(name)
