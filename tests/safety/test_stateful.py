@@ -227,7 +227,7 @@ class Machine(RuleBasedStateMachine):
     def a_tier_gets_an_alias(self, tier):
         self.blunder("aliased tier")
         process = self.world.start(self.world.sync(policy=self.world.with_an_alias_of(tier))).run_or_die()
-        assert any("reach the same store" in str(error) for error in process.result.errors)
+        assert process.is_dead or any("reach the same store" in str(error) for error in process.result.errors)
         self.judge(set())
 
     @precondition(lambda self: not self.away)

@@ -54,7 +54,8 @@ def purge(catalog: Catalog, manifest: Manifest) -> bool:
     store, checkpoint = catalog.store, manifest.checkpoint.id
     store.delete([undo.key_of(manifest)])
     is_in_use = checkpoint in leased(store, writing=True) | leased(store, writing=False)
-    if is_in_use or checkpoint in catalog.pinned() or catalog.holds(manifest):
+    standing = catalog.manifest(checkpoint)
+    if is_in_use or (standing.copy_id == manifest.copy_id if standing else checkpoint in catalog.pinned()):
         return False  # If no archive needs the data after all, it is litter.
     discard(store, manifest)
     return True

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -103,8 +103,8 @@ def retargeted(text: str, paths: Sequence[str], step: int) -> str | None:
     return None
 
 
-def find_pointers(others: Iterable[Listed], saves: Mapping[str, Save]) -> Pointers:
-    """`others` are the entries that are no part of a checkpoint."""
+def find_pointers(others: Iterable[Listed], saves: Mapping[str, Save], listed: Collection[str]) -> Pointers:
+    """`others` are the entries that are no part of a checkpoint. `listed` has the names that the source had first."""
     found = Pointers()
     by_word = {str(save.step): name for name, save in saves.items()}
     by_word |= {word: name for name, save in saves.items() for word in _names_of(save.paths)}
@@ -123,7 +123,7 @@ def find_pointers(others: Iterable[Listed], saves: Mapping[str, Save]) -> Pointe
                 found.to_latest[entry.name] = kind
         elif not text.strip():
             found.blank.append(entry.path)
-        elif _leads_nowhere(entry, text.strip()):
+        elif _leads_nowhere(entry, text.strip(), listed):
             found.dangling.append(entry.path)
     return found
 
@@ -148,9 +148,12 @@ def _simple_kind(entry: Listed, text: str, name: str, save: Save) -> PointerKind
     return "name" if text.strip() == name else "step" if text.strip() == str(save.step) else None
 
 
-def _leads_nowhere(entry: Listed, text: str) -> bool:
-    if entry.kind == "link":
+def _leads_nowhere(entry: Listed, text: str, listed: Collection[str]) -> bool:
+    """Also if it names a save that has appeared since the source was listed. It must not pass for a run file."""
+    if entry.kind == "link" and "/" in text:
         text = "" if os.path.exists(entry.location) else PurePosixPath(text).name
-    if not text or re.search(r"[\s/{]", text) or os.path.lexists(entry.location.parent / text):
+    if not text or re.search(r"[\s/{]", text):
+        return False
+    if os.path.lexists(entry.location.parent / text) and (entry.parent or text in listed):
         return False
     return text.isdigit() or bool(find_step(text, guessing=True))

@@ -110,7 +110,11 @@ class Resume:
     def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
         at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
         fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
-        in_source = observed(raw.checkpoint for raw in self._inventory.source.raws)
+        # One that has been touched keeps its first time in the history, and is known again by its present one.
+        raws = [raw.checkpoint for raw in self._inventory.source.raws]
+        in_source = observed(
+            [*raws, *(c.model_copy(update={"saved_at": c.ended_at}) for c in raws if (c.ended_at or 0) > c.saved_at)]
+        )
         return Rollback(forks=[*self.forks, fork], observed=in_source, claim=self._inventory.standing.claim_token)
 
     def roll_back(self, target: Checkpoint, id_: str) -> Resumed:

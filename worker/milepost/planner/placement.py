@@ -119,7 +119,10 @@ class _Placement:
             # Training that is deterministic saves the very same bytes again after a rollback.
             is_repeated = not self._is_on_the_line(known) and any(f.rollback for f in self._forks[known.timeline - 1 :])
             if known.saved_at in file_times or (is_alike and not is_repeated):
-                return known
+                same = (
+                    s for s in self._by_step[known.step] if (s.timeline, s.sample) == (known.timeline, known.sample)
+                )
+                return min(same, key=lambda one: one.saved_at)
         return None
 
     def _put(self, save: Checkpoint, timeline: int, at: float) -> Checkpoint:
