@@ -246,6 +246,32 @@ def test_thousands_of_small_tensors(tmp_path):
     assert equal(mt.load(tmp_path), state)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_loads_what_its_plug_in_saved_from_the_gpu(cli, tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from milepost.torch.lightning import CheckpointIO
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2000, 2000)
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.layer(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-2, momentum=0.5)
+
+    saves = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / "raw", monitor="loss")
+    options = {"logger": False, "enable_progress_bar": False, "plugins": CheckpointIO(tmp_path / "store")}
+    trainer = lightning.Trainer(accelerator="gpu", devices=1, max_epochs=3, callbacks=[saves], **options)
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(normal(4, 2000), 4))
+    assert Model.load_from_checkpoint(saves.best_model_path).layer.weight.cpu().equal(model.layer.weight.cpu())
+    [archive] = cli("list", tmp_path / "store")
+    assert (archive["step"], archive["device"], archive["verified"]) == (3, "cuda", True) and archive["metrics"]["loss"]
+
+
 def test_the_fsdp2_example_trains_and_resumes(cli, tmp_path):
     script = f"""
 import torch.distributed as dist, fsdp2

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import yaml
 
 from milepost.errors import Corrupt, Invalid, Unavailable
 from milepost.lifecycle import raw
@@ -19,6 +20,23 @@ from support.policies import place_of
 def job(node_job):
     node_job.policy(CUSTOM)
     return node_job
+
+
+def test_a_second_cluster_neither_prunes_nor_feeds_the_first(job, cli):
+    def train(uid, resumes_from, step):
+        policy = yaml.safe_load(job.file.read_text())
+        job.file.write_text(yaml.safe_dump(policy | {"metadata": policy["metadata"] | {"uid": uid}}))
+        pods = job.start(f"{uid}-0", f"{uid}-1", step=resumes_from)
+        save(pods, step)
+        eventually(lambda: step in job.steps())
+        job.end(*pods)
+        return cli("sync", "-f", job.file)["warnings"]
+
+    job.policy(CUSTOM, tiers=[{"name": "fast", "path": "fast", "keep": {"last": 1}}])
+    assert train("a", None, 1) == []
+    assert "inherited archives are not pruned (step-1)" in train("b", 1, 50)[0]
+    assert "the source policy b has taken over" in train("a", 1, 2)[0]
+    assert [archive["step"] for archive in cli("list", job.root / "fast")] == [1, 2, 50]
 
 
 def test_every_node_gets_the_checkpoint_back_and_keeps_what_it_has(job, cli, store, tmp_path):

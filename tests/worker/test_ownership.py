@@ -103,7 +103,7 @@ def test_a_recovery_needs_no_person_and_prunes_what_it_inherits_after_a_day(firs
 
 
 def test_a_former_owner_that_is_out_of_sight_holds_pruning_by_saying_so(first, monkeypatch):
-    monkeypatch.setattr("milepost.lifecycle.survey._still_there", lambda _: [])
+    monkeypatch.setattr("milepost.lifecycle.claims._still_there", lambda _: [])
     other = second(first)
     other("resume")
     first.sync()

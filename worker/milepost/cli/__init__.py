@@ -16,9 +16,11 @@ import click
 from milepost import __version__
 from milepost.cli import (
     cost,
+    deletion_commands,
     demo,
     housekeeping_commands,
     inspect_command,
+    list_command,
     policy_commands,
     report,
     resume_commands,
@@ -36,10 +38,10 @@ def milepost() -> None:
     """
 
 
-for module in (store_commands, housekeeping_commands, policy_commands, resume_commands):
+for module in (store_commands, housekeeping_commands, deletion_commands, policy_commands, resume_commands):
     for command in module.COMMANDS:
         milepost.add_command(command)
-for command in (inspect_command.inspect, demo.demo, cost.cost, report.report):
+for command in (list_command.list_, inspect_command.inspect, demo.demo, cost.cost, report.report):
     milepost.add_command(command)
 
 

@@ -1,31 +1,26 @@
-"""Commands that mark, remove or hand over what a store holds. None reads a checkpoint's bytes."""
+"""Commands that mark or hand over what a store holds. None reads a checkpoint's bytes."""
 
 import math
 import os
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import click
 
-from milepost.archive import removal
 from milepost.archive.annotations import Annotation
-from milepost.archive.attempt import stored_objects
 from milepost.archive.catalog import Catalog, MarkerMissing
-from milepost.archive.contents import Copy
 from milepost.archive.manifest import new_token
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, open_catalog, scan_store, selecting, with_policy
 from milepost.cli.output import Output, reporting
-from milepost.errors import Conflict, Corrupt, Invalid, MilepostError
+from milepost.errors import Corrupt, Invalid
 from milepost.lifecycle import pinning, restoring
 from milepost.lifecycle.records import take_up_handover
 from milepost.lifecycle.restoring import Origin
 from milepost.lifecycle.selection import Selector
 from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.undeleting import find_deleted, undeletable
 from milepost.policy.models import Restore
-from milepost.units import format_duration, is_printable
+from milepost.units import is_printable
 
 
 def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selector) -> list[Origin]:
@@ -105,88 +100,6 @@ def _parse_metric(pair: str) -> tuple[str, float | None]:
 @click.command()
 @click.argument("store")
 @reporting
-@selecting
-@click.option("--purge", is_flag=True, help="Free its space now, also if it is deleted already. It cannot be undone.")
-def delete(output: Output, store: str, selector: Selector, purge: bool) -> None:
-    """Delete one checkpoint from a store. It must be picked, and not be pinned."""
-    if selector.is_default:
-        raise Invalid("say which checkpoint to delete, with --name, --id, --step or --as-of")
-    catalog, contents = scan_store(store)
-    reason, undo = "asked for with `milepost delete`", 0 if purge else catalog.require().undo or 0
-    if selector.id and isinstance(contents.unreadable.get(selector.id), Corrupt):
-        removal.delete(catalog, selector.id, None)
-        undo = 0
-        deleted, what = {"id": selector.id, "name": None, "step": None}, f"the damaged archive ({selector.id})"
-    else:
-        gone = {d.manifest.checkpoint.id: Copy(d.manifest) for d in undeletable(catalog, contents)} if purge else {}
-        copy = selector.pick_copy(replace(contents, copies=gone | contents.copies), catalog.store.url)
-        if copy.checkpoint.id not in gone:
-            removal.delete(catalog, copy.checkpoint.id, copy.manifest, undo, reason)
-        elif not removal.purge(catalog, copy.manifest):
-            raise Conflict(f"{copy.checkpoint.name} is being brought back, read or written")
-        deleted, what = views.identity(copy.checkpoint), views.label_with_id(copy.checkpoint)
-    output.say(f"deleted {what}: {reason}")
-    if undo:
-        output.say(f"`milepost undelete` can bring it back for {format_duration(undo)}")
-    output.result({**deleted, "deleted": True, "reason": reason})
-
-
-@click.command()
-@click.argument("store", required=False)
-@reporting
-@selecting
-@with_policy(required=False)
-@click.option("--all", "everything", is_flag=True, help="Everything that can still be brought back.")
-@click.option("--no-pin", is_flag=True, help="Leave it to the keep rules, which may prune it again.")
-def undelete(
-    output: Output, store: str | None, selector: Selector, file: PolicyFile | None, everything: bool, no_pin: bool
-) -> None:
-    """Bring back what was pruned or deleted in a tier with `undo`.
-
-    It comes back pinned, so that the next sync does not prune it again. `milepost list --deleted` shows what there is.
-    """
-    if everything != selector.is_default:
-        raise Invalid("say what to bring back: one checkpoint with --name, --id, --step or --as-of, or else --all")
-    found = find_deleted(_stores(store, file), None if everything else selector, store or "the policy")
-    documents = []
-    for one in found:
-        checkpoint = one.checkpoint
-        # A checkpoint's pin keeps the archives that go with it.
-        is_pinned = not no_pin and (
-            not (checkpoint.is_a_small_file or checkpoint.rest_of)
-            if everything
-            else checkpoint.id == found[0].checkpoint.id
-        )
-        try:
-            stored_objects(one.catalog.store, one.deleted.manifest)
-            at = pinning.prepare_pin([one.catalog], checkpoint) if is_pinned else None
-            removal.undelete(one.catalog, one.deleted.manifest, at)
-        except MilepostError as error:
-            output.fail(error)
-            continue
-        output.say(
-            f"brought back {views.label_with_id(checkpoint)}"
-            + f" to {one.tier}" * bool(one.tier)
-            + ", pinned" * is_pinned
-        )
-        documents.append({**views.identity(checkpoint), "tier": one.tier, "pinned": is_pinned})
-    output.result(documents)
-
-
-def _stores(store: str | None, file: PolicyFile | None) -> dict[str | None, Catalog]:
-    if (store is None) == (file is None):
-        raise Invalid("give either a STORE or -f POLICY")
-    if not file:
-        return {None: scan_store(str(store))[0]}
-    states = (tiers := file.tiers()).scan()
-    for error in filter(None, (state.error for state in states.values())):
-        raise error
-    return {name: tiers.catalogs[name] for name, state in states.items() if state.has_store}
-
-
-@click.command()
-@click.argument("store")
-@reporting
 @with_policy(required=False)
 def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
     """Give a store to a policy and its source. That is the one in -f, or else the next that syncs it.
@@ -216,4 +129,4 @@ def _is_a_tier(catalog: Catalog, file: PolicyFile) -> bool:
     return catalog.store.url in urls or os.path.realpath(catalog.store.url) in urls
 
 
-COMMANDS = (pin, unpin, annotate, delete, undelete, adopt)
+COMMANDS = (pin, unpin, annotate, adopt)

@@ -7,12 +7,10 @@ from typing import get_args
 import click
 
 from milepost.archive import scrub
-from milepost.archive.annotations import pins_in_force, why_inseparable
-from milepost.archive.contents import DAMAGED_RECORD_FIX, Contents, Copy
+from milepost.archive.contents import DAMAGED_RECORD_FIX
 from milepost.archive.excerpt import Excerpt
 from milepost.archive.identities import STRAY
 from milepost.archive.shares import WHOLE, Share
-from milepost.archive.undo import Deleted
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, open_catalog, scan_store, selecting, sharing, with_policy
 from milepost.cli.output import Output, reporting
@@ -23,16 +21,9 @@ from milepost.lifecycle.crew_restore import restore_share
 from milepost.lifecycle.engine import Engine, Stopwatch
 from milepost.lifecycle.restoring import Origin
 from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.undeleting import undeletable
-from milepost.planner import history
-from milepost.planner.ownership import view_for
 from milepost.planner.warnings import some
 from milepost.policy.models import Algorithm, Device
-from milepost.units import format_bytes, format_time
-
-
-def _in_order(contents: Contents) -> list[Copy]:
-    return [contents.copies[c.id] for c in history.oldest_first(copy.checkpoint for copy in contents.copies.values())]
+from milepost.units import format_bytes
 
 
 @click.command()
@@ -163,63 +154,6 @@ def restore(
     output.result({**document, "device": engine.backend.device if origin else None, "alreadyThere": not origin})
 
 
-@click.command("list")
-@click.argument("store")
-@reporting
-@click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
-@click.option("--deleted", is_flag=True, help="List instead what `milepost undelete` can bring back.")
-def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:
-    """List a store's checkpoints, oldest first.
-
-    The run's own models, such as a final one, come before them.
-    """
-    catalog, contents = scan_store(store)
-    if deleted:
-        _list_deleted(
-            output,
-            [d for d in undeletable(catalog, contents) if everything or not d.manifest.checkpoint.is_a_small_file],
-        )
-        return
-    output.warn(*map(str, contents.unreadable.values()))
-    own = view_for(contents.claims).within(contents)
-    forks = history.current_forks((copy.checkpoint for copy in own.copies.values()), own.rollbacks)
-    pins = pins_in_force(contents.pinned.items(), contents.annotations)
-    rows, documents, metrics = [], [], views.metrics_in(contents)
-    inseparable = why_inseparable(contents.annotations)
-    shown = [copy for copy in _in_order(contents) if everything or not copy.checkpoint.is_a_small_file]
-    for copy in shown:
-        c, manifest = copy.checkpoint, copy.manifest
-        states = {"pinned": c.id in pins, "verified": copy.verified, "damaged": copy.damaged}
-        states["abandoned"] = c.id in own.copies and history.is_abandoned(c, forks)
-        whole = inseparable.get(c.id)
-        documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
-        documents[-1]["otherSource"] = c.id not in own.copies
-        kinds: dict[str, object] = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
-        kinds |= {"another source's": c.id not in own.copies}
-        kinds |= {"run file": c.run_file, f"not resumable: {c.lacks}": c.lacks, f"the rest of {c.rest_of}": c.rest_of}
-        notes = [state for state, applies in (states | kinds).items() if applies]
-        notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
-        sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
-        notes += [f"{len(c.entries)} entries"] * (len(c.entries) > 1)
-        step = "-" if views.step_of(c) is None else str(views.step_of(c))
-        rows.append([c.id, c.name, step, format_time(c.saved_at), *sizes, manifest.algorithm, ", ".join(notes)])
-    output.table(["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM", "STATE"], rows)
-    if hidden := len(contents.copies) - len(shown):
-        output.say(f"--all also lists {hidden} of the run's small files.")
-    output.result(documents)
-
-
-def _list_deleted(output: Output, deleted: list[Deleted]) -> None:
-    rows, documents = [], []
-    for manifest, reason, at, until in deleted:
-        c, times = manifest.checkpoint, {"deletedAt": format_time(at), "undoUntil": format_time(until)}
-        step = "-" if views.step_of(c) is None else str(views.step_of(c))
-        rows.append([c.id, views.label(c), step, format_bytes(manifest.stored_bytes), *times.values(), reason])
-        documents.append(views.archive_json(manifest) | times | {"reason": reason})
-    output.table(["ID", "NAME", "STEP", "STORED", "DELETED", "UNDO UNTIL", "REASON"], rows)
-    output.result(documents)
-
-
 @click.command()
 @click.argument("store")
 @reporting
@@ -241,7 +175,9 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
     engine = Engine(device, threads, progress=output.progress)
     results = []
     picked = None if selector.is_default else selector.pick_copy(contents, catalog.store.url).checkpoint.id
-    for copy in (c for c in _in_order(contents) if picked is None or picked in (c.checkpoint.id, c.checkpoint.rest_of)):
+    for copy in (
+        c for c in views.in_order(contents) if picked is None or picked in (c.checkpoint.id, c.checkpoint.rest_of)
+    ):
         backend, watch, problem = engine.backend, Stopwatch(), None
         try:
             engine.verify(catalog, copy.manifest)
@@ -267,4 +203,4 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
     output.result(results)
 
 
-COMMANDS = (archive, restore, list_, verify)
+COMMANDS = (archive, restore, verify)

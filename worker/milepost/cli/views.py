@@ -3,8 +3,9 @@
 from typing import Any
 
 from milepost.archive.annotations import annotated
-from milepost.archive.contents import Contents
+from milepost.archive.contents import Contents, Copy
 from milepost.archive.manifest import Checkpoint, Manifest
+from milepost.planner.history import oldest_first
 from milepost.units import format_bytes, format_time
 
 
@@ -58,6 +59,10 @@ def compression(manifest: Manifest) -> str:
 def speed(checkpoint: Checkpoint, seconds: float, size: int | None = None) -> str:
     size = checkpoint.original_bytes if size is None else size
     return f"{seconds:.1f} s, {format_bytes(size / max(seconds, 0.001))}/s"
+
+
+def in_order(contents: Contents) -> list[Copy]:
+    return [contents.copies[c.id] for c in oldest_first(copy.checkpoint for copy in contents.copies.values())]
 
 
 def metrics_in(contents: Contents) -> dict[str, dict[str, float]]:

@@ -27,7 +27,7 @@ def _in_the_workspace(survey: Survey, claim: Claim) -> Claim:
     if survey.source and not survey.spec.pod_volume:
         with suppress(OSError, Unavailable):
             return survey.source.journal.record_claim(claim)
-    return claim if survey.uid else claim.model_copy(update={"host": ""})
+    return claim if survey.tiers.uid else claim.model_copy(update={"host": ""})
 
 
 def write_records(survey: Survey, inventory: Inventory) -> list[MilepostError]:

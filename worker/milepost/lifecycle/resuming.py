@@ -5,6 +5,7 @@ from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import scan_paths
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.lifecycle.arranging import Arrangement
+from milepost.lifecycle.claims import NotOurs
 from milepost.lifecycle.engine import Engine
 from milepost.lifecycle.journal import Choice, Start
 from milepost.lifecycle.records import record_claim
@@ -12,7 +13,7 @@ from milepost.lifecycle.restoring import Origin, has_archived_bytes, origins_in,
 from milepost.lifecycle.resumed import Resumed
 from milepost.lifecycle.run_file_resume import RunFileResume
 from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.survey import NotOurs, Survey
+from milepost.lifecycle.survey import Survey
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw
 from milepost.planner.placement import observed
@@ -112,9 +113,8 @@ class Resume:
         fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
         # One that has been touched keeps its first time in the history, and is known again by its present one.
         raws = [raw.checkpoint for raw in self._inventory.source.raws]
-        in_source = observed(
-            [*raws, *(c.model_copy(update={"saved_at": c.ended_at}) for c in raws if (c.ended_at or 0) > c.saved_at)]
-        )
+        touched = (c.model_copy(update={"saved_at": c.ended_at}) for c in raws if c.ended_at is not None)
+        in_source = observed([*raws, *touched])
         return Rollback(forks=[*self.forks, fork], observed=in_source, claim=self._inventory.standing.claim_token)
 
     def roll_back(self, target: Checkpoint, id_: str) -> Resumed:

@@ -23,8 +23,8 @@ from milepost.units import bytes_per_second, seconds
 
 class Tiers:
     def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier], source: Path | None = None) -> None:
-        self._policy = policy
-        host = f"policy {policy.metadata.uid}" if policy.metadata.uid else socket.gethostname()
+        self._policy, self.uid = policy, policy.metadata.uid
+        host = f"policy {self.uid}" if self.uid else socket.gethostname()
         self.place = Place(host, "" if policy.spec.pod_volume else str(source or ""))
         """Where the policy's source is. Its path is empty if that is not known here."""
         self.undo = {tier.name: seconds(tier.spec.undo or "0s") for tier in tiers}

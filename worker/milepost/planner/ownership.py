@@ -140,14 +140,9 @@ class Ownership:
         return replace(standing, pending=claim)
 
     def of_a_newcomer(self, evidence: Evidence) -> Standing:
+        """For a source without a claim. It is refused, or left undecided, or takes over from its likeliest parent."""
         known = self._newest_known(evidence.saves)
-
-        def likeness(claim: Claim) -> tuple[object, ...]:
-            has_the_save = known is not None and View.of([claim], self.claims).has(known)
-            is_near = self._place.is_that_of(claim) or claim in self._recorded
-            return has_the_save, is_near, _age(claim) if is_near else claim.rank
-
-        parent = max(self.claims, key=likeness, default=None)
+        parent = max(self.claims, key=lambda claim: self._likeness(claim, known), default=None)
         is_here = parent is not None and self._place.is_that_of(parent)
         goes_on = bool(known) or parent in self._recorded or (evidence.is_resuming and not evidence.saves)
         taken = [
@@ -170,6 +165,12 @@ class Ownership:
         view = View.of(parents, self.claims)
         until = FOR_EVER if is_here else max(map(_time_of, filter(view.has, self._records())), default=0)
         return self._taking_over(parents, until, keep_until, {})
+
+    def _likeness(self, claim: Claim, known: Checkpoint | None) -> tuple[object, ...]:
+        """The parent has the source's newest known save. Of several, it is the last one here, or else the owner."""
+        has_the_save = known is not None and View.of([claim], self.claims).has(known)
+        is_near = self._place.is_that_of(claim) or claim in self._recorded
+        return has_the_save, is_near, _age(claim) if is_near else claim.rank
 
     def _is_own(self, claim: Claim) -> bool:
         if claim.inode is None:
@@ -256,11 +257,8 @@ def _age(claim: Claim) -> tuple[int, bool, str]:
 
 def _is_twin(claim: Claim, other: Claim) -> bool:
     """Workers on two machines can make a claim each for one source at the same moment."""
-    return claim.inode is not None and (claim.number, claim.inode, claim.path) == (
-        other.number,
-        other.inode,
-        other.path,
-    )
+    is_same_directory = claim.inode is not None and (claim.inode, claim.path) == (other.inode, other.path)
+    return is_same_directory and claim.number == other.number
 
 
 def _time_of(record: Checkpoint | Rollback) -> float:
