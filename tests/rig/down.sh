@@ -8,4 +8,5 @@ for f in "$STATE"/*/cgroups; do
   "$RIG/node.sh" kill "$name"
   [[ ! -e /run/netns/$NS-$name ]] || ip netns del "$NS-$name"
 done
+! mountpoint -q "$STATE" || umount --lazy "$STATE"
 rm -rf --one-file-system "$STATE"

@@ -4,7 +4,12 @@ set -euo pipefail
 . "$(dirname "$0")/env.sh"
 nodes=$(seq 1 "${1:-2}") P=$STATE/pki
 [[ ! -e $STATE ]] || { echo "$STATE exists: run down.sh first" >&2; exit 1; }
-mkdir -p "$P" && chmod 700 "$STATE"
+mkdir -p "$STATE"
+# The nodes unpack 4 GB of images. On a disk, writing those and deleting them again can take minutes.
+if (($(awk '/^MemAvailable/ {print $2}' /proc/meminfo) > 14 * 1024 * 1024)); then
+  mount -t tmpfs -o size=10g tmpfs "$STATE"
+fi
+mkdir "$P" && chmod 700 "$STATE"
 
 newkey=(-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 7)
 openssl req -x509 "${newkey[@]}" -subj /CN=test-ca -keyout "$P/ca.key" -out "$P/ca.crt" 2>/dev/null
