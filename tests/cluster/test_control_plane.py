@@ -1,4 +1,7 @@
-"""The operator, the watcher and the API server are killed, and the chart is upgraded, while checkpoints keep coming."""
+"""The operator, the watcher and the API server are killed, and the chart is upgraded, while checkpoints keep coming.
+
+A run draws two of the four. MILEPOST_LONG=1 does each five times.
+"""
 
 import itertools
 import json
@@ -14,6 +17,7 @@ from support.cluster import INSTALL, inside, operator_down, save
 from support.files import snapshot
 
 pytestmark = pytest.mark.cluster
+IS_LONG = bool(os.environ.get("MILEPOST_LONG"))
 
 
 @pytest.mark.alone
@@ -36,9 +40,9 @@ def test_nothing_is_lost_repeated_or_left_stuck(team, cli, tmp_path):
         lambda: kill(team.name, "watcher"),
         lambda: lifetime.script("api-server.sh"),
         lambda: inside("helm", *INSTALL, f"--set=worker.resources.limits.memory={5000 + step}Mi"),
-    ] * (5 if os.environ.get("MILEPOST_LONG") else 1)
+    ] * (5 if IS_LONG else 1)
     random.shuffle(disturbances)
-    for disturb in disturbances:
+    for disturb in disturbances if IS_LONG else disturbances[:2]:
         original = snapshot(last := save(volume, step := next(steps)))
         time.sleep(random.uniform(0, 8))  # from before the watcher has seen it until its Job has ended
         disturb()

@@ -1,4 +1,7 @@
-"""A labelled Job of two pods is disrupted in each way, and finishes as if it had not been."""
+"""A labelled Job of two pods is disrupted in each way, and finishes as if it had not been.
+
+For the long tests, test_outages.py and test_recovery.py also have an eviction, a half-written save and a lost claim.
+"""
 
 import re
 import shutil
@@ -51,6 +54,7 @@ def test_preemption_by_a_pod_of_higher_priority(team):
     assert team.places() == {15: "source,durable"}
 
 
+@pytest.mark.long
 def test_eviction(team):
     training = Training(team)
     training.start()
@@ -79,6 +83,7 @@ def test_suspend_and_unsuspend_while_the_old_pods_are_still_saving(team):
     assert (recovery["cause"]["reason"], recovery.get("movedAside")) == ("Suspended", None)
 
 
+@pytest.mark.long
 def test_a_kill_in_the_middle_of_a_save(team):
     training = Training(team)
     training.start(interrupt="die")
@@ -88,6 +93,7 @@ def test_a_kill_in_the_middle_of_a_save(team):
     assert len(list(training.volume.glob(".run.milepost/aside/*/step-20/*.distcp"))) == 2
 
 
+@pytest.mark.long
 def test_a_wiped_volume(team):
     training = Training(team)
     training.start()

@@ -140,10 +140,9 @@ def test_all_of_a_run_comes_back_and_a_model_that_is_left_out_shows(team):
     team.policy(source=SOURCE | {"ignore": ["another"]}, **spec)
     team.wait(POLICY, "Synced")
 
-    team.policy(source=SOURCE, suspend=True, **spec)
-    team.wait(POLICY)
-    for entry in volume.glob("[!.]*"):
-        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    team.kubectl("delete", "persistentvolumeclaim/training", "--timeout=90s")  # Milepost's pods must let go of it.
+    shutil.rmtree(volume)
+    team.claim("training")
     assert run_to_its_end(team, "trainer") == ["config.json", "final", "rollout", "step-2.safetensors"]
     assert [(volume / name).read_bytes() for name in names] == originals
 

@@ -88,3 +88,14 @@ def test_a_pod_that_has_finished_and_is_cleared_away_is_no_sign():
     metadata = {"name": "pod", "deletionTimestamp": format_time(100), "deletionGracePeriodSeconds": 30}
     assert sign_of({"metadata": metadata, "status": {"phase": "Succeeded"}}) is None
     assert sign_of({"metadata": metadata, "status": {"phase": "Running"}}).at == format_time(70)
+
+
+def test_an_eviction_and_a_crash_are_signs():
+    def reason(**status):
+        return sign_of({"metadata": {"name": "pod"}, "status": status}).reason
+
+    target = {"type": "DisruptionTarget", "status": "True", "lastTransitionTime": format_time(100)}
+    crashed = {"name": "trainer", "state": {"terminated": {"exitCode": 137, "finishedAt": format_time(101)}}}
+    assert reason(containerStatuses=[crashed]) == "Failed"
+    evicted = [target | {"reason": "EvictionByEvictionAPI"}]
+    assert reason(conditions=evicted, containerStatuses=[crashed]) == "EvictionByEvictionAPI"
