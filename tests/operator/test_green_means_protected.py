@@ -125,6 +125,19 @@ def test_a_run_with_a_history_is_doubted_only_for_a_new_directory_while_its_pod_
     assert volume.state() == "Synced"
 
 
+def test_the_first_save_shows_after_an_edit_has_put_a_typo_in_the_path(run):
+    volume = Volume(run)
+    volume.start_pod()
+    volume.save("run/step-1.safetensors")
+    assert volume.state() == "Synced"
+    volume.end_pods()
+    volume = Volume(run, path="rum")
+    volume.start_pod()
+    assert volume.state() == "Synced"
+    volume.save("run/step-2.safetensors")
+    assert "saved nothing to rum since it started, but checkpoints have been saved to run;" in volume.state()
+
+
 def test_in_a_sweep_a_save_is_stray_only_if_no_pod_of_its_own_run_was_there(run):
     volume = Volume(run, runs="ft-*")
     for name in ("ft-epoch1", "ft-typo"):

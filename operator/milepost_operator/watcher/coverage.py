@@ -72,7 +72,7 @@ class Coverage:
         if start and source.is_dir() and (found := self._strays.since_start(source, start.at, now, bool(saved_at))):
             return describe_stray_saves(start.pod or "the trainer", source, found, volume, bool(view.run))
         top = self._root / (view.run or "")
-        if is_a_run and not saved_at and top != source and (found := self._strays.inside(top, source)):
+        if is_a_run and not saved_at and top != source and (found := self._strays.inside(top, source, now)):
             there, here = (path.relative_to(volume) for path in (found, source))
             return f"its checkpoints are in {there}, but spec.source.runs looks in {here}"
         return None

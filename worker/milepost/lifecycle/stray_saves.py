@@ -78,14 +78,13 @@ class StraySaves:
         time, and the directory is either new or one that trainers with Milepost have used.
         """
         own = self._trainers.get(source)
-        for saves in self._search():
+        for saves in self._search(now):
             if saves.last_at <= started_at or saves.directory.is_relative_to(source):
                 continue
             with suppress(MilepostError):  # It may be another user's.
-                homes = [path for path in (saves.directory, *saves.directory.parents) if self._is_inside(path)]
-                if any(Workspace(home).names("policies") - {self._policy} for home in homes):
+                if any(Workspace(home).names("policies") - {self._policy} for home in self._homes(saves)):
                     continue
-                used = next((home for home in homes if Workspace(home).names("starts")), None)
+                used = self._used_by_trainers(saves)
                 if used and self._may_be_by_its_own_trainers(used, saves, now):
                     continue
                 is_likely = own and saves.last_at <= own.gone_at and (used or saves.first_at > started_at)
@@ -93,9 +92,9 @@ class StraySaves:
                     return saves.directory
         return None
 
-    def inside(self, directory: Path, source: Path) -> Path | None:
+    def inside(self, directory: Path, source: Path, now: float) -> Path | None:
         """Where a directory has checkpoints, apart from the `source` in it."""
-        for saves in self._search():
+        for saves in self._search(now):
             if saves.directory.is_relative_to(directory) and not saves.directory.is_relative_to(source):
                 with suppress(MilepostError):
                     if _has_model(saves):
@@ -105,14 +104,26 @@ class StraySaves:
     def _is_inside(self, path: Path) -> bool:
         return path.is_relative_to(self.volume)
 
+    def _homes(self, saves: _Saves) -> list[Path]:
+        """The directories that could be a source with these saves in it, nearest first."""
+        return [path for path in (saves.directory, *saves.directory.parents) if self._is_inside(path)]
+
+    def _used_by_trainers(self, saves: _Saves) -> Path | None:
+        return next((home for home in self._homes(saves) if Workspace(home).names("starts")), None)
+
     def _may_be_by_its_own_trainers(self, directory: Path, saves: _Saves, now: float) -> bool:
         self.follow(directory, now)
         seen = self._trainers[directory]
         return seen.are_present or saves.last_at <= max(seen.followed_since, seen.gone_at)
 
-    def _search(self) -> list[_Saves]:
+    def _search(self, now: float) -> list[_Saves]:
         if (began := time.monotonic()) >= self._next_search:
             self._found = list(self._walk())
+            # Followed from now on, so that it is known who was there when their next save is made.
+            for saves in self._found:
+                with suppress(MilepostError):
+                    if (used := self._used_by_trainers(saves)) and used not in self._trainers:
+                        self.follow(used, now)
             pause = max(_MIN_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_PER_SEARCH_SECOND)
             self._next_search = time.monotonic() + pause
         return self._found
