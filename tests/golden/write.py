@@ -1,6 +1,7 @@
 """write.py DIR: write golden archives of the current format, with every algorithm, on a machine with a GPU.
 
-With --weights-only it writes one of what `keepWeights` leaves, and needs no GPU.
+With --weights-only it writes one of what `keepWeights` leaves, and with --two-sources a store that a second
+cluster has taken over. Those need no GPU.
 Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 
@@ -66,6 +67,27 @@ def write_whole(target, checkpoint):
     expect(target, checkpoint)
 
 
+def write_two_sources(target, scratch):
+    def in_cluster(uid, *arguments, step=None):
+        tier = {"name": "far", "path": "store", "keep": {"last": 1}, "undo": "24h"}
+        policy = policy_document({"source": {"path": uid, "settle": "0s"}, "tiers": [tier]})
+        (file := scratch / f"{uid}.json").write_text(json.dumps(policy | {"metadata": {"name": "run", "uid": uid}}))
+        if step:
+            (scratch / uid).mkdir(exist_ok=True)
+            save_file({"w": torch.full([8], float(step))}, scratch / uid / f"step-{step}.safetensors")
+        milepost(*arguments, "-f", file)
+
+    in_cluster("a", "sync", step=1)
+    for command in ("pin", "unpin", "pin"):
+        in_cluster("a", command)
+    for step in (2, 3):
+        in_cluster("a", "sync", step=step)
+    in_cluster("b", "resume")
+    in_cluster("a", "sync", step=4)
+    in_cluster("b", "sync", step=10)
+    shutil.copytree(scratch / "store", target / "store")
+
+
 def write_weights_only(target, checkpoint):
     """The latest checkpoint always stays whole, so another comes after it for a while."""
     store, later, policy = target / "cpu-zstd", checkpoint.with_name("step-51.pt"), checkpoint.with_name("policy.json")
@@ -85,6 +107,9 @@ def write_weights_only(target, checkpoint):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="golden-") as scratch:
-        write_checkpoint(Path(scratch, "step-50"))
-        write = write_weights_only if "--weights-only" in sys.argv else write_whole
-        write(Path(sys.argv[1]).absolute(), Path(scratch, "step-50"))
+        if "--two-sources" in sys.argv:
+            write_two_sources(Path(sys.argv[1]).absolute(), Path(scratch))
+        else:
+            write_checkpoint(Path(scratch, "step-50"))
+            write = write_weights_only if "--weights-only" in sys.argv else write_whole
+            write(Path(sys.argv[1]).absolute(), Path(scratch, "step-50"))

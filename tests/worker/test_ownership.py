@@ -10,6 +10,7 @@ import yaml
 from milepost.lifecycle.journal import Journal
 from support.files import save_weights, snapshot
 from support.policies import Run
+from support.rig import REPOSITORY
 from support.runs import lose_volume
 
 LAST = {"last": 1}
@@ -210,6 +211,16 @@ def test_runs_that_begin_with_the_same_weights_are_not_taken_for_one(run):
     other.save(0)
     save_weights(other.path(50), seed=5)
     other.attempt("sync").fails_with("another source")
+
+
+def test_a_golden_store_of_two_sources_opens(run):
+    shutil.copytree(REPOSITORY / "tests/golden/v1-runs/two-sources/store", far := run.root / "far")
+    listed = [(a["step"], a["pinned"], a["otherSource"]) for a in run.cli("list", far)]
+    assert listed == [(1, True, False), (3, False, False), (4, False, True), (10, False, False)]
+    assert [one["step"] for one in run.cli("undelete", far, "--all")] == [2]
+    assert all(result["ok"] for result in run.cli("verify", far))
+    run.policy(far=None)
+    assert run("resume")["step"] == 10
 
 
 def test_two_tiers_that_reach_one_store_are_refused_and_nothing_is_pruned(run, bucket):
