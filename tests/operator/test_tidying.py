@@ -46,7 +46,7 @@ def watched(monkeypatch, tmp_path):
 
 def test_litter_gets_one_job_once_it_is_old_enough(watched):
     assert watched.pending_after(0) is None
-    assert watched.pending_after(7 * HOUR) == watched.pending_after(5) == "clear up after a process that was killed"
+    assert watched.pending_after(7 * HOUR) == watched.pending_after(5) == "clear up, and write missing records"
     watched.world.do(watched.world.sync(["tier"]))
     watched.tier_jobs += 1
     assert watched.pending_after(5) is watched.pending_after(2 * HOUR) is None and watched.world.litter() == []

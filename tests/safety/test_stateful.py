@@ -7,11 +7,9 @@ shortens one that fails.
 import os
 import re
 import shutil
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, assume, seed, settings
@@ -61,7 +59,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, simulation, directory, counts):
         super().__init__()
         simulation.reset()
-        self.simulation, self.root, self.counts = simulation, Path(tempfile.mkdtemp(dir=directory)), counts
+        self.simulation, self.root, self.counts = simulation, directory / "world", counts
         self.ancestry, self.abandoned, self.pins, self.away = [], set(), {}, None
         self.ever_archived, self.workers = set(), {}
         """For each that is paused, the (place, save) that were unwanted at some time in its life."""
@@ -83,7 +81,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         for worker in self.workers:
             worker.kill()
-        shutil.rmtree(self.root)
+        shutil.rmtree(self.root, ignore_errors=True)
 
     # The trainer, and its storage.
 
@@ -409,6 +407,8 @@ class Machine(RuleBasedStateMachine):
                     is_aside = place == "source" and save in self.world.raws(".run.milepost/aside/*/*")
                     assert is_aside or (place, save) in was_unwanted, f"the abandoned {save} has left {place}"
                     continue
+                if place == "source" and save in self.world.touched & self.world.raws(".run.milepost/aside/*/*"):
+                    continue  # A start has made room for another variant of it.
                 assert (place, save) in was_unwanted, f"{save} has left {place}, which wants it"
                 if place == "weights":
                     self.counts["(deletions of weights judged)"] += 1

@@ -284,3 +284,9 @@ def test_the_next_save_does_not_wait_for_a_read_back_and_a_store_that_fails_one_
         went_on.set()
         plugin.teardown()
     assert cli.names(tmp_path / "store") == ["step=1.ckpt", "step=2.ckpt", "last.ckpt"]
+
+
+def test_an_export_without_optimizer_state_is_not_the_latest(tmp_path):
+    trainer = validate(CheckpointIO(store := tmp_path / "store"), 1, ModelCheckpoint(tmp_path / "raw"))
+    trainer.save_checkpoint(tmp_path / "export.ckpt", weights_only=True)
+    assert mt.latest(store) == "epoch=0-step=2.ckpt" and "state_dict" in mt.load(store, "export.ckpt")

@@ -6,10 +6,11 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from support.files import flip_bit, save_weights, snapshot, weights
-from support.runs import lose_volume
+from support.runs import lose_volume, pt
 
 
 def test_touching_or_copying_a_save_that_no_tier_wanted_is_not_going_back(run):
@@ -144,6 +145,65 @@ def test_a_save_that_is_copied_back_from_a_backup_starts_no_timeline(run):
     run.path(30).unlink()
     shutil.copyfile(run.root / "backup", run.path(10))
     assert run("resume")["step"] == 30
+
+
+@pytest.mark.parametrize("step", [100, 300])
+@pytest.mark.parametrize("edit", ["a key is added", "the optimizer is stripped", "the weights are halved", "both"])
+def test_converting_a_save_in_place_is_not_going_back(run, step, edit):
+    run.policy(fast={"last": 2})
+    for saved in (100, 200, 300):
+        time.sleep(0.01)
+        (run.source / f"ckpt_{saved}.pt").write_bytes(pt(saved, optimizer=True))
+    run.sync()
+    state = {"note": "x" * 100, **torch.load(path := run.source / f"ckpt_{step}.pt")}
+    state |= {"optimizer": None} if edit in ("the optimizer is stripped", "both") else {}
+    state |= {"model": {"w": state["model"]["w"].half()}} if edit in ("the weights are halved", "both") else {}
+    torch.save(state, path)
+    run.sync()
+    assert {archive["timeline"] for archive in run.cli("list", run.root / "fast")} == {1}
+    resumed = run("resume")
+    assert resumed["step"] == 300 and torch.load(resumed["path"])["optimizer"]
+
+
+def test_going_back_is_said_once(run):
+    run.policy(fast=None)
+    run.save(100, 200)
+    run.sync()
+    run.save(100, seed=1)
+    assert "training has gone back to step 100" in run.sync()["warnings"][0] and run.sync()["warnings"] == []
+
+
+def test_a_backup_that_is_copied_in_does_not_undo_a_rollback(run):
+    run.policy({"last": 1}, fast={"last": 2, "everySteps": 400})
+    run.save(400, 500, 600)
+    shutil.copytree(run.source, run.root / "backup")
+    run.sync()
+    run("rollback", "--step=400")
+    run.save(450)
+    run.sync()
+    shutil.copytree(run.root / "backup", run.source, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    run.sync()
+    assert run("resume")["step"] == 450
+
+
+def test_the_same_bytes_straight_after_a_rollback_count_as_new_work_with_a_warning(run):
+    run.policy({"last": 1}, fast={"last": 1})
+    run.save(400)
+    run.sync()
+    run.save(500)
+    run("rollback", "--step=400")
+    run.save(500)
+    assert "if it was only copied back, roll back again" in run.sync()["warnings"][0]
+    assert run("resume")["step"] == 500 and run.steps("fast") == [400, 500]
+
+
+def test_an_old_save_under_a_higher_number_is_not_progress(run):
+    run.policy({"last": 2}, fast={"last": 1})
+    run.save(100, 200)
+    run.sync()
+    shutil.copyfile(run.path(100), run.path(999))
+    assert "it is a copy of step 100" in run.sync()["warnings"][0]
+    assert run("resume")["step"] == 200 and 200 in run.steps("fast")
 
 
 def test_a_clock_that_steps_back_abandons_nothing(run):

@@ -93,6 +93,19 @@ def test_a_second_cluster_neither_prunes_the_first_nor_feeds_it(first, monkeypat
     assert first("resume")["step"] == 310 and other("resume")["step"] == 600
 
 
+def test_a_restore_drill_does_not_hide_later_progress_from_a_real_recovery(first):
+    standby = second(first)
+    standby("resume")
+    first.save(300)
+    first.sync()
+    lose_volume(first)
+    assert second(first, "fresh")("resume")["step"] == 300
+    resumed = standby("resume")
+    assert resumed["step"] == 200 and f"--id {first.id_of('far', 300)}" in resumed["warnings"][-1]
+    first.cli("restore", first.root / "far", standby.source, "--id", first.id_of("far", 300))
+    assert standby("resume")["step"] == 300
+
+
 def test_a_recovery_needs_no_person_and_prunes_what_it_inherits_after_a_day(first, monkeypatch):
     other = second(first)
     lose_volume(first)
@@ -247,6 +260,14 @@ def test_a_tier_with_another_path_does_not_pass_for_a_new_run(first, path, compl
     (first.root / "far").rename(first.root / "away")
     first.policy(far={"path": path.format(root=first.root)})
     first.attempt("resume").fails_with(complaint)
+
+
+def test_a_tier_with_another_name_and_path_does_not_either_while_its_store_is_there(first):
+    first.path(200).unlink()
+    first.policy(other=None)
+    first.attempt("resume").fails_with("had archives at", "to begin a new run, remove")
+    shutil.rmtree(first.root / "far")
+    assert "had archives at" in first("resume")["warnings"][0]
 
 
 def test_a_removed_tier_is_reported_for_a_week(run, monkeypatch):

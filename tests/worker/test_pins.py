@@ -3,6 +3,8 @@
 import shutil
 import time
 
+from support.files import save_weights
+
 LAST = {"last": 1}
 
 
@@ -25,6 +27,22 @@ def test_a_pinned_checkpoint_goes_to_the_last_tier_and_outlives_the_first(run):
     run.save(3)
     run.sync()
     assert run.steps("far") == [1, 3] and pinned(run, "far") == [1]
+
+
+def test_a_pin_holds_for_the_files_that_are_added_afterwards(run):
+    def save(step, name="model"):
+        save_weights(run.source / f"step-{step}/{name}.safetensors", seed=step + len(name))
+        run.sync()
+
+    run.policy(LAST, far=LAST)
+    save(1)
+    run("pin")
+    save(2)
+    save(1, "merged")
+    assert run.steps("far") == [1, 1, 2] and (run.source / "step-1/merged.safetensors").exists()
+    run("unpin", "--step=1")
+    save(3)
+    assert run.steps("far") == [3]
 
 
 def test_the_last_word_on_a_pin_holds_in_every_tier_whatever_the_clocks_say(run, monkeypatch):

@@ -22,6 +22,14 @@ def test_a_rule_without_a_value_stops_pruning_there_and_is_named(run):
     assert run.steps("far") == [1000, 1100] and run.steps("near") == [1100] and run.raw_steps() == [1000, 1100]
 
 
+def test_an_undo_without_a_value_stops_pruning_too(run):
+    run.policy(far={"path": "far", "keep": LAST, "undo": None})
+    for step in (1, 2):
+        run.save(step)
+        assert "spec.tiers[0].undo has no value" in run.sync()["warnings"][0]
+    assert run.steps("far") == [1, 2]
+
+
 @pytest.mark.parametrize(("text", "step"), [("0001000", 1000), ("0000089", 89), ("1_000", 1000), ("00", 0)])
 def test_zeros_in_front_do_not_make_a_number_octal(run, text, step):
     run.policy(spec={"restore": {"rollback": {"id": "a", "step": 777}}}, far=None)

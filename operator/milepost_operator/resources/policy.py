@@ -27,6 +27,9 @@ def parse_policy(resource: Object) -> Policy:
             for rule, value in written.items():
                 if value is None and rule in _KEEP_FIELDS and place in stored:
                     stored[place].setdefault(rule, None)
+        empty = {tier["name"] for tier in json.loads(applied)["spec"]["tiers"] if tier.get("undo", ...) is None}
+        for tier in (tier for tier in spec["tiers"] if tier["name"] in empty):
+            tier.setdefault("undo", None)
     return validate(Policy, resource | {"spec": spec})
 
 

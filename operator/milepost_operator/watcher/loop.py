@@ -26,7 +26,7 @@ from milepost_operator.watcher.report import RunView, count_missed, inventory_re
 
 # A bucket charges for each listing, so tiers are looked at less often than the source, unless there is a reason.
 _TIER_SCAN_SECONDS, _URGENT_TIER_SCAN_SECONDS = 60, 10
-_TIDYING = {"actions": 1, "next": "clear up after a process that was killed", "digest": "litter"}
+_TIDYING = {"actions": 1, "next": "clear up, and write missing records", "digest": "litter"}
 
 
 class _RunWatcher:

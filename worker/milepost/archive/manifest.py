@@ -24,6 +24,7 @@ REDUCTIONS = "reductions"
 # A reader that did not know it would put the entries into a directory, where the trainer cannot find them.
 ENTRY_SET = "entry-set"
 KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET])
+OPTIMIZER_SAMPLE = "o"
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
 
@@ -108,7 +109,7 @@ class Rollback(Record):
     """As in a checkpoint. The last is its own."""
     observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
     """The saves that were in the source then."""
-    claim: Token | None = None
+    source_id: Token | None = None
     """As in a checkpoint."""
 
     @property
@@ -189,9 +190,12 @@ class Checkpoint(Record):
     seen: Annotated[list[tuple[Step, Time, str]], Field(fail_fast=True)] = []
     """What the first release wrote in place of `observed`: the step, time and sample of each."""
     file_samples: list[str] = []
-    """As `sample`, for each of its largest kinds of file. They stay the same when other files are added."""
-    claim: Token | None = None
-    """The claim of the source that it was saved in. Without one, it counts for every source."""
+    """As `sample`, for each of its largest kinds of file. They stay the same when other files are added.
+
+    Those of optimizer state come first, and begin with `OPTIMIZER_SAMPLE`.
+    """
+    source_id: Token | None = None
+    """The token of its source's claim on the store. Without one, it counts for every source."""
     nodes: int | None = None
     """How many nodes the job had, if it saved to their local volumes."""
     weights_of: Token | None = None

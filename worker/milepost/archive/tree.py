@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from milepost.errors import SourceChanged, Unsupported, describe_os_error
 from milepost.formats import parse_files
-from milepost.formats.base import Parsed
+from milepost.formats.base import Extent, Parsed
 from milepost.stores.files import READ_PLAIN_FILE, opened
 
 # An NFS client leaves these in place of deleted files that are still open.
@@ -101,18 +101,31 @@ class Tree:
         """A few bytes from all over it: enough to tell a step that was saved again from one that was copied."""
         return self.sample_of(self.files)
 
+    def sample_of_tensors(self, tensors: Sequence[tuple[str, Extent]]) -> str:
+        """It is the same wherever in their files they lie, and whatever else those hold."""
+        largest = sorted(tensors, key=lambda tensor: -tensor[1].length)[:16]
+        spots = [(path, e.offset + e.length * eighth // 8, e) for path, e in largest for eighth in range(8)]
+        spots += [
+            (path, e.offset + e.length // 2, e) for path, e in tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
+        ]
+        return self._digest((path, at, min(256, e.offset + e.length - at)) for path, at, e in spots)
+
     def sample_of(self, paths: Collection[str]) -> str:
         largest = sorted((self.files[path] for path in paths), key=lambda entry: -entry.size)[:16]
         spots = [(entry.path, max(0, entry.size * eighth // 8 - 256)) for entry in largest for eighth in range(1, 9)]
         # Also in the tensors, large and small alike, since most of a model may be frozen.
         tensors = [(path, e.offset + e.length // 2) for path in paths for e in self.parsed[path].extents]
         spots += tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
+        return self._digest((path, offset, 256) for path, offset in spots)
+
+    def _digest(self, spots: Iterable[tuple[str, int, int]]) -> str:
+        """Of the bytes at each (path, offset, length)."""
         digest = hashlib.sha256()
         with reading(self.root):
             for path, in_file in groupby(sorted(spots), lambda spot: spot[0]):
                 with self.open(path) as descriptor:
-                    for _, offset in in_file:
-                        digest.update(os.pread(descriptor, 256, offset))
+                    for _, offset, length in in_file:
+                        digest.update(os.pread(descriptor, length, offset))
         return digest.hexdigest()[:16]
 
     @property

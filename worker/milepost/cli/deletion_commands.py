@@ -6,10 +6,9 @@ import click
 
 from milepost.archive import removal
 from milepost.archive.attempt import stored_objects
-from milepost.archive.catalog import Catalog
 from milepost.archive.contents import Copy
 from milepost.cli import views
-from milepost.cli.options import PolicyFile, scan_store, selecting, with_policy
+from milepost.cli.options import PolicyFile, scan_store, selecting, stores_of, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError
 from milepost.lifecycle import pinning
@@ -63,7 +62,7 @@ def undelete(
     """
     if everything != selector.is_default:
         raise Invalid("say what to bring back: one checkpoint with --name, --id, --step or --as-of, or else --all")
-    found = find_deleted(_stores(store, file), None if everything else selector, store or "the policy")
+    found = find_deleted(stores_of(store, file), None if everything else selector, store or "the policy")
     documents = []
     for one in found:
         checkpoint = one.checkpoint
@@ -87,17 +86,6 @@ def undelete(
         )
         documents.append({**views.identity(checkpoint), "tier": one.tier, "pinned": is_pinned})
     output.result(documents)
-
-
-def _stores(store: str | None, file: PolicyFile | None) -> dict[str | None, Catalog]:
-    if (store is None) == (file is None):
-        raise Invalid("give either a STORE or -f POLICY")
-    if not file:
-        return {None: scan_store(str(store))[0]}
-    states = (tiers := file.tiers()).scan()
-    for error in filter(None, (state.error for state in states.values())):
-        raise error
-    return {name: tiers.catalogs[name] for name, state in states.items() if state.has_store}
 
 
 COMMANDS = (delete, undelete)

@@ -11,7 +11,7 @@ from milepost.archive.annotations import Annotation
 from milepost.archive.catalog import Catalog, MarkerMissing
 from milepost.archive.manifest import new_token
 from milepost.cli import views
-from milepost.cli.options import PolicyFile, open_catalog, scan_store, selecting, with_policy
+from milepost.cli.options import PolicyFile, open_catalog, scan_store, selecting, stores_of, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Corrupt, Invalid
 from milepost.lifecycle import pinning, restoring
@@ -60,7 +60,8 @@ def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFil
     """Remove a checkpoint's pin. With -f it goes from every tier now, and otherwise with the next sync."""
     origins = _copies_to_pin(store, file, selector)
     checkpoint = origins[0].copy.checkpoint
-    was_pinned = pinning.unpin([origin.catalog for origin in origins], checkpoint)
+    catalogs = list(stores_of(store, file).values())
+    was_pinned = pinning.unpin(catalogs, checkpoint)
     output.say(f"{'unpinned' if was_pinned else 'there is no pin on'} {views.label_with_id(checkpoint)}")
     output.tell_operator(checkpoint=views.identity(checkpoint))
     output.result({**views.identity(checkpoint), "pinned": False})

@@ -126,6 +126,18 @@ class PolicyFile(NamedTuple):
         return policy_of_run(self.policy, self.run_names[0]) if self.run_names else self.policy
 
 
+def stores_of(store: str | None, file: PolicyFile | None) -> dict[str | None, Catalog]:
+    """The one store, or by name those of the policy's tiers, which must all be in reach."""
+    if (store is None) == (file is None):
+        raise Invalid("give either a STORE or -f POLICY")
+    if not file:
+        return {None: scan_store(str(store))[0]}
+    states = (tiers := file.tiers()).scan()
+    for error in filter(None, (state.error for state in states.values())):
+        raise error
+    return {name: tiers.catalogs[name] for name, state in states.items() if state.has_store}
+
+
 def with_policy(required: bool = True) -> Callable[[Command], Command]:
     """Passes `file`, a PolicyFile."""
 

@@ -52,7 +52,7 @@ def archive(
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
         output.warn(f"{path} is archived exactly as it is, but it is not complete: {checkpoint.flaw}")
-    if checkpoint.claim == STRAY:
+    if checkpoint.source_id == STRAY:
         fix = "--force makes it one"
         output.warn(f"{path} is not known to be a save of the run that owns the store, so that will ignore it; {fix}")
     if result.is_new:

@@ -22,6 +22,8 @@ class Facts:
     sample: str | None = None
     """In place of the tree's, where one save is written under two names and in not quite the same bytes."""
     also_best: tuple[str, ...] = ()
+    has_optimizer: bool | None = None
+    """Set by a trainer that hands its save over, and knows."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _STEP_KEYS = (
 )
 _SECTIONS = ("meta", "extra_state", "state", "trainer_state", "train_state", "reporter")
 _MOST_FILES_READ = 8
-_OPTIMIZER_STATE = {Component.FIRST_MOMENT, Component.SECOND_MOMENT, Component.OTHER_OPTIMIZER_STATE}
+OPTIMIZER_STATE = {Component.FIRST_MOMENT, Component.SECOND_MOMENT, Component.OTHER_OPTIMIZER_STATE}
 
 
 def has_optimizer(tree: Tree, paths: Iterable[str]) -> bool:
@@ -29,7 +29,7 @@ def has_optimizer(tree: Tree, paths: Iterable[str]) -> bool:
         name = path or tree.root.name
         if roles.is_optimizers(name) and not roles.is_text(name):
             return True
-        if any(component_of("", extent.name or "") in _OPTIMIZER_STATE for extent in tree.parsed[path].extents):
+        if any(component_of("", extent.name or "") in OPTIMIZER_STATE for extent in tree.parsed[path].extents):
             return True
     return False
 

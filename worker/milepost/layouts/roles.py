@@ -57,6 +57,7 @@ _MARKER = _words(r"done|completed?|success|commit|finished|ok|info")
 _SETTINGS = re.compile(r"config|args|hparams|\.(py|sh|md)$")
 LAST = _words(r"last|latest")
 CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpn?ts?|snapshots?|resume")
+BEST = _words(r"best")
 KEPT = _words(r"best|final")
 """A model that the trainer or a person has set apart from the checkpoints."""
 BOOKMARK = _words(r"upload(ed)?|sync(ed)?|eval(uated)?|export(ed)?|converted|good|stable|wandb")

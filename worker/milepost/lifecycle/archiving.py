@@ -54,7 +54,7 @@ def archive_path(
     for copy in copies.values():
         if (
             copy.checkpoint.name == checkpoint.name
-            and not (force and copy.checkpoint.claim == STRAY)
+            and not (force and copy.checkpoint.source_id == STRAY)
             and not copy.checkpoint.lacks
             and tree.fingerprint in copy.checkpoint.fingerprints
         ):
@@ -69,7 +69,7 @@ def archive_path(
             # The same sizes and times as an archive, but not provably its bytes: it needs an id of its own.
             checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.name, tree.witness)})
     if replacing is None:
-        while checkpoint.id in copies and copies[checkpoint.id].checkpoint.claim == STRAY:
+        while checkpoint.id in copies and copies[checkpoint.id].checkpoint.source_id == STRAY:
             checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.id, "again")})
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
     return Archived(engine.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
@@ -87,11 +87,11 @@ def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str |
         effect = f"training would go on from {checkpoint.name}, and {latest.name} would be abandoned"
         raise Conflict(f"the policy {owner} owns this store, and {effect}; --force does that, or use another store")
     is_known = any(save.sample == checkpoint.sample for save in on_record(archived, seen.rollbacks))
-    has_a_run = latest.claim if latest else contents.claims and contents.used_stores
+    has_a_run = latest.source_id if latest else contents.claims and contents.used_stores
     if owner and has_a_run and history.in_history(checkpoint) and not (here or is_known or force):
-        return placed.model_copy(update={"claim": STRAY})
+        return placed.model_copy(update={"source_id": STRAY})
     claim = max(here, key=lambda claim: claim.number) if here else owner_of(contents.claims)
-    return placed.model_copy(update={"claim": claim and claim.token})
+    return placed.model_copy(update={"source_id": claim and claim.token})
 
 
 def _claims_beside(path: Path, contents: Contents) -> list[Claim]:

@@ -68,7 +68,7 @@ def with_claim(raw: Raw, standing: Standing, taken: Collection[str], stored: Map
     id_ = raw.checkpoint.id
     while id_ in taken:
         id_ = checkpoint_id(id_, "again")
-    claimed = raw.checkpoint.model_copy(update={"id": id_, "claim": standing.claim_token})
+    claimed = raw.checkpoint.model_copy(update={"id": id_, "source_id": standing.source_id})
     return replace(raw, checkpoint=stored.get(id_, claimed))
 
 

@@ -114,6 +114,8 @@ def _against_its_archive(save: Compared, history: Sequence[Checkpoint], is_overw
         missing = archive.outline and lack(outline, Neighbour("its archive", archive.outline), trusts_marker=True)
         if missing and missing.is_empty:
             return Verdict(outline, missing.reason)
+        if archive.outline and archive.outline.has_optimizer and not (outline.has_optimizer or is_overwritten):
+            return Verdict(outline, lacks="it has lost its optimizer state since it was archived")
         tensors = [path for path in archive.entries if path in tree.files and tree.parsed[path].extents]
         stale = [path for path in tensors if tree.files[path].mtime_ns / 1e9 <= archive.changed_at]
         if 0 < len(stale) < len(tensors) and tree.sample != archive.sample and not is_overwritten:

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from milepost.archive.manifest import Checkpoint, Outline, checkpoint_id
+from milepost.archive.components import component_of
+from milepost.archive.manifest import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
 from milepost.archive.tree import EARLIEST_TIME, Tree, scan
 from milepost.formats.base import Parsed
 from milepost.layouts import roles
 from milepost.layouts.base import Facts, Layout
-from milepost.layouts.contents import step_inside
+from milepost.layouts.contents import OPTIMIZER_STATE, step_inside
 from milepost.layouts.flaws import broken_file, is_weights
 from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import oddities, outline_of, tensors_written_since
@@ -47,13 +48,21 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Fac
 
 
 def file_samples(tree: Tree) -> list[str]:
-    """A sample of each kind of file but text, largest first. A kind is the names that differ only in their numbers."""
-    kinds = defaultdict(list)
-    for path, entry in tree.files.items():
-        if entry.size and not roles.is_text(path):
-            kinds[pattern_of(path)].append(path)
-    by_size = sorted(kinds.values(), key=lambda paths: -sum(tree.files[path].size for path in paths))
-    return [tree.sample_of(paths)[:8] for paths in by_size[:_MOST_KINDS_SAMPLED]]
+    """A sample of each kind of file but text, largest first. A kind is the names that differ only in their numbers.
+
+    Where a file's tensors are known, they alone are sampled, and the optimizer's apart from the others.
+    """
+    tensors, plain = defaultdict(list), defaultdict(list)
+    for path in (path for path, entry in tree.files.items() if entry.size and not roles.is_text(path)):
+        extents, kind = tree.parsed[path].extents, pattern_of(path)
+        for extent in extents:
+            tensors[component_of(path, extent.name or "") in OPTIMIZER_STATE, kind].append((path, extent))
+        if not extents:
+            plain[kind].append(path)
+    kinds = [(o, sum(e.length for _, e in ts), partial(tree.sample_of_tensors, ts)) for (o, _), ts in tensors.items()]
+    kinds += [(False, sum(tree.files[p].size for p in ps), partial(tree.sample_of, ps)) for ps in plain.values()]
+    first = sorted(kinds, key=lambda kind: kind[:2], reverse=True)[:_MOST_KINDS_SAMPLED]
+    return [OPTIMIZER_SAMPLE * is_optimizers + sample()[:8] for is_optimizers, _, sample in first]
 
 
 def is_sealed(tree: Tree, facts: Facts) -> bool:

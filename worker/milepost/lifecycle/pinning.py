@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from milepost.archive.annotations import Annotation
 from milepost.archive.catalog import Catalog
 from milepost.archive.manifest import Checkpoint, Manifest, new_token
+from milepost.planner import history
+from milepost.planner.protections import save_of
 
 
 def pin(copies: Sequence[tuple[Catalog, Manifest]]) -> None:
@@ -26,7 +28,16 @@ def prepare_pin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> float:
 
 
 def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
-    """Returns whether any of these stores had a pin."""
+    """Also the other variants of its save. Returns whether any of these stores had a pin."""
+    variants = {checkpoint.id: checkpoint}
+    for contents in (catalog.scan() for catalog in catalogs):
+        pinned = (copy.checkpoint for id_, copy in contents.copies.items() if id_ in contents.pinned)
+        variants |= {c.id: c for c in pinned if history.in_history(c) and save_of(c) == save_of(checkpoint)}
+    were_pinned = [_unpin(catalogs, variant) for variant in variants.values()]
+    return any(were_pinned)
+
+
+def _unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
     at = _after(catalogs, checkpoint.id, _changes(catalogs, checkpoint.id))
     was_pinned = any(checkpoint.id in catalog.pinned() for catalog in catalogs)
     record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, unpins=checkpoint.id)

@@ -1,5 +1,8 @@
 """Chooses the checkpoint that training goes on from, and restores it and all that it needs into the source."""
 
+import os
+import time
+
 from milepost.archive import undo
 from milepost.archive.manifest import Checkpoint, Fork, Rollback
 from milepost.archive.tree import scan_paths
@@ -17,7 +20,7 @@ from milepost.lifecycle.survey import Survey
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw
 from milepost.planner.placement import observed
-from milepost.planner.warnings import doubt_about_order
+from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
 from milepost.policy import models
 from milepost.stores.files import is_there
 
@@ -59,6 +62,7 @@ class Resume:
         self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
         candidates = sorted([*self._instead_of(candidates), *candidates], key=lambda c: c.id != promised)
         self._result.warnings += doubt_about_order(self._newest_first()[::-1])
+        self._result.warnings += further_elsewhere(self._inventory, next(iter(candidates), None))
         self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
         for checkpoint in candidates:
             try:
@@ -115,7 +119,7 @@ class Resume:
         raws = [raw.checkpoint for raw in self._inventory.source.raws]
         touched = (c.model_copy(update={"saved_at": c.ended_at}) for c in raws if c.ended_at is not None)
         in_source = observed([*raws, *touched])
-        return Rollback(forks=[*self.forks, fork], observed=in_source, claim=self._inventory.standing.claim_token)
+        return Rollback(forks=[*self.forks, fork], observed=in_source, source_id=self._inventory.standing.source_id)
 
     def roll_back(self, target: Checkpoint, id_: str) -> Resumed:
         """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
@@ -264,8 +268,9 @@ class Resume:
         for name in (name for name, tier in tiers.items() if tier.has_store and not signs_of_history):
             if undo.listing(self._survey.tiers.catalogs[name].store):
                 signs_of_history.append(f"tier {name} has deleted checkpoints, which `milepost undelete` brings back")
-        for store in (store for store in inventory.left() if store.tier in tiers):
-            fix = "lead the tier there again, or if that store is gone for good, give the tier a new name"
+        self._result.warnings += removed_tiers(inventory, time.time())
+        for store in (store for store in inventory.left() if store.tier in tiers or os.path.isdir(store.url)):
+            fix = f"lead a tier there again, or to begin a new run, remove {self._workspace.path}"
             signs_of_history.append(f"tier {store.tier} had archives at {store.url}; {fix}")
         if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:
             fix = f"to begin again, remove {self._where_starts_are()}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from milepost.archive.contents import Contents, Copy
 from milepost.archive.manifest import Checkpoint, Rollback
 from milepost.errors import Conflict, Invalid, MilepostError, NotFound
+from milepost.layouts import roles
 from milepost.planner import history
 from milepost.planner.ownership import View, view_for
 from milepost.units import format_time
@@ -40,6 +41,8 @@ class Selector:
         if not self.id:  # One that cannot be resumed from is picked only if nothing else matches.
             named = [c for c in matching if not c.rest_of and (self.name or not c.run_file)]
             matching = [c for c in named if not (c.lacks or c.run_file)] or named
+        if self.is_default:  # A best model is often saved late, and from weights that training has left behind.
+            matching = [c for c in matching if c.step is not None or not roles.BEST.search(c.name)] or matching
         if self.id and len(matching) > 1:
             raise Invalid(f"--id {self.id} matches {len(matching)} checkpoints; give more of it")
         # An archive that cannot be read may be the very one that is meant.

@@ -281,7 +281,8 @@ class _Scan:
 
     def _pointers(self) -> dict[str, PointerKind]:
         """Those of the last archive stay on record while a kill has removed, emptied or outrun them."""
-        found, recorded = self._found.pointers, self._last.pointers if self._last else {}
+        last = self._last or next((c for c in reversed(history.oldest_first(self._archived)) if c.resumable), None)
+        found, recorded = self._found.pointers, last.pointers if last else {}
         unclear = {*found.dangling, *found.blank, *(() if found.latest else recorded.keys() - self._found.others)}
         return {name: kind for name, kind in recorded.items() if name in unclear} | found.to_latest
 

@@ -24,7 +24,7 @@ from milepost.lifecycle.survey import Survey
 from milepost.lifecycle.tiers import in_tier
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
 from milepost.planner.backlog import Waiting, waiting_in
-from milepost.planner.inventory import Inventory
+from milepost.planner.inventory import Inventory, archived
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_there_to_last
 from milepost.planner.warnings import describe_left_out
@@ -103,6 +103,7 @@ class Sync:
     def run(self) -> Outcome:
         spec, outcome = self._survey.spec, self._outcome
         inventory = self._survey.take()
+        timelines = 1 + len(inventory.forks(archived(inventory.tiers).values()))
         turn_ends = float("inf") if self._run is None else time.monotonic() + _PLAN_LIFETIME_SECONDS
         is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
         if may_write := not (spec.suspend or is_a_typo or is_bystander(self._run, inventory)):
@@ -134,7 +135,7 @@ class Sync:
                 outcome.errors.append(damage)
                 self._survey.backoff.note_failure(place, damage)
         outcome.errors += self._survey.backoff.errors()
-        outcome.warnings += plan.warnings
+        outcome.warnings += [*_new_timelines(timelines, outcome.done), *plan.warnings]
         outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
         outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
@@ -270,6 +271,16 @@ class Sync:
                 self._doubted.add(doubt.copy)
                 self._tried.discard(action.key)  # It may be justified again once the copy is repaired.
             raise (self._note_damage(*doubt.copy, doubt.damage, inventory) if doubt.damage else _Replan()) from doubt
+
+
+def _new_timelines(before: int, done: list[Done]) -> list[str]:
+    """Said once, by the pass that first archives a save of the timeline. Not for each version of a single name."""
+    saves = [one.action.checkpoint for one in done if one.action.kind == "archive" and one.action.checkpoint.resumable]
+    newest = max(saves, key=lambda save: save.timeline, default=None)
+    if newest is None or newest.timeline <= before or all(s.step <= newest.forks[-1].step for s in newest.observed):
+        return []
+    step = newest.forks[-1].step
+    return [f"training has gone back to step {step}, so the later saves are abandoned; a rollback can return to them"]
 
 
 def sync_runs(runs: Runs, engine: Engine, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:

@@ -91,6 +91,17 @@ def _comes_after(save: Checkpoint, other: Checkpoint) -> bool:
     return position(save) > position(other) and save.saved_at >= other.saved_at
 
 
+def repeated_since(latest: Checkpoint) -> Fork | None:
+    """The rollback that began its timeline, if it has the very bytes of a save that this abandoned."""
+    fork = latest.forks[-1] if latest.forks else None
+    earlier = (s for s in latest.observed if s.timeline < latest.timeline)
+    return (
+        fork
+        if fork and fork.rollback and any((s.step, s.sample) == (latest.step, latest.sample) for s in earlier)
+        else None
+    )
+
+
 def in_doubt(lineage: Sequence[Checkpoint]) -> list[Checkpoint]:
     """The saves that are newer than the latest and have lower steps, with nothing to show that training went back."""
     if not lineage:

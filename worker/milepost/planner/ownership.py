@@ -47,7 +47,7 @@ class View:
         return cls(until)
 
     def has(self, record: Checkpoint | Rollback) -> bool:
-        return _time_of(record) <= self.until.get(record.claim or "", FOR_EVER)
+        return _time_of(record) <= self.until.get(record.source_id or "", FOR_EVER)
 
     def within(self, contents: Contents) -> Contents:
         copies = {id_: copy for id_, copy in contents.copies.items() if self.has(copy.checkpoint)}
@@ -71,11 +71,11 @@ class Standing:
     why_keep_inherited: str | None = None
 
     @property
-    def claim_token(self) -> str | None:
+    def source_id(self) -> str | None:
         return self.own[-1].token if self.own else None
 
     def has_inherited(self, checkpoint: Checkpoint) -> bool:
-        return all(checkpoint.claim != claim.token for claim in self.own)
+        return all(checkpoint.source_id != claim.token for claim in self.own)
 
 
 class Evidence(NamedTuple):
@@ -167,10 +167,13 @@ class Ownership:
         return self._taking_over(parents, until, keep_until, {})
 
     def _likeness(self, claim: Claim, known: Checkpoint | None) -> tuple[object, ...]:
-        """The parent has the source's newest known save. Of several, it is the last one here, or else the owner."""
-        has_the_save = known is not None and View.of([claim], self.claims).has(known)
-        is_near = self._place.is_that_of(claim) or claim in self._recorded
-        return has_the_save, is_near, _age(claim) if is_near else claim.rank
+        """The parent has the source's newest known save. Of several, it is the last here, or the last to archive."""
+        view = View.of([claim], self.claims)
+        if self._place.is_that_of(claim) or claim in self._recorded:
+            return known is not None and view.has(known), True, _age(claim)
+        copies = (copy for held in self._tiers.values() for copy in held.copies.values() if view.has(copy.checkpoint))
+        archived_at = max((copy.manifest.archived_at for copy in copies if copy.checkpoint.resumable), default=0)
+        return known is not None and view.has(known), False, archived_at, claim.rank
 
     def _is_own(self, claim: Claim) -> bool:
         if claim.inode is None:
@@ -181,7 +184,7 @@ class Ownership:
         """Whether it holds a source's checkpoints, and has not been handed over."""
         held = self._tiers[tier]
         real = (copy.checkpoint for copy in held.copies.values() if not copy.checkpoint.is_a_small_file)
-        return any(c.claim or not held.claims for c in real) and tier not in self._handovers
+        return any(c.source_id or not held.claims for c in real) and tier not in self._handovers
 
     def _set_aside(self, names: Collection[str]) -> dict[str, str]:
         """Leaves these tiers out of all that follows, and gives the reason for each."""
@@ -205,7 +208,9 @@ class Ownership:
     def _newest_known(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:
         """The archive of one of these saves, or else one that has seen it. Many runs may have the same step 0."""
         ids, samples = {save.id for save in saves}, {(save.step, save.sample) for save in saves if save.step}
-        archived = [record for record in self._records() if isinstance(record, Checkpoint) and record.claim != STRAY]
+        archived = [
+            record for record in self._records() if isinstance(record, Checkpoint) and record.source_id != STRAY
+        ]
         same = [c for c in archived if c.id in ids or (c.step, c.sample) in samples]
         have_seen = (c for c in archived if any((s[0], s[2]) in samples for s in (*c.observed, *c.seen)))
         return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)

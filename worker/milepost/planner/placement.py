@@ -1,7 +1,7 @@
 """Gives each new save its timeline. Contents and steps decide, since anyone can change a file's time.
 
-1. A save that has been seen before keeps its time and its timeline, however it has been copied, touched or added to.
-2. A save with a higher step than the latest goes on from that.
+1. A save that has been seen before keeps its time and its timeline, however it has been copied, touched or edited.
+2. A save with a higher step than the latest goes on from that, unless it is a copy of an older one.
 3. Any other starts a timeline only if it is newer than the latest and the trainer has evidently gone back: it has
    saved a known step with other contents, or the latest has been removed or overwritten in the source.
 """
@@ -11,7 +11,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from milepost.archive.manifest import Checkpoint, Fork, ObservedSave, Rollback
+from milepost.archive.manifest import OPTIMIZER_SAMPLE, Checkpoint, Fork, ObservedSave, Rollback, checkpoint_id
+from milepost.layouts import roles
 from milepost.layouts.names import ranks_in, series
 from milepost.planner import history
 
@@ -41,12 +42,18 @@ def place_alone(
     file_times: Collection[float],
     is_asked_for: bool,
 ) -> Checkpoint:
-    """For a save that is written straight into a store. It is compared only with those that are named like it.
+    """For a save that is written straight into a store. It is compared with the saves of its own series.
+
+    The first of a series is compared with the earlier steps of any, unless it is named as a result, such as `best`.
 
     With `is_asked_for`, a new save with a lower step is evidence enough, as when the trainer itself hands it over.
     """
     alike = [checkpoint for checkpoint in archived if _series(checkpoint.name) == _series(save.name)]
-    placement = _Placement(alike, rollbacks, history.current_forks(archived, rollbacks))
+    forks = history.current_forks(archived, rollbacks)
+    if not (history.saves(alike, forks) or _is_a_result(save.name)):
+        of_its_rank = [c for c in archived if ranks_in(c.name) == ranks_in(save.name) and not _is_a_result(c.name)]
+        alike = [checkpoint for checkpoint in of_its_rank if checkpoint.step != save.step]
+    placement = _Placement(alike, rollbacks, forks)
     placement.since = placement.latest.seen_until if placement.latest else 0
     return placement.place([save], {save.id: file_times}, (), is_asked_for)[0]
 
@@ -62,6 +69,12 @@ def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
 def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
     """Whether two saves' file samples differ at most by files that were added or removed."""
     return bool(earlier and later) and (set(earlier) <= set(later) or set(later) <= set(earlier))
+
+
+def _is_an_edit(earlier: Sequence[str], later: Sequence[str]) -> bool:
+    """Training changes the optimizer's state. If that is as it was, or has gone, someone has converted the save."""
+    before, after = ({s for s in samples if s.startswith(OPTIMIZER_SAMPLE)} for samples in (earlier, later))
+    return is_same_files(earlier, later) or bool(before and later and (before <= after or not after))
 
 
 def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback]) -> list[ObservedSave]:
@@ -94,8 +107,12 @@ class _Placement:
         is_asked_for: bool,
     ) -> list[Checkpoint]:
         placed = {save.id: save for save in new if not history.in_history(save)}
-        for save in new:
-            if save.id not in placed and (known := self._recognise(save, file_times.get(save.id, ()))):
+        for save in (save for save in new if save.id not in placed):
+            if original := None if is_asked_for else self._original_of(save):
+                lacks = f"it is a copy of step {original.step}; to go back there, roll back"
+                copy = save.model_copy(update={"lacks": lacks, "id": checkpoint_id(save.id, "lacks")})
+                placed[save.id] = self._put(copy, _timeline_of(save.step or 0, self._forks), save.changed_at)
+            elif known := self._recognise(save, file_times.get(save.id, ()), new):
                 placed[save.id] = self._put(save, known.timeline, known.saved_at)
         present = {history.position(save) for save in (*in_source, *placed.values())}
         for save in sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at):
@@ -113,12 +130,29 @@ class _Placement:
             present.add(history.position(placed[save.id]))
         return self._with_the_record([placed[save.id] for save in new], in_source)
 
-    def _recognise(self, save: Checkpoint, file_times: Collection[float]) -> ObservedSave | None:
+    def _original_of(self, save: Checkpoint) -> ObservedSave | None:
+        """The save that this is a copy of under a higher number, if training has gone on from that."""
+        latest = self.latest
+        if latest is None or save.lacks or save.is_overwritten or (save.step or 0) <= (latest.step or 0):
+            return None
+        same = (s for s in self._record if s.sample == save.sample != latest.sample and s.step < (latest.step or 0))
+        return next((s for s in same if s.file_samples and is_same_files(s.file_samples, save.file_samples)), None)
+
+    def _may_be_repeated(self, known: ObservedSave, new: Sequence[Checkpoint]) -> bool:
+        """Training that is deterministic saves the very same bytes again after a rollback, until it diverges."""
+        forks = [fork for fork in self._forks[known.timeline - 1 :] if fork.rollback]
+        if self._is_on_the_line(known) or not forks:
+            return False
+        before = {save.sample for save in self._record if save.timeline <= known.timeline}
+        since = [*(s for s in self._record if s.timeline == len(self._forks) + 1), *observed(new)]
+        return all(save.sample in before for save in since if self._forks[-1].step <= save.step <= known.step)
+
+    def _recognise(
+        self, save: Checkpoint, file_times: Collection[float], new: Sequence[Checkpoint]
+    ) -> ObservedSave | None:
         for known in reversed(self._by_step[save.step or 0]):
-            is_alike = known.sample == save.sample or is_same_files(known.file_samples, save.file_samples)
-            # Training that is deterministic saves the very same bytes again after a rollback.
-            is_repeated = not self._is_on_the_line(known) and any(f.rollback for f in self._forks[known.timeline - 1 :])
-            if known.saved_at in file_times or (is_alike and not is_repeated):
+            is_alike = known.sample == save.sample or _is_an_edit(known.file_samples, save.file_samples)
+            if known.saved_at in file_times or (is_alike and not self._may_be_repeated(known, new)):
                 same = (
                     s for s in self._by_step[known.step] if (s.timeline, s.sample) == (known.timeline, known.sample)
                 )
@@ -163,6 +197,10 @@ def _distinct(saves: Iterable[ObservedSave]) -> list[ObservedSave]:
     return [by_identity[key] for key in sorted(by_identity)]
 
 
-def _series(name: str) -> tuple[str, list[str]]:
+def _is_a_result(name: str) -> bool:
+    return bool(roles.KEPT.search(name) or roles.RESULT.search(re.split(r"[=\d]", name)[0]))
+
+
+def _series(name: str) -> tuple[str, list[str], bool]:
     """Each rank's files are a series of their own. Lightning adds `-v1` to a name that is taken."""
-    return series(re.sub(r"-v\d+(?=\.ckpt$)", "", name)), ranks_in(name)
+    return series(re.sub(r"-v\d+(?=\.ckpt$)", "", name)), ranks_in(name), _is_a_result(name)

@@ -25,6 +25,9 @@ class Protections:
         self._pointers, self._rollback_step = {**linked, **inventory.source.pointers.targets}, rollback_step
         self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
         self._pinned = inventory.pins
+        self._pinned_saves = {save_of(c) for c in checkpoints if c.id in self._pinned and history.in_history(c)}
+        if rollback_step is None and lineage and (fork := history.repeated_since(lineage[-1])):
+            self._rollback_step = fork.step - 1
         self._latest = history.position(lineage[-1]) if lineage else None
         self._in_doubt = {c.id for c in history.in_doubt(lineage)}
         before = next((c for c in reversed(lineage) if history.position(c) != self._latest), None)
@@ -35,14 +38,19 @@ class Protections:
         # A name such as best.ckpt is saved again and again, and then means the last of those saves.
         self._last_saved_as = {c.name: history.position(c) for c in (*history.oldest_first(checkpoints), *lineage)}
 
+    def is_pinned(self, checkpoint: Checkpoint) -> bool:
+        """A pin holds for all the variants of a save, such as the one that a merged model has been added to."""
+        is_a_variant = history.in_history(checkpoint) and save_of(checkpoint) in self._pinned_saves
+        return checkpoint.id in self._pinned or checkpoint.rest_of in self._pinned or is_a_variant
+
     def of(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.run_file:
-            return ["pinned"] * (checkpoint.id in self._pinned)
+            return ["pinned"] * self.is_pinned(checkpoint)
         position, pointer = history.position(checkpoint), self._pointers.get(checkpoint.name)
         has_its_name = checkpoint.id in self._raw_ids or self._last_saved_as.get(checkpoint.name) == position
         protections = {
             "latest": position == self._latest and not (checkpoint.weights_of or checkpoint.lacks),
-            "pinned": checkpoint.id in self._pinned or checkpoint.rest_of in self._pinned,
+            "pinned": self.is_pinned(checkpoint),
             IN_DOUBT: checkpoint.id in self._in_doubt,
             "it has files that the latest lacks": position == self._fuller and not checkpoint.weights_of,
             f"{pointer} points to it": has_its_name and pointer,
@@ -50,6 +58,11 @@ class Protections:
             "the target of a rollback": self._rollback_step is not None and self._rollback_step == checkpoint.step,
         }
         return [reason for reason, applies in protections.items() if applies]
+
+
+def save_of(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """What the variants of one save have in common. Its weights alone are another thing."""
+    return history.position(checkpoint), checkpoint.name, checkpoint.weights_of is None
 
 
 def _has_more(before: Checkpoint, latest: Checkpoint) -> bool:

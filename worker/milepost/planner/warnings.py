@@ -22,7 +22,8 @@ _REMINDER_SECONDS = 7 * 86400
 
 def warnings_about(wishes: Wishes, decisions: Sequence[Decision]) -> Iterator[str]:
     yield from _ownership(wishes.inventory, decisions)
-    for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _rules, _removed_tiers):
+    yield from removed_tiers(wishes.inventory, wishes.now)
+    for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _rules):
         yield from topic(wishes)
 
 
@@ -32,9 +33,31 @@ def describe_left_out(left_out: Sequence[LeftOut]) -> str:
     return f"not archived: {some(largest)}{fix}" if largest else ""
 
 
+def further_elsewhere(inventory: Inventory, chosen: Checkpoint | None) -> Iterator[str]:
+    """For a resume: whether another source has gone further with the run than this one."""
+    stores = (tier for tier in inventory.tiers.values() if not tier.error)
+    hidden = [
+        c.checkpoint for t in stores for id_, c in t.whole.contents.copies.items() if id_ not in t.contents.copies
+    ]
+    found = max((c for c in hidden if c.resumable and c.source_id != STRAY), key=lambda c: c.step or 0, default=None)
+    if found and (found.step or 0) > (chosen.step or 0 if chosen else 0):
+        fix = f"to go on from that, first run `milepost restore STORE DIR --id {found.id}` with the source as DIR"
+        yield f"another source has saved {found.name} in these stores, which is not resumed from; {fix}"
+
+
+def removed_tiers(inventory: Inventory, now: float) -> Iterator[str]:
+    for store in inventory.left():
+        if now - (store.left_at or now) < _REMINDER_SECONDS:
+            fate = "whatever it still holds is not pruned, checked or restored from; remove it if it is not needed"
+            yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
+
+
 def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
     """Not for another kind of save, such as `best_step100.pt`, which is often written late."""
     doubted = [c for c in history.in_doubt(lineage) if pattern_of(c.name) == pattern_of(lineage[-1].name)]
+    if lineage and (fork := history.repeated_since(lineage[-1])):
+        what = f"{lineage[-1].name} has the very bytes of a save that the rollback to step {fork.step - 1} abandoned"
+        yield f"{what}; it counts as new work, so if it was only copied back, roll back again"
     if doubted:
         names = some([c.name for c in reversed(doubted)])
         fix = f"both are kept; if training did go back, roll back to step {doubted[-1].step}"
@@ -55,18 +78,11 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
         ]
         for whose, is_stray in (("were archived by hand", True), ("another source saved", False)):
             found = [
-                c for c in history.oldest_first(hidden) if (c.claim == STRAY) == is_stray and not c.is_a_small_file
+                c for c in history.oldest_first(hidden) if (c.source_id == STRAY) == is_stray and not c.is_a_small_file
             ]
             if found:
-                fate = "they are neither resumed from nor pruned; delete or pin them"
+                fate = "they are neither resumed from nor pruned; delete or pin them, or restore one into the source"
                 yield f"tier {name} has checkpoints that {whose} ({some([c.name for c in found])}); {fate}"
-
-
-def _removed_tiers(wishes: Wishes) -> Iterator[str]:
-    for store in wishes.inventory.left():
-        if wishes.now - (store.left_at or wishes.now) < _REMINDER_SECONDS:
-            fate = "whatever it still holds is not pruned, checked or restored from; remove it if it is not needed"
-            yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
 
 
 def _damage(wishes: Wishes) -> Iterator[str]:

@@ -51,7 +51,12 @@ class Wishes:
         for c in (c for c in self.lineage if last_saved_as[c.name] == history.position(c)):
             if reason := best.get(c.name) or (c.name in linked and f"{linked[c.name]} points to it"):
                 self.tiers[spec.tiers[-1].name].setdefault(c.id, [reason])
-        for c in (c for c in usable if not inventory.pins.keys().isdisjoint((c.id, c.rest_of)) and not c.flaw):
+        asked, done = spec.restore.rollback, {fork.rollback for fork in self.forks}
+        self.rollback = asked if asked and asked.id not in done else None
+        """The policy's rollback, until it has been carried out."""
+        step = self.rollback.step if self.rollback else None
+        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
+        for c in (c for c in usable if self.protections.is_pinned(c) and not c.flaw):
             self.tiers[spec.tiers[-1].name].setdefault(c.id, ["pinned"])
         for tier in spec.tiers:
             wanted = self.tiers[tier.name]
@@ -59,11 +64,6 @@ class Wishes:
         raws = [c for c in saves if c.id in self.raw_ids]
         self.source = select(spec.raw_keep, raws, now) | select(spec.raw_keep, [c for c in raws if not c.lacks], now)
         self.source |= select(spec.raw_keep, [c for c in self._certain if c.id in self.raw_ids], now)
-        asked, done = spec.restore.rollback, {fork.rollback for fork in self.forks}
-        self.rollback = asked if asked and asked.id not in done else None
-        """The policy's rollback, until it has been carried out."""
-        step = self.rollback.step if self.rollback else None
-        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
         for rest in (c for c in self.lineage if c.rest_of):  # A pin keeps a checkpoint that no rule selects.
             for name, state in inventory.tiers.items():
                 if rest.rest_of in state.contents.copies and (reasons := self.protections.of(rest)):

@@ -140,14 +140,18 @@ class PolicySpec(Model):
 
     @property
     def empty_rules(self) -> dict[str | None, str]:
-        """The field of a keep rule without a value, by the tier that has one. None stands for the source."""
+        """The field of a keep rule or `undo` without a value, by the tier that has one. None stands for the source."""
         rules: list[tuple[str | None, str, Keep | None]] = [(None, "source.keep", self.raw_keep)]
         for n, tier in enumerate(self.tiers):
             rules += [
                 (tier.name, f"tiers[{n}].keep", tier.keep),
                 (tier.name, f"tiers[{n}].keepWeights", tier.keep_weights),
             ]
-        return {name: f"spec.{field}.{keep.empty_rules[0]}" for name, field, keep in rules if keep and keep.empty_rules}
+        undo = {
+            t.name: f"tiers[{n}].undo" for n, t in enumerate(self.tiers) if "undo" in t.model_fields_set and not t.undo
+        }
+        fields = {name: f"{field}.{keep.empty_rules[0]}" for name, field, keep in rules if keep and keep.empty_rules}
+        return {name: f"spec.{field}" for name, field in (undo | fields).items()}
 
     def claims(self) -> list[str]:
         return sorted({place.claim_name for _, place in self.places() if place.claim_name})

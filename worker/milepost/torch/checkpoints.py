@@ -12,7 +12,7 @@ from pathlib import Path
 from milepost.archive.attempt import Attempt
 from milepost.archive.catalog import Catalog
 from milepost.archive.contents import Contents
-from milepost.archive.manifest import Checkpoint, Manifest, new_manifest
+from milepost.archive.manifest import Checkpoint, Manifest, Outline, new_manifest
 from milepost.archive.memory_writer import Written
 from milepost.archive.tree import Entry, Tree, digest_of
 from milepost.errors import Conflict, Corrupt, Unavailable
@@ -100,6 +100,12 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
     )
     stored = attempt.catalog.scan()
     archived = [copy.checkpoint for copy in stored.copies.values()]
+    if scores and scores.has_optimizer is not None:
+        full = next((c for c in archived if c.outline and c.outline.has_optimizer), None)
+        lacks = f"it has no optimizer state, which {full.name} has" if full and not scores.has_optimizer else None
+        checkpoint = checkpoint.model_copy(
+            update={"outline": Outline(has_optimizer=scores.has_optimizer), "lacks": lacks}
+        )
     checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times, is_asked_for=True)
     ours = new_manifest(checkpoint, [file.part for file in files], device)
     if attempt.commit(ours).copy_id != ours.copy_id:

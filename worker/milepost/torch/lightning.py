@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -216,7 +217,7 @@ def _scores(checkpoint: dict[str, Any], path: Any) -> Facts:
             score = scores.get(path)
             number = score.item() if isinstance(score, torch.Tensor) and score.numel() == 1 else score
             plain[key] = callback | {"best_k_models": {} if score is None else {path: number}}
-    return scored(os.path.basename(path), {"callbacks": plain})
+    return replace(scored(os.path.basename(path), {"callbacks": plain}), has_optimizer="optimizer_states" in checkpoint)
 
 
 def load_from_store(stub: str) -> Any:

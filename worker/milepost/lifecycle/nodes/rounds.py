@@ -82,7 +82,7 @@ class Participation:
             self.end(checkpoint=archive)
             return []
         newest = max(other.tree.changed_at for other in saves.values() if not other.is_recorded or other is save)
-        facts = {"pointers": found.pointers.to_latest, "seen_until": newest, "claim": inventory.standing.claim_token}
+        facts = {"pointers": found.pointers.to_latest, "seen_until": newest, "source_id": inventory.standing.source_id}
         checkpoint = verdict.checkpoint.model_copy(update=facts)
         known, times = archived(inventory.tiers).values(), {checkpoint.id: save.own().file_times}
         [checkpoint] = place([checkpoint], known, inventory.rollbacks(), times, [c for c in known if c.name in saves])
