@@ -10,6 +10,7 @@ from milepost.archive.shares import Share
 from milepost.archive.source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
+from milepost.lifecycle.source import SourceScanner
 from support.files import flip_bit, packs, save_weights, snapshot
 from support.simulation import Simulation
 from support.world import HOUR, World
@@ -52,6 +53,17 @@ def test_step_10000_follows_9900_whatever_their_times(run, mtimes):
         save_weights(run.path(step), seed=step, mtime=mtime)
     run.sync()
     assert run.steps("fast")[-1] == run("resume")["step"] == 10000
+
+
+def test_a_worker_that_sleeps_through_a_rollback_puts_the_next_save_on_the_new_timeline(world):
+    world.save(2)
+    world.do(world.sync())
+    worker = world.start(world.sync(), counts_reads=True)
+    worker.run(until=lambda _: worker.is_in(SourceScanner.scan))
+    world.do(world.rollback(1))
+    new = world.save(3)
+    worker.run()
+    assert world.held("near")[new].manifest.checkpoint.timeline == 2
 
 
 def test_of_two_that_publish_one_checkpoint_one_wins_and_both_succeed(world):

@@ -93,12 +93,13 @@ class Machine(RuleBasedStateMachine):
             self.world.save(self.line[-1].step + 1, finish=False)
             self.is_training = False
 
-    @precondition(lambda self: self.is_training and len(self.world.raws()) > 1)
+    @precondition(lambda self: self.is_training and len(self.places["source"]) > 1)
     @rule()
     def rotate(self):
-        self.count("rotate")
-        shutil.rmtree(self.world.source / min(self.world.raws()).name)
-        self.note()
+        if len(raws := self.world.raws()) > 1:  # A worker may be in the middle of deleting one.
+            self.count("rotate")
+            shutil.rmtree(self.world.source / min(raws).name)
+            self.note(self.places | {"source": self.places["source"] - {min(raws)}})
 
     @precondition(lambda self: self.is_training and not self.workers and self.tiers_know_the_history())
     @rule()
@@ -507,7 +508,7 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("guards", "complaint"),
     [
-        pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+ before", id="unverified copies"),
+        pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+(,| before)", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
         pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(Arrangement, "clear_the_way")], "a later step misleads", id="later steps"),

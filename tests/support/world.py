@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +64,12 @@ class SaveWithMoments(Save):
         return self._with({"model.w": self.serial})
 
     def _with(self, values):
-        tensors = {name: np.full(8, value, np.float32) for name, value in values.items()}
-        return {STATE: safetensors.numpy.save(tensors), "b.dat": (text := b"%d %d " % self) * 30, MARKER: text}
+        return {STATE: _tensors(*values.items()), "b.dat": (text := b"%d %d " % self) * 30, MARKER: text}
+
+
+@lru_cache(1024)
+def _tensors(*values):
+    return safetensors.numpy.save({name: np.full(8, value, np.float32) for name, value in values})
 
 
 class Held(NamedTuple):

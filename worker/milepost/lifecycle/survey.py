@@ -75,6 +75,9 @@ class Survey:
                 is_resuming,
             )
         source = self._scan(tiers, standing, rollbacks)
+        with suppress(MilepostError):
+            if journal.version() != resumed:  # A save that followed a rollback would be put on the abandoned timeline.
+                return self.take(is_resuming=is_resuming)
         if standing.is_undecided:
             source = replace(source, run_files=[])
         return self._inventory(replace(source, shared_with=shared_with, resumed=resumed), tiers, standing, used)

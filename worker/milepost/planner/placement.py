@@ -71,10 +71,12 @@ def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
     return bool(earlier and later) and (set(earlier) <= set(later) or set(later) <= set(earlier))
 
 
-def _is_an_edit(earlier: Sequence[str], later: Sequence[str]) -> bool:
+def _is_alike(known: ObservedSave, save: ObservedSave | Checkpoint) -> bool:
     """Training changes the optimizer's state. If that is as it was, or has gone, someone has converted the save."""
+    earlier, later = known.file_samples, save.file_samples
     before, after = ({s for s in samples if s.startswith(OPTIMIZER_SAMPLE)} for samples in (earlier, later))
-    return is_same_files(earlier, later) or bool(before and later and (before <= after or not after))
+    is_converted = bool(before and later) and (before <= after or not after)
+    return known.sample == save.sample or is_same_files(earlier, later) or is_converted
 
 
 def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback]) -> list[ObservedSave]:
@@ -143,16 +145,20 @@ class _Placement:
         forks = [fork for fork in self._forks[known.timeline - 1 :] if fork.rollback]
         if self._is_on_the_line(known) or not forks:
             return False
-        before = {save.sample for save in self._record if save.timeline <= known.timeline}
         since = [*(s for s in self._record if s.timeline == len(self._forks) + 1), *observed(new)]
-        return all(save.sample in before for save in since if self._forks[-1].step <= save.step <= known.step)
+        return all(
+            any(
+                _is_alike(earlier, save) for earlier in self._by_step[save.step] if earlier.timeline <= len(self._forks)
+            )
+            for save in since
+            if self._forks[-1].step <= save.step <= known.step
+        )
 
     def _recognise(
         self, save: Checkpoint, file_times: Collection[float], new: Sequence[Checkpoint]
     ) -> ObservedSave | None:
         for known in reversed(self._by_step[save.step or 0]):
-            is_alike = known.sample == save.sample or _is_an_edit(known.file_samples, save.file_samples)
-            if known.saved_at in file_times or (is_alike and not self._may_be_repeated(known, new)):
+            if known.saved_at in file_times or (_is_alike(known, save) and not self._may_be_repeated(known, new)):
                 same = (
                     s for s in self._by_step[known.step] if (s.timeline, s.sample) == (known.timeline, known.sample)
                 )
