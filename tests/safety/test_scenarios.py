@@ -57,7 +57,6 @@ def test_step_10000_follows_9900_whatever_their_times(run, mtimes):
 
 def test_a_worker_that_sleeps_through_a_rollback_puts_the_next_save_on_the_new_timeline(world):
     world.save(2)
-    world.do(world.sync())
     worker = world.start(world.sync(), counts_reads=True)
     worker.run(until=lambda _: worker.is_in(SourceScanner.scan))
     world.do(world.rollback(1))

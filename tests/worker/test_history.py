@@ -165,6 +165,49 @@ def test_converting_a_save_in_place_is_not_going_back(run, step, edit):
     assert resumed["step"] == 300 and torch.load(resumed["path"])["optimizer"]
 
 
+@pytest.mark.parametrize("rows", [100, 20_000], ids=["small", "sampled"])
+def test_going_back_is_seen_when_only_one_row_is_trained(run, rows):
+    def save(step, seed):
+        time.sleep(0.01)
+        (embedding := torch.zeros(rows, 64))[37] = seed + step
+        torch.save({"embedding": embedding}, run.source / f"step-{step}.pt")
+        run.sync()
+
+    run.policy(fast=None)
+    for step, seed in ((100, 0), (200, 0), (100, 1)):
+        save(step, seed)
+    assert run("resume")["step"] == 100
+
+
+def test_going_back_on_a_clock_that_is_behind_keeps_both_lines(run):
+    run.policy({"last": 1}, fast={"last": 1})
+    run.save(1000, 2000)
+    run.sync()
+    run.path(2000).unlink()
+    for step in (100, 200):
+        save_weights(run.path(step), seed=step, mtime=time.time() - 600)
+        assert "both are kept" in run.sync()["warnings"][0]
+    assert run.raw_steps() == [100, 200] and run.steps("fast") == [100, 200, 2000]
+
+
+def test_the_latest_is_archived_although_its_clock_is_behind_all_of_within(run):
+    run.policy(fast={"within": "1h"})
+    save_weights(run.path(100), mtime=time.time() - 7200)
+    run.sync()
+    assert run.steps("fast") == [100]
+
+
+def test_an_export_beside_an_old_checkpoint_is_not_deleted_with_it(run, write):
+    run.policy({"last": 2}, fast={"last": 1})
+    for step in (100, 200):
+        write({f"model_{step}.pt": pt(step), f"optim_{step}.pt": pt(-step)}, pause=60)
+    run.sync()
+    write({"model_100_fp32.pt": pt("export")}, pause=60)
+    write({"model_300.pt": pt(300), "optim_300.pt": pt(-300)}, pause=60)
+    run.sync()
+    assert [path.name for path in run.source.glob("*100*")] == ["model_100_fp32.pt"]
+
+
 def test_going_back_is_said_once(run):
     run.policy(fast=None)
     run.save(100, 200)

@@ -166,6 +166,24 @@ def test_a_copy_of_the_volume_is_another_source(first):
         assert run("resume")["step"] == 300
 
 
+def test_a_copy_of_the_workspace_gives_another_run_no_right_to_the_stores(first):
+    other = second(first)
+    shutil.copytree(first.root / ".run.milepost", other.root / ".run.milepost")
+    other.save(50, seed=1)
+    other.attempt("sync").fails_with("another source")
+    assert first.sync()["warnings"] == []
+
+
+def test_another_sources_own_tier_is_not_reported_as_left_behind(run):
+    run.policy(near=None, far=None)
+    run.save(100)
+    run.sync()
+    other = second(run)
+    other.policy(own=None, far={"path": str(run.root / "far")})
+    other("resume")
+    assert other.sync()["warnings"] == [] and not any("had archives" in said for said in run.sync()["warnings"])
+
+
 def test_one_source_is_the_same_from_every_machine_and_under_every_path(first, monkeypatch):
     (moved := first.root / "moved").mkdir()
     for name in ("run", ".run.milepost"):

@@ -47,10 +47,11 @@ class UsedStore(Record):
     policy: str
     tier: str
     url: str
+    source_id: Token | None = None
     left_at: Time | None = None
     """When the policy was first seen to reach it no longer."""
 
     @property
     def token(self) -> str:
-        facts = self.id, self.policy, self.tier, self.url, self.left_at is None
+        facts = self.id, self.policy, self.tier, self.url, self.source_id, self.left_at is None
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

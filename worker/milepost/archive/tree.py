@@ -21,6 +21,7 @@ from milepost.stores.files import READ_PLAIN_FILE, opened
 _NFS_LEFTOVER = re.compile(r"\.nfs[0-9a-f]{8,}")
 # Nanoseconds in the steps to which file systems round times: SMB, some NFS servers, some FUSE mounts, Lustre.
 _COARSE_CLOCKS = (100, 10**3, 10**6, 10**9)
+_SAMPLED_WHOLE_BYTES = 4 << 20
 _SAMPLED_TENSORS = 1024
 EARLIEST_TIME = -2e10
 """That a checkpoint is said to be saved at. Its files keep any time, but a date cannot show every one."""
@@ -102,13 +103,16 @@ class Tree:
         return self.sample_of(self.files)
 
     def sample_of_tensors(self, tensors: Sequence[tuple[str, Extent]]) -> str:
-        """It is the same wherever in their files they lie, and whatever else those hold."""
+        """It is the same wherever in their files they lie. Small sets of tensors are read whole."""
+        if sum(e.length for _, e in tensors) <= _SAMPLED_WHOLE_BYTES:
+            return self._digest((path, e.offset, e.length) for path, e in tensors)
         largest = sorted(tensors, key=lambda tensor: -tensor[1].length)[:16]
-        spots = [(path, e.offset + e.length * eighth // 8, e) for path, e in largest for eighth in range(8)]
-        spots += [
-            (path, e.offset + e.length // 2, e) for path, e in tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
-        ]
-        return self._digest((path, at, min(256, e.offset + e.length - at)) for path, at, e in spots)
+        chosen = [*largest, *tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]]
+        # torch.save writes a tensor's CRC-32 right after it, and that shows a change anywhere in it.
+        spots = [(path, e.offset + e.length, 8) for path, e in chosen]
+        places = [(path, e, eighth) for path, e in largest for eighth in range(8)] + [(*one, 4) for one in chosen]
+        spots += [(path, e.offset + e.length * n // 8, min(256, e.length // 8 + 1)) for path, e, n in places]
+        return self._digest(spots)
 
     def sample_of(self, paths: Collection[str]) -> str:
         largest = sorted((self.files[path] for path in paths), key=lambda entry: -entry.size)[:16]

@@ -203,6 +203,8 @@ class Choice:
         common = [number for number in main.by_number if number in one.by_number][-3:]
         if common and roles.is_optimizers(one.example.path):  # It may take far longer to write than the rest.
             return True
+        if _was_made_afterwards(one, main):
+            return False
         gaps = (one.by_number[n][0].usage.written_at - main.by_number[n][0].usage.written_at for n in common)
         return any(abs(gap) <= ONE_SAVE_SECONDS for gap in gaps)
 
@@ -247,6 +249,16 @@ def _have_parted(one: Series, main: Series) -> bool:
     if sum(number > behind[-1] for number in ahead) < 2:
         return False
     return all(each.has_optimizer and not roles.is_state(each.example.path) for each in (one, main))
+
+
+def _was_made_afterwards(one: Series, main: Series) -> bool:
+    """Whether each of its entries was written after a later save, as an export of an old checkpoint is."""
+
+    def is_late(number: int) -> bool:
+        later = (entries[0].usage.written_at for other, entries in main.by_number.items() if other > number)
+        return any(at < one.by_number[number][0].usage.written_at for at in later)
+
+    return one.has_tensors and not roles.is_state(one.example.path) and all(map(is_late, one.by_number))
 
 
 def _is_another_runs(one: Series, main: Series) -> bool:

@@ -86,7 +86,7 @@ def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str |
     if owner and latest and len(placed.forks) > len(forks) and not force:
         effect = f"training would go on from {checkpoint.name}, and {latest.name} would be abandoned"
         raise Conflict(f"the policy {owner} owns this store, and {effect}; --force does that, or use another store")
-    is_known = any(save.sample == checkpoint.sample for save in on_record(archived, seen.rollbacks))
+    is_known = any(history.is_same_bytes(save, checkpoint) for save in on_record(archived, seen.rollbacks))
     has_a_run = latest.source_id if latest else contents.claims and contents.used_stores
     if owner and has_a_run and history.in_history(checkpoint) and not (here or is_known or force):
         return placed.model_copy(update={"source_id": STRAY})

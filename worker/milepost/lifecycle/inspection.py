@@ -17,7 +17,7 @@ from milepost.layouts.flaws import broken_file, is_weights
 from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import oddities, outline_of, tensors_written_since
 from milepost.layouts.pointers import Save
-from milepost.planner.placement import is_same_files
+from milepost.planner.history import is_same_files
 
 MAX_CLOCK_SLACK = 2.0
 _MOST_KINDS_SAMPLED = 16

@@ -76,7 +76,9 @@ def _stores(survey: Survey, inventory: Inventory) -> Iterator[UsedStore]:
     yield from inventory.used_stores
     for name, tier in inventory.tiers.items():
         if tier.marker and tier.contents.copies:
-            yield UsedStore(id=tier.marker.id, policy=survey.name, tier=name, url=tier.url)
+            yield UsedStore(
+                id=tier.marker.id, policy=survey.name, tier=name, url=tier.url, source_id=inventory.standing.source_id
+            )
     yield from (store.model_copy(update={"left_at": time.time()}) for store in inventory.left() if not store.left_at)
 
 

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 
-from milepost.archive.manifest import Checkpoint, Fork, Rollback
+from milepost.archive.manifest import Checkpoint, Fork, ObservedSave, Rollback
 
 
 def in_history(checkpoint: Checkpoint) -> bool:
@@ -91,13 +91,24 @@ def _comes_after(save: Checkpoint, other: Checkpoint) -> bool:
     return position(save) > position(other) and save.saved_at >= other.saved_at
 
 
+def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
+    """Whether two saves' file samples differ at most by files that were added or removed."""
+    return bool(earlier and later) and (set(earlier) <= set(later) or set(later) <= set(earlier))
+
+
+def is_same_bytes(one: ObservedSave | Checkpoint, other: ObservedSave | Checkpoint) -> bool:
+    """As far as their samples show. A save of the first release, or from `milepost.torch`, has no file samples."""
+    has_both = one.file_samples and other.file_samples
+    return one.sample == other.sample and (not has_both or is_same_files(one.file_samples, other.file_samples))
+
+
 def repeated_since(latest: Checkpoint) -> Fork | None:
     """The rollback that began its timeline, if it has the very bytes of a save that this abandoned."""
     fork = latest.forks[-1] if latest.forks else None
     earlier = (s for s in latest.observed if s.timeline < latest.timeline)
     return (
         fork
-        if fork and fork.rollback and any((s.step, s.sample) == (latest.step, latest.sample) for s in earlier)
+        if fork and fork.rollback and any(s.step == latest.step and is_same_bytes(s, latest) for s in earlier)
         else None
     )
 

@@ -122,7 +122,8 @@ class Inventory:
     def left(self) -> list[UsedStore]:
         """The stores that no tier leads to any longer, unless a tier that cannot be read might."""
         reached = {fact for tier in self.tiers.values() for fact in (tier.url, tier.marker and tier.marker.id)}
-        stores = {store.id: store for store in sorted(self.used_stores, key=lambda store: store.left_at or 0)}
+        ours = (store for store in self.used_stores if self.standing.view.has_all_of(store.source_id))
+        stores = {store.id: store for store in sorted(ours, key=lambda store: store.left_at or 0)}
         is_known = not any(tier.error for tier in self.tiers.values())
         return [store for store in stores.values() if is_known and reached.isdisjoint((store.id, store.url))]
 

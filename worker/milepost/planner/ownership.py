@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from milepost.archive.contents import Contents
 from milepost.archive.identities import FOR_EVER, STRAY, Claim
-from milepost.archive.manifest import Checkpoint, Rollback
+from milepost.archive.manifest import Checkpoint, ObservedSave, Rollback
+from milepost.planner.history import is_same_bytes
 from milepost.units import format_time
 
 # Time for a former owner that is still in use to notice the takeover, and to say so.
@@ -48,6 +49,10 @@ class View:
 
     def has(self, record: Checkpoint | Rollback) -> bool:
         return _time_of(record) <= self.until.get(record.source_id or "", FOR_EVER)
+
+    def has_all_of(self, source_id: str | None) -> bool:
+        """False for a source elsewhere, even one that this took over from."""
+        return self.until.get(source_id or "", FOR_EVER) == FOR_EVER
 
     def within(self, contents: Contents) -> Contents:
         copies = {id_: copy for id_, copy in contents.copies.items() if self.has(copy.checkpoint)}
@@ -144,7 +149,8 @@ class Ownership:
         known = self._newest_known(evidence.saves)
         parent = max(self.claims, key=lambda claim: self._likeness(claim, known), default=None)
         is_here = parent is not None and self._place.is_that_of(parent)
-        goes_on = bool(known) or parent in self._recorded or (evidence.is_resuming and not evidence.saves)
+        is_its_volume = parent is not None and parent in self._recorded and parent.path == self._place.path
+        goes_on = bool(known) or is_its_volume or (evidence.is_resuming and not evidence.saves)
         taken = [
             n for n, held in self._tiers.items() if self._is_taken(n) and (held.claims or n not in evidence.open_tiers)
         ]
@@ -207,12 +213,16 @@ class Ownership:
 
     def _newest_known(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:
         """The archive of one of these saves, or else one that has seen it. Many runs may have the same step 0."""
-        ids, samples = {save.id for save in saves}, {(save.step, save.sample) for save in saves if save.step}
-        archived = [
-            record for record in self._records() if isinstance(record, Checkpoint) and record.source_id != STRAY
-        ]
-        same = [c for c in archived if c.id in ids or (c.step, c.sample) in samples]
-        have_seen = (c for c in archived if any((s[0], s[2]) in samples for s in (*c.observed, *c.seen)))
+        ids, by_step = {save.id for save in saves}, {save.step: save for save in saves if save.step}
+
+        def is_there(known: Checkpoint | ObservedSave) -> bool:
+            return known.step in by_step and is_same_bytes(known, by_step[known.step or 0])
+
+        def has_seen(archive: Checkpoint) -> bool:
+            return any(map(is_there, (*archive.observed, *(ObservedSave(*save, 1, []) for save in archive.seen))))
+
+        archived = [c for c in self._records() if isinstance(c, Checkpoint) and c.source_id != STRAY]
+        same, have_seen = [c for c in archived if c.id in ids or is_there(c)], filter(has_seen, archived)
         return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)
 
     def _why_keep_inherited(self, mine: Claim | None, still_there: Collection[Claim]) -> str | None:

@@ -11,10 +11,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from milepost.archive.identities import FOR_EVER
 from milepost.archive.manifest import OPTIMIZER_SAMPLE, Checkpoint, Fork, ObservedSave, Rollback, checkpoint_id
 from milepost.layouts import roles
 from milepost.layouts.names import ranks_in, series
 from milepost.planner import history
+from milepost.planner.history import is_same_bytes, is_same_files
 
 _RECENT_SAVES, _MOST_SAVES = 32, 128
 """A manifest records this many of the newest saves, and those in the source up to the second number."""
@@ -66,17 +68,12 @@ def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
     ]
 
 
-def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
-    """Whether two saves' file samples differ at most by files that were added or removed."""
-    return bool(earlier and later) and (set(earlier) <= set(later) or set(later) <= set(earlier))
-
-
 def _is_alike(known: ObservedSave, save: ObservedSave | Checkpoint) -> bool:
     """Training changes the optimizer's state. If that is as it was, or has gone, someone has converted the save."""
     earlier, later = known.file_samples, save.file_samples
     before, after = ({s for s in samples if s.startswith(OPTIMIZER_SAMPLE)} for samples in (earlier, later))
     is_converted = bool(before and later) and (before <= after or not after)
-    return known.sample == save.sample or is_same_files(earlier, later) or is_converted
+    return is_same_bytes(known, save) or is_same_files(earlier, later) or is_converted
 
 
 def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback]) -> list[ObservedSave]:
@@ -93,7 +90,6 @@ def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback])
 class _Placement:
     def __init__(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], forks: list[Fork]) -> None:
         self._forks, self._record = forks, on_record(archived, rollbacks)
-        self._samples = {save.sample for save in self._record}
         self._by_step: dict[int, list[ObservedSave]] = defaultdict(list)
         for save in self._record:
             self._by_step[save.step].append(save)
@@ -109,25 +105,31 @@ class _Placement:
         is_asked_for: bool,
     ) -> list[Checkpoint]:
         placed = {save.id: save for save in new if not history.in_history(save)}
+        # If the source has nothing as far on as the latest, a save that turns up there may be the trainer's newest.
+        steps = [save.step or 0 for save in (*in_source, *new) if history.in_history(save)]
+        is_behind = not is_asked_for and self.latest and max(steps, default=0) < (self.latest.step or 0)
+        not_before = _just_after(self.latest) if self.latest and is_behind else -FOR_EVER
         for save in (save for save in new if save.id not in placed):
             if original := None if is_asked_for else self._original_of(save):
                 lacks = f"it is a copy of step {original.step}; to go back there, roll back"
                 copy = save.model_copy(update={"lacks": lacks, "id": checkpoint_id(save.id, "lacks")})
                 placed[save.id] = self._put(copy, _timeline_of(save.step or 0, self._forks), save.changed_at)
             elif known := self._recognise(save, file_times.get(save.id, ()), new):
-                placed[save.id] = self._put(save, known.timeline, known.saved_at)
+                is_untouched = known.saved_at in file_times.get(save.id, ())
+                at = known.saved_at if is_untouched else max(known.saved_at, not_before)
+                placed[save.id] = self._put(save, known.timeline, at)
         present = {history.position(save) for save in (*in_source, *placed.values())}
         for save in sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at):
             step, at, latest = save.step or 0, save.saved_at, self.latest
-            if latest and step <= (latest.step or 0) and not save.lacks and save.sample not in self._samples:
+            if latest and step <= (latest.step or 0) and not (save.lacks or self._copied_by(save)):
                 is_saved_again = any(map(self._is_on_the_line, self._by_step[step]))
                 is_a_version = save.is_overwritten and step == latest.step
                 has_lost_its_lead = history.position(latest) not in present and self._would_be_known(step)
                 has_gone_back = is_asked_for or is_saved_again or has_lost_its_lead or save.name == latest.name
                 if has_gone_back and at > max(latest.saved_at, self.since) and not is_a_version:
                     self._forks, self.latest = [*self._forks, Fork(step=step, at=at)], None
-                elif is_saved_again or save.name == latest.name:  # It is the newer one, whatever its time says.
-                    at = max(at, latest.saved_at + 0.001, latest.follows + 0.001)
+                elif is_saved_again or is_behind or save.name == latest.name:  # It is newer, whatever its time says.
+                    at = max(at, _just_after(latest))
             placed[save.id] = self._put(save, _timeline_of(step, self._forks), at)
             present.add(history.position(placed[save.id]))
         return self._with_the_record([placed[save.id] for save in new], in_source)
@@ -137,8 +139,11 @@ class _Placement:
         latest = self.latest
         if latest is None or save.lacks or save.is_overwritten or (save.step or 0) <= (latest.step or 0):
             return None
-        same = (s for s in self._record if s.sample == save.sample != latest.sample and s.step < (latest.step or 0))
-        return next((s for s in same if s.file_samples and is_same_files(s.file_samples, save.file_samples)), None)
+        older = (s for s in self._copied_by(save) if s.file_samples and s.step < (latest.step or 0))
+        return None if is_same_bytes(latest, save) else next(older, None)
+
+    def _copied_by(self, save: Checkpoint) -> list[ObservedSave]:
+        return [known for known in self._record if is_same_bytes(known, save)]
 
     def _may_be_repeated(self, known: ObservedSave, new: Sequence[Checkpoint]) -> bool:
         """Training that is deterministic saves the very same bytes again after a rollback, until it diverges."""
@@ -188,6 +193,10 @@ class _Placement:
             "seen_until": max(max(save.saved_at, save.seen_until) for save in placed),
         }
         return [save.model_copy(update=facts) for save in placed]
+
+
+def _just_after(latest: Checkpoint) -> float:
+    return max(latest.saved_at, latest.follows) + 0.001
 
 
 def _timeline_of(step: int, forks: Sequence[Fork]) -> int:

@@ -48,7 +48,7 @@ def further_elsewhere(inventory: Inventory, chosen: Checkpoint | None) -> Iterat
 def removed_tiers(inventory: Inventory, now: float) -> Iterator[str]:
     for store in inventory.left():
         if now - (store.left_at or now) < _REMINDER_SECONDS:
-            fate = "whatever it still holds is not pruned, checked or restored from; remove it if it is not needed"
+            fate = "whatever it still holds is not pruned, checked or restored from; remove it if no run needs it"
             yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
 
 

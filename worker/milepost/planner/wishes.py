@@ -91,6 +91,8 @@ class Wishes:
         stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
         selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
         selected |= select(keep, self._certain, self.now) | {c.id: [IN_DOUBT] for c in self.in_doubt[-1:]}
+        if keep and keep.within and self.latest:  # Its time may be by a clock that is far behind.
+            selected.setdefault(self.latest.id, ["latest"])
         return selected | select(keep, self.lineage if keep else everything, self.now)
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
