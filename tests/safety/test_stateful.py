@@ -422,7 +422,8 @@ class Machine(RuleBasedStateMachine):
         for (tier, save), manifest in self.pins.items():
             # A deletion that was under way when the pin came may take the manifest, until the next sweep.
             store = self.root / ("away" if tier == self.away else tier)
-            assert all((store / key).exists() for key in keys_of(manifest)), f"the pinned {save} has left {tier}"
+            is_there = save in after[tier] or all((store / key).exists() for key in keys_of(manifest))
+            assert is_there, f"the pinned {save} has left {tier}"
         assert self.is_whole(self.line[-1], after), "the latest is lost"
         self.note(after)
 

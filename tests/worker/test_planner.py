@@ -81,6 +81,13 @@ def test_going_back_starts_a_timeline_and_abandons_the_repeated_steps():
     assert timelines([saved(400), saved(200, at=500)], [*archived, new[2]]) == {400: 1, 200: 2}
 
 
+def test_a_clock_that_steps_back_among_saves_that_are_seen_together_starts_no_timeline():
+    archived = place([saved(100), saved(200)], [])[:1]  # Step 200 was seen, and lost with its volume.
+    assert timelines([saved(200, at=900), saved(300, at=500)], archived) == {200: 1, 300: 1}
+    archived = place([saved(100), saved(200)], [])
+    assert timelines([saved(200, at=900), saved(300, at=50)], archived) == {200: 1, 300: 1}
+
+
 def test_a_checkpoint_that_is_copied_back_or_added_to_starts_no_timeline():
     archived = place([saved(100), saved(200)], [])
     assert timelines([saved(100, at=900, sample=archived[0].sample)], archived) == {100: 1}

@@ -119,14 +119,18 @@ class _Placement:
                 at = known.saved_at if is_untouched else max(known.saved_at, not_before)
                 placed[save.id] = self._put(save, known.timeline, at)
         present = {history.position(save) for save in (*in_source, *placed.values())}
-        for save in sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at):
+        unknown = sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at)
+        # A step is only saved again if training had passed it before these saves, and if their times can be believed.
+        passed, passed_at = (self.latest.step or 0, self.latest.saved_at) if self.latest else (-1, 0)
+        has_clock_stepped = any((save.step or 0) > passed and save.saved_at < passed_at for save in unknown)
+        for save in unknown:
             step, at, latest = save.step or 0, save.saved_at, self.latest
             if latest and step <= (latest.step or 0) and not (save.lacks or self._copied_by(save)):
-                is_saved_again = any(map(self._is_on_the_line, self._by_step[step]))
+                is_saved_again = step <= passed and any(map(self._is_on_the_line, self._by_step[step]))
                 is_a_version = save.is_overwritten and step == latest.step
                 has_lost_its_lead = history.position(latest) not in present and self._would_be_known(step)
                 has_gone_back = is_asked_for or is_saved_again or has_lost_its_lead or save.name == latest.name
-                if has_gone_back and at > max(latest.saved_at, self.since) and not is_a_version:
+                if has_gone_back and at > max(latest.saved_at, self.since) and not (is_a_version or has_clock_stepped):
                     self._forks, self.latest = [*self._forks, Fork(step=step, at=at)], None
                 elif is_saved_again or is_behind or save.name == latest.name:  # It is newer, whatever its time says.
                     at = max(at, _just_after(latest))
