@@ -192,6 +192,19 @@ def test_a_store_of_the_first_release_gains_only_what_it_lacked(cli, run, golden
     assert not [path for path in contents(run.source) if "000100" in path] and archives(run, step=100) == []
 
 
+def test_a_critic_that_lacks_a_rank_is_not_complete(run, write):
+    def save(role, step, ranks):
+        names = ["mp_rank_00_model_states", *(f"zero_pp_rank_{n}_mp_rank_00_optim_states" for n in range(ranks))]
+        files = {f"{role}/global_step{step}/{name}.pt": pt((role, step, name)) for name in names}
+        return files | ({f"{role}/latest": b"global_step%d" % step} if ranks == 2 else {})
+
+    run.policy(keep=LAST, fast=LAST)
+    write(save("_actor", 20, 2) | save("_critic", 20, 2))
+    run.sync()
+    write(save("_actor", 40, 2) | save("_critic", 40, 1))
+    assert "it has 1 of the 2" in run.sync()["warnings"][0] and run("resume")["step"] == 20
+
+
 def test_golden_entry_sets_and_run_files_open(run, golden_run):
     files = golden_run("entry-sets")
     assert run.sync()["actions"] == []

@@ -89,7 +89,7 @@ def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> La
     """
     theirs, missing = neighbour.outline, dict[str, str]()
     has_shrunk = any(
-        _COUNTED_ELSEWHERE.search(pattern) and files.found < theirs.files.get(pattern, files).found
+        _is_counted_elsewhere(pattern) and files.found < theirs.files.get(pattern, files).found
         for pattern, files in ours.files.items()
     )
     has_others = any(roles.is_model_file(pattern) for pattern in ours.files.keys() - theirs.files.keys())
@@ -103,7 +103,7 @@ def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> La
         if files is None:
             if not (has_others and roles.is_model_file(pattern) and not roles.is_state(pattern)):
                 missing[pattern] = f"it lacks {shown}, which {neighbour.name} has"
-        elif files.found < expected.found and not has_shrunk and not _COUNTED_ELSEWHERE.search(pattern):
+        elif files.found < expected.found and not has_shrunk and not _is_counted_elsewhere(pattern):
             return Lack(f"it has {files.found} of the {expected.found} {shown} that {neighbour.name} has")
         elif _has_lost_bytes(files, expected):
             return Lack(f"{shown} is much smaller than in {neighbour.name}", is_empty=True)
@@ -129,6 +129,11 @@ def oddities(tree: Tree, first: str) -> dict[str, str]:
 def tensors_written_since(tree: Tree, time: float) -> bool:
     written = (path for path, entry in tree.files.items() if entry.mtime_ns / 1e9 > time)
     return any(not roles.is_text(path) and _is_rewritten_each_time(tree, path) for path in written)
+
+
+def _is_counted_elsewhere(pattern: str) -> bool:
+    """A framework's module checks the first entry alone, so it does not count the ranks of a critic beside that."""
+    return pattern.startswith(FIRST_ENTRY) and bool(_COUNTED_ELSEWHERE.search(pattern))
 
 
 def _has_weights(outline: Outline) -> bool:
