@@ -18,12 +18,6 @@ from support.minio import KEYS, new_bucket
 from support.proxy import Reply, refusal, running_proxy
 
 
-@pytest.fixture(scope="module")
-def _proxy(minio):
-    with running_proxy(minio) as proxy:
-        yield proxy
-
-
 @pytest.fixture
 def pauses(monkeypatch):
     """Those that the store would have slept between its tries."""
@@ -38,11 +32,12 @@ def bucket(minio):
 
 
 @pytest.fixture
-def proxy(_proxy, pauses, monkeypatch):
-    for variable, value in {"AWS_ENDPOINT_URL": _proxy.url, **KEYS}.items():
-        monkeypatch.setenv(variable, value)
-    _proxy.heal()
-    return _proxy
+def proxy(minio, pauses, monkeypatch):
+    """One for each test, since a store that an earlier test has given up may still be sending probes."""
+    with running_proxy(minio) as proxy:
+        for variable, value in {"AWS_ENDPOINT_URL": proxy.url, **KEYS}.items():
+            monkeypatch.setenv(variable, value)
+        yield proxy
 
 
 @pytest.fixture
