@@ -288,6 +288,14 @@ def test_a_tier_with_another_name_and_path_does_not_either_while_its_store_is_th
     assert "had archives at" in first("resume")["warnings"][0]
 
 
+def test_the_way_to_begin_a_new_run_removes_only_the_records_of_stores(first):
+    first.path(200).unlink()
+    first.policy(other=None)
+    first.attempt("resume").fails_with(f"remove {(records := first.root / '.run.milepost/stores')}")
+    shutil.rmtree(records)
+    assert first("resume")["step"] is None
+
+
 def test_a_removed_tier_is_reported_for_a_week(run, monkeypatch):
     run.policy(near=None, far=None)
     run.save(100)

@@ -270,7 +270,7 @@ class Resume:
                 signs_of_history.append(f"tier {name} has deleted checkpoints, which `milepost undelete` brings back")
         self._result.warnings += removed_tiers(inventory, time.time())
         for store in (store for store in inventory.left() if store.tier in tiers or os.path.isdir(store.url)):
-            fix = f"lead a tier there again, or to begin a new run, remove {self._workspace.path}"
+            fix = f"lead a tier there again, or to begin a new run, remove {self._workspace.path / 'stores'}"
             signs_of_history.append(f"tier {store.tier} had archives at {store.url}; {fix}")
         if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:
             fix = f"to begin again, remove {self._where_starts_are()}"
