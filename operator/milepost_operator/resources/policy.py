@@ -23,11 +23,12 @@ def parse_policy(resource: Object) -> Policy:
     spec, applied = deepcopy(resource["spec"]), resource["metadata"].get("annotations", {}).get(_LAST_APPLIED, "")
     stored = dict(_keep_sections(spec))
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):  # It can hold any text.
-        for place, written in _keep_sections(json.loads(applied)["spec"]):
+        written_spec = json.loads(applied)["spec"]
+        for place, written in _keep_sections(written_spec):
             for rule, value in written.items():
                 if value is None and rule in _KEEP_FIELDS and place in stored:
                     stored[place].setdefault(rule, None)
-        empty = {tier["name"] for tier in json.loads(applied)["spec"]["tiers"] if tier.get("undo", ...) is None}
+        empty = {tier["name"] for tier in written_spec["tiers"] if tier.get("undo", ...) is None}
         for tier in (tier for tier in spec["tiers"] if tier["name"] in empty):
             tier.setdefault("undo", None)
     return validate(Policy, resource | {"spec": spec})

@@ -21,7 +21,7 @@ class Claim(Record):
     """`policy <uid>` in a cluster, and otherwise the machine's name."""
     path: str
     inode: int | None = None
-    """Of the directory that holds it in the source's workspace, which a copy does not keep. None if it is not there."""
+    """The inode of `sources/` in the workspace, which tells a source from a copy. None if that cannot be written."""
     at: Time
     inherits: dict[Token, Time] = {}
     """The earlier claims whose checkpoints are this source's too, each with the time of the last such save."""
@@ -29,7 +29,7 @@ class Claim(Record):
     is_superseded: bool = False
     """Whether it only says that a former owner is still in use. It has the number of the claim that replaced that."""
     handovers: list[Token] = []
-    """Those in the stores' markers that it took up."""
+    """The tokens of the `milepost adopt` calls that this claim has used, so that each is used once."""
 
     @property
     def rank(self) -> tuple[bool, int, str]:

@@ -34,8 +34,8 @@ def sweep(catalog: Catalog, now: float | None = None) -> Contents:
     for manifest in _pinned_and_half_deleted(catalog, contents):
         store.create(keys.manifest(manifest.checkpoint.id), manifest.sealed())
         has_put_back = True
-    # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
     deleted = undo.deleted_in(store)
+    # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
     has_expired = any(one.until < time.time() for one in deleted)
     if now is None and (has_expired or any(_litter(catalog, contents, deleted, time.time(), empty))):
         now = _time_in(store, contents)

@@ -23,7 +23,7 @@ class Facts:
     """In place of the tree's, where one save is written under two names and in not quite the same bytes."""
     also_best: tuple[str, ...] = ()
     has_optimizer: bool | None = None
-    """Set by a trainer that hands its save over, and knows."""
+    """Whether the save has optimizer state. Only the Lightning plug-in sets it; files are inspected instead."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str |
     seen = (View.of(here, contents.claims) if here else view_for(contents.claims)).within(contents)
     archived = [copy.checkpoint for copy in seen.copies.values()]
     forks = history.current_forks(archived, seen.rollbacks)
-    placed = place_alone(checkpoint, archived, seen.rollbacks, tree.file_times, is_asked_for=True)
+    placed = place_alone(checkpoint, archived, seen.rollbacks, tree.file_times)
     latest = next(reversed(history.lineage(archived, forks)), None)
     if owner and latest and len(placed.forks) > len(forks) and not force:
         effect = f"training would go on from {checkpoint.name}, and {latest.name} would be abandoned"

@@ -52,7 +52,7 @@ def write_records(survey: Survey, inventory: Inventory) -> list[MilepostError]:
 
 
 def take_up_handover(survey: Survey) -> list[MilepostError]:
-    """At once, so that no other source is first. Returns what failed."""
+    """Claims the stores right after `adopt`, so that no other source is first. Returns what failed."""
     inventory = record_claim(survey, survey.take())
     return [] if survey.spec.suspend else write_records(survey, inventory)
 

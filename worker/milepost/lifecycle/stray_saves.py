@@ -18,14 +18,13 @@ from milepost.errors import MilepostError
 from milepost.layouts import roles
 from milepost.layouts.listing import Listed, Listing
 from milepost.layouts.names import number_in
-from milepost.lifecycle.presence import HEARTBEAT_SECONDS
+from milepost.lifecycle.heartbeats import SILENT_SECONDS
 from milepost.lifecycle.workspace import Workspace
 from milepost.stores.files import names_in
 
 # A volume can hold data sets of millions of files, so a search ends here. It begins with what is nearest the source.
 _MAX_DIRECTORIES, _MAX_ENTRIES, _MAX_ENTRIES_OF_ONE = 2_000, 50_000, 1_000
 _MIN_PAUSE_SECONDS, _PAUSE_PER_SEARCH_SECOND = 3, 200
-_SILENT_SECONDS = 12 * HEARTBEAT_SECONDS
 _NEVER = float("-inf")
 
 
@@ -62,7 +61,7 @@ class StraySaves:
         workspace = Workspace(directory)
         starts, members = workspace.names("starts"), workspace.path / "members"
         seen = self._trainers.setdefault(directory, _Trainers(now, starts))
-        are_present = any(now - _changed_at(members / name) < _SILENT_SECONDS for name in names_in(members))
+        are_present = any(now - _changed_at(members / name) < SILENT_SECONDS for name in names_in(members))
         if are_present or seen.are_present or starts != seen.starts:
             seen.gone_at = now
         seen.starts, seen.are_present = starts, are_present

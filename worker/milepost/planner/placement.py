@@ -42,13 +42,11 @@ def place_alone(
     archived: Collection[Checkpoint],
     rollbacks: Collection[Rollback],
     file_times: Collection[float],
-    is_asked_for: bool,
 ) -> Checkpoint:
     """For a save that is written straight into a store. It is compared with the saves of its own series.
 
     The first of a series is compared with the earlier steps of any, unless it is named as a result, such as `best`.
-
-    With `is_asked_for`, a new save with a lower step is evidence enough, as when the trainer itself hands it over.
+    Since the save is handed over on purpose, a lower step is evidence enough that training went back.
     """
     alike = [checkpoint for checkpoint in archived if _series(checkpoint.name) == _series(save.name)]
     forks = history.current_forks(archived, rollbacks)
@@ -57,7 +55,7 @@ def place_alone(
         alike = [checkpoint for checkpoint in of_its_rank if checkpoint.step != save.step]
     placement = _Placement(alike, rollbacks, forks)
     placement.since = placement.latest.seen_until if placement.latest else 0
-    return placement.place([save], {save.id: file_times}, (), is_asked_for)[0]
+    return placement.place([save], {save.id: file_times}, (), is_asked_for=True)[0]
 
 
 def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
@@ -69,7 +67,7 @@ def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
 
 
 def _is_alike(known: ObservedSave, save: ObservedSave | Checkpoint) -> bool:
-    """Training changes the optimizer's state. If that is as it was, or has gone, someone has converted the save."""
+    """Whether it is the known save, even if converted: training would have changed the optimizer's state."""
     earlier, later = known.file_samples, save.file_samples
     before, after = ({s for s in samples if s.startswith(OPTIMIZER_SAMPLE)} for samples in (earlier, later))
     is_converted = bool(before and later) and (before <= after or not after)

@@ -106,7 +106,7 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
         checkpoint = checkpoint.model_copy(
             update={"outline": Outline(has_optimizer=scores.has_optimizer), "lacks": lacks}
         )
-    checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times, is_asked_for=True)
+    checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times)
     ours = new_manifest(checkpoint, [file.part for file in files], device)
     if attempt.commit(ours).copy_id != ours.copy_id:
         raise Conflict(f"{attempt.catalog.store.url} already has a checkpoint {checkpoint.id}; save {name} again")

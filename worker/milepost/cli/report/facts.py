@@ -127,9 +127,9 @@ def total(sizes: Iterable[Sizes]) -> Sizes:
 
 
 def of_store(catalog: Catalog, now: float) -> Report:
-    catalog.require()
+    marker = catalog.require()
     contents, url = catalog.scan(), catalog.store.url
-    inventory = Inventory(SourceState(), {"store": TierState(contents, marker=catalog.require())})
+    inventory = Inventory(SourceState(), {"store": TierState(contents, marker=marker)})
     plan = Plan(warnings=[*map(str, contents.unreadable.values())])
     run = _of_run(None, [Place("store", url, readable=True)], inventory, plan)
     return Report(PurePosixPath(url).name, "Store", now, [run])
