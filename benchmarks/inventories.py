@@ -18,14 +18,14 @@ from safetensors.numpy import save_file
 
 from benchmarks.bench import write_policy
 from benchmarks.measure import run_module
-from milepost.archive import keys
-from milepost.archive.catalog import Note
-from milepost.archive.lanes import run_lanes
 from milepost.cli.options import open_catalog
-from milepost.lifecycle.survey import Survey
+from milepost.format import keys
+from milepost.inventory.scanner import InventoryScanner
+from milepost.lanes import run_lanes
 from milepost.planner.plan import make_plan
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
+from milepost.repository.catalog import Note
 
 KEEP = {"last": 10, "everySteps": 100, "daily": 14, "within": "7d"}
 FILES, TENSORS = 4096, 100_000
@@ -52,23 +52,23 @@ def many(bucket: str, count: int) -> dict[str, Any]:
         (home / "source").mkdir()
         tier = {"name": "durable", "s3": {"bucket": bucket, "prefix": "run"}, "keep": KEEP}
         policy = write_policy(home, {"source": {"path": "source"}, "tiers": [tier]})
-        return _scan_and_plan(Survey(resolve(load_policy(policy), home, {}, {})))
+        return _scan_and_plan(InventoryScanner(resolve(load_policy(policy), home, {}, {})))
 
 
-def _scan_and_plan(survey: Survey) -> dict[str, Any]:
+def _scan_and_plan(scanner: InventoryScanner) -> dict[str, Any]:
     requests = Counter[str]()
-    client = survey.tiers.catalogs["durable"].store._connection().client  # type: ignore[attr-defined]
+    client = scanner.tiers.catalogs["durable"].store._connection().client  # type: ignore[attr-defined]
     client.meta.events.register("before-call.s3", lambda model, **_: requests.update([model.name]))
     figures: dict[str, Any] = {}
     for scan in ("first", "repeated"):
         requests.clear()
         start = time.perf_counter()
-        tiers = survey.tiers.scan()
+        tiers = scanner.tiers.scan()
         figures[scan] = {"seconds": round(time.perf_counter() - start, 2), "requests": dict(requests)}
     plans = []
     for _ in range(5):
         start = time.perf_counter()
-        plan = make_plan(survey.spec, survey.take(tiers), time.time())
+        plan = make_plan(scanner.spec, scanner.scan(tiers), time.time())
         plans.append(time.perf_counter() - start)
     return figures | {"planSeconds": round(median(plans), 2), "decisions": len(plan.decisions)}
 

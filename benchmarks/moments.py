@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.tensors import Tensor, files_in, tensors_in
-from milepost.archive.cutting import blocks_of
+from milepost.archive.chunking import blocks_of
 from milepost.codec.block import Segment, Transform
 from milepost.codec.cpu import CpuBackend
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from milepost.formats import parse_files
-from milepost.formats.safetensors import framed
+from milepost.tensorfiles import parse_files
+from milepost.tensorfiles.safetensors import framed
 
 # The name that safetensors gives each, and its size.
 _TYPES = {"bfloat16": ("BF16", 2), "float32": ("F32", 4)}

@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import check_same, clear
-from milepost.archive.catalog import Catalog
-from milepost.archive.contents import Copy
-from milepost.lifecycle.archiving import archive_path
-from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.restoring import Origin, restore
+from milepost.archive.transfer import Stopwatch, Transfer
+from milepost.operations.archive_path import archive_path
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Copy
+from milepost.restore.whole import Origin, restore
 from milepost.stores import open_store
 
 
-def take_turn(engine: Engine, source: Path, directory: Path, reduces: bool, compares: bool = False) -> dict[str, Any]:
-    engine.backend.reduces = reduces
+def take_turn(
+    transfer: Transfer, source: Path, directory: Path, reduces: bool, compares: bool = False
+) -> dict[str, Any]:
+    transfer.backend.reduces = reduces
     catalog = Catalog(open_store(directory / "store"))
-    archived = archive_path(source, catalog, engine, "auto")
+    archived = archive_path(source, catalog, transfer, "auto")
     watch = Stopwatch()
-    engine.verify(catalog, archived.manifest)
+    transfer.verify(catalog, archived.manifest)
     read_back = watch.lap()
-    restored = restore([Origin(None, catalog, Copy(archived.manifest))], directory / "out", engine)
+    restored = restore([Origin(None, catalog, Copy(archived.manifest))], directory / "out", transfer)
     if compares:
         check_same(source, restored.path)
     clear(directory)
@@ -34,13 +36,13 @@ def take_turn(engine: Engine, source: Path, directory: Path, reduces: bool, comp
     return {"reduces": reduces, "storedBytes": archived.manifest.stored_bytes, "seconds": seconds}
 
 
-def take_turns(engine: Engine, source: Path, directory: Path, seconds: float) -> list[dict[str, Any]]:
+def take_turns(transfer: Transfer, source: Path, directory: Path, seconds: float) -> list[dict[str, Any]]:
     deadline = time.monotonic() + seconds
     # This one does not count: it alone would pay for the lanes, the kernels and memory that was never used before.
-    take_turn(engine, source, directory, reduces=True, compares=True)
+    take_turn(transfer, source, directory, reduces=True, compares=True)
     turns, order, watch = [], [False, True], Stopwatch()
     while True:
-        turns += [take_turn(engine, source, directory, reduces) for reduces in order]
+        turns += [take_turn(transfer, source, directory, reduces) for reduces in order]
         order.reverse()
         if time.monotonic() + watch.lap() > deadline:
             return turns
@@ -48,4 +50,4 @@ def take_turns(engine: Engine, source: Path, directory: Path, seconds: float) ->
 
 if __name__ == "__main__":
     source, directory, device, threads, seconds = sys.argv[1:]
-    print(json.dumps(take_turns(Engine(device, int(threads)), Path(source), Path(directory), float(seconds))))
+    print(json.dumps(take_turns(Transfer(device, int(threads)), Path(source), Path(directory), float(seconds))))

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from milepost.cli import milepost as command_line
-from milepost.lifecycle.nodes import draining, joining
+from milepost.nodelocal import drain, gang_start
 from support import lifetime, rig
 from support.minio import KEYS, new_bucket, running_minio
 from support.nodes import Job
@@ -179,8 +179,8 @@ def write(run):
 def node_job(tmp_path, cli, monkeypatch):
     """A job of two nodes that save to local volumes, with sidecars that look often."""
     for name in ("_BUSY_SECONDS", "_LOCAL_SECONDS", "_IDLE_SECONDS", "_PRUNE_SECONDS", "_FIRST_RETRY_SECONDS"):
-        monkeypatch.setattr(draining, name, 0.05)
-    monkeypatch.setattr(joining, "_POLL_SECONDS", 0.05)
+        monkeypatch.setattr(drain, name, 0.05)
+    monkeypatch.setattr(gang_start, "_POLL_SECONDS", 0.05)
     job = Job(tmp_path, cli)
     yield job
     for pod in job.pods:

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from milepost.lifecycle.roster import Member
 from milepost.policy.models import Policy
+from milepost.resume.membership import Member
 from support import rig
 from support.cluster import RESTRICTED, labelled_pod
 from support.policies import policy_document

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from milepost.lifecycle.source import SourceScanner
+from milepost.inventory.source import SourceScanner
 from milepost.planner.inventory import Inventory
 from milepost.policy.source import Source
 from support import rig, saves

@@ -7,8 +7,8 @@ from typing import get_args
 
 import pytest
 
+from milepost.inventory.source import SourceScanner
 from milepost.layouts import LAYOUTS
-from milepost.lifecycle.source import SourceScanner
 from milepost.policy.source import LayoutName, Source
 from support.files import snapshot
 from support.saves import FRAMEWORKS, TRACKER, write

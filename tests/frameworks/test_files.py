@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.archive.tree import scan
-from milepost.formats.torch_values import read_values
+from milepost.format.file_tree import scan
+from milepost.tensorfiles.torch_values import read_values
 from support.files import snapshot, weights
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from milepost.lifecycle.source import SourceScanner
+from milepost.inventory.source import SourceScanner
 from milepost.policy.source import Source
 from support import saves
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from milepost.archive.source import FileCursor
+from milepost.archive.write.block_source import FileCursor
 from milepost.layouts import run_files
 from support import saves
 from support.runs import LAST, archives, contents, lose_volume, pt, st

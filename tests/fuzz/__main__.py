@@ -13,11 +13,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["milepost.formats", "milepost.archive", "milepost.codec"]):
+with atheris.instrument_imports(include=["milepost.tensorfiles", "milepost.archive", "milepost.codec"]):
     from fuzz.targets import HERE, TARGETS
 
-from milepost.archive import gathering
-from milepost.lifecycle.workspace import remove
+from milepost.archive.read import gathering
+from milepost.workspace.directory import remove
 
 
 def fuzz(name, seconds, scratch):

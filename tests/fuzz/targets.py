@@ -16,38 +16,41 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fuzz import mutations
-from milepost.archive.annotations import Annotation
-from milepost.archive.catalog import Marker
-from milepost.archive.cutting import segments_of
-from milepost.archive.excerpt import Excerpt, extract_excerpt
-from milepost.archive.extractor import extract
-from milepost.archive.manifest import Rollback, read_manifest
-from milepost.archive.ranges import extract_ranges, finish_ranges, ranges_of
-from milepost.archive.reader import Archive
-from milepost.archive.records import read_record
+from milepost.archive.chunking import segments_of
+from milepost.archive.read.partial import PartialRestore, extract_partial
+from milepost.archive.read.ranges import extract_ranges, finish_ranges, ranges_of
+from milepost.archive.read.reader import Archive
+from milepost.archive.read.whole import extract
 from milepost.archive.shares import Delivery, Share
-from milepost.archive.tree import scan
 from milepost.cli import views
 from milepost.codec.base import Coding, Stored
 from milepost.codec.block import BLOCK_BYTES, MIN_FRAME_BYTES, most_stored
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, MilepostError
-from milepost.formats.base import NotUnderstood
-from milepost.formats.pickles import walk
-from milepost.formats.torch_values import read_values
+from milepost.format.annotations import Annotation
+from milepost.format.file_tree import scan
+from milepost.format.manifest import Rollback, read_manifest
+from milepost.format.records import read_record
+from milepost.inventory.source import describe
 from milepost.layouts.lightning import Lightning
-from milepost.lifecycle.crew_restore import Site
-from milepost.lifecycle.journal import Start
-from milepost.lifecycle.nodes.board import Answer, Decision
-from milepost.lifecycle.source import describe
-from milepost.lifecycle.workspace import remove
+from milepost.nodelocal.coordination_log import Answer, StartDecision
 from milepost.planner import history
 from milepost.planner.placement import place
+from milepost.repository.catalog import Marker
+from milepost.restore.in_shares import SharedRestore
 from milepost.stores.directory import DirectoryStore
+from milepost.tensorfiles.base import NotUnderstood
+from milepost.tensorfiles.pickles import walk
+from milepost.tensorfiles.torch_values import read_values
+from milepost.workspace.directory import remove
+from milepost.workspace.journal import Start
 from support import forged
 
 HERE = Path(__file__).parent
-RECORDS = {model.__name__: model for model in (Marker, Rollback, Annotation, Delivery, Site, Start, Decision, Answer)}
+RECORDS = {
+    model.__name__: model
+    for model in (Marker, Rollback, Annotation, Delivery, SharedRestore, Start, StartDecision, Answer)
+}
 ALGORITHMS = ("zstd", "deflate", "none", "ans")
 PAYLOAD = {"a/w.safetensors": bytes(range(96)), "b": b"text"}
 _backend = cache(lambda: CpuBackend(1))
@@ -82,7 +85,7 @@ def _files(work, files):
     entries = [forged.ROOT, *(forged.file(name, len(data)) for name, data in files.items())]
     archive = _opened(forged.forge(work / "store", entries, files, extents))
     with suppress(MilepostError):
-        extract_excerpt(archive, Excerpt(tensors=["*"]), work / "out", _backend(), _ignore)
+        extract_partial(archive, PartialRestore(tensors=["*"]), work / "out", _backend(), _ignore)
         assert not scan(work / "out").parsed["model.safetensors"].flaw
 
 
@@ -172,8 +175,8 @@ def _restore_in_every_way(work, index):
 
     for restore in (
         lambda root: extract(archive, root, _backend(), _ignore),
-        lambda root: extract_excerpt(archive, Excerpt(["*"]), root, _backend(), _ignore),
-        lambda root: extract_excerpt(archive, Excerpt(tensors=["*"]), root, _backend(), _ignore),
+        lambda root: extract_partial(archive, PartialRestore(["*"]), root, _backend(), _ignore),
+        lambda root: extract_partial(archive, PartialRestore(tensors=["*"]), root, _backend(), _ignore),
         in_shares,
     ):
         with suppress(MilepostError, OSError):  # The second is for a name that the file system refuses.

@@ -19,10 +19,10 @@ import torch
 import zstandard
 from safetensors.torch import load_file, save_file
 
-from milepost.archive import index
-from milepost.archive.tree import scan
-from milepost.formats import bounded_json, dcp, torch_values
-from milepost.formats.base import Budget
+from milepost.format import index
+from milepost.format.file_tree import scan
+from milepost.tensorfiles import bounded_json, dcp, torch_values
+from milepost.tensorfiles.base import Budget
 from support import forged, large_dcp, saves
 from support.files import snapshot
 from support.forged import ROOT

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fuzz.targets import HERE, RECORDS, TARGETS
-from milepost.archive.records import read_record
+from milepost.format.records import read_record
 from support import forged
 
 MUTATIONS = int(os.environ.get("MILEPOST_MUTATIONS", 60))

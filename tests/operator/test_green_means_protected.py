@@ -10,14 +10,14 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from milepost.lifecycle import stray_saves
-from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.roster import Member
-from milepost.lifecycle.starting import Starter
-from milepost.lifecycle.survey import Survey
+from milepost.archive.transfer import Transfer
+from milepost.inventory import stray_saves
+from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.policy.runs import policy_of_run
+from milepost.resume.gang_start import GangStart
+from milepost.resume.membership import Member
 from milepost_operator import lease
 from milepost_operator.controllers.policy import _progress
 from milepost_operator.kube import ApiError
@@ -44,8 +44,8 @@ class Volume:
 
     def start_pod(self, name=None):
         policy = policy_of_run(self._policy, name) if name else self._policy
-        survey = Survey(resolve(policy, self._run.root, {}, {}))
-        Starter(survey, Engine("cpu", threads=1), print, Member(pod_id=f"{time.time_ns()}"), "pod").resume()
+        scanner = InventoryScanner(resolve(policy, self._run.root, {}, {}))
+        GangStart(scanner, Transfer("cpu", threads=1), print, Member(pod_id=f"{time.time_ns()}"), "pod").resume()
 
     def end_pods(self, name=None):
         shutil.rmtree(self._run.root / (f"run/.{name}.milepost" if name else ".run.milepost") / "members")

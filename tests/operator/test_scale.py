@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from milepost.errors import Invalid
-from milepost.lifecycle.nodes.board import Report
+from milepost.nodelocal.coordination_log import Report
 from milepost.policy.models import PolicySpec
 from milepost.units import format_time
 from milepost_operator.builders.jobs import Jobs, Work

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from milepost.archive import keys, litter
-from milepost.archive.catalog import Catalog
-from milepost.archive.contents import Contents, Copy
+from milepost.format import keys
+from milepost.repository import gc
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents, Copy
 from milepost.stores.directory import DirectoryStore
 from milepost_operator.watcher import loop
 from support.policy_server import PolicyServer
@@ -73,6 +74,6 @@ def test_looking_for_litter_in_ten_thousand_checkpoints_takes_few_listings(tmp_p
             listings.append(directory)
             return super().list(directory)
 
-    monkeypatch.setattr(litter, "time", SimpleNamespace(time=lambda: now))
-    assert not litter.has_litter(Catalog(Counting(tmp_path)), contents)
+    monkeypatch.setattr(gc, "time", SimpleNamespace(time=lambda: now))
+    assert not gc.has_garbage(Catalog(Counting(tmp_path)), contents)
     assert 50 < len(listings) <= most

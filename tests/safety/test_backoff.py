@@ -2,12 +2,12 @@
 
 import pytest
 
-from milepost.lifecycle import backoff
-from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.sync import Scope, Sync
+from milepost.archive.transfer import Transfer
+from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
+from milepost.sync import backoff
+from milepost.sync.executor import Scope, Sync
 from support.proxy import refusal, running_proxy
 
 LARGE = 300_000
@@ -18,21 +18,24 @@ class Watch:
 
     def __init__(self, run, monkeypatch):
         self.now, self.tries = 0, []
-        self._survey, self._engine = Survey(resolve(load_policy(run.file), run.root, {}, {})), Engine("cpu", 1)
-        transfer = Sync._transfer
+        self._scanner, self._transfer = (
+            InventoryScanner(resolve(load_policy(run.file), run.root, {}, {})),
+            Transfer("cpu", 1),
+        )
+        transfer = Sync._write_or_verify
 
         def noting(sync, action, *arguments):
             self.tries += [self.now] * (action.tier == "full")
             return transfer(sync, action, *arguments)
 
-        monkeypatch.setattr(Sync, "_transfer", noting)
+        monkeypatch.setattr(Sync, "_write_or_verify", noting)
         monkeypatch.setattr(backoff, "monotonic", lambda: self.now)
 
     def passes(self, count=1):
         """Returns each pass's errors."""
         errors = []
         for _ in range(count):
-            errors.append([str(error) for error in Sync(self._survey, self._engine, Scope()).run().errors])
+            errors.append([str(error) for error in Sync(self._scanner, self._transfer, Scope()).run().errors])
             self.now += 10
         return errors
 

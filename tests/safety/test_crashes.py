@@ -12,8 +12,8 @@ import stat
 
 import pytest
 
-from milepost.archive.catalog import Catalog
 from milepost.archive.shares import Share
+from milepost.repository.catalog import Catalog
 from support.simulation import Simulation
 from support.world import HOUR, World, save_at
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from milepost.archive.shares import Share
-from milepost.archive.source import FileCursor
+from milepost.archive.write.block_source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
-from milepost.lifecycle.source import SourceScanner
+from milepost.inventory.source import SourceScanner
 from support.files import flip_bit, packs, save_weights, snapshot
 from support.simulation import Simulation
 from support.world import HOUR, World

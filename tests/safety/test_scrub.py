@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 
 from milepost.archive import copier
-from milepost.archive.manifest import new_token
 from milepost.cli.options import open_catalog
 from milepost.errors import Corrupt, Unavailable
-from milepost.lifecycle.sync import Sync
+from milepost.format.manifest import new_token
+from milepost.sync.executor import Sync
 from support.files import flip_bit, packs, snapshot
 from support.policies import Run
 
@@ -319,7 +319,7 @@ def test_a_sync_that_is_cut_short_still_names_what_it_deleted(run, monkeypatch, 
     def fail_to_start(*_):
         raise cause
 
-    monkeypatch.setattr("milepost.lifecycle.engine.open_backend", fail_to_start)
+    monkeypatch.setattr("milepost.archive.transfer.open_backend", fail_to_start)
     result = run.attempt("sync", "--json")
     assert result.code == 1 and run.steps("fast") == [2]
     assert "step-1.safetensors" in result.out and "no rule keeps it here" in result.out

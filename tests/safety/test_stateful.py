@@ -17,16 +17,16 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from milepost.archive.attempt import Attempt
-from milepost.archive.catalog import Catalog
-from milepost.archive.leases import PAUSE_SECONDS
 from milepost.archive.shares import WHOLE, Share
-from milepost.lifecycle.arranging import Arrangement
-from milepost.lifecycle.deleting import Deleter
 from milepost.planner.actions import ROUTINE_STAGES
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.pruning import Pruning
-from milepost.planner.wishes import Wishes
+from milepost.repository.catalog import Catalog
+from milepost.repository.leases import PAUSE_SECONDS
+from milepost.repository.transaction import Transaction
+from milepost.resume.source_preparation import SourcePreparation
 from milepost.stores.directory import DirectoryStore
+from milepost.sync.deleter import Deleter
 from support.simulation import Simulation
 from support.world import HOUR, World, keys_of, soundest
 
@@ -123,7 +123,7 @@ class Machine(RuleBasedStateMachine):
         self.simulation.now += seconds
         for worker in list(self.workers):
             # No store can refuse a write that was sent hours ago. test_scenarios.py has what comes of it.
-            if worker.age > PAUSE_SECONDS and worker.is_in(Attempt._create):
+            if worker.age > PAUSE_SECONDS and worker.is_in(Transaction._create):
                 self.kill(worker)
 
     # Workers.
@@ -512,8 +512,8 @@ def nothing(*_):
         pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+(,| before)", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
         pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
-        pytest.param([(Arrangement, "clear_the_way")], "a later step misleads", id="later steps"),
-        pytest.param([(Wishes, "_wish_for_weights")], "before its weights were safe", id="weights"),
+        pytest.param([(SourcePreparation, "clear_the_way")], "a later step misleads", id="later steps"),
+        pytest.param([(DesiredState, "_wish_for_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param([(Pruning, "_wanted_by")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long),
     ],

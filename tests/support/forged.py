@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import zstandard
 
-from milepost.archive.index import BLOCK
+from milepost.format.index import BLOCK
 
 ID, PART = "1" * 16, "2" * 16
 ROOT = ["", "directory", 0o755, 0, 0, None]

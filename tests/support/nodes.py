@@ -7,13 +7,13 @@ import time
 
 import yaml
 
-from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.nodes.draining import Drain
-from milepost.lifecycle.nodes.joining import Joining, Node
-from milepost.lifecycle.roster import Member
-from milepost.lifecycle.survey import Survey
+from milepost.archive.transfer import Transfer
+from milepost.inventory.scanner import InventoryScanner
+from milepost.nodelocal.drain import Drain
+from milepost.nodelocal.gang_start import Joining, Node
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
+from milepost.resume.membership import Member
 from support.files import save_weights, snapshot
 from support.policies import policy_document
 
@@ -59,18 +59,18 @@ class Pod:
 
     def start(self):
         """A second time, only the sidecar starts, and remembers nothing."""
-        survey = Survey(resolve(load_policy(self._job.file), self._job.root, {"nvme": self._disk}, {}))
-        self.node = Node(survey, self._member, self._name, self._job.count)
+        scanner = InventoryScanner(resolve(load_policy(self._job.file), self._job.root, {"nvme": self._disk}, {}))
+        self.node = Node(scanner, self._member, self._name, self._job.count)
         self._stopped, self.is_dead = threading.Event(), False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def _run(self):
-        engine = Engine("cpu", threads=1)
+        transfer = Transfer("cpu", threads=1)
         try:
             if self._ticket is None:
-                self.result, self._ticket = Joining(self.node, engine, self.said.append).resume()
-            sidecar = Drain(self.node, engine, self._ticket, self.said.append, self.said.append)
+                self.result, self._ticket = Joining(self.node, transfer, self.said.append).resume()
+            sidecar = Drain(self.node, transfer, self._ticket, self.said.append, self.said.append)
             sidecar.run(self._stopped, self._check_in)
         except Killed:
             pass

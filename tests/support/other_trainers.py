@@ -35,8 +35,8 @@ from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallba
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from milepost.archive import records
 from milepost.cli import milepost
+from milepost.format import records
 from milepost.policy import fields
 
 WIDTH = 64

@@ -24,13 +24,16 @@ from types import SimpleNamespace
 
 from botocore.client import BaseClient
 
-from milepost.archive import catalog, copier, lanes, leases
-from milepost.archive.tree import Tree
+from milepost import lanes
+from milepost.archive import copier
 from milepost.errors import MilepostError
+from milepost.format.file_tree import Tree
+from milepost.inventory import tiers
+from milepost.inventory.inspection import Inspected
 from milepost.layouts.listing import Listed
 from milepost.layouts.series import Series
-from milepost.lifecycle import journal, tiers, workspace
-from milepost.lifecycle.inspection import Inspected
+from milepost.repository import catalog, leases
+from milepost.workspace import directory, journal
 
 _CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir", "mkdir", "chmod", "ftruncate", "sendfile")
 _LOOKS = ("scandir", "listdir")
@@ -186,7 +189,7 @@ class Simulation:
         # For speed: the checkpoints are tiny, and a kill loses nothing that the kernel has.
         monkeypatch.setattr(copier, "BLOCK_BYTES", 1 << 16)
         monkeypatch.setattr(os, "fsync", lambda _: None)
-        monkeypatch.setattr(workspace, "_is_mount_point", lambda _: False)
+        monkeypatch.setattr(directory, "_is_mount_point", lambda _: False)
         # Every new process reads the same records, and the same bytes always give the same one.
         for module, name in ((catalog, "read_manifest"), (catalog, "read_record"), (journal, "read_record")):
             monkeypatch.setattr(module, name, lru_cache(256)(getattr(module, name)))

@@ -38,8 +38,8 @@ from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from milepost.archive import records
 from milepost.cli import milepost
+from milepost.format import records
 from milepost.policy import fields
 
 if importlib.util.find_spec("orbax"):

@@ -9,25 +9,27 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from milepost.archive import removal, undo
-from milepost.archive.manifest import read_manifest
-from milepost.archive.reader import Archive
+from milepost.archive.read.reader import Archive
 from milepost.archive.shares import WHOLE
-from milepost.lifecycle import pinning, restoring, tidying
-from milepost.lifecycle.archiving import archive_path
-from milepost.lifecycle.crew_restore import restore_share
-from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.records import take_up_handover
-from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.starting import Starter
-from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.sync import Scope, Sync
+from milepost.archive.transfer import Transfer
+from milepost.format.manifest import read_manifest
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.selection import Selector
+from milepost.operations import pinning
+from milepost.operations.archive_path import archive_path
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.plan import make_plan
 from milepost.policy.loading import validate
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedTier, resolve
+from milepost.repository import deletion, undo
+from milepost.restore import whole
+from milepost.restore.in_shares import restore_share
+from milepost.resume.gang_start import GangStart
 from milepost.stores import open_store
+from milepost.sync import gc_schedule
+from milepost.sync.executor import Scope, Sync
+from milepost.sync.record_replication import take_up_handover
 from support.policies import policy_document
 from support.simulation import Process
 
@@ -106,7 +108,7 @@ class World:
         self.undo, self.clock_error, self.touched, self._idle = undo, 0, set(), []
         self.source, self.workspace = root / "run", root / ".run.milepost"
         self.source.mkdir(parents=True)
-        self._saves, self._decoded, self._engine = 0, {}, Engine("cpu", 1)
+        self._saves, self._decoded, self._transfer = 0, {}, Transfer("cpu", 1)
         self.apply_policy()
         self.stores = {tier.name: open_store(tier.location) for tier in self.resolved.tiers}
 
@@ -162,24 +164,26 @@ class World:
     # Milepost's commands. Each returns the work for a process.
 
     def sync(self, stages=ROUTINE_STAGES, share=WHOLE, policy=None):
-        return lambda: Sync(Survey(policy or self.resolved), Engine("cpu", 1), Scope(stages, share=share)).run()
+        return lambda: Sync(
+            InventoryScanner(policy or self.resolved), Transfer("cpu", 1), Scope(stages, share=share)
+        ).run()
 
     def next_pass(self, stages, share):
         """A sync by a process that has lived through earlier ones, as with `--watch`, and remembers what it read."""
 
         def work():
-            survey = self._idle.pop() if self._idle else Survey(self.resolved)
-            outcome = Sync(survey, Engine("cpu", 1), Scope(stages, share=share)).run()
-            self._idle.append(survey)
+            scanner = self._idle.pop() if self._idle else InventoryScanner(self.resolved)
+            outcome = Sync(scanner, Transfer("cpu", 1), Scope(stages, share=share)).run()
+            self._idle.append(scanner)
             return outcome
 
         return work
 
     def plan(self):
-        return lambda: make_plan(self.resolved.policy.spec, Survey(self.resolved).take(), self.simulation.now)
+        return lambda: make_plan(self.resolved.policy.spec, InventoryScanner(self.resolved).scan(), self.simulation.now)
 
     def is_untidy(self):
-        return lambda: tidying.is_untidy(survey := Survey(self.resolved), survey.take())
+        return lambda: gc_schedule.is_untidy(scanner := InventoryScanner(self.resolved), scanner.scan())
 
     def resume(self, policy=None):
         return lambda: self._starter(policy).resume()
@@ -189,17 +193,17 @@ class World:
 
     def archive(self, save, tier, directory=None):
         return lambda: archive_path(
-            (directory or self.source) / save.name, self._catalog(tier), Engine("cpu", 1), "auto"
+            (directory or self.source) / save.name, self._catalog(tier), Transfer("cpu", 1), "auto"
         )
 
     def restore(self, tier, directory, share=WHOLE):
         def find(_=None):
             catalog = self._catalog(tier)
-            return [restoring.Origin(None, catalog, Selector().pick_copy(catalog.scan(), tier))]
+            return [whole.Origin(None, catalog, Selector().pick_copy(catalog.scan(), tier))]
 
         if share == WHOLE:
-            return lambda: restoring.restore(find(), directory, Engine("cpu", 1))
-        return lambda: restore_share(find, directory, Engine("cpu", 1), share, "crew")
+            return lambda: whole.restore(find(), directory, Transfer("cpu", 1))
+        return lambda: restore_share(find, directory, Transfer("cpu", 1), share, "crew")
 
     def pin(self, tier, manifest):
         return lambda: pinning.pin([(self._catalog(tier), manifest)])
@@ -208,13 +212,13 @@ class World:
         return lambda: pinning.unpin([self._catalog(tier)], manifest.checkpoint)
 
     def undelete(self, tier, manifest):
-        return lambda: removal.undelete(self._catalog(tier), manifest, None)
+        return lambda: deletion.undelete(self._catalog(tier), manifest, None)
 
     def adopt(self, tier):
         def work():
             self._catalog(tier).initialise("run")
             self._catalog(tier).hand_over("run")
-            assert not take_up_handover(Survey(self.resolved))
+            assert not take_up_handover(InventoryScanner(self.resolved))
 
         return work
 
@@ -227,7 +231,7 @@ class World:
         return replace(self.resolved, policy=policy.model_copy(update={"spec": spec}), tiers=tiers)
 
     def delete(self, tier, manifest):
-        return lambda: removal.delete(self._catalog(tier), manifest.checkpoint.id, manifest)
+        return lambda: deletion.delete(self._catalog(tier), manifest.checkpoint.id, manifest)
 
     def start(self, work, **options):
         return Process(self.simulation, work, **options)
@@ -240,10 +244,10 @@ class World:
 
     def _catalog(self, tier):
         """With a connection of the process's own."""
-        return Survey(self.resolved).tiers.catalogs[tier]
+        return InventoryScanner(self.resolved).tiers.catalogs[tier]
 
     def _starter(self, policy=None):
-        return Starter(Survey(policy or self.resolved), Engine("cpu", 1), lambda _: None)
+        return GangStart(InventoryScanner(policy or self.resolved), Transfer("cpu", 1), lambda _: None)
 
     # The observer, who trusts no record of Milepost's for what a checkpoint holds.
 
@@ -285,7 +289,7 @@ class World:
 
         archive = Archive(store, manifest)
         for pack in archive.packs():
-            archive.decode(self._engine.backend, 0, pack, take, lambda _: None)
+            archive.decode(self._transfer.backend, 0, pack, take, lambda _: None)
         save = save_in(files, "weights-only" in manifest.features)
         assert save, f"{store.url}/{key} is not of a complete save"
         return save, manifest, objects

@@ -1,7 +1,7 @@
 """Reconciles a CheckpointPolicy: its watcher, the Jobs of its stages, its recoveries and its conditions."""
 
 from milepost.errors import Invalid
-from milepost.lifecycle.runs import about
+from milepost.inventory.runs import about
 from milepost.planner.actions import ROUTINE_STAGES, STAGES
 from milepost.planner.warnings import some
 from milepost.policy.models import PolicySpec

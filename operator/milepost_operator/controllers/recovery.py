@@ -2,9 +2,9 @@
 
 import hashlib
 
-from milepost.lifecycle.journal import KEPT_STARTS
-from milepost.lifecycle.runs import Run, about
+from milepost.inventory.runs import Run, about
 from milepost.units import parse_time
+from milepost.workspace.journal import KEPT_STARTS
 from milepost_operator import metrics
 from milepost_operator.controllers.disruptions import ADMITTED_WITH_WARNING, DELETED, FAILED, RESUME_FAILED
 from milepost_operator.controllers.reconciliation import Reconciliation

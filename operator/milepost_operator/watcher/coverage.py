@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from milepost.errors import MilepostError
+from milepost.inventory.runs import Run, about
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.stray_saves import StraySaves, describe_stray_saves
 from milepost.layouts.listing import Listing
-from milepost.lifecycle.runs import Run, about
-from milepost.lifecycle.stray_saves import StraySaves, describe_stray_saves
-from milepost.lifecycle.survey import Survey
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import file_of
 from milepost.policy.models import Policy
@@ -29,12 +29,12 @@ class Coverage:
             self._root = Path(os.path.realpath(volume / source.path))
             self._strays = StraySaves(volume, self._root, policy.metadata.name)
 
-    def gaps(self, surveys: Mapping[Run, Survey], views: Sequence[RunView]) -> Gaps:
+    def gaps(self, scanners: Mapping[Run, InventoryScanner], views: Sequence[RunView]) -> Gaps:
         gaps, directories = Gaps([], []), self._run_directories()
-        for survey in surveys.values():
-            if self._strays and survey.source:
+        for scanner in scanners.values():
+            if self._strays and scanner.source:
                 with suppress(MilepostError):
-                    self._strays.follow(survey.source.workspace.directory, time.time())
+                    self._strays.follow(scanner.source.workspace.directory, time.time())
         for view in views:
             with suppress(MilepostError):  # The inventory has the errors of a source that cannot be read.
                 if view.inventory.errors():
@@ -43,7 +43,7 @@ class Coverage:
                 is_a_run = view.run is not None and bool(view.starts or view.run in directories)
                 if is_a_run and is_unarchived and self._has_begun(view):
                     gaps.unarchived_runs.append(str(view.run))
-                source = surveys[view.run].source
+                source = scanners[view.run].source
                 elsewhere = self._saves_elsewhere(view, source.workspace.directory, is_a_run) if source else None
                 if reason := elsewhere or (self._selects_nothing(view) if is_unarchived else None):
                     gaps.reasons.append(about(view.run, reason))

@@ -4,17 +4,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from milepost.archive.manifest import Checkpoint
 from milepost.errors import MilepostError
-from milepost.lifecycle import tidying
-from milepost.lifecycle.journal import Start
-from milepost.lifecycle.nodes.board import Board, Report
-from milepost.lifecycle.runs import Run, Runs, is_bystander
-from milepost.lifecycle.survey import Survey
+from milepost.format.manifest import Checkpoint
+from milepost.inventory.runs import Run, Runs, is_bystander
+from milepost.inventory.scanner import InventoryScanner
+from milepost.nodelocal.coordination_log import CoordinationLog, Report
 from milepost.planner.actions import Plan
 from milepost.planner.inventory import Inventory, TierState
 from milepost.planner.plan import make_plan
 from milepost.policy.resolver import resolve
+from milepost.sync import gc_schedule
+from milepost.workspace.journal import Start
 from milepost_operator.builders.metadata import POLICY_LABEL
 from milepost_operator.builders.pods import SECRETS, VOLUMES
 from milepost_operator.kube import ApiError, Kube, Object
@@ -30,13 +30,15 @@ _TIDYING = {"actions": 1, "next": "clear up, and write missing records", "digest
 
 
 class _RunWatcher:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, scanner: InventoryScanner) -> None:
+        self.scanner = scanner
         self._tiers: dict[str, TierState] | None = None
         self._tiers_expire = 0.0
         self._seen: object = None
         self._had_work = True
-        self._board = Board(next(iter(survey.tiers.catalogs.values())).store) if survey.spec.pod_volume else None
+        self._board = (
+            CoordinationLog(next(iter(scanner.tiers.catalogs.values())).store) if scanner.spec.pod_volume else None
+        )
         self._starts: list[Start] = []
         self._reports: list[Report] = []
         self._nodes_expire = 0.0
@@ -45,34 +47,34 @@ class _RunWatcher:
         """Those that the policy's status does not have yet."""
 
     def take(self, jobs_ended: dict[str, int]) -> tuple[Inventory, Plan]:
-        inventory = self.survey.take(self._tiers) if self._tiers and time.monotonic() < self._tiers_expire else None
+        inventory = self.scanner.scan(self._tiers) if self._tiers and time.monotonic() < self._tiers_expire else None
         # A Job that has ended was for other runs, if this one had nothing to do.
         if not inventory or self._seen != (jobs_ended if self._had_work else None, inventory.checkpoints().keys()):
-            inventory = self.survey.take()
+            inventory = self.scanner.scan()
             # Without a source, it is in the first tier that new saves appear.
-            is_urgent = not self.survey.source or any(tier.error for tier in inventory.tiers.values())
+            is_urgent = not self.scanner.source or any(tier.error for tier in inventory.tiers.values())
             self._tiers = inventory.tiers
             self._tiers_expire = time.monotonic() + (_URGENT_TIER_SCAN_SECONDS if is_urgent else _TIER_SCAN_SECONDS)
-        plan = make_plan(self.survey.spec, inventory, time.time())
-        self._had_work = bool(plan.actions or plan.flush or not self.survey.is_one_of_many)
+        plan = make_plan(self.scanner.spec, inventory, time.time())
+        self._had_work = bool(plan.actions or plan.flush or not self.scanner.is_one_of_many)
         self._seen = jobs_ended if self._had_work else None, set(inventory.checkpoints())
         return inventory, plan
 
     def wants_tidying(self, inventory: Inventory, tier_jobs_ended: int) -> bool:
         """Each look asks for one Job, so litter that cannot be removed costs one an hour."""
-        if tidying.is_time_to_look(self.survey):
-            self._untidy_after_jobs = tier_jobs_ended if tidying.is_untidy(self.survey, inventory) else None
+        if gc_schedule.is_time_to_look(self.scanner):
+            self._untidy_after_jobs = tier_jobs_ended if gc_schedule.is_untidy(self.scanner, inventory) else None
         return self._untidy_after_jobs == tier_jobs_ended
 
     def view(self, run: Run, inventory: Inventory, plan: Plan) -> RunView:
-        survey = self.survey
+        scanner = self.scanner
         with suppress(MilepostError):  # The inventory has the error of that tier or source.
             if self._board and self._nodes_expire != self._tiers_expire:
                 self._nodes_expire = self._tiers_expire
                 self._starts, self._reports = self._board.starts(), self._board.reports()
-            if survey.source:
-                self._starts = survey.source.journal.starts()
-        self.missed += survey.missed.since_last(inventory, plan)
+            if scanner.source:
+                self._starts = scanner.source.journal.starts()
+        self.missed += scanner.missed.since_last(inventory, plan)
         return RunView(run, inventory, plan, self._starts, self.missed, self._reports)
 
 
@@ -80,7 +82,7 @@ class Watcher:
     def __init__(self, kube: Kube, namespace: str, name: str) -> None:
         self._kube, self._namespace, self._name = kube, namespace, name
         self._runs: tuple[tuple[str, str], Runs, Coverage] | None = None
-        self._watchers: dict[Survey, _RunWatcher] = {}
+        self._watchers: dict[InventoryScanner, _RunWatcher] = {}
         self._next_listing = 0.0
         self._mirrored: list[Object] | None = None
 
@@ -105,20 +107,20 @@ class Watcher:
         if is_due := time.monotonic() > self._next_listing:
             self._next_listing = time.monotonic() + _TIER_SCAN_SECONDS
             self._mirrored = None  # Also puts right whatever someone has done to the objects.
-        surveys, errors = runs.find(list_tiers=is_due)
+        scanners, errors = runs.find(list_tiers=is_due)
         if errors:
             self._next_listing = min(self._next_listing, time.monotonic() + _URGENT_TIER_SCAN_SECONDS)
-        self._watchers = {survey: self._watchers.get(survey) or _RunWatcher(survey) for survey in surveys.values()}
+        self._watchers = {scanner: self._watchers.get(scanner) or _RunWatcher(scanner) for scanner in scanners.values()}
         # A run that cannot be found now may be one whose stores are out of reach.
-        views, known = [], set() if None in surveys else set(status.known_stores)
+        views, known = [], set() if None in scanners else set(status.known_stores)
         is_untidy = False
-        for run, survey in surveys.items():
-            survey.tiers.known.update(status.known_stores)
-            inventory, plan = self._watchers[survey].take(jobs_ended)
-            known |= survey.tiers.known_keys()
-            is_untidy |= self._watchers[survey].wants_tidying(inventory, jobs_ended.get("tier", 0))
-            views.append(self._watchers[survey].view(run, inventory, plan))
-        gaps = coverage.gaps(surveys, views)
+        for run, scanner in scanners.items():
+            scanner.tiers.known.update(status.known_stores)
+            inventory, plan = self._watchers[scanner].take(jobs_ended)
+            known |= scanner.tiers.known_keys()
+            is_untidy |= self._watchers[scanner].wants_tidying(inventory, jobs_ended.get("tier", 0))
+            views.append(self._watchers[scanner].view(run, inventory, plan))
+        gaps = coverage.gaps(scanners, views)
         shown = {*gaps.unarchived_runs, *(view.run for view in views if view.plan.warnings)}
         views = [view for view in views if view.run in shown or not is_bystander(view.run, view.inventory)]
         report = inventory_report(generation, views, errors, jobs_ended, runs.left_out(), gaps)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.units import format_bytes, format_time, printable

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from milepost.archive.manifest import Checkpoint
 from milepost.errors import Corrupt, MilepostError, NotFound
+from milepost.format.manifest import Checkpoint
+from milepost.inventory.runs import Run, about, in_run
 from milepost.layouts import run_files
-from milepost.lifecycle.journal import Choice, Start
-from milepost.lifecycle.nodes.board import Report
-from milepost.lifecycle.runs import Run, about, in_run
+from milepost.nodelocal.coordination_log import Report
 from milepost.planner.actions import STAGES, Plan, Stage
 from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out
 from milepost.units import format_bytes, format_time, printable
+from milepost.workspace.journal import ChosenCheckpoint, Start
 from milepost_operator.resources.status import (
     Backlog,
     Identity,
@@ -222,5 +222,5 @@ def _not_durable_since(view: RunView) -> str | None:
     return min((format_time(checkpoint.saved_at) for checkpoint in newer if checkpoint.id in awaited), default=None)
 
 
-def _identity(checkpoint: Checkpoint | Choice | None) -> Identity | None:
+def _identity(checkpoint: Checkpoint | ChosenCheckpoint | None) -> Identity | None:
     return Identity(id=checkpoint.id, name=printable(checkpoint.name), step=checkpoint.step) if checkpoint else None

@@ -1,1 +1,1 @@
-"""The stored format, which docs/format.md specifies, and the pipelines that write, read and copy it."""
+"""Writes, reads and copies archives. `transfer.Transfer` is the way in for the packages above."""

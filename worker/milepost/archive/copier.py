@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from milepost.archive import keys
-from milepost.archive.attempt import Attempt, begin
-from milepost.archive.catalog import Catalog
-from milepost.archive.index import BLOCK, Index
-from milepost.archive.lanes import Advance, run_lanes
-from milepost.archive.manifest import Manifest, Part
-from milepost.archive.reader import Archive, Pack
+from milepost.archive.read.reader import Archive, Pack
 from milepost.archive.shares import Share
-from milepost.archive.writer import finish_part
+from milepost.archive.write.file_writer import finish_part
 from milepost.codec.base import room_for
 from milepost.codec.block import BLOCK_BYTES
+from milepost.format import keys
+from milepost.format.index import BLOCK, Index
+from milepost.format.manifest import Manifest, Part
+from milepost.lanes import Advance, run_lanes
+from milepost.repository.catalog import Catalog
+from milepost.repository.transaction import Transaction, begin
 
 # Threads mostly wait for the network, so their number does not follow the CPUs. Each may hold a pack.
 _THREADS = 8
@@ -22,26 +22,28 @@ _THREADS = 8
 
 def copy_archive(archive: Archive, target: Catalog, advance: Advance, replacing: Manifest | None = None) -> Manifest:
     manifest, checkpoint = archive.manifest, archive.manifest.checkpoint.id
-    with begin(target, checkpoint) as attempt:
-        new_keys = {part.key: attempt.new_part() for part in manifest.parts}
-        _copy_packs(archive, attempt, ((pack, pack.number) for pack in archive.packs()), new_keys, advance)
+    with begin(target, checkpoint) as transaction:
+        new_keys = {part.key: transaction.new_part() for part in manifest.parts}
+        _copy_packs(archive, transaction, ((pack, pack.number) for pack in archive.packs()), new_keys, advance)
         for part, index in zip(manifest.parts, archive.stored_indexes, strict=True):
             target.store.put(keys.index(checkpoint, new_keys[part.key]), index)
         parts = [part.model_copy(update={"key": new_keys[part.key]}) for part in manifest.parts]
-        return attempt.commit(manifest.model_copy(update={"parts": parts}), replacing)
+        return transaction.commit(manifest.model_copy(update={"parts": parts}), replacing)
 
 
-def copy_share(archive: Archive, attempt: Attempt, share: Share, advance: Advance) -> list[Part]:
+def copy_share(archive: Archive, transaction: Transaction, share: Share, advance: Advance) -> list[Part]:
     """A part that lies in several shares becomes a part in each."""
     mine: dict[str, list[Pack]] = {part.key: [] for part in archive.manifest.parts if not (part.packs or share.number)}
     for pack in packs_in(share, archive):
         mine.setdefault(pack.part.key, []).append(pack)
-    new_keys = {key: attempt.new_part() for key in mine}
+    new_keys = {key: transaction.new_part() for key in mine}
     numbered = ((pack, number) for packs in mine.values() for number, pack in enumerate(packs))
-    _copy_packs(archive, attempt, numbered, new_keys, advance)
+    _copy_packs(archive, transaction, numbered, new_keys, advance)
     return [
         part.model_copy(
-            update=finish_part(attempt, new_keys[part.key], _cut(index, mine[part.key])).model_dump(exclude={"node"})
+            update=finish_part(transaction, new_keys[part.key], _cut(index, mine[part.key])).model_dump(
+                exclude={"node"}
+            )
         )
         for part, index in zip(archive.manifest.parts, archive.indexes, strict=True)
         if part.key in mine
@@ -62,7 +64,11 @@ def _cut(index: Index, packs: list[Pack]) -> Index:
 
 
 def _copy_packs(
-    archive: Archive, attempt: Attempt, packs: Iterable[tuple[Pack, int]], new_keys: Mapping[str, str], advance: Advance
+    archive: Archive,
+    transaction: Transaction,
+    packs: Iterable[tuple[Pack, int]],
+    new_keys: Mapping[str, str],
+    advance: Advance,
 ) -> None:
     """Each pack comes with its new number."""
     buffers: dict[int, memoryview] = {}
@@ -71,7 +77,9 @@ def _copy_packs(
         pack, number = numbered
         if lane not in buffers:
             buffers[lane] = memoryview(bytearray(room_for(BLOCK_BYTES)))
-        with attempt.catalog.store.writing(keys.pack(attempt.checkpoint, new_keys[pack.part.key], number)) as append:
+        with transaction.catalog.store.writing(
+            keys.pack(transaction.checkpoint, new_keys[pack.part.key], number)
+        ) as append:
             for original_bytes, stored in archive.stored_bytes(pack, buffers[lane]):
                 append(stored)
                 advance(original_bytes)

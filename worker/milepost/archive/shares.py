@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from milepost.archive import keys
-from milepost.archive.attempt import Attempt, begin, stored_objects
-from milepost.archive.catalog import Catalog
-from milepost.archive.lanes import run_lanes
-from milepost.archive.leases import PAUSE_SECONDS
-from milepost.archive.manifest import Checkpoint, Manifest, Part, new_manifest
-from milepost.archive.reader import Archive
-from milepost.archive.records import Record, read_record
-from milepost.archive.tree import digest_of
+from milepost.archive.read.reader import Archive
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, NotFound, Unavailable
+from milepost.format import keys
+from milepost.format.file_tree import digest_of
+from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.format.records import Record, read_record
+from milepost.lanes import run_lanes
+from milepost.repository.catalog import Catalog
+from milepost.repository.leases import PAUSE_SECONDS
+from milepost.repository.transaction import Transaction, begin, stored_objects
 from milepost.stores.base import as_target
 
 T = TypeVar("T")
@@ -63,18 +63,18 @@ class Task:
         self._store.delete(expired)
         return {int(key.rpartition("/")[2].removesuffix(".json")) for key, _, _ in found if key not in expired}
 
-    def deliver(self, number: int, backend: Backend, write: Callable[[Attempt], list[Part]]) -> None:
+    def deliver(self, number: int, backend: Backend, write: Callable[[Transaction], list[Part]]) -> None:
         """The parts are read back first, so that the archive is verified the moment that it exists."""
         if number in self.delivered():
             return
-        with begin(self._catalog, self._checkpoint.id) as attempt:
-            parts = write(attempt)
+        with begin(self._catalog, self._checkpoint.id) as transaction:
+            parts = write(transaction)
             with as_target():
                 if parts:
                     self._read_back(parts, backend)
-                attempt.hand_over()
+                transaction.hand_over()
                 if not self._store.create(self._key(number), Delivery(parts=parts, device=backend.device).sealed()):
-                    attempt.take_over(parts)
+                    transaction.take_over(parts)
 
     @as_target()
     def commit(self, replacing: Manifest | None = None, like: Manifest | None = None) -> Manifest | None:
@@ -82,7 +82,7 @@ class Task:
         if len(self.delivered()) < self._count:
             return None
         # The attempt owns none of the parts: another process may be committing the same ones.
-        with begin(self._catalog, self._checkpoint.id) as attempt:
+        with begin(self._catalog, self._checkpoint.id) as transaction:
             # Under the lease, so that a pause between collecting and committing is noticed.
             if (deliveries := self._collect()) is None:
                 return None
@@ -97,7 +97,7 @@ class Task:
             except Corrupt as error:
                 self.clear()
                 raise Unavailable(f"its shares do not make a whole, so they will be done again: {error}") from error
-            standing = attempt.commit(manifest, replacing)
+            standing = transaction.commit(manifest, replacing)
         if standing.copy_id == manifest.copy_id:
             self._catalog.record_check(standing, damage=None)
         self.clear()

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import click
 
-from milepost.archive import removal
-from milepost.archive.attempt import stored_objects
-from milepost.archive.contents import Copy
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, scan_store, selecting, stores_of, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError
-from milepost.lifecycle import pinning
-from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.undeleting import find_deleted, undeletable
+from milepost.inventory.selection import Selector
+from milepost.operations import pinning
+from milepost.operations.undelete import find_deleted, undeletable
+from milepost.repository import deletion
+from milepost.repository.contents import Copy
+from milepost.repository.transaction import stored_objects
 from milepost.units import format_duration
 
 
@@ -29,15 +29,15 @@ def delete(output: Output, store: str, selector: Selector, purge: bool) -> None:
     catalog, contents = scan_store(store)
     reason, undo = "asked for with `milepost delete`", 0 if purge else catalog.require().undo or 0
     if selector.id and isinstance(contents.unreadable.get(selector.id), Corrupt):
-        removal.delete(catalog, selector.id, None)
+        deletion.delete(catalog, selector.id, None)
         undo = 0
         deleted, what = {"id": selector.id, "name": None, "step": None}, f"the damaged archive ({selector.id})"
     else:
         gone = {d.manifest.checkpoint.id: Copy(d.manifest) for d in undeletable(catalog, contents)} if purge else {}
         copy = selector.pick_copy(replace(contents, copies=gone | contents.copies), catalog.store.url)
         if copy.checkpoint.id not in gone:
-            removal.delete(catalog, copy.checkpoint.id, copy.manifest, undo, reason)
-        elif not removal.purge(catalog, copy.manifest):
+            deletion.delete(catalog, copy.checkpoint.id, copy.manifest, undo, reason)
+        elif not deletion.purge(catalog, copy.manifest):
             raise Conflict(f"{copy.checkpoint.name} is being brought back, read or written")
         deleted, what = views.identity(copy.checkpoint), views.label_with_id(copy.checkpoint)
     output.say(f"deleted {what}: {reason}")
@@ -75,7 +75,7 @@ def undelete(
         try:
             stored_objects(one.catalog.store, one.deleted.manifest)
             at = pinning.prepare_pin([one.catalog], checkpoint) if is_pinned else None
-            removal.undelete(one.catalog, one.deleted.manifest, at)
+            deletion.undelete(one.catalog, one.deleted.manifest, at)
         except MilepostError as error:
             output.fail(error)
             continue

@@ -7,26 +7,27 @@ from contextlib import suppress
 
 import click
 
-from milepost.archive.annotations import Annotation
-from milepost.archive.catalog import Catalog, MarkerMissing
-from milepost.archive.manifest import new_token
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, open_catalog, scan_store, selecting, stores_of, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Corrupt, Invalid
-from milepost.lifecycle import pinning, restoring
-from milepost.lifecycle.records import take_up_handover
-from milepost.lifecycle.restoring import Origin
-from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.survey import Survey
+from milepost.format.annotations import Annotation
+from milepost.format.manifest import new_token
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.selection import Selector
+from milepost.operations import pinning
 from milepost.policy.models import Restore
+from milepost.repository.catalog import Catalog, MarkerMissing
+from milepost.restore import whole
+from milepost.restore.whole import Origin
+from milepost.sync.record_replication import take_up_handover
 from milepost.units import is_printable
 
 
 def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selector) -> list[Origin]:
     if file and store is None:
         # Whatever the policy says: a tier that is out of reach could keep its pin, or prune without one.
-        return restoring.find_in_tiers(file.tiers(), Restore(), selector, None, needs_all=True)[0]
+        return whole.find_in_tiers(file.tiers(), Restore(), selector, None, needs_all=True)[0]
     if file or store is None:
         raise Invalid("give either a STORE or -f POLICY")
     catalog, contents = scan_store(store)
@@ -115,7 +116,7 @@ def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
     owner = catalog.hand_over(file.policy.owner if file else None).owner
     if file and is_a_tier:
         with suppress(Invalid):  # Its source is not mounted here, and claims the store when it next syncs.
-            output.warn(*map(str, take_up_handover(Survey(file.resolved()))))
+            output.warn(*map(str, take_up_handover(InventoryScanner(file.resolved()))))
     output.say(
         f"{catalog.store.url} now belongs to {f'the policy {owner}' if owner else 'the next policy that syncs it'}"
     )

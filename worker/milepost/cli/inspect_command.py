@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from milepost.archive.breakdown import Content, Sizes, break_down, totals
 from milepost.archive.components import Component
-from milepost.archive.manifest import Manifest
-from milepost.archive.reader import Archive
+from milepost.archive.read.breakdown import Content, Sizes, break_down, totals
+from milepost.archive.read.reader import Archive
 from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
 from milepost.cli.output import Output, reporting
-from milepost.lifecycle.selection import Selector
+from milepost.format.manifest import Manifest
+from milepost.inventory.selection import Selector
 from milepost.units import format_bytes
 
 _FILES_SHOWN = 20

@@ -2,14 +2,14 @@
 
 import click
 
-from milepost.archive.annotations import pins_in_force, why_inseparable
-from milepost.archive.undo import Deleted
 from milepost.cli import views
 from milepost.cli.options import scan_store
 from milepost.cli.output import Output, reporting
-from milepost.lifecycle.undeleting import undeletable
+from milepost.format.annotations import pins_in_force, why_inseparable
+from milepost.operations.undelete import undeletable
 from milepost.planner import history
 from milepost.planner.ownership import view_for
+from milepost.repository.undo import Deleted
 from milepost.units import format_bytes, format_time
 
 

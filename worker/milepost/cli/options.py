@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, get_args
 
 import click
 
-from milepost.archive.catalog import Catalog
-from milepost.archive.contents import Contents
 from milepost.archive.shares import WHOLE, Share
+from milepost.archive.transfer import Progress, Transfer
 from milepost.errors import Invalid
-from milepost.lifecycle.engine import Engine, Progress
-from milepost.lifecycle.runs import Runs
-from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.tiers import Tiers
+from milepost.inventory.runs import Runs
+from milepost.inventory.selection import Selector
+from milepost.inventory.tiers import Tiers
 from milepost.policy.loading import load_policy
 from milepost.policy.models import Device, Policy
 from milepost.policy.resolver import ResolvedPolicy, resolve, resolve_tiers
 from milepost.policy.runs import check_run, policy_of_run
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents
 from milepost.stores import open_store, parse_location
 from milepost.units import parse_time
 
@@ -111,10 +111,10 @@ class PolicyFile(NamedTuple):
             source = self.resolved().source
         return Tiers(policy, resolve_tiers(policy, self.base, self.mounts, self.secrets), source)
 
-    def engine(self, device: Device | None, threads: int | None, progress: Progress) -> Engine:
+    def transfer(self, device: Device | None, threads: int | None, progress: Progress) -> Transfer:
         spec = self.policy.spec
         wanted = spec.compression.device if spec.worker.gpus else "cpu"
-        return Engine(device or wanted, threads, max(spec.worker.gpus, 1), progress)
+        return Transfer(device or wanted, threads, max(spec.worker.gpus, 1), progress)
 
     def check_stays_on_its_volume(self, directory: Path) -> None:
         for claim, root in self.mounts.items():

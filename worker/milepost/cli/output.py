@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from milepost.archive import deletions
-from milepost.archive.lanes import Advance
 from milepost.errors import MilepostError, describe_os_error
+from milepost.lanes import Advance
+from milepost.repository import deletion_log
 from milepost.units import format_table, printable
 
 # The operator sets this to a pod's termination message, of which Kubernetes keeps 4,096 bytes.
@@ -122,12 +122,12 @@ class _DeletionHandler(logging.Handler):
 
 @contextmanager
 def _logging_deletions(output: Output) -> Iterator[None]:
-    deletions.LOG.setLevel(logging.INFO)
-    deletions.LOG.addHandler(handler := _DeletionHandler(output))
+    deletion_log.LOG.setLevel(logging.INFO)
+    deletion_log.LOG.addHandler(handler := _DeletionHandler(output))
     try:
         yield
     finally:
-        deletions.LOG.removeHandler(handler)
+        deletion_log.LOG.removeHandler(handler)
 
 
 def _encoded(summary: dict[str, Any]) -> bytes:

@@ -7,24 +7,24 @@ from typing import Any
 
 import click
 
-from milepost.archive.manifest import TOKEN
 from milepost.archive.shares import WHOLE, Share
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
 from milepost.cli.watching import WatchedPolicy
 from milepost.errors import Invalid
+from milepost.format.manifest import TOKEN
+from milepost.inventory.runs import Run, about, in_run, is_bystander
+from milepost.inventory.scanner import InventoryScanner
 from milepost.layouts.run_files import LeftOut
-from milepost.lifecycle.preview import preview
-from milepost.lifecycle.runs import Run, about, in_run, is_bystander
-from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.sync import Done, Outcome, Scope, sync_runs
-from milepost.lifecycle.waiting import until_settled
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out, some
 from milepost.policy.models import Device
+from milepost.sync.executor import Done, Outcome, Scope, sync_runs
+from milepost.sync.preview import preview
+from milepost.sync.settling import until_settled
 from milepost.units import format_bytes
 
 _WATCH_INTERVAL_SECONDS = 10
@@ -49,7 +49,7 @@ def _left_out_json(run: Run, left_out: LeftOut) -> dict[str, Any]:
 @with_policy()
 def plan(output: Output, file: PolicyFile) -> None:
     """Show what sync would do and why. It changes nothing."""
-    surveys, errors = (runs := file.runs()).find()
+    scanners, errors = (runs := file.runs()).find()
     document: dict[str, Any] = {
         "layout": None,
         "actions": [],
@@ -58,13 +58,13 @@ def plan(output: Output, file: PolicyFile) -> None:
         "leftOut": [],
         "warnings": [],
     }
-    for run, survey in surveys.items():
-        if not is_bystander(run, inventory := survey.take()) or inventory.source.others:
+    for run, scanner in scanners.items():
+        if not is_bystander(run, inventory := scanner.scan()) or inventory.source.others:
             if run is None:
                 document["layout"] = inventory.source.layout
             else:
                 output.say(f"Run {run}:")
-            for key, values in _show_plan(output, run, survey, inventory).items():
+            for key, values in _show_plan(output, run, scanner, inventory).items():
                 document[key] += values
             errors += [in_run(run, error) for error in inventory.errors()]
     if beside := runs.left_out():
@@ -77,9 +77,9 @@ def plan(output: Output, file: PolicyFile) -> None:
     output.result(document | {"errors": [*map(error_json, errors)]})
 
 
-def _show_plan(output: Output, run: Run, survey: Survey, inventory: Inventory) -> dict[str, list[Any]]:
-    spec, source = survey.spec, inventory.source
-    result = preview(survey, inventory, time.time())
+def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: Inventory) -> dict[str, list[Any]]:
+    spec, source = scanner.spec, inventory.source
+    result = preview(scanner, inventory, time.time())
     waiting = waiting_in(spec, source)
     rows = [
         [views.label(d.checkpoint), d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
@@ -150,7 +150,7 @@ def sync(
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
     if wait and watch:
         raise Invalid("give either --wait, which ends, or --watch, which does not")
-    runs, engine, watched = file.runs(), file.engine(device, threads, output.progress), WatchedPolicy(file)
+    runs, transfer, watched = file.runs(), file.transfer(device, threads, output.progress), WatchedPolicy(file)
 
     def one_pass() -> Outcome:
         deletions = []
@@ -162,12 +162,12 @@ def sync(
 
         try:
             scope = Scope([stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed())
-            return sync_runs(runs, engine, scope, say)
+            return sync_runs(runs, transfer, scope, say)
         except BaseException:
             output.deletions.extend(deletions)  # There will be no list of actions to name them.
             raise
         finally:
-            output.tell_operator(damaged=len(engine.damaged_copies))
+            output.tell_operator(damaged=len(transfer.damaged_copies))
 
     if not watch:
         outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
@@ -180,7 +180,7 @@ def sync(
             output.say("Nothing to do.")
         _report(output, outcome, one_line=False)
         if any(done.action.kind in ("archive", "strip") for done in outcome.done):
-            output.tell_operator(device=engine.backend.device)
+            output.tell_operator(device=transfer.backend.device)
         return
     said: set[str] = set()
     try:
@@ -188,7 +188,7 @@ def sync(
             if watched.has_changed():
                 output.say(f"{file.path} has changed")
                 file = watched.load()
-                runs, engine = file.runs(), file.engine(device, threads, output.progress)
+                runs, transfer = file.runs(), file.transfer(device, threads, output.progress)
             outcome = one_pass()
             outcome.errors += filter(None, [watched.error])
             complaints = {*outcome.warnings, *map(str, outcome.errors)}

@@ -12,52 +12,52 @@ from typing import Any
 
 import click
 
-from milepost.archive.manifest import Checkpoint
-from milepost.archive.records import read_record
+from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.cli import launching, views
 from milepost.cli.options import PolicyFile, computing, selecting, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Invalid
-from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.nodes.draining import Drain
-from milepost.lifecycle.nodes.joining import Joining, Node, Ticket
-from milepost.lifecycle.presence import LEAVING
-from milepost.lifecycle.resumed import Resumed
-from milepost.lifecycle.resuming import Resume
-from milepost.lifecycle.roster import Member
-from milepost.lifecycle.selection import Selector
-from milepost.lifecycle.starting import Starter
-from milepost.lifecycle.survey import Survey
+from milepost.format.manifest import Checkpoint
+from milepost.format.records import read_record
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.selection import Selector
+from milepost.nodelocal.drain import Drain
+from milepost.nodelocal.gang_start import Joining, Node, Ticket
 from milepost.policy.models import Device
+from milepost.resume.checkpoint_choice import Resume
+from milepost.resume.gang_start import GangStart
+from milepost.resume.membership import Member
+from milepost.resume.result import Resumed
+from milepost.workspace.presence import LEAVING
 
 # The webhook sets these.
 MEMBER_VARIABLE, POD_VARIABLE, TICKET_VARIABLE = "MILEPOST_MEMBER", "MILEPOST_POD", "MILEPOST_TICKET_FILE"
 NODES_VARIABLE = "MILEPOST_NODES"
 
 
-def _survey_of_a_shared_source(file: PolicyFile) -> Survey:
+def _survey_of_a_shared_source(file: PolicyFile) -> InventoryScanner:
     if file.policy.spec.pod_volume:
         fix = "label the job's pods, and to go back set spec.restore.rollback"
         raise Invalid(f"spec.source.podVolume is prepared only by the containers that the webhook adds; {fix}")
-    return Survey(file.resolved())
+    return InventoryScanner(file.resolved())
 
 
 def _node(file: PolicyFile) -> Node:
     member, count = Member.parse(os.environ[MEMBER_VARIABLE]), int(os.environ[NODES_VARIABLE])
-    return Node(Survey(file.resolved()), member, os.environ[POD_VARIABLE], count)
+    return Node(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count)
 
 
 def _resume(
     output: Output, file: PolicyFile, device: Device | None, threads: int | None, member: Member | None
 ) -> tuple[Path | None, bytes]:
     """Returns the checkpoint's path and the member's ticket."""
-    watch, survey = Stopwatch(), _survey_of_a_shared_source(file)
+    watch, scanner = Stopwatch(), _survey_of_a_shared_source(file)
     pod = os.environ.get(POD_VARIABLE) or socket.gethostname()
-    starter = Starter(survey, file.engine(device, threads, output.progress), output.say, member, pod)
+    starter = GangStart(scanner, file.transfer(device, threads, output.progress), output.say, member, pod)
     result = starter.resume()
-    output.result(_report(output, result, survey.require_source().workspace.directory, watch.lap()))
+    output.result(_report(output, result, scanner.require_source().workspace.directory, watch.lap()))
     return (
-        result.checkpoint.under(survey.require_source().workspace.directory) if result.checkpoint else None,
+        result.checkpoint.under(scanner.require_source().workspace.directory) if result.checkpoint else None,
         starter.ticket,
     )
 
@@ -104,7 +104,7 @@ def resume(output: Output, file: PolicyFile, device: Device | None, threads: int
     ticket_file = os.environ.get(TICKET_VARIABLE)
     if ticket_file and file.policy.spec.pod_volume:
         watch, node = Stopwatch(), _node(file)
-        result, handover = Joining(node, file.engine(device, threads, output.progress), output.say).resume()
+        result, handover = Joining(node, file.transfer(device, threads, output.progress), output.say).resume()
         output.result(_report(output, result, node.source.workspace.directory, watch.lap()))
         Path(ticket_file).write_bytes(os.fsencode(ticket_file) + b"\n" + handover.sealed())
         return
@@ -122,7 +122,7 @@ def drain(output: Output, file: PolicyFile) -> None:
     stopped, ticket_file = threading.Event(), os.environ[TICKET_VARIABLE]
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     ticket = read_record(Ticket, Path(ticket_file).read_bytes().partition(b"\n")[2], ticket_file)
-    sidecar = Drain(_node(file), Engine("cpu"), ticket, output.say, output.warn)
+    sidecar = Drain(_node(file), Transfer("cpu"), ticket, output.say, output.warn)
     output.say(f"draining {file.policy.spec.pod_volume} into {file.policy.spec.tiers[0].name}")
     sidecar.run(stopped, lambda: os.path.exists(ticket_file + LEAVING))
 
@@ -164,17 +164,17 @@ def rollback(
     """
     if selector.is_default:
         raise Invalid("say which checkpoint to go back to, with --step, --name, --id or --as-of")
-    watch, survey = Stopwatch(), _survey_of_a_shared_source(file)
-    engine = file.engine(device, threads, output.progress)
+    watch, scanner = Stopwatch(), _survey_of_a_shared_source(file)
+    transfer = file.transfer(device, threads, output.progress)
     abandoned: list[Checkpoint]
     if dry_run:
-        preview = Resume(survey, engine, survey.take())
+        preview = Resume(scanner, transfer, scanner.scan())
         target = preview.find(selector)
         abandoned, document = preview.abandoned_by_going_to(target), views.identity(target)
         output.say(f"would roll back to {target.name} ({target.id})")
     else:
-        result, abandoned = Starter(survey, engine, output.say).roll_back(selector)
-        document = _report(output, result, survey.require_source().workspace.directory, watch.lap())
+        result, abandoned = GangStart(scanner, transfer, output.say).roll_back(selector)
+        document = _report(output, result, scanner.require_source().workspace.directory, watch.lap())
     names = ", ".join(c.name + f" (step {c.step})" * c.is_overwritten for c in abandoned) or "nothing"
     output.say(f"{'would abandon' if dry_run else 'abandoned'} {names}")
     output.result({**document, "dryRun": dry_run, "abandoned": [*map(views.identity, abandoned)]})

@@ -6,23 +6,23 @@ from typing import get_args
 
 import click
 
-from milepost.archive import scrub
-from milepost.archive.contents import DAMAGED_RECORD_FIX
-from milepost.archive.excerpt import Excerpt
-from milepost.archive.identities import STRAY
+from milepost.archive.read.partial import PartialRestore
 from milepost.archive.shares import WHOLE, Share
+from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, open_catalog, scan_store, selecting, sharing, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Corrupt, Invalid, MilepostError, Unavailable
-from milepost.lifecycle import restoring
-from milepost.lifecycle.archiving import archive_path
-from milepost.lifecycle.crew_restore import restore_share
-from milepost.lifecycle.engine import Engine, Stopwatch
-from milepost.lifecycle.restoring import Origin
-from milepost.lifecycle.selection import Selector
+from milepost.format.identities import STRAY
+from milepost.inventory.selection import Selector
+from milepost.operations.archive_path import archive_path
 from milepost.planner.warnings import some
 from milepost.policy.models import Algorithm, Device
+from milepost.repository import scrub
+from milepost.repository.contents import DAMAGED_RECORD_FIX
+from milepost.restore import whole
+from milepost.restore.in_shares import restore_share
+from milepost.restore.whole import Origin
 from milepost.units import format_bytes
 
 
@@ -47,8 +47,8 @@ def archive(
     threads: int | None,
 ) -> None:
     """Archive one file or directory."""
-    engine = Engine(device, threads, progress=output.progress)
-    result = archive_path(path, open_catalog(store), engine, algorithm, name, force)
+    transfer = Transfer(device, threads, progress=output.progress)
+    result = archive_path(path, open_catalog(store), transfer, algorithm, name, force)
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
         output.warn(f"{path} is archived exactly as it is, but it is not complete: {checkpoint.flaw}")
@@ -56,7 +56,7 @@ def archive(
         fix = "--force makes it one"
         output.warn(f"{path} is not known to be a save of the run that owns the store, so that will ignore it; {fix}")
     if result.is_new:
-        how = f"{views.speed(checkpoint, result.seconds)} on {engine.backend.description}"
+        how = f"{views.speed(checkpoint, result.seconds)} on {transfer.backend.description}"
         output.say(f"archived {checkpoint.name} as {checkpoint.id}: {views.compression(manifest)} in {how}")
     else:
         output.say(f"{checkpoint.name} is already archived as {checkpoint.id}")
@@ -100,32 +100,32 @@ def restore(
     def find(id_: str | None = None) -> list[Origin]:
         wanted = Selector(id=id_) if id_ else selector
         if file:
-            origins[:], warnings = restoring.find_in_tiers(file.tiers(), file.policy.spec.restore, wanted, tier)
+            origins[:], warnings = whole.find_in_tiers(file.tiers(), file.policy.spec.restore, wanted, tier)
             output.warn(*warnings)
         else:
             catalog, contents = scan_store(places[0])
             origins[:] = [Origin(None, catalog, wanted.pick_copy(contents, catalog.store.url))]
         return origins
 
-    engine, directory = Engine(device, threads, progress=output.progress), Path(places[-1])
+    transfer, directory = Transfer(device, threads, progress=output.progress), Path(places[-1])
     if file:
         file.check_stays_on_its_volume(directory)
     try:
         if crew and share != WHOLE:
-            result = restore_share(find, directory, engine, share, crew)
+            result = restore_share(find, directory, transfer, share, crew)
         else:
-            if (rest := restoring.rest_of(find())) and (include or tensors):
+            if (rest := whole.rest_of(find())) and (include or tensors):
                 other = rest[0].copy.checkpoint
                 output.warn(f"{some(other.paths)} can be reached only with --id {other.id}, as the rest of it")
-            result = restoring.restore(origins, directory, engine, Excerpt(include, tensors))
-        if result.is_whole and not (include or tensors) and (rest := restoring.rest_of(origins)):
-            restored = restoring.restore(rest, directory, engine)
+            result = whole.restore(origins, directory, transfer, PartialRestore(include, tensors))
+        if result.is_whole and not (include or tensors) and (rest := whole.rest_of(origins)):
+            restored = whole.restore(rest, directory, transfer)
             output.warn(*restored.warnings)
             output.say(
                 f"restored {views.label(restored.checkpoint)}: {format_bytes(restored.checkpoint.original_bytes)}"
             )
     finally:
-        output.tell_operator(damaged=len(engine.damaged_copies))
+        output.tell_operator(damaged=len(transfer.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
     output.warn(*result.warnings)
     if checkpoint.weights_of:
@@ -134,7 +134,7 @@ def restore(
         output.warn(f"training cannot resume from {checkpoint.name}: {checkpoint.lacks}")
     size = checkpoint.original_bytes // share.of if result.size is None else result.size
     if origin:
-        how = f"{views.speed(checkpoint, result.seconds, size)} on {engine.backend.description}"
+        how = f"{views.speed(checkpoint, result.seconds, size)} on {transfer.backend.description}"
         source = f" from {origin.tier}" if origin.tier else ""
         what = f"{'the last share' if result.is_whole else f'share {share}'} of " * (share != WHOLE)
         output.say(f"restored {what}{result.path}{source}: {format_bytes(size)} in {how}")
@@ -151,7 +151,7 @@ def restore(
         "finished": result.is_whole,
         **facts,
     }
-    output.result({**document, "device": engine.backend.device if origin else None, "alreadyThere": not origin})
+    output.result({**document, "device": transfer.backend.device if origin else None, "alreadyThere": not origin})
 
 
 @click.command()
@@ -172,15 +172,15 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
     findings += [
         scrub.Finding(key, Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")) for key, error in contents.damaged_records.items()
     ]
-    engine = Engine(device, threads, progress=output.progress)
+    transfer = Transfer(device, threads, progress=output.progress)
     results = []
     picked = None if selector.is_default else selector.pick_copy(contents, catalog.store.url).checkpoint.id
     for copy in (
         c for c in views.in_order(contents) if picked is None or picked in (c.checkpoint.id, c.checkpoint.rest_of)
     ):
-        backend, watch, problem = engine.backend, Stopwatch(), None
+        backend, watch, problem = transfer.backend, Stopwatch(), None
         try:
-            engine.verify(catalog, copy.manifest)
+            transfer.verify(catalog, copy.manifest)
         except MilepostError as error:
             output.fail(error)
             problem = str(error)

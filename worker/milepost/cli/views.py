@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from milepost.archive.annotations import annotated
-from milepost.archive.contents import Contents, Copy
-from milepost.archive.manifest import Checkpoint, Manifest
+from milepost.format.annotations import annotated
+from milepost.format.manifest import Checkpoint, Manifest
 from milepost.planner.history import oldest_first
+from milepost.repository.contents import Contents, Copy
 from milepost.units import format_bytes, format_time
 
 

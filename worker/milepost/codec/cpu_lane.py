@@ -25,7 +25,7 @@ from milepost.codec.block import (
     worth_coding,
     write_header,
 )
-from milepost.codec.constants import expand, may_have_constants, squeeze
+from milepost.codec.constant_runs import expand, may_have_constants, squeeze
 from milepost.codec.frames import FrameCoder
 from milepost.codec.planes import Bytes, Planes, Splitter
 

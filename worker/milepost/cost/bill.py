@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from milepost.cost.scenario import MONTH, Scenario
-from milepost.cost.ways import Way
+from milepost.cost.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Bill:
         return self.idle + self.storage + self.lost_work + self.worker
 
 
-def monthly_bill(job: Scenario, way: Way, interval: float) -> Bill:
+def monthly_bill(job: Scenario, way: Strategy, interval: float) -> Bill:
     gpu_month = job.gpu_price * MONTH / 3600
     idle = min(way.stall / interval, 1)
     return Bill(
@@ -34,7 +34,7 @@ def storage_cost(size: float, price: float) -> float:
     return size / 1e9 * price
 
 
-def _surviving(rate: float, way: Way, interval: float) -> float:
+def _surviving(rate: float, way: Strategy, interval: float) -> float:
     """The share of training time whose work outlives the next failure.
 
     A life's n-th save is durable at restart + n * interval - stall + durable_after, and the chances of living that
@@ -46,7 +46,7 @@ def _surviving(rate: float, way: Way, interval: float) -> float:
     return math.exp(-rate * first_durable) * failures / -math.expm1(-failures)
 
 
-def best_interval(job: Scenario, way: Way) -> int | None:
+def best_interval(job: Scenario, way: Strategy) -> int | None:
     """Daly's refinement of Young's, from one save's start to the next. Without failures, longer is always cheaper."""
     if not job.failure_rate:
         return None

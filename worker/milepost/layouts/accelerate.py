@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from milepost.archive.tree import Tree
+from milepost.format.file_tree import Tree
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import ZERO_STATES, missing_shard_below
 from milepost.layouts.flaws import broken_file, is_weights, overwritten, overwritten_shards

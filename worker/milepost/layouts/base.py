@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.archive.manifest import Checkpoint, PointerKind
-from milepost.archive.tree import Tree
+from milepost.format.file_tree import Tree
+from milepost.format.manifest import Checkpoint, PointerKind
 from milepost.layouts.names import series
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from milepost.archive.tree import Tree
+from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.dcp import Dcp

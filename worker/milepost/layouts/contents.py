@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from milepost.archive.components import Component, component_of
-from milepost.archive.tree import Tree, scan
 from milepost.errors import MilepostError
+from milepost.format.file_tree import Tree, scan
 from milepost.layouts import roles
 from milepost.layouts.listing import Listed
 from milepost.layouts.reading import read_json, saved_values, whole_number

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from milepost.archive.tree import Tree
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX
+from milepost.format.file_tree import Tree
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.reading import saved_at
 from milepost.stores.files import names_in
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
 
 _EXPORT = "model.safetensors.index.json"
 

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from milepost.archive.manifest import is_file_name
-from milepost.archive.tree import Tree
+from milepost.format.file_tree import Tree
+from milepost.format.manifest import is_file_name
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import broken_file

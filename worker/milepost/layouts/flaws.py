@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from milepost.archive.tree import Tree
-from milepost.formats import dcp
+from milepost.format.file_tree import Tree
 from milepost.layouts import roles
 from milepost.layouts.reading import files_in
+from milepost.tensorfiles import dcp
 
 
 def broken_file(tree: Tree) -> str | None:

@@ -5,14 +5,14 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from milepost.archive.manifest import is_file_name
-from milepost.archive.tree import Tree, reading
-from milepost.formats import bounded_json
+from milepost.format.file_tree import Tree, reading
+from milepost.format.manifest import is_file_name
 from milepost.layouts.base import Facts, Layout
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag
 from milepost.layouts.flaws import Unfamiliar, broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.reading import finite, parse_json, read_json, saved_at
 from milepost.stores.files import names_in
+from milepost.tensorfiles import bounded_json
 
 _NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"

@@ -11,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from milepost.archive.manifest import Checkpoint, is_file_name
-from milepost.archive.tree import Tree, reading
-from milepost.formats import parse_files
+from milepost.format.file_tree import Tree, reading
+from milepost.format.manifest import Checkpoint, is_file_name
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag
 from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
 from milepost.layouts.reading import finite, saved_at, saved_values, whole_number
 from milepost.stores.files import names_in
+from milepost.tensorfiles import parse_files
 from milepost.units import is_printable
 
 SUFFIX = ".ckpt"

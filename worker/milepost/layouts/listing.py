@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from milepost.formats.torch_save import ZIP_MAGIC, is_legacy
 from milepost.layouts import roles
 from milepost.layouts.names import date_in, number_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, names_in, opened
+from milepost.tensorfiles.torch_save import ZIP_MAGIC, is_legacy
 from milepost.units import is_printable
 
 MAX_DEPTH = 3

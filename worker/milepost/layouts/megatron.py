@@ -5,15 +5,15 @@ import math
 import re
 from pathlib import Path
 
-from milepost.archive.manifest import PointerKind
-from milepost.archive.tree import Tree
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX
+from milepost.format.file_tree import Tree
+from milepost.format.manifest import PointerKind
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards
 from milepost.layouts.reading import saved_at, saved_values, whole_number
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
 
 _NAME = re.compile(r"iter_(\d{7,15})")
 _RANK = re.compile(r"mp_rank_\d+(_\d+)*")

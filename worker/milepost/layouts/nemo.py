@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from milepost.archive.tree import Tree
-from milepost.formats.dcp import METADATA
+from milepost.format.file_tree import Tree
 from milepost.layouts import lightning
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import broken_file, overwritten_shards
@@ -13,6 +12,7 @@ from milepost.layouts.lightning import EMA, SUFFIX
 from milepost.layouts.names import find_step
 from milepost.layouts.reading import saved_at, whole_number
 from milepost.stores.files import names_in
+from milepost.tensorfiles.dcp import METADATA
 
 _LAST, _UNFINISHED = "-last", "-unfinished"
 _DEFAULT_NAME = re.compile(r".+--\w+=.*")

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from milepost.formats.base import Extent
 from milepost.layouts.huggingface import WEIGHTS_FILE
+from milepost.tensorfiles.base import Extent
 
 _OPTIMIZER = re.compile(r"(.*[-_])?optim(izer)?s?([-_].*)?|opt(_states?(_dict)?)?", re.IGNORECASE)
 _MODEL = re.compile(r"(.*[-_])?(model|module)s?\d*([-_].*)?|state_dict", re.IGNORECASE)

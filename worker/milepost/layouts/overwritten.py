@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from milepost.archive.manifest import Checkpoint
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX
+from milepost.format.manifest import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.contents import holds_optimizer
 from milepost.layouts.listing import Listed
 from milepost.layouts.names import has_rank, number_in
 from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
 from milepost.units import is_printable
 
 

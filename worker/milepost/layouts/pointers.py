@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from milepost.archive.manifest import PointerKind
+from milepost.format.manifest import PointerKind
 from milepost.layouts import roles
 from milepost.layouts.listing import Listed
 from milepost.layouts.names import find_step, pattern_of, ranks_in

@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from milepost.archive.tree import EARLIEST_TIME, Tree, reading
-from milepost.formats import bounded_json
-from milepost.formats.torch_values import read_values
+from milepost.format.file_tree import EARLIEST_TIME, Tree, reading
+from milepost.tensorfiles import bounded_json
+from milepost.tensorfiles.torch_values import read_values
 from milepost.units import is_printable
 
 _MAX_METRICS, _LONGEST_METRIC = 10_000, 256

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from milepost.archive.tree import Tree
 from milepost.errors import os_errors
+from milepost.format.file_tree import Tree
 from milepost.layouts.flaws import newer_than
 from milepost.layouts.pointers import read_pointer
 

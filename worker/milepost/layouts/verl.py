@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from milepost.archive.tree import Tree
+from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
 from milepost.layouts.base import Facts, Layout, Preparation, Scene
 from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards

@@ -4,11 +4,8 @@ import posixpath
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-from milepost.archive.originals import Original
-from milepost.archive.splicing import Spliced
-from milepost.formats.base import Extent, NotUnderstood, NotWhole
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
-from milepost.formats.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
+from milepost.archive.write.range_readers import Original
+from milepost.archive.write.splicing import Spliced
 from milepost.layouts.optimizer_state import (
     Inseparable,
     is_optimizers_file,
@@ -16,6 +13,9 @@ from milepost.layouts.optimizer_state import (
     optimizer_holding,
     optimizer_state,
 )
+from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
+from milepost.tensorfiles.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
 
 Changes = Iterator[tuple[str, Sequence[Piece]]]
 

@@ -1,1 +1,1 @@
-"""Takes an inventory, carries out a plan, restores and resumes."""
+"""Holds only an entry point that pods start by name, and that therefore cannot move."""

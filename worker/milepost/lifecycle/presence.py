@@ -1,85 +1,11 @@
-"""Shows that a trainer is running, by holding a lock on a file beside its checkpoints, and touching it as a heartbeat.
+"""`python -m milepost.lifecycle.presence`, which runs `milepost.workspace.presence`.
 
-It stays up beside every trainer, so it imports next to nothing. A ticket is the file's path, a newline and its text.
-
-    hold TICKET_FILE     until SIGTERM; a sidecar gets that once the trainer has ended
-    leave TICKET_FILE    say that the trainer has been told to stop, and may be saving
-    follow               for as long as the parent lives, with the ticket on standard input
+This name is in the specs of running pods, and the webhook and the worker's image may be of different releases.
 """
 
-import fcntl
-import os
-import signal
 import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from io import BufferedWriter
 
-EXPECTED, LEAVING, DELEGATED = ".expected", ".leaving", ".delegated"
-HEARTBEAT_SECONDS = 10
-
-
-def hold(ticket: bytes, goes_on: Callable[[], bool], interval: float) -> None:
-    path, contents = _parse(ticket)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    try:
-        file = _create_locked(path, contents)
-        _remove(path + EXPECTED)
-        print("holding", path, flush=True)
-        beat = time.monotonic()
-        while goes_on():
-            time.sleep(interval)
-            if time.monotonic() - beat >= HEARTBEAT_SECONDS:
-                beat = time.monotonic()
-                with suppress(OSError):
-                    try:
-                        os.utime(path)
-                    except FileNotFoundError:  # It stood still for so long that it was taken for dead.
-                        old, file = file, _create_locked(path, contents)
-                        old.close()
-    finally:
-        _remove(path, path + LEAVING, path + DELEGATED)
-
-
-def _create_locked(path: str, contents: bytes) -> BufferedWriter:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    file = open(f"{path}.new", "wb")  # noqa: SIM115  The lock lasts for as long as it is open.
-    fcntl.flock(file, fcntl.LOCK_EX)
-    file.write(contents)
-    file.flush()
-    os.replace(f"{path}.new", path)
-    return file
-
-
-def leave(ticket: bytes) -> None:
-    with suppress(OSError):
-        open(_parse(ticket)[0] + LEAVING, "w").close()
-
-
-def _parse(ticket: bytes) -> tuple[str, bytes]:
-    path, _, contents = ticket.partition(b"\n")
-    return os.fsdecode(path), contents
-
-
-def _remove(*paths: str) -> None:
-    for path in paths:
-        with suppress(OSError):
-            os.unlink(path)
-
-
-def main(verb: str, ticket_file: str = "") -> None:
-    if verb == "follow":
-        parent = os.getppid()
-        hold(sys.stdin.buffer.read(), lambda: os.getppid() == parent, interval=0.05)
-        return
-    with open(ticket_file, "rb") as file:
-        ticket = file.read()
-    if verb == "hold":
-        hold(ticket, lambda: True, HEARTBEAT_SECONDS)
-    else:
-        leave(ticket)
-
+from milepost.workspace.presence import main
 
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 
 Kind = Literal["archive", "strip", "copy", "verify", "prune", "deleteRaw"]
 Stage = Literal["compress", "tier", "flush"]

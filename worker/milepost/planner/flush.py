@@ -1,16 +1,16 @@
 """The shortest way to get the newest complete checkpoint into the last tier, with no GPU."""
 
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 from milepost.planner import history
 from milepost.planner.actions import Action
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import file_of
-from milepost.planner.wishes import Wishes
 
 _REASON = "training was disrupted"
 
 
-def plan_flush(wishes: Wishes) -> list[Action]:
+def plan_flush(wishes: DesiredState) -> list[Action]:
     inventory, last = wishes.inventory, wishes.spec.tiers[-1].name
     raws = {raw.checkpoint.id: raw.checkpoint for raw in inventory.source.raws if raw.settled or raw.sealed}
     usable = [c for c in (raws | wishes.checkpoints).values() if c.id not in wishes.lost]

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 
-from milepost.archive.manifest import Checkpoint, Fork, ObservedSave, Rollback
+from milepost.format.manifest import Checkpoint, Fork, ObservedSave, Rollback
 
 
 def in_history(checkpoint: Checkpoint) -> bool:

@@ -6,17 +6,17 @@ from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 
-from milepost.archive.annotations import Annotation, annotated, pins_in_force, why_inseparable
-from milepost.archive.catalog import Marker
-from milepost.archive.contents import Contents
-from milepost.archive.identities import UsedStore
-from milepost.archive.manifest import Checkpoint, Fork, Rollback
-from milepost.archive.tree import Tree
 from milepost.errors import Conflict, MilepostError
+from milepost.format.annotations import Annotation, annotated, pins_in_force, why_inseparable
+from milepost.format.file_tree import Tree
+from milepost.format.identities import UsedStore
+from milepost.format.manifest import Checkpoint, Fork, Rollback
 from milepost.layouts.pointers import Pointers
 from milepost.layouts.run_files import LeftOut
 from milepost.planner.history import current_forks
-from milepost.planner.ownership import Standing, View
+from milepost.planner.ownership import OwnershipStatus, RunFilter
+from milepost.repository.catalog import Marker
+from milepost.repository.contents import Contents
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class TierState:
         """With the archives of other sources."""
         return self.unfiltered or self
 
-    def as_seen_in(self, view: View) -> "TierState":
+    def as_seen_in(self, view: RunFilter) -> "TierState":
         return replace(self, contents=view.within(self.contents), unfiltered=self)
 
 
@@ -109,7 +109,7 @@ class Inventory:
     source: SourceState
     tiers: dict[str, TierState]
     """By name, nearest first. They show only the archives of this source's run."""
-    standing: Standing = field(default_factory=Standing)
+    ownership: OwnershipStatus = field(default_factory=OwnershipStatus)
     used_stores: list[UsedStore] = field(default_factory=list)
     """Every store that the policy is known to have had archives in."""
 
@@ -122,7 +122,7 @@ class Inventory:
     def left(self) -> list[UsedStore]:
         """The stores that no tier leads to any longer, unless a tier that cannot be read might."""
         reached = {fact for tier in self.tiers.values() for fact in (tier.url, tier.marker and tier.marker.id)}
-        ours = (store for store in self.used_stores if self.standing.view.has_all_of(store.source_id))
+        ours = (store for store in self.used_stores if self.ownership.view.has_all_of(store.source_id))
         stores = {store.id: store for store in sorted(ours, key=lambda store: store.left_at or 0)}
         is_known = not any(tier.error for tier in self.tiers.values())
         return [store for store in stores.values() if is_known and reached.isdisjoint((store.id, store.url))]

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from milepost.archive.contents import Contents
-from milepost.archive.identities import FOR_EVER, STRAY, Claim
-from milepost.archive.manifest import Checkpoint, ObservedSave, Rollback
+from milepost.format.identities import FOR_EVER, STRAY, SourceRecord
+from milepost.format.manifest import Checkpoint, ObservedSave, Rollback
 from milepost.planner.history import is_same_bytes
+from milepost.repository.contents import Contents
 from milepost.units import format_time
 
 # Time for a former owner that is still in use to notice the takeover, and to say so.
@@ -21,26 +21,26 @@ _PROBATION_SECONDS = 24 * 3600
 ADOPT = "`milepost adopt STORE -f POLICY`"
 
 
-class Place(NamedTuple):
+class SourceAddress(NamedTuple):
     """Where a source is. The fields are those of a claim."""
 
     host: str
     path: str
     inode: int | None = None
 
-    def is_that_of(self, claim: Claim) -> bool:
+    def is_that_of(self, claim: SourceRecord) -> bool:
         return claim.path == self.path and claim.host in (self.host, "")
 
 
 @dataclass(frozen=True)
-class View:
+class RunFilter:
     """The archives and rollbacks that a source takes for its run's. One without a known claim counts for all."""
 
     until: Mapping[str, float] = field(default_factory=dict)
     """By claim, the time of the last save that counts."""
 
     @classmethod
-    def of(cls, own: Iterable[Claim], everyone: Iterable[Claim]) -> "View":
+    def of(cls, own: Iterable[SourceRecord], everyone: Iterable[SourceRecord]) -> "RunFilter":
         until = dict.fromkeys((STRAY, *(claim.token for claim in everyone)), -FOR_EVER)
         for claim in own:
             for token, limit in (claim.inherits | {claim.token: FOR_EVER}).items():
@@ -60,13 +60,13 @@ class View:
 
 
 @dataclass(frozen=True)
-class Standing:
+class OwnershipStatus:
     """What a source may do in its stores."""
 
-    view: View = field(default_factory=View)
-    own: Sequence[Claim] = ()
+    view: RunFilter = field(default_factory=RunFilter)
+    own: Sequence[SourceRecord] = ()
     """Oldest first. The last goes into each new archive."""
-    pending: Claim | None = None
+    pending: SourceRecord | None = None
     """A claim that must be recorded before anything else is written."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Why, for each tier that is another run's."""
@@ -92,15 +92,15 @@ class Evidence(NamedTuple):
     """Those in which archives without a claim need no proof: the source has used them, or they have no owner."""
 
 
-def owner_of(claims: Iterable[Claim]) -> Claim | None:
+def owner_of(claims: Iterable[SourceRecord]) -> SourceRecord | None:
     return max(claims, key=lambda claim: claim.rank, default=None)
 
 
-def view_for(claims: Collection[Claim], place: Place | None = None) -> View:
+def view_for(claims: Collection[SourceRecord], place: SourceAddress | None = None) -> RunFilter:
     """For a reader that does not scan a source: that of the claim which was made at this place, or else the owner's."""
     here = [c for c in claims if place and c.host == place.host and place.path in ("", c.path)]
     claim = max(here, key=_age, default=None) or owner_of(claims)
-    return View.of([claim] if claim else [], claims)
+    return RunFilter.of([claim] if claim else [], claims)
 
 
 class Ownership:
@@ -108,8 +108,8 @@ class Ownership:
 
     def __init__(
         self,
-        place: Place,
-        recorded: Sequence[Claim],
+        place: SourceAddress,
+        recorded: Sequence[SourceRecord],
         tiers: Mapping[str, Contents],
         handovers: Mapping[str, str],
         now: float,
@@ -125,26 +125,26 @@ class Ownership:
         if recorded and self.own and _age(self.own[-1]) < max(map(_age, recorded)):
             self.own = []  # The volume has been claimed from elsewhere since, and has come back.
 
-    def of_a_claimant(self, still_there: Collection[Claim]) -> Standing:
+    def of_a_claimant(self, still_there: Collection[SourceRecord]) -> OwnershipStatus:
         """`still_there` has the other claims whose sources can be seen from here."""
         mine, runs = self.own[-1], {claim.run for claim in self.own}
         others = (name for name, held in self._tiers.items() if runs.isdisjoint(c.run for c in held.claims))
         refused = self._set_aside([name for name in others if self._tiers[name].claims and self._is_taken(name)])
         owner = owner_of(self.claims) or mine
-        standing = Standing(View.of(self.own, self.claims), self.own, refused=refused)
+        ownership = OwnershipStatus(RunFilter.of(self.own, self.claims), self.own, refused=refused)
         if self._handovers:
             unrelated = owner_of(claim for claim in self.claims if claim.run not in runs)
             return self._taking_over([*self.own, *filter(None, [unrelated])], FOR_EVER, 0, refused)
         if owner in self.own or owner.is_superseded:
-            return replace(standing, why_keep_inherited=self._why_keep_inherited(mine, still_there))
+            return replace(ownership, why_keep_inherited=self._why_keep_inherited(mine, still_there))
         reason = f"the source {owner.where} has taken over the stores; to take them back, run {ADOPT} here"
-        standing = replace(standing, why_not_delete=reason)
+        ownership = replace(ownership, why_not_delete=reason)
         if mine.is_superseded and mine.number >= owner.number:
-            return standing
+            return ownership
         claim = self._new_claim(self.own, FOR_EVER, number=owner.number, is_superseded=True)
-        return replace(standing, pending=claim)
+        return replace(ownership, pending=claim)
 
-    def of_a_newcomer(self, evidence: Evidence) -> Standing:
+    def of_a_newcomer(self, evidence: Evidence) -> OwnershipStatus:
         """For a source without a claim. It is refused, or left undecided, or takes over from its likeliest parent."""
         known = self._newest_known(evidence.saves)
         parent = max(self.claims, key=lambda claim: self._likeness(claim, known), default=None)
@@ -156,32 +156,32 @@ class Ownership:
         ]
         if evidence.saves and taken and not (goes_on or is_here or self._handovers):
             refused = self._set_aside(taken)
-            return self._taking_over([], FOR_EVER, 0, refused) if self._tiers else Standing(refused=refused)
+            return self._taking_over([], FOR_EVER, 0, refused) if self._tiers else OwnershipStatus(refused=refused)
         if (parent or taken) and not (evidence.saves or goes_on or self._handovers or (is_here and not taken)):
             reason = f"this source is new and empty; a resume or {ADOPT} makes it the owner of the stores"
             may_delete = is_here and parent == owner_of(self.claims) and not self._why_keep_inherited(parent, ())
-            view = View.of([parent] if parent else [], self.claims)
-            return Standing(view, is_undecided=True, why_not_delete=None if may_delete else reason)
+            view = RunFilter.of([parent] if parent else [], self.claims)
+            return OwnershipStatus(view, is_undecided=True, why_not_delete=None if may_delete else reason)
         keep_until = 0.0
         if taken and not self._handovers:
             keep_until = FOR_EVER if not goes_on else 0 if is_here else self._now + _PROBATION_SECONDS
             keep_until = max(keep_until, parent.keeps_inherited_until if parent else 0)
         parents = [claim for claim in self.claims if claim == parent or (parent and _is_twin(claim, parent))]
         # A source that is elsewhere may still be saving, and what it saves from now on is not this one's.
-        view = View.of(parents, self.claims)
+        view = RunFilter.of(parents, self.claims)
         until = FOR_EVER if is_here else max(map(_time_of, filter(view.has, self._records())), default=0)
         return self._taking_over(parents, until, keep_until, {})
 
-    def _likeness(self, claim: Claim, known: Checkpoint | None) -> tuple[object, ...]:
+    def _likeness(self, claim: SourceRecord, known: Checkpoint | None) -> tuple[object, ...]:
         """The parent has the source's newest known save. Of several, it is the last here, or the last to archive."""
-        view = View.of([claim], self.claims)
+        view = RunFilter.of([claim], self.claims)
         if self._place.is_that_of(claim) or claim in self._recorded:
             return known is not None and view.has(known), True, _age(claim)
         copies = (copy for held in self._tiers.values() for copy in held.copies.values() if view.has(copy.checkpoint))
         archived_at = max((copy.manifest.archived_at for copy in copies if copy.checkpoint.resumable), default=0)
         return known is not None and view.has(known), False, archived_at, claim.rank
 
-    def _is_own(self, claim: Claim) -> bool:
+    def _is_own(self, claim: SourceRecord) -> bool:
         if claim.inode is None:
             return self._place.is_that_of(claim)
         return claim in self._recorded and (claim.inode == self._place.inode or self._place.is_that_of(claim))
@@ -225,7 +225,7 @@ class Ownership:
         same, have_seen = [c for c in archived if c.id in ids or is_there(c)], filter(has_seen, archived)
         return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)
 
-    def _why_keep_inherited(self, mine: Claim | None, still_there: Collection[Claim]) -> str | None:
+    def _why_keep_inherited(self, mine: SourceRecord | None, still_there: Collection[SourceRecord]) -> str | None:
         since = max((claim.number for claim in self.claims if claim.handovers), default=0)
         line = mine.inherits if mine else {}
         rivals = [c for c in self.claims if c.is_superseded and c.number >= since and c.token not in line]
@@ -240,37 +240,37 @@ class Ownership:
 
     def _taking_over(
         self,
-        parents: Sequence[Claim],
+        parents: Sequence[SourceRecord],
         until: float,
         keep_until: float,
         refused: Mapping[str, str],
-    ) -> Standing:
+    ) -> OwnershipStatus:
         number = 1 + max((claim.number for claim in self.claims), default=0)
         claim = self._new_claim(
             parents, until, number=number, keeps_inherited_until=keep_until, handovers=[*self._handovers.values()]
         )
         reason = self._why_keep_inherited(claim, ()) if not self._handovers else None
-        return Standing(View.of([claim], self.claims), [claim], claim, refused, why_keep_inherited=reason)
+        return OwnershipStatus(RunFilter.of([claim], self.claims), [claim], claim, refused, why_keep_inherited=reason)
 
-    def _new_claim(self, parents: Sequence[Claim], until: float, **fields: object) -> Claim:
+    def _new_claim(self, parents: Sequence[SourceRecord], until: float, **fields: object) -> SourceRecord:
         """Its token follows from the facts, so that workers which start together make the same claim."""
-        inherited = View.of(parents, ()).until
+        inherited = RunFilter.of(parents, ()).until
         inherits = {token: min(limit, until) for token, limit in inherited.items() if token != STRAY}
         facts = self._place.host, self._place.path, fields["number"], "is_superseded" in fields, sorted(inherits)
         token = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         place = {"host": self._place.host, "path": self._place.path}
         run = parents[0].run if parents else token
-        return Claim.model_validate(
+        return SourceRecord.model_validate(
             {"token": token, "run": run, "at": self._now, "inherits": inherits} | place | fields
         )
 
 
-def _age(claim: Claim) -> tuple[int, bool, str]:
+def _age(claim: SourceRecord) -> tuple[int, bool, str]:
     """Orders one source's claims, oldest first."""
     return claim.number, claim.is_superseded, claim.token
 
 
-def _is_twin(claim: Claim, other: Claim) -> bool:
+def _is_twin(claim: SourceRecord, other: SourceRecord) -> bool:
     """Workers on two machines can make a claim each for one source at the same moment."""
     is_same_directory = claim.inode is not None and (claim.inode, claim.path) == (other.inode, other.path)
     return is_same_directory and claim.number == other.number

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from milepost.planner.actions import Action, Plan
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.flush import plan_flush
 from milepost.planner.inventory import Inventory
 from milepost.planner.pruning import Pruning
 from milepost.planner.transfers import holdings_now, plan_transfers
 from milepost.planner.upkeep import plan_upkeep
 from milepost.planner.warnings import warnings_about
-from milepost.planner.wishes import Wishes
 from milepost.policy.models import PolicySpec
 
 
@@ -17,7 +17,7 @@ def make_plan(
     spec: PolicySpec, inventory: Inventory, now: float, failed: Collection[tuple[str | None, str]] = ()
 ) -> Plan:
     """`failed` has the (tier, id) that could not be written or read just now. The other tiers do not wait."""
-    wishes = Wishes(spec, inventory, now)
+    wishes = DesiredState(spec, inventory, now)
     before = holdings_now(wishes)
     transfers, after = ([], before) if spec.suspend else plan_transfers(wishes, failed)
     eventual = Pruning(wishes, after)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 from milepost.layouts.roles import may_hold_tensors
 from milepost.planner import history
 from milepost.planner.inventory import Inventory

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from milepost.archive.manifest import Checkpoint, weights_id
+from milepost.format.manifest import Checkpoint, weights_id
 from milepost.planner import history
 from milepost.planner.actions import Decision
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.retention import Reasons, select
 from milepost.planner.run_files import file_of
 from milepost.planner.transfers import Holdings
-from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
 from milepost.policy.tier import Tier
 from milepost.units import seconds
@@ -20,7 +20,7 @@ INHERITED = "inherited from another source"
 class Pruning:
     """The decisions for one set of holdings: those of now, or those after the planned transfers."""
 
-    def __init__(self, wishes: Wishes, holdings: Holdings) -> None:
+    def __init__(self, wishes: DesiredState, holdings: Holdings) -> None:
         self._wishes, self._holdings, self._empty_rules = wishes, holdings, wishes.spec.empty_rules
         self._verified = {name: {id_ for id_, h in held.items() if h.verified} for name, held in holdings.items()}
         self._behind = [
@@ -104,10 +104,10 @@ class Pruning:
             return f"{field} has no value"
         if self._is_blind:
             return "nothing is pruned while the source or a tier cannot be read"
-        standing = wishes.inventory.standing
-        if standing.why_not_delete:
+        ownership = wishes.inventory.ownership
+        if ownership.why_not_delete:
             return "this source does not own the stores"
-        if tier and standing.why_keep_inherited and standing.has_inherited(checkpoint):
+        if tier and ownership.why_keep_inherited and ownership.has_inherited(checkpoint):
             return INHERITED
         if tier is None and wishes.inventory.source.shared_with:
             return "another policy archives this source too"

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 from milepost.planner.history import position
 from milepost.policy.keep import Best, Keep
 from milepost.units import seconds

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from milepost.archive.manifest import Checkpoint, Fork, RunFile
+from milepost.format.manifest import Checkpoint, Fork, RunFile
 from milepost.planner import history
 from milepost.planner.retention import Reasons, select
 from milepost.policy.keep import Keep

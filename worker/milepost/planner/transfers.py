@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from milepost.archive.contents import Copy
-from milepost.archive.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint
 from milepost.planner.actions import Action, Stage
-from milepost.planner.wishes import Wishes
+from milepost.planner.desired_state import DesiredState
 from milepost.policy.tier import Tier
+from milepost.repository.contents import Copy
 from milepost.units import seconds
 
 DAMAGED = "its copy there is damaged"
@@ -28,14 +28,14 @@ def is_there_to_last(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.weights_of or checkpoint.run_file)
 
 
-def holdings_now(wishes: Wishes) -> Holdings:
+def holdings_now(wishes: DesiredState) -> Holdings:
     return {
         name: {id_: Holding(copy.verified, copy.manifest.needs_gpu) for id_, copy in tier.contents.copies.items()}
         for name, tier in wishes.inventory.tiers.items()
     }
 
 
-def plan_transfers(wishes: Wishes, failed: Collection[tuple[str | None, str]]) -> tuple[list[Action], Holdings]:
+def plan_transfers(wishes: DesiredState, failed: Collection[tuple[str | None, str]]) -> tuple[list[Action], Holdings]:
     """The actions, and what the tiers hold after them. `failed` has the (tier, id) that are not to be tried again."""
     after = holdings_now(wishes)
     actions = [action for c in wishes.newest_first for action in _for_checkpoint(wishes, c, failed, after)]
@@ -45,7 +45,7 @@ def plan_transfers(wishes: Wishes, failed: Collection[tuple[str | None, str]]) -
 
 
 def _for_checkpoint(
-    wishes: Wishes, checkpoint: Checkpoint, failed: Collection[tuple[str | None, str]], after: Holdings
+    wishes: DesiredState, checkpoint: Checkpoint, failed: Collection[tuple[str | None, str]], after: Holdings
 ) -> Iterator[Action]:
     id_, tiers = checkpoint.id, wishes.inventory.tiers
     sound = {name: c for name, tier in tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
@@ -74,7 +74,7 @@ def _for_checkpoint(
 
 
 def _first_copy(
-    wishes: Wishes, checkpoint: Checkpoint, why: str, tier: str, failed: Collection[tuple[str | None, str]]
+    wishes: DesiredState, checkpoint: Checkpoint, why: str, tier: str, failed: Collection[tuple[str | None, str]]
 ) -> Action | None:
     if checkpoint.id in wishes.raw_ids or not checkpoint.weights_of:
         return Action("archive", checkpoint, why, tier, stage=stage_for(not checkpoint.is_a_small_file))
@@ -84,7 +84,7 @@ def _first_copy(
     return None
 
 
-def best_origin(wishes: Wishes, id_: str, failed: Collection[tuple[str | None, str]]) -> str | None:
+def best_origin(wishes: DesiredState, id_: str, failed: Collection[tuple[str | None, str]]) -> str | None:
     """The tier to copy a checkpoint from. None if there is none, or if the source's own files serve better."""
     ranks = {
         name: ((name, id_) in failed, copy.manifest.needs_gpu, not copy.verified)

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from milepost.archive.contents import Copy
 from milepost.planner.actions import Action, Decision
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.transfers import DAMAGED, best_origin, is_due, stage_for, verification
-from milepost.planner.wishes import Wishes
 from milepost.policy.tier import Tier
+from milepost.repository.contents import Copy
 from milepost.units import seconds
 
 _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 600, 24 * 3600
 
 
 def plan_upkeep(
-    wishes: Wishes, decisions: Iterable[Decision], failed: Collection[tuple[str | None, str]]
+    wishes: DesiredState, decisions: Iterable[Decision], failed: Collection[tuple[str | None, str]]
 ) -> Iterator[Action]:
     kept = {(decision.tier, decision.checkpoint.id) for decision in decisions if decision.keep}
     for tier in wishes.spec.tiers:

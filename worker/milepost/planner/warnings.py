@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from milepost.archive.identities import STRAY
-from milepost.archive.manifest import Checkpoint
+from milepost.format.identities import STRAY
+from milepost.format.manifest import Checkpoint
 from milepost.layouts.names import pattern_of
 from milepost.layouts.run_files import LeftOut
 from milepost.planner import history
 from milepost.planner.actions import Decision
+from milepost.planner.desired_state import DesiredState
 from milepost.planner.inventory import Inventory
 from milepost.planner.pruning import INHERITED
 from milepost.planner.run_files import file_of
-from milepost.planner.wishes import Wishes
 from milepost.policy.keep import Keep
 from milepost.policy.source import COMPOSER_ROTATES, DEFAULT_SETTLE
 from milepost.units import format_bytes, seconds
@@ -20,7 +20,7 @@ _MOST_LISTED = 5
 _REMINDER_SECONDS = 7 * 86400
 
 
-def warnings_about(wishes: Wishes, decisions: Sequence[Decision]) -> Iterator[str]:
+def warnings_about(wishes: DesiredState, decisions: Sequence[Decision]) -> Iterator[str]:
     yield from _ownership(wishes.inventory, decisions)
     yield from removed_tiers(wishes.inventory, wishes.now)
     for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _rules):
@@ -65,12 +65,12 @@ def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
 
 
 def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[str]:
-    standing = inventory.standing
-    if standing.why_not_delete:
-        yield f"nothing is deleted, since {standing.why_not_delete}"
+    ownership = inventory.ownership
+    if ownership.why_not_delete:
+        yield f"nothing is deleted, since {ownership.why_not_delete}"
         return
     if held := list(dict.fromkeys(d.checkpoint.name for d in decisions if INHERITED in d.reasons)):
-        yield f"inherited archives are not pruned ({some(held)}), since {standing.why_keep_inherited}"
+        yield f"inherited archives are not pruned ({some(held)}), since {ownership.why_keep_inherited}"
     for name, tier in inventory.tiers.items():
         everything = {} if tier.error else tier.whole.contents.copies
         hidden = [
@@ -85,14 +85,14 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
                 yield f"tier {name} has checkpoints that {whose} ({some([c.name for c in found])}); {fate}"
 
 
-def _damage(wishes: Wishes) -> Iterator[str]:
+def _damage(wishes: DesiredState) -> Iterator[str]:
     for id_ in sorted(wishes.lost):
         yield f"{wishes.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
     for tier in wishes.inventory.tiers.values():
         yield from map(str, (*tier.contents.unreadable.values(), *tier.contents.damaged_records.values()))
 
 
-def _kept_whole(wishes: Wishes) -> Iterator[str]:
+def _kept_whole(wishes: DesiredState) -> Iterator[str]:
     names_by_reason: dict[str, list[str]] = {}
     for id_, reason in wishes.kept_whole.items():
         names_by_reason.setdefault(reason, []).append(wishes.checkpoints[id_].name)
@@ -100,7 +100,7 @@ def _kept_whole(wishes: Wishes) -> Iterator[str]:
         yield f"keepWeights keeps all of {some(names)}: {reason}"
 
 
-def _unfinished(wishes: Wishes) -> Iterator[str]:
+def _unfinished(wishes: DesiredState) -> Iterator[str]:
     is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
     lines = []
     for unfinished in wishes.inventory.source.unfinished:
@@ -118,7 +118,7 @@ def _unfinished(wishes: Wishes) -> Iterator[str]:
         yield f"{wishes.lacking.name} is archived, but cannot be resumed from: {wishes.lacking.lacks}"
 
 
-def _rollback(wishes: Wishes) -> Iterator[str]:
+def _rollback(wishes: DesiredState) -> Iterator[str]:
     if rollback := wishes.rollback:
         found = [checkpoint for checkpoint in wishes.inventory.complete().values() if checkpoint.step == rollback.step]
         obstacle = f"will stop the job's next start: {'only its weights are left' if found else 'no such step'}"
@@ -130,7 +130,7 @@ def _rollback(wishes: Wishes) -> Iterator[str]:
                 yield f"the rollback {asked.id} went to step {fork.step - 1}; give the one to {asked.step} a new id"
 
 
-def _source(wishes: Wishes) -> Iterator[str]:
+def _source(wishes: DesiredState) -> Iterator[str]:
     source = wishes.inventory.source
     if wishes.spec.source is None and not wishes.checkpoints:
         yield "the policy has no spec.source, so it waits for the trainer to save archives into its first tier"
@@ -155,7 +155,7 @@ def _source(wishes: Wishes) -> Iterator[str]:
         yield f"the source holds no checkpoint, only {some(visible)}; {fix}"
 
 
-def _rules(wishes: Wishes) -> Iterator[str]:
+def _rules(wishes: DesiredState) -> Iterator[str]:
     for tier, field in wishes.spec.empty_rules.items():
         places = f"{tier} or the source" if tier else "the source"
         yield f"nothing is deleted from {places}, since {field} has no value; give it one, or remove it"

@@ -43,7 +43,7 @@ class Compression(Model):
         return self
 
 
-class Rollback(Model):
+class RollbackRequest(Model):
     id: ShortName
     """Any name. Each is carried out once, so the rollback can stay in the policy."""
     step: Natural
@@ -57,7 +57,7 @@ class Restore(Model):
     """Whether finding nothing to resume from is an error."""
     on_unreachable_tier: Literal["Fail", "UseAvailable"] = "Fail"
     """What resume and restore do when a tier cannot be read, and so might hold a newer checkpoint."""
-    rollback: Rollback | None = None
+    rollback: RollbackRequest | None = None
     """Go back to an earlier checkpoint when the job next starts."""
 
 

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from milepost.archive.attempt import Attempt
-from milepost.archive.catalog import Catalog
-from milepost.archive.contents import Contents
-from milepost.archive.manifest import Checkpoint, Manifest, Outline, new_manifest
-from milepost.archive.memory_writer import Written
-from milepost.archive.tree import Entry, Tree, digest_of
+from milepost.archive.write.memory_writer import Written
 from milepost.errors import Conflict, Corrupt, Unavailable
-from milepost.formats.dcp import METADATA
+from milepost.format.file_tree import Entry, Tree, digest_of
+from milepost.format.manifest import Checkpoint, Manifest, Outline, new_manifest
+from milepost.inventory.selection import Selector
 from milepost.layouts import NUMBERED
 from milepost.layouts.base import Facts
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.names import find_step
-from milepost.lifecycle.selection import Selector
 from milepost.planner.placement import place_alone
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents
+from milepost.repository.transaction import Transaction
 from milepost.stores import open_store, parse_location
+from milepost.tensorfiles.dcp import METADATA
 
 _PLAINLY_NUMBERED = re.compile(r"((model|state|weights)[-_.])?\d+")
 
@@ -72,7 +72,9 @@ def step_of(name: str, is_directory: bool) -> int | None:
     return int(match[1]) if match else None
 
 
-def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, scores: Facts | None = None) -> Saved:
+def commit(
+    transaction: Transaction, name: str, files: Sequence[Written], device: str, scores: Facts | None = None
+) -> Saved:
     """All the files have one mtime, which is the time of the save."""
     ordered = sorted(files, key=lambda file: file.entry.path)
     mtime_ns, is_directory = files[0].entry.mtime_ns, bool(files[0].entry.path)
@@ -81,7 +83,7 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
     # DCP's metadata has a random id, so it would make every save of the same tensors look new.
     contents = digest_of([file.digest for file in ordered if file.entry.path != METADATA])
     checkpoint = Checkpoint(
-        id=attempt.checkpoint,
+        id=transaction.checkpoint,
         name=name,
         step=step,
         saved_at=saved_at,
@@ -91,14 +93,14 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
         file_count=len(files),
         fingerprints=tree.fingerprints,
         # No files have this, so any are compared by their bytes.
-        witness=digest_of([tree.fingerprint, attempt.checkpoint]),
+        inode_digest=digest_of([tree.fingerprint, transaction.checkpoint]),
         sample=contents[:16],
         metrics=scores.metrics if scores else {},
         best=scores.best if scores else None,
         also_best=list(scores.also_best) if scores else [],
         layout=None if step is None else Dcp.name if is_directory else NUMBERED.name,
     )
-    stored = attempt.catalog.scan()
+    stored = transaction.catalog.scan()
     archived = [copy.checkpoint for copy in stored.copies.values()]
     if scores and scores.has_optimizer is not None:
         full = next((c for c in archived if c.outline and c.outline.has_optimizer), None)
@@ -108,8 +110,8 @@ def commit(attempt: Attempt, name: str, files: Sequence[Written], device: str, s
         )
     checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times)
     ours = new_manifest(checkpoint, [file.part for file in files], device)
-    if attempt.commit(ours).copy_id != ours.copy_id:
-        raise Conflict(f"{attempt.catalog.store.url} already has a checkpoint {checkpoint.id}; save {name} again")
+    if transaction.commit(ours).copy_id != ours.copy_id:
+        raise Conflict(f"{transaction.catalog.store.url} already has a checkpoint {checkpoint.id}; save {name} again")
     return Saved(checkpoint.id, name, step, tree.size, ours.stored_bytes)
 
 

@@ -15,18 +15,18 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from milepost.archive.manifest import is_good_name
-from milepost.archive.memory_reader import Wanted
+from milepost.archive.read.memory_reader import Wanted
 from milepost.codec.memory import Span
 from milepost.errors import Conflict, Invalid, Unsupported
-from milepost.formats.base import Extent
-from milepost.formats.dcp import METADATA
-from milepost.formats.tensors import in_order
+from milepost.format.manifest import is_good_name
+from milepost.tensorfiles.base import Extent
+from milepost.tensorfiles.dcp import METADATA
+from milepost.tensorfiles.tensors import in_order
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.opened import Opened
 from milepost.torch.options import Options, StoreName, checked_store
+from milepost.torch.save_lock import turn
 from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
-from milepost.torch.turns import turn
 
 # Items that cannot be decoded in place are read this much at a time.
 _ROUND_BYTES = 1 << 30

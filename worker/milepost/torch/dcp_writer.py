@@ -21,22 +21,22 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from milepost.archive.attempt import begin
-from milepost.archive.manifest import is_good_name, new_token
-from milepost.archive.memory_writer import MemoryFile, Written, write_memory_part
+from milepost.archive.write.memory_writer import MemoryFile, Written, write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Invalid
-from milepost.formats.base import Extent
-from milepost.formats.dcp import METADATA, SHARD_SUFFIX
-from milepost.formats.image import Image, torch_zip
+from milepost.format.manifest import is_good_name, new_token
+from milepost.repository.transaction import begin
+from milepost.tensorfiles.base import Extent
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
+from milepost.tensorfiles.image import Image, torch_zip
 from milepost.torch.checkpoints import catalog_of, commit, directory_entry
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
 from milepost.torch.pickling import dtype_name, pickled
+from milepost.torch.save_lock import turn
 from milepost.torch.staging import Staged
 from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
-from milepost.torch.turns import turn
 
 _received = threading.local()
 
@@ -133,13 +133,13 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         values = [planner.resolve_data(item) for item in plan.items]
         gpus = {gpu for v in values if isinstance(v, torch.Tensor) and (gpu := gpu_of(v.device)) is not None}
         shard, results = _ShardFile(f"__{self._rank}_0{SHARD_SUFFIX}"), []
-        with self._coding(gpus) as (backend, reach), begin(catalog_of(self._store), ticket.checkpoint) as attempt:
+        with self._coding(gpus) as (backend, reach), begin(catalog_of(self._store), ticket.checkpoint) as transaction:
             for item, value in zip(plan.items, values, strict=True):
                 place = shard.add(item.index.fqn, value, reach)
                 results.append(WriteResult(item.index, place.length, (place, None)))
             wait_for_trainer(gpus & reach)
-            written = write_memory_part(attempt, shard.file, ticket.mtime_ns, backend, backend.coding("auto"))
-            attempt.hand_over()
+            written = write_memory_part(transaction, shard.file, ticket.mtime_ns, backend, backend.coding("auto"))
+            transaction.hand_over()
         results[0] = dataclasses.replace(
             results[0], storage_data=(results[0].storage_data[0], _Shard(written, backend.device))
         )
@@ -162,12 +162,12 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         image, backend = Image(), CpuBackend(1)
         image.add(pickle.dumps(metadata))
         coding = backend.coding(shards[0].written.part.algorithm if shards else "auto")
-        with begin(catalog_of(self._store), ticket.checkpoint) as attempt:
-            attempt.take_over(shard.written.part for shard in shards)
+        with begin(catalog_of(self._store), ticket.checkpoint) as transaction:
+            transaction.take_over(shard.written.part for shard in shards)
             file, root = MemoryFile(METADATA, image, [], []), directory_entry(ticket.mtime_ns)
-            first = write_memory_part(attempt, file, ticket.mtime_ns, backend, coding, [root])
+            first = write_memory_part(transaction, file, ticket.mtime_ns, backend, coding, [root])
             device = shards[0].device if shards else backend.device
-            commit(attempt, checked_name(self._name), [first, *(shard.written for shard in shards)], device)
+            commit(transaction, checked_name(self._name), [first, *(shard.written for shard in shards)], device)
 
     def __getstate__(self) -> dict[str, Any]:
         if staged := self._staged:

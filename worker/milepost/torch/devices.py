@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from milepost.archive.cutting import PACK_BYTES
+from milepost.archive.chunking import PACK_BYTES
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.codec.cuda import starting_cuda
@@ -26,7 +26,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = index
         with starting_cuda(), torch.cuda.device(index):
-            from milepost.codec.cuda.guest import GuestGpu
+            from milepost.codec.cuda.in_trainer import GuestGpu
 
             self.gpu = GuestGpu(index, self._allocate)
         self.copy_stream = torch.cuda.ExternalStream(self.gpu.copy_stream, index)  # type: ignore[no-untyped-call]
@@ -105,7 +105,7 @@ class Devices:
 
     def backend(self, furnished: Iterable[Device], threads: int, batch_bytes: int) -> Backend:
         if gpus := {device.index: device.gpu for device in furnished}:
-            from milepost.codec.cuda.guest import GuestBackend
+            from milepost.codec.cuda.in_trainer import GuestBackend
 
             return GuestBackend(gpus, threads, batch_bytes, self._lane_buffers)
         self._cpu.lane_count = threads

@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import _weights_only_unpickler
 
-from milepost.archive import removal
-from milepost.archive.deletions import log_deletion
-from milepost.archive.reader import Archive
+from milepost.archive.read.reader import Archive
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailable
 from milepost.layouts.base import Facts
 from milepost.layouts.lightning import scored
+from milepost.repository import deletion
+from milepost.repository.deletion_log import log_deletion
 from milepost.torch.checkpoints import Saved, catalog_of, reading
 from milepost.torch.loading import latest
 from milepost.torch.options import Options, StoreName, checked_name, checked_store
@@ -204,7 +204,7 @@ class _Save:
 def _delete(store: str, id_: str, reason: str) -> None:
     catalog = catalog_of(store)
     if manifest := catalog.manifest(id_):
-        removal.delete(catalog, id_, manifest)
+        deletion.delete(catalog, id_, manifest)
         log_deletion(manifest.checkpoint.name, catalog.store.url, reason)
 
 

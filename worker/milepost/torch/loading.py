@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler
 
-from milepost.archive.memory_reader import Wanted
+from milepost.archive.read.memory_reader import Wanted
 from milepost.errors import Corrupt, Invalid, NotFound
-from milepost.formats import torch_save
-from milepost.formats.base import NotUnderstood, NotWhole, Window
-from milepost.formats.dcp import METADATA
-from milepost.formats.pickles import walk
+from milepost.tensorfiles import torch_save
+from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window
+from milepost.tensorfiles.dcp import METADATA
+from milepost.tensorfiles.pickles import walk
 from milepost.torch.checkpoints import catalog_of, pick
 from milepost.torch.devices import wait_for_trainer
 from milepost.torch.opened import Opened
 from milepost.torch.options import Options, StoreName, checked_store
+from milepost.torch.save_lock import turn
 from milepost.torch.shards import check_own
 from milepost.torch.tensors import gpu_of, is_within_reach, span_of_tensor
-from milepost.torch.turns import turn
 
 MapLocation = str | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
 _RECORDS = ("data.pkl", "byteorder")

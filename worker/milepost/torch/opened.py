@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from milepost.archive.manifest import Manifest
-from milepost.archive.memory_reader import MemoryReader
-from milepost.archive.reader import Archive
+from milepost.archive.read.memory_reader import MemoryReader
+from milepost.archive.read.reader import Archive
 from milepost.codec.base import Backend
 from milepost.errors import NotFound
-from milepost.formats.base import Extent, Window
+from milepost.format.manifest import Manifest
+from milepost.tensorfiles.base import Extent, Window
 from milepost.torch.checkpoints import catalog_of, pick, reading
 from milepost.torch.devices import devices
 from milepost.torch.options import checked_name

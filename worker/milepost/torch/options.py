@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
-from milepost.archive.manifest import is_good_name
 from milepost.codec import MAX_DEFAULT_THREADS, usable_cpus
 from milepost.errors import Invalid
+from milepost.format.manifest import is_good_name
 from milepost.stores import parse_location
 
 StoreName = str | os.PathLike[str]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.serialization import DEFAULT_PROTOCOL, location_tag
 
-from milepost.archive.memory_writer import MemoryFile
+from milepost.archive.write.memory_writer import MemoryFile
 from milepost.codec.memory import Span
 from milepost.errors import Invalid
-from milepost.formats.base import Extent
-from milepost.formats.image import torch_zip
+from milepost.tensorfiles.base import Extent
+from milepost.tensorfiles.image import torch_zip
 from milepost.torch.shards import DISTRIBUTED_TYPES
 from milepost.torch.tensors import is_plain, leaves_of, tensors_in
 

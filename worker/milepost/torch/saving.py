@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 from torch import UntypedStorage
 
-from milepost.archive.attempt import begin
-from milepost.archive.manifest import new_token
-from milepost.archive.memory_writer import write_memory_part
+from milepost.archive.write.memory_writer import write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span
+from milepost.format.manifest import new_token
 from milepost.layouts.base import Facts
+from milepost.repository.transaction import begin
 from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
 from milepost.torch.pickling import Pickled, pickled, storages_in_sight
+from milepost.torch.save_lock import turn
 from milepost.torch.shards import check_whole
 from milepost.torch.snapshot import Snapshot
 from milepost.torch.tensors import gpu_of, is_within_reach, span_of_storage
-from milepost.torch.turns import turn
 
 # Tensors that only pickling finds are copied one by one up to this, and beyond it the snapshot is begun again.
 _FEW_BYTES = 16 << 20
@@ -121,6 +121,6 @@ def _within_reach(storages: list[UntypedStorage], gpus: set[int]) -> list[Untype
 def _write(target: Target, mtime_ns: int, contents: Pickled, spans: Sequence[Span], backend: Backend) -> Saved:
     catalog = catalog_of(target.store)
     catalog.initialise()
-    with begin(catalog, target.id) as attempt:
-        written = write_memory_part(attempt, contents.as_file(spans), mtime_ns, backend, backend.coding("auto"))
-        return commit(attempt, target.name, [written], backend.device, target.scores)
+    with begin(catalog, target.id) as transaction:
+        written = write_memory_part(transaction, contents.as_file(spans), mtime_ns, backend, backend.coding("auto"))
+        return commit(transaction, target.name, [written], backend.device, target.scores)

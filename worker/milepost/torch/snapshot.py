@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from milepost.archive.lanes import run_lanes
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span, copy_on_host
+from milepost.lanes import run_lanes
 from milepost.torch.devices import BATCH_BYTES, Device, devices
 from milepost.torch.options import Options
 from milepost.torch.tensors import is_plain, leaves_of

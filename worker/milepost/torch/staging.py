@@ -12,9 +12,9 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from milepost.torch.devices import devices
 from milepost.torch.options import Options
+from milepost.torch.save_lock import turn
 from milepost.torch.snapshot import Snapshot
 from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, leaves_of, span_of_tensor
-from milepost.torch.turns import turn
 
 _DCP_THREAD = "AsyncCheckpointExecutor"
 _PATIENCE_SECONDS = 60

@@ -18,13 +18,13 @@ from fsspec.core import url_to_fs
 from pydantic import BaseModel, ValidationError
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
-from milepost.archive.leases import leased
-from milepost.archive.manifest import TOKEN, Token
 from milepost.errors import Corrupt
+from milepost.format.manifest import TOKEN, Token
+from milepost.repository.leases import leased
 from milepost.torch.checkpoints import catalog_of
 from milepost.torch.loading import MapLocation, load_by_id
 from milepost.torch.options import Options
-from milepost.torch.turns import turn
+from milepost.torch.save_lock import turn
 
 _PREAMBLE = pickle.dumps(MAGIC_NUMBER, 2) + pickle.dumps(PROTOCOL_VERSION, 2) + pickle.dumps({}, 2)
 _HEAD = _PREAMBLE + pickle.PROTO + b"\2" + pickle.GLOBAL + b"milepost.torch.lightning\nload_from_store\n"

@@ -3,18 +3,18 @@
 from typing import Any
 
 from milepost.cli.output import Output
-from milepost.cost import ways
+from milepost.cost import strategies
 from milepost.cost.bill import best_interval, monthly_bill
 from milepost.cost.scenario import DAY, Scenario
-from milepost.cost.ways import Way
+from milepost.cost.strategies import Strategy
 from milepost.units import format_bytes, format_duration, format_money, format_price
 
 _WAYS = {
-    "baseline": ("without Milepost", ways.baseline),
-    "worker": ("worker Job", ways.worker),
-    "localDisk": ("local disk and worker", ways.local_disk),
-    "save": ("milepost.torch.save", ways.save),
-    "asyncSave": ("milepost.torch.async_save", ways.async_save),
+    "baseline": ("without Milepost", strategies.baseline),
+    "worker": ("worker Job", strategies.worker),
+    "localDisk": ("local disk and worker", strategies.local_disk),
+    "save": ("milepost.torch.save", strategies.save),
+    "asyncSave": ("milepost.torch.async_save", strategies.async_save),
 }
 _COLUMNS = {
     "IDLE GPUS": "idleCostPerMonth",
@@ -71,7 +71,7 @@ def _inputs_json(job: Scenario) -> dict[str, Any]:
     }
 
 
-def _way_json(job: Scenario, way: Way) -> dict[str, Any]:
+def _way_json(job: Scenario, way: Strategy) -> dict[str, Any]:
     bill, best = monthly_bill(job, way, job.interval), best_interval(job, way)
     return {
         "stallSeconds": _rounded(way.stall),
@@ -81,7 +81,7 @@ def _way_json(job: Scenario, way: Way) -> dict[str, Any]:
         "lostWorkCostPerMonth": _rounded(bill.lost_work),
         "workerCostPerMonth": _rounded(bill.worker),
         "totalCostPerMonth": _rounded(bill.total),
-        "savingsPerMonth": _rounded(monthly_bill(job, ways.baseline(job), job.interval).total - bill.total),
+        "savingsPerMonth": _rounded(monthly_bill(job, strategies.baseline(job), job.interval).total - bill.total),
         "recommendedIntervalSeconds": best,
         "recommendedTotalCostPerMonth": best and _rounded(monthly_bill(job, way, best).total),
     }

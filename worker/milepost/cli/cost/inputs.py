@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from milepost.cli.options import scan_store
 from milepost.cli.output import Output
-from milepost.cost import ways
+from milepost.cost import strategies
 from milepost.cost.scenario import BYTES_PER_PARAMETER, Scenario
 from milepost.errors import Invalid, NotFound
-from milepost.lifecycle.selection import Selector
+from milepost.inventory.selection import Selector
 from milepost.units import DURATION_PATTERN, RATE_PATTERN, bytes_per_second, format_duration, seconds
 
 # Far beyond any real job, and near enough that no product of the inputs overflows.
@@ -76,7 +76,7 @@ def read_scenario(output: Output, store: str | None, options: Mapping[str, str |
     job = Scenario(**(given if store is None else _measure(output, store) | given))
     if job.kept_by_milepost > job.keep:
         raise Invalid(f"--prune-to {job.prune_to} is more than the {job.keep} that are stored; raise --keep")
-    if (stall := ways.baseline(job).stall) >= job.interval:
+    if (stall := strategies.baseline(job).stall) >= job.interval:
         fix = f"raise --interval from {format_duration(job.interval)}, or --bandwidth"
         raise Invalid(f"a save takes {format_duration(stall)}, which leaves no time to train; {fix}")
     return job

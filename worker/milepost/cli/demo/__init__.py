@@ -8,16 +8,16 @@ from pathlib import Path
 import click
 import numpy as np
 
+from milepost.archive.transfer import Transfer
 from milepost.cli.demo.trainer import Trainer
 from milepost.cli.output import Output, reporting
 from milepost.cli.policy_commands import describe_done
 from milepost.errors import Conflict, Corrupt
-from milepost.lifecycle.engine import Engine
-from milepost.lifecycle.starting import Starter
-from milepost.lifecycle.survey import Survey
-from milepost.lifecycle.sync import Scope, Sync
+from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
+from milepost.resume.gang_start import GangStart
+from milepost.sync.executor import Scope, Sync
 from milepost.units import format_bytes
 
 _SAVES, _STEPS_PER_SAVE = 6, 50
@@ -51,8 +51,8 @@ def demo(output: Output, directory: Path | None) -> None:
 
 def _run(output: Output, root: Path) -> None:
     (root / "policy.yaml").write_text(_POLICY)
-    survey = Survey(resolve(load_policy(root / "policy.yaml"), root, {}, {}))
-    engine = Engine("cpu", progress=output.progress)
+    scanner = InventoryScanner(resolve(load_policy(root / "policy.yaml"), root, {}, {}))
+    transfer = Transfer("cpu", progress=output.progress)
     output.say(f"1. Train, and after each save run `milepost sync -f {root / 'policy.yaml'}`:")
     for line in ["", *_POLICY.splitlines()[3:], ""]:
         output.say(f"     {line}".rstrip())
@@ -63,14 +63,16 @@ def _run(output: Output, root: Path) -> None:
         written += _size(trainer.directory / f"step-{trainer.step}")
         output.say(f"   step {trainer.step}, loss {trainer.loss:.2f}")
         for error in (
-            Sync(survey, engine, Scope(), on_done=lambda done: output.say(f"     {describe_done(done)}")).run().errors
+            Sync(scanner, transfer, Scope(), on_done=lambda done: output.say(f"     {describe_done(done)}"))
+            .run()
+            .errors
         ):
             raise error
 
     output.say()
     output.say("2. Lose the working directory, and run `milepost resume`:")
     shutil.rmtree(trainer.directory)
-    resumed, successor = Starter(survey, engine, output.say).resume(), Trainer(root / "run")
+    resumed, successor = GangStart(scanner, transfer, output.say).resume(), Trainer(root / "run")
     resumed_step = successor.step
     output.say(f"   the trainer finds step {resumed_step}, restored from {resumed.origin and resumed.origin.tier}")
     for each in (trainer, successor):
@@ -79,7 +81,7 @@ def _run(output: Output, root: Path) -> None:
         raise Corrupt("the resumed run differs from the uninterrupted one")
     output.say(f"   at step {successor.step} it equals the uninterrupted run, bit for bit")
 
-    copies = [copy for tier in survey.take().tiers.values() for copy in tier.contents.copies.values()]
+    copies = [copy for tier in scanner.scan().tiers.values() for copy in tier.contents.copies.values()]
     original = sum(copy.checkpoint.original_bytes for copy in copies)
     stored = _size(root / "fast") + _size(root / "durable")
     saved = format_bytes(written - stored)

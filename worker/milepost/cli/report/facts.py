@@ -7,16 +7,16 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from milepost.archive.catalog import Catalog
-from milepost.archive.contents import Copy
-from milepost.archive.manifest import Checkpoint, Fork
 from milepost.errors import MilepostError
-from milepost.lifecycle.runs import Run, Runs, about, in_run, is_bystander
+from milepost.format.manifest import Checkpoint, Fork
+from milepost.inventory.runs import Run, Runs, about, in_run, is_bystander
 from milepost.planner import history
 from milepost.planner.actions import Action, Decision, Plan
 from milepost.planner.inventory import Inventory, SourceState, TierState
 from milepost.planner.plan import make_plan
 from milepost.policy.models import Policy
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Copy
 
 
 class State(Enum):
@@ -136,18 +136,18 @@ def of_store(catalog: Catalog, now: float) -> Report:
 
 
 def of_policy(policy: Policy, runs: Runs, now: float) -> Report:
-    surveys, errors = runs.find()
+    scanners, errors = runs.find()
     found = []
-    for name, survey in surveys.items():
-        if is_bystander(name, inventory := survey.take()):
+    for name, scanner in scanners.items():
+        if is_bystander(name, inventory := scanner.scan()):
             continue
         places = [
             Place(tier, catalog.store.url, not inventory.tiers[tier].error)
-            for tier, catalog in survey.tiers.catalogs.items()
+            for tier, catalog in scanner.tiers.catalogs.items()
         ]
-        if survey.source:
-            places.insert(0, Place(None, str(survey.source.workspace.directory), not inventory.source.error))
-        found.append(_of_run(name, places, inventory, make_plan(survey.spec, inventory, now)))
+        if scanner.source:
+            places.insert(0, Place(None, str(scanner.source.workspace.directory), not inventory.source.error))
+        found.append(_of_run(name, places, inventory, make_plan(scanner.spec, inventory, now)))
     return Report(policy.owner, "Suspended policy" if policy.spec.suspend else "Policy", now, found, errors)
 
 

@@ -21,7 +21,7 @@ def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tu
     coder, sources = CODERS.get(coding.algorithm), planes + shape.frame_offsets
     if coder is None:
         return sources, shape.frame_sizes, np.zeros_like(sources)
-    promising, left_out = _survey(stream, sources, shape.frame_sizes, coding.reduces)
+    promising, left_out = _scanner(stream, sources, shape.frame_sizes, coding.reduces)
     if coding.algorithm == "zstd":  # It also finds repeats, so a sample cannot speak for it.
         promising = shape.is_last_plane
     sizes = squeezed_size(shape.frame_sizes, left_out) if left_out.any() else shape.frame_sizes.copy()
@@ -45,7 +45,7 @@ def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tu
     return sources, sizes, left_out
 
 
-def _survey(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple[NDArray[np.bool_], Ints]:
+def _scanner(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple[NDArray[np.bool_], Ints]:
     """Whether each frame promises to compress, and how many cells have been squeezed out of it."""
     results = stream.reserve(len(sizes), np.bool_), stream.reserve(len(sizes), np.int64)
     tables = stream.share(addresses), stream.share(sizes)

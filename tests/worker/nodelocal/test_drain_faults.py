@@ -1,0 +1,263 @@
+"""source.podVolume, when a save lacks something, will not be drained, or meets a sidecar that restarts."""
+
+import os
+import shutil
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from milepost.cli.options import open_catalog
+from milepost.errors import Unavailable
+from milepost.format.file_tree import scan
+from milepost.inventory.node_volume import Save
+from milepost.nodelocal import coordination_log, drain, drain_round
+from milepost.nodelocal.completeness import answer_for
+from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
+
+# Without a marker, and drained only once the trainers have ended.
+PLAIN = {"layout": "numbered", "settle": "1h"}
+
+
+@pytest.fixture
+def job(node_job):
+    node_job.policy(CUSTOM)
+    return node_job
+
+
+@pytest.mark.parametrize("source", [CUSTOM, PLAIN], ids=["marker", "no marker"])
+@pytest.mark.parametrize("disks", [["disk-0", "new"], ["new"]], ids=["a disk lost", "fewer nodes"])
+def test_adding_to_a_save_of_an_earlier_start_makes_no_checkpoint_of_what_is_left(job, cli, source, disks):
+    job.policy(source)
+    pods = job.start()
+    for step in (1, 2):
+        save(pods, step)
+    job.end(*pods)
+    archives, job.count = [archive["id"] for archive in cli("list", job.store)], len(disks)
+    pods = job.start(*disks, step=2)
+    for step in (1, 2):
+        (directory := pods[0].directory / f"step-{step}").mkdir(exist_ok=True)
+        (directory / "eval.json").write_text("{}")
+    job.end(*pods)
+    assert [archive["id"] for archive in cli("list", job.store)] == archives
+    assert pods[0].says("step-2 is not archived")
+
+
+def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_own_version(monkeypatch):
+    class LaterPortion(coordination_log.Portion):
+        added: int = 0
+
+    monkeypatch.setattr("milepost.__version__", "9.0.0")
+    monkeypatch.setattr("milepost.archive.shares.__version__", "9.0.0", raising=False)
+    portions = [LaterPortion(rank=f"r{rank}", inode_digest="w", files=[f"rank-{rank}", "it's"]) for rank in range(2)]
+    verdict = SimpleNamespace(checkpoint=SimpleNamespace(id="0" * 16), portions=portions)
+    task = drain_round.DrainRound._task(SimpleNamespace(_node=SimpleNamespace(catalog=open_catalog("unused"))), verdict)
+    assert task._key(1) == "shares/0000000000000000/b641ac769ae680bb/1.json"  # as release 0.1.0 has it
+
+
+def test_the_step_that_was_resumed_from_can_be_saved_again_in_place(job):
+    pods = job.start()
+    save(pods, 1)
+    job.end(*pods)
+    pods = job.start(step=1)
+    again = save(pods, 1, seed=1)
+    job.end(*pods)
+    assert files_of(job.start("a", "b", step=1)[1].directory / "step-1") == again
+
+
+def test_without_a_marker_a_node_that_is_still_training_gets_the_time_to_save(job):
+    job.policy(PLAIN)
+    pods = job.start()
+    shard(pods[0], 1, 0)
+    pods[0].stop()
+    job.warns("r1 may have been stopped")
+    shard(pods[1], 1, 1)
+    job.end(*pods)
+    assert len(os.listdir(job.start("a", "b", step=1)[0].directory / "step-1")) == 2
+
+
+def test_a_rank_that_had_a_part_is_missed_despite_the_marker_until_a_second_save_lacks_it(job):
+    pods = job.start()
+    save(pods, 1)
+    job.wait_for(1)
+    save(pods[:1], 2)
+    job.warns("r1 has nothing of it, but had a part of step-1")
+    assert job.steps() == [1]
+    save(pods[:1], 3)
+    job.wait_for(1, 2, 3)
+
+
+def test_a_save_that_was_cut_short_is_refused_although_a_later_one_is_drained_first(job):
+    job.policy(PLAIN)
+    pods = job.start()
+    for step in (1, 2, 3):
+        save(pods, step)
+        if step != 2:
+            shard(pods[1], step, 2)
+    job.end(*pods)
+    assert job.steps() == [1, 3] and "it has 2 of the 3 rank-*.safetensors" in str([pod.said for pod in pods])
+
+
+def test_without_a_marker_a_job_with_fewer_nodes_may_write_fewer_files(job):
+    job.policy(PLAIN)
+    pods = job.start()
+    save(pods, 1)
+    job.end(*pods)
+    job.count = 1
+    pods = job.start("a", step=1)
+    save(pods, 2)
+    job.end(*pods)
+    assert job.steps() == [1, 2]
+
+
+def test_a_save_that_was_never_drained_is_kept_and_warned_of(job):
+    pods = job.start()
+    for pod in pods:
+        job.go_silent(pod)
+    original = save(pods, 5000)
+    kept = {}
+    for pod in job.start():
+        [path] = pod.result.moved_aside
+        assert pod.result.warnings == [f"step-5000 is passed over: no tier has it; this node's files are in {path}"]
+        kept |= files_of(path)
+    assert kept == original
+
+
+@pytest.mark.parametrize("fault", ["still being written", "Input/output error"])
+def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypatch, fault):
+    has_settled, write = drain.Drain._has_settled, drain_round.DrainRound._write
+
+    def never_still(self, save, *arguments):
+        return (self._node.seats.rank, save.step) != ("r1", 1) and has_settled(self, save, *arguments)
+
+    def failing(self, attempt, verdict, number, save):
+        if (number, save.step) == (1, 1):
+            raise Unavailable(fault)
+        return write(self, attempt, verdict, number, save)
+
+    pods = job.start()
+    if fault == "still being written":
+        monkeypatch.setattr(drain, "_PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(drain.Drain, "_has_settled", never_still)
+    else:
+        monkeypatch.setattr(drain_round.DrainRound, "_write", failing)
+    save(pods, 1)
+    job.warns(fault)
+    save(pods, 2)
+    job.wait_for(2)
+    for pod in pods:
+        job.go_silent(pod)
+    job.start(step=2)
+
+
+def test_a_delivery_that_fails_is_tried_again_after_longer_and_longer_pauses(job, monkeypatch):
+    def full(self, *arguments):
+        if self._rank == "r1":
+            tries.append(time.monotonic())
+            raise Unavailable("no space left")
+        return write(self, *arguments)
+
+    tries, write = [], drain_round.DrainRound._write
+    monkeypatch.setattr(drain_round.DrainRound, "_write", full)
+    save(job.start(), 1)
+    eventually(lambda: len(tries) >= 5)
+    assert all(tries[n + 1] - tries[n] >= drain._LOCAL_SECONDS * 2**n for n in range(4))
+
+
+def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest(tmp_path):
+    def answer():
+        try:
+            answer_for("r0", scanned, None, ["shared"], threads=1)
+        except Unavailable as error:
+            refusals.append(str(error))
+
+    (tmp_path / "shared").write_bytes(b"weights")
+    scanned, refusals = Save(1, scan(tmp_path), None), []
+    (tmp_path / "shared").unlink()
+    os.mkfifo(tmp_path / "shared")
+    threading.Thread(target=answer, daemon=True).start()  # Nothing interrupts an open that hangs.
+    assert "cannot read" in eventually(lambda: refusals, "the refusal")[0]
+
+
+def test_a_save_that_comes_and_goes_during_a_slow_delivery_is_reported(job, monkeypatch):
+    begun, may_go_on, write = threading.Event(), threading.Event(), drain_round.DrainRound._write
+
+    def slow(self, *arguments):
+        if self._rank == "r0":
+            begun.set()
+            assert may_go_on.wait(120)
+        return write(self, *arguments)
+
+    monkeypatch.setattr(drain_round.DrainRound, "_write", slow)
+    pods = job.start()
+    save(pods, 1)
+    assert begun.wait(120)
+    save(pods, 2)
+    eventually(lambda: [report.backlog for report in job.reports()] == [{"step-1": 1, "step-2": 2}])
+    for pod in pods:
+        shutil.rmtree(pod.directory / "step-2")
+    eventually(lambda: [report.missed for report in job.reports()] == [{"step-2": 2}])
+    may_go_on.set()
+    job.wait_for(1)
+
+
+def test_what_an_old_save_left_behind_holds_no_pod_up(job, monkeypatch):
+    monkeypatch.setattr(drain, "_UNCLAIMED_SECONDS", 0)
+    pods = job.start()
+    shard(pods[1], 1, 1)
+    save(pods, 2)
+    job.wait_for(2)
+    job.end(pods[1])
+    assert pods[1].says("step-1 is not archived")
+
+
+def test_a_sidecar_that_comes_back_after_it_has_left_is_waited_for_again(job):
+    pods = job.start()
+    job.end(pods[1])
+    pods[1].start()
+    eventually(lambda: not list(job.store.glob("gang/seats/*.gone.json")), "it to take its seat")
+    original = save(pods, 1)
+    job.end(*pods)
+    assert files_of(job.start("a", "b", step=1)[1].directory / "step-1") == original
+
+
+def test_a_restarted_sidecar_knows_which_saves_it_has_lost(job):
+    pods = job.start()
+    shard(pods[1], 1, 1)
+    job.has_seen_a_save(rank=1)
+    pods[1].kill()
+    shutil.rmtree(pods[1].directory / "step-1")
+    pods[1].start()
+    save(pods[:1], 1)
+    job.end(*pods)
+    assert job.steps() == [] and pods[0].says("removed before they were drained")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_sidecar_that_is_killed_in_its_delivery_finishes_it_after_a_restart(job, monkeypatch, rank):
+    write, victims = drain_round.DrainRound._write, {f"r{rank}"}
+
+    def dying(self, *arguments):
+        parts = write(self, *arguments)
+        if self._rank in victims:
+            victims.clear()
+            raise Killed
+        return parts
+
+    monkeypatch.setattr(drain_round.DrainRound, "_write", dying)
+    pods = job.start()
+    save(pods, 1)
+    pods[rank].join()
+    pods[rank].start()
+    job.wait_for(1)
+
+
+@pytest.mark.long
+def test_sixteen_nodes_drain_two_saves_at_their_end_and_resume(job):
+    job.count = 16
+    pods = job.start()
+    originals = [save(pods, step) for step in (1, 2)]
+    job.end(*pods)
+    assert job.steps() == [1, 2]
+    assert [files_of(pod.directory / "step-2") for pod in job.start(step=2)] == originals[1:] * 16

@@ -1,0 +1,95 @@
+"""The planner's decisions, as a table. `MILEPOST_UPDATE=1` writes each case's `plan` anew, for you to read and commit.
+
+A case in planner_cases.yaml has the `saves` that exist, each place's `keep` rules and what it `has`, and the plan.
+A save is its step, or a mapping with its `step`, its age in `hours`, and facts of its manifest. Without an age, saves
+are an hour apart and the last is an hour old. A place names a save by its step or `key`, and may add `unread`,
+`damaged`, `ans`, `pinned` or `leased` for its copy.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from milepost.errors import Unavailable
+from milepost.format.manifest import Checkpoint, Part, new_manifest
+from milepost.layouts.pointers import Pointers
+from milepost.planner.inventory import Inventory, Raw, SourceState, TierState
+from milepost.planner.ownership import OwnershipStatus
+from milepost.planner.plan import make_plan
+from milepost.policy.models import PolicySpec
+from milepost.repository.catalog import Marker
+from milepost.repository.contents import Contents, Copy
+from milepost.units import parse_time
+
+TABLE = Path(__file__).with_name("planner_cases.yaml")
+CASES = yaml.safe_load(TABLE.read_text())
+NOW = parse_time("2026-02-02T12:00:00Z")
+
+
+def checkpoints_of(case):
+    found = {}
+    for position, save in enumerate(case["saves"]):
+        facts = dict(save) if isinstance(save, dict) else {"step": save}
+        key, at = str(facts.pop("key", facts["step"])), NOW - 3600 * facts.pop("hours", len(case["saves"]) - position)
+        facts["forks"] = [{"step": step, "at": NOW - 3600 * hours} for step, hours in facts.get("forks", {}).items()]
+        id_ = hashlib.sha256(key.encode()).hexdigest()[:16]
+        plain = {"name": f"step-{facts['step']}", "originalBytes": 1, "fingerprints": [], "witness": "", "sample": id_}
+        found[key] = Checkpoint.model_validate({"id": id_, "savedAt": at, **plain, **facts})
+    return found
+
+
+def tier_of(name, place, checkpoints):
+    copies, marked = {}, {"pinned": {}, "leased": {}}
+    for key, *states in (str(held).split() for held in place.get("has", ())):
+        checkpoint, algorithm = checkpoints[key], "ans" if "ans" in states else "zstd"
+        part = Part(key="0" * 16, algorithm=algorithm, packs=1, pack_bytes=1, index_bytes=1, index_sha256="")
+        verified_at = None if "unread" in states else NOW - 7200
+        copies[checkpoint.id] = Copy(new_manifest(checkpoint, [part], "cpu"), verified_at, "damaged" in states, NOW)
+        for state in marked.keys() & states:
+            marked[state][checkpoint.id] = NOW
+    if place.get("away"):
+        return TierState(error=Unavailable("away"))
+    contents = Contents(copies, pinned=marked["pinned"], being_read=frozenset(marked["leased"]))
+    return TierState(contents, marker=Marker(format=1, id=place.get("store", name)))
+
+
+def plan_of(case):
+    def rules(place):
+        return {name: value for name, value in place.items() if name in ("keep", "keepWeights", "verify")}
+
+    checkpoints, source = checkpoints_of(case), case.get("source", {})
+    tiers = [{"name": name, "path": name, **rules(place)} for name, place in case["tiers"].items()]
+    spec = PolicySpec.model_validate(
+        {"source": {"path": "run", **rules(source)}, "tiers": tiers, **case.get("spec", {})}
+    )
+    raws = [Raw(checkpoints[str(key)], None) for key in source.get("has", ())]
+    state = SourceState(raws, pointers=Pointers(targets=source.get("pointers", {})))
+    states = {name: tier_of(name, place, checkpoints) for name, place in case["tiers"].items()}
+    plan = make_plan(spec, Inventory(state, states, OwnershipStatus(**case.get("standing", {}))), NOW)
+    keys = {checkpoint.id: key for key, checkpoint in checkpoints.items()}
+    return [
+        *(
+            f"keep {keys[d.checkpoint.whole_id]}{' weights' * bool(d.checkpoint.weights_of)} in {d.tier or 'source'}"
+            f" ({', '.join(d.reasons)})"
+            for d in plan.decisions
+            if d.keep
+        ),
+        *(action.describe() + " later" * (not action.ready) for action in plan.actions),
+        *(f"warn that {warning}" for warning in plan.warnings),
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_plan_is_the_one_in_the_table(name):
+    if os.environ.get("MILEPOST_UPDATE"):
+        before, title, rest = TABLE.read_text().partition(f"{name}:\n")
+        case, _, after = rest.partition("\n\n")
+        plan = yaml.safe_dump(plan_of(CASES[name]), width=1000).replace("\n- ", "\n    - ")
+        TABLE.write_text(
+            f"{before}{title}{case.partition('  plan:')[0].rstrip()}\n  plan:\n    {plan}" + f"\n{after}" * bool(after)
+        )
+    else:
+        assert plan_of(CASES[name]) == CASES[name]["plan"]

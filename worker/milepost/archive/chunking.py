@@ -1,0 +1,177 @@
+"""Cuts files into segments, blocks and packs, lazily, so that planning a terabyte takes no memory."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple, TypeVar
+
+from milepost.archive.components import Component, component_of
+from milepost.codec.base import MAX_BATCH_SEGMENTS
+from milepost.codec.block import BLOCK_BYTES, MAX_COLUMNS, MAX_SEGMENTS, Segment, Transform
+from milepost.format.index import Kind
+from milepost.tensorfiles.base import Extent
+
+T = TypeVar("T")
+PACK_BYTES = 64 << 20
+_TRANSFORMS = {
+    "bfloat16": Transform.FLOAT16,
+    "float16": Transform.FLOAT16,
+    "complex32": Transform.FLOAT16,
+    "float32": Transform.FLOAT32,
+    "complex64": Transform.FLOAT32,
+    "float64": Transform.FLOAT64,
+    "complex128": Transform.FLOAT64,
+}
+# Below this a tensor is not worth a segment of its own, and joins its neighbours.
+_SMALL_TENSOR_BYTES = 256 << 10
+_TINY_TENSOR_BYTES = 1024
+# A gap up to this size between tensors of one type, such as a zip header, is coded as if it had that type.
+_SMALL_GAP_BYTES = 512
+
+
+class BlockPlan(NamedTuple):
+    entry: int
+    offset: int
+    length: int
+    segments: list[Segment]
+    kind: int = Kind.PLAIN
+
+
+Family = list[BlockPlan]
+"""A plain block, and those that follow from it."""
+
+
+def columns_of(extent: Extent) -> int:
+    """The length of its rows if it is a matrix, and otherwise 0."""
+    shape = extent.shape or ()
+    if extent.dtype not in _TRANSFORMS or _TRANSFORMS[extent.dtype] * prod(shape) != extent.length or len(shape) < 2:
+        return 0
+    columns = prod(shape[1:]) if len(shape) > 3 else shape[-1]  # A convolution's last two sides are tiny.
+    return columns if 1 < columns < prod(shape) else 0
+
+
+def predicted_columns(path: str, extent: Extent) -> int:
+    """Those of a matrix of second moments that can be predicted, and otherwise 0."""
+    if extent.dtype != "float32" or extent.length < _SMALL_TENSOR_BYTES:
+        return 0
+    columns = columns_of(extent)
+    if columns > MAX_COLUMNS or not Segment(extent.length, Transform.FLOAT32, columns).is_possible:
+        return 0
+    return columns if component_of(path, extent.name or "") == Component.SECOND_MOMENT else 0
+
+
+def segment_of(length: int, dtype: str, columns: int = 0) -> Segment:
+    """For bytes that are all of one tensor."""
+    transform = _TRANSFORMS.get(dtype, Transform.BYTES)
+    return Segment(length, Transform.BYTES if length % transform or length < _TINY_TENSOR_BYTES else transform, columns)
+
+
+def segments_of(size: int, extents: Iterable[Extent], columns: Callable[[Extent], int] = lambda _: 0) -> list[Segment]:
+    """Segments that make up the whole file, from extents that are sorted and disjoint."""
+    segments: list[Segment] = []
+    end, after_small = 0, False
+    for extent in extents:
+        transform = _TRANSFORMS.get(extent.dtype)
+        if transform is None or extent.length % transform:
+            continue
+        gap, small = extent.offset - end, extent.length < _SMALL_TENSOR_BYTES
+        segment = Segment(extent.length, transform, 0 if small else columns(extent))
+        is_alike = bool(segments) and segments[-1].transform == transform and not segment.columns
+        adjoins = is_alike and gap <= _SMALL_GAP_BYTES and not gap % transform
+        if adjoins and small and not segments[-1].columns and (after_small or extent.length < _TINY_TENSOR_BYTES):
+            segments[-1] = Segment(segments[-1].length + gap + extent.length, transform)
+        elif extent.length < _TINY_TENSOR_BYTES:
+            continue
+        else:
+            padding = gap if adjoins else 0
+            if gap > padding:
+                segments.append(Segment(gap, Transform.BYTES))
+            segments.append(segment._replace(length=padding + extent.length))
+            after_small = small
+        end = extent.offset + extent.length
+    return segments + [Segment(size - end, Transform.BYTES)] * (size > end)
+
+
+def blocks_of(entry: int, segments: Iterable[Segment], offset: int = 0) -> Iterator[BlockPlan]:
+    length, held = 0, list[Segment]()
+    for remaining, transform, columns in segments:
+        while remaining:
+            room = BLOCK_BYTES - length
+            taken = min(remaining, room - room % (transform * (columns or 1))) if len(held) < MAX_SEGMENTS else 0
+            if taken:
+                segment = Segment(taken, transform, columns)
+                held.append(segment if not columns or segment.is_possible else Segment(taken, transform))
+                length, remaining = length + taken, remaining - taken
+            if remaining:
+                yield BlockPlan(entry, offset, length, held)
+                offset, length, held = offset + length, 0, []
+    if held:
+        yield BlockPlan(entry, offset, length, held)
+
+
+def plain_blocks(
+    entry: int, path: str, extents: Sequence[Extent], start: int, end: int, predicts: bool
+) -> Iterator[BlockPlan]:
+    """Of this range of a file."""
+    first = bisect_right(extents, start, key=lambda extent: extent.offset + extent.length)
+    inside = extents[first : bisect_right(extents, end - 1, key=lambda extent: extent.offset)] if start < end else ()
+    clipped = (_clipped(extent, start, end) for extent in inside)
+    return blocks_of(entry, segments_of(end - start, clipped, lambda e: predicts and predicted_columns(path, e)), start)
+
+
+def _clipped(extent: Extent, start: int, end: int) -> Extent:
+    if not start and extent.offset + extent.length <= end:
+        return extent
+    first, last = max(start, extent.offset), min(end, extent.offset + extent.length)
+    return extent._replace(offset=first - start, length=last - first)
+
+
+def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> Iterator[Family]:
+    """For this many bf16 and their fp32, which each start at an (entry, offset)."""
+    for done in range(0, 2 * count, BLOCK_BYTES // 2):
+        length = min(2 * count - done, BLOCK_BYTES // 2)
+        residual = [Segment(2 * length, Transform.RESIDUAL)]
+        yield [
+            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, Transform.FLOAT16)]),
+            BlockPlan(master[0], master[1] + 2 * done, 2 * length, residual, Kind.RESIDUAL),
+        ]
+
+
+def size_of(family: Family) -> int:
+    return sum(block.length for block in family)
+
+
+def coded_in(blocks: Iterable[BlockPlan]) -> list[BlockPlan]:
+    return [block for block in blocks if block.kind != Kind.DUPLICATE]
+
+
+def load_of(family: Family) -> tuple[int, int]:
+    """The bytes and segments that it adds to a batch."""
+    coded = coded_in(family)
+    return size_of(coded), sum(len(block.segments) for block in coded)
+
+
+def packs_of(families: Iterable[Family], total_bytes: int, lanes: int) -> Iterator[list[Family]]:
+    """A small checkpoint gets smaller packs, so that every lane has one."""
+    limit = min(PACK_BYTES, max(2 * BLOCK_BYTES, total_bytes // lanes))
+    return grouped(families, lambda family: (size_of(family), load_of(family)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
+
+
+def grouped(
+    items: Iterable[T],
+    measure: Callable[[T], tuple[int, int]],
+    max_bytes: int,
+    max_segments: int = MAX_BATCH_SEGMENTS,
+) -> Iterator[list[T]]:
+    """Runs of consecutive items that stay within both limits, by their (bytes, segments)."""
+    group: list[T] = []
+    size = segments = 0
+    for item in items:
+        item_size, item_segments = measure(item)
+        if group and (size + item_size > max_bytes or segments + item_segments > max_segments):
+            yield group
+            group, size, segments = [], 0, 0
+        group.append(item)
+        size, segments = size + item_size, segments + item_segments
+    if group:
+        yield group

@@ -1,0 +1,45 @@
+"""Pairs whole bf16 tensors with their masters in a trainer's memory, with one look at it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from milepost.archive.dedup.similarity import KEY_ELEMENTS, WIDTHS, Elements, agreeing, key_of
+from milepost.archive.dedup.tensors import MIN_ELEMENTS
+from milepost.codec.memory import Span
+
+Gather = Callable[[Sequence[Span]], memoryview]
+"""Lays the bytes end to end on the host."""
+_SAMPLES, _MOST_TENSORS = 4, 4096
+
+
+def masters_among(tensors: Mapping[int, tuple[Span, str]], gather: Gather) -> dict[int, int]:
+    """The number of each bf16 tensor's master, given the span and dtype of each by its number."""
+    by_count = defaultdict[int, list[tuple[int, int]]](list)
+    for number, (span, dtype) in tensors.items():
+        if dtype in ("bfloat16", "float32") and span.length >= WIDTHS[dtype] * MIN_ELEMENTS:
+            by_count[span.length // WIDTHS[dtype]].append((WIDTHS[dtype], number))
+    mixed = (count for count in sorted(by_count, reverse=True) if len({width for width, _ in by_count[count]}) > 1)
+    chosen = [(count, width, n) for count in mixed for width, n in sorted(by_count[count])][:_MOST_TENSORS]
+    if not chosen:
+        return {}
+    data = gather([span for count, width, number in chosen for span in _samples(tensors[number][0], count, width)])
+    rounded: dict[tuple[int, int | None], tuple[int, Elements]] = {}
+    masters: dict[int, int] = {}
+    for count, width, number in chosen:
+        sample = np.frombuffer(data, f"<u{width}", _SAMPLES * KEY_ELEMENTS)
+        data = data[sample.nbytes :]
+        key = next((key for head in sample.reshape(_SAMPLES, -1) if (key := key_of(head)) is not None), None)
+        if key is None or tensors[number][0].length % width:
+            continue
+        if width == 2:
+            rounded.setdefault((count, key), (number, sample))
+        elif (base := rounded.get((count, key))) and agreeing(base[1], sample) == len(sample):
+            masters.setdefault(base[0], number)
+    return masters
+
+
+def _samples(span: Span, count: int, width: int) -> list[Span]:
+    starts = ((count - KEY_ELEMENTS) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+    return [Span(span.gpu, span.address + width * start, width * KEY_ELEMENTS) for start in starts]

@@ -1,0 +1,1 @@
+"""Turns packs back into files, parts of files, or bytes in memory."""

@@ -1,0 +1,1 @@
+"""Turns files, or tensors in memory, into packs."""

@@ -1,0 +1,74 @@
+"""Reads blocks from a checkpoint's files."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Protocol
+
+from milepost.archive.chunking import BlockPlan
+from milepost.archive.io_runs import stretches_of
+from milepost.archive.open_files import OpenFiles
+from milepost.format.file_tree import Tree, changed, reading
+from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
+from milepost.stores.throttle import Throttle
+
+
+class Cursor(Protocol):
+    def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
+        """Lay the blocks end to end in the buffer, and return their size."""
+
+    def peek(self, entry: int, offset: int, length: int) -> memoryview:
+        """A few bytes that are going to be read again."""
+
+
+class BlockSource(Protocol):
+    tree: Tree
+
+    def cursor(self) -> AbstractContextManager[Cursor]:
+        """For one thread."""
+
+
+class FileSource:
+    def __init__(self, tree: Tree, bytes_per_second: float | None = None) -> None:
+        self.tree = tree
+        self.throttle = Throttle(bytes_per_second)
+
+    @contextmanager
+    def cursor(self) -> Iterator[Cursor]:
+        with reading(self.tree.root), closing(FileCursor(self)) as cursor:
+            yield cursor
+
+
+class FileCursor:
+    """It keeps files open from batch to batch, and drops what it has read from the page cache when it moves on."""
+
+    def __init__(self, source: FileSource) -> None:
+        self.tree, self._throttle = source.tree, source.throttle
+        self._files = OpenFiles(self._open, self._forget)
+        self._starts_by_end = defaultdict[int, dict[int, int]](dict)
+        self.close = self._files.close
+
+    def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
+        filled = 0
+        for entry, offset, pieces in stretches_of(blocks, buffer):
+            self._throttle.admit(length := sum(map(len, pieces)))
+            if not read_at(self._files[entry], pieces, offset):
+                raise changed(self.tree.root)
+            starts = self._starts_by_end[entry]
+            starts[offset + length] = starts.pop(offset, offset)
+            filled += length
+        return filled
+
+    def peek(self, entry: int, offset: int, length: int) -> memoryview:
+        self._throttle.admit(length)
+        if not read_at(self._files[entry], data := memoryview(bytearray(length)), offset):
+            raise changed(self.tree.root)
+        return data
+
+    def _open(self, entry: int) -> int:
+        return os.open(self.tree.entries[entry].under(self.tree.root), READ_PLAIN_FILE)
+
+    def _forget(self, entry: int, descriptor: int) -> None:
+        for end, start in self._starts_by_end.pop(entry, {}).items():
+            forget(descriptor, start, end - start)

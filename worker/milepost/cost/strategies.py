@@ -1,0 +1,76 @@
+"""What one save and one restart take, in each way of checkpointing."""
+
+from dataclasses import dataclass, replace
+
+from milepost.cost import measured
+from milepost.cost.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Times are in seconds."""
+
+    stall: float
+    """What training loses to a save."""
+    durable_after: float
+    """From a save's start until a restart could use it."""
+    busy: float
+    """The shortest interval at which saves do not pile up."""
+    restart: float
+    """To read a checkpoint back into the trainer."""
+    stored_bytes: float
+    worker: float = 0
+    """How long a save holds a worker's GPU."""
+
+
+def baseline(job: Scenario) -> Strategy:
+    transfer = job.size / job.bandwidth
+    return Strategy(transfer, transfer, transfer, transfer, job.keep * job.size)
+
+
+def worker(job: Scenario) -> Strategy:
+    """The trainer saves and loads as it did, so its stall and its lost work stay, and so does its latest raw save."""
+    plain, held = baseline(job), _archiving(job, job.bandwidth) + _read_back(job)
+    return replace(plain, busy=max(plain.busy, held), stored_bytes=_archives(job) + job.size, worker=held)
+
+
+def local_disk(job: Scenario) -> Strategy | None:
+    """An interruption is taken to cost the disk too, so a save counts only once it is in the tier."""
+    if job.local_bandwidth is None:
+        return None
+    on_disk, archiving = job.size / job.local_bandwidth, _archiving(job, job.local_bandwidth)
+    held = archiving + _read_back(job)
+    restoring = measured.WORKER_START_SECONDS + max(job.size / measured.RESTORE, _transfer(job), on_disk)
+    return Strategy(on_disk, on_disk + archiving, max(on_disk, held), restoring + on_disk, _archives(job), held)
+
+
+def save(job: Scenario) -> Strategy:
+    saving = _in_trainer(job, measured.SAVE)
+    return Strategy(saving, saving, saving, _in_trainer(job, measured.LOAD), _archives(job))
+
+
+def async_save(job: Scenario) -> Strategy:
+    stall = job.size / job.gpus / measured.ASYNC_STALL
+    saving = max(stall + _transfer(job), _in_trainer(job, measured.ASYNC_SAVE))
+    return Strategy(stall, saving, saving, _in_trainer(job, measured.LOAD), _archives(job))
+
+
+def _archives(job: Scenario) -> float:
+    return job.kept_by_milepost * job.size / job.ratio
+
+
+def _transfer(job: Scenario) -> float:
+    return job.size / job.ratio / job.bandwidth
+
+
+def _in_trainer(job: Scenario, rate: float) -> float:
+    """Each GPU codes its own share, and all share the storage."""
+    return max(job.size / job.gpus / rate, _transfer(job))
+
+
+def _archiving(job: Scenario, source_bandwidth: float) -> float:
+    return measured.WORKER_START_SECONDS + max(job.size / min(measured.ARCHIVE, source_bandwidth), _transfer(job))
+
+
+def _read_back(job: Scenario) -> float:
+    return max(job.size / measured.READ_BACK, _transfer(job))

@@ -1,0 +1,236 @@
+"""A part's index: the entries that it holds bytes of, their extents, and a table of its blocks."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from milepost.codec.base import Coding
+from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES, most_stored
+from milepost.errors import Corrupt, NotFound, Unsupported
+from milepost.format import keys
+from milepost.format.file_tree import Entry
+from milepost.format.manifest import Manifest, Part, is_path
+from milepost.stores.base import Store
+from milepost.tensorfiles.base import Extent, is_shape, is_size
+from milepost.tensorfiles.bounded_json import MAX_VALUES, is_within_limits
+
+BLOCK = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("entry", "<u4"),
+        ("pack", "<u4"),
+        ("length", "<u4"),
+        ("stored_length", "<u4"),
+        ("crc", "<u4"),
+        ("stored_crc", "<u4"),
+        ("segments", "<u2"),
+        ("kind", "<u2"),
+    ]
+)
+Blocks = NDArray[np.void]
+_MAGIC = b"MPIX"
+MAX_INDEX_BYTES, MAX_PATH_DEPTH = 256 << 20, 256
+# This bounds the sum over any number of parts by what is really stored. The writer keeps to it.
+MAX_RATIO = 64
+_RAW_BLOCK_BYTES = 128 << 10
+
+
+class Kind(IntEnum):
+    """A plain block and the rows up to the next one are a family, which lies in one pack."""
+
+    PLAIN = 0
+    RESIDUAL = 1
+    """Decoded together with the plain block."""
+    DUPLICATE = 2
+    """Has no stored bytes, and the same original ones as the row before it."""
+
+
+@dataclass(frozen=True)
+class Index:
+    coding: Coding
+    entries: list[Entry]
+    extents: list[list[Extent]]
+    blocks: Blocks
+    """In the order in which they are stored: by pack, and end to end within each."""
+
+    @classmethod
+    def of_blocks(
+        cls,
+        coding: Coding,
+        entries: list[Entry],
+        extents: Callable[[int], list[Extent]],
+        blocks: Blocks,
+        is_first: bool,
+    ) -> "Index":
+        """It lists those of the entries that it has blocks of, and the first part also whatever has no bytes."""
+        without_bytes = [number for number, entry in enumerate(entries) if is_first and not entry.size]
+        listed = sorted({*without_bytes, *blocks["entry"].tolist()})  # np.unique would import all of numpy.ma
+        begun_here = set(blocks["entry"][blocks["offset"] == 0].tolist())
+        blocks["entry"] = np.searchsorted(listed, blocks["entry"])
+        return cls(
+            coding, [entries[n] for n in listed], [extents(n) if n in begun_here else [] for n in listed], blocks
+        )
+
+    def packs(self) -> Iterator[tuple[int, Blocks]]:
+        edges = [0, *(np.flatnonzero(np.diff(self.blocks["pack"])) + 1).tolist(), len(self.blocks)]
+        return ((int(self.blocks["pack"][a]), self.blocks[a:b]) for a, b in pairwise(edges) if a < b)
+
+    def serialise(self) -> bytes:
+        """Only what a reader accepts. If need be without the extents, which restoring a file does not use."""
+        if deep := next((e.path for e in self.entries if e.path.count("/") >= MAX_PATH_DEPTH), None):
+            raise Unsupported(f"{deep:.60}... is more than {MAX_PATH_DEPTH} directories deep; move it away")
+        few = sum(map(len, self.extents)) * len(Extent._fields) <= MAX_VALUES
+        for extents in [self.extents] * few + [[[] for _ in self.entries]]:
+            description = {"frameBytes": self.coding.frame_bytes, "entries": self.entries, "extents": extents}
+            text = json.dumps(description, separators=(",", ":")).encode()
+            if is_within_limits(text) and 4 + len(text) + self.blocks.nbytes <= MAX_INDEX_BYTES:
+                body = len(text).to_bytes(4, "little") + text + self.blocks.tobytes()
+                frame = zstandard.compress(body)
+                return _MAGIC + (frame if len(body) <= MAX_RATIO * len(frame) else _raw_frame(body))
+        raise Unsupported(
+            f"{len(self.entries):,} files in {len(self.blocks):,} blocks are too many for one part; "
+            "archive it in shares (spec.worker.parallelism in a policy)"
+        )
+
+
+def _raw_frame(body: bytes) -> bytes:
+    """A Zstandard frame that does not compress: one segment with a 32-bit size, and raw blocks."""
+    frame = bytearray(zstandard.FRAME_HEADER + b"\xa0" + len(body).to_bytes(4, "little"))
+    for start in range(0, len(body), _RAW_BLOCK_BYTES):
+        block, is_last = body[start : start + _RAW_BLOCK_BYTES], start + _RAW_BLOCK_BYTES >= len(body)
+        frame += (len(block) << 3 | is_last).to_bytes(3, "little") + block
+    return bytes(frame)
+
+
+def fetch_index(store: Store, manifest: Manifest, part: Part) -> tuple[bytes, Index]:
+    key = keys.index(manifest.checkpoint.id, part.key)
+    try:
+        data = store.get(key)
+    except NotFound:
+        raise Corrupt(f"{store.url}/{key} is missing") from None
+    if hashlib.sha256(data).hexdigest() != part.index_sha256:
+        raise Corrupt(f"{store.url}/{key} fails its checksum")
+    try:
+        return data, _parse(data, part)
+    except (ValueError, LookupError, TypeError, RecursionError, zstandard.ZstdError) as error:
+        raise Corrupt(f"{store.url}/{key} is not a valid index: {error!s:.300}") from error
+
+
+def _parse(data: bytes, part: Part) -> Index:
+    _require(data.startswith(_MAGIC), "header")
+    frame = memoryview(data)[len(_MAGIC) :]
+    _require(0 < zstandard.frame_content_size(frame) <= min(MAX_INDEX_BYTES, MAX_RATIO * len(frame)), "size")
+    body = memoryview(zstandard.decompress(frame))
+    table_start = 4 + int.from_bytes(body[:4], "little")
+    _require(table_start <= len(body) and is_within_limits(text := bytes(body[4:table_start])), "size of its JSON")
+    _require(text.isascii(), "text")  # as it is written; one wide character would quadruple it in memory
+    description = json.loads(text)
+    frame_bytes = description["frameBytes"]
+    _require(frame_bytes in [MIN_FRAME_BYTES << n for n in range(11)] and type(frame_bytes) is int, "frame size")
+    entries = [_entry(fields) for fields in description["entries"]]
+    listed = zip(entries, description["extents"], strict=True)
+    extents = [[_extent(fields, entry) for fields in of_entry] for entry, of_entry in listed]
+    blocks = np.frombuffer(bytes(body[table_start:]), BLOCK)
+    _require(bool((blocks["entry"] < len(entries)).all()), "block's file")
+    _require(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
+    stored = blocks[blocks["kind"] != Kind.DUPLICATE]
+    _require(bool((stored["stored_length"] <= most_stored(stored["length"])).all()), "block's stored size")
+    _require(bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
+    numbers = blocks["pack"].astype(np.int64)
+    _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
+    _require(part.packs == (int(numbers[-1]) + 1 if len(numbers) else 0), "pack numbers")
+    _require(_has_whole_families(blocks, stored), "family of blocks")
+    return Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks)
+
+
+def _has_whole_families(blocks: Blocks, stored: Blocks) -> bool:
+    starts_pack = np.diff(blocks["pack"].astype(np.int64), prepend=-1) > 0
+    if (blocks["kind"] > max(Kind)).any() or (blocks["kind"][starts_pack] != Kind.PLAIN).any():
+        return False
+    duplicates = np.flatnonzero(blocks["kind"] == Kind.DUPLICATE)
+    residuals = np.flatnonzero(stored["kind"] == Kind.RESIDUAL)
+    return bool(
+        all((blocks[field][duplicates] == blocks[field][duplicates - 1]).all() for field in ("length", "crc"))
+        and not blocks["stored_length"][duplicates].any()
+        and (stored["kind"][residuals - 1] == Kind.PLAIN).all()
+        and (stored["length"][residuals] == 2 * stored["length"][residuals - 1]).all()
+    )
+
+
+def origins(blocks: Blocks) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each row, the row that stores its bytes, and the first row of its family."""
+    rows, kinds = np.arange(len(blocks)), blocks["kind"]
+    return np.maximum.accumulate(rows * (kinds != Kind.DUPLICATE)), np.maximum.accumulate(rows * (kinds == Kind.PLAIN))
+
+
+def _entry(fields: list[Any]) -> Entry:
+    entry = Entry(*fields)
+    _require(isinstance(entry.path, str), "path")
+    if entry.path and not (is_path(entry.path) and {"", ".", ".."}.isdisjoint(entry.path.split("/"))):
+        raise ValueError(f"impossible path {entry.path!r:.200}, which leaves the checkpoint or can name no file")
+    _require(entry.path.count("/") < MAX_PATH_DEPTH, "depth of a path")
+    _require(all(type(n) is int for n in (entry.mode, entry.mtime_ns, entry.size)), "number")
+    # The system counts seconds in 64 bits, and nanoseconds beside them: SMB dates a file without a time in 1601.
+    _require(all(-(2**63) <= n < 2**63 for n in (entry.mode, entry.mtime_ns // 10**9, entry.size)), "number")
+    _require(entry.kind == "file" or (entry.kind in ("directory", "link") and entry.size == 0), "kind")
+    is_link = entry.kind == "link"
+    _require(isinstance(entry.target, str) and is_path(entry.target) if is_link else entry.target is None, "link")
+    return entry
+
+
+def _extent(fields: list[Any], entry: Entry) -> Extent:
+    offset, length, dtype, name, shape = extent = Extent(*fields)
+    _require(is_size(offset) and is_size(length) and offset + length <= entry.size, "place of a tensor")
+    _require(isinstance(dtype, str) and isinstance(name, str | None) and (shape is None or is_shape(shape)), "tensor")
+    return extent
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"impossible {what}")
+
+
+def merge_entries(indexes: list[Index]) -> list[Entry]:
+    """The checkpoint's entries, parents first, once it is certain that the parts' blocks make up every file."""
+    entries: dict[str, Entry] = {}
+    for index in indexes:
+        for entry in index.entries:
+            if entries.setdefault(entry.path, entry) != entry:
+                raise Corrupt(f"its parts disagree about {entry.path!r}")
+    if len(set(map(os.fsencode, entries))) < len(entries):
+        raise Corrupt("two of its paths are the same bytes")
+    ordered = sorted(entries.values(), key=lambda entry: entry.path.split("/"))
+    if not ordered or ordered[0].path != "" or ordered[0].kind == "link":
+        raise Corrupt("it has no root")
+    for entry in ordered[1:]:
+        parent = entries.get(entry.path.rpartition("/")[0])
+        if parent is None or parent.kind != "directory":
+            raise Corrupt(f"{entry.path!r} is not in a directory of the checkpoint")
+    _check_coverage(indexes, ordered)
+    return ordered
+
+
+def _check_coverage(indexes: list[Index], entries: list[Entry]) -> None:
+    """With the files laid end to end, each block must start where the one before it ends."""
+    if sum(abs(entry.size) for entry in entries) >= 2**63:  # The sums below would wrap around.
+        raise Corrupt("its blocks do not make up its files")
+    sizes = np.array([entry.size for entry in entries], np.int64)
+    numbers = {entry.path: number for number, entry in enumerate(entries)}
+    files = np.concatenate(
+        [np.array([numbers[e.path] for e in i.entries], np.int64)[i.blocks["entry"]] for i in indexes]
+    )
+    offsets, lengths = (np.concatenate([i.blocks[f] for i in indexes]).astype(np.int64) for f in ("offset", "length"))
+    starts = (sizes.cumsum() - sizes)[files] + offsets
+    order = starts.argsort()
+    inside = bool((sizes >= 0).all() and ((offsets >= 0) & (offsets <= sizes[files] - lengths)).all())
+    if not inside or lengths.sum() != sizes.sum() or (starts[order] != lengths[order].cumsum() - lengths[order]).any():
+        raise Corrupt("its blocks do not make up its files")

@@ -1,0 +1,65 @@
+"""Where things are in a store. Whatever else a store holds is not Milepost's, and is left alone."""
+
+import re
+
+from milepost.format.manifest import TOKEN
+
+MARKER, SCRUB = "milepost-store.json", "scrub.json"
+MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "receipts", "leases", "known"
+ROLLBACKS, ANNOTATIONS, SHARES, GANG = "rollbacks", "annotations", "shares", "gang"
+SOURCES, STORES, DELETED = "sources", "stores", "deleted"
+
+MANIFEST_KEY = re.compile(rf"{MANIFESTS}/({TOKEN})\.json")
+DATA_KEY = re.compile(rf"{DATA}/({TOKEN})/({TOKEN})/(index|\d+\.pack)")
+PIN_KEY = re.compile(rf"{PINS}/({TOKEN})\.json")
+RECEIPT_KEY = re.compile(rf"{RECEIPTS}/({TOKEN})\.({TOKEN})\.(good|damaged)\.json")
+KNOWN_KEY = re.compile(rf"{KNOWN}/[^/]+\.[0-9a-f]{{12}}")
+LEASE_KEY = re.compile(rf"{LEASES}/({TOKEN})\.{TOKEN}\.(read|write)\.json")
+RECORD_KEY = re.compile(rf"({ROLLBACKS}|{ANNOTATIONS}|{SOURCES}|{STORES})/{TOKEN}\.json")
+DELETED_KEY = re.compile(rf"{DELETED}/({TOKEN})\.{TOKEN}\.json")
+SHARE_KEY = re.compile(rf"{SHARES}/{TOKEN}/{TOKEN}/\d+\.json")
+STAGED_KEY = re.compile(rf"tmp/{TOKEN}\.staged")
+
+
+def manifest(checkpoint: str) -> str:
+    return f"{MANIFESTS}/{checkpoint}.json"
+
+
+def data(checkpoint: str) -> str:
+    return f"{DATA}/{checkpoint}"
+
+
+def index(checkpoint: str, part: str) -> str:
+    return f"{DATA}/{checkpoint}/{part}/index"
+
+
+def pack(checkpoint: str, part: str, number: int) -> str:
+    return f"{DATA}/{checkpoint}/{part}/{number}.pack"
+
+
+def shares(checkpoint: str, task: str) -> str:
+    return f"{SHARES}/{checkpoint}/{task}"
+
+
+def pin(checkpoint: str) -> str:
+    return f"{PINS}/{checkpoint}.json"
+
+
+def receipt(checkpoint: str, copy: str, good: bool) -> str:
+    return f"{RECEIPTS}/{checkpoint}.{copy}.{'good' if good else 'damaged'}.json"
+
+
+def lease(checkpoint: str, holder: str, writing: bool) -> str:
+    return f"{LEASES}/{checkpoint}.{holder}.{'write' if writing else 'read'}.json"
+
+
+def record(directory: str, token: str) -> str:
+    return f"{directory}/{token}.json"
+
+
+def deleted(checkpoint: str, copy: str) -> str:
+    return f"{DELETED}/{checkpoint}.{copy}.json"
+
+
+def known(tier_key: str) -> str:
+    return f"{KNOWN}/{tier_key}"

@@ -1,0 +1,141 @@
+"""Judges one save in the source by its own files."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from milepost.archive.components import component_of
+from milepost.format.file_tree import EARLIEST_TIME, Tree, scan
+from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
+from milepost.layouts import roles
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.contents import OPTIMIZER_STATE, step_inside
+from milepost.layouts.flaws import broken_file, is_weights
+from milepost.layouts.names import pattern_of
+from milepost.layouts.outline import oddities, outline_of, tensors_written_since
+from milepost.layouts.pointers import Save
+from milepost.planner.history import is_same_files
+from milepost.tensorfiles.base import Parsed
+
+MAX_CLOCK_SLACK = 2.0
+_MOST_KINDS_SAMPLED = 16
+
+
+def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
+    times = [min(max(time, EARLIEST_TIME), tree.changed_at) for time in tree.file_times]
+    return Checkpoint(
+        id=checkpoint_id(name, tree.fingerprint),
+        name=name,
+        step=step,
+        saved_at=facts.saved_at,
+        original_bytes=tree.size,
+        fingerprints=tree.fingerprints,
+        inode_digest=tree.inode_digest,
+        sample=facts.sample or tree.sample,
+        file_count=len(tree.files),
+        changed_at=tree.changed_at,
+        layout=None if step is None else layout.name,
+        metrics=facts.metrics,
+        best=facts.best,
+        also_best=list(facts.also_best),
+        flaw=facts.flaw,
+        entries=list(tree.members),
+        began_at=min(times, default=None),
+        ended_at=max(times, default=None),
+    )
+
+
+def file_samples(tree: Tree) -> list[str]:
+    """A sample of each kind of file but text, largest first. A kind is the names that differ only in their numbers.
+
+    Where a file's tensors are known, they alone are sampled, and the optimizer's apart from the others.
+    """
+    tensors, plain = defaultdict(list), defaultdict(list)
+    for path in (path for path, entry in tree.files.items() if entry.size and not roles.is_text(path)):
+        extents, kind = tree.parsed[path].extents, pattern_of(path)
+        for extent in extents:
+            tensors[component_of(path, extent.name or "") in OPTIMIZER_STATE, kind].append((path, extent))
+        if not extents:
+            plain[kind].append(path)
+    kinds = [(o, sum(e.length for _, e in ts), partial(tree.sample_of_tensors, ts)) for (o, _), ts in tensors.items()]
+    kinds += [(False, sum(tree.files[p].size for p in ps), partial(tree.sample_of, ps)) for ps in plain.values()]
+    first = sorted(kinds, key=lambda kind: kind[:2], reverse=True)[:_MOST_KINDS_SAMPLED]
+    return [OPTIMIZER_SAMPLE * is_optimizers + sample()[:8] for is_optimizers, _, sample in first]
+
+
+def is_sealed(tree: Tree, facts: Facts) -> bool:
+    """Whether a marker, or the format of its one file, shows that the save has ended."""
+    return facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
+
+
+@dataclass
+class Inspected:
+    """A save's files at one moment. What is read from them is remembered for as long as they stay the same."""
+
+    name: str
+    directory: Path
+    save: Save
+    tree: Tree
+    overwrites: Checkpoint | None = None
+    """The archived checkpoint that had this name before, if every save has the same."""
+
+    def __post_init__(self) -> None:
+        self.changed_at = self.tree.changed_at
+        self._facts: dict[tuple[str, frozenset[str]], Facts] = {}
+
+    @cached_property
+    def first(self) -> Tree:
+        """The first entry, which is the one that a layout knows."""
+        return scan(self.directory / self.save.paths[0]) if self.tree.members else self.tree
+
+    @cached_property
+    def outline(self) -> Outline:
+        before = self.overwrites if self.is_a_new_save else None
+        # If no file is newer than the version before, the clock has stepped back, and times tell nothing.
+        is_newer = before and tensors_written_since(self.tree, before.changed_at)
+        return outline_of(self.tree, self.save.paths[0], before.changed_at if before and is_newer else None)
+
+    @cached_property
+    def file_samples(self) -> list[str]:
+        return file_samples(self.tree)
+
+    @cached_property
+    def recorded_step(self) -> int | None:
+        return step_inside(self.tree)
+
+    @cached_property
+    def is_a_new_save(self) -> bool:
+        """False for the checkpoint that it overwrites, if that has only been touched, copied or edited."""
+        if (before := self.overwrites) is None or self.recorded_step not in (None, before.step):
+            return True
+        if before.file_samples:
+            return not is_same_files(before.file_samples, self.file_samples)
+        return self.tree.sample != before.sample and tensors_written_since(self.tree, before.changed_at)
+
+    @cached_property
+    def oddities(self) -> dict[str, str]:
+        return oddities(self.tree, self.save.paths[0])
+
+    def facts(self, layout: Layout, usual: Collection[str], clock_slack: float) -> Facts:
+        """`usual` has the patterns of the oddities that every save of this run has, and that so prove nothing."""
+        key = layout.name, frozenset(self.oddities.keys() & usual)
+        if key not in self._facts:
+            self._facts[key] = self._inspect(layout, [self.oddities[pattern] for pattern in key[1]], clock_slack)
+        return replace(self._facts[key], flaw=self.save.flaw) if self.save.flaw else self._facts[key]
+
+    def _inspect(self, layout: Layout, usual: Sequence[str], clock_slack: float) -> Facts:
+        tree = self.tree
+        if any(entry.size and is_weights(tree, path) for path, entry in tree.files.items()):
+            tree.parsed.update({path: Parsed() for path in usual if not tree.files[path].size})
+        facts = layout.inspect(tree if layout.judges_any_files else self.first, clock_slack)
+        signs = (path for path in self.oddities.values() if path not in usual)
+        # A framework knows its own temporary files, and a finished save may have others.
+        is_a_sign = roles.says_unfinished if layout.has_final_marker else roles.is_temporary
+        if sign := next(filter(is_a_sign, signs), None):
+            return replace(facts, flaw=facts.flaw or f"{sign} shows that a save has not finished")
+        if not facts.flaw and tree.members and (flaw := broken_file(tree)):
+            return replace(facts, flaw=flaw, was_finished=False)
+        has_weights = any(not (roles.is_text(path) or roles.is_optimizers(path)) for path in tree.files)
+        return facts if facts.flaw or facts.was_finished or has_weights else replace(facts, flaw="it has no weights")

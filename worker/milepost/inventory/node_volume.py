@@ -1,0 +1,175 @@
+"""One node's directory, in which each save is only a piece of a checkpoint."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import Field
+
+from milepost.errors import Corrupt, Invalid, MilepostError, SourceChanged, os_errors
+from milepost.format.file_tree import Entry, Inode, Tree, reading, scan
+from milepost.format.manifest import Checkpoint, Rollback
+from milepost.format.records import Record, read_record
+from milepost.layouts import Discovery, discover
+from milepost.layouts.run_files import LeftOut
+from milepost.planner import history
+from milepost.planner.inventory import Raw, SourceState, Unfinished
+from milepost.policy.source import Source
+from milepost.stores.files import names_in
+from milepost.tensorfiles import parse_files
+from milepost.tensorfiles.base import Parsed
+from milepost.workspace.directory import Workspace
+
+_PIECES = "pieces"
+_ONE_DIRECTORY = "on a podVolume, only one numbered file or directory for each save is drained"
+_NO_ARCHIVE = "this node has files of it, but no tier has it; to begin again, move them away"
+
+
+class Piece(Record):
+    """These very files need no draining."""
+
+    inode_digest: str = Field(alias="witness")
+    checkpoint: str | None = None
+    """The id of the archive that has their bytes. Without one, they were left by an earlier start."""
+    committed: Checkpoint | None = None
+    """That archive, once it is known to have existed."""
+    inherited: list[Entry] = []
+    """The files that were there before this start. They may have holes, and other nodes may have lost the rest."""
+    fetched: str | None = None
+    """For a restored one, which of the files were fetched."""
+    round: tuple[int, int] | None = None
+    """The generation and the round in which it was delivered, which may yet fail."""
+
+
+@dataclass(frozen=True)
+class PartialTree(Tree):
+    @cached_property
+    def parsed(self) -> dict[str, Parsed]:
+        with reading(self.root):
+            return parse_files(self.root, {path: entry.size for path, entry in self.files.items()}, whole=False)
+
+
+@dataclass(frozen=True)
+class ListedTree(Tree):
+    """Its files need not be on this node."""
+
+    known: dict[str, Parsed]
+
+    @classmethod
+    def of(cls, root: Path, entries: list[Entry], known: dict[str, Parsed] | None = None) -> "ListedTree":
+        inodes = [Inode(0, entry.mtime_ns) for entry in entries]
+        return cls(root, entries, inodes, {e.path: Parsed() for e in entries if e.kind == "file"} | (known or {}))
+
+    @cached_property
+    def parsed(self) -> dict[str, Parsed]:
+        return self.known
+
+
+class Save(NamedTuple):
+    step: int
+    tree: Tree
+    piece: Piece | None
+    """Also if the files have changed since it was recorded."""
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.piece is not None and self.piece.inode_digest == self.tree.inode_digest
+
+    def as_committed(self) -> Raw | None:
+        checkpoint = self.piece.committed if self.piece and self.is_recorded else None
+        return self.as_piece_of(checkpoint) if checkpoint else None
+
+    def as_piece_of(self, checkpoint: Checkpoint) -> Raw:
+        return Raw(checkpoint.model_copy(update={"inode_digest": self.tree.inode_digest}), self.tree)
+
+    def own(self) -> PartialTree:
+        """What has been written since this start."""
+        inherited = {(entry.path, entry.size, entry.mtime_ns) for entry in (self.piece.inherited if self.piece else ())}
+        numbers = [n for n, e in enumerate(self.tree.entries) if (e.path, e.size, e.mtime_ns) not in inherited]
+        entries, inodes = [self.tree.entries[n] for n in numbers], [self.tree.inodes[n] for n in numbers]
+        return PartialTree(self.tree.root, entries, inodes)
+
+
+class View(NamedTuple):
+    found: Discovery
+    saves: dict[str, Save]
+    unreadable: dict[str, str]
+    """The reasons, by name."""
+
+
+def pattern_of(path: str) -> str:
+    """What one file of a save has in common with its counterparts in other ranks and steps."""
+    return re.sub(r"\d+", "#", path)
+
+
+def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
+    """The nodes agree on a save by its one name, so they drain nothing else, and report the rest as left out."""
+    saves = {name: save for name, save in found.saves.items() if save.paths[0] == name and not found.is_overwritten}
+    saves = {name: save for name, save in saves.items() if save.has_first_entry}
+    for name, save in saves.items():
+        if other := next((path for path in save.paths[1:] if pattern_of(path) == pattern_of(name)), None):
+            raise Invalid(f"{directory}: {name} and {other} are parts of one save; {_ONE_DIRECTORY}")
+    drained = {save.paths[0] for save in saves.values()}
+    paths = [path for save in found.saves.values() for path in save.paths if path not in drained]
+    paths += [entry.paths[0] for entry in found.run_entries if entry.has_tensors]
+    left_out = []
+    for path in paths:
+        with suppress(MilepostError):
+            left_out.append(LeftOut(path, scan(directory / path).size, _ONE_DIRECTORY, holds_models=True))
+    return replace(found, layout=found.layout if saves else None, saves=saves, left_out=[*left_out, *found.left_out])
+
+
+class Pieces:
+    def __init__(self, workspace: Workspace, spec: Source) -> None:
+        self._workspace, self._spec = workspace, spec
+
+    def look(self, archived: Sequence[Checkpoint]) -> View:
+        """`archived` leads to the newest archive. A save that is changing under the scan is in the discovery alone."""
+        directory = self._workspace.directory
+        view = View(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
+        for name, step in view.found.steps.items():
+            try:
+                view.saves[name] = Save(step, scan(self._workspace.directory / name), self.piece(name))
+            except SourceChanged:
+                pass
+            except MilepostError as error:
+                view.unreadable[name] = str(error)
+        return view
+
+    def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
+        """For the planner, only a piece of an archive is a raw checkpoint: no node can archive one alone."""
+        try:
+            found, saves, unreadable = self.look(history.saves(archived, history.current_forks(archived, rollbacks)))
+        except MilepostError as error:
+            return SourceState(error=error)
+        by_id, raws = {checkpoint.id: checkpoint for checkpoint in archived}, []
+        unfinished = [Unfinished(name, found.steps[name], reason) for name, reason in unreadable.items()]
+        for name, save in saves.items():
+            if save.piece and save.is_recorded and (checkpoint := by_id.get(save.piece.checkpoint or "")):
+                raws.append(save.as_piece_of(checkpoint))
+            else:
+                unfinished.append(Unfinished(name, save.step, _NO_ARCHIVE))
+        needed = {name: why for name in saves if found.layout and (why := found.layout.relies_on(name))}
+        needed |= {name: "its other entries are not archived" for name, save in found.saves.items() if save.paths[1:]}
+        layout = found.layout.name if found.layout else None
+        return SourceState(raws, unfinished, found.pointers, found.others, found.left_out, layout, needed=needed)
+
+    def piece(self, name: str) -> Piece | None:
+        path = self._workspace.path / _PIECES / name
+        with os_errors(f"read {path}"), suppress(FileNotFoundError, Corrupt):
+            return read_record(Piece, path.read_bytes(), str(path))
+        return None
+
+    def replace(self, name: str, piece: Piece) -> None:
+        with os_errors(f"write to {self._workspace.path}"), self._workspace.locked():
+            self.record(name, piece)
+
+    def record(self, name: str, piece: Piece) -> None:
+        """With the workspace locked. Raises OSError."""
+        for gone in names_in(self._workspace.path / _PIECES) - names_in(self._workspace.directory) - {name}:
+            (self._workspace.path / _PIECES / gone).unlink()
+        self._workspace.write(_PIECES, name, piece.sealed())

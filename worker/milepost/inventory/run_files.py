@@ -1,0 +1,204 @@
+"""Describes the run's own files in the source, each as a version, and finds the checkpoint that it goes with."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from milepost.errors import MilepostError, SourceChanged
+from milepost.format.file_tree import Tree, scan_paths
+from milepost.format.manifest import Checkpoint, Fork, RunFile, checkpoint_id
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe
+from milepost.layouts import NUMBERED, Discovery, roles
+from milepost.layouts.base import Facts
+from milepost.layouts.contents import step_inside
+from milepost.layouts.flaws import broken_file, overwritten_shards
+from milepost.layouts.names import pattern_of
+from milepost.layouts.outline import ONE_SAVE_SECONDS, Neighbour, lack, outline_of
+from milepost.layouts.reading import saved_at
+from milepost.layouts.run_files import LeftOut, RunEntry
+from milepost.planner.inventory import Raw
+from milepost.planner.run_files import SHARED, by_slot, file_of
+
+
+class SaveTimes(NamedTuple):
+    """When a checkpoint was written, whether it is in the source or only archived."""
+
+    name: str
+    step: int
+    began: float
+    ended: float
+    forks: list[Fork]
+    sample: str | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        times = checkpoint.began_at or checkpoint.saved_at, checkpoint.ended_at or checkpoint.changed_at
+        return cls(checkpoint.name, checkpoint.step or 0, *times, checkpoint.forks, checkpoint.sample)
+
+    @classmethod
+    def in_source(cls, inspected: Inspected, step: int, forks: list[Fork], is_whole: bool) -> Self:
+        times = inspected.tree.file_times or {inspected.changed_at}
+        is_one_file = is_whole and "" in inspected.tree.files
+        return cls(inspected.name, step, min(times), max(times), forks, inspected.tree.sample if is_one_file else None)
+
+
+@dataclass
+class RunFiles:
+    raws: list[Raw] = field(default_factory=list)
+    cut_short: dict[str, LeftOut] = field(default_factory=dict)
+    """Those that are half-written or cannot be read, by slot."""
+    deleted: list[str] = field(default_factory=list)
+    """The id of the last version of each that has been archived, and has since left the source."""
+
+    def versions(self) -> Iterator[Checkpoint]:
+        return (raw.checkpoint for raw in self.raws)
+
+    def is_writing_part_of(self, step: int) -> bool:
+        unsettled = (raw.checkpoint.run_file for raw in self.raws if not raw.settled)
+        return any(file and (file.role, file.goes_with) == ("part", step) and file.has_tensors for file in unsettled)
+
+
+class RunFileScanner:
+    def __init__(self, directory: Path, settle: float) -> None:
+        self._directory, self._settle = directory, settle
+        self._described: dict[str, Checkpoint] = {}
+
+    def scan(
+        self,
+        found: Discovery,
+        saved: Sequence[SaveTimes],
+        versions: Collection[Checkpoint],
+        checkpoints: Collection[Checkpoint],
+        now: float,
+    ) -> RunFiles:
+        """`versions` and `checkpoints` are the archives of each kind."""
+        result, slots, described = RunFiles(), by_slot(versions), {}
+        stored = {(c.name, mark) for c in checkpoints if c.step is not None for mark in c.fingerprints}
+        # Without any of these, the directory may well be no run's at all.
+        is_a_run = saved or versions or any(entry.has_tensors for entry in found.run_entries)
+        for entry in sorted(found.run_entries if is_a_run else (), key=lambda entry: entry.step or 0):
+            earlier = slots.get(entry.slot, [])
+            try:
+                tree = scan_paths(self._directory, entry.paths)
+                if (entry.name, tree.fingerprint) in stored:
+                    continue
+                version = next(
+                    (c for c in earlier if c.name == entry.name and tree.fingerprint in c.fingerprints), None
+                )
+                if version is None:
+                    key = f"{entry.slot}/{tree.inode_digest}"
+                    described[key] = self._described.get(key) or _describe(entry, tree)
+                    version = _in_context(described[key], entry, tree, earlier, saved)
+            except SourceChanged:
+                continue
+            except MilepostError as error:
+                result.cut_short[entry.paths[0]] = LeftOut(entry.paths[0], 0, str(error), entry.has_tensors)
+                continue
+            if version.flaw:
+                result.cut_short[entry.slot if entry.step is None else entry.paths[0]] = LeftOut(
+                    entry.paths[0], tree.size, version.flaw, False, tree.changed_at, may_be_finished=True
+                )
+            else:
+                result.raws.append(Raw(version, tree, not self._settle or now - tree.changed_at >= self._settle))
+        self._described = described
+        present = {entry.slot for entry in found.run_entries}
+        result.deleted = [earlier[-1].id for slot, earlier in slots.items() if slot not in present]
+        return result
+
+
+def missing_part(step: int, saved: Sequence[SaveTimes], versions: Collection[Checkpoint]) -> str | None:
+    """Why a save cannot be resumed from, if the optimizer is in a shared file that has not been written for it."""
+    before = max((one.step for one in saved if one.step < step), default=None)
+    parts = [(c, file) for c in versions if (file := c.run_file) and file.role == "part" and file.has_tensors]
+    written = {file.slot for _, file in parts if file.goes_with is not None and file.goes_with >= step}
+    for version, file in parts:
+        if before is not None and file.slot not in written and file.goes_with == before:
+            return f"{version.name} has not been saved with it"
+    return None
+
+
+def _describe(entry: RunEntry, tree: Tree) -> Checkpoint:
+    """All that needs its bytes, and so is worth remembering from scan to scan."""
+    flaw = (broken_file(tree) or overwritten_shards(tree, MAX_CLOCK_SLACK)) if entry.has_tensors else None
+    step = step_inside(tree) if entry.step is None and entry.has_tensors and not flaw else entry.step
+    file = RunFile(slot=entry.slot, role=entry.role, step=step, has_tensors=entry.has_tensors)
+    return describe(entry.name, None, NUMBERED, tree, Facts(saved_at(tree), flaw)).model_copy(
+        update={
+            "id": checkpoint_id(f"run file {entry.slot} {entry.name}", tree.fingerprint),
+            "outline": outline_of(tree, entry.paths[0]),
+            "run_file": file,
+        }
+    )
+
+
+def _in_context(
+    version: Checkpoint, entry: RunEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
+) -> Checkpoint:
+    """With what depends on its earlier versions and on the checkpoints."""
+    assert version.run_file and version.outline
+    last, role, flaw = earlier[-1] if earlier else None, entry.role, version.flaw
+    if last and last.run_file and last.outline:
+        role = last.run_file.role if last.run_file.role in ("pointer", "last", "part") else role
+        is_state = entry.role in SHARED and "" in tree.files
+        missing = lack(version.outline, Neighbour("its last version", last.outline), not is_state)
+        flaw = flaw or (missing.reason if missing and (is_state or missing.is_empty) else None)
+        flaw = flaw or (_half_saved_again(tree, last) if role in SHARED else None)
+    nearest = _nearest(version, entry, tree, earlier, saved)
+    if original := next((one for one in saved if role == "last" and one.sample == version.sample), None):
+        role, nearest = "copy", original
+    goes_with = nearest.step if nearest else None
+    is_with_save = _distance(tree, nearest) <= ONE_SAVE_SECONDS
+    if is_with_save and last and _is_saved_each_time(entry, last, goes_with):
+        role = {"model": "last", "file": "part"}.get(role, role)
+    if entry.step is not None and any(
+        s.step == entry.step or pattern_of(s.name) == pattern_of(entry.name) for s in saved
+    ):
+        goes_with = entry.step  # It is numbered as the checkpoints are, as their exports are.
+    # A file that is put back by hand keeps its old time, and is the newest version all the same.
+    at = max(version.saved_at, last.saved_at + 0.001) if last and entry.step is None else version.saved_at
+    file = version.run_file.model_copy(
+        update={"role": role, "goes_with": goes_with, "is_with_save": is_with_save, "targets": list(entry.targets)}
+    )
+    forks = nearest.forks if nearest else []
+    return version.model_copy(update={"run_file": file, "flaw": flaw, "saved_at": at, "forks": forks})
+
+
+def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
+    """Why it is torn, if only its weights or only its optimizer state has been written since its last version."""
+    models = [path for path in tree.files if roles.is_model_file(path)]
+    optimizer = [path for path in models if roles.is_optimizers(path)]
+    weights = [path for path in models if not roles.is_state(path)]
+    stale = [
+        paths[0]
+        for paths in (optimizer, weights)
+        if paths and all(tree.files[path].mtime_ns / 1e9 <= last.changed_at for path in paths)
+    ]
+    is_torn = optimizer and weights and len(stale) == 1 and tree.sample != last.sample
+    return f"some of its files have been saved again, but not {stale[0]}" if is_torn else None
+
+
+def _is_saved_each_time(entry: RunEntry, last: Checkpoint, goes_with: int | None) -> bool:
+    """Whether its last version was written with an earlier save too, and its name does not say that it is a result."""
+    is_result = roles.KEPT.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
+    return file_of(last).is_with_save and file_of(last).goes_with != goes_with and not is_result
+
+
+def _distance(tree: Tree, save: SaveTimes | None) -> float:
+    """The seconds between the writing of the two."""
+    at = max(tree.file_times, default=tree.changed_at)
+    return round(max(save.began - at, at - save.ended, 0), 3) if save else float("inf")
+
+
+def _nearest(
+    version: Checkpoint, entry: RunEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
+) -> SaveTimes | None:
+    if named := [one for one in saved if one.name in entry.targets]:
+        return max(named, key=lambda one: one.step)
+    taken = {c.run_file.goes_with for c in earlier if c.run_file}
+    own_step = version.run_file.step if version.run_file else None
+
+    def distance(one: SaveTimes) -> tuple[float, bool, bool, int]:
+        return _distance(tree, one), one.step != own_step, one.step in taken, one.step
+
+    return min(saved, key=distance, default=None)

@@ -1,0 +1,101 @@
+"""Finds a policy's runs, in the source and in the tiers. A policy without `source.runs` has one, named None."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.errors import MilepostError, NotFound
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.tiers import in_tier
+from milepost.layouts.listing import Listing
+from milepost.layouts.run_files import LeftOut, left_out
+from milepost.planner.inventory import Inventory
+from milepost.policy.models import Policy
+from milepost.policy.resolver import ResolvedPolicy
+from milepost.policy.runs import is_run, policy_of_run
+from milepost.stores import open_store
+from milepost.stores.files import names_in
+
+Run = str | None
+
+
+class Runs:
+    def __init__(self, policy: Policy, resolve: Callable[[Policy], ResolvedPolicy], only: Collection[str] = ()) -> None:
+        self._policy, self._resolve, self._only, self._whole = policy, resolve, only, resolve(policy)
+        self._stores = {tier.name: open_store(tier.location) for tier in self._whole.tiers}
+        self._scanners: dict[Run, InventoryScanner] = {} if policy.spec.runs else {None: InventoryScanner(self._whole)}
+        self._stored: set[str] = set()
+        self._tier_errors: list[MilepostError] = []
+
+    def find(self, list_tiers: bool = True) -> tuple[dict[Run, InventoryScanner], list[MilepostError]]:
+        """And what could not be looked at. Listing a bucket costs money, so the last listing may do."""
+        root = self._whole.source
+        if not self._policy.spec.runs:
+            return self._scanners, []
+        if list_tiers and not self._only:
+            self._list_tiers()
+        names, errors = set(self._stored), list[MilepostError]()
+        try:
+            names.update(self._in_source(root) if root else ())
+        except MilepostError as error:
+            errors.append(error)
+        scanners: dict[Run, InventoryScanner] = {}
+        for name in sorted(name for name in self._only or names if is_run(self._policy.spec, name)):
+            try:
+                policy = policy_of_run(self._policy, name)
+                scanners[name] = self._scanners.get(name) or InventoryScanner(self._resolve(policy), root)
+            except MilepostError as error:
+                errors.append(in_run(name, error))
+        self._scanners = scanners
+        return scanners, [*errors, *self._tier_errors]
+
+    def left_out(self) -> list[LeftOut]:
+        """The files that lie beside several runs, and so belong to none."""
+        root, source = self._whole.source, self._policy.spec.source
+        if not (root and source and source.runs):
+            return []
+        with suppress(MilepostError):  # `find` reports that.
+            files = (
+                entry for entry in Listing(root, source.ignore, lambda _: False).children("") if entry.kind == "file"
+            )
+            return [
+                left_out([file], "it is in no run's directory", holds_models=file.usage.has_model) for file in files
+            ]
+        return []
+
+    def _in_source(self, root: Path) -> list[str]:
+        if not root.is_dir():
+            raise NotFound(f"the source {root} does not exist; check spec.source.path")
+        links = (name for name in names_in(root) if is_run(self._policy.spec, name) and (root / name).is_symlink())
+        return [*open_store(root).children(), *(name for name in links if _leads_out_of(root, name))]
+
+    def _list_tiers(self) -> None:
+        self._tier_errors = []
+        with ThreadPoolExecutor(len(self._stores)) as pool:  # Together, so that silent buckets are waited for once.
+            listings = {tier: pool.submit(store.children) for tier, store in self._stores.items()}
+        for tier, listing in listings.items():
+            try:
+                self._stored.update(listing.result())
+            except MilepostError as error:
+                self._tier_errors.append(in_tier(tier, error))
+
+
+def _leads_out_of(root: Path, link: str) -> bool:
+    """One that stays inside, such as `latest`, is only another name for a run."""
+    return (root / link).is_dir() and not (root / link).resolve().is_relative_to(root)
+
+
+def is_bystander(run: Run, inventory: Inventory) -> bool:
+    """A directory that matches the glob but has never had a checkpoint, such as one of logs. It gets no stores."""
+    source, tiers = inventory.source, inventory.tiers.values()
+    has_history = any(tier.has_store or tier.error for tier in tiers)
+    return run is not None and not (has_history or source.raws or source.run_files or source.unfinished or source.error)
+
+
+def about(run: Run, text: str) -> str:
+    return text if run is None else f"run {run}: {text}"
+
+
+def in_run(run: Run, error: MilepostError) -> MilepostError:
+    return type(error)(about(run, str(error)))

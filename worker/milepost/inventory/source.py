@@ -1,0 +1,352 @@
+"""Looks at the trainer's directory, and changes nothing in it."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from milepost.errors import Invalid, MilepostError, SourceChanged
+from milepost.format.file_tree import Tree, scan, scan_paths
+from milepost.format.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
+from milepost.inventory.comparison import Compared, Completeness, compare, lagging_pointer
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe, is_sealed
+from milepost.inventory.run_files import RunFileScanner, SaveTimes, missing_part
+from milepost.layouts import NUMBERED, Discovery, discover
+from milepost.layouts.base import Facts, Layout
+from milepost.layouts.flaws import Overtaken, Unfamiliar, broken_file
+from milepost.layouts.names import pattern_of
+from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.layouts.pointers import Save
+from milepost.layouts.roles import is_temporary
+from milepost.layouts.run_files import LeftOut
+from milepost.planner import history
+from milepost.planner.inventory import Raw, SourceState, Unfinished
+from milepost.planner.placement import place
+from milepost.policy.source import DEFAULT_SETTLE, NEEDS_A_PARENT, Source
+from milepost.units import seconds
+from milepost.workspace.directory import INSIDE
+
+# For the small files that some ranks write just after the marker.
+_FINISHED_SETTLE_SECONDS = 1
+
+
+class SourceScanner:
+    """Remembers what it has parsed, so that a scan of an unchanged directory opens no checkpoint."""
+
+    def __init__(self, directory: Path, spec: Source) -> None:
+        self.directory, self.spec, self.settle = directory, spec, seconds(spec.settle)
+        self.run_files = RunFileScanner(directory, self.settle)
+        self._inspected: dict[str, Inspected] = {}
+
+    def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
+        try:
+            with suppress(SourceChanged):  # A file went between two reads of one save, so the list is out of date.
+                return _Scan(self, archived, rollbacks, now).state()
+            return _Scan(self, archived, rollbacks, now).state()
+        except MilepostError as error:
+            return SourceState(error=error)
+
+    def inspect(self, name: str, save: Save, previous: Checkpoint | None) -> Inspected:
+        """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
+        tree = scan_paths(self.directory, save.paths)
+        known = self._inspected.get(name)
+        if not known or (known.tree.inode_digest, known.save, known.overwrites) != (tree.inode_digest, save, previous):
+            known = self._inspected[name] = Inspected(name, self.directory, save, tree, previous)
+        # The directories' times are no part of the witness, and show a file that has just been removed.
+        known.changed_at = tree.changed_at
+        return known
+
+    def forget_all_but(self, names: Collection[str]) -> None:
+        self._inspected = {name: found for name, found in self._inspected.items() if name in names}
+
+
+class _Scan:
+    """One look at the source."""
+
+    def __init__(
+        self, scanner: SourceScanner, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float
+    ) -> None:
+        self._scanner, self._now, self._rollbacks = scanner, now, rollbacks
+        self._clock_slack = min(scanner.settle, MAX_CLOCK_SLACK)
+        self._versions = [checkpoint for checkpoint in archived if checkpoint.run_file]
+        self._archived = [checkpoint for checkpoint in archived if not checkpoint.run_file]
+        self._forks = history.current_forks(self._archived, rollbacks)
+        self._history = history.saves(self._archived, self._forks)
+        self._found = discover(scanner.directory, scanner.spec, [c for c in self._history if not c.rest_of])
+        self._last = next((checkpoint for checkpoint in reversed(self._history) if checkpoint.resumable), None)
+        self._known = {(c.name, mark): c for c in self._archived if not (c.flaw or c.lacks) for mark in c.fingerprints}
+        self._layout: Layout = self._found.layout or NUMBERED
+        self._doubt: str | None = None
+        self._old: list[tuple[Inspected, Raw]] = []
+        self._rests: list[Raw] = []
+        self._unfinished: list[Unfinished] = []
+
+    def state(self) -> SourceState:
+        found = self._found
+        _check_room(self._scanner.directory, self._scanner.spec, found)
+        self._scanner.forget_all_but(found.saves)
+        unarchived = self._look()
+        judged = self._judge(unarchived)
+        steps = {inspected.name: self._step_of(inspected, judged.get(inspected.name)) for inspected in unarchived}
+        whole = [inspected for inspected in unarchived if inspected.name in judged]
+        compared = [Compared(one, steps[one.name], self._has_settled(one)) for one in whole]
+        compared += [Compared(one, raw.checkpoint.step or 0, True, raw.checkpoint) for one, raw in self._old]
+        verdicts = compare(sorted(compared, key=lambda c: c.step), self._history, self._layout, found.is_overwritten)
+        saved = [SaveTimes.of(checkpoint) for checkpoint in self._history]
+        saved += [SaveTimes.of(raw.checkpoint) for _, raw in self._old]
+        saved += [SaveTimes.in_source(one, steps[one.name], self._forks, one.name in judged) for one in unarchived]
+        run_files = self._scanner.run_files.scan(found, saved, self._versions, self._archived, self._now)
+        new = []
+        for inspected in whole:
+            verdict = verdicts[inspected.name]
+            if not (verdict.lacks or verdict.outline.has_optimizer):
+                reason = missing_part(steps[inspected.name], saved, [*self._versions, *run_files.versions()])
+                verdict = verdict._replace(lacks=reason)
+            if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], verdict):
+                is_waiting = run_files.is_writing_part_of(steps[inspected.name])
+                checkpoint = raw.checkpoint.model_copy(update={"deleted": run_files.deleted})
+                new.append(replace(raw, checkpoint=checkpoint, settled=raw.settled and not is_waiting))
+        raws = [raw for _, raw in self._old] + self._rests + self._placed(new)
+        return SourceState(
+            raws,
+            sorted(self._unfinished, key=lambda unfinished: unfinished.step),
+            found.pointers,
+            found.others,
+            self._left_out(raws, run_files.cut_short.values()),
+            self._layout.name if found.layout else None,
+            needed={name: why for name in found.saves if (why := self._why_needed(name))},
+            run_files=run_files.raws,
+            cut_run_files=frozenset([*run_files.cut_short, *found.pointers.blank]),
+            doubt=self._doubt,
+            subdirectory=found.subdirectory,
+        )
+
+    def _look(self) -> list[Inspected]:
+        """Lists each save, and returns those that no archive has."""
+        unarchived = []
+        for name, save in sorted(self._found.saves.items(), key=lambda item: item[1].step):
+            try:
+                inspected = self._scanner.inspect(name, save, self._last if self._found.is_overwritten else None)
+                if archive := self._known.get((name, inspected.tree.fingerprint)):
+                    self._old.append((inspected, Raw(archive, inspected.tree)))
+                elif not self._has_only_gained_entries(inspected):
+                    unarchived.append(inspected)
+            except MilepostError as error:
+                self._cannot_read(name, save, error)
+        return unarchived
+
+    def _has_only_gained_entries(self, inspected: Inspected) -> bool:
+        """If its first entry is archived alone, the others get an archive of their own, and that is not read again."""
+        save, paths = inspected.save, inspected.save.paths[inspected.save.has_first_entry :]
+        if not paths or self._found.is_overwritten:
+            return False
+        if save.has_first_entry:
+            archive = self._known.get((inspected.name, inspected.first.fingerprint))
+            self._old += [(inspected, Raw(archive, inspected.first))] if archive else []
+        else:  # The first entry has been pruned from the source.
+            alone = (c for c in self._history if c.step == save.step and c.resumable and not c.entries)
+            archive = next((c for c in alone if inspected.changed_at <= c.changed_at + ONE_SAVE_SECONDS), None)
+        if archive is None:
+            return False
+        rest = scan(inspected.directory, paths)
+        if known := self._known.get((archive.name, rest.fingerprint)):
+            self._rests.append(Raw(known, rest))
+        elif flaw := (save.has_first_entry and save.flaw) or broken_file(rest):
+            self._unfinished.append(Unfinished(archive.name, save.step, flaw, paths=paths))
+        else:
+            facts = Facts(archive.saved_at, sample=archive.sample)
+            outline = inspected.outline if save.has_first_entry else None
+            shared = {
+                "forks": archive.forks,
+                "seen_until": archive.seen_until,
+                "outline": outline,
+                "rest_of": archive.id,
+            }
+            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).model_copy(update=shared)
+            self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
+        return True
+
+    def _cannot_read(self, name: str, save: Save, error: MilepostError) -> None:
+        step, paths = save.step + self._found.is_overwritten, (*save.paths, *save.leftovers)
+        if isinstance(error, SourceChanged):
+            reason, settled = "it is being written or removed", not self._scanner.settle
+            self._unfinished.append(Unfinished(name, step, reason, settled=settled, paths=paths))
+        else:
+            self._unfinished.append(Unfinished(name, step, str(error), error=error, paths=paths))
+
+    def _judge(self, unarchived: list[Inspected]) -> dict[str, Facts]:
+        """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
+        facts = self._facts(unarchived, self._layout)
+        if reason := self._reason_for_doubt(facts):
+            general = self._facts(unarchived, NUMBERED)
+            if self._was_doubted() or any(not found.flaw for found in general.values()):
+                self._doubt = f"every save fails a test of the layout {self._layout.name} ({reason})"
+                self._layout, facts = NUMBERED, general
+        for inspected in (inspected for inspected in unarchived if inspected.name in facts):
+            if flaw := facts[inspected.name].flaw:
+                self._note_unfinished(
+                    inspected, self._step_of(inspected, None), flaw, facts[inspected.name].was_finished
+                )
+        return {name: found for name, found in facts.items() if not found.flaw}
+
+    def _facts(self, unarchived: list[Inspected], layout: Layout) -> dict[str, Facts]:
+        facts, usual = {}, self._usual_oddities(unarchived)
+        for inspected in list(unarchived):
+            try:
+                found = inspected.facts(layout, usual, self._clock_slack)
+                reason = layout.unconfirmed(inspected.first, inspected.save.step, self._clock_slack)
+                if reason and not isinstance(found.flaw, Unfamiliar):
+                    found = replace(found, flaw=reason, was_finished=not found.flaw and isinstance(reason, Overtaken))
+                if not found.flaw:
+                    # Read here, where a file that has gone concerns this save alone.
+                    _ = inspected.outline, inspected.file_samples
+                facts[inspected.name] = found
+            except MilepostError as error:
+                unarchived.remove(inspected)
+                self._cannot_read(inspected.name, inspected.save, error)
+        return facts
+
+    def _usual_oddities(self, unarchived: Sequence[Inspected]) -> set[str]:
+        """The empty and temporary files that every save has, or that the last archive has."""
+        everyones = [set(inspected.oddities) for inspected in unarchived] + [
+            set(one.oddities) for one, _ in self._old[-1:]
+        ]
+        usual = set.intersection(*everyones) if len(everyones) > 1 else set()
+        files = self._last.outline.files if self._last and self._last.outline else {}
+        odd = (pattern for inspected in unarchived for pattern in inspected.oddities if pattern in files)
+        return usual | {pattern for pattern in odd if not files[pattern].filled or is_temporary(pattern)}
+
+    def _reason_for_doubt(self, facts: dict[str, Facts]) -> str | None:
+        """Why the layout is more likely wrong than the saves are, if no save has ever passed its tests."""
+        has_passed = any(checkpoint.layout == self._layout.name for checkpoint in self._archived)
+        if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
+            return None
+        flaws = [
+            found.flaw
+            for found in (*self._facts([one for one, _ in self._old[-1:]], self._layout).values(), *facts.values())
+        ]
+        counts, is_a_guess = Counter(pattern_of(str(flaw)) for flaw in flaws), self._scanner.spec.layout == "auto"
+        for flaw in flaws if all(flaws) else ():
+            if (
+                counts[pattern_of(str(flaw))] > 1
+                or self._was_doubted()
+                or (is_a_guess and isinstance(flaw, Unfamiliar))
+            ):
+                return flaw
+        return None
+
+    def _was_doubted(self) -> bool:
+        """Whether the last archive is of these very saves, and was judged by the general rules."""
+        last = self._last
+        return bool(
+            last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
+        )
+
+    def _step_of(self, inspected: Inspected, facts: Facts | None) -> int:
+        """A save that overwrites the last has the step that it records, or else the next number."""
+        if not self._found.is_overwritten:
+            return inspected.save.step
+        same = next((c for c in self._history[-1:] if inspected.tree.fingerprint in c.fingerprints), None)
+        if same or not facts:
+            return (same.step or 0) if same else inspected.save.step + 1
+        return (
+            inspected.save.step + inspected.is_a_new_save
+            if inspected.recorded_step is None
+            else inspected.recorded_step
+        )
+
+    def _raw(self, inspected: Inspected, step: int, facts: Facts, verdict: Completeness) -> Raw | None:
+        name, found, layout = inspected.name, self._found, self._layout
+        home = inspected.save.paths[0].rpartition("/")[0]
+
+        def layout_checks(pointer: str) -> bool:
+            return layout.has_final_marker and pointer.rpartition("/")[0] == home
+
+        lagging = lagging_pointer(found.pointers.latest, found.steps, name, layout_checks)
+        if reason := verdict.cut_short or (lagging and not verdict.lacks and f"{lagging} has not reached it"):
+            self._note_unfinished(inspected, step, reason, self._has_settled(inspected))
+            return None
+        own = describe(name, step, layout, inspected.tree, facts)
+        changes = {"pointers": self._pointers(), "outline": verdict.outline, "is_overwritten": found.is_overwritten}
+        changes["file_samples"] = inspected.file_samples
+        if verdict.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
+            changes |= {"lacks": verdict.lacks, "id": checkpoint_id(own.id, "lacks")}
+        has_marker = facts.was_finished or name in found.pointers.latest.values()
+        sealed = has_marker or verdict.is_like_the_last or is_sealed(inspected.tree, facts)
+        is_certain = verdict.is_like_the_last or (verdict.is_first and has_marker)
+        is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
+        return Raw(own.model_copy(update=changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
+
+    def _pointers(self) -> dict[str, PointerKind]:
+        """Those of the last archive stay on record while a kill has removed, emptied or outrun them."""
+        last = self._last or next((c for c in reversed(history.oldest_first(self._archived)) if c.resumable), None)
+        found, recorded = self._found.pointers, last.pointers if last else {}
+        unclear = {*found.dangling, *found.blank, *(() if found.latest else recorded.keys() - self._found.others)}
+        return {name: kind for name, kind in recorded.items() if name in unclear} | found.to_latest
+
+    def _placed(self, new: list[Raw]) -> list[Raw]:
+        """With their timelines."""
+        by_id = {checkpoint.id: checkpoint for checkpoint in self._archived}
+        stored = [replace(raw, checkpoint=by_id[raw.checkpoint.id]) for raw in new if raw.checkpoint.id in by_id]
+        new = [raw for raw in new if raw.checkpoint.id not in by_id]
+        times = {raw.checkpoint.id: raw.tree.file_times for raw in new}
+        old = [raw.checkpoint for raw in (*stored, *(raw for _, raw in self._old))]
+        placed = place([raw.checkpoint for raw in new], self._archived, self._rollbacks, times, old)
+        return stored + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
+
+    def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:
+        paths, settled = (*inspected.save.paths, *inspected.save.leftovers), self._has_settled(inspected)
+        written_at = max(inspected.tree.file_times, default=0)
+        unfinished = Unfinished(
+            inspected.name,
+            step,
+            reason,
+            was_finished,
+            settled=settled,
+            paths=paths,
+            size=inspected.tree.size,
+            written_at=written_at,
+            is_archived=any(c.step == step and written_at <= c.changed_at for c in self._history),
+            is_overtaken=bool(self._last and self._last.saved_at > inspected.changed_at),
+        )
+        self._unfinished.append(unfinished)
+
+    def _has_settled(self, inspected: Inspected, is_finished: bool = False) -> bool:
+        settle = self._scanner.settle
+        if is_finished and settle == seconds(DEFAULT_SETTLE):
+            settle = _FINISHED_SETTLE_SECONDS
+        return not settle or self._now - inspected.changed_at >= settle
+
+    def _why_needed(self, name: str) -> str | None:
+        if self._doubt or self._found.subdirectory:
+            return "nothing is deleted from a source whose layout or path is in doubt"
+        return "the trainer saves to it again" if self._found.is_overwritten else self._layout.relies_on(name)
+
+    def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOut]) -> list[LeftOut]:
+        """What is being written under a temporary name is not left out yet."""
+        special = (_path_in(raw.tree, path, self._scanner.directory) for raw in raws for path in raw.tree.special)
+        everything = [
+            *self._found.left_out,
+            *cut_short,
+            *(LeftOut(path, 0, "a pipe, socket or device") for path in special),
+        ]
+        settle = self._scanner.settle
+        return [
+            one for one in everything if not (one.may_be_finished and settle and self._now - one.written_at < settle)
+        ]
+
+
+def _path_in(tree: Tree, path: str, directory: Path) -> str:
+    return str((tree.root / path).relative_to(directory))
+
+
+def _check_room(directory: Path, spec: Source, found: Discovery) -> None:
+    """Not by asking the workspace where it is: on a read-only mount, no parent can be written."""
+    at_the_top = (name for name, save in found.saves.items() if save.paths[0] == name)
+    if found.layout and any(map(found.layout.minds_strays, at_the_top)):
+        is_root = spec.claim_name and spec.path == "."
+        if is_root or os.path.ismount(directory) or INSIDE in found.others:
+            also = f", and move {INSIDE} away" if INSIDE in found.others else ""
+            raise Invalid(f"{directory} ({found.layout.name}): {NEEDS_A_PARENT}{also}")

@@ -1,0 +1,209 @@
+"""Finds where on its volume a trainer saves, when that is not the policy's source. It only reads.
+
+A volume may be shared with other jobs, so what is found is a guess. It is reported, and never archived or deleted.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.errors import MilepostError
+from milepost.format.keys import MARKER
+from milepost.layouts import roles
+from milepost.layouts.listing import Listed, Listing
+from milepost.layouts.names import number_in
+from milepost.stores.files import names_in
+from milepost.workspace.directory import Workspace
+from milepost.workspace.heartbeats import SILENT_SECONDS
+
+# A volume can hold data sets of millions of files, so a search ends here. It begins with what is nearest the source.
+_MAX_DIRECTORIES, _MAX_ENTRIES, _MAX_ENTRIES_OF_ONE = 2_000, 50_000, 1_000
+_MIN_PAUSE_SECONDS, _PAUSE_PER_SEARCH_SECOND = 3, 200
+_NEVER = float("-inf")
+
+
+class _Saves(NamedTuple):
+    """The entries of one directory that are named as checkpoints are."""
+
+    directory: Path
+    first_at: float
+    last_at: float
+    last_name: str
+
+
+@dataclass
+class _Trainers:
+    """What has been seen of the trainers that resumed through Milepost in one directory."""
+
+    followed_since: float
+    starts: set[str]
+    are_present: bool = False
+    gone_at: float = _NEVER
+    """None of them can have saved later than this, as far as they have been followed."""
+
+
+class StraySaves:
+    def __init__(self, volume: Path, source: Path, policy: str) -> None:
+        """`source` is the directory that `spec.source.path` names."""
+        self.volume, self._source, self._policy = volume, source, policy
+        self._trainers: dict[Path, _Trainers] = {}
+        self._found: list[_Saves] = []
+        self._next_search = _NEVER
+
+    def follow(self, directory: Path, now: float) -> None:
+        """Note whether trainers are at work in a directory. What is saved there meanwhile is taken for theirs."""
+        workspace = Workspace(directory)
+        starts, members = workspace.names("starts"), workspace.path / "members"
+        seen = self._trainers.setdefault(directory, _Trainers(now, starts))
+        are_present = any(now - _changed_at(members / name) < SILENT_SECONDS for name in names_in(members))
+        if are_present or seen.are_present or starts != seen.starts:
+            seen.gone_at = now
+        seen.starts, seen.are_present = starts, are_present
+
+    def search_soon(self) -> None:
+        """Have the next question search the volume, however recent the last search was."""
+        self._next_search = _NEVER
+
+    def since_start(self, source: Path, started_at: float, now: float, has_history: bool) -> Path | None:
+        """Where a trainer seems to save, that has saved nothing to its `source` since it started.
+
+        A run with a history has saved in the right place before, so more is asked: its trainer was still there at the
+        time, and the directory is either new or one that trainers with Milepost have used.
+        """
+        own = self._trainers.get(source)
+        for saves in self._search(now):
+            if saves.last_at <= started_at or saves.directory.is_relative_to(source):
+                continue
+            with suppress(MilepostError):  # It may be another user's.
+                if any(Workspace(home).names("policies") - {self._policy} for home in self._homes(saves)):
+                    continue
+                used = self._used_by_trainers(saves)
+                if used and self._may_be_by_its_own_trainers(used, saves, now):
+                    continue
+                is_likely = own and saves.last_at <= own.gone_at and (used or saves.first_at > started_at)
+                if (is_likely or not has_history) and _has_model(saves):
+                    return saves.directory
+        return None
+
+    def inside(self, directory: Path, source: Path, now: float) -> Path | None:
+        """Where a directory has checkpoints, apart from the `source` in it."""
+        for saves in self._search(now):
+            if saves.directory.is_relative_to(directory) and not saves.directory.is_relative_to(source):
+                with suppress(MilepostError):
+                    if _has_model(saves):
+                        return saves.directory
+        return None
+
+    def _is_inside(self, path: Path) -> bool:
+        return path.is_relative_to(self.volume)
+
+    def _homes(self, saves: _Saves) -> list[Path]:
+        """The directories that could be a source with these saves in it, nearest first."""
+        return [path for path in (saves.directory, *saves.directory.parents) if self._is_inside(path)]
+
+    def _used_by_trainers(self, saves: _Saves) -> Path | None:
+        return next((home for home in self._homes(saves) if Workspace(home).names("starts")), None)
+
+    def _may_be_by_its_own_trainers(self, directory: Path, saves: _Saves, now: float) -> bool:
+        self.follow(directory, now)
+        seen = self._trainers[directory]
+        return seen.are_present or saves.last_at <= max(seen.followed_since, seen.gone_at)
+
+    def _search(self, now: float) -> list[_Saves]:
+        if (began := time.monotonic()) >= self._next_search:
+            self._found = list(self._walk())
+            # Followed from now on, so that it is known who was there when their next save is made.
+            for saves in self._found:
+                with suppress(MilepostError):
+                    if (used := self._used_by_trainers(saves)) and used not in self._trainers:
+                        self.follow(used, now)
+            pause = max(_MIN_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_PER_SEARCH_SECOND)
+            self._next_search = time.monotonic() + pause
+        return self._found
+
+    def _walk(self) -> Iterator[_Saves]:
+        """Breadth first from the source, both up and down. It follows no link, and enters no checkpoint or store."""
+        pending, visited, budget = deque([self._source]), set[Path](), _MAX_ENTRIES
+        sources = {path for source in self._trainers for path in (source, *source.parents)}
+        while pending and budget > 0 and len(visited) < _MAX_DIRECTORIES:
+            if (directory := pending.popleft()) in visited or not self._is_inside(directory):
+                continue
+            visited.add(directory)
+            pending.append(directory.parent)
+            entries, saves = _entries(directory), []
+            budget -= len(entries)
+            for name, is_directory in () if MARKER in entries else sorted(entries.items()):
+                if directory / name not in sources and _is_named_as_a_save(directory / name, is_directory):
+                    saves.append((_changed_at(directory / name), name))
+                elif is_directory and not roles.is_ignored(name, is_directory):
+                    pending.append(directory / name)
+            if saves:
+                yield _Saves(directory, min(saves)[0], *max(saves))
+
+
+class StraySavesOnNode:
+    """For the sidecar of a pod that saves to a volume of its own. It starts before the trainer does."""
+
+    def __init__(self, source: Path, path: str) -> None:
+        """`path` leads from the volume's root to `source`."""
+        self._source, self._started_at = source, time.time()
+        self._strays = StraySaves(Path(os.path.normpath(source.joinpath(*[".."] * len(Path(path).parts)))), source, "")
+
+    def describe(self, has_trainer_ended: bool) -> str | None:
+        if has_trainer_ended:
+            self._strays.search_soon()
+        found = self._strays.since_start(self._source, self._started_at, time.time(), has_history=False)
+        return describe_stray_saves("the trainer", self._source, found, self._strays.volume, False) if found else None
+
+
+def describe_stray_saves(trainer: str, source: Path, found: Path, volume: Path, has_runs: bool) -> str:
+    here, there = ("the volume's root" if path == volume else path.relative_to(volume) for path in (source, found))
+    fix = "spec.source.path" + ", spec.source.runs or the annotation milepost.dev/run" * has_runs
+    return (
+        f"{trainer} has saved nothing to {here} since it started, but checkpoints have been saved to {there}; "
+        f"if those are its own, correct {fix}"
+    )
+
+
+def _entries(directory: Path) -> dict[str, bool]:
+    """Whether each is a directory, by name. Links and hidden entries are left out."""
+    with suppress(OSError), os.scandir(directory) as entries:
+        plain = (e for e in islice(entries, _MAX_ENTRIES_OF_ONE) if not (e.is_symlink() or e.name.startswith(".")))
+        return {entry.name: entry.is_dir() for entry in plain}
+    return {}
+
+
+def _is_named_as_a_save(path: Path, is_directory: bool) -> bool:
+    """As `checkpoint-500/`, `model_500.pt` and `last.ckpt` are, and a downloaded model or `00017.pt` is not."""
+    if not (is_directory or roles.may_hold_tensors(path.name)):
+        return False
+    number = number_in(path.name)
+    if is_directory:
+        if number is None or number.is_worded:
+            return number is not None
+        # In `ft-0003/checkpoint-500`, the first number names a run.
+        return (number.is_padded or path.name.isdecimal()) and not any(map(_has_worded_number, _entries(path)))
+    stem = roles.stem_of(path.name)
+    is_state = roles.CHECKPOINT.search(stem) or roles.LAST.search(stem) or roles.is_optimizers(stem)
+    return bool(is_state or (number and (number.is_worded or roles.MODEL.search(stem))))
+
+
+def _has_worded_number(name: str) -> bool:
+    return bool((number := number_in(name)) and number.is_worded)
+
+
+def _has_model(saves: _Saves) -> bool:
+    listing, is_directory = Listing(saves.directory, (), lambda _: False), (saves.directory / saves.last_name).is_dir()
+    return Listed(listing, saves.last_name, "directory" if is_directory else "file").usage.has_model
+
+
+def _changed_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.lstat().st_mtime
+    return _NEVER

@@ -1,0 +1,147 @@
+"""A policy's tiers: what they hold, whether they are there at all, and whose they are."""
+
+import socket
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+from pathlib import Path
+
+from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
+from milepost.format.identities import UsedStore
+from milepost.format.manifest import new_token
+from milepost.planner.inventory import TierState
+from milepost.planner.ownership import SourceAddress
+from milepost.policy.models import Policy
+from milepost.policy.resolver import ResolvedTier
+from milepost.repository.catalog import Catalog, Marker
+from milepost.repository.contents import Spread, key_of
+from milepost.stores import open_store
+from milepost.stores.directory import TEMPORARY
+from milepost.stores.throttle import Throttle
+from milepost.units import bytes_per_second, seconds
+
+
+class Tiers:
+    def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier], source: Path | None = None) -> None:
+        self._policy, self.uid = policy, policy.metadata.uid
+        host = f"policy {self.uid}" if self.uid else socket.gethostname()
+        self.place = SourceAddress(host, "" if policy.spec.pod_volume else str(source or ""))
+        """Where the policy's source is. Its path is empty if that is not known here."""
+        self.undo = {tier.name: seconds(tier.spec.undo or "0s") for tier in tiers}
+        self.keys = {tier.name: tier.key for tier in tiers}
+        self.catalogs = {tier.name: Catalog(open_store(tier.location)) for tier in tiers}
+        for tier in tiers:
+            self.catalogs[tier.name].store.throttle = Throttle(bytes_per_second(tier.spec.max_bandwidth))
+        self.known = set(policy.known_stores)
+        """The keys of the tiers that are known to have had a store. One that lacks it now is unavailable, not empty."""
+
+    def known_keys(self) -> set[str]:
+        """Those of the policy's present tiers."""
+        return self.known & set(self.keys.values())
+
+    def scan(self, known_elsewhere: Iterable[str] = (), used: Iterable[UsedStore] = ()) -> dict[str, TierState]:
+        self.known.update(known_elsewhere)
+        with ThreadPoolExecutor(len(self.catalogs)) as pool:
+            states = dict(zip(self.catalogs, pool.map(self._scan, self.catalogs), strict=True))
+        # However its path is spelt in the policy, it is the same place.
+        stores = [*used, *(store for state in states.values() for store in state.contents.used_stores)]
+        self.known.update(self.keys[s.tier] for s in stores if s.tier in states and s.url == states[s.tier].url)
+        # A tier may have been vouched for by one that answered later.
+        doubtful = [name for name, state in states.items() if not state.has_store and not state.error]
+        states |= {name: self._scan(name) for name in doubtful if self.keys[name] in self.known}
+        return {name: _judge_records(name, states) for name in states}
+
+    def _scan(self, name: str) -> TierState:
+        catalog, was_known = self.catalogs[name], self.keys[name] in self.known
+        try:
+            marker = catalog.marker()
+            if marker is None:
+                if was_known:
+                    raise _disappeared(catalog)
+                return TierState(url=catalog.store.url)
+            self._check_owner(catalog, marker)
+            self.known.update({self.keys[name], *catalog.known_stores()})
+            contents = catalog.scan_despite_damage()
+            if not contents.copies and catalog.marker() is None:
+                raise Unavailable(f"the store at {catalog.store.url} disappeared while it was read; mount its volume")
+            return TierState(contents, marker=marker, url=catalog.store.url)
+        except MilepostError as error:
+            return TierState(error=in_tier(name, error))
+
+    def claim(self, names: Iterable[str]) -> dict[str, MilepostError]:
+        """Make these tiers' stores exist, belong to the policy, and know of each other. Returns what failed."""
+        markers, errors = {}, {}
+        for name in names:
+            try:
+                # It may have been unmounted since the scan, and must not then be begun again, empty.
+                catalog, is_known = self.catalogs[name], self.keys[name] in self.known
+                if not (marker := catalog.marker() if is_known else catalog.initialise(self._policy.owner)):
+                    raise _disappeared(catalog)
+                self._check_owner(self.catalogs[name], marker)
+                owner, undo = marker.owner or self._policy.owner, self.undo[name] or None
+                markers[name] = catalog.change_marker(marker, owner=owner, undo=undo)
+                self.known.add(self.keys[name])
+            except MilepostError as error:
+                errors[name] = in_tier(name, error)
+        for first, second in combinations(markers, 2):
+            try:
+                if markers[first].id == markers[second].id and not self._is_one_store(first, second):
+                    markers[second] = self.catalogs[second].change_marker(markers[second], id=new_token())
+            except MilepostError as error:
+                errors[second] = in_tier(second, error)
+        for name in markers:
+            try:
+                known = self.catalogs[name].known_stores()
+                for other in markers:
+                    if other != name and self.keys[other] not in known:
+                        self.catalogs[name].make_known(self.keys[other], markers[other])
+            except MilepostError as error:
+                errors[name] = in_tier(name, error)
+        return errors
+
+    def _is_one_store(self, first: str, second: str) -> bool:
+        """False if one is only a copy of the other."""
+        key, stores = f"{TEMPORARY}/{new_token()}.staged", (self.catalogs[first].store, self.catalogs[second].store)
+        stores[0].put(key, b"")
+        try:
+            # Not by a listing, which a client may answer from its cache. The server itself refuses the second write.
+            return not stores[1].create(key, b"probe")
+        finally:
+            for store in stores:
+                store.delete([key])
+
+    def spread(self, records: Sequence[Spread], states: dict[str, TierState]) -> list[MilepostError]:
+        """Give each store that can be reached the records that it lacks. Returns what failed."""
+        errors = []
+        for name, state in states.items():
+            try:
+                if not state.error and self.keys[name] in self.known:
+                    for record in state.whole.contents.lacking(records):
+                        self.catalogs[name].add(record)
+            except MilepostError as error:
+                errors.append(in_tier(name, error))
+        return errors
+
+    def _check_owner(self, catalog: Catalog, marker: Marker) -> None:
+        if marker.owner and not self._policy.owns(marker.owner):
+            fix = "use another path or prefix, or hand it over with `milepost adopt`"
+            raise Conflict(f"{catalog.store.url} belongs to the policy {marker.owner}; {fix}")
+
+
+def _disappeared(catalog: Catalog) -> Unavailable:
+    fix = "mount its volume; if it is gone for good, give the tier a new name"
+    return Unavailable(f"the store at {catalog.store.url} has disappeared; {fix}")
+
+
+def _judge_records(name: str, states: dict[str, TierState]) -> TierState:
+    """A damaged rollback or annotation does no harm while another tier has it."""
+    try:
+        if states[name].contents.damaged_records:
+            states[name].contents.check_records({key_of(r) for s in states.values() for r in s.contents.records()})
+    except Corrupt as error:
+        return TierState(error=in_tier(name, error))
+    return states[name]
+
+
+def in_tier(name: str, error: MilepostError) -> MilepostError:
+    return type(error)(f"tier {name}: {error}")

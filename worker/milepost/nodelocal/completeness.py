@@ -1,0 +1,152 @@
+"""Puts the nodes' answers together, and asks the layout whether they make one complete checkpoint."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from milepost.errors import MilepostError, SourceChanged
+from milepost.format.file_tree import Entry, Tree, digest_of, reading
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, describe
+from milepost.inventory.node_volume import ListedTree, Save
+from milepost.lanes import run_lanes
+from milepost.layouts import LAYOUTS, NUMBERED
+from milepost.layouts.base import Layout
+from milepost.nodelocal.coordination_log import Answer, Call, CommitPlan, Portion
+from milepost.tensorfiles import dcp
+from milepost.tensorfiles.base import BeyondLimit, NotUnderstood, NotWhole, Parsed, Window
+
+_OWN_NAMES = "each rank's files need names of their own, in one directory for the save"
+
+
+class Incomplete(MilepostError):
+    pass
+
+
+class Uncompared(Exception):
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+
+def answer_for(rank: str, save: Save, layout: Layout | None, compare: Collection[str], threads: int) -> Answer:
+    own, digests = save.own(), {}
+
+    def digest(_: int, entry: Entry) -> None:
+        hashed = hashlib.sha256()
+        with reading(own.root), own.open(entry.path) as descriptor:
+            for piece in Window(descriptor, 0, entry.size).pieces(1 << 20, overlap=0):
+                hashed.update(piece)
+        digests[entry.path] = hashed.hexdigest()[:32]
+
+    run_lanes(threads, (own.files[path] for path in compare if path in own.files), digest)
+    return Answer(
+        rank=rank,
+        entries=own.entries,
+        inode_digest=save.tree.inode_digest,
+        sample=own.sample,
+        layout=layout.name if layout else None,
+        flaws={path: parsed.flaw for path, parsed in own.parsed.items() if parsed.flaw},
+        with_tensors=[path for path, parsed in own.parsed.items() if parsed.extents],
+        digests=digests,
+    )
+
+
+def judge(
+    call: Call, layout: Layout, save: Save, answers: Sequence[Answer], lack: Callable[[Tree], str | None]
+) -> tuple[CommitPlan, list[str]]:
+    """The first answer is the caller's, for its `save`. The checkpoint has no timeline yet. Also returns warnings."""
+    _check_answers(layout, answers)
+    own, (entries, holders) = save.own(), _merge(answers)
+    if old := sorted(save.tree.files.keys() - entries.keys()):
+        raise Incomplete(f"{old[0]} is from before the job's last start, so what has been added since is left out")
+    owners = {path: found[0] for path, found in holders.items()}
+    parsed = {path: Parsed(flaw=owner.flaws.get(path)) for path, owner in owners.items()} | own.parsed
+    ordered = sorted(entries.values(), key=lambda entry: entry.path.split("/"))
+    tree = ListedTree.of(own.root, ordered, parsed)
+    try:
+        facts = layout.inspect(tree, MAX_CLOCK_SLACK)
+        flaw = _missing_shard(tree, own) or facts.flaw or layout.unconfirmed(tree, call.step, MAX_CLOCK_SLACK)
+    except SourceChanged:
+        own.check_unchanged()
+        raise Incomplete("the files that describe it are on several nodes") from None
+    if flaw := flaw or lack(tree):
+        raise Incomplete(flaw)
+    warnings = _compare(call, layout, holders)
+    sample = digest_of(sorted(answer.sample for answer in answers))[:16]
+    checkpoint = describe(call.name, call.step, layout, tree, replace(facts, sample=sample))
+    files: dict[str, list[str]] = {answers[0].rank: []}
+    for path, owner in owners.items():
+        if entries[path].size:
+            files.setdefault(owner.rank, []).append(path)
+    verdict = CommitPlan(
+        checkpoint=checkpoint.model_copy(update={"nodes": len(answers)}),
+        portions=[
+            Portion(rank=a.rank, inode_digest=a.inode_digest, files=files[a.rank]) for a in answers if a.rank in files
+        ],
+        bare=[entry for entry in ordered if not entry.size],
+    )
+    return verdict, warnings
+
+
+def _check_answers(layout: Layout, answers: Sequence[Answer]) -> None:
+    order = list(LAYOUTS)
+    for answer in answers:
+        if answer.problem:
+            raise Incomplete(f"rank {answer.rank}: {answer.problem}")
+        # Under `auto`, a node may take its few files of a framework's for a plain directory, which needs no marker.
+        if answer.layout in order and layout.name in order and order.index(answer.layout) < order.index(layout.name):
+            raise Incomplete(f"it is a checkpoint of {answer.layout}, whose marker is on another node")
+
+
+def _merge(answers: Sequence[Answer]) -> tuple[dict[str, Entry], dict[str, list[Answer]]]:
+    """The entries by path, and who has each file. One that several nodes have is taken from the first."""
+    entries: dict[str, Entry] = {}
+    holders = defaultdict(list)
+    for answer in answers:
+        for entry in answer.entries:
+            first = entries.setdefault(entry.path, entry)
+            if (first.kind, first.target) != (entry.kind, entry.target):
+                raise Incomplete(f"{entry.path or 'it'} differs between the nodes; {_OWN_NAMES}")
+            if entry.kind == "file":
+                holders[entry.path].append(answer)
+    return entries, holders
+
+
+def _compare(call: Call, layout: Layout, holders: dict[str, list[Answer]]) -> list[str]:
+    """A framework may write its small files on each node, with that node's timings. Only one of each is kept."""
+    shared, warnings = {path: found for path, found in holders.items() if len(found) > 1}, []
+    if shared.keys() - call.compare:
+        raise Uncompared([*shared])
+    for path, found in shared.items():
+        if len({answer.digests[path] for answer in found}) > 1:
+            if layout is NUMBERED or layout.name not in LAYOUTS or any(path in a.with_tensors for a in found):
+                raise Incomplete(f"{path or 'it'} differs between the nodes; {_OWN_NAMES}")
+            warnings.append(f"{call.name}/{path} differs between the nodes; that of rank {found[0].rank} is stored")
+    return warnings
+
+
+def _missing_shard(tree: Tree, own: Tree) -> str | None:
+    for path in tree.files:
+        if PurePosixPath(path).name != dcp.METADATA:
+            continue
+        if path not in own.files:
+            return f"{path} is on another node"
+        for name, items in _shards(own, path).items():
+            shard = str(PurePosixPath(path).parent / name)
+            if shard not in tree.files:
+                return f"{path} names {shard}, which no node has"
+            if tree.files[shard].size < max(item.offset + item.length for item in items):
+                return f"{shard} is shorter than {path} says"
+    return None
+
+
+def _shards(own: Tree, metadata: str) -> Mapping[str, list[dcp.Item]]:
+    size = own.files[metadata].size
+    with reading(own.root / metadata), own.open(metadata) as descriptor:
+        try:
+            return dcp.parse_metadata(Window(descriptor, 0, size))
+        except BeyondLimit:  # The names alone still show a shard that is missing.
+            return {name: [dcp.Item(0, 0, None)] for name in dcp.shards_named_in(Window(descriptor, 0, size))}
+        except (NotUnderstood, NotWhole):  # The second is among the file's own flaws.
+            return {}

@@ -1,0 +1,128 @@
+"""Puts on one node what its ranks will read of a checkpoint, and keeps the files that it still has."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryFile
+
+from milepost.archive.read.memory_reader import MemoryReader
+from milepost.archive.read.ranges import Ranges, differing, extract_ranges, finish_ranges
+from milepost.archive.read.reader import Archive
+from milepost.archive.transfer import Transfer
+from milepost.codec.base import Backend
+from milepost.errors import MilepostError
+from milepost.format.file_tree import Entry, Tree, scan
+from milepost.inventory.node_volume import Piece, Pieces, pattern_of
+from milepost.lanes import Advance
+from milepost.restore.whole import Origin, publish, stage_by
+from milepost.stores.files import is_there
+from milepost.tensorfiles import dcp
+from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window
+from milepost.workspace.directory import Workspace, move, remove
+
+
+class Fetch:
+    """For one use, with the workspace locked. Methods raise OSError."""
+
+    def __init__(self, workspace: Workspace, pieces: Pieces, transfer: Transfer, rank: str, only_own: bool) -> None:
+        self._workspace, self._pieces, self._transfer, self._rank = workspace, pieces, transfer, rank
+        self._only_own, self._selection = only_own, f"{rank}'s" if only_own else "all"
+        self._own: set[str] = set()
+        self._kept: set[str] = set()
+        self._has_fetched = False
+        self.moved_aside: list[Path] = []
+
+    def put_in_place(self, origins: Sequence[Origin], warnings: list[str]) -> Origin | None:
+        """None if the node had all that it needs."""
+        checkpoint = origins[0].copy.checkpoint
+        path, piece = self._workspace.directory / checkpoint.name, self._pieces.piece(checkpoint.name)
+        old = None
+        with suppress(MilepostError):  # It is not there, or cannot be read.
+            old = scan(path)
+        vouched = (
+            piece
+            if old and piece and (piece.inode_digest, piece.checkpoint) == (old.inode_digest, checkpoint.id)
+            else None
+        )
+        if vouched and vouched.fetched == self._selection:
+            return None
+
+        def write(archive: Archive, staging: Path, advance: Advance) -> None:
+            self._write(archive, staging, advance, old, vouched)
+
+        staged = stage_by(write, origins, self._workspace, self._transfer, warnings)
+        if old and (vouched or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
+            move(path, discarded := staged.path.with_name("replaced"))
+            remove(discarded)
+        elif is_there(path):
+            self.moved_aside.append(self._workspace.move_aside(path))
+        publish(staged, path)
+        tree = scan(path)
+        files, selection = [*tree.files.values()], self._selection
+        piece = Piece(inode_digest=tree.inode_digest, checkpoint=checkpoint.id, inherited=files, fetched=selection)
+        self._pieces.record(checkpoint.name, piece)
+        return staged.origin if self._has_fetched else None
+
+    def _write(
+        self, archive: Archive, staging: Path, advance: Advance, old: Tree | None, vouched: Piece | None
+    ) -> None:
+        parts = zip(archive.manifest.parts, archive.indexes, strict=True)
+        self._own = {entry.path for part, index in parts if part.node == self._rank for entry in index.entries}
+        ranges = _wanted(archive, self._own if self._only_own else set(), self._transfer.backend)
+        self._kept = self._still_there(archive, old, vouched) if old else set()
+        continuing = staging.exists()
+        for entry in scan(staging).files.values() if continuing else ():
+            # One that an interrupted restore had linked is the trainer's own file, and must not be written to.
+            if os.lstat(entry.under(staging)).st_nlink > 1 or entry.path not in ranges:
+                os.unlink(entry.under(staging))
+        missing = {path: found for path, found in ranges.items() if path not in self._kept}
+        self._has_fetched = bool(missing)
+        extract_ranges(archive, staging, missing, self._transfer.backend, advance, continuing)
+        for path in self._kept if old else ():
+            (staging / path).unlink(missing_ok=True)
+            os.link(self._workspace.directory / archive.manifest.checkpoint.name / path, staging / path)
+        finish_ranges(staging, [e for e in archive.entries if not e.size or e.path in ranges or e.path in self._kept])
+
+    def _still_there(self, archive: Archive, old: Tree, vouched: Piece | None) -> set[str]:
+        alike = [e for e in archive.entries if (found := old.files.get(e.path)) and _same_listing(found, e)]
+        # What was fetched for another rank may have holes.
+        doubtful = [entry for entry in alike if not vouched or vouched.fetched or entry.path not in self._own]
+        return {entry.path for entry in alike} - differing(archive, old.root, doubtful, self._transfer.threads)
+
+
+def _same_listing(found: Entry, archived: Entry) -> bool:
+    return (found.kind, found.size, found.mtime_ns) == (archived.kind, archived.size, archived.mtime_ns)
+
+
+def _wanted(archive: Archive, own: set[str], backend: Backend) -> Ranges:
+    """All but those files and DCP tensors of other nodes that have a counterpart among the `own` files."""
+    files = [entry for entry in archive.entries if entry.size]
+    patterns = set(map(pattern_of, own))
+    ranges: dict[str, list[tuple[int, int]]] = {
+        file.path: [(0, file.size)]
+        for file in files
+        if file.path in own
+        or file.path.endswith((dcp.SHARD_SUFFIX, dcp.METADATA))
+        or pattern_of(file.path) not in patterns
+    }
+    for file in files if own else ():
+        if PurePosixPath(file.path).name == dcp.METADATA:
+            shards = _items(archive, file, backend)
+            ours = {item.name for path, items in shards.items() if path in own for item in items}
+            for path, items in shards.items():
+                # Tensors in one safetensors image share an offset, and so cannot be told apart.
+                if path in ranges and path not in own and len({item.offset for item in items}) == len(items):
+                    ranges[path] = sorted((i.offset, i.offset + i.length) for i in items if i.name not in ours)
+    return ranges
+
+
+def _items(archive: Archive, metadata: Entry, backend: Backend) -> dict[str, list[dcp.Item]]:
+    with TemporaryFile() as file:
+        file.write(MemoryReader(archive).read(backend, metadata.path, metadata.size, 0))
+        file.flush()
+        try:
+            shards = dcp.parse_metadata(Window(file.fileno(), 0, metadata.size))
+        except (NotUnderstood, NotWhole):
+            return {}
+    return {str(PurePosixPath(metadata.path).parent / name): items for name, items in shards.items()}

@@ -1,0 +1,85 @@
+"""Tells a save that lacks a node's files, where its layout cannot, by the archives of the steps around it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from milepost.archive.read.reader import Archive
+from milepost.errors import Corrupt
+from milepost.format.file_tree import Tree
+from milepost.format.manifest import Checkpoint
+from milepost.inventory.node_volume import ListedTree, pattern_of
+from milepost.layouts.base import Layout
+from milepost.layouts.outline import Neighbour, lack, outline_of
+from milepost.nodelocal.coordination_log import Answer, Call
+from milepost.nodelocal.gang_start import Node
+from milepost.planner import history
+from milepost.planner.inventory import Inventory
+from milepost.restore.whole import origins_in
+
+_REMEMBERED = 16
+
+
+class _Neighbour(NamedTuple):
+    checkpoint: Checkpoint
+    tree: Tree
+    ranks: set[str | None]
+    """Those that had a part in it."""
+
+
+class Neighbours:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._refused: dict[int, Counter[str]] = {}
+        """The kinds of file in each of the last few saves that lacked some, by step."""
+
+    def lack(
+        self, inventory: Inventory, call: Call, layout: Layout, tree: Tree, answers: Sequence[Answer]
+    ) -> str | None:
+        checkpoints = list(inventory.checkpoints().values())
+        lineage = history.lineage(checkpoints, inventory.forks(checkpoints))
+        # A job of another size has other files, unless this is the very step that it has archived.
+        alike = [c for c in lineage if c.nodes == self._node.count or c.step == call.step]
+        before, after = (
+            [c for c in alike if (c.step or 0) <= call.step],
+            [c for c in alike if (c.step or 0) > call.step],
+        )
+        nearest = self._read(inventory, before[-1:] or after[:1])
+        empty_handed = [answer for answer in answers if not any(entry.size for entry in answer.entries)]
+        for answer in () if call.has_marker else empty_handed:
+            may_be_late = answer.has_stopped or not call.has_settled
+            if may_be_late and (nearest is None or answer.rank in nearest.ranks):
+                return f"it has no marker, and rank {answer.rank} may have been stopped before it could save"
+        if nearest is None:
+            return None
+        ours, theirs = _kinds(tree), _kinds(nearest.tree)
+        outline, expected = (outline_of(one, one.root.name, can_read=False) for one in (tree, nearest.tree))
+        missing = lack(outline, Neighbour(nearest.checkpoint.name, expected), layout.has_final_marker)
+        reason = missing.reason if missing else None
+        if ours < theirs and (absent := [answer.rank for answer in empty_handed if answer.rank in nearest.ranks]):
+            reason = reason or f"rank {absent[0]} has nothing of it, but had a part of {nearest.checkpoint.name}"
+        if not reason or nearest.checkpoint.step == call.step:
+            return reason
+        # Two saves in a row that lack the same show that the trainer now writes fewer files.
+        since = (before[-1].step or 0) if before else -1
+        others = [kinds for step, kinds in self._refused.items() if since < step != call.step]
+        if before and (later := self._read(inventory, after[:1])):
+            others.append(_kinds(later.tree))
+        if any(theirs - kinds == theirs - ours for kinds in others):
+            return None
+        self._refused = dict([*self._refused.items(), (call.step, ours)][-_REMEMBERED:])
+        return reason
+
+    def _read(self, inventory: Inventory, checkpoints: list[Checkpoint]) -> _Neighbour | None:
+        for checkpoint in checkpoints:
+            for _, catalog, copy in origins_in(self._node.scanner.tiers, inventory.tiers, checkpoint.id):
+                with suppress(Corrupt):
+                    root = self._node.source.workspace.directory / checkpoint.name
+                    tree = ListedTree.of(root, Archive(catalog.store, copy.manifest).entries)
+                    return _Neighbour(checkpoint, tree, {part.node for part in copy.manifest.parts})
+        return None
+
+
+def _kinds(tree: Tree) -> Counter[str]:
+    return Counter(map(pattern_of, tree.files))

@@ -1,0 +1,260 @@
+"""A store as a collection of archives: its marker, and the manifests, pins and receipts in it."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic
+
+from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavailable, Unsupported
+from milepost.format import keys
+from milepost.format.annotations import Annotation
+from milepost.format.identities import SourceRecord, UsedStore
+from milepost.format.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    Rollback,
+    Token,
+    check_format,
+    new_token,
+    read_manifest,
+)
+from milepost.format.records import MAX_RECORD_BYTES, R, Record, parse, read_record, too_large, unseal
+from milepost.lanes import run_lanes
+from milepost.repository.contents import Contents, Copy, Spread, key_of
+from milepost.repository.deletion_log import log_deletion
+from milepost.repository.leases import lease, leased
+from milepost.repository.nesting import check_not_nested
+from milepost.stores.base import Store, StoredObject
+
+
+class MarkerMissing(Unavailable):
+    reason = "Unavailable"
+
+
+class Marker(Record):
+    format: int
+    id: str
+    owner: str | None = None
+    undo: int | None = None
+    """For how many seconds a deletion can be undone."""
+    handover: Token | None = None
+    """Set by `milepost adopt`. Until a claim has taken it up, any source may claim the store."""
+
+
+class Note(Record):
+    """A pin or a receipt. Its key says all that matters, so that one which is damaged can be written again."""
+
+    at: float
+    detail: str | None = None
+
+
+class Pin(Note):
+    manifest: Manifest | None = None
+    """For the sweep to put back, should a deletion that was already under way take it and be killed."""
+
+
+class _Records(Generic[R]):
+    """A directory of records that never change, so each is read once."""
+
+    def __init__(self, store: Store, directory: str, model: type[R]) -> None:
+        self._store, self._directory, self._model = store, directory, model
+        self._read: dict[StoredObject, R] = {}
+
+    def forget(self) -> None:
+        self._read = {}
+
+    def scan(self, damaged: dict[str, Corrupt]) -> list[R]:
+        listing = [found for found in self._store.list(self._directory) if keys.RECORD_KEY.fullmatch(found.key)]
+        unread = [found for found in listing if found not in self._read]
+        run_lanes(min(16, len(unread)), unread, lambda _, found: self._load(found, damaged))
+        self._read = {found: self._read[found] for found in listing if found in self._read}
+        return list(self._read.values())
+
+    def _load(self, found: StoredObject, damaged: dict[str, Corrupt]) -> None:
+        try:
+            with suppress(NotFound):
+                self._read[found] = read_record(
+                    self._model, self._store.get(found.key), f"{self._store.url}/{found.key}"
+                )
+        except Corrupt as error:
+            damaged[found.key] = error
+
+
+class Catalog:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
+        self._rollbacks = _Records(store, keys.ROLLBACKS, Rollback)
+        self._annotations = _Records(store, keys.ANNOTATIONS, Annotation)
+        self._claims = _Records(store, keys.SOURCES, SourceRecord)
+        self._used_stores = _Records(store, keys.STORES, UsedStore)
+        self._pinned_at: dict[StoredObject, float] = {}
+
+    def marker(self) -> Marker | None:
+        """None means that there is no store here."""
+        what = f"{self.store.url}/{keys.MARKER}"
+        try:
+            fields = unseal(self.store.get(keys.MARKER), what)
+        except NotFound:
+            if any(keys.MANIFEST_KEY.fullmatch(found.key) for found in self.store.list(keys.MANIFESTS)):
+                raise MarkerMissing(f"{what} is missing; `milepost adopt` writes a new one") from None
+            return None
+        except Corrupt as error:
+            raise Corrupt(f"{error}; `milepost adopt` writes a new one") from None
+        check_format(fields.get("format"), what)
+        return parse(Marker, fields, what)
+
+    def require(self) -> Marker:
+        marker = self.marker()
+        if marker is None:
+            raise NotFound(f"there is no Milepost store at {self.store.url}")
+        return marker
+
+    def initialise(self, owner: str | None = None) -> Marker:
+        """The store's marker, which is created if this is a new store."""
+        if marker := self.marker():
+            return marker
+        check_not_nested(self.store)
+        self.store.prepare()
+        self.store.create(keys.MARKER, Marker(format=FORMAT_VERSION, id=new_token(), owner=owner).sealed())
+        return self.require()
+
+    def hand_over(self, owner: str | None) -> Marker:
+        """Also replaces a marker that is damaged, or missing from beside its archives."""
+        try:
+            marker = self.require()
+        except (Corrupt, MarkerMissing):
+            marker = Marker(format=FORMAT_VERSION, id=new_token())
+        return self.change_marker(marker, owner=owner, handover=new_token())
+
+    def change_marker(self, marker: Marker, **fields: object) -> Marker:
+        if (changed := marker.model_copy(update=fields)) != marker:
+            self.store.put(keys.MARKER, changed.sealed())
+        return changed
+
+    def scan(self) -> Contents:
+        contents = self.scan_despite_damage()
+        contents.check_records()
+        return contents
+
+    def rescan(self) -> Contents:
+        """Reads every record again, since rot changes neither its size nor its time."""
+        self._manifests = {}
+        for records in (self._rollbacks, self._annotations, self._claims, self._used_stores):
+            records.forget()
+        return self.scan_despite_damage()
+
+    def scan_despite_damage(self) -> Contents:
+        listing = [found for found in self.store.list(keys.MANIFESTS) if keys.MANIFEST_KEY.fullmatch(found.key)]
+        # A damaged manifest is read again, in case it has been put right.
+        read = self._manifests
+        unread = [found for found in listing if not isinstance(read.get(found), Manifest)]
+        # Not an executor, which refuses work once a trainer has begun to exit and is only waiting for its last save.
+        run_lanes(min(16, len(unread)), unread, lambda _, found: read.update({found: self._load(found)}))
+        self._manifests = read = {found: read[found] for found in listing}
+        receipts = {found.key: found.modified for found in self.store.list(keys.RECEIPTS)}
+        copies, unreadable = {}, {}
+        for found, manifest in read.items():
+            checkpoint = _id_of(found)
+            if isinstance(manifest, Manifest):
+                verified_at = receipts.get(keys.receipt(checkpoint, manifest.copy_id, good=True))
+                damaged_at = receipts.get(keys.receipt(checkpoint, manifest.copy_id, good=False))
+                copies[checkpoint] = Copy(manifest, verified_at, damaged_at is not None, found.modified, damaged_at)
+            elif manifest:
+                unreadable[checkpoint] = manifest
+        being_read = frozenset(leased(self.store, writing=False))
+        damage: dict[str, Corrupt] = {}
+        records = self._rollbacks.scan(damage), self._annotations.scan(damage)
+        identities = self._claims.scan(damage), self._used_stores.scan(damage)
+        return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, *identities, damage)
+
+    def add(self, record: Spread) -> None:
+        self.store.create(key_of(record), record.sealed())
+
+    def remove(self, records: Collection[Annotation]) -> None:
+        self.store.delete(map(key_of, records))
+        for record in records:
+            log_deletion(key_of(record), self.store.url, f"the checkpoint {record.checkpoint} that it is about is gone")
+
+    def _load(self, found: StoredObject) -> Manifest | MilepostError | None:
+        if found.size > MAX_RECORD_BYTES:
+            return too_large(f"{self.store.url}/{found.key}")
+        try:
+            return self.manifest(_id_of(found))
+        except (Corrupt, Unsupported) as error:
+            return error
+
+    def manifest(self, checkpoint: str) -> Manifest | None:
+        key = keys.manifest(checkpoint)
+        try:
+            manifest = read_manifest(self.store.get(key), f"{self.store.url}/{key}")
+        except NotFound:
+            return None
+        if manifest.checkpoint.id != checkpoint:
+            raise Corrupt(f"{self.store.url}/{key} describes another checkpoint")
+        return manifest
+
+    def holds(self, manifest: Manifest) -> bool:
+        try:
+            current = self.manifest(manifest.checkpoint.id)
+        except Corrupt:
+            self._manifests = {}  # so that the next scan finds it damaged too
+            raise
+        return current is not None and current.copy_id == manifest.copy_id
+
+    @contextmanager
+    def reading(self, manifest: Manifest) -> Iterator[None]:
+        """Keeps the copy's data from being deleted meanwhile."""
+        with lease(self.store, manifest.checkpoint.id, writing=False):
+            # Deletion removes the manifest and then looks for leases, so one of the two sees the other.
+            if not self.holds(manifest):
+                raise NotFound(f"{manifest.checkpoint.name} has just been deleted from {self.store.url}")
+            try:
+                yield
+            except Corrupt as error:
+                # Data is also missing when its volume is unmounted, or is pruned under a reader that has no lease.
+                if not self.holds(manifest):
+                    raise NotFound(f"{manifest.checkpoint.name} left {self.store.url} while it was read") from error
+                raise
+
+    def pinned(self) -> dict[str, float]:
+        """When each pin was set, by id."""
+        listing = [found for found in self.store.list(keys.PINS) if keys.PIN_KEY.fullmatch(found.key)]
+        self._pinned_at = times = {found: self._pinned_at.get(found) or self._time_of_pin(found) for found in listing}
+        return {_id_of(found): at for found, at in times.items()}
+
+    def _time_of_pin(self, found: StoredObject) -> float:
+        try:
+            return read_record(Note, self.store.get(found.key), found.key).at
+        except (NotFound, Corrupt):
+            return found.modified
+
+    def pin(self, manifest: Manifest, at: float) -> None:
+        with self.reading(manifest):
+            self.store.put(keys.pin(manifest.checkpoint.id), Pin(at=at, manifest=manifest).sealed())
+            if not self.holds(manifest):
+                raise Conflict(f"{manifest.checkpoint.name} was deleted while it was being pinned")
+
+    def unpin(self, checkpoint: str) -> None:
+        self.store.delete([keys.pin(checkpoint)])
+
+    def record_check(self, manifest: Manifest, damage: str | None) -> None:
+        checkpoint, copy, good = manifest.checkpoint.id, manifest.copy_id, damage is None
+        if not good:
+            if not self.holds(manifest):
+                return
+            # First, because a full disk allows this and not the write.
+            self.store.delete([keys.receipt(checkpoint, copy, good=True)])
+        self.store.put(keys.receipt(checkpoint, copy, good), Note(at=time.time(), detail=damage).sealed())
+        if good:
+            self.store.delete([keys.receipt(checkpoint, copy, good=False)])
+
+    def known_stores(self) -> set[str]:
+        return {found.key.rpartition("/")[2] for found in self.store.list(keys.KNOWN)}
+
+    def make_known(self, tier_key: str, marker: Marker) -> None:
+        self.store.put(keys.known(tier_key), marker.sealed())
+
+
+def _id_of(found: StoredObject) -> str:
+    return found.key.rpartition("/")[2].removesuffix(".json")

@@ -1,0 +1,79 @@
+"""What a scan of a store finds."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from milepost.errors import Corrupt, MilepostError
+from milepost.format import keys
+from milepost.format.annotations import Annotation
+from milepost.format.identities import SourceRecord, UsedStore
+from milepost.format.manifest import (
+    Checkpoint,
+    Manifest,
+    Rollback,
+)
+
+DAMAGED_RECORD_FIX = "sync repairs it if another tier has it; otherwise remove it"
+Spread = Rollback | Annotation | SourceRecord | UsedStore
+"""The records that never change, and that every tier of a policy gets."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One store's archive of a checkpoint."""
+
+    manifest: Manifest
+    verified_at: float | None = None
+    damaged: bool = False
+    committed_at: float = 0
+    damaged_at: float | None = None
+    """When it last failed a check."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.manifest.checkpoint
+
+    @property
+    def verified(self) -> bool:
+        return self.verified_at is not None and not self.damaged
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything is by checkpoint id."""
+
+    copies: dict[str, Copy] = field(default_factory=dict)
+    unreadable: dict[str, MilepostError] = field(default_factory=dict)
+    pinned: dict[str, float] = field(default_factory=dict)
+    """When each pin was set."""
+    being_read: frozenset[str] = frozenset()
+    has_receipts: bool = False
+    rollbacks: list[Rollback] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
+    claims: list[SourceRecord] = field(default_factory=list)
+    used_stores: list[UsedStore] = field(default_factory=list)
+    damaged_records: dict[str, Corrupt] = field(default_factory=dict)
+    """By key."""
+
+    def records(self) -> list[Spread]:
+        return [*self.rollbacks, *self.annotations, *self.claims, *self.used_stores]
+
+    def lacking(self, records: Iterable[Spread]) -> list[Spread]:
+        held = {*map(key_of, self.records()), *self.damaged_records}
+        return [record for key, record in {key_of(record): record for record in records}.items() if key not in held]
+
+    def check_records(self, held_elsewhere: Collection[str] = ()) -> None:
+        """Without a rollback or an annotation, the wrong checkpoint may count as the latest or the best."""
+        for key, error in self.damaged_records.items():
+            if key not in held_elsewhere and key.startswith((keys.ROLLBACKS, keys.ANNOTATIONS)):
+                raise Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")
+
+
+def key_of(record: Spread) -> str:
+    directories = {
+        Rollback: keys.ROLLBACKS,
+        Annotation: keys.ANNOTATIONS,
+        SourceRecord: keys.SOURCES,
+        UsedStore: keys.STORES,
+    }
+    return keys.record(directories[type(record)], record.token)

@@ -1,0 +1,77 @@
+"""Deletes archives, and undoes that."""
+
+from milepost.errors import Conflict, NotFound
+from milepost.format import keys
+from milepost.format.manifest import Manifest
+from milepost.repository import undo
+from milepost.repository.catalog import Catalog, Pin
+from milepost.repository.leases import lease, leased
+from milepost.stores.base import Store
+
+
+def delete(
+    catalog: Catalog, checkpoint: str, manifest: Manifest | None, undo_seconds: int = 0, reason: str = ""
+) -> None:
+    """`manifest` is None for an archive whose manifest cannot be read; its data is then left to the sweep."""
+    store = catalog.store
+    name = manifest.checkpoint.name if manifest else checkpoint
+    if checkpoint in catalog.pinned():
+        raise Conflict(f"{name} is pinned; unpin it first")
+    if checkpoint in leased(store, writing=False):
+        raise Conflict(f"{name} is being read; try again when that has finished")
+    if manifest and not catalog.holds(manifest):
+        return
+    store.check_can_create()  # The manifest may have to be put back.
+    if manifest and undo_seconds:
+        undo.record_deletion(store, manifest, undo_seconds, reason)
+    store.delete([keys.manifest(checkpoint)])
+    if manifest is None:
+        return
+    # Leases first: a pin is written under one.
+    if checkpoint in leased(store, writing=False) or checkpoint in catalog.pinned():
+        store.create(keys.manifest(checkpoint), manifest.sealed())
+        raise Conflict(f"{name} was pinned or opened just now, so it stays")
+    if undo_seconds:
+        _discard_receipts(store, manifest)
+    else:
+        store.delete([undo.key_of(manifest)])  # from an earlier deletion, which was undone
+        discard(store, manifest)
+
+
+def undelete(catalog: Catalog, manifest: Manifest, pinned_at: float | None) -> None:
+    """With a pin, unless `pinned_at` is None. The copy counts as new, and is read back by the next sync."""
+    store, checkpoint = catalog.store, manifest.checkpoint
+    with lease(store, checkpoint.id, writing=True):
+        # A purge removes the record and then looks for leases, so one of the two sees the other.
+        if all(found.key != undo.key_of(manifest) for found in undo.listing(store)):
+            raise NotFound(f"the time to bring {checkpoint.name} back to {store.url} has just run out")
+        if pinned_at is not None:
+            store.put(keys.pin(checkpoint.id), Pin(at=pinned_at, manifest=manifest).sealed())
+        store.create(keys.manifest(checkpoint.id), manifest.sealed())
+
+
+def purge(catalog: Catalog, manifest: Manifest) -> bool:
+    """Ends the time in which a deletion can be undone. False if the copy is back, or may be on its way."""
+    store, checkpoint = catalog.store, manifest.checkpoint.id
+    store.delete([undo.key_of(manifest)])
+    is_in_use = checkpoint in leased(store, writing=True) | leased(store, writing=False)
+    standing = catalog.manifest(checkpoint)
+    if is_in_use or (standing.copy_id == manifest.copy_id if standing else checkpoint in catalog.pinned()):
+        return False  # If no archive needs the data after all, it is litter.
+    discard(store, manifest)
+    return True
+
+
+def discard(store: Store, manifest: Manifest) -> None:
+    """Remove the data and receipts of a copy that has no manifest in the store."""
+    discard_parts(store, manifest.checkpoint.id, {part.key for part in manifest.parts})
+    _discard_receipts(store, manifest)
+
+
+def _discard_receipts(store: Store, manifest: Manifest) -> None:
+    store.delete([keys.receipt(manifest.checkpoint.id, manifest.copy_id, good) for good in (True, False)])
+
+
+def discard_parts(store: Store, checkpoint: str, parts: set[str]) -> None:
+    matches = (keys.DATA_KEY.fullmatch(found.key) for found in store.list(keys.data(checkpoint)))
+    store.delete([match[0] for match in matches if match and match[2] in parts])

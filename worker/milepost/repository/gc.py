@@ -1,0 +1,143 @@
+"""Finds and sweeps up what killed processes leave behind in a store, and deletions that can no longer be undone."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from milepost.errors import Corrupt, NotFound, Unavailable, Unsupported
+from milepost.format import keys
+from milepost.format.manifest import TOKEN, Manifest, new_token
+from milepost.format.records import read_record
+from milepost.repository import deletion, undo
+from milepost.repository.catalog import Catalog, Pin
+from milepost.repository.contents import Contents
+from milepost.repository.deletion_log import log_deletion
+from milepost.repository.leases import LITTER_SECONDS
+from milepost.repository.transaction import stored_objects
+from milepost.stores.base import Store, StoredObject
+from milepost.stores.directory import TEMPORARY
+
+_FEWEST_RECENT, _MOST_RECENT = 50, 500
+_IS_TOKEN = re.compile(TOKEN).fullmatch
+
+
+def has_garbage(catalog: Catalog, contents: Contents) -> bool:
+    """Whether a sweep has something to do. It only reads."""
+    deleted, now = undo.deleted_in(catalog.store), time.time()
+    litter = _litter(catalog, contents, deleted, now, empty=[])
+    return any(one.until < now for one in deleted) or any(_pinned_and_half_deleted(catalog, contents)) or any(litter)
+
+
+def sweep(catalog: Catalog, now: float | None = None) -> Contents:
+    """Remove what is old, no archive's, and not in use. Returns what the store holds."""
+    store, contents, has_put_back, empty = catalog.store, catalog.scan(), False, list[str]()
+    for manifest in _pinned_and_half_deleted(catalog, contents):
+        store.create(keys.manifest(manifest.checkpoint.id), manifest.sealed())
+        has_put_back = True
+    deleted = undo.deleted_in(store)
+    # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
+    has_expired = any(one.until < time.time() for one in deleted)
+    if now is None and (has_expired or any(_litter(catalog, contents, deleted, time.time(), empty))):
+        now = _time_in(store, contents)
+    for one in deleted:
+        if now and one.until < now and deletion.purge(catalog, one.manifest):
+            log_deletion(
+                f"the data of {one.manifest.checkpoint.name}", store.url, "the time to undo its deletion is over"
+            )
+    for objects in _litter(catalog, contents, deleted, now, empty) if now else ():
+        store.delete([found.key for found in objects])
+        for found in objects:
+            log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
+    # Deleting what is not there takes the empty directories above it away.
+    store.delete([f"{directory}/{new_token()}" for directory in empty])
+    return catalog.scan() if has_put_back else contents
+
+
+def _time_in(store: Store, contents: Contents) -> float:
+    """No later than by the store's clock. To a worker whose own runs ahead, work under way looks like litter."""
+    key, passed = f"{TEMPORARY}/{new_token()}.staged", [copy.committed_at for copy in contents.copies.values()]
+    with suppress(Unavailable):
+        store.put(key, b"")  # Empty, since a full store needs its sweep most of all.
+        passed += [found.modified for found in store.list(TEMPORARY) if found.key == key]
+        store.delete([key])
+    return min(time.time(), max(passed, default=0))
+
+
+def _pinned_and_half_deleted(catalog: Catalog, contents: Contents) -> Iterator[Manifest]:
+    """A deletion that meets a new pin puts the manifest back, unless it is killed first."""
+    for checkpoint in contents.pinned.keys() - contents.copies.keys() - contents.unreadable.keys():
+        if manifest := _kept_by_pin(catalog.store, checkpoint):
+            yield manifest
+
+
+def _kept_by_pin(store: Store, checkpoint: str) -> Manifest | None:
+    with suppress(NotFound, Corrupt):
+        manifest = read_record(Pin, store.get(keys.pin(checkpoint)), keys.pin(checkpoint)).manifest
+        if manifest and manifest.checkpoint.id == checkpoint and stored_objects(store, manifest):
+            return manifest
+    return None
+
+
+def _litter(
+    catalog: Catalog, contents: Contents, deleted: list[undo.Deleted], now: float, empty: list[str]
+) -> Iterator[list[StoredObject]]:
+    """Each batch is judged just before it is yielded. Directories that hold nothing are added to `empty`."""
+    store, cutoff = catalog.store, now - LITTER_SECONDS
+    kept = {part.key for one in deleted for part in one.manifest.parts}
+    for checkpoint, part in (found for found in _unnamed_parts(store, contents, now, empty) if found[1] not in kept):
+        if not (listing := store.list(directory := f"{keys.data(checkpoint)}/{part}")):
+            empty.append(directory)
+        objects = [found for found in listing if keys.DATA_KEY.fullmatch(found.key)]
+        is_old = objects and max(found.modified for found in objects) < cutoff
+        if is_old and _is_abandoned(catalog, checkpoint, part, cutoff):
+            yield objects
+    for checkpoint in filter(_IS_TOKEN, store.children(keys.SHARES)):
+        tasks = [keys.shares(checkpoint, task) for task in store.children(f"{keys.SHARES}/{checkpoint}")]
+        empty += [task for task in tasks or [f"{keys.SHARES}/{checkpoint}"] if not store.list(task)]
+    patterns = {keys.LEASES: keys.LEASE_KEY, TEMPORARY: keys.STAGED_KEY, keys.SHARES: keys.SHARE_KEY}
+    records = [found for name, key in patterns.items() for found in store.list(name) if key.fullmatch(found.key)]
+    sound = {undo.key_of(one.manifest) for one in deleted}
+    records += [found for found in undo.listing(store) if found.key not in sound]
+    if old := [found for found in (*records, *_orphaned_receipts(store, contents)) if found.modified < cutoff]:
+        yield old
+
+
+def _unnamed_parts(store: Store, contents: Contents, now: float, empty: list[str]) -> Iterator[tuple[str, str]]:
+    """A large store has millions of packs. Beside an archive's own, litter is left only when it is written."""
+    newest = sorted(contents.copies, key=lambda id_: -contents.copies[id_].committed_at)[:_MOST_RECENT]
+    recent = (id_ for id_ in newest if contents.copies[id_].committed_at >= now - 4 * LITTER_SECONDS)
+    # A writer that is killed leaves its lease too.
+    leases = (keys.LEASE_KEY.fullmatch(found.key) for found in store.list(keys.LEASES))
+    suspects = {*newest[:_FEWEST_RECENT], *recent, *(match[1] for match in leases if match)}
+    for checkpoint in filter(_IS_TOKEN, store.children(keys.DATA)):
+        if (copy := contents.copies.get(checkpoint)) is None or checkpoint in suspects:
+            if not (parts := set(store.children(keys.data(checkpoint)))):
+                empty.append(keys.data(checkpoint))
+            named = {part.key for part in copy.manifest.parts} if copy else set()
+            yield from ((checkpoint, part) for part in sorted(filter(_IS_TOKEN, parts - named)))
+
+
+def _is_abandoned(catalog: Catalog, checkpoint: str, part: str, cutoff: float) -> bool:
+    # In the order of a write: shares are delivered, a lease is taken, and it is let go only after the commit.
+    store = catalog.store
+    signs = [*store.list(f"{keys.SHARES}/{checkpoint}"), *store.list(keys.LEASES)]
+    if any(checkpoint in found.key and found.modified >= cutoff for found in signs):
+        return False
+    try:
+        manifests = [catalog.manifest(checkpoint) or _kept_by_pin(store, checkpoint)]
+        # A deletion writes its record before it takes the manifest, and an undo writes the manifest first.
+        manifests += [*(one.manifest for one in undo.deleted_in(store, checkpoint)), catalog.manifest(checkpoint)]
+    except (Corrupt, Unsupported):
+        return False
+    return all(part != named.key for manifest in manifests if manifest for named in manifest.parts)
+
+
+def _orphaned_receipts(store: Store, contents: Contents) -> Iterator[StoredObject]:
+    """Where no archive is left they stay, to tell resume that the run has a history."""
+    in_doubt = contents.unreadable.keys() | (contents.pinned.keys() - contents.copies.keys())
+    for found in store.list(keys.RECEIPTS) if contents.copies else ():
+        if (match := keys.RECEIPT_KEY.fullmatch(found.key)) and match[1] not in in_doubt:
+            copy = contents.copies.get(match[1])
+            if copy is None or copy.manifest.copy_id != match[2]:
+                yield found

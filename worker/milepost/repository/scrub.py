@@ -1,0 +1,71 @@
+"""Checks the records that a scan only lists. Their keys say all that matters, so each can be repaired on the spot."""
+
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from milepost.errors import Corrupt, NotFound, Unavailable
+from milepost.format import keys
+from milepost.format.records import read_record, unseal
+from milepost.lanes import run_lanes
+from milepost.repository.catalog import Note
+from milepost.repository.deletion_log import log_deletion
+from milepost.repository.leases import EXPIRY_SECONDS
+from milepost.stores.base import Store, StoredObject
+
+_READERS = 16
+_LISTED = {
+    keys.PINS: keys.PIN_KEY,
+    keys.RECEIPTS: keys.RECEIPT_KEY,
+    keys.LEASES: keys.LEASE_KEY,
+    keys.KNOWN: keys.KNOWN_KEY,
+}
+
+
+class Finding(NamedTuple):
+    key: str
+    error: Corrupt | Unavailable
+    is_repaired: bool = False
+
+
+def is_due(store: Store, every: float) -> bool:
+    try:
+        last = read_record(Note, store.get(keys.SCRUB), keys.SCRUB)
+    except (NotFound, Corrupt):
+        return True
+    return abs(time.time() - last.at) >= every  # A date in the future must not put it off for ever.
+
+
+def scrub_records(store: Store) -> list[Finding]:
+    listed = [found for where, key in _LISTED.items() for found in store.list(where) if key.fullmatch(found.key)]
+    findings: list[Finding] = []
+
+    def check(_: int, found: StoredObject) -> None:
+        try:
+            with suppress(NotFound):
+                unseal(store.get(found.key), f"{store.url}/{found.key}")
+        except Unavailable as error:
+            findings.append(Finding(found.key, error))
+        except Corrupt as error:
+            try:
+                findings.append(Finding(found.key, Corrupt(f"{error}; {_repair(store, found)}"), is_repaired=True))
+            except Unavailable as obstacle:
+                findings.append(Finding(found.key, Corrupt(f"{error}, and is not repaired: {obstacle}")))
+
+    run_lanes(min(_READERS, len(listed) + 1), [*listed, StoredObject(keys.SCRUB, 0, 0)], check)
+    return sorted(findings, key=lambda finding: finding.key)
+
+
+def record_scrub(store: Store) -> None:
+    store.put(keys.SCRUB, Note(at=time.time()).sealed())
+
+
+def _repair(store: Store, found: StoredObject) -> str:
+    """A record that protects something is written again. One that vouches for something is not made up."""
+    has_expired = keys.LEASE_KEY.fullmatch(found.key) and found.modified < time.time() - EXPIRY_SECONDS
+    if has_expired or found.key == keys.SCRUB or found.key.endswith(".good.json"):
+        store.delete([found.key])
+        log_deletion(found.key, store.url, "it is damaged")
+        return "it has been removed"
+    store.put(found.key, Note(at=time.time(), detail="in place of a damaged record").sealed())
+    return "it has been written again"

@@ -1,0 +1,116 @@
+"""Begin, write parts, commit. Until the manifest exists, what has been written is nobody's archive."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
+from milepost.format import keys
+from milepost.format.manifest import Manifest, Part, new_token
+from milepost.repository import deletion
+from milepost.repository.catalog import Catalog
+from milepost.repository.deletion_log import log_deletion
+from milepost.repository.leases import PAUSE_SECONDS, lease
+from milepost.stores.base import Store, StoredObject, as_target
+
+_REPLACED = "it was damaged, and has been replaced"
+
+
+class Transaction:
+    def __init__(self, catalog: Catalog, checkpoint: str, longest_silence: Callable[[], float]) -> None:
+        self.catalog, self.checkpoint, self._longest_silence = catalog, checkpoint, longest_silence
+        self.uncommitted: set[str] = set()
+
+    def new_part(self) -> str:
+        key = new_token()
+        self.uncommitted.add(key)
+        return key
+
+    def hand_over(self) -> None:
+        """Leave what has been written for another process to commit, or else for the sweep."""
+        self._check_not_given_up()
+        self.uncommitted = set()
+
+    def take_over(self, parts: Iterable[Part]) -> None:
+        self.uncommitted |= {part.key for part in parts}
+
+    @as_target()
+    def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
+        """Returns the manifest that stands, which is another writer's if that one was first."""
+        self._check_is_there(manifest)
+        self._check_not_given_up()
+        standing = self._create(manifest, replacing)
+        if standing is manifest and self._longest_silence() > PAUSE_SECONDS:  # The pause was in that very write.
+            try:
+                self._check_is_there(manifest)
+            except Unavailable as error:
+                self.catalog.record_check(manifest, damage=str(error))
+                raise
+        return standing
+
+    def _check_is_there(self, manifest: Manifest) -> None:
+        try:
+            stored_objects(store := self.catalog.store, manifest)
+        except Corrupt:
+            raise Unavailable(f"what was written of {manifest.checkpoint.name} is gone from {store.url}") from None
+
+    def _check_not_given_up(self) -> None:
+        """That its data is still there proves nothing: a sweep may be about to remove it."""
+        if (silence := self._longest_silence()) > PAUSE_SECONDS:
+            url = self.catalog.store.url
+            raise Unavailable(f"writing to {url} stood still for {silence / 3600:.0f} hours, so it must begin again")
+
+    def _create(self, manifest: Manifest, replacing: Manifest | None) -> Manifest:
+        store, key = self.catalog.store, keys.manifest(self.checkpoint)
+        # If the write below fails it may still have happened, so from here on the data is for the sweep to judge.
+        written, self.uncommitted = self.uncommitted, set()
+        if replacing and self._still_holds(replacing):
+            store.put(key, manifest.sealed())
+            log_deletion(f"the old copy of {manifest.checkpoint.name}", store.url, _REPLACED)
+            deletion.discard(store, replacing)
+            return manifest
+        if store.create(key, manifest.sealed()):
+            return manifest
+        try:
+            winner = self.catalog.manifest(self.checkpoint)
+        except Corrupt:
+            store.put(key, manifest.sealed())
+            log_deletion(f"the old manifest of {manifest.checkpoint.name}", store.url, _REPLACED)
+            return manifest
+        if winner is None or winner.copy_id != manifest.copy_id:
+            self.uncommitted = written
+        if winner is None:
+            raise Conflict(f"{manifest.checkpoint.name} is being written and deleted by others; try again")
+        return winner
+
+    def _still_holds(self, manifest: Manifest) -> bool:
+        """False also if the stored manifest has been damaged since, which `_create` then replaces."""
+        with suppress(Corrupt):
+            return self.catalog.holds(manifest)
+        return False
+
+
+@contextmanager
+def begin(catalog: Catalog, checkpoint: str) -> Iterator[Transaction]:
+    with lease(catalog.store, checkpoint, writing=True) as longest_silence:
+        transaction = Transaction(catalog, checkpoint, longest_silence)
+        try:
+            yield transaction
+        finally:
+            if transaction.uncommitted:
+                with suppress(MilepostError):
+                    deletion.discard_parts(catalog.store, checkpoint, transaction.uncommitted)
+                    log_deletion(f"what was just written of {checkpoint}", catalog.store.url, "it was not committed")
+
+
+def stored_objects(store: Store, manifest: Manifest) -> list[StoredObject]:
+    """The copy's packs and indexes, from one listing. Raises Corrupt if any is missing or has the wrong size."""
+    expected = {part.key: part.pack_bytes + part.index_bytes for part in manifest.parts}
+    objects, sizes = [], Counter[str]()
+    for found in store.list(keys.data(manifest.checkpoint.id)):
+        if (match := keys.DATA_KEY.fullmatch(found.key)) and match[2] in expected:
+            objects.append(found)
+            sizes[match[2]] += found.size
+    if sizes != expected:
+        raise Corrupt(f"{manifest.checkpoint.name} in {store.url} is damaged: some of its data is missing")
+    return objects

@@ -1,0 +1,53 @@
+"""In a store with `undo`, a deleted archive keeps its data for a time, and a record holds its manifest."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic import Field
+
+from milepost.errors import Corrupt, NotFound
+from milepost.format import keys
+from milepost.format.manifest import Manifest
+from milepost.format.records import Record, read_record
+from milepost.stores.base import Store, StoredObject
+
+
+class Deletion(Record):
+    manifest: Manifest
+    undo_seconds: int = Field(ge=0, le=10**10)
+    reason: str
+
+
+class Deleted(NamedTuple):
+    manifest: Manifest
+    reason: str
+    at: float
+    until: float
+    """Both by the store's clock, so that no worker's own can shorten the time."""
+
+
+def record_deletion(store: Store, manifest: Manifest, seconds: int, reason: str) -> None:
+    record = Deletion(manifest=manifest, undo_seconds=min(seconds, 10**10), reason=reason)
+    store.put(key_of(manifest), record.sealed())
+
+
+def deleted_in(store: Store, checkpoint: str = "") -> list[Deleted]:
+    """Oldest first. One whose record is damaged is left out, and its data is then litter."""
+    records = (_read(store, found) for found in listing(store) if found.key.startswith(f"{keys.DELETED}/{checkpoint}"))
+    return sorted(filter(None, records), key=lambda deleted: deleted.at)
+
+
+def listing(store: Store) -> list[StoredObject]:
+    return [found for found in store.list(keys.DELETED) if keys.DELETED_KEY.fullmatch(found.key)]
+
+
+def key_of(manifest: Manifest) -> str:
+    return keys.deleted(manifest.checkpoint.id, manifest.copy_id)
+
+
+def _read(store: Store, found: StoredObject) -> Deleted | None:
+    with suppress(NotFound, Corrupt):
+        record = read_record(Deletion, store.get(found.key), f"{store.url}/{found.key}")
+        if key_of(record.manifest) == found.key:
+            return Deleted(record.manifest, record.reason, found.modified, found.modified + record.undo_seconds)
+    return None

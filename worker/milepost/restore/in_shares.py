@@ -1,0 +1,138 @@
+"""Does one worker's share of a restore into a directory that all of them have. The last one moves it into place."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.archive.read.ranges import extract_ranges, finish_ranges, ranges_of
+from milepost.archive.read.reader import Archive
+from milepost.archive.shares import Share
+from milepost.archive.transfer import Stopwatch, Transfer
+from milepost.errors import NO_ROOM, Conflict, Corrupt, os_errors
+from milepost.format.file_tree import digest_of
+from milepost.format.manifest import Token, new_token
+from milepost.format.records import Record, read_record
+from milepost.lanes import Advance
+from milepost.restore.whole import (
+    Origin,
+    Restored,
+    Staged,
+    from_first_good,
+    is_in_place,
+    publish_into,
+    workspace_of,
+)
+from milepost.stores.files import is_there, names_in, opened, sync_directory
+from milepost.workspace.directory import Workspace, move, remove
+
+_CREWS, _DONE, _FILES = "crews", "done", "files"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class SharedRestore(Record):
+    """What the first of a crew decides for all: the latest checkpoint may change before the last one starts."""
+
+    checkpoint: Token
+    directory: Token
+    """New each time, so that one who is late cannot take a fresh start for what it has been writing into."""
+
+
+class _Emptied(Conflict):
+    pass
+
+
+def restore_share(
+    find: Callable[[str | None], Sequence[Origin]], directory: Path, transfer: Transfer, share: Share, crew: str
+) -> Restored:
+    """`find` gives the copies of the checkpoint that is asked for, or of the one with this id."""
+    with os_errors(f"restore into {directory}"):
+        workspace, record = workspace_of(directory), f"{digest_of([crew, str(share.of)])}.json"
+        with workspace.locked():
+            _forget_abandoned(workspace)
+            site = _site(workspace, record)
+            origins = find(site.checkpoint if site else None)
+            checkpoint = origins[0].copy.checkpoint
+            target = workspace.directory / checkpoint.paths[0]
+            if is_in_place(origins, workspace.directory, transfer):
+                _clear(workspace, record)
+                return Restored(checkpoint, target, None)
+            if site is None:
+                site = SharedRestore(checkpoint=checkpoint.id, directory=new_token())
+                workspace.write(_CREWS, record, site.sealed())
+            path, watch, warnings = workspace.subdirectory(_CREWS, site.directory), Stopwatch(), list[str]()
+        try:
+            archive, origin = _write_share(origins, path, transfer, share, warnings)
+        except (OSError, _Emptied) as error:
+            # After any other error, what has been written stays for the next try.
+            if not isinstance(error, OSError) or error.errno in NO_ROOM:
+                with workspace.locked():
+                    if _site(workspace, record) == site:
+                        _clear(workspace, record)
+            raise
+        with workspace.locked():
+            done = [name for name in names_in(path) if name.startswith(_DONE)]
+            if is_last := _site(workspace, record) == site and len(done) == share.of:
+                finish_ranges(path / _FILES, archive.entries)
+                publish_into(Staged(path / _FILES, archive.entries[0], origin), workspace.directory)
+                _clear(workspace, record)
+    return Restored(checkpoint, target, origin, watch.lap(), warnings, is_whole=is_last)
+
+
+def _write_share(
+    origins: Sequence[Origin], path: Path, transfer: Transfer, share: Share, warnings: list[str]
+) -> tuple[Archive, Origin]:
+    lock, done = path / f"lock-{share.number}", path / f"{_DONE}-{share.number}"
+    has_begun = lock.exists()
+
+    def write(archive: Archive, advance: Advance) -> None:
+        nonlocal has_begun
+        continuing, has_begun = has_begun, True  # The next tier goes on from what this one gives.
+        _check_still_there(archive, path, share.of)
+        ranges = {} if done.exists() else ranges_of(share, archive.entries)
+        extract_ranges(archive, path / _FILES, ranges, transfer.backend, advance, continuing)
+
+    try:
+        with opened(lock, os.O_RDWR | os.O_CREAT) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # A pod that is being replaced may still be writing.
+            with_archive = from_first_good(origins, transfer, warnings, write)
+            done.touch()
+            sync_directory(path)
+            return with_archive
+    except FileNotFoundError:
+        raise Conflict("another worker has finished this restore, or given it up; try again") from None
+
+
+def _check_still_there(archive: Archive, path: Path, count: int) -> None:
+    """A cleaner of scratch space may take a file between two shares, and the second would leave zeros for the first."""
+    done = names_in(path)
+    for share in (Share(number, count) for number in range(count) if f"{_DONE}-{number}" in done):
+        for name in ranges_of(share, archive.entries):
+            if not is_there(file := path / _FILES / name):
+                raise _Emptied(f"{file} has been removed, so every share will be done again")
+
+
+def _site(workspace: Workspace, record: str) -> SharedRestore | None:
+    with suppress(FileNotFoundError, Corrupt):
+        return read_record(SharedRestore, (workspace.path / _CREWS / record).read_bytes(), record)
+    return None
+
+
+def _clear(workspace: Workspace, record: str) -> None:
+    (workspace.path / _CREWS / record).unlink(missing_ok=True)
+    names = names_in(workspace.path / _CREWS)
+    in_use = {site.directory for name in names if name.endswith(".json") and (site := _site(workspace, name))}
+    for name in names:
+        if not name.endswith(".json") and name not in in_use:
+            # Renamed first, so that those who are still writing fail, and add nothing to it.
+            move(workspace.path / _CREWS / name, gone := workspace.path / _CREWS / new_token())
+            remove(gone)
+
+
+def _forget_abandoned(workspace: Workspace) -> None:
+    for name in names_in(workspace.path / _CREWS):
+        path = workspace.path / _CREWS / name
+        if name.endswith(".json") and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+            _clear(workspace, name)

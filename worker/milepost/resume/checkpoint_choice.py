@@ -1,0 +1,295 @@
+"""Chooses the checkpoint that training goes on from, and restores it and all that it needs into the source."""
+
+import os
+import time
+
+from milepost.archive.transfer import Transfer
+from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
+from milepost.format.file_tree import scan_paths
+from milepost.format.manifest import Checkpoint, Fork, Rollback
+from milepost.inventory.ownership import NotOurs
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.selection import Selector
+from milepost.planner import history
+from milepost.planner.inventory import Inventory, Raw
+from milepost.planner.placement import observed
+from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
+from milepost.policy import models
+from milepost.repository import undo
+from milepost.restore.whole import Origin, has_archived_bytes, origins_in, publish_into, stage
+from milepost.resume.result import Resumed
+from milepost.resume.run_files import RunFileResume
+from milepost.resume.source_preparation import SourcePreparation
+from milepost.stores.files import is_there
+from milepost.sync.record_replication import record_claim
+from milepost.workspace.journal import ChosenCheckpoint, Start
+
+
+def take_to_resume(scanner: InventoryScanner, earlier: Inventory | None = None) -> Inventory:
+    """The inventory for a start. A source that is new takes the stores over, unless the start is bound to fail."""
+    inventory = scanner.scan(earlier.tiers if earlier else None, is_resuming=True)
+    errors = [tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, NotOurs)]
+    has_a_store = any(tier.has_store for tier in inventory.tiers.values())
+    if has_a_store and not (errors and scanner.spec.restore.on_unreachable_tier == "Fail"):
+        inventory = record_claim(scanner, inventory, is_resuming=True)
+    scanner.remember_stores(inventory)
+    return inventory
+
+
+class Resume:
+    """For one use, with the workspace locked. Methods raise OSError."""
+
+    def __init__(self, scanner: InventoryScanner, transfer: Transfer, inventory: Inventory) -> None:
+        self._scanner, self._transfer, self._inventory = scanner, transfer, inventory
+        self._workspace, self._journal = scanner.require_source().workspace, scanner.require_source().journal
+        self._result = Resumed()
+        # There is nothing to wait for once the trainer has stopped: a complete save counts, settled or not.
+        self._checkpoints = list(inventory.complete().values())
+        self.forks = inventory.forks(self._checkpoints)
+        self._lacking = history.lacking_since(history.saves(self._checkpoints, self.forks))
+        self._check_visibility(inventory)
+        latest, directory = next(iter(self._newest_first()), None), self._workspace.directory
+        self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result.warnings)
+        self._result.run_files = self._run_files.restored
+        self._arrangement = SourcePreparation(scanner.require_source(), inventory, self._run_files, self._result)
+
+    def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> Resumed:
+        """`promised` is the id that ranks which are already waiting were given.
+
+        Beside a trainer, nothing is moved aside, and nothing changes unless the checkpoint is missing.
+        """
+        candidates, damage, source = self._newest_first(), [], self._inventory.source
+        self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
+        candidates = sorted([*self._instead_of(candidates), *candidates], key=lambda c: c.id != promised)
+        self._result.warnings += doubt_about_order(self._newest_first()[::-1])
+        self._result.warnings += further_elsewhere(self._inventory, next(iter(candidates), None))
+        self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
+        for checkpoint in candidates:
+            try:
+                self._take(checkpoint)
+            except Corrupt as error:
+                damage.append(str(error))
+                self._result.warnings.append(f"{error}; falling back to an earlier checkpoint")
+                continue
+            if self._lacking and not checkpoint.lacks:
+                self._result.passed_over = self._lacking.id
+                self._result.warnings.append(f"{self._lacking.name} is passed over: {self._lacking.lacks}")
+            if not beside_a_trainer:
+                self._arrangement.clear_the_way(checkpoint)
+            if not beside_a_trainer or self._result.origin:
+                self._finish(checkpoint, beside_a_trainer)
+            return self._result
+        self._check_is_new(damage, self._journal.starts())
+        if not beside_a_trainer:
+            self._arrangement.clear_for_a_new_run()
+        return self._result
+
+    def newest_in_source(self) -> str | None:
+        raws, candidates = {found.checkpoint.id for found in self._inventory.source.raws}, self._newest_first()
+        return next((c.id for c in (*self._instead_of(candidates), *candidates) if c.id in raws), None)
+
+    def find(self, selector: Selector) -> Checkpoint:
+        # A time means the last one by then that will do, and a step or a name means that very one.
+        usable = [c for c in self._checkpoints if history.in_history(c) and (c.resumable or selector.as_of is None)]
+        picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy")
+        if picked.weights_of:
+            raise NotFound(f"only the weights of {picked.name} are left, so training cannot go on from it")
+        return picked
+
+    def pending_rollback(self) -> models.RollbackRequest | None:
+        """The policy's, unless it has been carried out."""
+        asked = self._scanner.spec.restore.rollback
+        return asked if asked and all(fork.rollback != asked.id for fork in self.forks) else None
+
+    def target_of(self, asked: models.RollbackRequest) -> Checkpoint:
+        try:
+            return self.find(Selector(step=asked.step))
+        except NotFound as error:
+            raise NotFound(f"spec.restore.rollback: {error}") from None
+
+    def abandoned_by_going_to(self, target: Checkpoint) -> list[Checkpoint]:
+        forks = [*self.forks, Fork(step=(target.step or 0) + 1, at=0, parent=target.timeline)]
+        saves = (c for c in history.saves(self._checkpoints, self.forks) if not c.rest_of)
+        return [checkpoint for checkpoint in saves if history.abandoned_by(checkpoint, forks)]
+
+    def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
+        at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
+        fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
+        # One that has been touched keeps its first time in the history, and is known again by its present one.
+        raws = [raw.checkpoint for raw in self._inventory.source.raws]
+        touched = (c.model_copy(update={"saved_at": c.ended_at}) for c in raws if c.ended_at is not None)
+        in_source = observed([*raws, *touched])
+        return Rollback(forks=[*self.forks, fork], observed=in_source, source_id=self._inventory.ownership.source_id)
+
+    def roll_back(self, target: Checkpoint, id_: str) -> Resumed:
+        """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
+        self._restore_run_files(target, False)
+        self._take(target)
+        self._journal.record_rollback(rollback := self.rollback_to(target, id_))
+        self.forks = self._arrangement.forks = rollback.forks
+        if self._scanner.spec.suspend:
+            self._result.warnings.append("the policy is suspended, so only the source knows of the rollback for now")
+        else:
+            self._result.warnings += map(str, self._scanner.tiers.spread([rollback], self._inventory.tiers))
+        self._result.rollback = id_
+        self._arrangement.clear_the_way(target)
+        self._finish(target)
+        copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
+        stored = {copy.checkpoint.name for copy in copies if not copy.checkpoint.weights_of}
+        complete = {found.checkpoint.name for found in self._inventory.source.raws}
+        for path in self._result.moved_aside:
+            if path.name in complete - stored:
+                self._result.warnings.append(
+                    f"{path} has no archive; to return to it, first move it back to the source"
+                )
+        return self._result
+
+    def _newest_first(self) -> list[Checkpoint]:
+        return history.lineage(self._checkpoints, self.forks)[::-1]
+
+    def _instead_of(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
+        """A save that lacks state, if going back behind it is impossible or has been tried.
+
+        A trainer that now always saves so would otherwise lose all its work at every start.
+        """
+        if (lacking := self._lacking) is None:
+            return []
+        for start in (start for start in self._journal.starts(1) if start.checkpoint):
+            is_the_same = start.checkpoint and [start.checkpoint.id] == [c.id for c in candidates[:1]]
+            has_gone_back = is_the_same and start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
+            if has_gone_back or (start.checkpoint and start.checkpoint.lacks and _is_since(start, candidates)):
+                return [lacking]
+        return [] if candidates else [lacking]
+
+    def _restore_run_files(self, checkpoint: Checkpoint | None, beside_a_trainer: bool) -> None:
+        """Before the checkpoint, since its absence is the sign that they were lost and not deleted."""
+        is_lost = checkpoint is None or all(raw.checkpoint.id != checkpoint.id for raw in self._inventory.source.raws)
+        if not beside_a_trainer or (is_lost and not self._inventory.source.run_files):
+            self._run_files.restore_lost(self.forks, everything=is_lost)
+
+    def _take(self, checkpoint: Checkpoint) -> None:
+        rests = history.oldest_first(c for c in self._checkpoints if c.rest_of == checkpoint.id)
+        for rest in rests[-1:]:
+            self._put_in_place(rest)
+        self._result.origin = self._put_in_place(checkpoint)
+        self._result.checkpoint = ChosenCheckpoint.of(checkpoint)
+        if checkpoint.lacks:
+            self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
+
+    def _check_visibility(self, inventory: Inventory) -> None:
+        """What cannot be read might be the latest checkpoint, unless its step is lower."""
+        source, checkpoints = inventory.source, inventory.checkpoints()
+        latest = next((checkpoint.step or 0 for checkpoint in self._newest_first()), 0)
+        unreadable = (found.error for found in source.unfinished if found.step >= latest)
+        for error in filter(None, (source.error, *unreadable)):
+            raise error
+        self._result.warnings += [str(found.error) for found in source.unfinished if found.error]
+        if source.doubt:
+            self._result.warnings.append(f"{source.doubt}; they are judged by the general rules, and none is moved")
+        if inventory.ownership.why_not_delete:
+            self._result.warnings.append(inventory.ownership.why_not_delete)
+        for tier in inventory.tiers.values():
+            if tier.error:
+                if self._scanner.spec.restore.on_unreachable_tier == "Fail" and not isinstance(tier.error, NotOurs):
+                    raise type(tier.error)(f"{tier.error} (restore.onUnreachableTier: UseAvailable goes on without it)")
+                self._result.warnings.append(f"{tier.error}; going on without it")
+            for id_, error in tier.contents.unreadable.items():
+                if isinstance(error, Unsupported) and id_ not in checkpoints:
+                    raise error
+                self._result.warnings.append(str(error))
+
+    def _put_in_place(self, checkpoint: Checkpoint) -> Origin | None:
+        inventory = self._inventory
+        origins = origins_in(self._scanner.tiers, inventory.tiers, checkpoint.id)
+        raws = (found for found in inventory.source.raws if found.checkpoint.id == checkpoint.id)
+        if any(self._is_sound(found, origins) for found in raws):
+            return None
+        staged = stage(origins, self._workspace, self._transfer, self._result.warnings)
+        self._arrangement.make_room_for(checkpoint)
+        publish_into(staged, self._workspace.directory)
+        self._journal.vouch_for(scan_paths(self._workspace.directory, checkpoint.paths))
+        return staged.origin
+
+    def _is_sound(self, found: Raw, origins: list[Origin]) -> bool:
+        if not origins or self._journal.is_as_archived(found):
+            return True
+        try:
+            matches = has_archived_bytes(origins, found.tree.root, self._transfer)
+        except Corrupt:
+            return True  # It is the archive that is damaged.
+        if matches:
+            self._journal.vouch_for(found.tree)
+        else:
+            self._result.warnings.append(f"{found.tree.root} has its archive's sizes and times, but other bytes")
+        return matches
+
+    def _finish(self, chosen: Checkpoint, beside_a_trainer: bool = False) -> None:
+        directory, candidates = self._workspace.directory, self._newest_first()
+        if self._result.origin:
+            self._run_files.restore_numbered(chosen, self.forks)
+        if not beside_a_trainer:
+            self._arrangement.move_aside(self._run_files.abandoned_exports(self.forks))
+            for path in self._run_files.copies_to_renew(chosen, self.forks):
+                self._arrangement.copy(chosen.paths[0], path)
+            self._run_files.match(chosen, self.forks, is_rolling_back=bool(self._result.rollback))
+        # Trainer's load_best_model_at_end, Lightning's best_model_path and links such as `best` lead to these.
+        for name in (chosen.best, *chosen.also_best, *sorted(self._run_files.linked())):
+            best = next((c for c in candidates if c.name == name), None)
+            if best and not is_there(directory / best.paths[0]):
+                try:
+                    for part in (*[c for c in self._checkpoints if c.rest_of == best.id][-1:], best):
+                        self._put_in_place(part)
+                except MilepostError as error:
+                    self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
+        # A save that a kill kept from writing its pointer has no record of it, so the one before is asked too.
+        self._arrangement.lead_to(chosen, candidates[1::-1], beside_a_trainer)
+
+    def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:
+        inventory = self._inventory
+        source, tiers, unfinished = inventory.source, inventory.tiers, inventory.source.unfinished
+        signs_of_history = [
+            *damage,
+            *(
+                str(error)
+                for tier in tiers.values()
+                for error in (tier.error, *tier.contents.unreadable.values())
+                if error
+            ),
+            # A kill leaves one unfinished save at most, and without its marker.
+            *(f"{found.name}: {found.reason}" for found in unfinished if found.was_finished or len(unfinished) > 1),
+            *(f"{c.name}: {_why_unusable(c)}" for c in inventory.checkpoints().values()),
+            *(f"{name} points to a checkpoint that is gone" for name in source.pointers.dangling),
+            *(
+                f"tier {name} has receipts, but no manifests"
+                for name, tier in tiers.items()
+                if tier.contents.has_receipts and not tier.contents.copies
+            ),
+        ]
+        for name in (name for name, tier in tiers.items() if tier.has_store and not signs_of_history):
+            if undo.listing(self._scanner.tiers.catalogs[name].store):
+                signs_of_history.append(f"tier {name} has deleted checkpoints, which `milepost undelete` brings back")
+        self._result.warnings += removed_tiers(inventory, time.time())
+        for store in (store for store in inventory.left() if store.tier in tiers or os.path.isdir(store.url)):
+            fix = f"lead a tier there again, or to begin a new run, remove {self._workspace.path / 'stores'}"
+            signs_of_history.append(f"tier {store.tier} had archives at {store.url}; {fix}")
+        if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:
+            fix = f"to begin again, remove {self._where_starts_are()}"
+            signs_of_history.append(f"it was resumed from {resumed[-1]} before; {fix}")
+        if signs_of_history:
+            raise Corrupt(f"no checkpoint can be used, and this is not a new run: {signs_of_history[0]}")
+        if self._scanner.spec.restore.required:
+            raise NotFound("there is no checkpoint to resume from, and spec.restore.required is true")
+
+    def _where_starts_are(self) -> str:
+        return str(self._workspace.path / "starts")
+
+
+def _is_since(start: Start, candidates: list[Checkpoint]) -> bool:
+    """Whether no checkpoint that can be resumed from has been saved since that start."""
+    return not candidates or candidates[0].saved_at <= start.at
+
+
+def _why_unusable(checkpoint: Checkpoint) -> str:
+    if checkpoint.weights_of:
+        return "only its weights are left"
+    return checkpoint.flaw or ("it has no step" if checkpoint.step is None else "it was abandoned")

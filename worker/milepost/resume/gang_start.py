@@ -1,0 +1,210 @@
+"""Gives all ranks of a start one checkpoint, and keeps a newcomer from disturbing a job that is running.
+
+Ranks take turns under the workspace's lock. The first decides and restores while the rest wait, and they follow it.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from milepost.archive.transfer import Stopwatch, Transfer
+from milepost.errors import Conflict, Unavailable, os_errors
+from milepost.format.manifest import Checkpoint, new_token
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.selection import Selector
+from milepost.layouts.roles import may_be_saved_to
+from milepost.planner.inventory import Inventory
+from milepost.restore.whole import clear_staging
+from milepost.resume.checkpoint_choice import Resume, take_to_resume
+from milepost.resume.membership import Admission, Member, MemberList
+from milepost.resume.result import Resumed
+from milepost.stores.files import make_directories, names_in
+from milepost.units import seconds
+from milepost.workspace import raw_deletion
+from milepost.workspace.heartbeats import HeartbeatAwaited, Heartbeats
+
+_POLL_SECONDS = 0.5
+# The rest of a gang that has lost a rank mostly fails within this time, and may begin one more save first.
+_MAX_PATIENCE_SECONDS = 30
+
+
+class GangStart:
+    def __init__(
+        self,
+        scanner: InventoryScanner,
+        transfer: Transfer,
+        say: Callable[[str], None],
+        member: Member | None = None,
+        pod: str = "",
+    ) -> None:
+        """Without `member`, no trainer is taken to follow."""
+        self._scanner, self._transfer, self._say, self._member, self._pod = scanner, transfer, say, member, pod
+        self._source, self._watch = scanner.require_source(), Stopwatch()
+        self._workspace, self._journal = self._source.workspace, self._source.journal
+        self._waited_for: set[str] = set()
+        self._heartbeats = Heartbeats()
+        self._lost_tiers: set[str] = set()
+        self._warnings: list[str] = []
+        self.ticket = b""
+        """With which the member's presence is to be held."""
+
+    def resume(self) -> Resumed:
+        while True:
+            leaving = None
+            with self._waiting_for_heartbeats(), self._turn():
+                if not (leaving := self._roster().leaving()) and (result := self._follow() or self._lead()):
+                    result.warnings += self._warnings
+                    self._take_seat(result)
+                    return result
+            # Without the lock: this wait has no bound, and may be one that others need not share.
+            if leaving:
+                self._wait(f"{leaving.pod} to stop")
+
+    def roll_back(self, selector: Selector) -> tuple[Resumed, list[Checkpoint]]:
+        """Also returns what that abandons."""
+        while True:
+            with self._waiting_for_heartbeats(), self._turn():
+                if seat := next(self._roster().seats(), None):
+                    fix = "stop the job first, or set spec.restore.rollback for its next start"
+                    raise Conflict(f"{seat.pod} is training in {self._workspace.directory}; {fix}")
+                resume = Resume(self._scanner, self._transfer, self._take())
+                abandoned = resume.abandoned_by_going_to(target := resume.find(selector))
+                return self._record(resume.roll_back(target, f"command.{new_token()}")), abandoned
+
+    def _follow(self) -> Resumed | None:
+        """All but one of a gang go this way, which reads no tier and opens no checkpoint."""
+        roster = self._roster()
+        leader = next((roster.seat_of(start.member) for start in self._journal.starts(1) if start.member), None)
+        return Resumed(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
+
+    def _lead(self) -> Resumed | None:
+        """None if it must begin again, since a pod has been told to stop or a tier has been lost meanwhile."""
+        own_job = self._job_if_it_trains_here()
+        inventory = self._await_saves(own_job)
+        try:
+            return self._decide(inventory, own_job)
+        except Unavailable:
+            if not self._may_go_on_without_a_tier(inventory):
+                raise
+            return None
+
+    def _may_go_on_without_a_tier(self, before: Inventory) -> bool:
+        """Whether `UseAvailable` covers a failure: a tier that was there at the start is now out of reach."""
+        if self._scanner.spec.restore.on_unreachable_tier == "Fail":
+            return False
+        lost = {name for name, tier in self._take().tiers.items() if tier.error and not before.tiers[name].error}
+        is_news = not lost <= self._lost_tiers  # One that comes and goes must not keep this turning for ever.
+        self._lost_tiers |= lost
+        return is_news
+
+    def _decide(self, inventory: Inventory, own_job: str | None) -> Resumed | None:
+        roster, resume = self._roster(), Resume(self._scanner, self._transfer, inventory)
+        if roster.leaving():
+            return None
+        newest, rollback = resume.newest_in_source(), resume.pending_rollback()
+        # Those who have neither decided nor seen a save may only be waiting for this rank.
+        working = next((s for s in roster.seats(own_job) if s.decided or _id_of(s) != newest), None)
+        other = working or next(roster.seats(own_job), None)
+        if rollback and other:
+            self._warnings.append(f"the rollback {rollback.id} waits for a start of all pods, since {other.pod} is up")
+        if working:
+            result = resume.latest(beside_a_trainer=True)
+            result.joined = True
+            result.warnings += [
+                f"{found.name} is not complete, and stays because {working.pod} is up"
+                for found in inventory.source.unfinished
+            ]
+            return self._record(result) if own_job else result
+        roster.clear()
+        if other or not rollback:
+            return self._record(resume.latest(promised=newest if other else None))
+        return self._record(resume.roll_back(resume.target_of(rollback), rollback.id))
+
+    def _job_if_it_trains_here(self) -> str | None:
+        """Pods of other jobs, such as an evaluation's, then keep it from nothing."""
+        jobs = [Member.parse(start.member).job for start in self._journal.starts() if start.member]
+        return jobs[-1] if jobs and jobs[-1] and self._member and self._member.job == jobs[-1] else None
+
+    def _await_saves(self, own_job: str | None) -> Inventory:
+        """While others are there: until a save that is under way, or about to be, has ended or stalled."""
+        inventory = first = self._take()
+        patience = min(seconds(self._source.spec.settle), _MAX_PATIENCE_SECONDS) if own_job else 0
+        deadline, watched = time.monotonic() + patience, set[str]()
+        while other := next(self._roster().seats(own_job), None):
+            saving = _being_saved(inventory)
+            watched = watched or saving
+            has_saved = inventory.complete().keys() - first.complete().keys()
+            if watched & saving:
+                self._wait(f"{min(watched & saving)} to be saved")
+            elif not (watched or has_saved) and time.monotonic() < deadline:
+                self._wait(f"up to {patience} s, to see whether {other.pod} goes on")
+            else:
+                break
+            inventory = self._take(inventory)
+        return inventory if inventory is first else self._take()
+
+    def _take_seat(self, result: Resumed) -> None:
+        if self._member:
+            roster = self._roster()
+            decided = not result.joined or bool((parent := roster.parent()) and parent.decided)
+            listing = None if result.is_provisional else self._listing()
+            self.ticket = roster.admit(
+                Admission(pod=self._pod, checkpoint=result.checkpoint, listing=listing, decided=decided)
+            )
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with os_errors(f"prepare {self._workspace.directory}"):
+            make_directories(self._workspace.directory)
+            with self._workspace.locked(lambda: self._mention("another process, which may be restoring")):
+                self._warnings += raw_deletion.recover(self._workspace)
+                yield
+
+    @contextmanager
+    def _waiting_for_heartbeats(self) -> Iterator[None]:
+        """Ends a turn that depends on a member in doubt, and pauses. The caller then takes another."""
+        try:
+            yield
+        except HeartbeatAwaited as doubt:
+            self._wait(f"a heartbeat of {doubt.pod}, whose lock is free")
+
+    def _roster(self) -> MemberList:
+        return MemberList(self._workspace, self._member, self._heartbeats)
+
+    def _take(self, earlier: Inventory | None = None) -> Inventory:
+        return take_to_resume(self._scanner, earlier)
+
+    def _record(self, result: Resumed) -> Resumed:
+        start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
+        self._journal.record_start(start.model_copy(update={"warnings": [*result.warnings, *self._warnings]}))
+        with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
+            clear_staging(self._workspace)
+        return result
+
+    def _listing(self) -> str:
+        """Changes when a save begins or a checkpoint goes. Each pod takes it under the lock, so it goes by names."""
+        directory, digest = self._workspace.directory, hashlib.sha256()
+        for name in sorted(filter(may_be_saved_to, names_in(directory))):
+            with suppress(FileNotFoundError):
+                digest.update(os.fsencode(f"{name}/{os.lstat(directory / name).st_mtime_ns}/"))
+        return digest.hexdigest()[:16]
+
+    def _wait(self, what: str) -> None:
+        self._mention(what)
+        time.sleep(_POLL_SECONDS)
+
+    def _mention(self, what: str) -> None:
+        if what not in self._waited_for:
+            self._waited_for.add(what)
+            self._say(f"waiting for {what}")
+
+
+def _id_of(seat: Admission) -> str | None:
+    return seat.checkpoint.id if seat.checkpoint else None
+
+
+def _being_saved(inventory: Inventory) -> set[str]:
+    unsealed = (found.checkpoint.name for found in inventory.source.raws if not (found.settled or found.sealed))
+    return {*unsealed, *(found.name for found in inventory.source.unfinished if not found.settled)}

@@ -1,0 +1,149 @@
+"""Who is training in a directory now. It is kept in the workspace, so it needs neither the operator nor the API."""
+
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from milepost.errors import Corrupt
+from milepost.format.manifest import new_token
+from milepost.format.records import Record, read_record
+from milepost.stores.files import names_in, opened
+from milepost.workspace.directory import Workspace
+from milepost.workspace.heartbeats import SILENT_SECONDS, HeartbeatAwaited, Heartbeats
+from milepost.workspace.journal import ChosenCheckpoint
+from milepost.workspace.presence import DELEGATED, EXPECTED, LEAVING
+
+# From the end of a pod's resume to the start of its sidecar.
+_HANDOVER_SECONDS = 60
+
+
+class Member(NamedTuple):
+    """A pod, or a `milepost exec` in a pod or in another exec. What is not known is empty."""
+
+    job: str = ""
+    attempt: str = ""
+    rank: str = ""
+    pod_id: str = ""
+    process: str = ""
+    """A token for each exec, outermost first."""
+
+    def __str__(self) -> str:
+        return "+".join(self)
+
+    @classmethod
+    def parse(cls, text: str) -> "Member":
+        return cls(*text.split("+")[: len(cls._fields)])
+
+    @property
+    def pod(self) -> "Member":
+        return self._replace(process="")
+
+    @property
+    def parent(self) -> "Member":
+        """What this one takes over from: a sidecar or a launcher outlives a trainer that is restarted."""
+        return self._replace(process=self.process.rpartition("-")[0])
+
+    def child(self) -> "Member":
+        return self._replace(process=f"{self.process}-{new_token()}")
+
+    def replaces(self, other: "Member") -> bool:
+        same_job = bool(self.job) and self.job == other.job and self.pod_id != other.pod_id
+        return same_job and (self.attempt != other.attempt or (bool(self.rank) and self.rank == other.rank))
+
+
+class Admission(Record):
+    """What a member was told when it arrived."""
+
+    pod: str
+    checkpoint: ChosenCheckpoint | None
+    listing: str | None
+    """A digest of the source as it was then, unless a save was unfinished."""
+    decided: bool
+
+
+class MemberList:
+    """With the workspace locked. Files are opened only as needed, since a gang may have thousands of members.
+
+    Methods raise HeartbeatAwaited if their answer depends on a member that may or may not be alive.
+    """
+
+    def __init__(self, workspace: Workspace, me: Member | None, heartbeats: Heartbeats) -> None:
+        self._heartbeats = heartbeats
+        self._workspace, self._directory, self._me = workspace, workspace.path / "members", me
+        self._names, self._now = names_in(self._directory), workspace.now()
+        self._members = {Member.parse(name.partition(".")[0]) for name in self._names} - {me}
+
+    def seats(self, job: str | None = None) -> Iterator[Admission]:
+        return self._seats(member for member in self._members if job in (None, member.job))
+
+    def seat_of(self, name: str) -> Admission | None:
+        """That member's, or that of one who has taken over from it."""
+        return next(self._seats(member for member in self._members if str(member).startswith(name)), None)
+
+    def parent(self) -> Admission | None:
+        return self._look_at(self._me.parent)[0] if self._me and self._me.parent in self._members else None
+
+    def leaving(self) -> Admission | None:
+        """One who is about to go, and may be saving."""
+        me = self._me or Member()
+        going = (m for m in self._members if m.pod != me.pod and (f"{m.pod}{LEAVING}" in self._names or me.replaces(m)))
+        return next(self._seats(going), None)
+
+    def admit(self, seat: Admission) -> bytes:
+        """Returns the ticket for `presence`. The member counts as there until that has had time to start."""
+        assert self._me
+        self._workspace.write("members", f"{self._me}{EXPECTED}", seat.sealed())
+        if not self._me.process:
+            for stale in (LEAVING, DELEGATED):  # The pod's node has restarted.
+                (self._directory / f"{self._me}{stale}").unlink(missing_ok=True)
+        elif self._me.parent != Member():
+            (self._directory / f"{self._me.parent}{DELEGATED}").touch()
+        return os.fsencode(self._directory / str(self._me)) + b"\n" + seat.sealed()
+
+    def clear(self) -> None:
+        """Forget those who were killed, if nobody is there."""
+        for name in () if any(self.seats()) else self._names:
+            member = Member.parse(name.partition(".")[0])
+            if not _is_locked(f"{self._directory}/{member}"):
+                (self._directory / name).unlink(missing_ok=True)
+
+    def _seats(self, members: Iterable[Member]) -> Iterator[Admission]:
+        return filter(None, map(self._seat, members))
+
+    def _seat(self, member: Member) -> Admission | None:
+        seat, is_certain = self._look_at(member)
+        if seat and not is_certain:
+            for other in self._members:  # Begins to watch them all, so that one wait settles a whole gang.
+                self._look_at(other)
+            raise HeartbeatAwaited(seat.pod)
+        return seat
+
+    def _look_at(self, member: Member) -> tuple[Admission | None, bool]:
+        """Its seat unless it has gone, and whether that is certain."""
+        if f"{member}{DELEGATED}" in self._names:
+            return None, True
+        # In the order in which a handover removes and creates them, so that one of the two is seen.
+        for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", SILENT_SECONDS)):
+            path = f"{self._directory}/{member}{suffix}"
+            with suppress(FileNotFoundError, Corrupt), open(path, "rb") as file:
+                if self._now - (mtime := os.fstat(file.fileno()).st_mtime) < lifetime:
+                    is_alive = bool(suffix) or _is_locked(path) or self._is_alive_without_a_lock(member, mtime)
+                    if is_alive is not False:
+                        return read_record(Admission, file.read(), path), bool(is_alive)
+        return None, True
+
+    def _is_alive_without_a_lock(self, member: Member, mtime: float) -> bool | None:
+        if self._me and self._me.pod_id and member.pod == self._me.pod:
+            return False  # Locks work within one pod, so a trainer that restarts in place need not wait.
+        return self._heartbeats.is_alive(str(member), mtime, self._now)
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

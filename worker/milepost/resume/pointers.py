@@ -1,0 +1,80 @@
+"""Writes the pointers and copies that lead a framework to a checkpoint. Each function raises OSError."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.format.manifest import PointerKind
+from milepost.layouts.pointers import MAX_POINTER_BYTES, read_pointer, retargeted, words_in
+from milepost.stores.files import opened, sync_directory
+
+
+def copy_into_place(original: Path, target: Path, staged: Path) -> None:
+    """With its times, by which it is known for the same save. `staged` must not exist."""
+
+    def durably(source: str | Path, copy: str | Path) -> None:
+        shutil.copy2(source, copy)
+        with opened(copy, os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+    if original.is_symlink():
+        raise OSError(errno.ELOOP, f"{original} is a link, and what it leads to is no part of the checkpoint")
+    if original.is_dir():
+        shutil.copytree(original, staged, symlinks=True, copy_function=durably)
+        for directory, _, _ in os.walk(staged):
+            sync_directory(Path(directory))
+    else:
+        durably(original, staged)
+    staged.replace(target)
+
+
+def aim(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
+    """Replace the pointer atomically, by way of `staged`, unless it is already right."""
+    text = str(step) if kind == "step" else name
+    with suppress(OSError, ValueError):
+        if _leads_to(pointer, name) if kind == "link" else (read_pointer(pointer) or "").strip() == text:
+            return
+    with suppress(FileNotFoundError):
+        status = pointer.lstat()
+        is_small_file = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_POINTER_BYTES
+        if not (stat.S_ISLNK(status.st_mode) or (is_small_file and kind != "link")):
+            return  # Something other than a pointer has the name now.
+    _replace(pointer, kind == "link", text, staged)
+
+
+def retarget(pointer: Path, paths: Sequence[str], step: int, staged: Path) -> None:
+    """Aim a pointer that holds more than a name, such as a path or JSON, and keep the rest of its text."""
+    if (text := _text_of(pointer)) and (new := retargeted(text, paths, step)) not in (None, text):
+        _replace(pointer, pointer.is_symlink(), str(new), staged)
+
+
+def leads_to_any(pointer: Path, names: Collection[str]) -> str | None:
+    return next((word for _, word in words_in(_text_of(pointer) or "") if word in names), None)
+
+
+def _text_of(pointer: Path) -> str | None:
+    return os.readlink(pointer) if pointer.is_symlink() else read_pointer(pointer)
+
+
+def _replace(pointer: Path, is_link: bool, text: str, staged: Path) -> None:
+    staged.unlink(missing_ok=True)
+    if is_link:
+        staged.symlink_to(text)
+    else:
+        with staged.open("xb") as file:
+            file.write(os.fsencode(text))
+            file.flush()
+            os.fsync(file.fileno())
+    staged.replace(pointer)
+
+
+def _leads_to(link: Path, name: str) -> bool:
+    """An absolute link that leads nowhere here is taken to be right in the trainer's own mounts."""
+    target = link.readlink()
+    if target.is_absolute() and not os.path.exists(link):
+        return target.name == name
+    return target.name == name and os.path.realpath(link) == os.path.realpath(link.with_name(name))

@@ -1,0 +1,45 @@
+"""What a resume has done."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from milepost.format.manifest import new_token
+from milepost.restore.whole import Origin
+from milepost.workspace.journal import ChosenCheckpoint, Start
+
+
+@dataclass
+class Resumed:
+    checkpoint: ChosenCheckpoint | None = None
+    """None means that the run has no history, and starts from its beginning."""
+    origin: Origin | None = None
+    """None if it was already in the source."""
+    moved_aside: list[Path] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    rollback: str | None = None
+    """The id of the one that was carried out."""
+    joined: bool = False
+    """Whether others had already made the decision."""
+    is_provisional: bool = False
+    """Whether an unfinished save was left in place, which may yet be finished."""
+    passed_over: str | None = None
+    """The id of a newer save that cannot be resumed from."""
+    run_files: list[str] = field(default_factory=list)
+    """The paths of the run's own files that were restored."""
+
+    def as_start(self, seconds: float, pod: str | None, member: str | None = None) -> Start:
+        return Start(
+            id=new_token(),
+            at=time.time(),
+            member=member,
+            pod=pod,
+            joined=self.joined,
+            checkpoint=self.checkpoint,
+            tier=self.origin and self.origin.tier,
+            seconds=seconds,
+            rollback=self.rollback,
+            moved_aside=[path.name for path in self.moved_aside],
+            warnings=self.warnings,
+            passed_over=self.passed_over,
+        )

@@ -1,0 +1,142 @@
+"""Gives a resumed trainer the run's own files: those that were lost, and shared ones as they go with its checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from milepost.errors import MilepostError
+from milepost.format.manifest import Checkpoint, Fork
+from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.layouts.roles import KEPT
+from milepost.planner.inventory import Inventory
+from milepost.planner.run_files import SHARED, Versions, file_of, is_numbered
+from milepost.stores.files import is_there
+
+
+class RunFileResume:
+    """For one use, with the workspace locked. Methods raise OSError."""
+
+    def __init__(
+        self,
+        directory: Path,
+        inventory: Inventory,
+        latest: Checkpoint | None,
+        restore: Callable[[Checkpoint], object],
+        warnings: list[str],
+    ) -> None:
+        """`restore` puts an archive into the source, and moves aside whatever has its name."""
+        self._directory, self._inventory, self._latest = directory, inventory, latest
+        self._restore, self._warnings = restore, warnings
+        self._archived = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
+        self._all = [
+            *(inventory.run_files() | {r.checkpoint.id: r.checkpoint for r in inventory.source.run_files}).values()
+        ]
+        self.present = {raw.checkpoint.paths[0]: raw.checkpoint for raw in inventory.source.run_files}
+        """The whole version that the source has at each path."""
+        self.restored: list[str] = []
+        self._to_aim: list[str] = []
+
+    def restore_lost(self, forks: list[Fork], everything: bool) -> None:
+        """Without `everything`, only what a resume reads: on an intact volume, the rest was deleted on purpose."""
+        versions = Versions([v for v in self._all if v.id in self._archived], forks, self._latest)
+        for version in versions.current():
+            file, is_abandoned = file_of(version), versions.abandoned_by(version)
+            is_needed = file.role in (*SHARED, "pointer")
+            is_cut = file.slot in self._inventory.source.cut_run_files and file.role != "file"
+            is_lost = (everything or is_needed) and not any(is_there(self._directory / p) for p in version.paths)
+            would_mislead = is_abandoned and (file.role in SHARED or is_numbered(version))
+            if (is_cut or is_lost) and not would_mislead and self._put(version) and is_cut:
+                self._warnings.append(f"{version.paths[0]} was half-written, and is now its last whole version")
+
+    def copies_to_renew(self, chosen: Checkpoint, forks: list[Fork]) -> list[str]:
+        """The paths such as `checkpoint_last.pt` that are a copy of an earlier or abandoned checkpoint, not of this."""
+        versions = Versions(self._all, forks, self._latest)
+        copies = ((path, v) for path, v in self.present.items() if file_of(v).role == "copy" and not chosen.entries)
+        return [path for path, version in copies if versions.abandoned_by(version) or _lead(version, chosen) < 0]
+
+    def abandoned_exports(self, forks: list[Fork]) -> list[str]:
+        """The paths of the numbered ones that a rollback has gone behind. A trainer may load the highest number."""
+        versions = Versions(self._all, forks, self._latest)
+        exports = ((v, versions.abandoned_by(v)) for v in self.present.values() if is_numbered(v))
+        return [path for version, fork in exports if fork and fork.rollback for path in version.paths]
+
+    def match(self, chosen: Checkpoint, forks: list[Fork], is_rolling_back: bool) -> None:
+        """Makes the shared files and the links those that were saved with this checkpoint, where they must be."""
+        versions = Versions(self._all, forks, self._latest)
+        mixed = self._mixed_state(chosen, versions)
+        for path, version in list(self.present.items()):
+            file, fork, lead = file_of(version), versions.abandoned_by(version), _lead(version, chosen)
+            right = versions.saved_with(file.slot, chosen)
+            if file.role == "file" and file.targets and lead > 0:
+                self._lead_back(version, right, chosen, versions)
+            elif right == version or (file.role == "copy" and not chosen.entries):
+                continue
+            elif file.role in SHARED and (fork or version in mixed or (file.role == "index" and lead > 0)):
+                if not (right and right.id in self._archived and self._put(right)) and (fork or lead > 0):
+                    self._warnings.append(
+                        f"{path} may still lead past {chosen.name}; if the trainer reads it, correct it"
+                    )
+            elif fork and file.has_tensors and is_rolling_back and not is_numbered(version):
+                self._warnings.append(f"{path} was saved after {chosen.name}, and stays")
+            elif file.role == "last" and version.saved_at > chosen.changed_at + ONE_SAVE_SECONDS:
+                self._warnings.append(f"{path} is newer than {chosen.name}; a trainer that reads it loses less")
+            elif file.role == "last" and lead < 0 and path in self.restored:
+                self._warnings.append(f"{path} was restored, but is older than {chosen.name}")
+
+    def restore_numbered(self, chosen: Checkpoint, forks: list[Fork]) -> None:
+        """The entry of each other series that was saved with this checkpoint, in case the trainer reads it too."""
+        versions = Versions([v for v in self._all if v.id in self._archived and is_numbered(v)], forks, self._latest)
+        for saved in filter(None, (versions.saved_with(slot, chosen) for slot in versions.slots)):
+            if not is_there(self._directory / saved.paths[0]):
+                self._put(saved)
+
+    def _mixed_state(self, chosen: Checkpoint, versions: Versions) -> list[Checkpoint]:
+        """The shared files that are not of this checkpoint, unless they make a whole later state, which loses less."""
+        present = [version for version in self.present.values() if not versions.abandoned_by(version)]
+        shared = [v for v in present if file_of(v).role == "part" or (file_of(v).role == "last" and not _is_whole(v))]
+        tensors = [version for version in shared if file_of(version).has_tensors]
+        times, steps = [v.saved_at for v in tensors], {file_of(v).goes_with for v in tensors}
+        is_one_save = len(steps) == 1 and max(times) - min(times) <= ONE_SAVE_SECONDS
+        weights = [v for v in present if file_of(v).role in ("model", "last") and v.saved_at > chosen.changed_at]
+        if any(version not in shared or is_one_save for version in weights):
+            return []
+        return [version for version in shared if _lead(version, chosen) + file_of(version).has_tensors > 0]
+
+    def _lead_back(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
+        """For a link to a later checkpoint: `best` becomes what it was, and any other leads to this checkpoint."""
+        earlier = [v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _lead(v, chosen) <= 0]
+        right = right or (earlier[-1] if earlier and KEPT.search(link.name) else None)
+        if not (right and right.id in self._archived and self._put(right)):
+            self._to_aim.append(link.paths[0])
+
+    def linked(self) -> set[str]:
+        """The names of the checkpoints that its links and lists lead to."""
+        return {name for version in self.present.values() for name in file_of(version).targets}
+
+    def pointers(self) -> list[str]:
+        return [path for path, version in self.present.items() if file_of(version).role == "pointer"] + self._to_aim
+
+    def models_since(self, chosen: Checkpoint, forks: list[Fork]) -> set[str]:
+        """The names of those, such as a final one, that were saved after this checkpoint and after any going back."""
+        since = max([chosen.saved_at, *(fork.at for fork in forks)])
+        return {v.name for v in self.present.values() if file_of(v).has_tensors and v.saved_at >= since}
+
+    def _put(self, version: Checkpoint) -> bool:
+        """A file that a resume reads must come back. Any other must not keep the job from starting."""
+        try:
+            self._restore(version)
+        except MilepostError as error:
+            if file_of(version).role in SHARED and error.reason != "Corrupt":
+                raise
+            self._warnings.append(f"{version.paths[0]} was not restored: {error}")
+            return False
+        self.present[version.paths[0]] = version
+        self.restored.append(version.paths[0])
+        return True
+
+
+def _lead(version: Checkpoint, chosen: Checkpoint) -> int:
+    return (file_of(version).goes_with or 0) - (chosen.step or 0)
+
+
+def _is_whole(version: Checkpoint) -> bool:
+    return bool(version.outline and version.outline.has_optimizer)

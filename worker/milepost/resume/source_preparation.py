@@ -1,0 +1,132 @@
+"""Arranges the source so that the framework's own auto-resume takes the checkpoint that has been chosen."""
+
+import posixpath
+from collections.abc import Collection, Sequence
+
+from milepost.format.manifest import Checkpoint, Fork, PointerKind
+from milepost.inventory.scanner import SourceDirectory
+from milepost.layouts import FRAMEWORKS, NUMBERED
+from milepost.layouts.base import Layout, Preparation, Scene
+from milepost.layouts.pointers import is_pointer_name
+from milepost.layouts.roles import stem_of
+from milepost.planner import history
+from milepost.planner.inventory import Inventory, Unfinished
+from milepost.resume.pointers import aim, copy_into_place, leads_to_any, retarget
+from milepost.resume.result import Resumed
+from milepost.resume.run_files import RunFileResume
+from milepost.stores.files import sync_directory
+from milepost.workspace.directory import remove
+
+
+class SourcePreparation:
+    """For one use, with the workspace locked. It notes what it does in `result`. Methods raise OSError."""
+
+    def __init__(self, site: SourceDirectory, inventory: Inventory, run_files: RunFileResume, result: Resumed) -> None:
+        self._workspace, self._named_layout, self._source = site.workspace, site.spec.layout, inventory.source
+        self._checkpoints, self._run_files, self._result = list(inventory.complete().values()), run_files, result
+        self.forks: list[Fork] = inventory.forks(self._checkpoints)
+        self.restored: set[str] = set()
+        """The paths that hold a restored archive, and no longer what the inventory saw there."""
+
+    def move_aside(self, paths: Collection[str]) -> None:
+        self._result.moved_aside += self._workspace.move_all_aside(paths)
+
+    def make_room_for(self, archive: Checkpoint) -> None:
+        """An unfinished save of its step may have more entries than it does, and they would not go with it."""
+        unfinished = () if archive.run_file or archive.rest_of else self._source.unfinished
+        others = [path for u in unfinished if (u.name, u.step) == (archive.name, archive.step) for path in u.paths]
+        self.move_aside([*archive.paths, *(path for path in others if path not in self.restored)])
+        self.restored.update(archive.paths)
+
+    def clear_the_way(self, chosen: Checkpoint) -> None:
+        """Frameworks resume from the highest number, whether or not it is complete or was abandoned."""
+        source = self._source
+        entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
+        in_the_way = [entry for entry in entries if _is_later(entry, chosen) and entry.name != chosen.name]
+        if source.doubt and not self._result.rollback:
+            in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
+        if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
+            pointers = self._preparation(chosen, source.pointers.to_latest).pointers
+            self._aim({name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen)
+        for entry in in_the_way:
+            self.move_aside([path for path in entry.paths or [entry.name] if path not in self.restored])
+            if isinstance(entry, Unfinished) and entry.was_finished:
+                self._result.warnings.append(f"{entry.name} is passed over: {entry.reason}")
+
+    def clear_for_a_new_run(self) -> None:
+        source = self._source
+        self.move_aside([*source.pointers.to_latest, *source.pointers.latest])
+        for found in source.unfinished:
+            self.move_aside(found.paths or [found.name])
+        self._carry_out(self._preparation(None, {}), None)
+
+    def lead_to(self, chosen: Checkpoint, recent: Sequence[Checkpoint], beside_a_trainer: bool) -> None:
+        """Writes the copies and pointers. `recent` has the newest checkpoints, whose manifests record the pointers."""
+        source = self._source
+        recorded = {name: kind for c in (*recent, chosen) for name, kind in c.pointers.items()}
+        # A manifest must not have any other file of the run replaced.
+        pointers = {name: kind for name, kind in recorded.items() if is_pointer_name(name)} | source.pointers.to_latest
+        preparation = self._preparation(chosen, pointers)
+        if not (beside_a_trainer and preparation.aside):
+            self._carry_out(preparation, chosen)
+        self._aim(preparation.pointers, chosen)
+
+    def _carry_out(self, preparation: Preparation, chosen: Checkpoint | None) -> None:
+        """Its moves and copies. A checkpoint's name stands for all its entries."""
+        source, home = self._source, self._home(chosen)
+        saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
+        paths_of = {save.name: save.paths for save in (*saves, *([chosen] if chosen else []))}
+        for name in preparation.aside:
+            self.move_aside(paths_of.get(name) or [posixpath.normpath(posixpath.join(home, name))])
+        for name, original in preparation.copies.items():
+            if original not in paths_of:
+                self.copy(posixpath.join(home, original), posixpath.join(home, name))
+            old, new = stem_of(original), stem_of(name)
+            for path in (path for path in reversed(paths_of.get(original, ())) if old in path):
+                self.copy(path, path.replace(old, new))
+
+    def copy(self, original: str, copy: str) -> None:
+        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
+        remove(staged)
+        copy_into_place(directory / original, directory / copy, staged)
+
+    def _aim(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
+        """A pointer stays as it is if it leads to a later model, such as a final one, as the trainer would have it."""
+        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
+        home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
+        simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
+        rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]
+        remove(staged)
+        for path in dict.fromkeys([*simple, *self._run_files.pointers()]):
+            if model := leads_to_any(directory / path, later):
+                self._result.warnings.append(f"{path} still names {model}, which was saved after {chosen.name}")
+            elif path in simple:
+                aim(directory / path, simple[path], chosen.name, chosen.step or 0, staged)
+            else:
+                retarget(directory / path, [*chosen.paths, *rests], chosen.step or 0, staged)
+        sync_directory(directory)
+
+    def _home(self, chosen: Checkpoint | None) -> str:
+        """The directory of the source that the framework saves into, which is mostly the source itself."""
+        paths = [chosen.paths] if chosen else [found.paths for found in self._source.unfinished]
+        return next((posixpath.dirname(found[0]) for found in paths if found), "")
+
+    def _layout(self, chosen: Checkpoint | None) -> Layout:
+        """Of these, only the archive knows it once the source is lost."""
+        source = self._source
+        names = () if source.doubt else (self._named_layout, source.layout, chosen and chosen.layout)
+        return next((layout for name in names for layout in FRAMEWORKS if layout.name == name), NUMBERED)
+
+    def _preparation(self, chosen: Checkpoint | None, pointers: dict[str, PointerKind]) -> Preparation:
+        source, directory = self._source, self._workspace.directory / self._home(chosen)
+        gone = {path.name for path in self._result.moved_aside}
+        complete = {raw.checkpoint.name: raw.checkpoint for raw in source.raws if raw.checkpoint.name not in gone}
+        complete |= {chosen.name: chosen} if chosen else {}
+        known = {*(checkpoint.name for checkpoint in self._checkpoints), *(found.name for found in source.unfinished)}
+        return self._layout(chosen).prepare(Scene(directory, chosen, complete, known, pointers))
+
+
+def _is_later(save: Checkpoint | Unfinished, chosen: Checkpoint) -> bool:
+    """An unfinished save has only the number in its name, which may count epochs, so its time counts too."""
+    is_written_since = isinstance(save, Unfinished) and not save.is_archived and save.written_at > chosen.changed_at
+    return is_written_since or (save.step or 0) > (chosen.step or 0)

@@ -1,0 +1,78 @@
+"""Carries out a planned deletion, once the copies that justify it have been looked at again."""
+
+from collections.abc import Callable
+
+from milepost.archive.transfer import Transfer
+from milepost.errors import Conflict, Corrupt
+from milepost.format.manifest import Manifest
+from milepost.inventory.scanner import InventoryScanner
+from milepost.planner.actions import Action
+from milepost.planner.inventory import Inventory
+from milepost.repository import deletion
+from milepost.repository.transaction import stored_objects
+from milepost.restore.whole import has_archived_bytes, origins_in
+from milepost.workspace import raw_deletion
+
+
+class CopyNotConfirmed(Exception):
+    """A copy that a deletion relies on is gone or damaged."""
+
+    def __init__(self, tier: str, id_: str, damage: Corrupt | None = None) -> None:
+        self.copy, self.damage = (tier, id_), damage
+
+
+class Deleter:
+    """For the deletions of one plan."""
+
+    def __init__(
+        self,
+        scanner: InventoryScanner,
+        transfer: Transfer,
+        inventory: Inventory,
+        verify: Callable[[str, Manifest], None],
+    ) -> None:
+        self._scanner, self._transfer, self._inventory, self._verify = scanner, transfer, inventory, verify
+        self._catalogs = scanner.tiers.catalogs
+        self._confirmed: set[tuple[str, str]] = set()
+
+    def delete(self, action: Action) -> bool:
+        """False if it has been pinned or opened since the plan was made; the next plan will say so."""
+        id_, tiers, source = action.checkpoint.id, self._inventory.tiers, self._inventory.source
+        for tier, relied_on in set(action.relies_on) - self._confirmed:
+            self._confirm(tier, relied_on)
+        if any(id_ in self._catalogs[name].pinned() for name, tier in tiers.items() if tier.has_store):
+            return False
+        if action.tier is None:
+            origins = [o for o in origins_in(self._scanner.tiers, tiers, id_) if (o.tier, id_) in action.relies_on]
+            raw_deletion.delete_raw(
+                self._scanner.require_source().workspace,
+                source.raw(id_),
+                source.resumed,
+                lambda path: not origins or has_archived_bytes(origins, path, self._transfer),
+                may_wait=not self._scanner.is_one_of_many,
+            )
+            return True
+        if self._scanner.source:
+            self._scanner.source.journal.check_not_resumed_since(source.resumed)
+        try:
+            manifest, undo = tiers[action.tier].contents.copies[id_].manifest, self._scanner.tiers.undo[action.tier]
+            deletion.delete(self._catalogs[action.tier], id_, manifest, undo, action.reason)
+        except Conflict:
+            return False
+        return True
+
+    def _confirm(self, tier: str, id_: str) -> None:
+        """A receipt may be old. Before deleting on its word, see that the copy has not been touched since."""
+        catalog, copy = self._catalogs[tier], self._inventory.tiers[tier].contents.copies[id_]
+        if not catalog.holds(copy.manifest):
+            raise CopyNotConfirmed(tier, id_)
+        try:
+            written = max(found.modified for found in stored_objects(catalog.store, copy.manifest))
+        except Corrupt:
+            written = float("inf")
+        if written > (copy.verified_at or 0):
+            try:
+                self._verify(tier, copy.manifest)
+            except Corrupt as damage:
+                raise CopyNotConfirmed(tier, id_, damage) from damage
+        self._confirmed.add((tier, id_))

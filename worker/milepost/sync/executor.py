@@ -1,0 +1,314 @@
+"""Carries out plans until nothing is left to do. One failure does not stop the work that does not depend on it."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from milepost.archive.crew import Crew
+from milepost.archive.shares import WHOLE, Share
+from milepost.archive.transfer import Stopwatch, Transfer
+from milepost.archive.write.block_source import FileSource
+from milepost.codec.base import Backend
+from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
+from milepost.format.manifest import Manifest, weights_id
+from milepost.inventory.runs import Run, Runs, about, in_run, is_bystander
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.tiers import in_tier
+from milepost.layouts.optimizer_state import Inseparable
+from milepost.layouts.run_files import LeftOut
+from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
+from milepost.planner.backlog import Waiting, waiting_in
+from milepost.planner.inventory import Inventory, archived
+from milepost.planner.plan import make_plan
+from milepost.planner.transfers import is_there_to_last
+from milepost.planner.warnings import describe_left_out
+from milepost.policy.models import Algorithm
+from milepost.stores.base import Unreadable
+from milepost.sync import gc_schedule
+from milepost.sync.damage_report import Damage
+from milepost.sync.deleter import CopyNotConfirmed, Deleter
+from milepost.sync.record_replication import record_claim, write_records
+from milepost.sync.scrub_schedule import scrub_tiers
+from milepost.sync.stripping import Stripper
+from milepost.units import bytes_per_second
+from milepost.workspace import raw_deletion
+
+# After this long a plan is made afresh, so that a new save goes first and no deletion rests on an old view.
+_PLAN_LIFETIME_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which of a plan's actions are this process's."""
+
+    stages: Collection[Stage] = ROUTINE_STAGES
+    only: str | None = None
+    """The id of the one checkpoint to write or read back."""
+    share: Share = WHOLE
+    is_outdated: Callable[[], bool] = lambda: False
+    """Whether the policy has been edited. The pass then ends, so that nothing more goes by the old rules."""
+
+    def covers(self, action: Action) -> bool:
+        return not self.share.number if action.deletes else self.only in (None, action.checkpoint.id)
+
+
+@dataclass(frozen=True)
+class Done:
+    action: Action
+    seconds: float = 0
+    verify_seconds: float | None = None
+    manifest: Manifest | None = None
+    device: str | None = None
+    run: Run = None
+    share: Share = WHOLE
+    """A share has a manifest only if it was the last."""
+
+
+@dataclass
+class Outcome:
+    done: list[Done] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[MilepostError] = field(default_factory=list)
+    waiting: list[tuple[Run, Waiting]] = field(default_factory=list)
+    left_out: list[tuple[Run, LeftOut]] = field(default_factory=list)
+    has_more: bool = False
+    """Whether it stopped only because its turn was over."""
+
+
+class _Replan(Exception):
+    """Storage is not as the plan believed."""
+
+
+class Sync:
+    """One pass over a run."""
+
+    def __init__(
+        self,
+        scanner: InventoryScanner,
+        transfer: Transfer,
+        scope: Scope,
+        on_done: Callable[[Done], None] | None = None,
+        run: Run = None,
+    ) -> None:
+        self._scanner, self._transfer, self._scope, self._on_done = scanner, transfer, scope, on_done
+        self._run = run
+        self._catalogs = scanner.tiers.catalogs
+        self._outcome = Outcome()
+        self._tried: set[tuple[str | None, ...]] = set()
+        self._failed: set[tuple[str | None, str]] = set()
+        self._unclaimed: set[str] = set()
+        self._doubted: set[tuple[str, str]] = set()
+        self._damage = Damage()
+        self._stripper = Stripper(scanner, transfer, scope.share)
+
+    def run(self) -> Outcome:
+        spec, outcome = self._scanner.spec, self._outcome
+        inventory = self._scanner.scan()
+        timelines = 1 + len(inventory.forks(archived(inventory.tiers).values()))
+        turn_ends = float("inf") if self._run is None else time.monotonic() + _PLAN_LIFETIME_SECONDS
+        is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
+        if may_write := not (spec.suspend or is_a_typo or is_bystander(self._run, inventory)):
+            inventory = self._prepare(inventory)
+        while True:
+            if may_write:
+                inventory = record_claim(self._scanner, inventory)
+                outcome.errors += write_records(self._scanner, inventory)
+            plan = make_plan(spec, inventory, time.time(), self._to_avoid(inventory))
+            for missed in self._scanner.missed.since_last(inventory, plan):
+                outcome.warnings.append(f"missed {missed.name}: it left the source before it could be archived")
+            todo = [a for a in plan.ready(self._scope.stages) if self._scope.covers(a) and a.key not in self._tried]
+            # Checks that are due, but are another process's, come before the deletions that rely on them.
+            due = {(a.tier, a.checkpoint.id) for a in plan.actions if a.kind == "verify" and not self._scope.covers(a)}
+            todo = [action for action in todo if due.isdisjoint(action.relies_on)]
+            outcome.has_more = bool(todo and outcome.done) and time.monotonic() > turn_ends
+            if not todo or outcome.has_more or self._scope.is_outdated():
+                break
+            self._carry_out(todo, inventory)
+            inventory = self._scanner.scan()
+        may_sweep = "tier" in self._scope.stages and not (spec.suspend or self._scope.share.number)
+        if may_sweep and (gc_schedule.is_time_to_look(self._scanner) or outcome.done):
+            outcome.warnings += gc_schedule.sweep_tiers(self._scanner, inventory)
+        pruned = {(d.action.tier or "", d.action.checkpoint.id) for d in outcome.done if d.action.kind == "prune"}
+        for place, damage, fate in self._damage.fates(inventory, pruned):
+            if fate:
+                outcome.warnings.append(f"{damage}; it has been {fate}")
+            else:
+                outcome.errors.append(damage)
+                self._scanner.backoff.note_failure(place, damage)
+        outcome.errors += self._scanner.backoff.errors()
+        outcome.warnings += [*_new_timelines(timelines, outcome.done), *plan.warnings]
+        outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
+        outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
+        outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())
+        return outcome
+
+    def _prepare(self, inventory: Inventory) -> Inventory:
+        tiers, source = self._scanner.tiers, self._scanner.source
+        # Before the stores get their owner, after which their archives would need proof that they are this source's.
+        if any(tier.has_store for tier in inventory.tiers.values()):
+            inventory = record_claim(self._scanner, inventory)
+        refusals = tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error)
+        self._outcome.errors += refusals.values()
+        if refusals or inventory.twins() or not all(tier.has_store or tier.error for tier in inventory.tiers.values()):
+            inventory = self._scanner.scan()  # Another policy may have been first, or two tiers may be one store.
+            self._unclaimed = {name for name in refusals if not inventory.tiers[name].has_store}
+        self._scanner.remember_stores(inventory)
+        if not self._scope.share.number:
+            repairs, errors = scrub_tiers(self._scanner, inventory)
+            self._outcome.warnings += repairs
+            self._outcome.errors += errors
+            inventory = self._scanner.scan() if repairs else inventory
+        if not (source and raw_deletion.has_leftovers(source.workspace)):
+            return inventory
+        self._outcome.warnings += raw_deletion.clear_leftovers(source.workspace)
+        return self._scanner.scan()
+
+    def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
+        deadline = time.monotonic() + _PLAN_LIFETIME_SECONDS
+        deleter = Deleter(self._scanner, self._transfer, inventory, self._verify)
+        for action in actions:
+            if action.deletes and self._scope.is_outdated():
+                return
+            self._tried.add(action.key)
+            # Opened here, because a GPU that does not start is no tier's failure, and no part of an action's time.
+            backend = None if action.deletes else self._transfer.backend
+            try:
+                done = (
+                    self._write_or_verify(action, inventory, backend)
+                    if backend
+                    else self._delete(action, inventory, deleter)
+                )
+            except (_Replan, Inseparable):
+                return
+            except (SourceChanged, NotFound) as overtaken:
+                self._outcome.warnings.append(f"did not {action.describe()}: {overtaken}")
+                return
+            except MilepostError as error:
+                self._failed.add((action.tier, action.checkpoint.id))
+                if action.deletes and isinstance(error, Unavailable):  # It may have got half-way.
+                    self._outcome.warnings.append(f"did not finish: {action.describe()}: {action.reason}")
+                self._outcome.errors.append(in_tier(action.tier, error) if action.tier else error)
+                if action.tier and not action.deletes:
+                    place, size = (action.tier, action.checkpoint.id), action.checkpoint.original_bytes
+                    self._scanner.backoff.note_failure(place, self._outcome.errors[-1], size)
+                return
+            if done := done and replace(done, run=self._run):
+                self._outcome.done.append(done)
+                self._scanner.backoff.note_success(action)
+                if self._on_done:
+                    self._on_done(done)
+            if time.monotonic() > deadline:
+                return
+
+    def _write_or_verify(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
+        assert action.tier
+        tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
+        catalog = self._catalogs[tier]
+        crew = None if self._scope.share == WHOLE else Crew(self._transfer, self._scope.share)
+        existing, worker = inventory.tiers[tier].contents.copies.get(id_), crew or self._transfer
+        read = (action.from_tier, action.reads[1]) if action.from_tier else (tier, id_)
+        manifest = existing.manifest if existing else None
+        try:
+            if action.kind == "archive":
+                rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
+                source = FileSource(inventory.source.raw(id_).tree, rate)
+                manifest = worker.archive(
+                    catalog, action.checkpoint, source, self._algorithm(action, backend), manifest
+                )
+            elif action.kind == "strip":
+                weights, manifest = self._stripper.strip(action, inventory, manifest)
+                action = replace(action, checkpoint=weights)
+            elif action.from_tier:
+                original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
+                manifest = worker.copy(self._catalogs[action.from_tier], original, catalog, manifest)
+            elif crew and existing:
+                manifest = crew.verify(catalog, existing)
+            seconds, read = watch.lap(), (tier, id_)
+            if crew:  # Each share reads back what it writes.
+                return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
+            assert manifest
+            if id_ in inventory.pins:  # At once, since the tier that has the pin may be lost at any time.
+                catalog.pin(manifest, inventory.pins[id_])
+            self._verify(tier, manifest)
+        except Corrupt as damage:
+            raise self._note_damage(*read, damage, inventory) from damage
+        except Unreadable as error:  # The next plan takes it from somewhere else.
+            self._failed.add(read)
+            self._outcome.errors.append(in_tier(read[0], error))
+            raise _Replan from error
+        done = Done(action, seconds, watch.lap(), manifest, backend.description)
+        return replace(done, seconds=done.verify_seconds or 0) if action.kind == "verify" else done
+
+    def _algorithm(self, action: Action, backend: Backend) -> Algorithm:
+        algorithm = self._scanner.spec.compression.algorithm
+        if algorithm == "ans" and is_there_to_last(action.checkpoint):
+            return "auto"
+        if algorithm == "ans" and backend.device == "cpu":
+            self._outcome.warnings.append(f"{action.checkpoint.name} is written with zstd, since ans needs a GPU")
+            return "zstd"
+        return algorithm
+
+    def _verify(self, tier: str, manifest: Manifest) -> None:
+        self._transfer.verify(self._catalogs[tier], manifest)
+        self._catalogs[tier].record_check(manifest, damage=None)
+
+    def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
+        # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
+        ids = inventory.checkpoints() | inventory.run_files() if self._unclaimed else ()
+        unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
+        return (
+            self._failed | unclaimed | self._damage.unrecorded(inventory) | {*self._scanner.backoff.places(inventory)}
+        )
+
+    def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
+        if (tier, id_) not in self._damage.errors:
+            # What was tried for this checkpoint may be needed once more, to repair it.
+            self._tried = {key for key in self._tried if id_ not in key}
+        self._damage.note((tier, id_), damage, inventory)
+        return _Replan()
+
+    def _delete(self, action: Action, inventory: Inventory, deleter: Deleter) -> Done | None:
+        watch = Stopwatch()
+        try:
+            return Done(action, watch.lap()) if deleter.delete(action) else None
+        except CopyNotConfirmed as doubt:
+            if doubt.copy not in self._doubted:
+                self._doubted.add(doubt.copy)
+                self._tried.discard(action.key)  # It may be justified again once the copy is repaired.
+            raise (self._note_damage(*doubt.copy, doubt.damage, inventory) if doubt.damage else _Replan()) from doubt
+
+
+def _new_timelines(before: int, done: list[Done]) -> list[str]:
+    """Said once, by the pass that first archives a save of the timeline. Not for each version of a single name."""
+    saves = [one.action.checkpoint for one in done if one.action.kind == "archive" and one.action.checkpoint.resumable]
+    newest = max(saves, key=lambda save: save.timeline, default=None)
+    if newest is None or newest.timeline <= before or all(s.step <= newest.forks[-1].step for s in newest.observed):
+        return []
+    step = newest.forks[-1].step
+    return [f"training has gone back to step {step}, so the later saves are abandoned; a rollback can return to them"]
+
+
+def sync_runs(runs: Runs, transfer: Transfer, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:
+    """In turns, so that neither a broken run nor a busy one holds up the others."""
+    done: list[Done] = []
+
+    def record(one: Done) -> None:  # As it happens, since a run may yet end with an error and no outcome.
+        done.append(one)
+        on_done(one)
+
+    while True:
+        scanners, errors = runs.find()
+        outcomes = {}
+        for run, scanner in scanners.items():
+            try:
+                outcomes[run] = Sync(scanner, transfer, scope, record, run).run()
+            except MilepostError as error:
+                outcomes[run] = Outcome(errors=[error])
+        if scope.is_outdated() or not any(outcome.has_more for outcome in outcomes.values()):
+            warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
+            errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
+            waiting = [one for outcome in outcomes.values() for one in outcome.waiting]
+            left_out = [one for outcome in outcomes.values() for one in outcome.left_out]
+            if beside := runs.left_out():
+                warnings.append(describe_left_out(beside))
+            return Outcome(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)])

@@ -1,0 +1,40 @@
+"""The plan as people are shown it: without the strips that sync will turn out to refuse."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from milepost.archive.read.reader import Archive
+from milepost.archive.write.block_source import FileSource
+from milepost.archive.write.range_readers import InArchive, OnDisk, Original
+from milepost.codec.cpu import CpuBackend
+from milepost.errors import MilepostError
+from milepost.inventory.scanner import InventoryScanner
+from milepost.layouts.optimizer_state import Inseparable
+from milepost.layouts.weights import check_names
+from milepost.planner.actions import Action, Plan
+from milepost.planner.inventory import Inventory
+from milepost.planner.plan import make_plan
+from milepost.sync.stripping import verdict
+
+
+def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan:
+    """It goes by the tensors' names alone, and writes nothing, not even a lease."""
+    plan, tiers = make_plan(scanner.spec, inventory, now), dict(inventory.tiers)
+    strips = [action for action in plan.actions if action.kind == "strip"]
+    for action in strips:
+        try:
+            with suppress(MilepostError):  # That is for sync to report.
+                check_names(_original(scanner, inventory, action))
+        except Inseparable as reason:
+            tier = tiers[name := str(action.tier)]
+            annotations = [*tier.contents.annotations, verdict(action.checkpoint, reason)]
+            tiers[name] = replace(tier, contents=replace(tier.contents, annotations=annotations))
+    return make_plan(scanner.spec, replace(inventory, tiers=tiers), now) if strips else plan
+
+
+def _original(scanner: InventoryScanner, inventory: Inventory, strip: Action) -> Original:
+    tier, id_ = strip.reads
+    if tier is None:
+        return OnDisk(FileSource(inventory.source.raw(id_).tree))
+    manifest = inventory.tiers[tier].contents.copies[id_].manifest
+    return InArchive(Archive(scanner.tiers.catalogs[tier].store, manifest), CpuBackend(1))

@@ -1,0 +1,91 @@
+"""Keeps a run's small records wherever they belong: claims, rollbacks, annotations, pins and the list of its stores."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from milepost.errors import MilepostError, Unavailable
+from milepost.format.identities import SourceRecord, UsedStore
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.tiers import in_tier
+from milepost.planner.inventory import Inventory, annotations_in
+from milepost.repository.contents import Spread
+
+
+def record_claim(scanner: InventoryScanner, inventory: Inventory, is_resuming: bool = False) -> Inventory:
+    """Records the source's new claim, if it has one, and returns the inventory as it is then."""
+    if (claim := inventory.ownership.pending) is None:
+        return inventory
+    claim = _in_the_workspace(scanner, claim)
+    if not scanner.spec.suspend:
+        scanner.tiers.spread([claim], inventory.tiers)  # A tier that fails gets it with the other records.
+    return scanner.scan(is_resuming=is_resuming)
+
+
+def _in_the_workspace(scanner: InventoryScanner, claim: SourceRecord) -> SourceRecord:
+    """A source that cannot hold its claim is known by its path. A machine's name is no part of that, but a uid is."""
+    if scanner.source and not scanner.spec.pod_volume:
+        with suppress(OSError, Unavailable):
+            return scanner.source.journal.record_claim(claim)
+    return claim if scanner.tiers.uid else claim.model_copy(update={"host": ""})
+
+
+def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[MilepostError]:
+    """Returns what failed."""
+    records = _records(scanner, inventory)
+    errors = scanner.tiers.spread(records, inventory.tiers)
+    if scanner.source and scanner.source.workspace.directory.is_dir() and not inventory.ownership.is_undecided:
+        with suppress(OSError, Unavailable):
+            scanner.source.journal.record_stores([record for record in records if isinstance(record, UsedStore)])
+    for tier, id_ in _pins_to_change(inventory):
+        try:
+            catalog, pinned_at = scanner.tiers.catalogs[tier], inventory.pins.get(id_)
+            if pinned_at is None:
+                catalog.unpin(id_)
+            else:
+                catalog.pin(inventory.tiers[tier].contents.copies[id_].manifest, pinned_at)
+        except Unavailable as error:
+            errors.append(in_tier(tier, error))
+        except MilepostError:  # The copy has just gone, and the next plan brings another.
+            pass
+    return errors
+
+
+def take_up_handover(scanner: InventoryScanner) -> list[MilepostError]:
+    """Claims the stores right after `adopt`, so that no other source is first. Returns what failed."""
+    inventory = record_claim(scanner, scanner.scan())
+    return [] if scanner.spec.suspend else write_records(scanner, inventory)
+
+
+def has_unwritten_records(scanner: InventoryScanner, inventory: Inventory) -> bool:
+    """It only reads."""
+    records, stores = _records(scanner, inventory), (tier for tier in inventory.tiers.values() if tier.has_store)
+    is_lacking = [tier.whole.contents.lacking(records) for tier in stores]
+    return bool(is_lacking and inventory.ownership.pending) or any(is_lacking) or any(_pins_to_change(inventory))
+
+
+def _records(scanner: InventoryScanner, inventory: Inventory) -> list[Spread]:
+    known, ownership = inventory.whole_ids(), inventory.ownership
+    claims = [claim for tier in inventory.tiers.values() for claim in tier.contents.claims]
+    claims += [claim for claim in ownership.own if claim is not ownership.pending]
+    annotations = [found for found in annotations_in(inventory.tiers) if found.checkpoint in known]
+    return [*claims, *inventory.rollbacks(), *annotations, *_stores(scanner, inventory)]
+
+
+def _stores(scanner: InventoryScanner, inventory: Inventory) -> Iterator[UsedStore]:
+    yield from inventory.used_stores
+    for name, tier in inventory.tiers.items():
+        if tier.marker and tier.contents.copies:
+            yield UsedStore(
+                id=tier.marker.id, policy=scanner.name, tier=name, url=tier.url, source_id=inventory.ownership.source_id
+            )
+    yield from (store.model_copy(update={"left_at": time.time()}) for store in inventory.left() if not store.left_at)
+
+
+def _pins_to_change(inventory: Inventory) -> Iterator[tuple[str, str]]:
+    """The (tier, id) of each copy that lacks its newest pin, and of each pin that has been lifted in another tier."""
+    for name, tier in inventory.tiers.items():
+        pinned = tier.contents.pinned
+        held = inventory.pins.keys() & tier.contents.copies.keys()
+        yield from ((name, id_) for id_ in held if pinned.get(id_) != inventory.pins[id_])
+        yield from ((name, id_) for id_ in pinned.keys() - inventory.pins.keys())

@@ -1,0 +1,43 @@
+"""Keeps the tiers' small records sound. Their copies are checked and repaired by the plan's own actions."""
+
+from collections.abc import Iterator
+
+from milepost.errors import MilepostError
+from milepost.inventory.scanner import InventoryScanner
+from milepost.inventory.tiers import in_tier
+from milepost.planner.inventory import Inventory
+from milepost.repository import scrub
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents, Spread, key_of
+from milepost.units import seconds
+
+
+def scrub_tiers(scanner: InventoryScanner, inventory: Inventory) -> tuple[list[str], list[MilepostError]]:
+    """Returns what was repaired, and what failed."""
+    repairs, errors = [], []
+    for tier in scanner.spec.tiers:
+        catalog, state = scanner.tiers.catalogs[tier.name], inventory.tiers[tier.name]
+        if state.error or scanner.tiers.keys[tier.name] not in scanner.tiers.known:
+            continue
+        findings: list[scrub.Finding] = []
+        try:
+            if is_due := tier.verify and scrub.is_due(catalog.store, seconds(tier.verify.every)):
+                findings += scrub.scrub_records(catalog.store)
+            # A process that lives for weeks would otherwise go by what it read on its first day.
+            findings += _replace_damaged(catalog, catalog.rescan() if is_due else state.contents, inventory)
+            if is_due and all(finding.is_repaired for finding in findings):
+                scrub.record_scrub(catalog.store)
+        except MilepostError as error:
+            errors.append(in_tier(tier.name, error))
+        repairs += [f"tier {tier.name}: {finding.error}" for finding in findings if finding.is_repaired]
+        errors += [in_tier(tier.name, finding.error) for finding in findings if not finding.is_repaired]
+    return repairs, errors
+
+
+def _replace_damaged(catalog: Catalog, contents: Contents, inventory: Inventory) -> Iterator[scrub.Finding]:
+    sound: list[Spread] = [*inventory.rollbacks(), *inventory.ownership.own, *inventory.used_stores]
+    sound += [record for tier in inventory.tiers.values() for record in tier.whole.contents.records()]
+    for record in {key_of(record): record for record in sound}.values() if contents.damaged_records else ():
+        if damage := contents.damaged_records.get(key := key_of(record)):
+            catalog.store.put(key, record.sealed())
+            yield scrub.Finding(key, type(damage)(f"{damage}; it has been repaired"), is_repaired=True)

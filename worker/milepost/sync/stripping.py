@@ -1,0 +1,111 @@
+"""Writes a checkpoint's weights as an archive of their own. The whole one is left for the plan to prune."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.archive.shares import WHOLE, Share, Task
+from milepost.archive.transfer import Transfer
+from milepost.archive.write.block_source import FileSource
+from milepost.archive.write.file_writer import write_part
+from milepost.archive.write.range_readers import InArchive, OnDisk, Original
+from milepost.archive.write.splicing import Spliced
+from milepost.codec.base import Backend
+from milepost.codec.cpu import CpuBackend
+from milepost.format.annotations import Annotation
+from milepost.format.file_tree import Tree, digest_of
+from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.inventory.scanner import InventoryScanner
+from milepost.layouts.optimizer_state import Inseparable
+from milepost.layouts.weights import without_optimizer_state
+from milepost.planner.actions import Action
+from milepost.planner.inventory import Inventory
+from milepost.repository.transaction import Transaction, begin
+from milepost.units import bytes_per_second
+
+
+class Stripped(NamedTuple):
+    checkpoint: Checkpoint
+    """With the size of the weights, which no plan knows."""
+    manifest: Manifest | None
+    """None while a share is missing."""
+
+
+class Stripper:
+    def __init__(self, scanner: InventoryScanner, transfer: Transfer, share: Share) -> None:
+        self._scanner, self._transfer, self._share = scanner, transfer, share
+
+    def strip(self, action: Action, inventory: Inventory, replacing: Manifest | None) -> Stripped:
+        """Raises Inseparable once that is on record, so that no plan asks again."""
+        assert action.tier
+        catalog, backend, share = self._scanner.tiers.catalogs[action.tier], self._transfer.backend, self._share
+        algorithm = self._scanner.spec.compression.algorithm
+        # They outlive the whole checkpoint, and so must not depend on a GPU's library.
+        coding = backend.coding("auto" if algorithm == "ans" else algorithm)
+        with self._opened(action, inventory) as original:
+            try:
+                weights = without_optimizer_state(original)
+            except Inseparable as reason:
+                original.check_unchanged()
+                catalog.add(verdict(action.checkpoint, reason))
+                raise
+            checkpoint = _describe(action.checkpoint, weights)
+
+            def write(transaction: Transaction) -> list[Part]:
+                size = checkpoint.original_bytes // share.of
+                with self._transfer.progress(f"strip {checkpoint.name}", size) as advance:
+                    part = write_part(transaction, weights, backend, coding, advance, share)
+                original.check_unchanged()
+                return [part]
+
+            if share == WHOLE:
+                with begin(catalog, checkpoint.id) as transaction:
+                    manifest = new_manifest(checkpoint, write(transaction), backend.device)
+                    return Stripped(checkpoint, transaction.commit(manifest, replacing))
+            task = Task(catalog, checkpoint, share.of, "strip", replacing and replacing.copy_id, original.version)
+            task.deliver(share.number, backend, write)
+        return Stripped(checkpoint, task.commit(replacing))
+
+    @contextmanager
+    def _opened(self, action: Action, inventory: Inventory) -> Iterator[Original]:
+        tier, id_ = action.reads
+        if tier is None:
+            rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
+            yield OnDisk(FileSource(inventory.source.raw(id_).tree, rate))
+            return
+        manifest = inventory.tiers[tier].contents.copies[id_].manifest
+        with self._transfer.opened(self._scanner.tiers.catalogs[tier], manifest) as archive:
+            yield InArchive(archive, self._gpu_decoder if manifest.needs_gpu else self._cpu_decoder)
+
+    @cached_property
+    def _cpu_decoder(self) -> Backend:
+        """The engine's back end is busy writing, and a second on the GPU would double the pinned memory."""
+        return CpuBackend(self._transfer.threads)
+
+    @cached_property
+    def _gpu_decoder(self) -> Backend:
+        return Transfer(self._transfer.backend.device, threads=1).backend
+
+
+def verdict(weights: Checkpoint, reason: Inseparable) -> Annotation:
+    """That these cannot be made. Its token is their id, so that workers which each find that write one record."""
+    return Annotation(
+        token=weights.id, checkpoint=weights.whole_id, at=time.time(), metrics={}, inseparable=str(reason)
+    )
+
+
+def _describe(planned: Checkpoint, weights: Spliced) -> Checkpoint:
+    """Its time and its sample stay the save's, by which the timelines know it."""
+    tree = Tree(Path(planned.name), weights.entries, [])
+    facts: dict[str, object] = {
+        "original_bytes": tree.size,
+        "file_count": len(tree.files),
+        "fingerprints": tree.fingerprints,
+    }
+    kept = {entry.path for entry in weights.entries}
+    facts |= {"entries": [path for path in planned.entries if path in kept], "outline": None}
+    # No files have this witness, so any are compared by their bytes.
+    return planned.model_copy(update=facts | {"inode_digest": digest_of([tree.fingerprint, planned.id])})

@@ -1,0 +1,106 @@
+"""torch.distributed.checkpoint: `.metadata` says where each item lies in the `.distcp` shards.
+
+An item is a whole torch.save zip, or a safetensors image that several tensors share.
+"""
+
+import io
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from milepost.tensorfiles import safetensors, torch_save
+from milepost.tensorfiles.base import BeyondLimit, Budget, Extent, NotUnderstood, NotWhole, Window, is_size
+from milepost.tensorfiles.pickles import CutShort, Node, walk
+
+METADATA = ".metadata"
+SHARD_SUFFIX = ".distcp"
+MAX_METADATA_BYTES = 64 << 20  # A real one has used up its steps before this, so there is no need to begin.
+_STEPS_PER_ITEM = 320  # a little more than a tensor's zip takes
+_ZIP64_MAGIC = b"PK\x06\x06"
+_ZIP64_END = struct.Struct("<4s36xQQ")  # signature, then the central directory's size and offset
+_ZIP_TAIL_BYTES = _ZIP64_END.size + 20 + 22
+_SHARD_NAME = re.compile(rb"__\d{1,9}_\d{1,9}\.distcp")
+
+
+class Item(NamedTuple):
+    offset: int
+    length: int
+    name: str | None
+
+
+def parse_metadata(window: Window) -> dict[str, list[Item]]:
+    """The items of each shard, by the shard's relative path."""
+    if window.size > MAX_METADATA_BYTES:
+        raise BeyondLimit
+    try:
+        root = walk(io.BytesIO(window.read()), window.budget).root
+    except CutShort as error:
+        raise NotWhole("it is cut short") from error
+    shards: dict[str, list[Item]] = {}
+    for path, item, _ in items_in(root, window.budget):
+        shards.setdefault(path, []).append(item)
+    return shards
+
+
+def items_in(root: Any, budget: Budget) -> Iterator[tuple[str, Item, Any]]:
+    """Of the pickle in `.metadata`: each item's shard, the item, and what it gives as its corner in the tensor."""
+    storage = root.attributes(budget).get("storage_data") if isinstance(root, Node) else None
+    if not isinstance(storage, Node):
+        raise NotUnderstood
+    for index, place in storage.pairs:
+        if not (isinstance(index, Node) and isinstance(place, Node)):
+            raise NotUnderstood
+        key, at = index.attributes(budget), place.attributes(budget)
+        name, path, offset, length = key.get("fqn"), at.get("relative_path"), at.get("offset"), at.get("length")
+        if not (isinstance(name, str) and isinstance(path, str) and is_size(offset) and is_size(length)):
+            raise NotUnderstood
+        yield path, Item(offset, length, name), key.get("offset")
+
+
+def shards_named_in(window: Window) -> Iterator[str]:
+    """For a `.metadata` that is too large to follow. A name may come more than once."""
+    for piece in window.pieces(1 << 20, overlap=32):
+        yield from (name.decode() for name in dict.fromkeys(_SHARD_NAME.findall(piece)))
+
+
+def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
+    """`items` come from `.metadata`. Without it, the shard's zips are found from its end."""
+    if any(item.offset + item.length > window.size for item in items or ()):
+        raise NotWhole("it is shorter than .metadata says")
+    extents: list[Extent] = []
+    for item in {item.offset: item for item in items or _find_zips(window)}.values():
+        steps, head = window.budget.steps, window.read_at(item.offset, 16)
+        if head.startswith(torch_save.ZIP_MAGIC):
+            try:
+                found = torch_save.parse_zip(window.within(item.offset, item.length))
+            except NotUnderstood:
+                continue
+            extents += [extent._replace(name=item.name) for extent in found]
+            # The number of items is limited already, and an ordinary one leaves next to nothing in memory.
+            window.budget.steps = min(steps, window.budget.steps + _STEPS_PER_ITEM * (len(found) == 1))
+        elif safetensors.looks_like(head):
+            extents += safetensors.parse(window.within(item.offset, window.size))
+    return extents
+
+
+def check_ends_with_zip(window: Window) -> list[Extent]:
+    """For a shard whose neighbours show that tensors are saved as zips, which come last."""
+    is_zip = window.read_at(0, len(torch_save.ZIP_MAGIC)) == torch_save.ZIP_MAGIC
+    if is_zip and window.read_at(window.size - _ZIP_TAIL_BYTES, len(_ZIP64_MAGIC)) != _ZIP64_MAGIC:
+        raise NotWhole("it is cut short: the zip directory at its end is missing")
+    return []
+
+
+def _find_zips(window: Window) -> list[Item]:
+    items, end = [], window.size
+    while end >= _ZIP_TAIL_BYTES:
+        tail = end - _ZIP_TAIL_BYTES
+        record = window.read_at(tail, _ZIP64_END.size).ljust(_ZIP64_END.size)
+        signature, directory_size, directory_offset = _ZIP64_END.unpack(record)
+        start = tail - directory_size - directory_offset
+        if signature != _ZIP64_MAGIC or start < 0:
+            break
+        items.append(Item(start, end - start, None))
+        end = start
+    return items

@@ -1,0 +1,93 @@
+"""Where a checkpoint's tensors lie, by name: as views of its files, in one piece or in the chunks of many ranks."""
+
+import io
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from milepost.tensorfiles import dcp, torch_save
+from milepost.tensorfiles.base import Budget, Extent, NotUnderstood, Window, is_shape
+from milepost.tensorfiles.pickles import Global, Node, walk
+from milepost.tensorfiles.zips import read_member
+
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """`start` and the strides count elements of the storage, which is the extent."""
+
+    storage: Extent
+    dtype: str
+    shape: Shape
+    start: int = 0
+    strides: Shape | None = None
+    """None means that the elements are in order."""
+
+
+class Chunk(NamedTuple):
+    """One rank's share of a DCP tensor: the item that holds it, and its corner in the whole."""
+
+    path: str
+    offset: int
+    length: int
+    corner: Shape
+
+
+def in_order(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def views_of_extents(extents: Sequence[Extent]) -> Iterator[tuple[str, View]]:
+    return ((e.name, View(e, e.dtype, tuple(e.shape))) for e in extents if e.name and e.shape is not None)
+
+
+def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[str, View]]:
+    """Of a torch.save file, whose storages are among these extents. Only its pickle and its directory are read."""
+    members, offsets = torch_save.zip_members(window), [extent.offset for extent in extents]
+    if "data.pkl" not in members:
+        return
+    pickled, budget = read_member(window, members["data.pkl"]), window.budget
+    for name, arguments in torch_save.tensors_in(walk(io.BytesIO(pickled), budget).root, budget, every_name=True):
+        reference, start, shape, strides, *rest = arguments
+        match reference.id:
+            case ("storage", _, str(key), *_) if f"data/{key}" in members and type(start) is int:
+                header = window.start + members[f"data/{key}"].header_offset
+            case _:
+                raise NotUnderstood
+        after = bisect_right(offsets, header)
+        if after == len(offsets) or offsets[after] > header + torch_save.LONGEST_HEADER:
+            raise NotUnderstood
+        own = [value.name for value in rest[2:3] if isinstance(value, Global)]
+        # Beyond that come flags that a view is conjugated or negated, which its bytes do not show.
+        is_lazy = any(isinstance(value, Node) and value.pairs for value in rest[2:])
+        dtype = "a conjugated or negated view" if is_lazy else (*own, extents[after].dtype)[0]
+        yield name, View(extents[after], dtype, _shape(shape, budget), start, _shape(strides, budget))
+
+
+def chunks_of_dcp(window: Window) -> dict[str, tuple[Shape, list[Chunk]]]:
+    """From `.metadata`: each tensor's whole shape, and its chunks."""
+    budget, tensors = window.budget, dict[str, tuple[Shape, list[Chunk]]]()
+    root = walk(io.BytesIO(window.read()), budget).root
+    described = root.attributes(budget).get("state_dict_metadata") if isinstance(root, Node) else None
+    if not isinstance(described, Node):
+        raise NotUnderstood
+    for name, node in described.pairs:
+        # Hashing anything but a string could go on for ever, or overflow the C stack.
+        if not (isinstance(name, str) and isinstance(node, Node)):
+            raise NotUnderstood
+        if "size" in (fields := node.attributes(budget)):
+            tensors[name] = _shape(fields["size"], budget), []
+    for path, item, corner in dcp.items_in(root, budget):
+        if item.name in tensors:
+            tensors[item.name][1].append(Chunk(path, item.offset, item.length, _shape(corner or (), budget)))
+    return tensors
+
+
+def _shape(value: Any, budget: Budget) -> Shape:
+    if isinstance(value, Node) and value.called == "Size" and type(value.arguments) is tuple and value.arguments:
+        value = value.arguments[0]
+    if not is_shape(value):
+        raise NotUnderstood
+    budget.spend(len(value))
+    return tuple(value)

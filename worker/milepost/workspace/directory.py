@@ -1,0 +1,206 @@
+"""Milepost's own directory beside a directory of checkpoints: out of the framework's sight, and a rename away."""
+
+import errno
+import fcntl
+import os
+import random
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from milepost.errors import Unavailable
+from milepost.format.manifest import new_token
+from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
+from milepost.workspace.heartbeats import Heartbeats
+from milepost.workspace.node_lock import CLAIM_PREFIX, HeldByAnotherNode, node_lock
+
+INSIDE = ".milepost"
+_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.05, 4
+_HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
+
+
+class Workspace:
+    """It is `.<name>.milepost` next to the directory, or `.milepost` inside it where the first cannot work.
+
+    Methods raise OSError.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._beside, self._inside = directory.parent / f".{directory.name}{INSIDE}", directory / INSIDE
+
+    @classmethod
+    def of(cls, path: Path) -> "Workspace":
+        """That of a directory, or else the one that this path is."""
+        if path.name.startswith(".") and path.name.endswith(INSIDE):
+            return cls(path.parent / path.name.removesuffix(INSIDE)[1:])
+        return cls(path)
+
+    @property
+    def path(self) -> Path:
+        if self._inside.is_dir() or _is_mount_point(self.directory):
+            return self._inside
+        return self._beside if self._beside.is_dir() or os.access(self.directory.parent, os.W_OK) else self._inside
+
+    def subdirectory(self, *names: str) -> Path:
+        path = self.path.joinpath(*names)
+        make_directories(path)
+        return path
+
+    def names(self, subdirectory: str) -> set[str]:
+        """In both places, since which one is used can change with the mounts."""
+        return names_in(self._beside / subdirectory) | names_in(self._inside / subdirectory)
+
+    def write(self, subdirectory: str, name: str, data: bytes) -> None:
+        """Atomically and durably, with the lock held."""
+        self._write(self.subdirectory() / "record", subdirectory, name, data)
+
+    def write_unlocked(self, subdirectory: str, name: str, data: bytes) -> None:
+        """For a process that must not wait for a restore to end."""
+        staged = self.subdirectory(subdirectory) / f"{new_token()}.staged"
+        try:
+            self._write(staged, subdirectory, name, data)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def _write(self, staged: Path, subdirectory: str, name: str, data: bytes) -> None:
+        with opened(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+            write_at(descriptor, memoryview(data), 0)
+            os.fsync(descriptor)
+        staged.replace(self.subdirectory(subdirectory) / name)
+        sync_directory(self.path / subdirectory)
+
+    def now(self) -> float:
+        """By the clock that dates the trainer's files, which may be a file server's. With the lock held."""
+        os.utime(self.path / "lock")
+        return (self.path / "lock").stat().st_mtime
+
+    @contextmanager
+    def locked(self, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """One process at a time moves checkpoints into or out of the directory. The lock dies with its holder."""
+        _refuse_links(self.path)
+        heartbeats, pause = Heartbeats(), _FIRST_PAUSE_SECONDS
+        while True:
+            path = self.subdirectory() / "lock"
+            try:
+                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats):
+                    try:
+                        yield
+                    finally:
+                        _remove_empty_directories_in(path.parent)
+                    return
+            except HeldByAnotherNode:
+                on_waiting()
+                time.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, _LAST_PAUSE_SECONDS)
+
+    def move_aside(self, path: Path) -> Path:
+        """Out of the framework's way, and never deleted by Milepost."""
+        move(path, target := self._new_aside() / path.name)
+        return target
+
+    def move_all_aside(self, paths: Iterable[str]) -> list[Path]:
+        """Those of these paths in the directory that exist. They stay together, laid out as they were."""
+        there = [path for path in dict.fromkeys(paths) if is_there(self.directory / path)]
+        aside = self._new_aside() if there else self.path
+        for path in there:
+            check_not_through_a_link(self.directory, path)
+            make_directories((aside / path).parent)
+            move(self.directory / path, aside / path)
+        return [aside / path for path in there]
+
+    def _new_aside(self) -> Path:
+        return self.subdirectory("aside", f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{new_token()[:6]}")
+
+
+def check_not_through_a_link(directory: Path, path: str) -> None:
+    """A manifest's path must not lead a write out of the directory, or into the workspace."""
+    *parents, _ = path.split("/")
+    for depth in range(1, len(parents) + 1):
+        if (parent := directory.joinpath(*parents[:depth])).is_symlink() or parent.name == INSIDE:
+            raise OSError(errno.ELOOP, f"{parent} is a link or Milepost's own, so {path} cannot be put there")
+
+
+class _Stale(Exception):
+    """The lock file was removed by its last holder while we waited."""
+
+
+@contextmanager
+def _flocked(path: Path, on_waiting: Callable[[], None]) -> Iterator[None]:
+    with opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_waiting()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if not path.exists() or not os.path.samestat(os.fstat(descriptor), path.stat()):
+            raise _Stale
+        try:
+            yield
+        finally:
+            with suppress(OSError, Unavailable):  # A plain restore leaves nothing of Milepost's behind.
+                if names_in(path.parent) == {path.name}:
+                    path.unlink()
+                    path.parent.rmdir()
+
+
+def _remove_empty_directories_in(workspace: Path) -> None:
+    with suppress(OSError, Unavailable):
+        for name in (name for name in names_in(workspace) if not name.startswith(CLAIM_PREFIX)):
+            with suppress(OSError):
+                (workspace / name).rmdir()
+
+
+def _refuse_links(workspace: Path) -> None:
+    """A restored archive can have the workspace's name, and what a link in it leads to would be written or removed."""
+    links = [workspace] if workspace.is_symlink() else _links_in(workspace)
+    for link in links:
+        raise OSError(errno.ELOOP, f"{link} is a link, which Milepost never makes there; remove it")
+
+
+def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:
+    """Not among the checkpoints that it holds, whose links are never followed."""
+    with suppress(FileNotFoundError), os.scandir(directory) as entries:
+        for entry in entries:
+            if entry.is_symlink() and (level, entry.name) != (0, "pointer"):
+                yield directory / entry.name
+            elif entry.is_dir(follow_symlinks=False) and level < 2 and (level or entry.name not in _HOLD_CHECKPOINTS):
+                yield from _links_in(directory / entry.name, level + 1)
+
+
+def move(source: Path, target: Path) -> None:
+    if is_there(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
+    mode = source.lstat().st_mode
+    # A directory can only be moved to another parent by someone who may write to it.
+    if is_read_only := stat.S_ISDIR(mode) and not os.access(source, os.W_OK):
+        source.chmod(mode | stat.S_IWUSR)
+    source.rename(target)
+    if is_read_only:
+        target.chmod(mode)
+    sync_directory(target.parent)
+    sync_directory(source.parent)
+
+
+def remove(path: Path) -> None:
+    """`rm -rf`, read-only directories included. Links are not followed."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    for directory, _, _ in os.walk(path):
+        with suppress(OSError):
+            os.chmod(directory, 0o700)
+    shutil.rmtree(path)
+
+
+def _is_mount_point(directory: Path) -> bool:
+    """Also true of a bind mount, such as a subPath, which `os.path.ismount` misses."""
+    try:
+        # Linux compares the two mounts before it looks for the file.
+        os.rename(directory.parent / f".{new_token()}", directory / f".{new_token()}")
+    except OSError as error:
+        return error.errno == errno.EXDEV or directory == directory.parent
+    return False

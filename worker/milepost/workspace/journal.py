@@ -1,0 +1,163 @@
+"""What Milepost writes down in its workspace, for the processes that come after."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from milepost.errors import Corrupt, SourceChanged, os_errors
+from milepost.format.file_tree import Tree
+from milepost.format.identities import SourceRecord, UsedStore
+from milepost.format.manifest import Checkpoint, Rollback, Time
+from milepost.format.records import R, Record, read_record
+from milepost.planner.inventory import Raw
+from milepost.stores.files import if_there, is_there, names_in
+from milepost.workspace.directory import Workspace
+
+KEPT_STARTS = 10
+
+
+class ChosenCheckpoint(Record):
+    id: str
+    name: str
+    step: int | None
+    path: str | None = None
+    """Where it is in the source, if that is not its name."""
+    lacks: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        path = None if checkpoint.paths[0] == checkpoint.name else checkpoint.paths[0]
+        return cls(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step, path=path, lacks=checkpoint.lacks)
+
+    def under(self, directory: Path) -> Path:
+        return directory / (self.path or self.name)
+
+
+class Start(Record):
+    """The one decision that all ranks of a start follow."""
+
+    id: str
+    at: Time
+    member: str | None
+    pod: str | None
+    joined: bool
+    """Whether earlier members of its job were still there, so that it could not put the source right."""
+    checkpoint: ChosenCheckpoint | None
+    tier: str | None
+    seconds: float
+    rollback: str | None
+    moved_aside: list[str]
+    warnings: list[str]
+    passed_over: str | None = None
+    """The id of the newer save that it did not take, since that cannot be resumed from."""
+
+
+class Journal:
+    """Methods that write raise OSError."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def known_stores(self) -> set[str]:
+        return self._workspace.names("known")
+
+    def remember(self, policy: str, tier_keys: set[str]) -> None:
+        """Record that this policy archives the directory, into stores that exist."""
+        for key in tier_keys - self.known_stores():
+            (self._workspace.subdirectory("known") / key).touch()
+        if tier_keys and self._tiers_of(policy) != tier_keys:
+            (self._workspace.subdirectory("policies") / policy).write_text("\n".join(sorted(tier_keys)))
+
+    def other_policies(self, policy: str, tier_keys: set[str]) -> list[Path]:
+        """The records of policies with other names and other tiers. One with the same tiers has been renamed."""
+        others = sorted(names_in(self._workspace.path / "policies") - {policy})
+        return [
+            self._workspace.path / "policies" / name for name in others if self._tiers_of(name).isdisjoint(tier_keys)
+        ]
+
+    def _tiers_of(self, policy: str) -> set[str]:
+        with suppress(OSError):
+            return set((self._workspace.path / "policies" / policy).read_text().split())
+        return set()
+
+    def claims(self) -> list[SourceRecord]:
+        return self._records("sources", SourceRecord)
+
+    def inode(self) -> int | None:
+        """Of the directory with the claims. A copy of the workspace has another."""
+        with suppress(OSError):
+            return os.stat(self._workspace.path / "sources").st_ino
+        return None
+
+    def record_claim(self, claim: SourceRecord) -> SourceRecord:
+        claim = claim.model_copy(update={"inode": self._workspace.subdirectory("sources").stat().st_ino})
+        self._workspace.write_unlocked("sources", f"{claim.token}.json", claim.sealed())
+        return claim
+
+    def used_stores(self) -> list[UsedStore]:
+        return self._records("stores", UsedStore)
+
+    def record_stores(self, stores: Iterable[UsedStore]) -> None:
+        held = {store.token for store in self.used_stores()}
+        for token, store in {store.token: store for store in stores if store.token not in held}.items():
+            self._workspace.write_unlocked("stores", f"{token}.json", store.sealed())
+
+    def _records(self, subdirectory: str, model: type[R]) -> list[R]:
+        """Without those that are damaged, since the tiers have them too."""
+        found = []
+        for name in sorted(names_in(directory := self._workspace.path / subdirectory)):
+            with if_there(f"read {directory / name}"), suppress(Corrupt):
+                found += [read_record(model, (directory / name).read_bytes(), name)] if name.endswith(".json") else []
+        return found
+
+    def vouch_for(self, tree: Tree) -> None:
+        """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""
+        for name in names_in(self._workspace.path / "restored") - names_in(self._workspace.directory):
+            (self._workspace.path / "restored" / name).unlink()
+        (self._workspace.subdirectory("restored") / tree.locations[0].name).write_text(tree.inode_digest)
+
+    def is_as_archived(self, raw: Raw) -> bool:
+        """False means only that its bytes must be compared."""
+        if raw.tree.inode_digest == raw.checkpoint.inode_digest:
+            return True
+        record = self._workspace.path / "restored" / raw.tree.locations[0].name
+        return record.is_file() and record.read_text() == raw.tree.inode_digest
+
+    def rollbacks(self) -> list[Rollback]:
+        """The tiers have them too, except one that was out of reach or suspended."""
+        directory = self._workspace.path / "rollbacks"
+        with os_errors(f"read the rollbacks in {self._workspace.path}"):
+            paths = directory.iterdir() if is_there(directory) else ()
+            return [read_record(Rollback, path.read_bytes(), str(path)) for path in paths]
+
+    def record_rollback(self, rollback: Rollback) -> None:
+        self._workspace.write("rollbacks", f"{rollback.token}.json", rollback.sealed())
+
+    def starts(self, count: int = KEPT_STARTS) -> list[Start]:
+        """The newest, oldest first."""
+        found = []
+        for path in self._start_files()[-count:]:
+            with if_there(f"read {path}"), suppress(Corrupt):
+                found.append(read_record(Start, path.read_bytes(), str(path)))
+        return found
+
+    def record_start(self, start: Start) -> None:
+        earlier = self._start_files()
+        self._workspace.write("starts", f"{int(earlier[-1].stem) + 1 if earlier else 1:09}.json", start.sealed())
+        for path in earlier[: 1 - KEPT_STARTS]:
+            path.unlink()
+
+    def version(self) -> object:
+        """Changes with every start and every rollback."""
+        return self._start_files()[-1:], names_in(self._workspace.path / "rollbacks")
+
+    def check_not_resumed_since(self, version: object) -> None:
+        """Training may since have gone back to the very checkpoint that an older plan would delete."""
+        if self.version() != version:
+            raise SourceChanged("training has been resumed since that was planned")
+
+    def _start_files(self) -> list[Path]:
+        directory = self._workspace.path / "starts"
+        return [directory / name for name in sorted(names_in(directory)) if name.removesuffix(".json").isdecimal()]
