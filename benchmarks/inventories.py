@@ -44,7 +44,7 @@ def many(bucket: str, count: int) -> dict[str, Any]:
         def add(_: int, number: int) -> None:
             at, step = now - 1800 * (count - number), 100 * number
             facts = {"id": f"{number:016x}", "name": f"step-{step}", "step": step, "saved_at": at, "seen_until": at}
-            manifest = original.model_copy(update={"checkpoint": original.checkpoint.model_copy(update=facts)})
+            manifest = original.replace(checkpoint=original.checkpoint.replace(**facts))
             catalog.store.put(keys.manifest(manifest.checkpoint.id), manifest.sealed())
             catalog.store.put(keys.receipt(manifest.checkpoint.id, manifest.copy_id, True), Note(at=at).sealed())
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from milepost.errors import Invalid
-from milepost.nodelocal.coordination_log import Report
+from milepost.nodelocal.coordination_log import SidecarReport
 from milepost.policy.models import PolicySpec
 from milepost.units import format_time
 from milepost_operator.builders.jobs import Jobs, Work
@@ -104,7 +104,7 @@ def test_an_indexed_job_is_judged_by_the_newest_pod_of_each_index():
 def test_what_the_sidecars_have_missed_is_counted_once_through_restarts():
     before = None
     for start, missed, total in (("a", [1], 1), ("a", [1], 1), ("a", [], 1), ("a", [1, 2], 2), ("b", [7], 3)):
-        nodes = [Report(missed={f"step-{step}": step for step in missed})] * 2
+        nodes = [SidecarReport(missed={f"step-{step}": step for step in missed})] * 2
         report = InventoryReport(generation=1)
         count_missed(report, [RunView(None, None, None, [SimpleNamespace(id=start)], nodes=nodes)], before)
         assert report.missed == total

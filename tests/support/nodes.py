@@ -10,7 +10,7 @@ import yaml
 from milepost.archive.transfer import Transfer
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.drain import Drain
-from milepost.nodelocal.gang_start import Joining, Node
+from milepost.nodelocal.gang_start import JobNode, NodeStart
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.resume.membership import Member
@@ -60,7 +60,7 @@ class Pod:
     def start(self):
         """A second time, only the sidecar starts, and remembers nothing."""
         scanner = InventoryScanner(resolve(load_policy(self._job.file), self._job.root, {"nvme": self._disk}, {}))
-        self.node = Node(scanner, self._member, self._name, self._job.count)
+        self.node = JobNode(scanner, self._member, self._name, self._job.count)
         self._stopped, self.is_dead = threading.Event(), False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -69,7 +69,7 @@ class Pod:
         transfer = Transfer("cpu", threads=1)
         try:
             if self._ticket is None:
-                self.result, self._ticket = Joining(self.node, transfer, self.said.append).resume()
+                self.result, self._ticket = NodeStart(self.node, transfer, self.said.append).resume()
             sidecar = Drain(self.node, transfer, self._ticket, self.said.append, self.said.append)
             sidecar.run(self._stopped, self._check_in)
         except Killed:
@@ -138,7 +138,7 @@ class Job:
         return [archive["step"] for archive in self.cli("list", self.store)]
 
     def reports(self):
-        return self.pods[0].node.board.reports()
+        return self.pods[0].node.log.reports()
 
     def warns(self, phrase):
         """In the policy's status."""
@@ -150,7 +150,7 @@ class Job:
     def go_silent(self, pod):
         """As a node that is lost: its seat stays, and grows old."""
         pod.kill()
-        os.utime(self.store / pod.node.seats.mine.key("here"), (0, 0))
+        os.utime(self.store / pod.node.membership.mine.key("here"), (0, 0))
 
     def wait_for(self, *steps):
         eventually(lambda: self.steps() == [*steps], f"the steps {steps}")

@@ -3,7 +3,7 @@
 from milepost.errors import Invalid
 from milepost.inventory.runs import about
 from milepost.planner.actions import ROUTINE_STAGES, STAGES
-from milepost.planner.warnings import some
+from milepost.planner.warnings import first_few
 from milepost.policy.models import PolicySpec
 from milepost_operator.builders.jobs import Jobs
 from milepost_operator.builders.metadata import MANAGED_BY, MANAGER, POLICY_LABEL
@@ -145,7 +145,7 @@ def _progress(status: PolicyStatus, spec: PolicySpec, inventory: InventoryReport
     if inventory.unprotected:
         return False, "NotProtected", inventory.unprotected
     if inventory.unarchived_runs:
-        return False, "NoCheckpoints", f"these runs have no archive yet: {some(inventory.unarchived_runs)}"
+        return False, "NoCheckpoints", f"these runs have no archive yet: {first_few(inventory.unarchived_runs)}"
     if inventory.latest is None:
         return True, "NoCheckpoints", "waiting for the first complete checkpoint"
     return True, "UpToDate", f"every tier holds what its rules select, up to {inventory.latest.name}"

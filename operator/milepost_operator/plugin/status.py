@@ -8,7 +8,7 @@ import click
 
 from milepost.errors import MilepostError
 from milepost.planner.actions import ROUTINE_STAGES
-from milepost.planner.warnings import some
+from milepost.planner.warnings import first_few
 from milepost.units import format_bytes, format_duration, format_table, parse_time, printable
 from milepost_operator import lease
 from milepost_operator.builders.metadata import POLICY_LABEL
@@ -150,7 +150,7 @@ def _problems(policy: Object, state: PolicyStatus, inventory: InventoryReport) -
     yield from (worker.error.message for worker in state.workers.values() if worker.error)
     yield from filter(None, (inventory.unprotected, *inventory.warnings))
     if inventory.unarchived_runs:
-        yield f"these runs have no archive yet: {some(inventory.unarchived_runs)}"
+        yield f"these runs have no archive yet: {first_few(inventory.unarchived_runs)}"
     if inventory.last_missed:
         yield f"{inventory.missed} left the source before they were archived, last {inventory.last_missed[-1].name}"
     resumed = state.recoveries[-1].at if state.recoveries else ""

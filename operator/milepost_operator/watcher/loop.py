@@ -8,7 +8,7 @@ from milepost.errors import MilepostError
 from milepost.format.manifest import Checkpoint
 from milepost.inventory.runs import Run, Runs, is_bystander
 from milepost.inventory.scanner import InventoryScanner
-from milepost.nodelocal.coordination_log import CoordinationLog, Report
+from milepost.nodelocal.coordination_log import CoordinationLog, SidecarReport
 from milepost.planner.actions import Plan
 from milepost.planner.inventory import Inventory, TierState
 from milepost.planner.plan import make_plan
@@ -40,7 +40,7 @@ class _RunWatcher:
             CoordinationLog(next(iter(scanner.tiers.catalogs.values())).store) if scanner.spec.pod_volume else None
         )
         self._starts: list[Start] = []
-        self._reports: list[Report] = []
+        self._reports: list[SidecarReport] = []
         self._nodes_expire = 0.0
         self._untidy_after_jobs: int | None = None
         self.missed: list[Checkpoint] = []

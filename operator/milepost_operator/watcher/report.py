@@ -9,7 +9,7 @@ from milepost.errors import Corrupt, MilepostError, NotFound
 from milepost.format.manifest import Checkpoint
 from milepost.inventory.runs import Run, about, in_run
 from milepost.layouts import run_files
-from milepost.nodelocal.coordination_log import Report
+from milepost.nodelocal.coordination_log import SidecarReport
 from milepost.planner.actions import STAGES, Plan, Stage
 from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory
@@ -40,7 +40,7 @@ class RunView(NamedTuple):
     starts: list[Start]
     missed: Sequence[Checkpoint] = ()
     """Since the last view."""
-    nodes: Sequence[Report] = ()
+    nodes: Sequence[SidecarReport] = ()
     """What the sidecars of a podVolume say."""
 
 

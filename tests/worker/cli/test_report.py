@@ -168,8 +168,7 @@ def test_ten_thousand_checkpoints_make_a_small_page_that_hides_no_damage(tmp_pat
     small = facts.of_store(open_catalog(str(tmp_path / "store")), now=1e9)
     [one] = small.runs[0].saves
     saves = [
-        replace(one, checkpoint=one.checkpoint.model_copy(update={"step": n, "saved_at": n * 1800}), pinned=n == 9)
-        for n in range(10_000)
+        replace(one, checkpoint=one.checkpoint.replace(step=n, saved_at=n * 1800), pinned=n == 9) for n in range(10_000)
     ]
     saves[7] = replace(saves[7], places={"store": one.places["store"]._replace(state=facts.State.DAMAGED)})
     shown = Page(page.render(replace(small, runs=[replace(small.runs[0], saves=saves)]), price=0.14))

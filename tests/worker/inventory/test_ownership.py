@@ -214,7 +214,7 @@ def test_a_source_that_cannot_be_written_is_known_by_its_path(run, monkeypatch):
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr(Journal, "record_claim", refuse)
+    monkeypatch.setattr(Journal, "record_source", refuse)
     run.policy(far=LAST)
     for step in (100, 200):
         monkeypatch.setattr("socket.gethostname", lambda step=step: f"node-{step}")

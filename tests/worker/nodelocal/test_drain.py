@@ -203,14 +203,14 @@ def test_a_slow_sidecar_takes_the_newest_first_and_reports_what_it_missed(job, m
     monkeypatch.setattr(drain.Drain, "_may_call", lambda *a: not held and may_call(*a))
     for step in (1, 2, 3):
         save(pods, step)
-    board = pods[0].node.board
-    eventually(lambda: [len(report.backlog) for report in board.reports()] == [3])
+    log = pods[0].node.log
+    eventually(lambda: [len(report.backlog) for report in log.reports()] == [3])
     for pod in pods:
         shutil.rmtree(pod.directory / "step-1")
     held.clear()
     job.wait_for(2, 3)
     assert [line.split()[4] for line in pods[0].said if line.startswith("drained")] == ["step-3", "step-2"]
-    eventually(lambda: [(r.backlog, r.missed) for r in board.reports()] == [({}, {"step-1": 1})])
+    eventually(lambda: [(r.backlog, r.missed) for r in log.reports()] == [({}, {"step-1": 1})])
     assert {archive["timeline"] for archive in job.cli("list", job.store)} == {1}
 
 
@@ -327,9 +327,14 @@ def test_a_pod_that_was_taken_for_gone_before_its_sidecar_began_catches_up(job, 
     monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 3600)
     first = job.pod(0)
     assert first.step is None
-    os.utime(job.store / first.node.seats.mine.key("here"), (0, 0))
+    os.utime(job.store / first.node.membership.mine.key("here"), (0, 0))
     second = job.pod(1)
     assert second.step is None
-    eventually(lambda: first.node.seats.mine and first.node.seats.mine.generation == second.node.seats.mine.generation)
+    eventually(
+        lambda: (
+            first.node.membership.mine
+            and first.node.membership.mine.generation == second.node.membership.mine.generation
+        )
+    )
     save([first, second], 1)
     job.wait_for(1)

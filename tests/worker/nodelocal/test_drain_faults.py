@@ -11,7 +11,7 @@ import pytest
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
 from milepost.format.file_tree import scan
-from milepost.inventory.node_volume import Save
+from milepost.inventory.node_volume import NodeSave
 from milepost.nodelocal import coordination_log, drain, drain_round
 from milepost.nodelocal.completeness import answer_for
 from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
@@ -51,8 +51,8 @@ def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_ow
     monkeypatch.setattr("milepost.__version__", "9.0.0")
     monkeypatch.setattr("milepost.archive.shares.__version__", "9.0.0", raising=False)
     portions = [LaterPortion(rank=f"r{rank}", inode_digest="w", files=[f"rank-{rank}", "it's"]) for rank in range(2)]
-    verdict = SimpleNamespace(checkpoint=SimpleNamespace(id="0" * 16), portions=portions)
-    task = drain_round.DrainRound._task(SimpleNamespace(_node=SimpleNamespace(catalog=open_catalog("unused"))), verdict)
+    plan = SimpleNamespace(checkpoint=SimpleNamespace(id="0" * 16), portions=portions)
+    task = drain_round.DrainRound._task(SimpleNamespace(_node=SimpleNamespace(catalog=open_catalog("unused"))), plan)
     assert task._key(1) == "shares/0000000000000000/b641ac769ae680bb/1.json"  # as release 0.1.0 has it
 
 
@@ -129,12 +129,12 @@ def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypat
     has_settled, write = drain.Drain._has_settled, drain_round.DrainRound._write
 
     def never_still(self, save, *arguments):
-        return (self._node.seats.rank, save.step) != ("r1", 1) and has_settled(self, save, *arguments)
+        return (self._node.membership.rank, save.step) != ("r1", 1) and has_settled(self, save, *arguments)
 
-    def failing(self, attempt, verdict, number, save):
+    def failing(self, attempt, plan, number, save):
         if (number, save.step) == (1, 1):
             raise Unavailable(fault)
-        return write(self, attempt, verdict, number, save)
+        return write(self, attempt, plan, number, save)
 
     pods = job.start()
     if fault == "still being written":
@@ -173,7 +173,7 @@ def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest
             refusals.append(str(error))
 
     (tmp_path / "shared").write_bytes(b"weights")
-    scanned, refusals = Save(1, scan(tmp_path), None), []
+    scanned, refusals = NodeSave(1, scan(tmp_path), None), []
     (tmp_path / "shared").unlink()
     os.mkfifo(tmp_path / "shared")
     threading.Thread(target=answer, daemon=True).start()  # Nothing interrupts an open that hangs.

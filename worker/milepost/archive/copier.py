@@ -27,8 +27,8 @@ def copy_archive(archive: Archive, target: Catalog, advance: Advance, replacing:
         _copy_packs(archive, transaction, ((pack, pack.number) for pack in archive.packs()), new_keys, advance)
         for part, index in zip(manifest.parts, archive.stored_indexes, strict=True):
             target.store.put(keys.index(checkpoint, new_keys[part.key]), index)
-        parts = [part.model_copy(update={"key": new_keys[part.key]}) for part in manifest.parts]
-        return transaction.commit(manifest.model_copy(update={"parts": parts}), replacing)
+        parts = [part.replace(key=new_keys[part.key]) for part in manifest.parts]
+        return transaction.commit(manifest.replace(parts=parts), replacing)
 
 
 def copy_share(archive: Archive, transaction: Transaction, share: Share, advance: Advance) -> list[Part]:
@@ -40,10 +40,8 @@ def copy_share(archive: Archive, transaction: Transaction, share: Share, advance
     numbered = ((pack, number) for packs in mine.values() for number, pack in enumerate(packs))
     _copy_packs(archive, transaction, numbered, new_keys, advance)
     return [
-        part.model_copy(
-            update=finish_part(transaction, new_keys[part.key], _cut(index, mine[part.key])).model_dump(
-                exclude={"node"}
-            )
+        part.replace(
+            **finish_part(transaction, new_keys[part.key], _cut(index, mine[part.key])).model_dump(exclude={"node"})
         )
         for part, index in zip(archive.manifest.parts, archive.indexes, strict=True)
         if part.key in mine

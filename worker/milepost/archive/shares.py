@@ -88,9 +88,7 @@ class Task:
                 return None
             parts = [part for delivery in deliveries for part in delivery.parts]
             device = "cuda" if any(delivery.device == "cuda" for delivery in deliveries) else "cpu"
-            manifest = (
-                like.model_copy(update={"parts": parts}) if like else new_manifest(self._checkpoint, parts, device)
-            )
+            manifest = like.replace(parts=parts) if like else new_manifest(self._checkpoint, parts, device)
             try:
                 stored_objects(self._store, manifest)
                 Archive(self._store, manifest)

@@ -8,7 +8,7 @@ from milepost.cli.output import Output, reporting
 from milepost.format.annotations import pins_in_force, why_inseparable
 from milepost.operations.undelete import undeletable
 from milepost.planner import history
-from milepost.planner.ownership import view_for
+from milepost.planner.ownership import run_filter_for
 from milepost.repository.undo import Deleted
 from milepost.units import format_bytes, format_time
 
@@ -31,7 +31,7 @@ def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:
         )
         return
     output.warn(*map(str, contents.unreadable.values()))
-    own = view_for(contents.claims).within(contents)
+    own = run_filter_for(contents.source_records).within(contents)
     forks = history.current_forks((copy.checkpoint for copy in own.copies.values()), own.rollbacks)
     pins = pins_in_force(contents.pinned.items(), contents.annotations)
     rows, documents, metrics = [], [], views.metrics_in(contents)

@@ -20,7 +20,7 @@ from milepost.layouts.run_files import LeftOut
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
-from milepost.planner.warnings import describe_left_out, some
+from milepost.planner.warnings import describe_left_out, first_few
 from milepost.policy.models import Device
 from milepost.sync.executor import Done, Outcome, Scope, sync_runs
 from milepost.sync.preview import preview
@@ -173,7 +173,7 @@ def sync(
         outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
         settling = [(run, one) for run, one in outcome.waiting if one.is_settling]
         if settling and not stage:
-            names = some([about(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
+            names = first_few([about(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
             fix = "" if wait else "; `milepost sync --wait` waits for that"
             outcome.warnings.append(f"not archived yet, since changed within spec.source.settle: {names}{fix}")
         if not (outcome.done or outcome.errors or settling):

@@ -22,7 +22,7 @@ from milepost.format.records import read_record
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.nodelocal.drain import Drain
-from milepost.nodelocal.gang_start import Joining, Node, Ticket
+from milepost.nodelocal.gang_start import JobNode, NodeStart, Ticket
 from milepost.policy.models import Device
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.gang_start import GangStart
@@ -42,9 +42,9 @@ def _survey_of_a_shared_source(file: PolicyFile) -> InventoryScanner:
     return InventoryScanner(file.resolved())
 
 
-def _node(file: PolicyFile) -> Node:
+def _node(file: PolicyFile) -> JobNode:
     member, count = Member.parse(os.environ[MEMBER_VARIABLE]), int(os.environ[NODES_VARIABLE])
-    return Node(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count)
+    return JobNode(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count)
 
 
 def _resume(
@@ -104,7 +104,7 @@ def resume(output: Output, file: PolicyFile, device: Device | None, threads: int
     ticket_file = os.environ.get(TICKET_VARIABLE)
     if ticket_file and file.policy.spec.pod_volume:
         watch, node = Stopwatch(), _node(file)
-        result, handover = Joining(node, file.transfer(device, threads, output.progress), output.say).resume()
+        result, handover = NodeStart(node, file.transfer(device, threads, output.progress), output.say).resume()
         output.result(_report(output, result, node.source.workspace.directory, watch.lap()))
         Path(ticket_file).write_bytes(os.fsencode(ticket_file) + b"\n" + handover.sealed())
         return

@@ -16,7 +16,7 @@ from milepost.errors import Corrupt, Invalid, MilepostError, Unavailable
 from milepost.format.identities import STRAY
 from milepost.inventory.selection import Selector
 from milepost.operations.archive_path import archive_path
-from milepost.planner.warnings import some
+from milepost.planner.warnings import first_few
 from milepost.policy.models import Algorithm, Device
 from milepost.repository import scrub
 from milepost.repository.contents import DAMAGED_RECORD_FIX
@@ -116,7 +116,7 @@ def restore(
         else:
             if (rest := whole.rest_of(find())) and (include or tensors):
                 other = rest[0].copy.checkpoint
-                output.warn(f"{some(other.paths)} can be reached only with --id {other.id}, as the rest of it")
+                output.warn(f"{first_few(other.paths)} can be reached only with --id {other.id}, as the rest of it")
             result = whole.restore(origins, directory, transfer, PartialRestore(include, tensors))
         if result.is_whole and not (include or tensors) and (rest := whole.rest_of(origins)):
             restored = whole.restore(rest, directory, transfer)

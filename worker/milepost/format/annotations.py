@@ -28,7 +28,7 @@ def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotatio
 
     def with_metrics(checkpoint: Checkpoint) -> Checkpoint:
         metrics = checkpoint.metrics | supplied[checkpoint.whole_id]
-        return checkpoint.model_copy(update={"metrics": {k: v for k, v in metrics.items() if v is not None}})
+        return checkpoint.replace(metrics={k: v for k, v in metrics.items() if v is not None})
 
     return [with_metrics(c) if c.whole_id in supplied else c for c in checkpoints]
 

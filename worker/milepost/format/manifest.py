@@ -238,7 +238,7 @@ class Checkpoint(Record):
         return self.weights_of or self.id
 
     def as_weights(self) -> "Checkpoint":
-        return self.model_copy(update={"id": weights_id(self.id), "weights_of": self.id})
+        return self.replace(id=weights_id(self.id), weights_of=self.id)
 
 
 class Part(Record):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
@@ -21,6 +21,12 @@ class Record(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, extra="allow", frozen=True, allow_inf_nan=False
     )
+
+    def replace(self, **changes: object) -> Self:
+        """Returns a copy with these fields changed. Unlike `model_copy`, it raises TypeError for an unknown name."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
+        return self.model_copy(update=changes)
 
     def sealed(self) -> bytes:
         # Not pydantic's JSON mode, which garbles a key that is a file's name and not UTF-8.

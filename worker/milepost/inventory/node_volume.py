@@ -69,7 +69,7 @@ class ListedTree(Tree):
         return self.known
 
 
-class Save(NamedTuple):
+class NodeSave(NamedTuple):
     step: int
     tree: Tree
     piece: Piece | None
@@ -84,7 +84,7 @@ class Save(NamedTuple):
         return self.as_piece_of(checkpoint) if checkpoint else None
 
     def as_piece_of(self, checkpoint: Checkpoint) -> Raw:
-        return Raw(checkpoint.model_copy(update={"inode_digest": self.tree.inode_digest}), self.tree)
+        return Raw(checkpoint.replace(inode_digest=self.tree.inode_digest), self.tree)
 
     def own(self) -> PartialTree:
         """What has been written since this start."""
@@ -94,9 +94,9 @@ class Save(NamedTuple):
         return PartialTree(self.tree.root, entries, inodes)
 
 
-class View(NamedTuple):
+class VolumeScan(NamedTuple):
     found: Discovery
-    saves: dict[str, Save]
+    saves: dict[str, NodeSave]
     unreadable: dict[str, str]
     """The reasons, by name."""
 
@@ -123,17 +123,17 @@ def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
     return replace(found, layout=found.layout if saves else None, saves=saves, left_out=[*left_out, *found.left_out])
 
 
-class Pieces:
+class NodeVolume:
     def __init__(self, workspace: Workspace, spec: Source) -> None:
         self._workspace, self._spec = workspace, spec
 
-    def look(self, archived: Sequence[Checkpoint]) -> View:
+    def look(self, archived: Sequence[Checkpoint]) -> VolumeScan:
         """`archived` leads to the newest archive. A save that is changing under the scan is in the discovery alone."""
         directory = self._workspace.directory
-        view = View(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
+        view = VolumeScan(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
         for name, step in view.found.steps.items():
             try:
-                view.saves[name] = Save(step, scan(self._workspace.directory / name), self.piece(name))
+                view.saves[name] = NodeSave(step, scan(self._workspace.directory / name), self.piece(name))
             except SourceChanged:
                 pass
             except MilepostError as error:

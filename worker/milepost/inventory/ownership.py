@@ -12,7 +12,7 @@ from milepost.format.identities import SourceRecord
 from milepost.format.manifest import Checkpoint, checkpoint_id
 from milepost.inventory.tiers import Tiers, in_tier
 from milepost.planner.inventory import Raw, SourceState, TierState
-from milepost.planner.ownership import Evidence, Ownership, OwnershipStatus, SourceAddress, view_for
+from milepost.planner.ownership import Evidence, Ownership, OwnershipStatus, SourceAddress, run_filter_for
 from milepost.workspace.directory import Workspace
 from milepost.workspace.journal import Journal
 
@@ -37,14 +37,14 @@ def standing_of(
     """`recorded` and `known` are the workspace's claims and tier keys. Only a source without a claim needs `scan`."""
     ownership = _ownership(tiers.place._replace(inode=Journal(workspace).inode()), recorded, states)
     if ownership.own:
-        return ownership.of_a_claimant(_still_there(ownership))
+        return ownership.of_known_source(_still_there(ownership))
     source = scan()
     saves = [raw.checkpoint for raw in source.raws or source.run_files if not raw.checkpoint.is_a_small_file]
     # A source that is read-only has no record of the stores that it has used.
     is_read_only = not os.access(workspace.directory, os.W_OK) and not workspace.path.is_dir()
     unowned = {name for name, state in states.items() if not (state.marker and state.marker.owner)}
     open_tiers = [name for name in states if name in unowned or tiers.keys[name] in known or is_read_only]
-    standing = ownership.of_a_newcomer(Evidence(saves, is_resuming, open_tiers))
+    standing = ownership.of_new_source(Evidence(saves, is_resuming, open_tiers))
     return replace(standing, pending=None) if source.error or not workspace.directory.is_dir() else standing
 
 
@@ -52,24 +52,28 @@ def standing_by_uid(tiers: Tiers, states: States, is_resuming: bool) -> Ownershi
     """For a source on many nodes' volumes, which is known by the policy's uid. Without one, it counts as the owner."""
     ownership = _ownership(tiers.place, [], states)
     if not tiers.uid:
-        return OwnershipStatus(view_for(ownership.claims))
-    return ownership.of_a_claimant(()) if ownership.own else ownership.of_a_newcomer(Evidence([], is_resuming, states))
+        return OwnershipStatus(run_filter_for(ownership.source_records))
+    return (
+        ownership.of_known_source(()) if ownership.own else ownership.of_new_source(Evidence([], is_resuming, states))
+    )
 
 
 def as_seen_by(standing: OwnershipStatus, states: States) -> States:
-    seen = {name: state.as_seen_in(standing.view) for name, state in states.items()}
+    seen = {name: state.as_seen_in(standing.run_filter) for name, state in states.items()}
     for name, why in standing.refused.items():
         seen[name] = TierState(error=in_tier(name, NotOurs(f"{states[name].url} {why}")), unfiltered=states[name])
     return seen
 
 
-def with_claim(raw: Raw, standing: OwnershipStatus, taken: Collection[str], stored: Mapping[str, Checkpoint]) -> Raw:
+def with_source_id(
+    raw: Raw, standing: OwnershipStatus, taken: Collection[str], stored: Mapping[str, Checkpoint]
+) -> Raw:
     """It also gets another id if its own is `taken`, since a copy of the source has archived the same files."""
     id_ = raw.checkpoint.id
     while id_ in taken:
         id_ = checkpoint_id(id_, "again")
-    claimed = raw.checkpoint.model_copy(update={"id": id_, "source_id": standing.source_id})
-    return replace(raw, checkpoint=stored.get(id_, claimed))
+    with_source = raw.checkpoint.replace(id=id_, source_id=standing.source_id)
+    return replace(raw, checkpoint=stored.get(id_, with_source))
 
 
 def _ownership(place: SourceAddress, recorded: list[SourceRecord], states: States) -> Ownership:
@@ -81,8 +85,16 @@ def _ownership(place: SourceAddress, recorded: list[SourceRecord], states: State
 def _still_there(ownership: Ownership) -> list[SourceRecord]:
     """The claims of the sources that this one took over from, where their directories can still be seen from here."""
     mine, found = ownership.own[-1], []
-    for claim in ownership.claims:
-        if claim.token in mine.inherits and claim.path != mine.path and os.path.isdir(claim.path):
+    for source_record in ownership.source_records:
+        if (
+            source_record.token in mine.inherits
+            and source_record.path != mine.path
+            and os.path.isdir(source_record.path)
+        ):
             with suppress(MilepostError):
-                found += [c for c in Journal(Workspace(Path(claim.path))).claims() if c.run == claim.run]
+                found += [
+                    c
+                    for c in Journal(Workspace(Path(source_record.path))).source_records()
+                    if c.run == source_record.run
+                ]
     return found

@@ -123,12 +123,10 @@ def _describe(entry: RunEntry, tree: Tree) -> Checkpoint:
     flaw = (broken_file(tree) or overwritten_shards(tree, MAX_CLOCK_SLACK)) if entry.has_tensors else None
     step = step_inside(tree) if entry.step is None and entry.has_tensors and not flaw else entry.step
     file = RunFile(slot=entry.slot, role=entry.role, step=step, has_tensors=entry.has_tensors)
-    return describe(entry.name, None, NUMBERED, tree, Facts(saved_at(tree), flaw)).model_copy(
-        update={
-            "id": checkpoint_id(f"run file {entry.slot} {entry.name}", tree.fingerprint),
-            "outline": outline_of(tree, entry.paths[0]),
-            "run_file": file,
-        }
+    return describe(entry.name, None, NUMBERED, tree, Facts(saved_at(tree), flaw)).replace(
+        id=checkpoint_id(f"run file {entry.slot} {entry.name}", tree.fingerprint),
+        outline=outline_of(tree, entry.paths[0]),
+        run_file=file,
     )
 
 
@@ -157,11 +155,11 @@ def _in_context(
         goes_with = entry.step  # It is numbered as the checkpoints are, as their exports are.
     # A file that is put back by hand keeps its old time, and is the newest version all the same.
     at = max(version.saved_at, last.saved_at + 0.001) if last and entry.step is None else version.saved_at
-    file = version.run_file.model_copy(
-        update={"role": role, "goes_with": goes_with, "is_with_save": is_with_save, "targets": list(entry.targets)}
+    file = version.run_file.replace(
+        role=role, goes_with=goes_with, is_with_save=is_with_save, targets=list(entry.targets)
     )
     forks = nearest.forks if nearest else []
-    return version.model_copy(update={"run_file": file, "flaw": flaw, "saved_at": at, "forks": forks})
+    return version.replace(run_file=file, flaw=flaw, saved_at=at, forks=forks)
 
 
 def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.format.identities import UsedStore
 from milepost.format.manifest import Rollback
-from milepost.inventory.node_volume import Pieces
-from milepost.inventory.ownership import as_seen_by, standing_by_uid, standing_of, with_claim
+from milepost.inventory.node_volume import NodeVolume
+from milepost.inventory.ownership import as_seen_by, standing_by_uid, standing_of, with_source_id
 from milepost.inventory.source import SourceScanner
 from milepost.inventory.tiers import Tiers
 from milepost.planner.backlog import MissedSaves
@@ -25,7 +25,7 @@ from milepost.workspace.journal import Journal
 class SourceDirectory:
     def __init__(self, directory: Path, spec: Source) -> None:
         self.spec, self.workspace = spec, Workspace(directory)
-        self.saves = Pieces(self.workspace, spec) if spec.pod_volume else SourceScanner(directory, spec)
+        self.saves = NodeVolume(self.workspace, spec) if spec.pod_volume else SourceScanner(directory, spec)
         self.journal = Journal(self.workspace)
 
 
@@ -60,7 +60,7 @@ class InventoryScanner:
         try:
             resumed, used, known = journal.version(), journal.used_stores(), journal.known_stores()
             tiers = tiers or self.tiers.scan(known, used)
-            rollbacks, recorded = journal.rollbacks(), journal.claims()
+            rollbacks, recorded = journal.rollbacks(), journal.source_records()
             shared_with = journal.other_policies(self.name, set(self.tiers.keys.values()))
         except MilepostError as error:
             return Inventory(SourceState(error=error), tiers or self.tiers.scan())
@@ -102,7 +102,7 @@ class InventoryScanner:
             source = SourceState()
         taken = {id_ for tier in tiers.values() for id_ in tier.contents.copies} - stored.keys()
         raws, run_files = (
-            [raw if raw.checkpoint.id in stored else with_claim(raw, ownership, taken, stored) for raw in found]
+            [raw if raw.checkpoint.id in stored else with_source_id(raw, ownership, taken, stored) for raw in found]
             for found in (source.raws, source.run_files)
         )
         return replace(source, raws=raws, run_files=run_files, rollbacks=rollbacks)

@@ -7,7 +7,7 @@ from milepost.errors import Conflict, Invalid, MilepostError, NotFound
 from milepost.format.manifest import Checkpoint, Rollback
 from milepost.layouts import roles
 from milepost.planner import history
-from milepost.planner.ownership import RunFilter, view_for
+from milepost.planner.ownership import RunFilter, run_filter_for
 from milepost.repository.contents import Contents, Copy
 from milepost.units import format_time
 
@@ -83,7 +83,10 @@ class Selector:
         return self.pick(checkpoints, rollbacks, unreadable, where)
 
     def pick_copy(self, contents: Contents, where: str) -> Copy:
-        checkpoints, view = [copy.checkpoint for copy in contents.copies.values()], view_for(contents.claims)
+        checkpoints, view = (
+            [copy.checkpoint for copy in contents.copies.values()],
+            run_filter_for(contents.source_records),
+        )
         return contents.copies[
             self.pick_preferring(view, checkpoints, contents.rollbacks, contents.unreadable, where).id
         ]

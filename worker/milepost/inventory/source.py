@@ -106,7 +106,7 @@ class _Scan:
                 verdict = verdict._replace(lacks=reason)
             if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], verdict):
                 is_waiting = run_files.is_writing_part_of(steps[inspected.name])
-                checkpoint = raw.checkpoint.model_copy(update={"deleted": run_files.deleted})
+                checkpoint = raw.checkpoint.replace(deleted=run_files.deleted)
                 new.append(replace(raw, checkpoint=checkpoint, settled=raw.settled and not is_waiting))
         raws = [raw for _, raw in self._old] + self._rests + self._placed(new)
         return SourceState(
@@ -164,7 +164,7 @@ class _Scan:
                 "outline": outline,
                 "rest_of": archive.id,
             }
-            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).model_copy(update=shared)
+            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).replace(**shared)
             self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
         return True
 
@@ -277,7 +277,7 @@ class _Scan:
         sealed = has_marker or verdict.is_like_the_last or is_sealed(inspected.tree, facts)
         is_certain = verdict.is_like_the_last or (verdict.is_first and has_marker)
         is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
-        return Raw(own.model_copy(update=changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
+        return Raw(own.replace(**changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
 
     def _pointers(self) -> dict[str, PointerKind]:
         """Those of the last archive stay on record while a kill has removed, emptied or outrun them."""

@@ -74,12 +74,12 @@ def outline_of(tree: Tree, first: str, fresh_after: float | None = None, can_rea
 def after(outline: Outline, before: Neighbour | None) -> Outline:
     """The outline, in which the patterns that are new since the save before it are occasional too."""
     new = outline.files.keys() - before.outline.files.keys() if before else set()
-    return outline.model_copy(update={"occasional": sorted({*outline.occasional, *new})})
+    return outline.replace(occasional=sorted({*outline.occasional, *new}))
 
 
 def of_tensors(outline: Outline) -> Outline:
     files = {pattern: files for pattern, files in outline.files.items() if roles.may_hold_tensors(pattern)}
-    return outline.model_copy(update={"files": files})
+    return outline.replace(files=files)
 
 
 def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> Lack | None:
@@ -116,7 +116,7 @@ def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> La
 
 def is_repeated(ours: Outline, other: Outline) -> bool:
     """Two saves in a row with the same files show that the trainer now writes those."""
-    bare, other_bare = (outline.model_copy(update={"occasional": []}) for outline in (ours, other))
+    bare, other_bare = (outline.replace(occasional=[]) for outline in (ours, other))
     return not (lack(bare, Neighbour("", other_bare)) or lack(other_bare, Neighbour("", bare)))
 
 

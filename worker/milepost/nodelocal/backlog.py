@@ -3,17 +3,17 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from milepost.layouts.run_files import LeftOut
-from milepost.nodelocal.coordination_log import Report
-from milepost.nodelocal.gang_start import Node
+from milepost.nodelocal.coordination_log import SidecarReport
+from milepost.nodelocal.gang_start import JobNode
 from milepost.planner.warnings import describe_left_out
 
 _MOST_MISSED, _MOST_OBSTACLES = 1000, 3
 
 
-class Backlog:
-    def __init__(self, node: Node, warn: Callable[[str], None]) -> None:
+class BacklogReporter:
+    def __init__(self, node: JobNode, warn: Callable[[str], None]) -> None:
         self._node, self._warn = node, warn
-        self._waiting, self._missed, self._published = dict[str, int](), dict[str, int](), Report()
+        self._waiting, self._missed, self._published = dict[str, int](), dict[str, int](), SidecarReport()
 
     def add(self, name: str, step: int) -> None:
         """A save that this node has seen to end."""
@@ -49,7 +49,7 @@ class Backlog:
             if line
         ]
         models = next((f"{one} is not archived" for one in left_out if one.holds_models), stray_saves)
-        report = Report(backlog=self._waiting, missed=self._missed, warnings=warnings, unprotected=models)
+        report = SidecarReport(backlog=self._waiting, missed=self._missed, warnings=warnings, unprotected=models)
         if report != self._published:
-            self._node.board.report(generation, self._node.seats.rank, report)
+            self._node.log.report(generation, self._node.membership.rank, report)
             self._published = report

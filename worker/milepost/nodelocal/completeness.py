@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from milepost.errors import MilepostError, SourceChanged
 from milepost.format.file_tree import Entry, Tree, digest_of, reading
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, describe
-from milepost.inventory.node_volume import ListedTree, Save
+from milepost.inventory.node_volume import ListedTree, NodeSave
 from milepost.lanes import run_lanes
 from milepost.layouts import LAYOUTS, NUMBERED
 from milepost.layouts.base import Layout
@@ -29,7 +29,7 @@ class Uncompared(Exception):
         self.paths = paths
 
 
-def answer_for(rank: str, save: Save, layout: Layout | None, compare: Collection[str], threads: int) -> Answer:
+def answer_for(rank: str, save: NodeSave, layout: Layout | None, compare: Collection[str], threads: int) -> Answer:
     own, digests = save.own(), {}
 
     def digest(_: int, entry: Entry) -> None:
@@ -53,7 +53,7 @@ def answer_for(rank: str, save: Save, layout: Layout | None, compare: Collection
 
 
 def judge(
-    call: Call, layout: Layout, save: Save, answers: Sequence[Answer], lack: Callable[[Tree], str | None]
+    call: Call, layout: Layout, save: NodeSave, answers: Sequence[Answer], lack: Callable[[Tree], str | None]
 ) -> tuple[CommitPlan, list[str]]:
     """The first answer is the caller's, for its `save`. The checkpoint has no timeline yet. Also returns warnings."""
     _check_answers(layout, answers)
@@ -79,14 +79,14 @@ def judge(
     for path, owner in owners.items():
         if entries[path].size:
             files.setdefault(owner.rank, []).append(path)
-    verdict = CommitPlan(
-        checkpoint=checkpoint.model_copy(update={"nodes": len(answers)}),
+    plan = CommitPlan(
+        checkpoint=checkpoint.replace(nodes=len(answers)),
         portions=[
             Portion(rank=a.rank, inode_digest=a.inode_digest, files=files[a.rank]) for a in answers if a.rank in files
         ],
         bare=[entry for entry in ordered if not entry.size],
     )
-    return verdict, warnings
+    return plan, warnings
 
 
 def _check_answers(layout: Layout, answers: Sequence[Answer]) -> None:

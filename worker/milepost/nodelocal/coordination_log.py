@@ -76,7 +76,7 @@ class CommitPlan(Record):
     bare: list[Entry]
 
 
-class End(Record):
+class RoundEnd(Record):
     failure: str | None = None
     checkpoint: Checkpoint | None = None
     """What it committed."""
@@ -84,7 +84,7 @@ class End(Record):
     """The files that several nodes have. The caller is to call again, and ask for their digests."""
 
 
-class Report(Record):
+class SidecarReport(Record):
     """What a node wants the policy's status to show."""
 
     backlog: dict[str, int] = {}
@@ -95,15 +95,15 @@ class Report(Record):
     """A model or a part of a save on its volume that is never drained."""
 
 
-_ROUND_RECORDS = {Call: "call", CommitPlan: "verdict", End: "end"}
+_ROUND_RECORDS = {Call: "call", CommitPlan: "verdict", RoundEnd: "end"}
 """The word for each kind of record in its stored key."""
 
 
 class Round(NamedTuple):
     number: int
     call: Call
-    verdict: CommitPlan | None
-    end: End | None
+    plan: CommitPlan | None
+    end: RoundEnd | None
 
 
 class CoordinationLog:
@@ -148,13 +148,13 @@ class CoordinationLog:
                 number,
                 self._read(Call, found["call"]),
                 self._read(CommitPlan, found["verdict"]) if "verdict" in found and "end" not in found else None,
-                self._read(End, found["end"]) if "end" in found else None,
+                self._read(RoundEnd, found["end"]) if "end" in found else None,
             )
             for number, found in sorted(keys.items())[-_KEPT_ROUNDS // 2 :]
             if "call" in found
         ]
 
-    def post(self, generation: int, number: int, record: Call | CommitPlan | End) -> bool:
+    def post(self, generation: int, number: int, record: Call | CommitPlan | RoundEnd) -> bool:
         """False if another node was first."""
         key = f"{_ROUNDS}/{generation}.{number:09}.{_ROUND_RECORDS[type(record)]}.json"
         if (is_first := self.store.create(key, record.sealed())) and isinstance(record, Call):
@@ -179,20 +179,20 @@ class CoordinationLog:
         run_lanes(min(_READERS, len(ranks)), ranks, fetch)
         return sorted(found, key=lambda answer: answer.rank)
 
-    def report(self, generation: int, rank: str, report: Report) -> None:
+    def report(self, generation: int, rank: str, report: SidecarReport) -> None:
         key = f"{_REPORTS}/{generation}.{rank}.json"
-        if report == Report():
+        if report == SidecarReport():
             self.store.delete([key])
         else:
             self.store.put(key, report.sealed())
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[SidecarReport]:
         """Of a few nodes of the newest generation."""
         decision, found = self.decision(), []
         prefix = f"{_REPORTS}/{decision.generation if decision else 0}."
         for key in [found.key for found in self.store.list(_REPORTS) if found.key.startswith(prefix)][:_MAX_REPORTS]:
             with suppress(NotFound, Corrupt):
-                found.append(self._fetch(Report, key))
+                found.append(self._fetch(SidecarReport, key))
         return found
 
     def _starts(self, kind: str) -> list[str]:

@@ -11,13 +11,13 @@ from milepost.archive.transfer import Transfer
 from milepost.errors import Conflict, MilepostError, SourceChanged
 from milepost.format.manifest import Checkpoint
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, is_sealed
-from milepost.inventory.node_volume import Piece, Save
+from milepost.inventory.node_volume import NodeSave, Piece
 from milepost.inventory.stray_saves import StraySavesOnNode
 from milepost.layouts import Discovery
-from milepost.nodelocal.backlog import Backlog
+from milepost.nodelocal.backlog import BacklogReporter
 from milepost.nodelocal.coordination_log import Call, CommitPlan, Round
 from milepost.nodelocal.drain_round import REMOVED, DrainRound
-from milepost.nodelocal.gang_start import Node, Ticket
+from milepost.nodelocal.gang_start import JobNode, Ticket
 from milepost.nodelocal.neighbours import Neighbours
 from milepost.nodelocal.pruning import prune
 from milepost.units import seconds
@@ -42,19 +42,19 @@ class _Retry(NamedTuple):
 
 class Drain:
     def __init__(
-        self, node: Node, transfer: Transfer, ticket: Ticket, say: Callable[[str], None], warn: Callable[[str], None]
+        self, node: JobNode, transfer: Transfer, ticket: Ticket, say: Callable[[str], None], warn: Callable[[str], None]
     ) -> None:
         self._node, self._transfer, self._ticket, self._say, self._warn = node, transfer, ticket, say, warn
         self._generation, self._settle = ticket.generation, seconds(node.source.spec.settle)
         self._round: DrainRound | None = None
         self._last: Checkpoint | None = None
-        self._found, self._saves, self._unreadable = Discovery(), dict[str, Save](), dict[str, str]()
+        self._found, self._saves, self._unreadable = Discovery(), dict[str, NodeSave](), dict[str, str]()
         self._neighbours, self._compare = Neighbours(node), list[str]()
         self._seen: dict[str, None] = {}
         self._sealed: dict[str, tuple[str, bool]] = {}
         self._retries: dict[str, _Retry] = {}
         self._restless: dict[str, float] = {}
-        self._backlog = Backlog(node, warn)
+        self._backlog = BacklogReporter(node, warn)
         self._strays = StraySavesOnNode(node.source.workspace.directory, node.source.spec.path)
         self._leftover_warnings: list[str] = []
         self._ended, self._has_stopped = 0, False
@@ -62,8 +62,8 @@ class Drain:
 
     def run(self, stopped: threading.Event, is_leaving: Callable[[], bool]) -> None:
         """`stopped` is set once the trainer has ended. It returns when nothing more can be drained."""
-        seats, said = self._node.seats, ""
-        with seats.kept(is_leaving):
+        membership, said = self._node.membership, ""
+        with membership.kept(is_leaving):
             while True:
                 if stopped.is_set() and not self._has_stopped:
                     self._has_stopped, self._retries, self._next_poll = True, {}, 0
@@ -84,13 +84,13 @@ class Drain:
         for name in (*self._undrained(), *self._unreadable):
             self._warn(f"{name} is not archived: {self._obstacle(name) or 'the save did not end on every node'}")
         with suppress(MilepostError):
-            seats.stand([*self._seen])
+            membership.deregister([*self._seen])
 
     def _step(self, is_leaving: bool) -> bool:
         """Whether there is a reason to look again soon, and so to stay."""
-        seats = self._node.seats
+        membership = self._node.membership
         try:
-            if seats.mine is None:
+            if membership.mine is None:
                 self._take_a_seat()
         finally:  # Even without the first tier, since what there is to drain decides whether to stay.
             ended_here = self._look()
@@ -103,7 +103,7 @@ class Drain:
         self._next_poll = time.monotonic() + _IDLE_SECONDS
         if not self._seen:
             self._keep_up_with_the_others()
-        rounds = self._node.board.rounds(self._generation)
+        rounds = self._node.log.rounds(self._generation)
         if ended := [found for found in rounds if found.end and found.number > self._ended]:
             self._take_note(ended)
             return True
@@ -115,12 +115,12 @@ class Drain:
             call = Call(
                 name=name,
                 step=save.step,
-                caller=seats.pod_id,
+                caller=membership.pod_id,
                 has_marker=self._sealed[name][1] or "" in save.tree.files,
                 has_settled=time.time() - save.tree.changed_at >= self._settle,
                 compare=self._compare,
             )
-            self._node.board.post(self._generation, self._ended + 1, call)
+            self._node.log.post(self._generation, self._ended + 1, call)
             return True
         if self._has_stopped:
             return self._is_worth_waiting() and self._others_may_call()
@@ -140,8 +140,8 @@ class Drain:
             self._say(f"{action.describe()}: {action.reason}")
 
     def _take_a_seat(self) -> None:
-        seat, saves = self._node.seats.come_back(self._generation)
-        self._generation, self._seen = seat.generation, dict.fromkeys(saves)
+        member, saves = self._node.membership.come_back(self._generation)
+        self._generation, self._seen = member.generation, dict.fromkeys(saves)
         if not saves:
             self._keep_up_with_the_others()
 
@@ -156,9 +156,9 @@ class Drain:
                 ended += [name] * self._has_ended(name)
             except MilepostError as error:
                 self._unreadable[name] = str(error)
-        if self._node.seats.mine and undrained.keys() - self._seen.keys():
+        if self._node.membership.mine and undrained.keys() - self._seen.keys():
             seen = [*dict.fromkeys([*self._seen, *undrained])][-_REMEMBERED:]
-            self._node.seats.note_saves(seen)
+            self._node.membership.note_saves(seen)
             self._seen = dict.fromkeys(seen)
         return ended
 
@@ -180,27 +180,27 @@ class Drain:
         if mine.paused and time.monotonic() < mine.paused[0] and not self._has_stopped:
             raise mine.paused[1].with_traceback(None)
         try:
-            if round_.verdict:
-                self._deliver(mine, round_.verdict, wants_to_call)
+            if round_.plan:
+                self._deliver(mine, round_.plan, wants_to_call)
             else:
                 self._answer_and_judge(mine, wants_to_call, is_leaving)
         except MilepostError as error:
             mine.paused = time.monotonic() + min(_LOCAL_SECONDS * 2 ** min(mine.errors, 10), _PATIENCE_SECONDS), error
             mine.errors += 1
             if mine.errors >= _ERRORS_IN_A_ROUND and not self._has_stopped:
-                mine.end(f"rank {self._node.seats.rank}: {error}")
+                mine.end(f"rank {self._node.membership.rank}: {error}")
             raise
         return not self._has_stopped or bool(self._undrained())
 
-    def _deliver(self, mine: DrainRound, verdict: CommitPlan, wants_to_call: bool) -> None:
-        name, is_caller = mine.call.name, mine.call.caller == self._node.seats.pod_id
-        self._last, save = verdict.checkpoint, self._saves.get(name)
-        self._keep_watch_during(lambda: mine.deliver(verdict, save))
+    def _deliver(self, mine: DrainRound, plan: CommitPlan, wants_to_call: bool) -> None:
+        name, is_caller = mine.call.name, mine.call.caller == self._node.membership.pod_id
+        self._last, save = plan.checkpoint, self._saves.get(name)
+        self._keep_watch_during(lambda: mine.deliver(plan, save))
         if is_caller or wants_to_call or (self._has_stopped and self._undrained().keys() - {name}):
-            mine.supervise(verdict)
+            mine.supervise(plan)
 
     def _answer_and_judge(self, mine: DrainRound, wants_to_call: bool, is_leaving: bool) -> None:
-        call, seats, save = mine.call, self._node.seats, self._saves.get(mine.call.name)
+        call, membership, save = mine.call, self._node.membership, self._saves.get(mine.call.name)
         is_still = self._has_settled(save, call.has_marker, is_leaving) if save else call.name not in self._found.steps
         problem = _SUSPENDED if self._node.scanner.spec.suspend else self._unreadable.get(call.name)
         if is_still and not save and call.name in self._seen:
@@ -213,16 +213,16 @@ class Drain:
             self._restless.pop(call.name, None)
         if mine.answered_for is None and (is_still or problem):
             mine.answer(self._found, save, self._has_stopped, problem)
-        if call.caller == seats.pod_id:
+        if call.caller == membership.pod_id:
             for warning in mine.judge(self._found, self._saves, self._neighbours):
                 self._warn(warning)
-        elif (wants_to_call or self._has_stopped) and all(s.pod_id != call.caller for s in seats.attendance().live):
+        elif (wants_to_call or self._has_stopped) and all(s.pod_id != call.caller for s in membership.members().live):
             mine.end("the node that has its marker was lost")
 
     def _take_note(self, ended: list[Round]) -> None:
         for number, call, _, end in ended:
             assert end
-            save, is_caller = self._saves.get(call.name), call.caller == self._node.seats.pod_id
+            save, is_caller = self._saves.get(call.name), call.caller == self._node.membership.pod_id
             delivered = save.piece if save and save.piece and save.piece.round == (self._generation, number) else None
             if end.compare:
                 self._compare = end.compare
@@ -244,7 +244,7 @@ class Drain:
                 self._next_prune = 0
             elif save and end.failure:
                 if delivered:
-                    self._node.pieces.replace(call.name, delivered.model_copy(update={"inode_digest": ""}))
+                    self._node.pieces.replace(call.name, delivered.replace(inode_digest=""))
                 if is_caller:
                     failures = self._retries[call.name].failures + 1 if call.name in self._retries else 0
                     pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 10), _LAST_RETRY_SECONDS)
@@ -252,7 +252,7 @@ class Drain:
                     self._retries[call.name] = _Retry(save.tree.inode_digest, failures, at, end.failure)
             self._ended, self._round = number, None
 
-    def _undrained(self) -> dict[str, Save]:
+    def _undrained(self) -> dict[str, NodeSave]:
         return {name: save for name, save in self._saves.items() if not save.is_recorded and save.own().files}
 
     def _obstacle(self, name: str) -> str | None:
@@ -282,7 +282,7 @@ class Drain:
         is_allowed = not self._node.scanner.spec.suspend
         return is_allowed and is_due and self._has_settled(save, self._sealed[name][1], is_leaving)
 
-    def _has_settled(self, save: Save, sealed: bool, is_leaving: bool) -> bool:
+    def _has_settled(self, save: NodeSave, sealed: bool, is_leaving: bool) -> bool:
         still = min(self._settle, _LOCAL_SECONDS if is_leaving else _SEALED_SETTLE_SECONDS) if sealed else self._settle
         return self._has_stopped or time.time() - save.tree.changed_at >= still
 
@@ -296,19 +296,19 @@ class Drain:
         return any(waiting) and not self._node.scanner.spec.suspend
 
     def _others_may_call(self) -> bool:
-        seats = self._node.seats
-        seats.raise_flag("idle")
-        live = seats.attendance().live
-        return any(seat.generation == self._generation and "idle" not in flags for seat, flags in live.items())
+        membership = self._node.membership
+        membership.raise_flag("idle")
+        live = membership.members().live
+        return any(member.generation == self._generation and "idle" not in flags for member, flags in live.items())
 
     def _keep_up_with_the_others(self) -> None:
         """Those who came while this pod was between its resume and its sidecar may have taken it for gone."""
-        decision = self._node.board.decision()
+        decision = self._node.log.decision()
         if decision and decision.generation > self._generation:
             if decision.checkpoint != self._ticket.checkpoint or self._ended:
                 raise Conflict("the job's other pods have started again without this one; delete it")
             self._generation = decision.generation
-            self._node.seats.sit(self._generation)
+            self._node.membership.register(self._generation)
 
     def _publish(self, problem: str) -> None:
         undrained = self._undrained()

@@ -13,7 +13,7 @@ from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend
 from milepost.errors import MilepostError
 from milepost.format.file_tree import Entry, Tree, scan
-from milepost.inventory.node_volume import Piece, Pieces, pattern_of
+from milepost.inventory.node_volume import NodeVolume, Piece, pattern_of
 from milepost.lanes import Advance
 from milepost.restore.whole import Origin, publish, stage_by
 from milepost.stores.files import is_there
@@ -25,7 +25,7 @@ from milepost.workspace.directory import Workspace, move, remove
 class Fetch:
     """For one use, with the workspace locked. Methods raise OSError."""
 
-    def __init__(self, workspace: Workspace, pieces: Pieces, transfer: Transfer, rank: str, only_own: bool) -> None:
+    def __init__(self, workspace: Workspace, pieces: NodeVolume, transfer: Transfer, rank: str, only_own: bool) -> None:
         self._workspace, self._pieces, self._transfer, self._rank = workspace, pieces, transfer, rank
         self._only_own, self._selection = only_own, f"{rank}'s" if only_own else "all"
         self._own: set[str] = set()

@@ -9,11 +9,11 @@ from milepost.errors import Conflict, Corrupt, Invalid, Unavailable, os_errors
 from milepost.format.keys import GANG
 from milepost.format.manifest import Checkpoint
 from milepost.format.records import Record
-from milepost.inventory.node_volume import Piece, Pieces
+from milepost.inventory.node_volume import NodeVolume, Piece
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.coordination_log import CoordinationLog, StartDecision
 from milepost.nodelocal.fetch import Fetch
-from milepost.nodelocal.membership import Attendance, Membership, Registration
+from milepost.nodelocal.membership import Members, Membership, Registration
 from milepost.restore.whole import Origin, clear_staging, origins_in
 from milepost.resume.checkpoint_choice import Resume, take_to_resume
 from milepost.resume.membership import Member
@@ -32,33 +32,33 @@ class Ticket(Record):
     checkpoint: ChosenCheckpoint | None
 
 
-class Node:
+class JobNode:
     """One pod of a job that saves to local volumes."""
 
     def __init__(self, scanner: InventoryScanner, member: Member, pod: str, count: int) -> None:
         self.scanner, self.source, self.pod, self.count = scanner, scanner.require_source(), pod, count
         self.tier, self.catalog = next(iter(scanner.tiers.catalogs.items()))
-        self.board, self.pieces = CoordinationLog(self.catalog.store), Pieces(self.source.workspace, self.source.spec)
-        self.seats = Membership(self.catalog.store, member.rank or "only", member.pod_id, pod)
+        self.log, self.pieces = CoordinationLog(self.catalog.store), NodeVolume(self.source.workspace, self.source.spec)
+        self.membership = Membership(self.catalog.store, member.rank or "only", member.pod_id, pod)
 
 
-class Joining:
-    def __init__(self, node: Node, transfer: Transfer, say: Callable[[str], None]) -> None:
+class NodeStart:
+    def __init__(self, node: JobNode, transfer: Transfer, say: Callable[[str], None]) -> None:
         self._node, self._transfer, self._say = node, transfer, say
-        self._board, self._seats, self._workspace = node.board, node.seats, node.source.workspace
+        self._log, self._membership, self._workspace = node.log, node.membership, node.source.workspace
         self._mentioned: set[Registration] = set()
         self._watch = Stopwatch()
 
     def resume(self) -> tuple[Resumed, Ticket]:
-        with os_errors(f"prepare {self._workspace.directory}"), self._seats.kept():
+        with os_errors(f"prepare {self._workspace.directory}"), self._membership.kept():
             make_directories(self._workspace.directory)
             self._open_the_first_tier()
             try:
                 while not (outcome := self._try()):
-                    self._seats.stand()
+                    self._membership.deregister()
                     time.sleep(_POLL_SECONDS)
             except BaseException:
-                self._seats.stand()
+                self._membership.deregister()
                 raise
         return outcome
 
@@ -70,50 +70,53 @@ class Joining:
 
     def _try(self) -> tuple[Resumed, Ticket] | None:
         # In this order, and a seat is taken before a decision is made: so whoever sees the one sees the other.
-        last, attendance = self._board.decision(), self._seats.attendance()
+        last, members = self._log.decision(), self._membership.members()
         newest = last.generation if last else 0
-        if self._must_wait(attendance, newest):
+        if self._must_wait(members, newest):
             return None
-        follows = any(seat.generation == newest for seat in attendance.live) and newest not in attendance.closed
-        self._seats.sit(generation := newest + (not follows))
+        follows = any(member.generation == newest for member in members.live) and newest not in members.closed
+        self._membership.register(generation := newest + (not follows))
         with self._workspace.locked():
             warnings = raw_deletion.recover(self._workspace)
             resume = _NodeResume(self._node, self._transfer)
             proposal = None if follows else resume.propose(generation)
-            decision = self._board.decide(proposal) if proposal else last
+            decision = self._log.decide(proposal) if proposal else last
             assert decision
-            self._check_count(decision, attendance)
+            self._check_count(decision, members)
             if not resume.knows(decision):  # It was committed after this pod looked.
                 resume = _NodeResume(self._node, self._transfer)
             try:
                 result = resume.follow(decision)
             except _Damaged as damage:
                 self._say(f"{damage}; the job must start again from an earlier checkpoint")
-                self._seats.close(generation)
+                self._membership.close(generation)
                 return None
             with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
                 clear_staging(self._workspace)
         result.joined, result.warnings = decision is not proposal, [*decision.warnings, *warnings, *result.warnings]
-        if self._board.decision() != decision or self._must_wait(self._seats.attendance(), generation):
+        if self._log.decision() != decision or self._must_wait(self._membership.members(), generation):
             return None
         if not result.joined:
-            self._seats.forget_before(generation)
-            self._board.record_start(generation, result.as_start(self._watch.lap(), self._node.pod))
+            self._membership.forget_before(generation)
+            self._log.record_start(generation, result.as_start(self._watch.lap(), self._node.pod))
         return result, Ticket(generation=generation, checkpoint=decision.checkpoint)
 
-    def _must_wait(self, attendance: Attendance, generation: int) -> bool:
+    def _must_wait(self, members: Members, generation: int) -> bool:
         """For pods that have trained: their sidecars may yet commit a later checkpoint."""
-        for seat, flags in attendance.live.items():
-            is_ahead = seat.generation < generation or seat.generation in attendance.closed or flags != {"here"}
-            if seat.pod_id != self._seats.pod_id and (is_ahead or seat.rank == self._seats.rank):
-                if seat not in self._mentioned:
-                    self._mentioned.add(seat)
-                    self._say(f"waiting for {self._seats.name_of(seat)} to stop")
+        for member, flags in members.live.items():
+            is_ahead = member.generation < generation or member.generation in members.closed or flags != {"here"}
+            if member.pod_id != self._membership.pod_id and (is_ahead or member.rank == self._membership.rank):
+                if member not in self._mentioned:
+                    self._mentioned.add(member)
+                    self._say(f"waiting for {self._membership.name_of(member)} to stop")
                 return True
         return False
 
-    def _check_count(self, decision: StartDecision, attendance: Attendance) -> None:
-        ranks = {self._seats.rank, *(seat.rank for seat in attendance.live if seat.generation == decision.generation)}
+    def _check_count(self, decision: StartDecision, members: Members) -> None:
+        ranks = {
+            self._membership.rank,
+            *(member.rank for member in members.live if member.generation == decision.generation),
+        }
         if decision.nodes != self._node.count or len(ranks) > decision.nodes:
             found = f"others count {decision.nodes}" if decision.nodes != self._node.count else f"{len(ranks)} are up"
             raise Invalid(f"this pod is one of {self._node.count}, but {found}; correct milepost.dev/nodes")
@@ -126,7 +129,7 @@ class _Damaged(Exception):
 class _NodeResume(Resume):
     """Choosing and restoring are separate here, since one node chooses for all."""
 
-    def __init__(self, node: Node, transfer: Transfer) -> None:
+    def __init__(self, node: JobNode, transfer: Transfer) -> None:
         super().__init__(node.scanner, transfer, take_to_resume(node.scanner))
         self._node = node
 
@@ -144,7 +147,7 @@ class _NodeResume(Resume):
                     break
                 damage.append(f"every copy of {chosen.name} is damaged")
         if chosen is None:
-            self._check_is_new(damage, self._node.board.starts())
+            self._check_is_new(damage, self._node.log.starts())
         choice = chosen and ChosenCheckpoint.of(chosen)
         warnings = [f"{found}; falling back to an earlier checkpoint" for found in damage]
         return StartDecision(
@@ -187,7 +190,7 @@ class _NodeResume(Resume):
         for name, save in saves.items():
             piece = save.piece if save.piece and save.is_recorded else Piece(inode_digest=save.tree.inode_digest)
             committed = archives.get(piece.checkpoint or "", piece.committed)
-            piece = piece.model_copy(update={"inherited": [*save.tree.files.values()], "committed": committed})
+            piece = piece.replace(inherited=[*save.tree.files.values()], committed=committed)
             if piece != save.piece:
                 pieces.record(name, piece)
         lost = {found.name for found in self._inventory.source.unfinished} - {chosen.name if chosen else ""}
@@ -206,7 +209,7 @@ class _NodeResume(Resume):
     def _put_in_place(self, checkpoint: Checkpoint) -> Origin | None:
         node = self._node
         only_own = node.source.spec.fetch == "Own" and checkpoint.nodes == node.count
-        fetch = Fetch(self._workspace, node.pieces, self._transfer, node.seats.rank, only_own)
+        fetch = Fetch(self._workspace, node.pieces, self._transfer, node.membership.rank, only_own)
         origins = origins_in(self._scanner.tiers, self._inventory.tiers, checkpoint.id)
         origin = fetch.put_in_place(origins, self._result.warnings)
         self._result.moved_aside += fetch.moved_aside

@@ -19,7 +19,7 @@ Flag = Literal["here", "saved", "leaving", "idle", "gone"]
 """`idle`: its trainer has ended, and it will open no more rounds. `gone` is all that remains of one that has left."""
 
 
-class Note(Record):
+class MemberRecord(Record):
     pod: str = ""
     saves: list[str] = []
     """In `saved` and `gone`: every save that it ever had files of."""
@@ -34,7 +34,7 @@ class Registration(NamedTuple):
         return f"{_SEATS}/{self.generation}.{self.rank}.{self.pod_id}.{flag}.json"
 
 
-class Attendance(NamedTuple):
+class Members(NamedTuple):
     live: dict[Registration, set[str]]
     """Each with its flags."""
     gone: list[Registration]
@@ -44,37 +44,37 @@ class Attendance(NamedTuple):
 
 class Membership:
     def __init__(self, store: Store, rank: str, pod_id: str, pod: str) -> None:
-        self._store, self.rank, self.pod_id, self._note = store, rank, pod_id, Note(pod=pod)
+        self._store, self.rank, self.pod_id, self._note = store, rank, pod_id, MemberRecord(pod=pod)
         self.mine: Registration | None = None
         self._flags: set[Flag] = set()
         self._lock = threading.RLock()
 
-    def attendance(self) -> Attendance:
-        self._store.put(_CLOCK, Note().sealed())  # Ages are told by the store's own clock.
+    def members(self) -> Members:
+        self._store.put(_CLOCK, MemberRecord().sealed())  # Ages are told by the store's own clock.
         listing = self._store.list(_SEATS)
         oldest = max(found.modified for found in listing) - SILENT_SECONDS
         flags: dict[Registration, set[str]] = {}
         for found in listing:
             if (match := _KEY.fullmatch(found.key)) and (match[4] != "here" or found.modified > oldest):
                 flags.setdefault(Registration(int(match[1]), match[2], match[3]), set()).add(match[4])
-        return Attendance(
-            {seat: found for seat, found in flags.items() if "here" in found and "gone" not in found},
-            [seat for seat, found in flags.items() if "gone" in found],
-            {seat.generation for seat, found in flags.items() if "closed" in found},
+        return Members(
+            {member: found for member, found in flags.items() if "here" in found and "gone" not in found},
+            [member for member, found in flags.items() if "gone" in found],
+            {member.generation for member, found in flags.items() if "closed" in found},
         )
 
-    def note_of(self, seat: Registration, flag: str) -> Note:
-        return read_record(Note, self._store.get(seat.key(flag)), f"{self._store.url}/{seat.key(flag)}")
+    def note_of(self, member: Registration, flag: str) -> MemberRecord:
+        return read_record(MemberRecord, self._store.get(member.key(flag)), f"{self._store.url}/{member.key(flag)}")
 
-    def name_of(self, seat: Registration) -> str:
+    def name_of(self, member: Registration) -> str:
         with suppress(MilepostError):
-            return self.note_of(seat, "here").pod
+            return self.note_of(member, "here").pod
         return "another pod"
 
-    def sit(self, generation: int) -> None:
+    def register(self, generation: int) -> None:
         with self._lock:
             if self.mine and self.mine.generation != generation:
-                self.stand()
+                self.deregister()
             self.mine = Registration(generation, self.rank, self.pod_id)
             self._store.put(self.mine.key("here"), self._note.sealed())
 
@@ -82,19 +82,19 @@ class Membership:
         """Sits, where this pod last sat if its sidecar has been restarted. Returns the saves that it had files of."""
         matches = (_KEY.fullmatch(found.key) for found in self._store.list(_SEATS))
         left = [(int(match[1]), match[4]) for match in matches if match and match[3] == self.pod_id]
-        seat, saves = Registration(max([generation, *(found for found, _ in left)]), self.rank, self.pod_id), []
+        member, saves = Registration(max([generation, *(found for found, _ in left)]), self.rank, self.pod_id), []
         for flag in ("saved", "gone"):
-            saves += self.note_of(seat, flag).saves if (seat.generation, flag) in left else []
+            saves += self.note_of(member, flag).saves if (member.generation, flag) in left else []
         if saves:
-            self._store.put(seat.key("saved"), Note(pod=self._note.pod, saves=saves).sealed())
-        self._store.put(seat.key("here"), self._note.sealed())
-        self._store.delete(seat.key(flag) for flag in ("idle", "gone") if (seat.generation, flag) in left)
-        self.mine = seat
-        return seat, saves
+            self._store.put(member.key("saved"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
+        self._store.put(member.key("here"), self._note.sealed())
+        self._store.delete(member.key(flag) for flag in ("idle", "gone") if (member.generation, flag) in left)
+        self.mine = member
+        return member, saves
 
     def note_saves(self, saves: list[str]) -> None:
         assert self.mine
-        self._store.put(self.mine.key("saved"), Note(pod=self._note.pod, saves=saves).sealed())
+        self._store.put(self.mine.key("saved"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
 
     def raise_flag(self, flag: Flag) -> None:
         with self._lock:
@@ -102,13 +102,13 @@ class Membership:
                 self._store.put(self.mine.key(flag), self._note.sealed())
                 self._flags.add(flag)
 
-    def stand(self, saves: list[str] | None = None) -> None:
+    def deregister(self, saves: list[str] | None = None) -> None:
         """With `saves`, it leaves word that it has no files of any other."""
         with self._lock:
-            if seat := self.mine:
+            if member := self.mine:
                 if saves is not None:
-                    self._store.put(seat.key("gone"), Note(pod=self._note.pod, saves=saves).sealed())
-                self._store.delete(seat.key(flag) for flag in get_args(Flag) if flag != "gone")
+                    self._store.put(member.key("gone"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
+                self._store.delete(member.key(flag) for flag in get_args(Flag) if flag != "gone")
                 self.mine, self._flags = None, set()
 
     def close(self, generation: int) -> None:
@@ -130,7 +130,7 @@ class Membership:
                     if is_leaving():
                         self.raise_flag("leaving")
                     if self.mine and time.monotonic() - beat >= HEARTBEAT_SECONDS:
-                        self.sit(self.mine.generation)
+                        self.register(self.mine.generation)
                         beat = time.monotonic()
 
         threading.Thread(target=renew, daemon=True).start()

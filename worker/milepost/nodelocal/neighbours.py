@@ -13,7 +13,7 @@ from milepost.inventory.node_volume import ListedTree, pattern_of
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import Neighbour, lack, outline_of
 from milepost.nodelocal.coordination_log import Answer, Call
-from milepost.nodelocal.gang_start import Node
+from milepost.nodelocal.gang_start import JobNode
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.restore.whole import origins_in
@@ -29,7 +29,7 @@ class _Neighbour(NamedTuple):
 
 
 class Neighbours:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: JobNode) -> None:
         self._node = node
         self._refused: dict[int, Counter[str]] = {}
         """The kinds of file in each of the last few saves that lacked some, by step."""

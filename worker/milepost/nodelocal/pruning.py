@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import SourceChanged
-from milepost.inventory.node_volume import Save
-from milepost.nodelocal.gang_start import Node
+from milepost.inventory.node_volume import NodeSave
+from milepost.nodelocal.gang_start import JobNode
 from milepost.planner.actions import Action
 from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory, Raw
@@ -17,7 +17,7 @@ from milepost.policy.models import PolicySpec
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
 
 
-def prune(node: Node, transfer: Transfer, saves: Collection[Save]) -> Iterator[Action]:
+def prune(node: JobNode, transfer: Transfer, saves: Collection[NodeSave]) -> Iterator[Action]:
     """Yields each deletion once it is done."""
     scanner = node.scanner
     keep, committed = scanner.spec.raw_keep, [found for save in saves if (found := save.as_committed())]

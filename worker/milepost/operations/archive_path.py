@@ -17,7 +17,7 @@ from milepost.inventory.inspection import MAX_CLOCK_SLACK, describe, file_sample
 from milepost.layouts import NUMBERED, identify
 from milepost.layouts.names import named_step
 from milepost.planner import history
-from milepost.planner.ownership import RunFilter, owner_of, view_for
+from milepost.planner.ownership import RunFilter, owner_of, run_filter_for
 from milepost.planner.placement import on_record, place_alone
 from milepost.policy.models import Algorithm
 from milepost.repository import gc
@@ -67,18 +67,20 @@ def archive_path(
                 checkpoint, replacing = copy.checkpoint, copy.manifest
                 break
             # The same sizes and times as an archive, but not provably its bytes: it needs an id of its own.
-            checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.name, tree.inode_digest)})
+            checkpoint = checkpoint.replace(id=checkpoint_id(checkpoint.name, tree.inode_digest))
     if replacing is None:
         while checkpoint.id in copies and copies[checkpoint.id].checkpoint.source_id == STRAY:
-            checkpoint = checkpoint.model_copy(update={"id": checkpoint_id(checkpoint.id, "again")})
+            checkpoint = checkpoint.replace(id=checkpoint_id(checkpoint.id, "again"))
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
     return Archived(transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
 
 
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:
     """With its timeline and its source. Without `force`, it cannot change what a policy's run resumes from."""
-    here = _claims_beside(tree.root, contents)
-    seen = (RunFilter.of(here, contents.claims) if here else view_for(contents.claims)).within(contents)
+    here = _source_records_beside(tree.root, contents)
+    seen = (RunFilter.of(here, contents.source_records) if here else run_filter_for(contents.source_records)).within(
+        contents
+    )
     archived = [copy.checkpoint for copy in seen.copies.values()]
     forks = history.current_forks(archived, seen.rollbacks)
     placed = place_alone(checkpoint, archived, seen.rollbacks, tree.file_times)
@@ -87,20 +89,26 @@ def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str |
         effect = f"training would go on from {checkpoint.name}, and {latest.name} would be abandoned"
         raise Conflict(f"the policy {owner} owns this store, and {effect}; --force does that, or use another store")
     is_known = any(history.is_same_bytes(save, checkpoint) for save in on_record(archived, seen.rollbacks))
-    has_a_run = latest.source_id if latest else contents.claims and contents.used_stores
+    has_a_run = latest.source_id if latest else contents.source_records and contents.used_stores
     if owner and has_a_run and history.in_history(checkpoint) and not (here or is_known or force):
-        return placed.model_copy(update={"source_id": STRAY})
-    claim = max(here, key=lambda claim: claim.number) if here else owner_of(contents.claims)
-    return placed.model_copy(update={"source_id": claim and claim.token})
+        return placed.replace(source_id=STRAY)
+    source_record = (
+        max(here, key=lambda source_record: source_record.number) if here else owner_of(contents.source_records)
+    )
+    return placed.replace(source_id=source_record and source_record.token)
 
 
-def _claims_beside(path: Path, contents: Contents) -> list[SourceRecord]:
+def _source_records_beside(path: Path, contents: Contents) -> list[SourceRecord]:
     """The store's claims that are those of a source which has this path in it, or in its workspace."""
-    tokens = {claim.token for claim in contents.claims}
+    tokens = {source_record.token for source_record in contents.source_records}
     for parent in path.parents[:_DEEPEST] if tokens else ():
         with suppress(MilepostError):
-            if claims := [claim for claim in Journal(Workspace.of(parent)).claims() if claim.token in tokens]:
-                return claims
+            if source_records := [
+                source_record
+                for source_record in Journal(Workspace.of(parent)).source_records()
+                if source_record.token in tokens
+            ]:
+                return source_records
     return []
 
 
@@ -141,4 +149,4 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     if facts.flaw and layout is not NUMBERED and not force:
         raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")
     seen = {"seen_until": time.time(), "file_samples": file_samples(tree)}
-    return describe(name, step, layout, tree, facts).model_copy(update=seen), tree
+    return describe(name, step, layout, tree, facts).replace(**seen), tree

@@ -10,12 +10,12 @@ from milepost.planner.run_files import file_of
 _REASON = "training was disrupted"
 
 
-def plan_flush(wishes: DesiredState) -> list[Action]:
-    inventory, last = wishes.inventory, wishes.spec.tiers[-1].name
+def plan_flush(desired: DesiredState) -> list[Action]:
+    inventory, last = desired.inventory, desired.spec.tiers[-1].name
     raws = {raw.checkpoint.id: raw.checkpoint for raw in inventory.source.raws if raw.settled or raw.sealed}
-    usable = [c for c in (raws | wishes.checkpoints).values() if c.id not in wishes.lost]
+    usable = [c for c in (raws | desired.checkpoints).values() if c.id not in desired.lost]
     lineage = history.lineage(usable, inventory.forks(usable))
-    if wishes.spec.suspend or inventory.tiers[last].error or not lineage:
+    if desired.spec.suspend or inventory.tiers[last].error or not lineage:
         return []
     newest = lineage[-1]
     rest = [c for c in usable if c.rest_of == newest.id]

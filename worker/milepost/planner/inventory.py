@@ -119,15 +119,15 @@ class Inventory:
         pins = (pin for tier in self.tiers.values() for pin in tier.contents.pinned.items())
         return pins_in_force(pins, annotations_in(self.tiers))
 
-    def left(self) -> list[UsedStore]:
+    def former_stores(self) -> list[UsedStore]:
         """The stores that no tier leads to any longer, unless a tier that cannot be read might."""
         reached = {fact for tier in self.tiers.values() for fact in (tier.url, tier.marker and tier.marker.id)}
-        ours = (store for store in self.used_stores if self.ownership.view.has_all_of(store.source_id))
+        ours = (store for store in self.used_stores if self.ownership.run_filter.has_all_of(store.source_id))
         stores = {store.id: store for store in sorted(ours, key=lambda store: store.left_at or 0)}
         is_known = not any(tier.error for tier in self.tiers.values())
         return [store for store in stores.values() if is_known and reached.isdisjoint((store.id, store.url))]
 
-    def twins(self) -> list[tuple[str, str]]:
+    def aliased_tiers(self) -> list[tuple[str, str]]:
         """The pairs of tiers whose stores have the same id."""
         ids = [(name, tier.marker.id) for name, tier in self.tiers.items() if tier.marker]
         return [(first, second) for (first, a), (second, b) in combinations(ids, 2) if a == b]
@@ -136,10 +136,11 @@ class Inventory:
         unreadable = (unfinished.error for unfinished in self.source.unfinished)
         errors = (self.source.error, *unreadable, *(tier.error for tier in self.tiers.values()))
         fix = "nothing is pruned until each has a directory or prefix of its own"
-        twins = (
-            Conflict(f"the tiers {first} and {second} reach the same store; {fix}") for first, second in self.twins()
+        aliased_tiers = (
+            Conflict(f"the tiers {first} and {second} reach the same store; {fix}")
+            for first, second in self.aliased_tiers()
         )
-        return [*filter(None, errors), *twins]
+        return [*filter(None, errors), *aliased_tiers]
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint that is archived or could be, by id."""

@@ -63,7 +63,7 @@ class RunFilter:
 class OwnershipStatus:
     """What a source may do in its stores."""
 
-    view: RunFilter = field(default_factory=RunFilter)
+    run_filter: RunFilter = field(default_factory=RunFilter)
     own: Sequence[SourceRecord] = ()
     """Oldest first. The last goes into each new archive."""
     pending: SourceRecord | None = None
@@ -92,15 +92,15 @@ class Evidence(NamedTuple):
     """Those in which archives without a claim need no proof: the source has used them, or they have no owner."""
 
 
-def owner_of(claims: Iterable[SourceRecord]) -> SourceRecord | None:
-    return max(claims, key=lambda claim: claim.rank, default=None)
+def owner_of(source_records: Iterable[SourceRecord]) -> SourceRecord | None:
+    return max(source_records, key=lambda claim: claim.rank, default=None)
 
 
-def view_for(claims: Collection[SourceRecord], place: SourceAddress | None = None) -> RunFilter:
+def run_filter_for(source_records: Collection[SourceRecord], place: SourceAddress | None = None) -> RunFilter:
     """For a reader that does not scan a source: that of the claim which was made at this place, or else the owner's."""
-    here = [c for c in claims if place and c.host == place.host and place.path in ("", c.path)]
-    claim = max(here, key=_age, default=None) or owner_of(claims)
-    return RunFilter.of([claim] if claim else [], claims)
+    here = [c for c in source_records if place and c.host == place.host and place.path in ("", c.path)]
+    claim = max(here, key=_age, default=None) or owner_of(source_records)
+    return RunFilter.of([claim] if claim else [], source_records)
 
 
 class Ownership:
@@ -116,24 +116,29 @@ class Ownership:
     ) -> None:
         self._place, self._recorded, self._tiers, self._now = place, recorded, tiers, now
         done = {
-            token for held in (recorded, *(t.claims for t in tiers.values())) for c in held for token in c.handovers
+            token
+            for held in (recorded, *(t.source_records for t in tiers.values()))
+            for c in held
+            for token in c.handovers
         }
         self._handovers = {name: token for name, token in handovers.items() if token not in done}
         self._set_aside(())
-        self.own = sorted(filter(self._is_own, self.claims), key=_age)
+        self.own = sorted(filter(self._is_own, self.source_records), key=_age)
         """Oldest first."""
         if recorded and self.own and _age(self.own[-1]) < max(map(_age, recorded)):
             self.own = []  # The volume has been claimed from elsewhere since, and has come back.
 
-    def of_a_claimant(self, still_there: Collection[SourceRecord]) -> OwnershipStatus:
+    def of_known_source(self, still_there: Collection[SourceRecord]) -> OwnershipStatus:
         """`still_there` has the other claims whose sources can be seen from here."""
         mine, runs = self.own[-1], {claim.run for claim in self.own}
-        others = (name for name, held in self._tiers.items() if runs.isdisjoint(c.run for c in held.claims))
-        refused = self._set_aside([name for name in others if self._tiers[name].claims and self._is_taken(name)])
-        owner = owner_of(self.claims) or mine
-        ownership = OwnershipStatus(RunFilter.of(self.own, self.claims), self.own, refused=refused)
+        others = (name for name, held in self._tiers.items() if runs.isdisjoint(c.run for c in held.source_records))
+        refused = self._set_aside(
+            [name for name in others if self._tiers[name].source_records and self._is_taken(name)]
+        )
+        owner = owner_of(self.source_records) or mine
+        ownership = OwnershipStatus(RunFilter.of(self.own, self.source_records), self.own, refused=refused)
         if self._handovers:
-            unrelated = owner_of(claim for claim in self.claims if claim.run not in runs)
+            unrelated = owner_of(claim for claim in self.source_records if claim.run not in runs)
             return self._taking_over([*self.own, *filter(None, [unrelated])], FOR_EVER, 0, refused)
         if owner in self.own or owner.is_superseded:
             return replace(ownership, why_keep_inherited=self._why_keep_inherited(mine, still_there))
@@ -144,37 +149,41 @@ class Ownership:
         claim = self._new_claim(self.own, FOR_EVER, number=owner.number, is_superseded=True)
         return replace(ownership, pending=claim)
 
-    def of_a_newcomer(self, evidence: Evidence) -> OwnershipStatus:
+    def of_new_source(self, evidence: Evidence) -> OwnershipStatus:
         """For a source without a claim. It is refused, or left undecided, or takes over from its likeliest parent."""
         known = self._newest_known(evidence.saves)
-        parent = max(self.claims, key=lambda claim: self._likeness(claim, known), default=None)
+        parent = max(self.source_records, key=lambda claim: self._likeness(claim, known), default=None)
         is_here = parent is not None and self._place.is_that_of(parent)
         is_its_volume = parent is not None and parent in self._recorded and parent.path == self._place.path
         goes_on = bool(known) or is_its_volume or (evidence.is_resuming and not evidence.saves)
         taken = [
-            n for n, held in self._tiers.items() if self._is_taken(n) and (held.claims or n not in evidence.open_tiers)
+            n
+            for n, held in self._tiers.items()
+            if self._is_taken(n) and (held.source_records or n not in evidence.open_tiers)
         ]
         if evidence.saves and taken and not (goes_on or is_here or self._handovers):
             refused = self._set_aside(taken)
             return self._taking_over([], FOR_EVER, 0, refused) if self._tiers else OwnershipStatus(refused=refused)
         if (parent or taken) and not (evidence.saves or goes_on or self._handovers or (is_here and not taken)):
             reason = f"this source is new and empty; a resume or {ADOPT} makes it the owner of the stores"
-            may_delete = is_here and parent == owner_of(self.claims) and not self._why_keep_inherited(parent, ())
-            view = RunFilter.of([parent] if parent else [], self.claims)
+            may_delete = (
+                is_here and parent == owner_of(self.source_records) and not self._why_keep_inherited(parent, ())
+            )
+            view = RunFilter.of([parent] if parent else [], self.source_records)
             return OwnershipStatus(view, is_undecided=True, why_not_delete=None if may_delete else reason)
         keep_until = 0.0
         if taken and not self._handovers:
             keep_until = FOR_EVER if not goes_on else 0 if is_here else self._now + _PROBATION_SECONDS
             keep_until = max(keep_until, parent.keeps_inherited_until if parent else 0)
-        parents = [claim for claim in self.claims if claim == parent or (parent and _is_twin(claim, parent))]
+        parents = [claim for claim in self.source_records if claim == parent or (parent and _is_twin(claim, parent))]
         # A source that is elsewhere may still be saving, and what it saves from now on is not this one's.
-        view = RunFilter.of(parents, self.claims)
+        view = RunFilter.of(parents, self.source_records)
         until = FOR_EVER if is_here else max(map(_time_of, filter(view.has, self._records())), default=0)
         return self._taking_over(parents, until, keep_until, {})
 
     def _likeness(self, claim: SourceRecord, known: Checkpoint | None) -> tuple[object, ...]:
         """The parent has the source's newest known save. Of several, it is the last here, or the last to archive."""
-        view = RunFilter.of([claim], self.claims)
+        view = RunFilter.of([claim], self.source_records)
         if self._place.is_that_of(claim) or claim in self._recorded:
             return known is not None and view.has(known), True, _age(claim)
         copies = (copy for held in self._tiers.values() for copy in held.copies.values() if view.has(copy.checkpoint))
@@ -190,14 +199,14 @@ class Ownership:
         """Whether it holds a source's checkpoints, and has not been handed over."""
         held = self._tiers[tier]
         real = (copy.checkpoint for copy in held.copies.values() if not copy.checkpoint.is_a_small_file)
-        return any(c.source_id or not held.claims for c in real) and tier not in self._handovers
+        return any(c.source_id or not held.source_records for c in real) and tier not in self._handovers
 
     def _set_aside(self, names: Collection[str]) -> dict[str, str]:
         """Leaves these tiers out of all that follows, and gives the reason for each."""
-        owners = {name: owner_of(self._tiers[name].claims) for name in names}
+        owners = {name: owner_of(self._tiers[name].source_records) for name in names}
         self._tiers = {name: held for name, held in self._tiers.items() if name not in names}
-        stored = (claim for held in self._tiers.values() for claim in held.claims)
-        self.claims = list({claim.token: claim for claim in (*stored, *self._recorded)}.values())
+        stored = (claim for held in self._tiers.values() for claim in held.source_records)
+        self.source_records = list({claim.token: claim for claim in (*stored, *self._recorded)}.values())
         fix = f"give this one a path or prefix of its own, or if it is the same run, hand the store over with {ADOPT}"
         return {
             name: f"holds the checkpoints of another source{f', {owner.where}' if owner else ''}; {fix}"
@@ -226,9 +235,9 @@ class Ownership:
         return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)
 
     def _why_keep_inherited(self, mine: SourceRecord | None, still_there: Collection[SourceRecord]) -> str | None:
-        since = max((claim.number for claim in self.claims if claim.handovers), default=0)
+        since = max((claim.number for claim in self.source_records if claim.handovers), default=0)
         line = mine.inherits if mine else {}
-        rivals = [c for c in self.claims if c.is_superseded and c.number >= since and c.token not in line]
+        rivals = [c for c in self.source_records if c.is_superseded and c.number >= since and c.token not in line]
         rivals += [claim for claim in still_there if claim.number >= since]
         if rivals:
             return f"the source {rivals[-1].where} still has this run; if it is no longer used, run {ADOPT} here"
@@ -245,12 +254,14 @@ class Ownership:
         keep_until: float,
         refused: Mapping[str, str],
     ) -> OwnershipStatus:
-        number = 1 + max((claim.number for claim in self.claims), default=0)
+        number = 1 + max((claim.number for claim in self.source_records), default=0)
         claim = self._new_claim(
             parents, until, number=number, keeps_inherited_until=keep_until, handovers=[*self._handovers.values()]
         )
         reason = self._why_keep_inherited(claim, ()) if not self._handovers else None
-        return OwnershipStatus(RunFilter.of([claim], self.claims), [claim], claim, refused, why_keep_inherited=reason)
+        return OwnershipStatus(
+            RunFilter.of([claim], self.source_records), [claim], claim, refused, why_keep_inherited=reason
+        )
 
     def _new_claim(self, parents: Sequence[SourceRecord], until: float, **fields: object) -> SourceRecord:
         """Its token follows from the facts, so that workers which start together make the same claim."""

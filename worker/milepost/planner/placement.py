@@ -110,7 +110,7 @@ class _Placement:
         for save in (save for save in new if save.id not in placed):
             if original := None if is_asked_for else self._original_of(save):
                 lacks = f"it is a copy of step {original.step}; to go back there, roll back"
-                copy = save.model_copy(update={"lacks": lacks, "id": checkpoint_id(save.id, "lacks")})
+                copy = save.replace(lacks=lacks, id=checkpoint_id(save.id, "lacks"))
                 placed[save.id] = self._put(copy, _timeline_of(save.step or 0, self._forks), save.changed_at)
             elif known := self._recognise(save, file_times.get(save.id, ()), new):
                 is_untouched = known.saved_at in file_times.get(save.id, ())
@@ -173,7 +173,7 @@ class _Placement:
         return None
 
     def _put(self, save: Checkpoint, timeline: int, at: float) -> Checkpoint:
-        save = save.model_copy(update={"forks": self._forks[: timeline - 1], "saved_at": at})
+        save = save.replace(forks=self._forks[: timeline - 1], saved_at=at)
         is_ahead = self.latest is None or history.position(save) > history.position(self.latest)
         if is_ahead and not save.lacks and not history.abandoned_by(save, self._forks):
             self.latest = save
@@ -194,7 +194,7 @@ class _Placement:
             "follows": max((save.saved_at for save in self._record), default=0),
             "seen_until": max(max(save.saved_at, save.seen_until) for save in placed),
         }
-        return [save.model_copy(update=facts) for save in placed]
+        return [save.replace(**facts) for save in placed]
 
 
 def _just_after(latest: Checkpoint) -> float:

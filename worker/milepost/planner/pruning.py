@@ -9,7 +9,7 @@ from milepost.planner.actions import Decision
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.retention import Reasons, select
 from milepost.planner.run_files import file_of
-from milepost.planner.transfers import Holdings
+from milepost.planner.transfers import CopyStates
 from milepost.policy.keep import Keep
 from milepost.policy.tier import Tier
 from milepost.units import seconds
@@ -20,7 +20,7 @@ INHERITED = "inherited from another source"
 class Pruning:
     """The decisions for one set of holdings: those of now, or those after the planned transfers."""
 
-    def __init__(self, wishes: DesiredState, holdings: Holdings) -> None:
+    def __init__(self, wishes: DesiredState, holdings: CopyStates) -> None:
         self._wishes, self._holdings, self._empty_rules = wishes, holdings, wishes.spec.empty_rules
         self._verified = {name: {id_ for id_, h in held.items() if h.verified} for name, held in holdings.items()}
         self._behind = [

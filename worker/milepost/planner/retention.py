@@ -25,7 +25,7 @@ def select(keep: Keep | None, lineage: Sequence[Checkpoint], now: float) -> Reas
     for variant in lineage:
         # Lightning's last.ckpt, for one, lacks the metrics of the file that was saved with it.
         if (earlier := saves.get(position(variant))) and earlier.metrics:
-            variant = variant.model_copy(update={"metrics": earlier.metrics | variant.metrics})
+            variant = variant.replace(metrics=earlier.metrics | variant.metrics)
         saves[position(variant)] = variant
     reasons = defaultdict(list)
     for save, reason in _apply(keep, [*saves.values()], now):

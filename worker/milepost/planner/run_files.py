@@ -38,7 +38,7 @@ class Versions:
     def abandoned_by(self, version: Checkpoint) -> Fork | None:
         """The fork that left behind the step that it goes with, if one did."""
         step = file_of(version).goes_with
-        return None if step is None else history.abandoned_by(version.model_copy(update={"step": step}), self._forks)
+        return None if step is None else history.abandoned_by(version.replace(step=step), self._forks)
 
     def usable(self, slot: str) -> list[Checkpoint]:
         return [version for version in self.slots.get(slot, ()) if not self.abandoned_by(version)]
@@ -86,5 +86,5 @@ def _numbered(versions: Iterable[Checkpoint]) -> list[Checkpoint]:
     numbered, step = [], 0
     for version in versions:
         step = max(step + 1, file_of(version).step or 0)
-        numbered.append(version.model_copy(update={"step": step, "forks": []}))
+        numbered.append(version.replace(step=step, forks=[]))
     return numbered

@@ -13,26 +13,26 @@ _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 600, 24 * 3600
 
 
 def plan_upkeep(
-    wishes: DesiredState, decisions: Iterable[Decision], failed: Collection[tuple[str | None, str]]
+    desired: DesiredState, decisions: Iterable[Decision], failed: Collection[tuple[str | None, str]]
 ) -> Iterator[Action]:
     kept = {(decision.tier, decision.checkpoint.id) for decision in decisions if decision.keep}
-    for tier in wishes.spec.tiers:
-        name, contents = tier.name, wishes.inventory.tiers[tier.name].contents
+    for tier in desired.spec.tiers:
+        name, contents = tier.name, desired.inventory.tiers[tier.name].contents
         # Whether one with a damaged manifest stays is decided once it can be read, and so pruned, again.
         ids = [id_ for id_, error in contents.unreadable.items() if error.reason == "Corrupt"]
         for id_ in (*ids, *(id_ for id_ in contents.copies if (name, id_) in kept)):
-            checkpoint, copy = wishes.checkpoints.get(id_), contents.copies.get(id_)
-            if checkpoint is None or id_ in wishes.tiers[name] or (name, id_) in failed:
+            checkpoint, copy = desired.checkpoints.get(id_), contents.copies.get(id_)
+            if checkpoint is None or id_ in desired.tiers[name] or (name, id_) in failed:
                 continue
             if copy and not copy.damaged:
-                if is_due(tier, copy, wishes.now):
+                if is_due(tier, copy, desired.now):
                     yield verification(checkpoint, name, copy)
-            elif origin := best_origin(wishes, id_, failed):
-                needs_gpu = wishes.inventory.tiers[origin].contents.copies[id_].manifest.needs_gpu
+            elif origin := best_origin(desired, id_, failed):
+                needs_gpu = desired.inventory.tiers[origin].contents.copies[id_].manifest.needs_gpu
                 yield Action("copy", checkpoint, DAMAGED, name, origin, stage=stage_for(needs_gpu))
-            elif id_ in wishes.raw_ids:
+            elif id_ in desired.raw_ids:
                 yield Action("archive", checkpoint, DAMAGED, name, stage="compress")
-            elif copy and _is_recheck_due(tier, copy, wishes.now):
+            elif copy and _is_recheck_due(tier, copy, desired.now):
                 why = "it failed its last check, and there is nothing to repair it from"
                 yield Action("verify", checkpoint, why, name, stage=stage_for(copy.manifest.needs_gpu))
 

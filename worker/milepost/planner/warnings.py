@@ -20,17 +20,17 @@ _MOST_LISTED = 5
 _REMINDER_SECONDS = 7 * 86400
 
 
-def warnings_about(wishes: DesiredState, decisions: Sequence[Decision]) -> Iterator[str]:
-    yield from _ownership(wishes.inventory, decisions)
-    yield from removed_tiers(wishes.inventory, wishes.now)
+def warnings_about(desired: DesiredState, decisions: Sequence[Decision]) -> Iterator[str]:
+    yield from _ownership(desired.inventory, decisions)
+    yield from removed_tiers(desired.inventory, desired.now)
     for topic in (_damage, _kept_whole, _unfinished, _rollback, _source, _rules):
-        yield from topic(wishes)
+        yield from topic(desired)
 
 
 def describe_left_out(left_out: Sequence[LeftOut]) -> str:
     largest = [str(one) for one in sorted(left_out, key=lambda one: (not one.holds_models, -one.size))]
     fix = "" if all(one.may_be_finished for one in left_out) else "; spec.source.ignore silences this"
-    return f"not archived: {some(largest)}{fix}" if largest else ""
+    return f"not archived: {first_few(largest)}{fix}" if largest else ""
 
 
 def further_elsewhere(inventory: Inventory, chosen: Checkpoint | None) -> Iterator[str]:
@@ -46,7 +46,7 @@ def further_elsewhere(inventory: Inventory, chosen: Checkpoint | None) -> Iterat
 
 
 def removed_tiers(inventory: Inventory, now: float) -> Iterator[str]:
-    for store in inventory.left():
+    for store in inventory.former_stores():
         if now - (store.left_at or now) < _REMINDER_SECONDS:
             fate = "whatever it still holds is not pruned, checked or restored from; remove it if no run needs it"
             yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
@@ -59,7 +59,7 @@ def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
         what = f"{lineage[-1].name} has the very bytes of a save that the rollback to step {fork.step - 1} abandoned"
         yield f"{what}; it counts as new work, so if it was only copied back, roll back again"
     if doubted:
-        names = some([c.name for c in reversed(doubted)])
+        names = first_few([c.name for c in reversed(doubted)])
         fix = f"both are kept; if training did go back, roll back to step {doubted[-1].step}"
         yield f"{lineage[-1].name} counts as the latest by its step, although it was saved before {names}; {fix}"
 
@@ -70,7 +70,7 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
         yield f"nothing is deleted, since {ownership.why_not_delete}"
         return
     if held := list(dict.fromkeys(d.checkpoint.name for d in decisions if INHERITED in d.reasons)):
-        yield f"inherited archives are not pruned ({some(held)}), since {ownership.why_keep_inherited}"
+        yield f"inherited archives are not pruned ({first_few(held)}), since {ownership.why_keep_inherited}"
     for name, tier in inventory.tiers.items():
         everything = {} if tier.error else tier.whole.contents.copies
         hidden = [
@@ -82,29 +82,29 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
             ]
             if found:
                 fate = "they are neither resumed from nor pruned; delete or pin them, or restore one into the source"
-                yield f"tier {name} has checkpoints that {whose} ({some([c.name for c in found])}); {fate}"
+                yield f"tier {name} has checkpoints that {whose} ({first_few([c.name for c in found])}); {fate}"
 
 
-def _damage(wishes: DesiredState) -> Iterator[str]:
-    for id_ in sorted(wishes.lost):
-        yield f"{wishes.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
-    for tier in wishes.inventory.tiers.values():
+def _damage(desired: DesiredState) -> Iterator[str]:
+    for id_ in sorted(desired.lost):
+        yield f"{desired.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
+    for tier in desired.inventory.tiers.values():
         yield from map(str, (*tier.contents.unreadable.values(), *tier.contents.damaged_records.values()))
 
 
-def _kept_whole(wishes: DesiredState) -> Iterator[str]:
+def _kept_whole(desired: DesiredState) -> Iterator[str]:
     names_by_reason: dict[str, list[str]] = {}
-    for id_, reason in wishes.kept_whole.items():
-        names_by_reason.setdefault(reason, []).append(wishes.checkpoints[id_].name)
+    for id_, reason in desired.kept_whole.items():
+        names_by_reason.setdefault(reason, []).append(desired.checkpoints[id_].name)
     for reason, names in list(names_by_reason.items())[-_MOST_LISTED:]:
-        yield f"keepWeights keeps all of {some(names)}: {reason}"
+        yield f"keepWeights keeps all of {first_few(names)}: {reason}"
 
 
-def _unfinished(wishes: DesiredState) -> Iterator[str]:
-    is_patient = wishes.spec.source and seconds(wishes.spec.source.settle)
+def _unfinished(desired: DesiredState) -> Iterator[str]:
+    is_patient = desired.spec.source and seconds(desired.spec.source.settle)
     lines = []
-    for unfinished in wishes.inventory.source.unfinished:
-        is_old = 0 < unfinished.written_at < wishes.now - seconds(DEFAULT_SETTLE)
+    for unfinished in desired.inventory.source.unfinished:
+        is_old = 0 < unfinished.written_at < desired.now - seconds(DEFAULT_SETTLE)
         is_at_rest = unfinished.settled and (is_patient or is_old)
         has_ended = unfinished.was_finished or is_at_rest or unfinished.is_overtaken
         if has_ended and not unfinished.is_archived:
@@ -114,25 +114,25 @@ def _unfinished(wishes: DesiredState) -> Iterator[str]:
     yield from lines[-_MOST_LISTED:]
     if len(lines) > _MOST_LISTED:
         yield f"{len(lines) - _MOST_LISTED} older saves are not being archived either; `milepost plan` lists them"
-    if wishes.lacking:
-        yield f"{wishes.lacking.name} is archived, but cannot be resumed from: {wishes.lacking.lacks}"
+    if desired.lacking:
+        yield f"{desired.lacking.name} is archived, but cannot be resumed from: {desired.lacking.lacks}"
 
 
-def _rollback(wishes: DesiredState) -> Iterator[str]:
-    if rollback := wishes.rollback:
-        found = [checkpoint for checkpoint in wishes.inventory.complete().values() if checkpoint.step == rollback.step]
+def _rollback(desired: DesiredState) -> Iterator[str]:
+    if rollback := desired.rollback:
+        found = [checkpoint for checkpoint in desired.inventory.complete().values() if checkpoint.step == rollback.step]
         obstacle = f"will stop the job's next start: {'only its weights are left' if found else 'no such step'}"
         fate = "is carried out when the job next starts" if any(not c.weights_of for c in found) else obstacle
         yield f"the rollback {rollback.id} to step {rollback.step} {fate}"
-    if asked := wishes.spec.restore.rollback:
-        for fork in wishes.forks:
+    if asked := desired.spec.restore.rollback:
+        for fork in desired.forks:
             if fork.rollback == asked.id and fork.step != asked.step + 1:
                 yield f"the rollback {asked.id} went to step {fork.step - 1}; give the one to {asked.step} a new id"
 
 
-def _source(wishes: DesiredState) -> Iterator[str]:
-    source = wishes.inventory.source
-    if wishes.spec.source is None and not wishes.checkpoints:
+def _source(desired: DesiredState) -> Iterator[str]:
+    source = desired.inventory.source
+    if desired.spec.source is None and not desired.checkpoints:
         yield "the policy has no spec.source, so it waits for the trainer to save archives into its first tier"
     if source.doubt:
         fix = "if they are whole, set spec.source.layout to numbered"
@@ -142,25 +142,25 @@ def _source(wishes: DesiredState) -> Iterator[str]:
         yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; {fix}"
     if left_out := describe_left_out(source.left_out):
         yield left_out
-    yield from doubt_about_order(wishes.lineage)
-    if source.shared_with and wishes.spec.raw_keep:
+    yield from doubt_about_order(desired.lineage)
+    if source.shared_with and desired.spec.raw_keep:
         record = source.shared_with[0]
         fix = f"if it is gone, remove {record}"
         yield f"no raw checkpoint is deleted, since the policy {record.name} has this source too; {fix}"
-    if source.layout == "composer" and wishes.spec.raw_keep:
+    if source.layout == "composer" and desired.spec.raw_keep:
         yield f"no raw checkpoint is deleted, since {COMPOSER_ROTATES}"
     visible = [name for name in source.others if not name.startswith(".") and name != "lost+found"]
     if visible and source.layout is None and not any(file_of(raw.checkpoint).has_tensors for raw in source.run_files):
         fix = "check spec.source.path and spec.source.layout, or describe the names in spec.source.custom"
-        yield f"the source holds no checkpoint, only {some(visible)}; {fix}"
+        yield f"the source holds no checkpoint, only {first_few(visible)}; {fix}"
 
 
-def _rules(wishes: DesiredState) -> Iterator[str]:
-    for tier, field in wishes.spec.empty_rules.items():
+def _rules(desired: DesiredState) -> Iterator[str]:
+    for tier, field in desired.spec.empty_rules.items():
         places = f"{tier} or the source" if tier else "the source"
         yield f"nothing is deleted from {places}, since {field} has no value; give it one, or remove it"
-    yield from _unreported("keep", [place.keep for _, place in wishes.spec.places()], wishes.lineage)
-    yield from _unreported("keepWeights", [tier.keep_weights for tier in wishes.spec.tiers], wishes.saves)
+    yield from _unreported("keep", [place.keep for _, place in desired.spec.places()], desired.lineage)
+    yield from _unreported("keepWeights", [tier.keep_weights for tier in desired.spec.tiers], desired.saves)
 
 
 def _unreported(field: str, rules: list[Keep | None], saves: list[Checkpoint]) -> Iterator[str]:
@@ -170,5 +170,5 @@ def _unreported(field: str, rules: list[Keep | None], saves: list[Checkpoint]) -
         yield f"{field}.best keeps everything, because no checkpoint reports {metric} (reported: {others})"
 
 
-def some(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)

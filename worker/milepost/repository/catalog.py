@@ -86,7 +86,7 @@ class Catalog:
         self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
         self._rollbacks = _Records(store, keys.ROLLBACKS, Rollback)
         self._annotations = _Records(store, keys.ANNOTATIONS, Annotation)
-        self._claims = _Records(store, keys.SOURCES, SourceRecord)
+        self._source_records = _Records(store, keys.SOURCES, SourceRecord)
         self._used_stores = _Records(store, keys.STORES, UsedStore)
         self._pinned_at: dict[StoredObject, float] = {}
 
@@ -128,7 +128,7 @@ class Catalog:
         return self.change_marker(marker, owner=owner, handover=new_token())
 
     def change_marker(self, marker: Marker, **fields: object) -> Marker:
-        if (changed := marker.model_copy(update=fields)) != marker:
+        if (changed := marker.replace(**fields)) != marker:
             self.store.put(keys.MARKER, changed.sealed())
         return changed
 
@@ -140,7 +140,7 @@ class Catalog:
     def rescan(self) -> Contents:
         """Reads every record again, since rot changes neither its size nor its time."""
         self._manifests = {}
-        for records in (self._rollbacks, self._annotations, self._claims, self._used_stores):
+        for records in (self._rollbacks, self._annotations, self._source_records, self._used_stores):
             records.forget()
         return self.scan_despite_damage()
 
@@ -165,7 +165,7 @@ class Catalog:
         being_read = frozenset(leased(self.store, writing=False))
         damage: dict[str, Corrupt] = {}
         records = self._rollbacks.scan(damage), self._annotations.scan(damage)
-        identities = self._claims.scan(damage), self._used_stores.scan(damage)
+        identities = self._source_records.scan(damage), self._used_stores.scan(damage)
         return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, *identities, damage)
 
     def add(self, record: Spread) -> None:

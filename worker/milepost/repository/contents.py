@@ -50,13 +50,13 @@ class Contents:
     has_receipts: bool = False
     rollbacks: list[Rollback] = field(default_factory=list)
     annotations: list[Annotation] = field(default_factory=list)
-    claims: list[SourceRecord] = field(default_factory=list)
+    source_records: list[SourceRecord] = field(default_factory=list)
     used_stores: list[UsedStore] = field(default_factory=list)
     damaged_records: dict[str, Corrupt] = field(default_factory=dict)
     """By key."""
 
     def records(self) -> list[Spread]:
-        return [*self.rollbacks, *self.annotations, *self.claims, *self.used_stores]
+        return [*self.rollbacks, *self.annotations, *self.source_records, *self.used_stores]
 
     def lacking(self, records: Iterable[Spread]) -> list[Spread]:
         held = {*map(key_of, self.records()), *self.damaged_records}

@@ -21,7 +21,7 @@ from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import Tiers
 from milepost.lanes import Advance
 from milepost.planner.inventory import TierState, archived, rollbacks_in
-from milepost.planner.ownership import view_for
+from milepost.planner.ownership import run_filter_for
 from milepost.policy.models import Restore
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Copy
@@ -94,7 +94,9 @@ def find_in_tiers(
     unreadable = {id_: error for state in states.values() for id_, error in state.contents.unreadable.items()}
     try:
         where = f"the tier {only}" if only else "the policy"
-        view = view_for([claim for state in states.values() for claim in state.contents.claims], tiers.place)
+        view = run_filter_for(
+            [source_record for state in states.values() for source_record in state.contents.source_records], tiers.place
+        )
         checkpoint = selector.pick_preferring(view, archived(states).values(), rollbacks_in(states), unreadable, where)
     except NotFound as missing:
         raise (errors[0] if errors else missing) from None

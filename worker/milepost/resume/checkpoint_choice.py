@@ -21,7 +21,7 @@ from milepost.resume.result import Resumed
 from milepost.resume.run_files import RunFileResume
 from milepost.resume.source_preparation import SourcePreparation
 from milepost.stores.files import is_there
-from milepost.sync.record_replication import record_claim
+from milepost.sync.record_replication import record_ownership
 from milepost.workspace.journal import ChosenCheckpoint, Start
 
 
@@ -31,7 +31,7 @@ def take_to_resume(scanner: InventoryScanner, earlier: Inventory | None = None) 
     errors = [tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, NotOurs)]
     has_a_store = any(tier.has_store for tier in inventory.tiers.values())
     if has_a_store and not (errors and scanner.spec.restore.on_unreachable_tier == "Fail"):
-        inventory = record_claim(scanner, inventory, is_resuming=True)
+        inventory = record_ownership(scanner, inventory, is_resuming=True)
     scanner.remember_stores(inventory)
     return inventory
 
@@ -117,7 +117,7 @@ class Resume:
         fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
         # One that has been touched keeps its first time in the history, and is known again by its present one.
         raws = [raw.checkpoint for raw in self._inventory.source.raws]
-        touched = (c.model_copy(update={"saved_at": c.ended_at}) for c in raws if c.ended_at is not None)
+        touched = (c.replace(saved_at=c.ended_at) for c in raws if c.ended_at is not None)
         in_source = observed([*raws, *touched])
         return Rollback(forks=[*self.forks, fork], observed=in_source, source_id=self._inventory.ownership.source_id)
 
@@ -269,7 +269,7 @@ class Resume:
             if undo.listing(self._scanner.tiers.catalogs[name].store):
                 signs_of_history.append(f"tier {name} has deleted checkpoints, which `milepost undelete` brings back")
         self._result.warnings += removed_tiers(inventory, time.time())
-        for store in (store for store in inventory.left() if store.tier in tiers or os.path.isdir(store.url)):
+        for store in (store for store in inventory.former_stores() if store.tier in tiers or os.path.isdir(store.url)):
             fix = f"lead a tier there again, or to begin a new run, remove {self._workspace.path / 'stores'}"
             signs_of_history.append(f"tier {store.tier} had archives at {store.url}; {fix}")
         if resumed := [start.checkpoint.name for start in starts if start.checkpoint]:

@@ -178,7 +178,7 @@ class GangStart:
 
     def _record(self, result: Resumed) -> Resumed:
         start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
-        self._journal.record_start(start.model_copy(update={"warnings": [*result.warnings, *self._warnings]}))
+        self._journal.record_start(start.replace(warnings=[*result.warnings, *self._warnings]))
         with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
             clear_staging(self._workspace)
         return result

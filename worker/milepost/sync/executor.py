@@ -20,14 +20,14 @@ from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory, archived
 from milepost.planner.plan import make_plan
-from milepost.planner.transfers import is_there_to_last
+from milepost.planner.transfers import is_long_lived
 from milepost.planner.warnings import describe_left_out
 from milepost.policy.models import Algorithm
 from milepost.stores.base import Unreadable
 from milepost.sync import gc_schedule
 from milepost.sync.damage_report import Damage
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
-from milepost.sync.record_replication import record_claim, write_records
+from milepost.sync.record_replication import record_ownership, write_records
 from milepost.sync.scrub_schedule import scrub_tiers
 from milepost.sync.stripping import Stripper
 from milepost.units import bytes_per_second
@@ -111,7 +111,7 @@ class Sync:
             inventory = self._prepare(inventory)
         while True:
             if may_write:
-                inventory = record_claim(self._scanner, inventory)
+                inventory = record_ownership(self._scanner, inventory)
                 outcome.errors += write_records(self._scanner, inventory)
             plan = make_plan(spec, inventory, time.time(), self._to_avoid(inventory))
             for missed in self._scanner.missed.since_last(inventory, plan):
@@ -146,10 +146,14 @@ class Sync:
         tiers, source = self._scanner.tiers, self._scanner.source
         # Before the stores get their owner, after which their archives would need proof that they are this source's.
         if any(tier.has_store for tier in inventory.tiers.values()):
-            inventory = record_claim(self._scanner, inventory)
+            inventory = record_ownership(self._scanner, inventory)
         refusals = tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error)
         self._outcome.errors += refusals.values()
-        if refusals or inventory.twins() or not all(tier.has_store or tier.error for tier in inventory.tiers.values()):
+        if (
+            refusals
+            or inventory.aliased_tiers()
+            or not all(tier.has_store or tier.error for tier in inventory.tiers.values())
+        ):
             inventory = self._scanner.scan()  # Another policy may have been first, or two tiers may be one store.
             self._unclaimed = {name for name in refusals if not inventory.tiers[name].has_store}
         self._scanner.remember_stores(inventory)
@@ -241,7 +245,7 @@ class Sync:
 
     def _algorithm(self, action: Action, backend: Backend) -> Algorithm:
         algorithm = self._scanner.spec.compression.algorithm
-        if algorithm == "ans" and is_there_to_last(action.checkpoint):
+        if algorithm == "ans" and is_long_lived(action.checkpoint):
             return "auto"
         if algorithm == "ans" and backend.device == "cpu":
             self._outcome.warnings.append(f"{action.checkpoint.name} is written with zstd, since ans needs a GPU")

@@ -12,22 +12,22 @@ from milepost.planner.inventory import Inventory, annotations_in
 from milepost.repository.contents import Spread
 
 
-def record_claim(scanner: InventoryScanner, inventory: Inventory, is_resuming: bool = False) -> Inventory:
+def record_ownership(scanner: InventoryScanner, inventory: Inventory, is_resuming: bool = False) -> Inventory:
     """Records the source's new claim, if it has one, and returns the inventory as it is then."""
-    if (claim := inventory.ownership.pending) is None:
+    if (source_record := inventory.ownership.pending) is None:
         return inventory
-    claim = _in_the_workspace(scanner, claim)
+    source_record = _in_the_workspace(scanner, source_record)
     if not scanner.spec.suspend:
-        scanner.tiers.spread([claim], inventory.tiers)  # A tier that fails gets it with the other records.
+        scanner.tiers.spread([source_record], inventory.tiers)  # A tier that fails gets it with the other records.
     return scanner.scan(is_resuming=is_resuming)
 
 
-def _in_the_workspace(scanner: InventoryScanner, claim: SourceRecord) -> SourceRecord:
+def _in_the_workspace(scanner: InventoryScanner, source_record: SourceRecord) -> SourceRecord:
     """A source that cannot hold its claim is known by its path. A machine's name is no part of that, but a uid is."""
     if scanner.source and not scanner.spec.pod_volume:
         with suppress(OSError, Unavailable):
-            return scanner.source.journal.record_claim(claim)
-    return claim if scanner.tiers.uid else claim.model_copy(update={"host": ""})
+            return scanner.source.journal.record_source(source_record)
+    return source_record if scanner.tiers.uid else source_record.replace(host="")
 
 
 def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[MilepostError]:
@@ -53,7 +53,7 @@ def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[Milep
 
 def take_up_handover(scanner: InventoryScanner) -> list[MilepostError]:
     """Claims the stores right after `adopt`, so that no other source is first. Returns what failed."""
-    inventory = record_claim(scanner, scanner.scan())
+    inventory = record_ownership(scanner, scanner.scan())
     return [] if scanner.spec.suspend else write_records(scanner, inventory)
 
 
@@ -66,10 +66,12 @@ def has_unwritten_records(scanner: InventoryScanner, inventory: Inventory) -> bo
 
 def _records(scanner: InventoryScanner, inventory: Inventory) -> list[Spread]:
     known, ownership = inventory.whole_ids(), inventory.ownership
-    claims = [claim for tier in inventory.tiers.values() for claim in tier.contents.claims]
-    claims += [claim for claim in ownership.own if claim is not ownership.pending]
+    source_records = [
+        source_record for tier in inventory.tiers.values() for source_record in tier.contents.source_records
+    ]
+    source_records += [source_record for source_record in ownership.own if source_record is not ownership.pending]
     annotations = [found for found in annotations_in(inventory.tiers) if found.checkpoint in known]
-    return [*claims, *inventory.rollbacks(), *annotations, *_stores(scanner, inventory)]
+    return [*source_records, *inventory.rollbacks(), *annotations, *_stores(scanner, inventory)]
 
 
 def _stores(scanner: InventoryScanner, inventory: Inventory) -> Iterator[UsedStore]:
@@ -79,7 +81,7 @@ def _stores(scanner: InventoryScanner, inventory: Inventory) -> Iterator[UsedSto
             yield UsedStore(
                 id=tier.marker.id, policy=scanner.name, tier=name, url=tier.url, source_id=inventory.ownership.source_id
             )
-    yield from (store.model_copy(update={"left_at": time.time()}) for store in inventory.left() if not store.left_at)
+    yield from (store.replace(left_at=time.time()) for store in inventory.former_stores() if not store.left_at)
 
 
 def _pins_to_change(inventory: Inventory) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from milepost.planner.warnings import some
+from milepost.planner.warnings import first_few
 from milepost.policy.models import PolicySpec
 from milepost.sync.executor import Outcome
 from milepost.units import seconds
@@ -19,7 +19,7 @@ def until_settled(one_pass: Callable[[], Outcome], spec: PolicySpec, say: Callab
     done, warnings = list(outcome.done), list[str]()
     deadline = time.monotonic() + (seconds(spec.source.settle) if spec.source else 0)
     if awaited:
-        say(f"waiting for {some(sorted(name for _, name, _ in awaited))} to settle")
+        say(f"waiting for {first_few(sorted(name for _, name, _ in awaited))} to settle")
     while awaited and not outcome.errors:
         warnings += outcome.warnings
         time.sleep(pause)

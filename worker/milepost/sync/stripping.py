@@ -108,4 +108,4 @@ def _describe(planned: Checkpoint, weights: Spliced) -> Checkpoint:
     kept = {entry.path for entry in weights.entries}
     facts |= {"entries": [path for path in planned.entries if path in kept], "outline": None}
     # No files have this witness, so any are compared by their bytes.
-    return planned.model_copy(update=facts | {"inode_digest": digest_of([tree.fingerprint, planned.id])})
+    return planned.replace(**facts, inode_digest=digest_of([tree.fingerprint, planned.id]))

@@ -105,9 +105,7 @@ def commit(
     if scores and scores.has_optimizer is not None:
         full = next((c for c in archived if c.outline and c.outline.has_optimizer), None)
         lacks = f"it has no optimizer state, which {full.name} has" if full and not scores.has_optimizer else None
-        checkpoint = checkpoint.model_copy(
-            update={"outline": Outline(has_optimizer=scores.has_optimizer), "lacks": lacks}
-        )
+        checkpoint = checkpoint.replace(outline=Outline(has_optimizer=scores.has_optimizer), lacks=lacks)
     checkpoint = place_alone(checkpoint, archived, stored.rollbacks, tree.file_times)
     ours = new_manifest(checkpoint, [file.part for file in files], device)
     if transaction.commit(ours).copy_id != ours.copy_id:

@@ -82,7 +82,7 @@ class Journal:
             return set((self._workspace.path / "policies" / policy).read_text().split())
         return set()
 
-    def claims(self) -> list[SourceRecord]:
+    def source_records(self) -> list[SourceRecord]:
         return self._records("sources", SourceRecord)
 
     def inode(self) -> int | None:
@@ -91,10 +91,10 @@ class Journal:
             return os.stat(self._workspace.path / "sources").st_ino
         return None
 
-    def record_claim(self, claim: SourceRecord) -> SourceRecord:
-        claim = claim.model_copy(update={"inode": self._workspace.subdirectory("sources").stat().st_ino})
-        self._workspace.write_unlocked("sources", f"{claim.token}.json", claim.sealed())
-        return claim
+    def record_source(self, source_record: SourceRecord) -> SourceRecord:
+        source_record = source_record.replace(inode=self._workspace.subdirectory("sources").stat().st_ino)
+        self._workspace.write_unlocked("sources", f"{source_record.token}.json", source_record.sealed())
+        return source_record
 
     def used_stores(self) -> list[UsedStore]:
         return self._records("stores", UsedStore)
