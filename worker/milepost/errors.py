@@ -6,49 +6,58 @@ from contextlib import contextmanager
 
 
 class MilepostError(Exception):
-    """The class's name is public: it is the `reason` in JSON output and in a resource's conditions."""
+    """An expected failure, which is reported without a traceback."""
 
+    reason = "MilepostError"
+    """Public: it appears in JSON output and in a resource's conditions. A subclass inherits it, or declares its own."""
     exit_code = 1
-
-    @property
-    def reason(self) -> str:
-        return type(self).__name__
 
 
 class Invalid(MilepostError):
     """The call or the policy is wrong, so trying again cannot help."""
 
+    reason = "Invalid"
     exit_code = 2
 
 
 class NotFound(MilepostError):
     """The storage answered, and the thing is not there."""
 
+    reason = "NotFound"
+
 
 class Unavailable(MilepostError):
     """The storage or device did not answer or refused, so nothing is known about what it holds."""
+
+    reason = "Unavailable"
 
 
 class Full(Unavailable):
     """The storage has no room, or its quota is used up."""
 
-    reason = "Unavailable"
-
 
 class Corrupt(MilepostError):
     """Stored bytes fail their checks."""
+
+    reason = "Corrupt"
 
 
 class Unsupported(MilepostError):
     """This reader lacks something that the archive needs."""
 
+    reason = "Unsupported"
+
 
 class Conflict(MilepostError):
     """Going on would overwrite or remove something that is in use or belongs to someone else."""
 
+    reason = "Conflict"
+
 
 class SourceChanged(MilepostError):
     """A checkpoint was changed or removed while it was being read."""
+
+    reason = "SourceChanged"
 
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -62,6 +71,7 @@ _HINTS = {
 
 
 def describe_os_error(doing: str, error: OSError) -> Unavailable:
+    """The error to raise for an OSError. `doing` completes "cannot ...", as in `read /data/model.pt`."""
     hint = _HINTS.get(error.errno or 0)
     kind = Full if error.errno in NO_ROOM else Unavailable
     return kind(f"cannot {doing}: {error.strerror or error}" + (f"; {hint}" if hint else ""))

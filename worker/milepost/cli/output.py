@@ -24,7 +24,7 @@ _RESULT_BYTES = 4000
 
 
 class Interrupted(MilepostError):
-    pass
+    reason = "Interrupted"
 
 
 class Output:

@@ -20,6 +20,8 @@ from milepost.codec.block import Segment
 from milepost.codec.cpu_lane import CpuLane
 from milepost.interpreter import python_command, python_environment
 
+_ERRORS = {kind.reason: kind for kind in (errors.Corrupt, errors.Unsupported)}  # all that a CpuLane raises
+
 
 class HelperLane(Lane):
     def __init__(self, buffer_bytes: int) -> None:
@@ -60,7 +62,7 @@ class HelperLane(Lane):
             raise errors.Unavailable(f"a helper process ended with status {self._process.wait()}; is memory short?")
         failure, result = json.loads(line)
         if failure:
-            raise getattr(errors, failure)(result)
+            raise _ERRORS[failure](result)
         return result
 
     def _send(self, request: object) -> bytes:
@@ -86,7 +88,7 @@ def serve(descriptor: int) -> None:
                 reply: Any = None, lane.encode(Coding(*coding), [[Segment(*s) for s in b] for b in blocks]).blocks
             else:
                 reply = None, len(lane.decode(Coding(*coding), [Stored(*block) for block in blocks], want_data=True))
-        except errors.MilepostError as error:
+        except tuple(_ERRORS.values()) as error:
             reply = error.reason, str(error)
         try:
             print(json.dumps(reply), flush=True)

@@ -21,7 +21,7 @@ _OWN_NAMES = "each rank's files need names of their own, in one directory for th
 
 
 class Incomplete(MilepostError):
-    pass
+    reason = "Incomplete"
 
 
 class Uncompared(Exception):

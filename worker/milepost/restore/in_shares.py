@@ -41,7 +41,7 @@ class SharedRestore(Record):
 
 
 class _Emptied(Conflict):
-    pass
+    reason = "_Emptied"
 
 
 def restore_share(

@@ -17,9 +17,7 @@ class Append(Protocol):
 
 
 class Unreadable(Unavailable):
-    """It was a read that failed. That tells the origin of a copy from its target."""
-
-    reason = "Unavailable"
+    """A read failed. While copying between stores, this shows that the fault is in the origin and not the target."""
 
 
 @contextmanager
