@@ -6,11 +6,13 @@ FROM ${BASE_IMAGE} AS dependencies
 ARG PIP_CERT
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # Dependencies have layers of their own, so that a new release is a small pull.
+# The Kubernetes client's asyncio variant is removed: nothing uses it, and a restarting pod would pull 5 MB more.
 COPY pyproject.toml /src/
 RUN python -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
 e = p['optional-dependencies']; open('/src/slim.txt', 'w').write('\n'.join(p['dependencies'] + e['operator'])); \
 open('/src/gpu.txt', 'w').write('\n'.join(e['gpu']))" \
- && pip install -r /src/slim.txt
+ && pip install -r /src/slim.txt \
+ && rm -r "$(python -c "import kubernetes; print(*kubernetes.__path__)")/aio"
 # The base image has no bytecode, and pods cannot write any, so every resume would compile the standard library again.
 RUN python -c "import compileall, re, sysconfig; \
 compileall.compile_dir(sysconfig.get_path('stdlib'), rx=re.compile('/(tests?|site-packages)/'), quiet=2)"
