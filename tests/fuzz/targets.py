@@ -17,10 +17,9 @@ from typing import NamedTuple
 
 from fuzz import mutations
 from milepost.archive.chunking import segments_of
+from milepost.archive.read.extraction import extract, extract_ranges, finish_ranges, ranges_of
 from milepost.archive.read.partial import PartialRestore, extract_partial
-from milepost.archive.read.ranges import extract_ranges, finish_ranges, ranges_of
 from milepost.archive.read.reader import Archive
-from milepost.archive.read.whole import extract
 from milepost.archive.shares import Delivery, Share
 from milepost.cli import views
 from milepost.codec.base import Coding, Stored

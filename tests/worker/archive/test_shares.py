@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from milepost.archive import crew, shares
-from milepost.archive.read.whole import finish_tree
+from milepost.archive.read.extraction import finish_tree
 from milepost.archive.transfer import Transfer
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
@@ -162,7 +162,7 @@ def test_a_restore_that_is_stopped_as_it_finishes_goes_on(run, checkpoint, tmp_p
     run.sync()
     run("restore", tmp_path / "back", "--share=0/2", "--crew=a")
     with monkeypatch.context() as patch:
-        patch.setattr("milepost.archive.read.ranges.finish_tree", interrupted)
+        patch.setattr("milepost.archive.read.extraction.finish_tree", interrupted)
         run.attempt("restore", tmp_path / "back", "--share=1/2", "--crew=a").fails_with("interrupted")
     assert run("restore", tmp_path / "back", "--share=1/2", "--crew=a")["finished"]
     assert snapshot(tmp_path / "back/step-1") == snapshot(checkpoint)

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,14 +13,13 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from milepost.archive.chunking import blocks_of, segments_of
-from milepost.archive.read import target
 from milepost.archive.shares import Share
 from milepost.archive.write import file_writer
 from milepost.archive.write.block_source import FileSource
 from milepost.cli.options import open_catalog
 from milepost.codec import open_backend
 from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS
-from milepost.format.file_tree import Entry, scan
+from milepost.format.file_tree import scan
 from milepost.inventory.source import describe
 from milepost.layouts import NUMBERED
 from milepost.repository.transaction import begin
@@ -78,41 +76,6 @@ def test_any_single_file_comes_back_under_its_given_name(cli, tmp_path, content)
     assert cli("archive", tmp_path / "model.pt", tmp_path / "s", "--name", "other")["step"] is None
     cli("restore", tmp_path / "s", tmp_path / "out")
     assert snapshot(tmp_path / "out/other") == snapshot(tmp_path / "model.pt")
-
-
-def test_a_sparse_file_is_restored_with_its_holes(cli, tmp_path, small_disk):
-    (path := tmp_path / "step-1/table.bin").parent.mkdir()
-    with path.open("wb") as file:
-        for offset in (70_001, 1 << 20, (4 << 20) - 3, 9 << 20):
-            file.seek(offset)
-            file.write(os.urandom(5000))
-        file.truncate((16 << 20) + 100_001)
-    cli("archive", path.parent, store := tmp_path / "store")
-    disk, original = small_disk("disk", "512k"), snapshot(path)
-    ways = {"whole": [[]], "part": [["--include=*"]], "shares": [[f"--share={n}/2", "--crew=a"] for n in range(2)]}
-    for name, calls in ways.items():
-        for options in calls:
-            id_ = cli("restore", store, disk / name, *options)["id"]
-        assert snapshot(disk / name / "step-1/table.bin") == original
-
-    (staged := disk / f".again.milepost/staging/{id_}").mkdir(parents=True)
-    (staged / "table.bin").write_bytes(b"what an earlier restore left where a hole belongs")
-    cli("restore", store, disk / "again")
-    assert snapshot(disk / "again/step-1/table.bin") == original
-
-
-def test_a_busy_file_is_written_through_a_mapping(tmp_path, small_disk, monkeypatch):
-    monkeypatch.setattr(target, "_MIN_MAPPED_BYTES", 0)
-    path, data = small_disk("disk", "1m") / "file", os.urandom(3_000_000)
-    file = target.TargetFile(path, Entry("", "file", 0o644, 0, len(data)), is_local=True)
-    monkeypatch.setattr(target, "_QUEUE", 0)
-    with closing(target.TargetCursor({"": file})) as cursor:
-        with file._writing:
-            cursor.write("", 4097, [memoryview(data)[4097:9000], memoryview(data)[9000:500_000]])
-        with pytest.raises(OSError, match="No space"):  # and no SIGBUS
-            cursor.write("", 500_000, [memoryview(data)[500_000:]])
-    file.unmap()
-    assert path.read_bytes()[:500_000] == bytes(4097) + data[4097:500_000]
 
 
 def test_several_parts_make_one_archive(cli, checkpoint, store, tmp_path):

@@ -59,7 +59,7 @@ def test_what_gains_is_still_coded(round_trip, data, most):
 
 def test_one_batch_can_hold_both_kinds(round_trip, monkeypatch):
     monkeypatch.setattr(CpuBackend, "batch_bytes", 64 << 20)  # as on a GPU
-    monkeypatch.setattr(file_writer, "_RAMP", 1)
+    monkeypatch.setattr(file_writer, "RAMP_UP_PACKS", 1)
     text = b"ab" * (BLOCK_BYTES // 2)
     assert 0.6 < round_trip(noise(2 * BLOCK_BYTES) + text + noise(BLOCK_BYTES, 1) + text[::-1] + noise(999, 2)) < 0.61
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import milepost.torch as mt
 from milepost.archive.write.block_source import FileSource
-from milepost.archive.write.range_readers import OnDisk
+from milepost.archive.write.range_readers import DiskRangeReader
 from milepost.format.file_tree import scan
 from milepost.layouts.optimizer_state import Inseparable, optimizer_state
 from milepost.layouts.weights import without_optimizer_state
@@ -276,7 +276,7 @@ def test_damaged_headers_end_in_a_refusal_or_in_files(tmp_path, name):
         data[generator.randrange(len(data))] = generator.choice([*b"(tuhq0K}R", generator.randrange(256)])
         (tmp_path / name).write_bytes(data)
         try:
-            outcomes[bool(without_optimizer_state(OnDisk(FileSource(scan(tmp_path)))).entries)] += 1
+            outcomes[bool(without_optimizer_state(DiskRangeReader(FileSource(scan(tmp_path)))).entries)] += 1
         except Inseparable:
             outcomes["refused"] += 1
     assert outcomes.keys() == {True, "refused"}

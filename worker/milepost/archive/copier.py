@@ -6,7 +6,7 @@ import numpy as np
 
 from milepost.archive.read.reader import Archive, Pack
 from milepost.archive.shares import Share
-from milepost.archive.write.file_writer import finish_part
+from milepost.archive.write.pack_writer import finish_part
 from milepost.codec.base import room_for
 from milepost.codec.block import BLOCK_BYTES
 from milepost.format import keys

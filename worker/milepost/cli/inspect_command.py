@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from milepost.archive.components import Component
-from milepost.archive.read.breakdown import Content, Sizes, break_down, totals
+from milepost.archive.read.breakdown import ByteCounts, Content, break_down, totals
 from milepost.archive.read.reader import Archive
 from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
@@ -16,7 +16,7 @@ from milepost.inventory.selection import Selector
 from milepost.units import format_bytes
 
 _FILES_SHOWN = 20
-Rows = Iterable[tuple[Sequence[str], Sizes]]
+Rows = Iterable[tuple[Sequence[str], ByteCounts]]
 
 
 @click.command()
@@ -35,7 +35,7 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
     components = sorted(totals(breakdown, lambda place: place.content).items(), key=_in_order_of_components)
     methods = sorted(totals(breakdown, lambda place: place.method).items(), key=_largest_first)
     files = sorted(totals(breakdown, lambda place: place.path).items(), key=_largest_first)
-    index = Sizes(0, sum(part.index_bytes for part in manifest.parts))
+    index = ByteCounts(0, sum(part.index_bytes for part in manifest.parts))
 
     output.say(f"{views.label_with_id(manifest.checkpoint)}: {views.compression(manifest)}")
     by_component = [([content.component, content.dtype or "-"], sizes) for content, sizes in components]
@@ -53,20 +53,20 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
     )
 
 
-def _in_order_of_components(item: tuple[Content, Sizes]) -> tuple[int, int, str]:
+def _in_order_of_components(item: tuple[Content, ByteCounts]) -> tuple[int, int, str]:
     content, sizes = item
     return list(Component).index(content.component), -sizes.original, content.dtype or ""
 
 
-def _largest_first(item: tuple[str, Sizes]) -> tuple[int, str]:
+def _largest_first(item: tuple[str, ByteCounts]) -> tuple[int, str]:
     return -item[1].original, item[0]
 
 
-def _with_the_rest_as_one(files: list[tuple[str, Sizes]]) -> list[tuple[str, Sizes]]:
+def _with_the_rest_as_one(files: list[tuple[str, ByteCounts]]) -> list[tuple[str, ByteCounts]]:
     if len(files) <= _FILES_SHOWN:
         return files
     rest = [sizes for _, sizes in files[_FILES_SHOWN - 1 :]]
-    together = Sizes(sum(sizes.original for sizes in rest), sum(sizes.stored for sizes in rest))
+    together = ByteCounts(sum(sizes.original for sizes in rest), sum(sizes.stored for sizes in rest))
     return [*files[: _FILES_SHOWN - 1], (f"{len(rest):,} more files", together)]
 
 
@@ -76,10 +76,10 @@ def _show(output: Output, manifest: Manifest, headings: list[str], rows: Rows) -
     output.table([*headings, "ORIGINAL", "STORED", "RATIO", "OF THE ARCHIVE"], cells)
 
 
-def _cells(sizes: Sizes, archive_bytes: int) -> list[str]:
+def _cells(sizes: ByteCounts, archive_bytes: int) -> list[str]:
     ratio = f"{sizes.original / sizes.stored:.2f}x" if sizes.original and sizes.stored else "-"
     return [format_bytes(sizes.original), format_bytes(sizes.stored), ratio, f"{sizes.stored / archive_bytes:.1%}"]
 
 
-def _json(sizes: Sizes, **labels: str | None) -> dict[str, Any]:
+def _json(sizes: ByteCounts, **labels: str | None) -> dict[str, Any]:
     return {**labels, "originalBytes": sizes.original, "storedBytes": sizes.stored}

@@ -4,8 +4,8 @@ import posixpath
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-from milepost.archive.write.range_readers import Original
-from milepost.archive.write.splicing import Spliced
+from milepost.archive.write.range_readers import RangeReader
+from milepost.archive.write.splicing import SplicedSource
 from milepost.layouts.optimizer_state import (
     Inseparable,
     is_optimizers_file,
@@ -20,18 +20,18 @@ from milepost.tensorfiles.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, 
 Changes = Iterator[tuple[str, Sequence[Piece]]]
 
 
-def without_optimizer_state(original: Original) -> Spliced:
+def without_optimizer_state(original: RangeReader) -> SplicedSource:
     """Raises Inseparable. It reads only headers."""
     return _Division(original).weights()
 
 
-def check_names(original: Original) -> None:
+def check_names(original: RangeReader) -> None:
     """The part of `without_optimizer_state` that needs next to no reading."""
     _Division(original)
 
 
 class _Division:
-    def __init__(self, original: Original) -> None:
+    def __init__(self, original: RangeReader) -> None:
         self._original, self._extents = original, dict(original.extents)
         self._files = {entry.path: entry for entry in original.entries if entry.kind == "file"}
         shards = (path for path in self._files if path.endswith(SHARD_SUFFIX))
@@ -51,7 +51,7 @@ class _Division:
             if (path := posixpath.join(posixpath.dirname(metadata), shard)) in self._extents:
                 self._extents[path] = [e._replace(name=e.name or _name_of(e, items)) for e in self._extents[path]]
 
-    def weights(self) -> Spliced:
+    def weights(self) -> SplicedSource:
         changes: dict[str, Sequence[Piece]] = {}
         # The shards of a DCP directory go together, and its `.metadata` stands for them.
         for path in sorted({_metadata_of(p) if p.endswith(SHARD_SUFFIX) else p for p in self._unwanted}):
@@ -59,7 +59,7 @@ class _Division:
                 changes.update(self._of_dcp(path) if posixpath.basename(path) == METADATA else self._of_file(path))
             except (NotUnderstood, NotWhole):
                 raise Inseparable(f"{path or 'its file'} cannot be written without its optimizer state") from None
-        self._check(weights := Spliced(self._original, changes))
+        self._check(weights := SplicedSource(self._original, changes))
         return weights
 
     def _wanted_in(self, path: str) -> set[int]:
@@ -95,7 +95,7 @@ class _Division:
         yield metadata, [rewritten]
         yield from ((posixpath.join(directory, name), of_shard) for name, of_shard in pieces.items())
 
-    def _check(self, weights: Spliced) -> None:
+    def _check(self, weights: SplicedSource) -> None:
         """What is wanted is worked out from the names, and what is written from the files. They must agree."""
         numbers, has_dropped_some = {entry.path: n for n, entry in enumerate(weights.entries)}, False
         for path in self._files:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 
+from milepost.archive.read.extraction import Ranges, differing, extract_ranges, finish_ranges
 from milepost.archive.read.memory_reader import MemoryReader
-from milepost.archive.read.ranges import Ranges, differing, extract_ranges, finish_ranges
 from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend

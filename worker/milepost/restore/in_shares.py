@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from milepost.archive.read.ranges import extract_ranges, finish_ranges, ranges_of
+from milepost.archive.read.extraction import extract_ranges, finish_ranges, ranges_of
 from milepost.archive.read.reader import Archive
 from milepost.archive.shares import Share
 from milepost.archive.transfer import Stopwatch, Transfer

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from milepost.archive.read.extraction import differing, extract
 from milepost.archive.read.partial import PartialRestore, extract_partial
-from milepost.archive.read.ranges import differing
 from milepost.archive.read.reader import Archive
 from milepost.archive.read.target import set_attributes
-from milepost.archive.read.whole import extract
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import NO_ROOM, Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
 from milepost.format.file_tree import Entry, digest_of, scan

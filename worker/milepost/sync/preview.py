@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from milepost.archive.read.reader import Archive
 from milepost.archive.write.block_source import FileSource
-from milepost.archive.write.range_readers import InArchive, OnDisk, Original
+from milepost.archive.write.range_readers import ArchiveRangeReader, DiskRangeReader, RangeReader
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import MilepostError
 from milepost.inventory.scanner import InventoryScanner
@@ -32,9 +32,9 @@ def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan
     return make_plan(scanner.spec, replace(inventory, tiers=tiers), now) if strips else plan
 
 
-def _original(scanner: InventoryScanner, inventory: Inventory, strip: Action) -> Original:
+def _original(scanner: InventoryScanner, inventory: Inventory, strip: Action) -> RangeReader:
     tier, id_ = strip.reads
     if tier is None:
-        return OnDisk(FileSource(inventory.source.raw(id_).tree))
+        return DiskRangeReader(FileSource(inventory.source.raw(id_).tree))
     manifest = inventory.tiers[tier].contents.copies[id_].manifest
-    return InArchive(Archive(scanner.tiers.catalogs[tier].store, manifest), CpuBackend(1))
+    return ArchiveRangeReader(Archive(scanner.tiers.catalogs[tier].store, manifest), CpuBackend(1))

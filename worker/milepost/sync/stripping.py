@@ -11,8 +11,8 @@ from milepost.archive.shares import WHOLE, Share, Task
 from milepost.archive.transfer import Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.archive.write.file_writer import write_part
-from milepost.archive.write.range_readers import InArchive, OnDisk, Original
-from milepost.archive.write.splicing import Spliced
+from milepost.archive.write.range_readers import ArchiveRangeReader, DiskRangeReader, RangeReader
+from milepost.archive.write.splicing import SplicedSource
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.format.annotations import Annotation
@@ -70,15 +70,15 @@ class Stripper:
         return Stripped(checkpoint, task.commit(replacing))
 
     @contextmanager
-    def _opened(self, action: Action, inventory: Inventory) -> Iterator[Original]:
+    def _opened(self, action: Action, inventory: Inventory) -> Iterator[RangeReader]:
         tier, id_ = action.reads
         if tier is None:
             rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
-            yield OnDisk(FileSource(inventory.source.raw(id_).tree, rate))
+            yield DiskRangeReader(FileSource(inventory.source.raw(id_).tree, rate))
             return
         manifest = inventory.tiers[tier].contents.copies[id_].manifest
         with self._transfer.opened(self._scanner.tiers.catalogs[tier], manifest) as archive:
-            yield InArchive(archive, self._gpu_decoder if manifest.needs_gpu else self._cpu_decoder)
+            yield ArchiveRangeReader(archive, self._gpu_decoder if manifest.needs_gpu else self._cpu_decoder)
 
     @cached_property
     def _cpu_decoder(self) -> Backend:
@@ -97,7 +97,7 @@ def verdict(weights: Checkpoint, reason: Inseparable) -> Annotation:
     )
 
 
-def _describe(planned: Checkpoint, weights: Spliced) -> Checkpoint:
+def _describe(planned: Checkpoint, weights: SplicedSource) -> Checkpoint:
     """Its time and its sample stay the save's, by which the timelines know it."""
     tree = Tree(Path(planned.name), weights.entries, [])
     facts: dict[str, object] = {

@@ -26,14 +26,14 @@ class Content(NamedTuple):
     dtype: str | None
 
 
-class Place(NamedTuple):
+class BreakdownKey(NamedTuple):
     path: str
     content: Content
     method: str
 
 
 @dataclass
-class Sizes:
+class ByteCounts:
     original: int = 0
     stored: int = 0
 
@@ -42,12 +42,12 @@ class Sizes:
         self.stored += stored
 
 
-Breakdown = dict[Place, Sizes]
+Breakdown = dict[BreakdownKey, ByteCounts]
 """The stored sizes add up to the packs'."""
 
 
-def totals(breakdown: Breakdown, key: Callable[[Place], K]) -> dict[K, Sizes]:
-    sums = defaultdict[K, Sizes](Sizes)
+def totals(breakdown: Breakdown, key: Callable[[BreakdownKey], K]) -> dict[K, ByteCounts]:
+    sums = defaultdict[K, ByteCounts](ByteCounts)
     for place, sizes in breakdown.items():
         sums[key(place)].add(sizes.original, sizes.stored)
     return dict(sums)
@@ -83,18 +83,18 @@ def break_down(archive: Archive) -> Breakdown:
     extents = {e.path: found for i in archive.indexes for e, found in zip(i.entries, i.extents, strict=True) if found}
     name = archive.manifest.checkpoint.name
     files = {e.path: _Contents(e.path or name, e.size, extents.get(e.path, ())) for e in archive.entries if e.size}
-    of_lanes = [defaultdict[Place, Sizes](Sizes) for _ in range(_THREADS)]
+    of_lanes = [defaultdict[BreakdownKey, ByteCounts](ByteCounts) for _ in range(_THREADS)]
 
     def add_pack(lane: int, pack: Pack) -> None:
         position = 0
         for block in pack.blocks():
             path = pack.index.entries[block.entry].path
             for content, method, original, stored in _pieces(archive, pack, position, block, files[path]):
-                of_lanes[lane][Place(path or name, content, method)].add(original, stored)
+                of_lanes[lane][BreakdownKey(path or name, content, method)].add(original, stored)
             position += block.stored_length
 
     run_lanes(_THREADS, archive.packs(), add_pack)
-    whole = defaultdict[Place, Sizes](Sizes)
+    whole = defaultdict[BreakdownKey, ByteCounts](ByteCounts)
     for of_lane in of_lanes:
         for place, sizes in of_lane.items():
             whole[place].add(sizes.original, sizes.stored)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from milepost.archive.read.extraction import extract_ranges, finish_ranges, finish_tree
 from milepost.archive.read.gathering import Gatherer
 from milepost.archive.read.memory_reader import MemoryReader
-from milepost.archive.read.ranges import extract_ranges, finish_ranges
 from milepost.archive.read.reader import Archive
 from milepost.archive.read.target import set_attributes
 from milepost.archive.read.tensor_export import TensorExport
-from milepost.archive.read.whole import finish_tree
 from milepost.codec.base import Backend
 from milepost.errors import Invalid, NotFound
 from milepost.format.file_tree import Entry

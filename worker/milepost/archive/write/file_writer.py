@@ -1,6 +1,5 @@
 """Files to packs: read, code, checksum and write, a batch at a time."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +11,7 @@ from milepost.archive.dedup.block_groups import families_of
 from milepost.archive.dedup.search import find_links
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.write.block_source import BlockSource, Cursor
+from milepost.archive.write.pack_writer import finish_part
 from milepost.codec import verbatim
 from milepost.codec.base import Backend, Coding, Stored
 from milepost.codec.block import BLOCK_BYTES, Segment, Transform
@@ -24,7 +24,7 @@ from milepost.repository.catalog import Catalog
 from milepost.repository.transaction import Transaction, begin
 from milepost.stores.base import Append
 
-_RAMP = 8
+RAMP_UP_PACKS = 8
 
 
 def write_archive(
@@ -61,20 +61,6 @@ def write_part(
     return finish_part(transaction, packs.key, index)
 
 
-def finish_part(transaction: Transaction, key: str, index: Index) -> Part:
-    """Write the index of packs that have been written."""
-    data = index.serialise()
-    transaction.catalog.store.put(keys.index(transaction.checkpoint, key), data)
-    return Part(
-        key=key,
-        algorithm=index.coding.algorithm,
-        packs=sum(1 for _ in index.packs()),
-        pack_bytes=int(index.blocks["stored_length"].sum(dtype=np.int64)),
-        index_bytes=len(data),
-        index_sha256=hashlib.sha256(data).hexdigest(),
-    )
-
-
 class _Packs:
     def __init__(
         self, transaction: Transaction, source: BlockSource, backend: Backend, coding: Coding, advance: Advance
@@ -95,7 +81,7 @@ class _Packs:
         number, waiting, rows = pack[0], deque(pack[1]), []
         store, key = self._transaction.catalog.store, keys.pack(self._transaction.checkpoint, self.key, number)
         # The first lanes begin with small batches. So storage is busy at once, and the lanes fall out of step.
-        limit = self._backend.batch_bytes * min(number + 1, _RAMP) // _RAMP
+        limit = self._backend.batch_bytes * min(number + 1, RAMP_UP_PACKS) // RAMP_UP_PACKS
         with store.writing(key) as append, self._source.cursor() as cursor:
             while waiting:
                 with self._backend.core:

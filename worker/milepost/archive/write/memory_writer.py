@@ -25,7 +25,8 @@ from milepost.archive.chunking import (
     segment_of,
 )
 from milepost.archive.dedup.in_memory import masters_among
-from milepost.archive.write.file_writer import finish_part, rows_of
+from milepost.archive.write.file_writer import rows_of
+from milepost.archive.write.pack_writer import finish_part
 from milepost.codec.base import Backend, Coding, Encoded, Stored
 from milepost.codec.memory import Span, copy_on_host, gather_on_host, span_of
 from milepost.format import keys

@@ -21,7 +21,7 @@ class Read(NamedTuple):
     target: memoryview
 
 
-class Original(ABC):
+class RangeReader(ABC):
     entries: list[Entry]
     extents: dict[str, list[Extent]]
     """Of each file."""
@@ -42,7 +42,7 @@ class Original(ABC):
         return Window(read, 0, entry.size)
 
 
-class OnDisk(Original):
+class DiskRangeReader(RangeReader):
     def __init__(self, source: FileSource) -> None:
         tree, self._source = source.tree, source
         self.entries, self.extents = tree.entries, {path: found.extents for path, found in tree.parsed.items()}
@@ -59,7 +59,7 @@ class OnDisk(Original):
         self._source.tree.check_unchanged()
 
 
-class InArchive(Original):
+class ArchiveRangeReader(RangeReader):
     def __init__(self, archive: Archive, backend: Backend) -> None:
         """Nothing else may use the back end meanwhile, not even the writer of what is read."""
         self._reader, self.entries, self.version = MemoryReader(archive), archive.entries, archive.manifest.copy_id

@@ -7,14 +7,14 @@ from itertools import accumulate
 from pathlib import Path
 
 from milepost.archive.chunking import BlockPlan
-from milepost.archive.write.range_readers import Original, Read
+from milepost.archive.write.range_readers import RangeReader, Read
 from milepost.format.file_tree import Entry, Tree
 from milepost.tensorfiles.base import Extent, Parsed
 from milepost.tensorfiles.omitting import Piece, Range, length_of
 
 
-class Spliced:
-    def __init__(self, original: Original, changes: Mapping[str, Sequence[Piece]]) -> None:
+class SplicedSource:
+    def __init__(self, original: RangeReader, changes: Mapping[str, Sequence[Piece]]) -> None:
         """A file that is changed to no pieces is left out, and so is a directory that is emptied by that."""
         self.original = original
         kept = _without(original.entries, {path for path, pieces in changes.items() if not pieces})
@@ -39,7 +39,7 @@ class Spliced:
                     number += 1
 
     @contextmanager
-    def cursor(self) -> Iterator["Spliced"]:
+    def cursor(self) -> Iterator["SplicedSource"]:
         yield self
 
     def peek(self, entry: int, offset: int, length: int) -> memoryview:
