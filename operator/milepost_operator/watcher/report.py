@@ -56,7 +56,7 @@ def inventory_report(
     views: Sequence[RunView],
     errors: list[MilepostError],
     jobs_ended: Mapping[str, int],
-    beside: Sequence[run_files.LeftOut] = (),
+    beside: Sequence[run_files.LeftOutEntry] = (),
     gaps: Gaps | None = None,
 ) -> InventoryReport:
     """`errors` are those of no run in particular, and `beside` has what lies beside several runs."""
@@ -121,7 +121,7 @@ def keep_exposure(
         report.not_durable_since = min(filter(None, (kept, report.not_durable_since)), default=None)
 
 
-def _left_out(views: Sequence[RunView], beside: Sequence[run_files.LeftOut]) -> list[LeftOut]:
+def _left_out(views: Sequence[RunView], beside: Sequence[run_files.LeftOutEntry]) -> list[LeftOut]:
     found = [LeftOut(path=printable(one.path), bytes=one.size, reason=one.reason) for one in beside]
     for view in views:
         source = view.inventory.source

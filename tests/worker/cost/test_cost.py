@@ -232,7 +232,6 @@ def test_a_wrong_call_gets_one_line(cli, line, phrase):
 def test_other_commands_import_neither_the_model_nor_the_report():
     program = "import sys, milepost.cli; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert "milepost.cli.cost" in modules
-    assert not [
-        name for name in modules if name.startswith(("milepost.cost", "milepost.cli.cost.", "milepost.cli.report."))
-    ]
+    assert "milepost.cli.commands.cost" in modules
+    lazy = ("milepost.cost", "milepost.cli.commands.cost.", "milepost.report", "markupsafe")
+    assert not [name for name in modules if name.startswith(lazy)]

@@ -14,21 +14,22 @@ from types import FrameType
 import click
 
 from milepost import __version__
-from milepost.cli import (
-    cost,
-    deletion_commands,
-    demo,
-    housekeeping_commands,
-    inspect_command,
-    list_command,
-    policy_commands,
-    report,
-    resume_commands,
-    store_commands,
-)
+from milepost.cli.commands.archive_restore_verify import archive, restore, verify
+from milepost.cli.commands.cost import cost
+from milepost.cli.commands.delete_undelete import delete, undelete
+from milepost.cli.commands.demo import demo
+from milepost.cli.commands.inspect import inspect
+from milepost.cli.commands.list import list_
+from milepost.cli.commands.pin_annotate_adopt import adopt, annotate, pin, unpin
+from milepost.cli.commands.plan_sync import plan, sync
+from milepost.cli.commands.report import report
+from milepost.cli.commands.resume_exec_rollback import drain, exec_, resume, rollback
+
+_STORE_COMMANDS = [archive, restore, verify, list_, inspect, delete, undelete, pin, unpin, annotate, adopt]
+_COMMANDS = [*_STORE_COMMANDS, plan, sync, resume, exec_, rollback, drain, cost, report, demo]
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="milepost")
 def milepost() -> None:
     """Compress, tier, prune and restore training checkpoints.
@@ -38,19 +39,12 @@ def milepost() -> None:
     """
 
 
-for module in (store_commands, housekeeping_commands, deletion_commands, policy_commands, resume_commands):
-    for command in module.COMMANDS:
-        milepost.add_command(command)
-for command in (list_command.list_, inspect_command.inspect, demo.demo, cost.cost, report.report):
-    milepost.add_command(command)
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
+def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGTERM, _interrupt)
     gc.set_threshold(50_000)  # With thousands of tensors, the default stops every lane for up to a tenth of the time.
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):

@@ -39,12 +39,8 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def label(checkpoint: Checkpoint) -> str:
-    return "the rest of " * bool(checkpoint.rest_of) + checkpoint.name + " (weights only)" * bool(checkpoint.weights_of)
-
-
 def label_with_id(checkpoint: Checkpoint) -> str:
-    return f"{label(checkpoint)} ({checkpoint.id})"
+    return f"{checkpoint.label} ({checkpoint.id})"
 
 
 def ratio(manifest: Manifest) -> str:

@@ -226,6 +226,11 @@ class Checkpoint(Record):
         return self.entries or [self.name]
 
     @property
+    def label(self) -> str:
+        """The name for messages, which also says if the archive holds only a part of the checkpoint."""
+        return "the rest of " * bool(self.rest_of) + self.name + " (weights only)" * bool(self.weights_of)
+
+    @property
     def timeline(self) -> int:
         return len(self.forks) + 1
 

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from milepost.format.manifest import Checkpoint, Outline
 from milepost.inventory.inspection import Inspected
 from milepost.layouts.base import Layout
-from milepost.layouts.outline import Lack, Neighbour, after, is_repeated, lack, of_tensors
+from milepost.layouts.outline import (
+    MissingFiles,
+    ReferenceSave,
+    have_same_files,
+    missing_files,
+    only_tensor_files,
+    with_new_files_occasional,
+)
 
 _MOST_LOOKED_BACK = 10
 
@@ -36,7 +43,7 @@ def compare(
     saves: Sequence[Compared], history: Sequence[Checkpoint], layout: Layout, is_overwritten: bool
 ) -> dict[str, Completeness]:
     """For each save that is not archived, by name. Both `saves` and `history` are in the order of their steps."""
-    earlier: dict[int, Callable[[], Neighbour]] = {}
+    earlier: dict[int, Callable[[], ReferenceSave]] = {}
     # An archive of the rest of a checkpoint has the outline of all of it, and so comes last.
     for known in sorted(
         (c for c in history if c.outline and (c.resumable or c.rest_of)), key=lambda c: bool(c.rest_of)
@@ -68,31 +75,31 @@ def compare(
         )
         verdicts[inspected.name] = verdict
         if not (verdict.cut_short or verdict.lacks):
-            earlier[save.step] = _fixed(Neighbour(inspected.name, verdict.outline))
+            earlier[save.step] = _fixed(ReferenceSave(inspected.name, verdict.outline))
     return verdicts
 
 
 def _judge(
     save: Compared,
-    before: Neighbour | None,
+    before: ReferenceSave | None,
     repeats: Sequence[Outline],
     later: Sequence[Compared],
     layout: Layout,
     is_overwritten: bool,
 ) -> Completeness:
-    ours, trusts_marker = after(save.inspected.outline, before), layout.has_final_marker
-    missing: Lack | None = None
+    ours, trusts_marker = with_new_files_occasional(save.inspected.outline, before), layout.has_final_marker
+    missing: MissingFiles | None = None
     if before is None:
         # The one before it may have been pruned. Two are asked, since one may have had an export added to it.
         others = [
-            Neighbour(other.inspected.name, of_tensors(other.inspected.outline))
+            ReferenceSave(other.inspected.name, only_tensor_files(other.inspected.outline))
             for other in later
             if other.step > save.step
         ]
-        found = [lack(ours, other, trusts_marker) for other in others]
+        found = [missing_files(ours, other, trusts_marker) for other in others]
         missing = found[0] if found and all(found) else None
-    elif not any(is_repeated(ours, other) for other in repeats):
-        missing = lack(ours, before, trusts_marker)
+    elif not any(have_same_files(ours, other) for other in repeats):
+        missing = missing_files(ours, before, trusts_marker)
     if missing and is_overwritten and not missing.is_empty:
         # Only its archive can show later that the next version is written in the same way.
         return Completeness(ours, lacks=f"only some of its files have been saved again; of those, {missing.reason}")
@@ -101,7 +108,7 @@ def _judge(
     if before and before.outline.has_optimizer and not ours.has_optimizer:
         return Completeness(ours, lacks=f"it has no optimizer state, which {before.name} has")
     return Completeness(
-        ours, is_like_the_last=before is not None and lack(ours, before) is None, is_first=before is None
+        ours, is_like_the_last=before is not None and missing_files(ours, before) is None, is_first=before is None
     )
 
 
@@ -113,7 +120,9 @@ def _against_its_archive(save: Compared, history: Sequence[Checkpoint], is_overw
     ):
         if len(tree.files) < archive.file_count and max(tree.file_times, default=0) <= archive.changed_at:
             return Completeness(outline, lacks="it has lost files since it was archived")
-        missing = archive.outline and lack(outline, Neighbour("its archive", archive.outline), trusts_marker=True)
+        missing = archive.outline and missing_files(
+            outline, ReferenceSave("its archive", archive.outline), trusts_marker=True
+        )
         if missing and missing.is_empty:
             return Completeness(outline, missing.reason)
         if archive.outline and archive.outline.has_optimizer and not (outline.has_optimizer or is_overwritten):
@@ -139,14 +148,14 @@ def _is_of(archive: Checkpoint, inspected: Inspected) -> bool:
     return inspected.tree.fingerprint in archive.fingerprints
 
 
-def _archived(archive: Checkpoint) -> Callable[[], Neighbour]:
-    return _fixed(Neighbour(archive.name, archive.outline or Outline()))
+def _archived(archive: Checkpoint) -> Callable[[], ReferenceSave]:
+    return _fixed(ReferenceSave(archive.name, archive.outline or Outline()))
 
 
-def _in_source(inspected: Inspected) -> Callable[[], Neighbour]:
+def _in_source(inspected: Inspected) -> Callable[[], ReferenceSave]:
     """Not read until it is needed, since a source may hold hundreds."""
-    return lambda: Neighbour(inspected.name, inspected.outline)
+    return lambda: ReferenceSave(inspected.name, inspected.outline)
 
 
-def _fixed(neighbour: Neighbour) -> Callable[[], Neighbour]:
+def _fixed(neighbour: ReferenceSave) -> Callable[[], ReferenceSave]:
     return lambda: neighbour

@@ -10,12 +10,12 @@ from milepost.archive.components import component_of
 from milepost.format.file_tree import EARLIEST_TIME, Tree, scan
 from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
 from milepost.layouts import roles
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import OPTIMIZER_STATE, step_inside
 from milepost.layouts.flaws import broken_file, is_weights
 from milepost.layouts.names import pattern_of
-from milepost.layouts.outline import oddities, outline_of, tensors_written_since
-from milepost.layouts.pointers import Save
+from milepost.layouts.outline import outline_of, suspect_files, tensors_written_since
+from milepost.layouts.pointers import SaveEntries
 from milepost.planner.history import is_same_files
 from milepost.tensorfiles.base import Parsed
 
@@ -23,7 +23,7 @@ MAX_CLOCK_SLACK = 2.0
 _MOST_KINDS_SAMPLED = 16
 
 
-def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Facts) -> Checkpoint:
+def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: SaveInfo) -> Checkpoint:
     times = [min(max(time, EARLIEST_TIME), tree.changed_at) for time in tree.file_times]
     return Checkpoint(
         id=checkpoint_id(name, tree.fingerprint),
@@ -65,7 +65,7 @@ def file_samples(tree: Tree) -> list[str]:
     return [OPTIMIZER_SAMPLE * is_optimizers + sample()[:8] for is_optimizers, _, sample in first]
 
 
-def is_sealed(tree: Tree, facts: Facts) -> bool:
+def is_sealed(tree: Tree, facts: SaveInfo) -> bool:
     """Whether a marker, or the format of its one file, shows that the save has ended."""
     return facts.was_finished or ("" in tree.files and bool(tree.parsed[""].extents))
 
@@ -76,14 +76,14 @@ class Inspected:
 
     name: str
     directory: Path
-    save: Save
+    save: SaveEntries
     tree: Tree
     overwrites: Checkpoint | None = None
     """The archived checkpoint that had this name before, if every save has the same."""
 
     def __post_init__(self) -> None:
         self.changed_at = self.tree.changed_at
-        self._facts: dict[tuple[str, frozenset[str]], Facts] = {}
+        self._facts: dict[tuple[str, frozenset[str]], SaveInfo] = {}
 
     @cached_property
     def first(self) -> Tree:
@@ -115,27 +115,27 @@ class Inspected:
         return self.tree.sample != before.sample and tensors_written_since(self.tree, before.changed_at)
 
     @cached_property
-    def oddities(self) -> dict[str, str]:
-        return oddities(self.tree, self.save.paths[0])
+    def suspect_files(self) -> dict[str, str]:
+        return suspect_files(self.tree, self.save.paths[0])
 
-    def facts(self, layout: Layout, usual: Collection[str], clock_slack: float) -> Facts:
+    def facts(self, layout: Layout, usual: Collection[str], clock_slack: float) -> SaveInfo:
         """`usual` has the patterns of the oddities that every save of this run has, and that so prove nothing."""
-        key = layout.name, frozenset(self.oddities.keys() & usual)
+        key = layout.name, frozenset(self.suspect_files.keys() & usual)
         if key not in self._facts:
-            self._facts[key] = self._inspect(layout, [self.oddities[pattern] for pattern in key[1]], clock_slack)
+            self._facts[key] = self._inspect(layout, [self.suspect_files[pattern] for pattern in key[1]], clock_slack)
         return replace(self._facts[key], flaw=self.save.flaw) if self.save.flaw else self._facts[key]
 
-    def _inspect(self, layout: Layout, usual: Sequence[str], clock_slack: float) -> Facts:
+    def _inspect(self, layout: Layout, usual: Sequence[str], clock_slack: float) -> SaveInfo:
         tree = self.tree
         if any(entry.size and is_weights(tree, path) for path, entry in tree.files.items()):
             tree.parsed.update({path: Parsed() for path in usual if not tree.files[path].size})
-        facts = layout.inspect(tree if layout.judges_any_files else self.first, clock_slack)
-        signs = (path for path in self.oddities.values() if path not in usual)
+        facts = layout.inspect(tree if layout.inspects_all_entries else self.first, clock_slack)
+        signs = (path for path in self.suspect_files.values() if path not in usual)
         # A framework knows its own temporary files, and a finished save may have others.
         is_a_sign = roles.says_unfinished if layout.has_final_marker else roles.is_temporary
         if sign := next(filter(is_a_sign, signs), None):
             return replace(facts, flaw=facts.flaw or f"{sign} shows that a save has not finished")
         if not facts.flaw and tree.members and (flaw := broken_file(tree)):
             return replace(facts, flaw=flaw, was_finished=False)
-        has_weights = any(not (roles.is_text(path) or roles.is_optimizers(path)) for path in tree.files)
+        has_weights = any(not (roles.is_text(path) or roles.is_optimizer_state(path)) for path in tree.files)
         return facts if facts.flaw or facts.was_finished or has_weights else replace(facts, flaw="it has no weights")

@@ -15,7 +15,7 @@ from milepost.format.file_tree import Entry, Inode, Tree, reading, scan
 from milepost.format.manifest import Checkpoint, Rollback
 from milepost.format.records import Record, read_record
 from milepost.layouts import Discovery, discover
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
 from milepost.policy.source import Source
@@ -119,7 +119,7 @@ def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
     left_out = []
     for path in paths:
         with suppress(MilepostError):
-            left_out.append(LeftOut(path, scan(directory / path).size, _ONE_DIRECTORY, holds_models=True))
+            left_out.append(LeftOutEntry(path, scan(directory / path).size, _ONE_DIRECTORY, holds_models=True))
     return replace(found, layout=found.layout if saves else None, saves=saves, left_out=[*left_out, *found.left_out])
 
 
@@ -153,7 +153,7 @@ class NodeVolume:
                 raws.append(save.as_piece_of(checkpoint))
             else:
                 unfinished.append(Unfinished(name, save.step, _NO_ARCHIVE))
-        needed = {name: why for name in saves if found.layout and (why := found.layout.relies_on(name))}
+        needed = {name: why for name in saves if found.layout and (why := found.layout.why_must_stay(name))}
         needed |= {name: "its other entries are not archived" for name, save in found.saves.items() if save.paths[1:]}
         layout = found.layout.name if found.layout else None
         return SourceState(raws, unfinished, found.pointers, found.others, found.left_out, layout, needed=needed)

@@ -10,13 +10,13 @@ from milepost.format.file_tree import Tree, scan_paths
 from milepost.format.manifest import Checkpoint, Fork, RunFile, checkpoint_id
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe
 from milepost.layouts import NUMBERED, Discovery, roles
-from milepost.layouts.base import Facts
+from milepost.layouts.base import SaveInfo
 from milepost.layouts.contents import step_inside
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import pattern_of
-from milepost.layouts.outline import ONE_SAVE_SECONDS, Neighbour, lack, outline_of
+from milepost.layouts.outline import ONE_SAVE_SECONDS, ReferenceSave, missing_files, outline_of
 from milepost.layouts.reading import saved_at
-from milepost.layouts.run_files import LeftOut, RunEntry
+from milepost.layouts.run_files import LeftOutEntry, RunFileEntry
 from milepost.planner.inventory import Raw
 from milepost.planner.run_files import SHARED, by_slot, file_of
 
@@ -46,7 +46,7 @@ class SaveTimes(NamedTuple):
 @dataclass
 class RunFiles:
     raws: list[Raw] = field(default_factory=list)
-    cut_short: dict[str, LeftOut] = field(default_factory=dict)
+    cut_short: dict[str, LeftOutEntry] = field(default_factory=dict)
     """Those that are half-written or cannot be read, by slot."""
     deleted: list[str] = field(default_factory=list)
     """The id of the last version of each that has been archived, and has since left the source."""
@@ -93,11 +93,11 @@ class RunFileScanner:
             except SourceChanged:
                 continue
             except MilepostError as error:
-                result.cut_short[entry.paths[0]] = LeftOut(entry.paths[0], 0, str(error), entry.has_tensors)
+                result.cut_short[entry.paths[0]] = LeftOutEntry(entry.paths[0], 0, str(error), entry.has_tensors)
                 continue
             if version.flaw:
-                result.cut_short[entry.slot if entry.step is None else entry.paths[0]] = LeftOut(
-                    entry.paths[0], tree.size, version.flaw, False, tree.changed_at, may_be_finished=True
+                result.cut_short[entry.slot if entry.step is None else entry.paths[0]] = LeftOutEntry(
+                    entry.paths[0], tree.size, version.flaw, False, tree.changed_at, may_be_in_progress=True
                 )
             else:
                 result.raws.append(Raw(version, tree, not self._settle or now - tree.changed_at >= self._settle))
@@ -118,12 +118,12 @@ def missing_part(step: int, saved: Sequence[SaveTimes], versions: Collection[Che
     return None
 
 
-def _describe(entry: RunEntry, tree: Tree) -> Checkpoint:
+def _describe(entry: RunFileEntry, tree: Tree) -> Checkpoint:
     """All that needs its bytes, and so is worth remembering from scan to scan."""
     flaw = (broken_file(tree) or overwritten_shards(tree, MAX_CLOCK_SLACK)) if entry.has_tensors else None
     step = step_inside(tree) if entry.step is None and entry.has_tensors and not flaw else entry.step
     file = RunFile(slot=entry.slot, role=entry.role, step=step, has_tensors=entry.has_tensors)
-    return describe(entry.name, None, NUMBERED, tree, Facts(saved_at(tree), flaw)).replace(
+    return describe(entry.name, None, NUMBERED, tree, SaveInfo(saved_at(tree), flaw)).replace(
         id=checkpoint_id(f"run file {entry.slot} {entry.name}", tree.fingerprint),
         outline=outline_of(tree, entry.paths[0]),
         run_file=file,
@@ -131,7 +131,7 @@ def _describe(entry: RunEntry, tree: Tree) -> Checkpoint:
 
 
 def _in_context(
-    version: Checkpoint, entry: RunEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
+    version: Checkpoint, entry: RunFileEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
 ) -> Checkpoint:
     """With what depends on its earlier versions and on the checkpoints."""
     assert version.run_file and version.outline
@@ -139,7 +139,7 @@ def _in_context(
     if last and last.run_file and last.outline:
         role = last.run_file.role if last.run_file.role in ("pointer", "last", "part") else role
         is_state = entry.role in SHARED and "" in tree.files
-        missing = lack(version.outline, Neighbour("its last version", last.outline), not is_state)
+        missing = missing_files(version.outline, ReferenceSave("its last version", last.outline), not is_state)
         flaw = flaw or (missing.reason if missing and (is_state or missing.is_empty) else None)
         flaw = flaw or (_half_saved_again(tree, last) if role in SHARED else None)
     nearest = _nearest(version, entry, tree, earlier, saved)
@@ -165,7 +165,7 @@ def _in_context(
 def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
     """Why it is torn, if only its weights or only its optimizer state has been written since its last version."""
     models = [path for path in tree.files if roles.is_model_file(path)]
-    optimizer = [path for path in models if roles.is_optimizers(path)]
+    optimizer = [path for path in models if roles.is_optimizer_state(path)]
     weights = [path for path in models if not roles.is_state(path)]
     stale = [
         paths[0]
@@ -176,9 +176,11 @@ def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
     return f"some of its files have been saved again, but not {stale[0]}" if is_torn else None
 
 
-def _is_saved_each_time(entry: RunEntry, last: Checkpoint, goes_with: int | None) -> bool:
+def _is_saved_each_time(entry: RunFileEntry, last: Checkpoint, goes_with: int | None) -> bool:
     """Whether its last version was written with an earlier save too, and its name does not say that it is a result."""
-    is_result = roles.KEPT.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
+    is_result = (
+        roles.BEST_OR_FINAL.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
+    )
     return file_of(last).is_with_save and file_of(last).goes_with != goes_with and not is_result
 
 
@@ -189,7 +191,7 @@ def _distance(tree: Tree, save: SaveTimes | None) -> float:
 
 
 def _nearest(
-    version: Checkpoint, entry: RunEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
+    version: Checkpoint, entry: RunFileEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
 ) -> SaveTimes | None:
     if named := [one for one in saved if one.name in entry.targets]:
         return max(named, key=lambda one: one.step)

@@ -9,7 +9,7 @@ from milepost.errors import MilepostError, NotFound
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.tiers import in_tier
 from milepost.layouts.listing import Listing
-from milepost.layouts.run_files import LeftOut, left_out
+from milepost.layouts.run_files import LeftOutEntry, left_out
 from milepost.planner.inventory import Inventory
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedPolicy
@@ -50,7 +50,7 @@ class Runs:
         self._scanners = scanners
         return scanners, [*errors, *self._tier_errors]
 
-    def left_out(self) -> list[LeftOut]:
+    def left_out(self) -> list[LeftOutEntry]:
         """The files that lie beside several runs, and so belong to none."""
         root, source = self._whole.source, self._policy.spec.source
         if not (root and source and source.runs):

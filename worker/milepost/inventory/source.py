@@ -14,13 +14,13 @@ from milepost.inventory.comparison import Compared, Completeness, compare, laggi
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe, is_sealed
 from milepost.inventory.run_files import RunFileScanner, SaveTimes, missing_part
 from milepost.layouts import NUMBERED, Discovery, discover
-from milepost.layouts.base import Facts, Layout
-from milepost.layouts.flaws import Overtaken, Unfamiliar, broken_file
+from milepost.layouts.base import Layout, SaveInfo
+from milepost.layouts.flaws import NameBasedFlaw, TimeBasedFlaw, broken_file
 from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import ONE_SAVE_SECONDS
-from milepost.layouts.pointers import Save
+from milepost.layouts.pointers import SaveEntries
 from milepost.layouts.roles import is_temporary
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
 from milepost.planner.placement import place
@@ -48,7 +48,7 @@ class SourceScanner:
         except MilepostError as error:
             return SourceState(error=error)
 
-    def inspect(self, name: str, save: Save, previous: Checkpoint | None) -> Inspected:
+    def inspect(self, name: str, save: SaveEntries, previous: Checkpoint | None) -> Inspected:
         """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
         tree = scan_paths(self.directory, save.paths)
         known = self._inspected.get(name)
@@ -156,7 +156,7 @@ class _Scan:
         elif flaw := (save.has_first_entry and save.flaw) or broken_file(rest):
             self._unfinished.append(Unfinished(archive.name, save.step, flaw, paths=paths))
         else:
-            facts = Facts(archive.saved_at, sample=archive.sample)
+            facts = SaveInfo(archive.saved_at, sample=archive.sample)
             outline = inspected.outline if save.has_first_entry else None
             shared = {
                 "forks": archive.forks,
@@ -168,7 +168,7 @@ class _Scan:
             self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
         return True
 
-    def _cannot_read(self, name: str, save: Save, error: MilepostError) -> None:
+    def _cannot_read(self, name: str, save: SaveEntries, error: MilepostError) -> None:
         step, paths = save.step + self._found.is_overwritten, (*save.paths, *save.leftovers)
         if isinstance(error, SourceChanged):
             reason, settled = "it is being written or removed", not self._scanner.settle
@@ -176,7 +176,7 @@ class _Scan:
         else:
             self._unfinished.append(Unfinished(name, step, str(error), error=error, paths=paths))
 
-    def _judge(self, unarchived: list[Inspected]) -> dict[str, Facts]:
+    def _judge(self, unarchived: list[Inspected]) -> dict[str, SaveInfo]:
         """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
         facts = self._facts(unarchived, self._layout)
         if reason := self._reason_for_doubt(facts):
@@ -191,14 +191,16 @@ class _Scan:
                 )
         return {name: found for name, found in facts.items() if not found.flaw}
 
-    def _facts(self, unarchived: list[Inspected], layout: Layout) -> dict[str, Facts]:
+    def _facts(self, unarchived: list[Inspected], layout: Layout) -> dict[str, SaveInfo]:
         facts, usual = {}, self._usual_oddities(unarchived)
         for inspected in list(unarchived):
             try:
                 found = inspected.facts(layout, usual, self._clock_slack)
-                reason = layout.unconfirmed(inspected.first, inspected.save.step, self._clock_slack)
-                if reason and not isinstance(found.flaw, Unfamiliar):
-                    found = replace(found, flaw=reason, was_finished=not found.flaw and isinstance(reason, Overtaken))
+                reason = layout.why_unconfirmed(inspected.first, inspected.save.step, self._clock_slack)
+                if reason and not isinstance(found.flaw, NameBasedFlaw):
+                    found = replace(
+                        found, flaw=reason, was_finished=not found.flaw and isinstance(reason, TimeBasedFlaw)
+                    )
                 if not found.flaw:
                     # Read here, where a file that has gone concerns this save alone.
                     _ = inspected.outline, inspected.file_samples
@@ -210,15 +212,15 @@ class _Scan:
 
     def _usual_oddities(self, unarchived: Sequence[Inspected]) -> set[str]:
         """The empty and temporary files that every save has, or that the last archive has."""
-        everyones = [set(inspected.oddities) for inspected in unarchived] + [
-            set(one.oddities) for one, _ in self._old[-1:]
+        everyones = [set(inspected.suspect_files) for inspected in unarchived] + [
+            set(one.suspect_files) for one, _ in self._old[-1:]
         ]
         usual = set.intersection(*everyones) if len(everyones) > 1 else set()
         files = self._last.outline.files if self._last and self._last.outline else {}
-        odd = (pattern for inspected in unarchived for pattern in inspected.oddities if pattern in files)
+        odd = (pattern for inspected in unarchived for pattern in inspected.suspect_files if pattern in files)
         return usual | {pattern for pattern in odd if not files[pattern].filled or is_temporary(pattern)}
 
-    def _reason_for_doubt(self, facts: dict[str, Facts]) -> str | None:
+    def _reason_for_doubt(self, facts: dict[str, SaveInfo]) -> str | None:
         """Why the layout is more likely wrong than the saves are, if no save has ever passed its tests."""
         has_passed = any(checkpoint.layout == self._layout.name for checkpoint in self._archived)
         if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
@@ -232,7 +234,7 @@ class _Scan:
             if (
                 counts[pattern_of(str(flaw))] > 1
                 or self._was_doubted()
-                or (is_a_guess and isinstance(flaw, Unfamiliar))
+                or (is_a_guess and isinstance(flaw, NameBasedFlaw))
             ):
                 return flaw
         return None
@@ -244,7 +246,7 @@ class _Scan:
             last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
         )
 
-    def _step_of(self, inspected: Inspected, facts: Facts | None) -> int:
+    def _step_of(self, inspected: Inspected, facts: SaveInfo | None) -> int:
         """A save that overwrites the last has the step that it records, or else the next number."""
         if not self._found.is_overwritten:
             return inspected.save.step
@@ -257,7 +259,7 @@ class _Scan:
             else inspected.recorded_step
         )
 
-    def _raw(self, inspected: Inspected, step: int, facts: Facts, verdict: Completeness) -> Raw | None:
+    def _raw(self, inspected: Inspected, step: int, facts: SaveInfo, verdict: Completeness) -> Raw | None:
         name, found, layout = inspected.name, self._found, self._layout
         home = inspected.save.paths[0].rpartition("/")[0]
 
@@ -322,19 +324,19 @@ class _Scan:
     def _why_needed(self, name: str) -> str | None:
         if self._doubt or self._found.subdirectory:
             return "nothing is deleted from a source whose layout or path is in doubt"
-        return "the trainer saves to it again" if self._found.is_overwritten else self._layout.relies_on(name)
+        return "the trainer saves to it again" if self._found.is_overwritten else self._layout.why_must_stay(name)
 
-    def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOut]) -> list[LeftOut]:
+    def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOutEntry]) -> list[LeftOutEntry]:
         """What is being written under a temporary name is not left out yet."""
         special = (_path_in(raw.tree, path, self._scanner.directory) for raw in raws for path in raw.tree.special)
         everything = [
             *self._found.left_out,
             *cut_short,
-            *(LeftOut(path, 0, "a pipe, socket or device") for path in special),
+            *(LeftOutEntry(path, 0, "a pipe, socket or device") for path in special),
         ]
         settle = self._scanner.settle
         return [
-            one for one in everything if not (one.may_be_finished and settle and self._now - one.written_at < settle)
+            one for one in everything if not (one.may_be_in_progress and settle and self._now - one.written_at < settle)
         ]
 
 
@@ -345,7 +347,7 @@ def _path_in(tree: Tree, path: str, directory: Path) -> str:
 def _check_room(directory: Path, spec: Source, found: Discovery) -> None:
     """Not by asking the workspace where it is: on a read-only mount, no parent can be written."""
     at_the_top = (name for name, save in found.saves.items() if save.paths[0] == name)
-    if found.layout and any(map(found.layout.minds_strays, at_the_top)):
+    if found.layout and any(map(found.layout.forbids_extra_directories, at_the_top)):
         is_root = spec.claim_name and spec.path == "."
         if is_root or os.path.ismount(directory) or INSIDE in found.others:
             also = f", and move {INSIDE} away" if INSIDE in found.others else ""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from milepost.errors import MilepostError
 from milepost.format.keys import MARKER
 from milepost.layouts import roles
-from milepost.layouts.listing import Listed, Listing
+from milepost.layouts.listing import Listing, SourceEntry
 from milepost.layouts.names import number_in
 from milepost.stores.files import names_in
 from milepost.workspace.directory import Workspace
@@ -190,7 +190,7 @@ def _is_named_as_a_save(path: Path, is_directory: bool) -> bool:
         # In `ft-0003/checkpoint-500`, the first number names a run.
         return (number.is_padded or path.name.isdecimal()) and not any(map(_has_worded_number, _entries(path)))
     stem = roles.stem_of(path.name)
-    is_state = roles.CHECKPOINT.search(stem) or roles.LAST.search(stem) or roles.is_optimizers(stem)
+    is_state = roles.CHECKPOINT.search(stem) or roles.LAST.search(stem) or roles.is_optimizer_state(stem)
     return bool(is_state or (number and (number.is_worded or roles.MODEL.search(stem))))
 
 
@@ -200,7 +200,7 @@ def _has_worded_number(name: str) -> bool:
 
 def _has_model(saves: _Saves) -> bool:
     listing, is_directory = Listing(saves.directory, (), lambda _: False), (saves.directory / saves.last_name).is_dir()
-    return Listed(listing, saves.last_name, "directory" if is_directory else "file").usage.has_model
+    return SourceEntry(listing, saves.last_name, "directory" if is_directory else "file").usage.has_model
 
 
 def _changed_at(path: Path) -> float:

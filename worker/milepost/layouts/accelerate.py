@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.deepspeed import ZERO_STATES, missing_shard_below
 from milepost.layouts.flaws import broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
@@ -34,23 +34,23 @@ class Accelerate(Layout):
             return int(match[1])
         return int(match[1]) if not guessing and find_step(path.name, guessing=True) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         # Each rank writes its random states after the model and the optimizer.
         ranks = max(1, _counted_ranks(tree), _highest(_RANDOM, tree) + 1, _highest(_FSDP_SHARD, tree) + 1)
         expected = (f"random_states_{rank}.pkl" for rank in range(ranks))
         if missing := next((path for path in expected if path not in tree.files), None):
-            return Facts(saved_at(tree), f"{missing} has not been written")
+            return SaveInfo(saved_at(tree), f"{missing} has not been written")
         last = [path for path in tree.files if _RANDOM.fullmatch(path) or _CUSTOM.fullmatch(path)]
         if cut := next((path for path in last if tree.parsed[path].flaw or not tree.files[path].size), None):
-            return Facts(saved_at(tree), f"{cut}: it is cut short")
+            return SaveInfo(saved_at(tree), f"{cut}: it is cut short")
         flaw = broken_file(tree) or missing_shard_below(tree, _DEEPSPEED_TAG) or overwritten_shards(tree, clock_slack)
         flaw = flaw or overwritten(tree, _FIRST_RANDOM, filter(_PAYLOAD.fullmatch, tree.files), clock_slack)
         if not any("/" in path or is_weights(tree, path) for path in tree.files):
             flaw = "it has no weights"
         # Registered objects follow, so a whole one is not sealed.
-        return Facts(saved_at(tree, _FIRST_RANDOM), flaw, was_finished=bool(flaw))
+        return SaveInfo(saved_at(tree, _FIRST_RANDOM), flaw, was_finished=bool(flaw))
 
-    def minds_strays(self, name: str) -> bool:
+    def forbids_extra_directories(self, name: str) -> bool:
         """With automatic naming it sorts every entry by a number in its name, and raises if one has none."""
         return bool(_AUTOMATIC.fullmatch(name))
 

@@ -10,7 +10,7 @@ from milepost.layouts.names import series
 
 
 @dataclass(frozen=True)
-class Facts:
+class SaveInfo:
     saved_at: float
     """Taken from a file that only the save itself writes, so that adding results later does not move it."""
     flaw: str | None = None
@@ -27,7 +27,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Scene:
+class ResumeContext:
     """The source at a resume, once the chosen checkpoint is in it and those with higher steps are not."""
 
     directory: Path
@@ -43,7 +43,7 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Preparation:
+class ResumeChanges:
     """What makes the framework's own auto-resume take the chosen checkpoint. It is done in this order."""
 
     aside: list[str] = field(default_factory=list)
@@ -58,9 +58,9 @@ class Layout(ABC):
     """Files beside the checkpoints that the trainer updates once a save has ended."""
     has_final_marker = True
     """Whether a save ends with a marker or tracker, so that its own names need no comparing with its neighbours'."""
-    judges_any_files = False
+    inspects_all_entries = False
     """Whether `inspect` takes all entries of a save, and not only the first."""
-    has_twins = False
+    saves_a_step_twice = False
     """Whether two names with one step are two checkpoints, as a save and its `last.ckpt` are, and not parts of one."""
 
     @abstractmethod
@@ -71,10 +71,10 @@ class Layout(ABC):
         """
 
     @abstractmethod
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         """By its own files. `clock_slack` is how many seconds the mtimes that different nodes write may disagree by."""
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         """Why what lies beside it does not show that the save has ended."""
         return None
 
@@ -82,7 +82,7 @@ class Layout(ABC):
         """What the names of one run's checkpoints have in common."""
         return series(name)
 
-    def owns(self, path: Path) -> bool:
+    def is_other_output(self, path: Path) -> bool:
         """Whether the framework writes this entry although it is no checkpoint, as it does an export."""
         return False
 
@@ -90,17 +90,17 @@ class Layout(ABC):
         """Whether an entry beside the checkpoints only says how a save stands, and so is never archived."""
         return False
 
-    def also_saved(self, path: str) -> list[str]:
+    def companion_paths(self, path: str) -> list[str]:
         """The paths of the entries that, where they exist, are of one save with this one."""
         return []
 
-    def minds_strays(self, name: str) -> bool:
+    def forbids_extra_directories(self, name: str) -> bool:
         """Whether a directory of Milepost's beside this checkpoint would break the framework."""
         return False
 
-    def relies_on(self, name: str) -> str | None:
+    def why_must_stay(self, name: str) -> str | None:
         """Why this raw checkpoint must stay in the source, whatever `source.keep` says."""
         return None
 
-    def prepare(self, scene: Scene) -> Preparation:
-        return Preparation(pointers=scene.pointers)
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
+        return ResumeChanges(pointers=context.pointers)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.reading import saved_at
@@ -25,12 +25,12 @@ class Composer(Layout):
         match = _NAME.fullmatch(path.name)
         return int(match[1]) if match and path.is_dir() != bool(match[2]) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         if "" not in tree.files:
             return Dcp().inspect(tree, clock_slack)
-        return Facts(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
+        return SaveInfo(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         """A tar or a compressed file does not show whether it is whole."""
         if "" not in tree.files or tree.parsed[""].extents or tree.parsed[""].flaw:
             return None
@@ -45,9 +45,9 @@ class Composer(Layout):
     def series(self, name: str) -> str:
         return "ep#-ba#"
 
-    def relies_on(self, name: str) -> str | None:
+    def why_must_stay(self, name: str) -> str | None:
         return COMPOSER_ROTATES
 
-    def prepare(self, scene: Scene) -> Preparation:
-        has_a_link = scene.pointers or any(name.startswith("latest") for name in names_in(scene.directory))
-        return Preparation(pointers=scene.pointers if has_a_link else {_LATEST: "link"})
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
+        has_a_link = context.pointers or any(name.startswith("latest") for name in names_in(context.directory))
+        return ResumeChanges(pointers=context.pointers if has_a_link else {_LATEST: "link"})

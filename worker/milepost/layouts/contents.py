@@ -10,7 +10,7 @@ from milepost.archive.components import Component, component_of
 from milepost.errors import MilepostError
 from milepost.format.file_tree import Tree, scan
 from milepost.layouts import roles
-from milepost.layouts.listing import Listed
+from milepost.layouts.listing import SourceEntry
 from milepost.layouts.reading import read_json, saved_values, whole_number
 
 # In order of preference.
@@ -27,14 +27,14 @@ def has_optimizer(tree: Tree, paths: Iterable[str]) -> bool:
     """Among these of its files."""
     for path in paths:
         name = path or tree.root.name
-        if roles.is_optimizers(name) and not roles.is_text(name):
+        if roles.is_optimizer_state(name) and not roles.is_text(name):
             return True
         if any(component_of("", extent.name or "") in OPTIMIZER_STATE for extent in tree.parsed[path].extents):
             return True
     return False
 
 
-def holds_optimizer(entry: Listed) -> bool:
+def holds_optimizer(entry: SourceEntry) -> bool:
     return entry.usage.has_model and _holds_optimizer(entry.location, entry.usage.size, entry.usage.written_at)
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.layouts.base import Facts
+from milepost.layouts.base import SaveInfo
 from milepost.layouts.flaws import broken_file, overwritten
 from milepost.layouts.numbered import Numbered
 from milepost.layouts.reading import saved_at
@@ -19,7 +19,7 @@ class Custom(Numbered):
 
     def __init__(self, spec: CustomLayout) -> None:
         self._spec, self.has_final_marker = spec, spec.marker is not None
-        self.judges_any_files = not self.has_final_marker
+        self.inspects_all_entries = not self.has_final_marker
         before, after = (".*?".join(map(re.escape, part.split("*"))) for part in spec.pattern.split("{step}"))
         self._pattern = re.compile(rf"{before}(?<![0-9])([0-9]{{1,15}})(?![0-9]){after}")
 
@@ -28,15 +28,17 @@ class Custom(Numbered):
             return None
         return int(match[1]) if (match := self._pattern.fullmatch(path.name)) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         if (marker := self._spec.marker) is None:
             return super().inspect(tree, clock_slack)
         if "" in tree.files:
-            return Facts(saved_at(tree), f"a file cannot hold {marker}; remove spec.source.custom.marker", True)
+            return SaveInfo(saved_at(tree), f"a file cannot hold {marker}; remove spec.source.custom.marker", True)
         if marker not in tree.files:
-            return Facts(saved_at(tree), f"{marker} has not been written")
+            return SaveInfo(saved_at(tree), f"{marker} has not been written")
         tensors = (path for path, parsed in tree.parsed.items() if parsed.extents)
-        return Facts(saved_at(tree, marker), broken_file(tree) or overwritten(tree, marker, tensors, clock_slack), True)
+        return SaveInfo(
+            saved_at(tree, marker), broken_file(tree) or overwritten(tree, marker, tensors, clock_slack), True
+        )
 
     def series(self, name: str) -> str:
         return self._spec.pattern

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.reading import saved_at
@@ -19,18 +19,18 @@ class Dcp(Layout):
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
-        if match is None or not path.is_dir() or self.owns(path):
+        if match is None or not path.is_dir() or self.is_other_output(path):
             return None
         names = names_in(path)
         has_shards = METADATA in names or any(name.endswith(SHARD_SUFFIX) for name in names)
         return int(match[1]) if has_shards or (not guessing and find_step(path.name, guessing=True)) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         if not any(path.endswith(METADATA) and entry.size for path, entry in tree.files.items()):
-            return Facts(saved_at(tree), f"{METADATA} has not been written")
-        return Facts(saved_at(tree, METADATA), overwritten_shards(tree, clock_slack) or broken_file(tree), True)
+            return SaveInfo(saved_at(tree), f"{METADATA} has not been written")
+        return SaveInfo(saved_at(tree, METADATA), overwritten_shards(tree, clock_slack) or broken_file(tree), True)
 
-    def owns(self, path: Path) -> bool:
+    def is_other_output(self, path: Path) -> bool:
         """TorchTitan's last save may be a Hugging Face export. That is a result, and no save that was cut short."""
         names = names_in(path) if find_step(path.name, guessing=True) else set()
         return _EXPORT in names and not any(name.endswith((METADATA, SHARD_SUFFIX)) for name in names)

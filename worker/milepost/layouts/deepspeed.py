@@ -7,7 +7,7 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.format.manifest import is_file_name
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.reading import files_in, saved_at, saved_values, whole_number
@@ -27,17 +27,17 @@ class DeepSpeed(Layout):
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
-        if not (match and path.is_dir()) or self.owns(path):
+        if not (match and path.is_dir()) or self.is_other_output(path):
             return None
         has_states = any(map(_PAYLOAD.fullmatch, names_in(path)))
         return int(match[1]) if has_states or (not guessing and _is_a_tag(path.name)) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         flaw = broken_file(tree) or missing_shard(tree, "")
         first = min(filter(MODEL_STATES.fullmatch, tree.files), default=None)
-        return Facts(saved_at(tree, first), flaw, was_finished=True)
+        return SaveInfo(saved_at(tree, first), flaw, was_finished=True)
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         tracked = _tracked(tree)
         # With `save_latest=False` there is no tracker, but the ZeRO shards can be counted, and are written last.
         ends_with_shards = any(map(ZERO_STATES.fullmatch, tree.files)) and not any(map(_UNCOUNTED.match, tree.files))
@@ -51,11 +51,11 @@ class DeepSpeed(Layout):
             tracked = step  # A tag such as `final` has no step, so only the times can tell which came first.
         return trackers.not_reached(tree, step, LATEST, tracked, payload, clock_slack)
 
-    def owns(self, path: Path) -> bool:
+    def is_other_output(self, path: Path) -> bool:
         return path.name.endswith("_universal")
 
-    def prepare(self, scene: Scene) -> Preparation:
-        return Preparation(pointers=scene.pointers | {LATEST: "name"})
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
+        return ResumeChanges(pointers=context.pointers | {LATEST: "name"})
 
 
 def _is_a_tag(name: str) -> bool:

@@ -13,13 +13,13 @@ from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.custom import Custom
 from milepost.layouts.known import FRAMEWORKS, LAYOUTS, NUMBERED
-from milepost.layouts.listing import Listed, Listing
-from milepost.layouts.names import Number, date_in, number_in
+from milepost.layouts.listing import Listing, SourceEntry
+from milepost.layouts.names import StepNumber, date_in, number_in
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.overwritten import overwritten_save
-from milepost.layouts.pointers import Pointers, Save, find_pointers, is_pointer_name, text_of, words_in
-from milepost.layouts.run_files import LeftOut, RunEntry, left_out, sort_out
-from milepost.layouts.series import Choice, Series, find_series, is_in_place
+from milepost.layouts.pointers import Pointers, SaveEntries, find_pointers, is_pointer_name, text_of, words_in
+from milepost.layouts.run_files import LeftOutEntry, RunFileEntry, find_run_files, left_out
+from milepost.layouts.series import Series, SeriesSelector, find_series, is_in_place
 from milepost.policy.source import Source
 from milepost.stores.files import names_in
 
@@ -32,13 +32,13 @@ _Position = tuple[int, int]
 @dataclass(frozen=True)
 class Discovery:
     layout: Layout | None = None
-    saves: dict[str, Save] = field(default_factory=dict)
+    saves: dict[str, SaveEntries] = field(default_factory=dict)
     """The checkpoints by name, whether finished or not."""
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
     """The names in the source itself that are no checkpoint's."""
-    run_entries: list[RunEntry] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
+    run_entries: list[RunFileEntry] = field(default_factory=list)
+    left_out: list[LeftOutEntry] = field(default_factory=list)
     is_overwritten: bool = False
     """Whether every save has the same name. Its step here is then only one more than the last archive's."""
     subdirectory: str | None = None
@@ -54,7 +54,7 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
     last = history[-1] if history else None
     named = Custom(spec.custom) if spec.custom else LAYOUTS.get(_ALIASES.get(spec.layout, spec.layout))
 
-    def is_a_save(entry: Listed) -> bool:
+    def is_a_save(entry: SourceEntry) -> bool:
         return any(layout.step(entry.location, not named) is not None for layout in ([named] if named else FRAMEWORKS))
 
     with os_errors(f"list the source {directory}"):
@@ -65,7 +65,7 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         entries = Listing(directory, spec.ignore, is_a_save).entries()
         texts = (text_of(entry) or "" for entry in entries if is_pointer_name(entry.name))
         found = find_series(entries, named, last)
-        choice = Choice(found, named, last, {word for text in texts for _, word in words_in(text)})
+        choice = SeriesSelector(found, named, last, {word for text in texts for _, word in words_in(text)})
         chosen = choice.checkpoints()
         chosen = [] if chosen and _is_still_overwritten(last, entries, chosen[0]) else chosen
         layout = (chosen[0].layout or NUMBERED) if chosen else None
@@ -74,19 +74,22 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         counting_steps = {path for one in others for path in one.entries}
         may_overwrite = not chosen and named in (None, NUMBERED) and (last is None or last.is_overwritten)
         if may_overwrite and (paths := overwritten_save([e for e in entries if e.path not in counting_steps], last)):
-            layout, saves = NUMBERED, {paths[0].rpartition("/")[2]: Save((last and last.step) or 0, tuple(paths))}
+            layout, saves = (
+                NUMBERED,
+                {paths[0].rpartition("/")[2]: SaveEntries((last and last.step) or 0, tuple(paths))},
+            )
         taken = {path for save in saves.values() for path in (*save.paths, *save.leftovers)}
         rest, elsewhere = _without_other_runs([entry for entry in entries if entry.path not in taken], others)
         pointers = find_pointers(rest, saves, names)
         rest = [entry for entry in rest if not _is_written_on_resume(entry, layout, pointers)]
-        run_entries, refused = sort_out(rest, counting_steps, pointers)
+        run_entries, refused = find_run_files(rest, counting_steps, pointers)
     is_overwritten, is_guessed = bool(saves and not chosen), chosen and not is_in_place(chosen[0])
     subdirectory = chosen[0].example.parent if is_guessed else None
     unclaimed = [name for name in names if name not in taken]
     return Discovery(layout, saves, pointers, unclaimed, run_entries, elsewhere + refused, is_overwritten, subdirectory)
 
 
-def _is_written_on_resume(entry: Listed, layout: Layout | None, pointers: Pointers) -> bool:
+def _is_written_on_resume(entry: SourceEntry, layout: Layout | None, pointers: Pointers) -> bool:
     """Such a pointer or marker needs no archive. A tracker that names a model, such as `final`, does."""
     if entry.path in (*pointers.to_latest, *pointers.dangling, *pointers.blank):
         return True
@@ -95,21 +98,23 @@ def _is_written_on_resume(entry: Listed, layout: Layout | None, pointers: Pointe
     return bool(layout and layout.is_a_marker(entry.name))
 
 
-def _is_still_overwritten(last: Checkpoint | None, entries: Sequence[Listed], numbered: Series) -> bool:
+def _is_still_overwritten(last: Checkpoint | None, entries: Sequence[SourceEntry], numbered: Series) -> bool:
     """Whether the archives' one name is still in use, so that numbered files beside it are snapshots or backups."""
     overwritten = (entry for entry in entries if last and last.is_overwritten and entry.path == last.paths[0])
     times = [entry.usage.written_at for entry in overwritten]
     return bool(times and not numbered.layout) and times[0] >= numbered.example.usage.written_at - ONE_SAVE_SECONDS
 
 
-def _saves(chosen: list[Series], entries: Sequence[Listed], history: Sequence[Checkpoint]) -> dict[str, Save]:
+def _saves(
+    chosen: list[Series], entries: Sequence[SourceEntry], history: Sequence[Checkpoint]
+) -> dict[str, SaveEntries]:
     main, layout = chosen[0], chosen[0].layout or NUMBERED
     position_of, steps = _positions(chosen, history)
-    groups: dict[tuple[_Position, str], list[Listed]] = defaultdict(list)
+    groups: dict[tuple[_Position, str], list[SourceEntry]] = defaultdict(list)
     for path, entry in main.entries.items():
-        groups[position_of[path], entry.name if layout.has_twins else ""].append(entry)
+        groups[position_of[path], entry.name if layout.saves_a_step_twice else ""].append(entry)
     # Companions join the save of their step that is not a framework's `last`.
-    at = {key[0]: key for key in sorted(groups, key=lambda key: not layout.relies_on(key[1]))}
+    at = {key[0]: key for key in sorted(groups, key=lambda key: not layout.why_must_stay(key[1]))}
     for one in chosen[1:]:
         for path, entry in one.entries.items():
             groups[at.setdefault(position_of[path], (position_of[path], ""))].append(entry)
@@ -117,12 +122,12 @@ def _saves(chosen: list[Series], entries: Sequence[Listed], history: Sequence[Ch
     temporary = [entry for entry in entries if roles.is_temporary(entry.name) and not layout.is_a_marker(entry.name)]
     for (position, _), group in sorted(groups.items()):
         paths = [entry.path for entry in group]
-        paths += [extra for entry in group for extra in layout.also_saved(entry.path) if extra in listed]
+        paths += [extra for entry in group for extra in layout.companion_paths(entry.path) if extra in listed]
         leftovers = [entry for entry in temporary if _is_part_of(entry, position[1], group)]
         flaw = f"{leftovers[0].path} shows that the save has not finished" if leftovers else None
         if not (has_first := group[0].path in main.entries):
             flaw = f"it lacks {main.key.replace('#', '*')}"
-        saves[group[0].name] = Save(
+        saves[group[0].name] = SaveEntries(
             steps[position], tuple(paths), flaw, tuple(entry.path for entry in leftovers), has_first
         )
     return saves
@@ -154,11 +159,11 @@ def _positions(
     return positions, steps
 
 
-def _number(name: str, is_dated: bool) -> Number | None:
-    return (Number(date, True) if (date := date_in(name)) else None) if is_dated else number_in(name)
+def _number(name: str, is_dated: bool) -> StepNumber | None:
+    return (StepNumber(date, True) if (date := date_in(name)) else None) if is_dated else number_in(name)
 
 
-def _is_part_of(temporary: Listed, number: int, save: Sequence[Listed]) -> bool:
+def _is_part_of(temporary: SourceEntry, number: int, save: Sequence[SourceEntry]) -> bool:
     """Whether it is a file that the save has yet to rename, or a marker beside it such as `step-5.incomplete`."""
     own = number_in(roles.without_temporary_suffix(temporary.name))
     if own is None or own.value != number:
@@ -169,7 +174,9 @@ def _is_part_of(temporary: Listed, number: int, save: Sequence[Listed]) -> bool:
     return not (is_another_attempt or is_stale)
 
 
-def _without_other_runs(entries: list[Listed], others: Collection[Series]) -> tuple[list[Listed], list[LeftOut]]:
+def _without_other_runs(
+    entries: list[SourceEntry], others: Collection[Series]
+) -> tuple[list[SourceEntry], list[LeftOutEntry]]:
     """Sets apart each directory of the source that holds another run's checkpoints."""
     nested = (one for one in others if one.has_tensors and not (is_in_place(one) or roles.is_result(one.example.path)))
     tops = dict.fromkeys(one.example.path.partition("/")[0] for one in nested)

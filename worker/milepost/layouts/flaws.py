@@ -27,7 +27,7 @@ def is_weights(tree: Tree, path: str) -> bool:
     return is_tensors and not roles.is_state(path) and path != "training_args.bin"
 
 
-class Unfamiliar(str):
+class NameBasedFlaw(str):
     """A reason that rests on a framework's usual file names alone, which a fork or a script may not use."""
 
 
@@ -36,7 +36,7 @@ def overwritten(tree: Tree, marker: str, payload: Iterable[str], clock_slack: fl
     return newer_than(tree, marker, tree.files[marker].mtime_ns, payload, clock_slack)
 
 
-class Overtaken(str):
+class TimeBasedFlaw(str):
     """A reason that rests on times alone: the marker is there, and a copy may only have lost the files' order."""
 
 
@@ -44,7 +44,7 @@ def newer_than(tree: Tree, marker: str, mtime_ns: int, payload: Iterable[str], c
     for path in payload:
         if tree.files[path].mtime_ns > mtime_ns + int(clock_slack * 1e9):
             fix = f"if it was copied without its times and is whole, touch {marker}"
-            return Overtaken(f"{path or 'it'} is newer than {marker}; {fix}")
+            return TimeBasedFlaw(f"{path or 'it'} is newer than {marker}; {fix}")
     return None
 
 

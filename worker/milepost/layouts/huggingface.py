@@ -7,9 +7,9 @@ from typing import Any
 
 from milepost.format.file_tree import Tree, reading
 from milepost.format.manifest import is_file_name
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag
-from milepost.layouts.flaws import Unfamiliar, broken_file, is_weights, overwritten, overwritten_shards
+from milepost.layouts.flaws import NameBasedFlaw, broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.reading import finite, parse_json, read_json, saved_at
 from milepost.stores.files import names_in
 from milepost.tensorfiles import bounded_json
@@ -33,17 +33,17 @@ class HuggingFace(Layout):
             return int(match[1])
         return None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         state = _read_state(tree)
         if state is None:
             # Trainer writes its arguments right after the weights. Without them, a script may have saved a model.
             reason, is_trainers = f"{_STATE} has not been written", _ARGUMENTS in tree.files or _STATE in tree.files
-            return Facts(saved_at(tree), reason if is_trainers else Unfamiliar(reason))
+            return SaveInfo(saved_at(tree), reason if is_trainers else NameBasedFlaw(reason))
         flaw = _missing_file(tree) or broken_file(tree) or missing_shard_below(tree, _DEEPSPEED_TAG)
         flaw = flaw or overwritten_shards(tree, clock_slack)
         flaw = flaw or overwritten(tree, _STATE, filter(_is_payload, tree.files), clock_slack)
         best = PurePosixPath(str(state.get("best_model_checkpoint") or "")).name
-        return Facts(saved_at(tree, _STATE), flaw, True, _metrics(state), best if is_file_name(best) else None)
+        return SaveInfo(saved_at(tree, _STATE), flaw, True, _metrics(state), best if is_file_name(best) else None)
 
 
 def _read_state(tree: Tree) -> dict[str, Any] | None:

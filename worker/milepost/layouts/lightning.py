@@ -13,7 +13,7 @@ from typing import Any
 
 from milepost.format.file_tree import Tree, reading
 from milepost.format.manifest import Checkpoint, is_file_name
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag
 from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
@@ -36,7 +36,7 @@ _SAMPLED_TENSORS = 1024
 
 class Lightning(Layout):
     name = "lightning"
-    has_twins = True
+    saves_a_step_twice = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
         if path.suffix != SUFFIX or path.name.startswith(".") or path.stem.endswith(EMA):
@@ -51,52 +51,52 @@ class Lightning(Layout):
         is_a_save = "lr_schedulers" in state and (match or is_last or path.name in _own_names(state))
         return whole_number(state.get("global_step")) if is_a_save else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         flaw, marker = broken_file(tree), None
         if "" not in tree.files:
             marker = next((name for name in (_META, LATEST) if name in tree.files), None)
             if marker is None or tree.parsed[marker].flaw or (marker == LATEST and not names_a_tag(tree)):
-                return Facts(saved_at(tree), f"{_META}, or DeepSpeed's {LATEST}, has not been written")
+                return SaveInfo(saved_at(tree), f"{_META}, or DeepSpeed's {LATEST}, has not been written")
             payload = [path for path in tree.files if path.endswith((".distcp", "_states.pt"))]
             flaw = flaw or (missing_shard(tree, _TAG) if marker == LATEST else None if payload else "it has no shards")
             flaw = flaw or overwritten_shards(tree, clock_slack) or overwritten(tree, marker, payload, clock_slack)
         state = read_state(tree.root)
         if flaw or _VERSION not in state:
-            return Facts(saved_at(tree, marker), flaw or "it has no state of Lightning's", bool(marker))
+            return SaveInfo(saved_at(tree, marker), flaw or "it has no state of Lightning's", bool(marker))
         return describe(tree, state, marker)
 
     def series(self, name: str) -> str:
         return f"*{SUFFIX}"
 
-    def owns(self, path: Path) -> bool:
+    def is_other_output(self, path: Path) -> bool:
         return path.suffix == SUFFIX
 
-    def also_saved(self, path: str) -> list[str]:
+    def companion_paths(self, path: str) -> list[str]:
         return [average_of(path)]
 
-    def relies_on(self, name: str) -> str | None:
+    def why_must_stay(self, name: str) -> str | None:
         return "Lightning resumes from it" if _LAST.fullmatch(name) else None
 
-    def prepare(self, scene: Scene) -> Preparation:
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
         """`ckpt_path="last"` takes the `last*.ckpt` with the newest mtime, and starts from zero if there is none."""
-        lasts, chosen = sorted(filter(_LAST.fullmatch, names_in(scene.directory))), scene.chosen
-        pointers = {name: kind for name, kind in scene.pointers.items() if not _LAST.fullmatch(name)}
+        lasts, chosen = sorted(filter(_LAST.fullmatch, names_in(context.directory))), context.chosen
+        pointers = {name: kind for name, kind in context.pointers.items() if not _LAST.fullmatch(name)}
         if chosen is None:
-            return Preparation(aside=lasts)
-        path = scene.directory / chosen.name
+            return ResumeChanges(aside=lasts)
+        path = context.directory / chosen.name
         remembered = [_name(callback.get("last_model_path")) for callback in _callbacks(read_state(path))]
         last = next(filter(_LAST.fullmatch, remembered), f"last{SUFFIX}")
-        twins = [name for name in lasts if is_same_save(scene.complete.get(name), chosen)]
-        links = [name for name in lasts if (scene.directory / name).is_symlink()]
-        older = [name for name in lasts if name in scene.complete and _mtime(scene.directory / name) < _mtime(path)]
+        twins = [name for name in lasts if is_same_save(context.complete.get(name), chosen)]
+        links = [name for name in lasts if (context.directory / name).is_symlink()]
+        older = [name for name in lasts if name in context.complete and _mtime(context.directory / name) < _mtime(path)]
         # With `save_last=True` Lightning writes to this name again, which through a link would destroy its target.
-        has_files = any(map(_LAST.fullmatch, scene.known)) or (any(remembered) and last not in scene.pointers)
+        has_files = any(map(_LAST.fullmatch, context.known)) or (any(remembered) and last not in context.pointers)
         by_link = not twins and (last in links or not has_files)
         harmless = {*twins, *(links if by_link else ()), *(name for name in older if twins or name != last)}
         aside = [name for name in lasts if name not in harmless]
         if by_link:
-            return Preparation(aside, pointers=pointers | dict.fromkeys([*links, last], "link"))
-        return Preparation(aside, {} if twins else {last: chosen.name}, pointers)
+            return ResumeChanges(aside, pointers=pointers | dict.fromkeys([*links, last], "link"))
+        return ResumeChanges(aside, {} if twins else {last: chosen.name}, pointers)
 
 
 def average_of(path: str) -> str:
@@ -120,12 +120,12 @@ def read_state(path: Path) -> dict[str, Any]:
     return next(filter(None, (saved_values(file, *_KEYS) for file in own)), {})
 
 
-def describe(tree: Tree, state: dict[str, Any], marker: str | None = None, in_name: bool = True) -> Facts:
+def describe(tree: Tree, state: dict[str, Any], marker: str | None = None, in_name: bool = True) -> SaveInfo:
     """Of a whole checkpoint."""
     return replace(scored(tree.root.name, state, in_name), saved_at=saved_at(tree, marker), sample=_sample(tree))
 
 
-def scored(name: str, state: dict[str, Any], in_name: bool = True) -> Facts:
+def scored(name: str, state: dict[str, Any], in_name: bool = True) -> SaveInfo:
     """The metrics and best checkpoints. A name has its metrics rounded, so the callbacks' scores come first."""
     metrics = {key: float(value) for key, value in _METRIC.findall(name) if in_name and key not in _COUNTERS}
     bests = []
@@ -134,7 +134,7 @@ def scored(name: str, state: dict[str, Any], in_name: bool = True) -> Facts:
             metrics.update((monitor, score) for path, score in _scores(callback).items() if _name(path) == name)
             bests.append(_name(callback.get("best_model_path")))
     bests = [best for best in bests if is_file_name(best) and is_printable(best)]
-    return Facts(0, None, True, finite(metrics), next(iter(bests), None), also_best=(*bests[1:],))
+    return SaveInfo(0, None, True, finite(metrics), next(iter(bests), None), also_best=(*bests[1:],))
 
 
 def is_same_save(other: Checkpoint | None, checkpoint: Checkpoint) -> bool:

@@ -22,7 +22,7 @@ _MARKS_OF_ONE_SAVE = {".metadata", "config.json", "adapter_config.json", "random
 
 
 @dataclass
-class Usage:
+class DiskUsage:
     """What a file or a whole directory holds."""
 
     size: int = 0
@@ -34,7 +34,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Listed:
+class SourceEntry:
     """One file, directory or link."""
 
     source: "Listing"
@@ -55,8 +55,8 @@ class Listed:
         return self.source.directory / self.path
 
     @cached_property
-    def usage(self) -> Usage:
-        usage, pending, seen = Usage(), [self], 0
+    def usage(self) -> DiskUsage:
+        usage, pending, seen = DiskUsage(), [self], 0
         while pending and seen <= MAX_FILES:
             entry, seen = pending.pop(), seen + 1
             if entry.kind == "directory":
@@ -75,7 +75,7 @@ class Listed:
     def without_ignored(self) -> list[str]:
         """The fewest paths that cover all of it but what is ignored."""
 
-        def covering(entry: Listed) -> Iterator[str]:
+        def covering(entry: SourceEntry) -> Iterator[str]:
             if any(path.startswith(f"{entry.path}/") for path in self.usage.ignored):
                 for child in self.source.children(entry.path):
                     yield from covering(child)
@@ -86,23 +86,23 @@ class Listed:
 
 
 class Listing:
-    def __init__(self, directory: Path, ignore: Sequence[str], is_a_save: Callable[[Listed], bool]) -> None:
+    def __init__(self, directory: Path, ignore: Sequence[str], is_a_save: Callable[[SourceEntry], bool]) -> None:
         """`is_a_save` says whether a layout knows a directory as one checkpoint, which is then never looked into."""
         self.directory, self._is_a_save = directory, is_a_save
         self._ignore = [glob.removeprefix("./").strip("/").removesuffix("/**").removesuffix("/*") for glob in ignore]
 
-    def entries(self) -> list[Listed]:
+    def entries(self) -> list[SourceEntry]:
         return [entry for child in self.children("") for entry in self._opened(child, 0) or [child]]
 
-    def children(self, parent: str, on_ignored: Callable[[str], None] = lambda _: None) -> list[Listed]:
+    def children(self, parent: str, on_ignored: Callable[[str], None] = lambda _: None) -> list[SourceEntry]:
         found = []
         with if_there(f"list {self.directory / parent}"), os.scandir(self.directory / parent) as entries:
             for entry in entries:
-                child = Listed(self, f"{parent}/{entry.name}" if parent else entry.name, _kind(entry))
+                child = SourceEntry(self, f"{parent}/{entry.name}" if parent else entry.name, _kind(entry))
                 on_ignored(child.path) if self._is_ignored(child) else found.append(child)
         return sorted(found, key=lambda child: child.name)
 
-    def _is_ignored(self, entry: Listed) -> bool:
+    def _is_ignored(self, entry: SourceEntry) -> bool:
         if any(fnmatchcase(text, glob) for glob in self._ignore for text in (entry.name, entry.path, f"/{entry.path}")):
             return True
         if any(glob.startswith("**/") and fnmatchcase(entry.name, glob[3:]) for glob in self._ignore):
@@ -112,7 +112,7 @@ class Listing:
             return True
         return is_directory and roles.is_for_logs(entry.name) and not entry.usage.has_model
 
-    def _opened(self, entry: Listed, depth: int) -> list[Listed]:
+    def _opened(self, entry: SourceEntry, depth: int) -> list[SourceEntry]:
         """What a directory lists in place of itself, if it holds saves. Empty for anything that is one thing."""
         if entry.kind != "directory" or depth >= MAX_DEPTH or not is_printable(entry.name) or self._is_one_thing(entry):
             return []
@@ -125,9 +125,14 @@ class Listing:
             return [inner for child in children for inner in inside[child.path] or [child]]
         return []
 
-    def _is_one_thing(self, entry: Listed) -> bool:
+    def _is_one_thing(self, entry: SourceEntry) -> bool:
         name, number = entry.name, number_in(entry.name)
-        if roles.is_temporary(name) or roles.KEPT.search(name) or roles.LAST.search(name) or name.endswith(".ckpt"):
+        if (
+            roles.is_temporary(name)
+            or roles.BEST_OR_FINAL.search(name)
+            or roles.LAST.search(name)
+            or name.endswith(".ckpt")
+        ):
             return True
         if number and (number.is_worded or number.is_padded or (name.isdecimal() and not _holds_worded(entry))):
             return True
@@ -136,19 +141,19 @@ class Listing:
         return self._is_a_save(entry) or (roles.is_result(name) and not entry.usage.has_model)
 
 
-def _holds_worded(directory: Listed) -> bool:
+def _holds_worded(directory: SourceEntry) -> bool:
     """Such as `2024/checkpoint-500`, where the number names a run."""
     numbers = (number_in(name) for name in names_in(directory.location) if not name.endswith(".json"))
     return any(number and number.is_worded for number in numbers)
 
 
-def _looks_like_a_save(entry: Listed, is_beside_marks: bool) -> bool:
+def _looks_like_a_save(entry: SourceEntry, is_beside_marks: bool) -> bool:
     number = number_in(entry.name)
     if number and number.is_worded:
         return entry.kind == "directory" or not is_beside_marks or roles.may_hold_tensors(entry.name)
     if is_beside_marks:
         return False
-    is_named = roles.LAST.search(entry.name) or roles.KEPT.search(entry.name) or date_in(entry.name)
+    is_named = roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name) or date_in(entry.name)
     return number is not None or bool(is_named and entry.usage.has_model)
 
 

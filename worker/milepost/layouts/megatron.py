@@ -8,8 +8,8 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.format.manifest import PointerKind
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
-from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.flaws import NameBasedFlaw, broken_file, overwritten_shards
 from milepost.layouts.reading import saved_at, saved_values, whole_number
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
@@ -33,14 +33,14 @@ class Megatron(Layout):
         is_sure = not guessing or path.with_name(ITERATION).exists() or any(map(_SIGNS.fullmatch, names_in(path)))
         return int(match[1]) if is_sure else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         ranks = [entry.path for entry in tree.entries if _RANK.fullmatch(entry.path)]
         flaw = broken_file(tree) or overwritten_shards(tree, clock_slack)
         if METADATA not in tree.files:
-            flaw = flaw or (_missing_rank(tree, ranks) if ranks else Unfamiliar(f"{METADATA} has not been written"))
-        return Facts(saved_at(tree, METADATA), flaw, was_finished=True)
+            flaw = flaw or (_missing_rank(tree, ranks) if ranks else NameBasedFlaw(f"{METADATA} has not been written"))
+        return SaveInfo(saved_at(tree, METADATA), flaw, was_finished=True)
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         directory = tree.root.parent
         payload = [path for path in tree.files if path.endswith((SHARD_SUFFIX, _MODEL, _OPTIMIZER))]
         tracked = trackers.tracked_iteration(directory, step)
@@ -50,17 +50,17 @@ class Megatron(Layout):
         tracked = whole_number(saved_values(directory / _LATEST_STATE, "step").get("step"))
         return trackers.not_reached(tree, step, _LATEST_STATE, tracked, payload, clock_slack) and reason
 
-    def prepare(self, scene: Scene) -> Preparation:
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
         """Both projects prefer Bridge's tracker, so it must be this checkpoint's, or not be there."""
-        pointers: dict[str, PointerKind] = {**scene.pointers, ITERATION: "step"}
-        state = scene.directory / scene.chosen.name / _STATE if scene.chosen else None
+        pointers: dict[str, PointerKind] = {**context.pointers, ITERATION: "step"}
+        state = context.directory / context.chosen.name / _STATE if context.chosen else None
         if state is None or state.is_symlink() or not state.is_file():
-            return Preparation(aside=[_LATEST_STATE], pointers=pointers)
-        latest = scene.directory / _LATEST_STATE
+            return ResumeChanges(aside=[_LATEST_STATE], pointers=pointers)
+        latest = context.directory / _LATEST_STATE
         filecmp.clear_cache()
         is_right = latest.is_file() and filecmp.cmp(state, latest, shallow=False)
-        return Preparation(
-            copies={} if is_right else {_LATEST_STATE: str(state.relative_to(scene.directory))}, pointers=pointers
+        return ResumeChanges(
+            copies={} if is_right else {_LATEST_STATE: str(state.relative_to(context.directory))}, pointers=pointers
         )
 
 

@@ -40,7 +40,7 @@ _DECIMAL = re.compile(r"\d+\.\d+(e-?\d+)?")
 _ANY_NUMBER = re.compile(r"(?<==)-?(nan|inf|[\d.]*\d(e-?\d+)?)|\d+(\.\d+)?(e-?\d+)?")
 
 
-class Number(NamedTuple):
+class StepNumber(NamedTuple):
     """The number in a name that is most likely its step."""
 
     value: int
@@ -71,21 +71,25 @@ def named_step(stem: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def number_in(name: str) -> Number | None:
+def number_in(name: str) -> StepNumber | None:
     """Dates, hashes, ranks, seeds and decimals such as a loss are never taken for it."""
     stem = _THOUSANDS.sub(r"\g<1>000", _masked(_HASH, _masked(_DATE, stem_of(name))))
     if _INSIDE_A_SAVE.fullmatch(stem):
         return None
     if match := _AFTER_STEP.search(stem) or _BEFORE_WORD.search(stem):
         epoch = _EPOCH.search(stem)
-        return Number(int(match[1]), True, epoch=int(epoch[1]) if epoch else 0)
+        return StepNumber(int(match[1]), True, epoch=int(epoch[1]) if epoch else 0)
     stem = re.sub(r"[-_]@+(?=[-_])", "", _masked(_OF_THE_RUN, stem))  # so that epoch_2nd_10 reads as epoch_10
     if match := _AFTER_NOUN.search(stem):
         first, second = int(match[1]), _NEXT_NUMBER.match(stem, match.end())
         # A second number that is smaller is more likely a rank than a count of updates.
-        return Number(int(second[1]), True, epoch=first) if second and int(second[1]) > first else Number(first, True)
+        return (
+            StepNumber(int(second[1]), True, epoch=first)
+            if second and int(second[1]) > first
+            else StepNumber(first, True)
+        )
     digits = max(reversed(_BARE_NUMBER.findall(_masked(_DECIMAL, _masked(_RANK, stem)))), key=len, default=None)
-    return None if digits is None else Number(int(digits), False, len(digits) > 3 and digits.startswith("0"))
+    return None if digits is None else StepNumber(int(digits), False, len(digits) > 3 and digits.startswith("0"))
 
 
 def date_in(name: str) -> int | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts import lightning
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.lightning import EMA, SUFFIX
 from milepost.layouts.names import find_step
@@ -22,7 +22,7 @@ _RANK_DIRECTORY = re.compile(r"(mp_rank|tp_rank|fsdp_shard)_\d+.*")
 
 class NeMo(Layout):
     name = "nemo"
-    has_twins = True
+    saves_a_step_twice = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
         stem = path.name.removesuffix(SUFFIX)
@@ -37,62 +37,64 @@ class NeMo(Layout):
         saved = whole_number(lightning.read_state(path).get("global_step"))
         return int(match[1]) if saved is None else saved
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         state, flaw = lightning.read_state(tree.root), broken_file(tree) or overwritten_shards(tree, clock_slack)
         if "" in tree.files:
             flaw = flaw or (None if state else "it has no state of Lightning's")
         elif not any(path.rpartition("/")[2] in (METADATA, "metadata.json") for path in tree.files):
             flaw = f"{METADATA} has not been written"
         if flaw:
-            return Facts(saved_at(tree), flaw, was_finished="" not in tree.files)
+            return SaveInfo(saved_at(tree), flaw, was_finished="" not in tree.files)
         # The metric in the name of a `-last` is that of the last validation, or 0 before the first.
         return lightning.describe(tree, state, in_name=not _is_last(tree.root.name))
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         return f"{marker.name} is beside it" if (marker := _marker(tree.root)).exists() else None
 
     def series(self, name: str) -> str:
         return "*=*"
 
-    def owns(self, path: Path) -> bool:
+    def is_other_output(self, path: Path) -> bool:
         return path.name.endswith((SUFFIX, ".nemo", "-end", EMA))
 
     def is_a_marker(self, name: str) -> bool:
         return name.endswith(_UNFINISHED)
 
-    def also_saved(self, path: str) -> list[str]:
+    def companion_paths(self, path: str) -> list[str]:
         return [lightning.average_of(path)]
 
-    def minds_strays(self, name: str) -> bool:
+    def forbids_extra_directories(self, name: str) -> bool:
         """Any directory makes it overlook its `.ckpt` files, and it looks for `-last` at every depth."""
         return True
 
-    def relies_on(self, name: str) -> str | None:
+    def why_must_stay(self, name: str) -> str | None:
         return "NeMo resumes from it" if _is_last(name) else None
 
-    def prepare(self, scene: Scene) -> Preparation:
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
         """It wants exactly one `-last`, and at its start deletes whatever has a marker."""
-        names, chosen = sorted(names_in(scene.directory)), scene.chosen
-        markers = sorted(filter(self.is_a_marker, names_in(_marker(scene.directory / "any").parent)))
-        links = [name for name in names if _is_last(name) and (scene.directory / name).is_symlink()]
-        saves = [name for name in names if name in scene.known and not (chosen and name == chosen.name)]
-        twins = [n for n in saves if chosen and _is_last(n) and lightning.is_same_save(scene.complete.get(n), chosen)]
+        names, chosen = sorted(names_in(context.directory)), context.chosen
+        markers = sorted(filter(self.is_a_marker, names_in(_marker(context.directory / "any").parent)))
+        links = [name for name in names if _is_last(name) and (context.directory / name).is_symlink()]
+        saves = [name for name in names if name in context.known and not (chosen and name == chosen.name)]
+        twins = [n for n in saves if chosen and _is_last(n) and lightning.is_same_save(context.complete.get(n), chosen)]
         last = None if chosen is None else chosen.name if _is_last(chosen.name) else next(iter(twins), None)
-        marked = [name for name in saves if _marker(scene.directory / name).name in markers]
+        marked = [name for name in saves if _marker(context.directory / name).name in markers]
         # The markers go last, so that a kill in between leaves nothing unfinished without one.
         aside = [name for name in saves if name != last and (_is_last(name) or name in marked)]
         aside += [
-            os.path.relpath(_marker(scene.directory / "any").with_name(name), scene.directory) for name in markers
+            os.path.relpath(_marker(context.directory / "any").with_name(name), context.directory) for name in markers
         ]
-        pointers = {name: kind for name, kind in scene.pointers.items() if not _is_last(name)}
+        pointers = {name: kind for name, kind in context.pointers.items() if not _is_last(name)}
         if chosen is None or last:
-            return Preparation([*links, *aside], pointers=pointers)
+            return ResumeChanges([*links, *aside], pointers=pointers)
         stem = chosen.name.removesuffix(SUFFIX)
         last = stem + _LAST + chosen.name.removeprefix(stem)
         # With `save_last="link"`, each save has a link of its own name.
-        if (links or pointers != scene.pointers) and not chosen.entries:
-            return Preparation([*(name for name in links if name != last), *aside], pointers=pointers | {last: "link"})
-        return Preparation([*links, *aside], {last: chosen.name}, pointers)
+        if (links or pointers != context.pointers) and not chosen.entries:
+            return ResumeChanges(
+                [*(name for name in links if name != last), *aside], pointers=pointers | {last: "link"}
+            )
+        return ResumeChanges([*links, *aside], {last: chosen.name}, pointers)
 
 
 def _is_last(name: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import find_step
 from milepost.layouts.reading import saved_at
@@ -15,7 +15,7 @@ _PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
 
 class Numbered(Layout):
     name = "numbered"
-    has_final_marker, judges_any_files = False, True
+    has_final_marker, inspects_all_entries = False, True
 
     def step(self, path: Path, guessing: bool) -> int | None:
         stem = SUFFIX.sub("", path.name)
@@ -25,5 +25,5 @@ class Numbered(Layout):
             match = find_step(stem, guessing and not _PLAIN_FILE.fullmatch(stem)) if stem != path.name else None
         return int(match[1]) if match else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
-        return Facts(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
+        return SaveInfo(saved_at(tree), broken_file(tree) if tree.size else "it is empty")

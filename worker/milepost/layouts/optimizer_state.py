@@ -37,7 +37,7 @@ class Inseparable(Exception):
     """Why all of the checkpoint must stay."""
 
 
-class _Tensor(NamedTuple):
+class _SavedTensor(NamedTuple):
     path: str
     extent: Extent
 
@@ -79,10 +79,10 @@ def optimizer_holding(path: str, name: str) -> str | None:
 
 def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
     """The offsets of the extents that can go, for each file that has some."""
-    tensors = [_Tensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
+    tensors = [_SavedTensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
     if not tensors:
         raise Inseparable("the tensors in its files cannot be found")
-    moments, masters, bookkeeping, others = (list[_Tensor]() for _ in range(4))
+    moments, masters, bookkeeping, others = (list[_SavedTensor]() for _ in range(4))
     for tensor in tensors:
         if optimizer_holding(tensor.path, tensor.name) is None:
             others.append(tensor)
@@ -109,26 +109,26 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
     return offsets
 
 
-def _is_an_average(tensor: _Tensor) -> bool:
+def _is_an_average(tensor: _SavedTensor) -> bool:
     return tensor.has(_AVERAGE) or any(_AVERAGE.fullmatch(name.partition(".")[0]) for name in tensor.path.split("/"))
 
 
-def _is_bookkeeping(tensor: _Tensor) -> bool:
+def _is_bookkeeping(tensor: _SavedTensor) -> bool:
     """Steps, loss scales, and the device meshes of DTensors. Larger integers may be masks or quantised weights."""
     return tensor.extent.length <= (_LARGEST_MESH_BYTES if tensor.extent.dtype in _COUNTING_DTYPES else _SCALAR_BYTES)
 
 
-def _may_be_a_weight(tensor: _Tensor) -> bool:
+def _may_be_a_weight(tensor: _SavedTensor) -> bool:
     return "float" in tensor.extent.dtype and not (_is_an_average(tensor) or tensor.has(_MOMENT))
 
 
-def _is_a_master(tensor: _Tensor) -> bool:
+def _is_a_master(tensor: _SavedTensor) -> bool:
     if tensor.path.endswith(_MEGATRON_LEGACY) and tensor.name.endswith(".param"):
         return True
     return tensor.has(_MASTERS) or _ZERO_3_MASTERS in tensor.name or bool(_MEGATRON_MASTERS.fullmatch(tensor.name))
 
 
-def _are_copied(masters: list[_Tensor], weights: list[_Tensor]) -> bool:
+def _are_copied(masters: list[_SavedTensor], weights: list[_SavedTensor]) -> bool:
     """Masters are flat and cut across ranks, so their elements are counted. Each rank may pad each parameter."""
     padding = _BUCKET_PADDING * len(masters)
     if any(_ZERO_3_MASTERS in master.name for master in masters):
@@ -138,7 +138,7 @@ def _are_copied(masters: list[_Tensor], weights: list[_Tensor]) -> bool:
     return bool(weights) and sum(w.elements for w in weights) + padding >= sum(m.elements for m in masters)
 
 
-def _beside_their_weights(tensors: list[_Tensor]) -> Iterator[_Tensor]:
+def _beside_their_weights(tensors: list[_SavedTensor]) -> Iterator[_SavedTensor]:
     """exp_avg.X and exp_avg_sq.X where there is a model.X, and with them master.X if model.X is its narrower copy."""
     elements, sizes = dict[str, int](), dict[str, int]()
     for tensor in tensors:  # DCP has each in many chunks.

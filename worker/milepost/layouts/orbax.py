@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.layouts.base import Facts, Layout
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step
 from milepost.layouts.reading import finite, read_json, saved_at
@@ -25,13 +25,13 @@ class Orbax(Layout):
             return None
         return int(match[1]) if not guessing or {_METADATA, _COMMIT} & names_in(path) else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         metadata = read_json(tree, _METADATA) or {}
         if not (_COMMIT in tree.files or metadata.get("commit_timestamp_nsecs")):
-            return Facts(saved_at(tree), f"{_COMMIT} has not been written")
+            return SaveInfo(saved_at(tree), f"{_COMMIT} has not been written")
         items = metadata.get("item_handlers")
         flaw = _missing_part(tree, list(items) if isinstance(items, dict) else []) or broken_file(tree)
-        return Facts(saved_at(tree, _METADATA), flaw, True, finite(read_json(tree, "metrics/metrics") or {}))
+        return SaveInfo(saved_at(tree, _METADATA), flaw, True, finite(read_json(tree, "metrics/metrics") or {}))
 
 
 def _missing_part(tree: Tree, items: list[str]) -> str | None:

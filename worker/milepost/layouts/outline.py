@@ -31,12 +31,12 @@ _COUNTED_ELSEWHERE = re.compile(r"\.distcp$|zero_pp_rank_|#-of-#|/ocdbt\.process
 _GROWS_AND_SHRINKS = re.compile(r"(^|/)d/#$")  # Orbax's data files
 
 
-class Neighbour(NamedTuple):
+class ReferenceSave(NamedTuple):
     name: str
     outline: Outline
 
 
-class Lack(NamedTuple):
+class MissingFiles(NamedTuple):
     reason: str
     is_only_state: bool = False
     """Whether all of its weights are there, and only the optimizer's and the trainer's state is missing."""
@@ -71,18 +71,18 @@ def outline_of(tree: Tree, first: str, fresh_after: float | None = None, can_rea
     return Outline(files=files, occasional=sorted(files.keys() - expected), has_optimizer=has_optimizer(tree, paths))
 
 
-def after(outline: Outline, before: Neighbour | None) -> Outline:
+def with_new_files_occasional(outline: Outline, before: ReferenceSave | None) -> Outline:
     """The outline, in which the patterns that are new since the save before it are occasional too."""
     new = outline.files.keys() - before.outline.files.keys() if before else set()
     return outline.replace(occasional=sorted({*outline.occasional, *new}))
 
 
-def of_tensors(outline: Outline) -> Outline:
+def only_tensor_files(outline: Outline) -> Outline:
     files = {pattern: files for pattern, files in outline.files.items() if roles.may_hold_tensors(pattern)}
     return outline.replace(files=files)
 
 
-def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> Lack | None:
+def missing_files(ours: Outline, neighbour: ReferenceSave, trusts_marker: bool = False) -> MissingFiles | None:
     """What a save lacks of the files that its neighbour has, if that shows it to be cut short.
 
     With `trusts_marker`, a framework has vouched for the names in the first entry, and only their contents count.
@@ -97,30 +97,32 @@ def lack(ours: Outline, neighbour: Neighbour, trusts_marker: bool = False) -> La
         files, shown = ours.files.get(pattern), _shown(pattern)
         is_vouched_for = trusts_marker and pattern.partition("/")[0] == FIRST_ENTRY
         if files and files.filled < files.found and expected.filled == expected.found:
-            return Lack(f"{shown} is empty or cut short, but whole in {neighbour.name}", is_empty=True)
+            return MissingFiles(f"{shown} is empty or cut short, but whole in {neighbour.name}", is_empty=True)
         if is_vouched_for or pattern in theirs.occasional or _GROWS_AND_SHRINKS.search(pattern):
             continue
         if files is None:
             if not (has_others and roles.is_model_file(pattern) and not roles.is_state(pattern)):
                 missing[pattern] = f"it lacks {shown}, which {neighbour.name} has"
         elif files.found < expected.found and not has_shrunk and not _is_counted_elsewhere(pattern):
-            return Lack(f"it has {files.found} of the {expected.found} {shown} that {neighbour.name} has")
+            return MissingFiles(f"it has {files.found} of the {expected.found} {shown} that {neighbour.name} has")
         elif _has_lost_bytes(files, expected):
-            return Lack(f"{shown} is much smaller than in {neighbour.name}", is_empty=True)
+            return MissingFiles(f"{shown} is much smaller than in {neighbour.name}", is_empty=True)
     if not missing:
         return None
     worst = min(missing, key=lambda pattern: (roles.is_state(pattern), roles.is_text(pattern), pattern))
     is_only_state = theirs.has_optimizer and not ours.has_optimizer and _has_weights(ours)
-    return Lack(missing[worst], is_only_state and all(roles.is_state(p) or roles.is_text(p) for p in missing))
+    return MissingFiles(missing[worst], is_only_state and all(roles.is_state(p) or roles.is_text(p) for p in missing))
 
 
-def is_repeated(ours: Outline, other: Outline) -> bool:
+def have_same_files(ours: Outline, other: Outline) -> bool:
     """Two saves in a row with the same files show that the trainer now writes those."""
     bare, other_bare = (outline.replace(occasional=[]) for outline in (ours, other))
-    return not (lack(bare, Neighbour("", other_bare)) or lack(other_bare, Neighbour("", bare)))
+    return not (
+        missing_files(bare, ReferenceSave("", other_bare)) or missing_files(other_bare, ReferenceSave("", bare))
+    )
 
 
-def oddities(tree: Tree, first: str) -> dict[str, str]:
+def suspect_files(tree: Tree, first: str) -> dict[str, str]:
     """The files of a save that are empty or have a temporary name, such as `.incomplete`, by their patterns."""
     names = ((_name_of(path, first, bool(tree.members)), path) for path in tree.files)
     return {pattern_of(name): path for name, path in names if roles.is_temporary(name) or not tree.files[path].size}

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from milepost.format.manifest import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.contents import holds_optimizer
-from milepost.layouts.listing import Listed
+from milepost.layouts.listing import SourceEntry
 from milepost.layouts.names import has_rank, number_in
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
 from milepost.units import is_printable
 
 
-def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list[str]:
+def overwritten_save(entries: Sequence[SourceEntry], last: Checkpoint | None) -> list[str]:
     """Its paths, with the one that names it first. Empty if nothing shows that training resumes from any entry.
 
     A model without such evidence, as `model.pt` alone is, may be a result or an input, and is kept as a run file.
@@ -30,7 +30,7 @@ def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list
     if not evidence:
         return []
 
-    def fitness(entry: Listed) -> tuple[bool, ...]:
+    def fitness(entry: SourceEntry) -> tuple[bool, ...]:
         says = (bool(word.search(entry.name)) for word in (*words, roles.MODEL))
         return [entry.path] == archived[:1], not roles.is_state(entry.name), *says
 
@@ -56,20 +56,25 @@ def overwritten_save(entries: Sequence[Listed], last: Checkpoint | None) -> list
     return list(dict.fromkeys(entry.path for entry in sorted(parts, key=fitness, reverse=True)))
 
 
-def _may_be_state(entry: Listed) -> bool:
+def _may_be_state(entry: SourceEntry) -> bool:
     *directories, name = entry.path.split("/")
-    is_other = roles.is_temporary(name) or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(name)
+    is_other = (
+        roles.is_temporary(name)
+        or roles.BEST_OR_FINAL.search(name)
+        or roles.INPUT.search(name)
+        or roles.is_result(name)
+    )
     is_other = is_other or roles.number_of_copy(name) is not None
     is_in_place = all(roles.is_for_checkpoints(directory) for directory in directories)
     is_plain = entry.kind in ("file", "directory") and is_printable(entry.path)
     return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_set_apart(name))
 
 
-def _has_stem_of(entry: Listed, first: Listed) -> bool:
+def _has_stem_of(entry: SourceEntry, first: SourceEntry) -> bool:
     return entry.name.startswith(f"{roles.stem_of(first.name)}.")
 
 
-def _is_named_for_its_part(entry: Listed) -> bool:
+def _is_named_for_its_part(entry: SourceEntry) -> bool:
     if entry.name == METADATA or entry.name.endswith(SHARD_SUFFIX):
         return True
     is_tensors = entry.usage.has_model or roles.may_hold_tensors(entry.name) or not roles.has_known_suffix(entry.name)

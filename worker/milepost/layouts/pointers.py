@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from milepost.format.manifest import PointerKind
 from milepost.layouts import roles
-from milepost.layouts.listing import Listed
+from milepost.layouts.listing import SourceEntry
 from milepost.layouts.names import find_step, pattern_of, ranks_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, opened
 
@@ -22,7 +22,7 @@ _VALUE = re.compile(
 _COUNTS_STEPS = re.compile(r"step|iter|epoch|checkpoint$", re.IGNORECASE)
 
 
-class Save(NamedTuple):
+class SaveEntries(NamedTuple):
     """The entries of the source that make up one checkpoint, whether or not it is finished."""
 
     step: int
@@ -53,7 +53,7 @@ class Pointers:
 
 def is_pointer_name(name: str) -> bool:
     """Whether a link or a small file of this name leads to the latest checkpoint."""
-    is_for_others = roles.KEPT.search(name) or roles.BOOKMARK.search(name)
+    is_for_others = roles.BEST_OR_FINAL.search(name) or roles.BOOKMARK.search(name)
     return bool(roles.LAST.search(name) or _OTHER_NAMES.fullmatch(name)) and not is_for_others
 
 
@@ -66,12 +66,12 @@ def read_pointer(path: Path) -> str | None:
         return os.fsdecode(os.read(descriptor, MAX_POINTER_BYTES))
 
 
-def text_of(entry: Listed) -> str | None:
+def text_of(entry: SourceEntry) -> str | None:
     """A link's target, or the text of a small file whose name says that it names checkpoints. Otherwise None."""
     with if_there(f"read {entry.location}"):
         if entry.kind == "link":
             return os.readlink(entry.location)
-        words = (roles.LAST, roles.CHECKPOINT, roles.KEPT)
+        words = (roles.LAST, roles.CHECKPOINT, roles.BEST_OR_FINAL)
         is_named = is_pointer_name(entry.name) or any(word.search(entry.name) for word in words)
         if entry.kind == "file" and is_named and entry.usage.size <= MAX_POINTER_BYTES:
             text = read_pointer(entry.location)
@@ -103,7 +103,7 @@ def retargeted(text: str, paths: Sequence[str], step: int) -> str | None:
     return None
 
 
-def find_pointers(others: Iterable[Listed], saves: Mapping[str, Save], listed: Collection[str]) -> Pointers:
+def find_pointers(others: Iterable[SourceEntry], saves: Mapping[str, SaveEntries], listed: Collection[str]) -> Pointers:
     """`others` are the entries that are no part of a checkpoint. `listed` has the names that the source had first."""
     found = Pointers()
     by_word = {str(save.step): name for name, save in saves.items()}
@@ -140,7 +140,7 @@ def _directories_in(text: str) -> Iterator[tuple[int, str]]:
     return ((part.start(), part[1]) for part in reversed(parts[-2:]) if not part[1].isdecimal() or len(parts) == 1)
 
 
-def _simple_kind(entry: Listed, text: str, name: str, save: Save) -> PointerKind | None:
+def _simple_kind(entry: SourceEntry, text: str, name: str, save: SaveEntries) -> PointerKind | None:
     if save.paths[0] != name:
         return None
     if entry.kind == "link":
@@ -148,7 +148,7 @@ def _simple_kind(entry: Listed, text: str, name: str, save: Save) -> PointerKind
     return "name" if text.strip() == name else "step" if text.strip() == str(save.step) else None
 
 
-def _leads_nowhere(entry: Listed, text: str, listed: Collection[str]) -> bool:
+def _leads_nowhere(entry: SourceEntry, text: str, listed: Collection[str]) -> bool:
     """Also if it names a save that has appeared since the source was listed. It must not pass for a run file."""
     if entry.kind == "link" and "/" in text:
         text = "" if os.path.exists(entry.location) else PurePosixPath(text).name

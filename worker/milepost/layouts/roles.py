@@ -58,7 +58,7 @@ _SETTINGS = re.compile(r"config|args|hparams|\.(py|sh|md)$")
 LAST = _words(r"last|latest")
 CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpn?ts?|snapshots?|resume")
 BEST = _words(r"best")
-KEPT = _words(r"best|final")
+BEST_OR_FINAL = _words(r"best|final")
 """A model that the trainer or a person has set apart from the checkpoints."""
 BOOKMARK = _words(r"upload(ed)?|sync(ed)?|eval(uated)?|export(ed)?|converted|good|stable|wandb")
 """A note of how far some other job has got, as in `last_uploaded.txt`."""
@@ -88,7 +88,7 @@ def is_model_file(path: str) -> bool:
     """For a format that data sets use too, such as `.npy`, a word in the path must say that it is a model's."""
     if _MODEL_SUFFIX.search(path) or path.rpartition("/")[2] in ("model", "weights"):
         return True
-    words = (MODEL, OPTIMIZER, CHECKPOINT, KEPT, LAST)
+    words = (MODEL, OPTIMIZER, CHECKPOINT, BEST_OR_FINAL, LAST)
     return may_hold_tensors(path) and any(word.search(stem_of(path)) for word in words)
 
 
@@ -133,20 +133,20 @@ def without_temporary_suffix(name: str) -> str:
     return re.sub(r"\.(tmp|temp|part|partial|incomplete)\w*$", "", name)
 
 
-def is_optimizers(path: str) -> bool:
+def is_optimizer_state(path: str) -> bool:
     """Not `opt-125m`, which is a model, nor Megatron's `model_optim_rng.pt`, which need not hold an optimizer."""
     return any(OPTIMIZER.search(name) and not _NOT_AN_OPTIMIZER.search(name) for name in path.split("/"))
 
 
 def is_state(path: str) -> bool:
     """Whether it is the optimizer's or the trainer's state, as `optimizer.pt` and `trainer_state.json` are."""
-    is_named = is_optimizers(path) or (TRAINER_STATE.search(path) and not MODEL.search(path))
+    is_named = is_optimizer_state(path) or (TRAINER_STATE.search(path) and not MODEL.search(path))
     return bool(is_named) and not _MEDIA_SUFFIX.search(path) and not _SETTINGS.search(path)
 
 
 def is_set_apart(name: str) -> bool:
     """Whether a name with a step in it is a copy to keep, such as `best-step-20.pt`, and none of the checkpoints."""
-    return bool(KEPT.search(name) or _BACKUP.search(name)) or name.startswith(".")
+    return bool(BEST_OR_FINAL.search(name) or _BACKUP.search(name)) or name.startswith(".")
 
 
 def is_for_checkpoints(directory: str) -> bool:

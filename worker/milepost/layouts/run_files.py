@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from milepost.layouts import roles
-from milepost.layouts.listing import MAX_FILES, Listed
+from milepost.layouts.listing import MAX_FILES, SourceEntry
 from milepost.layouts.names import number_in, pattern_of, series
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.pointers import Pointers, is_pointer_name, text_of
@@ -17,7 +17,7 @@ LARGEST_OTHER_BYTES = 64 << 20
 _LONGEST_SERIES_OF_OTHERS = 2
 
 
-class RunEntry(NamedTuple):
+class RunFileEntry(NamedTuple):
     """An entry of the source that is archived as a version of a run file."""
 
     name: str
@@ -29,7 +29,7 @@ class RunEntry(NamedTuple):
     targets: Sequence[str] = ()
 
 
-class LeftOut(NamedTuple):
+class LeftOutEntry(NamedTuple):
     """Something in the source that is neither archived nor ignored."""
 
     path: str
@@ -37,31 +37,33 @@ class LeftOut(NamedTuple):
     reason: str
     holds_models: bool = False
     written_at: float = 0
-    may_be_finished: bool = False
+    may_be_in_progress: bool = False
     """Whether it may only be on its way to being whole, as a file with a temporary name is."""
 
     def __str__(self) -> str:
         return f"{self.path} ({format_bytes(self.size)}; {self.reason})"
 
 
-def left_out(entries: Sequence[Listed], reason: str, path: str | None = None, holds_models: bool = False) -> LeftOut:
+def left_out(
+    entries: Sequence[SourceEntry], reason: str, path: str | None = None, holds_models: bool = False
+) -> LeftOutEntry:
     """One line for all of these, under their common pattern unless `path` is given."""
     usages = [entry.usage for entry in entries]
     path = path or (entries[0].path if len(entries) == 1 else pattern_of(entries[0].path).replace("#", "*"))
     size, written_at = sum(usage.size for usage in usages), max(usage.written_at for usage in usages)
-    return LeftOut(path, size, reason, holds_models, written_at, roles.is_temporary(entries[0].name))
+    return LeftOutEntry(path, size, reason, holds_models, written_at, roles.is_temporary(entries[0].name))
 
 
-def sort_out(
-    entries: Sequence[Listed], counting_steps: Collection[str], pointers: Pointers
-) -> tuple[list[RunEntry], list[LeftOut]]:
+def find_run_files(
+    entries: Sequence[SourceEntry], counting_steps: Collection[str], pointers: Pointers
+) -> tuple[list[RunFileEntry], list[LeftOutEntry]]:
     """`counting_steps` has the paths of those that are numbered by step, and so are versions of one run file."""
-    by_series: dict[str, list[Listed]] = defaultdict(list)
+    by_series: dict[str, list[SourceEntry]] = defaultdict(list)
     for entry in entries:
         if entry.kind != "directory" or entry.usage.files:
             by_series[series(entry.path)].append(entry)
-    kept: list[tuple[Listed, RunEntry]] = []
-    refused: dict[tuple[str, str], list[Listed]] = defaultdict(list)
+    kept: list[tuple[SourceEntry, RunFileEntry]] = []
+    refused: dict[tuple[str, str], list[SourceEntry]] = defaultdict(list)
     texts = ((text_of(entry) or "").strip().rpartition("/")[2] for entry in entries if is_pointer_name(entry.name))
     pointed_at = [text for text in texts if text]
     for key, alike in by_series.items():
@@ -84,9 +86,9 @@ def sort_out(
     ]
 
 
-def _joined_by_stem(found: list[tuple[Listed, RunEntry]]) -> list[tuple[Listed, RunEntry]]:
+def _joined_by_stem(found: list[tuple[SourceEntry, RunFileEntry]]) -> list[tuple[SourceEntry, RunFileEntry]]:
     """Makes one run file of a state whose files differ only in their suffixes: `last.pdparams` and `last.pdopt`."""
-    groups: dict[tuple[str, str], list[tuple[Listed, RunEntry]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[SourceEntry, RunFileEntry]]] = defaultdict(list)
     for entry, own in found:
         is_a_piece = entry.kind == "file" and own.role == "last" and own.has_tensors
         groups[entry.parent, roles.stem_of(entry.name) if is_a_piece else f"/{entry.name}"].append((entry, own))
@@ -98,7 +100,7 @@ def _joined_by_stem(found: list[tuple[Listed, RunEntry]]) -> list[tuple[Listed, 
     return joined
 
 
-def _why_not(entry: Listed, alike: int, is_a_save: bool) -> str | None:
+def _why_not(entry: SourceEntry, alike: int, is_a_save: bool) -> str | None:
     usage, number = entry.usage, number_in(entry.name)
     if entry.kind == "special":
         return "a pipe, socket or device"
@@ -107,7 +109,11 @@ def _why_not(entry: Listed, alike: int, is_a_save: bool) -> str | None:
     if (roles.is_temporary(entry.name) and not is_a_save) or (entry.name.startswith(".") and usage.has_model):
         return "a temporary name"
     if entry.kind == "link":
-        has_step = number and number.is_worded and not (roles.LAST.search(entry.name) or roles.KEPT.search(entry.name))
+        has_step = (
+            number
+            and number.is_worded
+            and not (roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name))
+        )
         return "a link, and what it leads to is not archived" if has_step else None
     if not usage.is_counted_in_full:
         return f"it has over {MAX_FILES:,} files, and only those were measured"
@@ -118,18 +124,18 @@ def _why_not(entry: Listed, alike: int, is_a_save: bool) -> str | None:
     return f"no model, and over {format_bytes(LARGEST_OTHER_BYTES)}" if usage.size > LARGEST_OTHER_BYTES else None
 
 
-def _is_a_model(entry: Listed) -> bool:
-    words = (roles.KEPT, roles.MODEL, roles.CHECKPOINT, roles.LAST)
+def _is_a_model(entry: SourceEntry) -> bool:
+    words = (roles.BEST_OR_FINAL, roles.MODEL, roles.CHECKPOINT, roles.LAST)
     is_named = any(word.search(entry.name) for word in words) and not roles.is_text(entry.name)
     return entry.usage.has_model or (is_named and entry.usage.size > LARGEST_OTHER_BYTES)
 
 
-def _describe(entry: Listed, counts_steps: bool, pointers: Pointers) -> RunEntry:
+def _describe(entry: SourceEntry, counts_steps: bool, pointers: Pointers) -> RunFileEntry:
     number = number_in(entry.name)
-    is_versioned = counts_steps or bool(number and number.is_worded and roles.KEPT.search(entry.name))
+    is_versioned = counts_steps or bool(number and number.is_worded and roles.BEST_OR_FINAL.search(entry.name))
     step = number.value if number and is_versioned else roles.number_of_copy(entry.name)
     is_versioned = is_versioned or step is not None
-    return RunEntry(
+    return RunFileEntry(
         entry.name,
         entry.without_ignored(),
         series(entry.path) if is_versioned else entry.path,
@@ -140,13 +146,18 @@ def _describe(entry: Listed, counts_steps: bool, pointers: Pointers) -> RunEntry
     )
 
 
-def _role(entry: Listed, pointers: Pointers) -> str:
+def _role(entry: SourceEntry, pointers: Pointers) -> str:
     name = entry.name
     if entry.path in pointers.latest:
         return "pointer"
     if (is_pointer_name(name) or roles.BOOKMARK.search(name)) and text_of(entry) is not None:
         return "file"
-    if entry.kind == "link" or roles.KEPT.search(name) or roles.INPUT.search(name) or roles.is_result(entry.path):
+    if (
+        entry.kind == "link"
+        or roles.BEST_OR_FINAL.search(name)
+        or roles.INPUT.search(name)
+        or roles.is_result(entry.path)
+    ):
         return "model" if entry.kind != "link" and _is_a_model(entry) else "file"
     if entry.path in pointers.named:
         return "index"

@@ -16,8 +16,8 @@ from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.contents import holds_optimizer
 from milepost.layouts.known import DCP, FRAMEWORKS, NUMBERED
-from milepost.layouts.listing import Listed
-from milepost.layouts.names import Number, date_in, has_rank, number_in, pattern_of, series
+from milepost.layouts.listing import SourceEntry
+from milepost.layouts.names import StepNumber, date_in, has_rank, number_in, pattern_of, series
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.stores.files import names_in
 from milepost.units import is_printable
@@ -32,25 +32,25 @@ class Series:
     key: str
     layout: Layout | None
     """The one that recognises its entries by their contents, if any does."""
-    entries: dict[str, Listed] = field(default_factory=dict)
-    numbers: dict[str, Number] = field(default_factory=dict)
+    entries: dict[str, SourceEntry] = field(default_factory=dict)
+    numbers: dict[str, StepNumber] = field(default_factory=dict)
     """By path. For names with a date and no step, the number is the date's digits."""
     is_dated: bool = False
 
     @cached_property
-    def by_number(self) -> dict[int, list[Listed]]:
+    def by_number(self) -> dict[int, list[SourceEntry]]:
         found = defaultdict(list)
         for path, number in sorted(self.numbers.items(), key=lambda item: (item[1].value, item[0])):
             found[number.value].append(self.entries[path])
         return dict(found)
 
     @cached_property
-    def newest(self) -> list[Listed]:
+    def newest(self) -> list[SourceEntry]:
         """One entry for each of the last three numbers."""
         return [entries[0] for entries in self.by_number.values()][-3:]
 
     @cached_property
-    def example(self) -> Listed:
+    def example(self) -> SourceEntry:
         return self.newest[-1]
 
     @cached_property
@@ -66,18 +66,18 @@ class Series:
         return checkpoint is not None and series(self.example.path) in set(map(series, checkpoint.paths))
 
 
-def find_series(entries: Sequence[Listed], named: Layout | None, last: Checkpoint | None) -> list[Series]:
+def find_series(entries: Sequence[SourceEntry], named: Layout | None, last: Checkpoint | None) -> list[Series]:
     """`last` is the newest archive, whose layout is known even when the source has only the start of a save."""
     found: dict[tuple[Layout | None, str], Series] = {}
 
-    def add(layout: Layout | None, key: str, entry: Listed, number: Number, is_dated: bool = False) -> None:
+    def add(layout: Layout | None, key: str, entry: SourceEntry, number: StepNumber, is_dated: bool = False) -> None:
         one = found.setdefault((layout, key), Series(key, layout, is_dated=is_dated))
         one.entries[entry.path], one.numbers[entry.path] = entry, number
 
     left = [entry for entry in entries if entry.kind in ("file", "directory") and is_printable(entry.path)]
     for layout in () if named is NUMBERED else dict.fromkeys(filter(None, (named, *FRAMEWORKS, DCP))):
         for key, entry, step in _recognised(layout, left, last, guessing=layout is not named):
-            add(layout, key, entry, Number(step, True))
+            add(layout, key, entry, StepNumber(step, True))
         taken = {path for one in found.values() for path in one.entries}
         left = [entry for entry in left if entry.path not in taken]
     # A script may have Accelerate save straight into a directory, and it numbers its files by object.
@@ -85,15 +85,15 @@ def find_series(entries: Sequence[Listed], named: Layout | None, last: Checkpoin
     for entry in (entry for entry in left if not (roles.is_temporary(entry.name) or roles.is_set_apart(entry.name))):
         number, date = number_in(entry.name), date_in(entry.name)
         if date and not (number and number.is_worded):
-            add(None, series(entry.path), entry, Number(date, bool(roles.CHECKPOINT.search(entry.name))), True)
+            add(None, series(entry.path), entry, StepNumber(date, bool(roles.CHECKPOINT.search(entry.name))), True)
         elif number and (number.is_worded or entry.parent not in saved_into):
             add(None, series(entry.path), entry, number)
     return list(found.values())
 
 
 def _recognised(
-    layout: Layout, entries: list[Listed], last: Checkpoint | None, guessing: bool
-) -> list[tuple[str, Listed, int]]:
+    layout: Layout, entries: list[SourceEntry], last: Checkpoint | None, guessing: bool
+) -> list[tuple[str, SourceEntry, int]]:
     """A save that has only just begun looks like no framework's, so one recognised save decides for its series."""
 
     def key_of(path: str) -> str:
@@ -107,7 +107,7 @@ def _recognised(
     return [(key_of(entry.path), entry, step) for entry, step in steps if step is not None]
 
 
-class Choice:
+class SeriesSelector:
     """Decides which series are the run's checkpoints."""
 
     def __init__(
@@ -123,7 +123,7 @@ class Choice:
             one
             for one in self._found
             if one.layout
-            or not any(at == one.example.parent and of.owns(one.example.location) for at, of in frameworks)
+            or not any(at == one.example.parent and of.is_other_output(one.example.location) for at, of in frameworks)
         ]
         candidates = [one for one in usable if self._may_be_main(one)]
         if not any(is_in_place(one) or one.has(self._last) for one in candidates):
@@ -201,7 +201,7 @@ class Choice:
         if one.is_dated != main.is_dated or _is_another_runs(one, main) or not _is_a_part(one, main):
             return False
         common = [number for number in main.by_number if number in one.by_number][-3:]
-        if common and roles.is_optimizers(one.example.path):  # It may take far longer to write than the rest.
+        if common and roles.is_optimizer_state(one.example.path):  # It may take far longer to write than the rest.
             return True
         if _was_made_afterwards(one, main):
             return False
@@ -295,10 +295,10 @@ def _is_a_part(one: Series, main: Series) -> bool:
     )
 
 
-def _is_only_state(entry: Listed) -> bool:
+def _is_only_state(entry: SourceEntry) -> bool:
     return entry.kind == "file" and roles.is_state(entry.name)
 
 
-def _is_binary_without_suffix(entry: Listed) -> bool:
+def _is_binary_without_suffix(entry: SourceEntry) -> bool:
     """Such as Flax's `checkpoint_100`."""
     return roles.stem_of(entry.name) == entry.name and entry.usage.size >= _SMALLEST_WITHOUT_SUFFIX

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import Facts, Layout, Preparation, Scene
-from milepost.layouts.flaws import Unfamiliar, broken_file, overwritten_shards
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.flaws import NameBasedFlaw, broken_file, overwritten_shards
 from milepost.layouts.reading import files_in, saved_at
 from milepost.layouts.roles import is_state
 from milepost.layouts.trackers import ITERATION
@@ -31,23 +31,25 @@ class Verl(Layout):
         has_signs = any(name in _ROLES or _SHARD.fullmatch(name) for name in names_in(path))
         return int(match[1]) if not guessing or has_signs or path.with_name(ITERATION).exists() else None
 
-    def inspect(self, tree: Tree, clock_slack: float) -> Facts:
+    def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         directories = {entry.path for entry in tree.entries if entry.kind == "directory"}
         marker = min(filter(_DATA.fullmatch, tree.files), default=None)
         # Its rotation deletes the roles and leaves data.pt. Its SFT trainer has no roles.
         roles = [role for role in _ROLES if role in directories] or [""]
         if "critic" in roles[:1] or all(map(_DATA.fullmatch, tree.files)):
-            return Facts(saved_at(tree), "it has no actor; verl's rotation leaves such directories")
+            return SaveInfo(saved_at(tree), "it has no actor; verl's rotation leaves such directories")
         if marker is None:
             reason = "data.pt has not been written"  # A fork has another file in its place.
-            return Facts(
+            return SaveInfo(
                 saved_at(tree),
-                Unfamiliar(reason) if any(map(is_state, files_in(tree, ""))) and roles != [""] else reason,
+                NameBasedFlaw(reason) if any(map(is_state, files_in(tree, ""))) and roles != [""] else reason,
             )
         flaw = next(filter(None, (_missing_part(tree, role, directories) for role in roles)), None)
-        return Facts(saved_at(tree, marker), flaw or broken_file(tree) or overwritten_shards(tree, clock_slack), True)
+        return SaveInfo(
+            saved_at(tree, marker), flaw or broken_file(tree) or overwritten_shards(tree, clock_slack), True
+        )
 
-    def unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
+    def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         tracked = trackers.tracked_iteration(tree.root.parent, step)
         payload = [path for path in tree.files if _SHARD.fullmatch(path.rpartition("/")[2])]
         if reason := trackers.not_reached(tree, step, ITERATION, tracked, payload, clock_slack):
@@ -57,8 +59,8 @@ class Verl(Layout):
         lost = min(_parts(latest) - _parts(tree.root), default=None)
         return lost and f"it lacks {lost}, which {latest.name} has"
 
-    def prepare(self, scene: Scene) -> Preparation:
-        return Preparation(pointers=scene.pointers | {ITERATION: "step"})
+    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
+        return ResumeChanges(pointers=context.pointers | {ITERATION: "step"})
 
 
 def _parts(path: Path) -> set[str]:
@@ -77,4 +79,4 @@ def _missing_part(tree: Tree, role: str, directories: set[str]) -> str | None:
     if any(where + part in directories for part in _MEGATRON_PARTS):
         return None if _CONTENTS in names else f"{where}{_CONTENTS} has not been written"
     has_weights = any(kind == "model" for kind, _ in counts) or f"{where}dist_ckpt/.metadata" in tree.files
-    return None if has_weights else Unfamiliar(f"{role or 'it'} has no weights")
+    return None if has_weights else NameBasedFlaw(f"{role or 'it'} has no weights")

@@ -22,15 +22,15 @@ Changes = Iterator[tuple[str, Sequence[Piece]]]
 
 def without_optimizer_state(original: RangeReader) -> SplicedSource:
     """Raises Inseparable. It reads only headers."""
-    return _Division(original).weights()
+    return _WeightsExtractor(original).weights()
 
 
 def check_names(original: RangeReader) -> None:
     """The part of `without_optimizer_state` that needs next to no reading."""
-    _Division(original)
+    _WeightsExtractor(original)
 
 
-class _Division:
+class _WeightsExtractor:
     def __init__(self, original: RangeReader) -> None:
         self._original, self._extents = original, dict(original.extents)
         self._files = {entry.path: entry for entry in original.entries if entry.kind == "file"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.nodelocal.coordination_log import SidecarReport
 from milepost.nodelocal.gang_start import JobNode
 from milepost.planner.warnings import describe_left_out
@@ -36,7 +36,7 @@ class BacklogReporter:
         problem: str,
         obstacles: Mapping[str, str],
         stale: Collection[str],
-        left_out: Sequence[LeftOut],
+        left_out: Sequence[LeftOutEntry],
         stray_saves: str | None = None,
     ) -> None:
         """Only what has changed is written. `stale` are the undrained saves that have long been still."""

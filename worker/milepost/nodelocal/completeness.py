@@ -66,7 +66,7 @@ def judge(
     tree = ListedTree.of(own.root, ordered, parsed)
     try:
         facts = layout.inspect(tree, MAX_CLOCK_SLACK)
-        flaw = _missing_shard(tree, own) or facts.flaw or layout.unconfirmed(tree, call.step, MAX_CLOCK_SLACK)
+        flaw = _missing_shard(tree, own) or facts.flaw or layout.why_unconfirmed(tree, call.step, MAX_CLOCK_SLACK)
     except SourceChanged:
         own.check_unchanged()
         raise Incomplete("the files that describe it are on several nodes") from None

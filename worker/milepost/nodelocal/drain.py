@@ -271,7 +271,7 @@ class Drain:
                 if facts.flaw and not facts.was_finished:
                     return False
                 self._sealed[name] = save.tree.inode_digest, is_sealed(own, facts)
-            if not layout.unconfirmed(own, save.step, MAX_CLOCK_SLACK):
+            if not layout.why_unconfirmed(own, save.step, MAX_CLOCK_SLACK):
                 self._backlog.add(name, save.step)
                 return True
         return False
@@ -314,7 +314,7 @@ class Drain:
         undrained = self._undrained()
         self._backlog.compare(self._found.steps, undrained, self._round.call.name if self._round else None)
         obstacles = {name: reason for name in (*undrained, *self._unreadable) if (reason := self._obstacle(name))}
-        left_out = [one for one in self._found.left_out if not one.may_be_finished]
+        left_out = [one for one in self._found.left_out if not one.may_be_in_progress]
         strays = None if self._seen or self._ended else self._strays.describe(self._has_stopped)
         stale = [*filter(self._is_stale, undrained)]
         self._backlog.publish(self._generation, problem, obstacles, stale, left_out, strays)

@@ -11,7 +11,7 @@ from milepost.format.file_tree import Tree
 from milepost.format.manifest import Checkpoint
 from milepost.inventory.node_volume import ListedTree, pattern_of
 from milepost.layouts.base import Layout
-from milepost.layouts.outline import Neighbour, lack, outline_of
+from milepost.layouts.outline import ReferenceSave, missing_files, outline_of
 from milepost.nodelocal.coordination_log import Answer, Call
 from milepost.nodelocal.gang_start import JobNode
 from milepost.planner import history
@@ -55,7 +55,7 @@ class Neighbours:
             return None
         ours, theirs = _kinds(tree), _kinds(nearest.tree)
         outline, expected = (outline_of(one, one.root.name, can_read=False) for one in (tree, nearest.tree))
-        missing = lack(outline, Neighbour(nearest.checkpoint.name, expected), layout.has_final_marker)
+        missing = missing_files(outline, ReferenceSave(nearest.checkpoint.name, expected), layout.has_final_marker)
         reason = missing.reason if missing else None
         if ours < theirs and (absent := [answer.rank for answer in empty_handed if answer.rank in nearest.ranks]):
             reason = reason or f"rank {absent[0]} has nothing of it, but had a part of {nearest.checkpoint.name}"

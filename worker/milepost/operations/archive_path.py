@@ -145,7 +145,7 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     facts = layout.inspect(tree, MAX_CLOCK_SLACK)
     # One that was copied or restored elsewhere has no tracker beside it, and is judged by its own files.
     if not layout.trackers or any(is_there(real.with_name(tracker)) for tracker in layout.trackers):
-        facts = replace(facts, flaw=facts.flaw or layout.unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
+        facts = replace(facts, flaw=facts.flaw or layout.why_unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
     if facts.flaw and layout is not NUMBERED and not force:
         raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")
     seen = {"seen_until": time.time(), "file_samples": file_samples(tree)}

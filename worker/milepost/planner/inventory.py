@@ -12,7 +12,7 @@ from milepost.format.file_tree import Tree
 from milepost.format.identities import UsedStore
 from milepost.format.manifest import Checkpoint, Fork, Rollback
 from milepost.layouts.pointers import Pointers
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.history import current_forks
 from milepost.planner.ownership import OwnershipStatus, RunFilter
 from milepost.repository.catalog import Marker
@@ -57,7 +57,7 @@ class SourceState:
     unfinished: list[Unfinished] = field(default_factory=list)
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
+    left_out: list[LeftOutEntry] = field(default_factory=list)
     layout: str | None = None
     error: MilepostError | None = None
     shared_with: list[Path] = field(default_factory=list)

@@ -215,7 +215,7 @@ def _distinct(saves: Iterable[ObservedSave]) -> list[ObservedSave]:
 
 
 def _is_a_result(name: str) -> bool:
-    return bool(roles.KEPT.search(name) or roles.RESULT.search(re.split(r"[=\d]", name)[0]))
+    return bool(roles.BEST_OR_FINAL.search(name) or roles.RESULT.search(re.split(r"[=\d]", name)[0]))
 
 
 def _series(name: str) -> tuple[str, list[str], bool]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from milepost.format.identities import STRAY
 from milepost.format.manifest import Checkpoint
 from milepost.layouts.names import pattern_of
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history
 from milepost.planner.actions import Decision
 from milepost.planner.desired_state import DesiredState
@@ -27,9 +27,9 @@ def warnings_about(desired: DesiredState, decisions: Sequence[Decision]) -> Iter
         yield from topic(desired)
 
 
-def describe_left_out(left_out: Sequence[LeftOut]) -> str:
+def describe_left_out(left_out: Sequence[LeftOutEntry]) -> str:
     largest = [str(one) for one in sorted(left_out, key=lambda one: (not one.holds_models, -one.size))]
-    fix = "" if all(one.may_be_finished for one in left_out) else "; spec.source.ignore silences this"
+    fix = "" if all(one.may_be_in_progress for one in left_out) else "; spec.source.ignore silences this"
     return f"not archived: {first_few(largest)}{fix}" if largest else ""
 
 

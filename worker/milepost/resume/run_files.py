@@ -6,7 +6,7 @@ from pathlib import Path
 from milepost.errors import MilepostError
 from milepost.format.manifest import Checkpoint, Fork
 from milepost.layouts.outline import ONE_SAVE_SECONDS
-from milepost.layouts.roles import KEPT
+from milepost.layouts.roles import BEST_OR_FINAL
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import SHARED, Versions, file_of, is_numbered
 from milepost.stores.files import is_there
@@ -104,7 +104,7 @@ class RunFileResume:
     def _lead_back(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
         """For a link to a later checkpoint: `best` becomes what it was, and any other leads to this checkpoint."""
         earlier = [v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _lead(v, chosen) <= 0]
-        right = right or (earlier[-1] if earlier and KEPT.search(link.name) else None)
+        right = right or (earlier[-1] if earlier and BEST_OR_FINAL.search(link.name) else None)
         if not (right and right.id in self._archived and self._put(right)):
             self._to_aim.append(link.paths[0])
 

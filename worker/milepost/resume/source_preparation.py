@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from milepost.format.manifest import Checkpoint, Fork, PointerKind
 from milepost.inventory.scanner import SourceDirectory
 from milepost.layouts import FRAMEWORKS, NUMBERED
-from milepost.layouts.base import Layout, Preparation, Scene
+from milepost.layouts.base import Layout, ResumeChanges, ResumeContext
 from milepost.layouts.pointers import is_pointer_name
 from milepost.layouts.roles import stem_of
 from milepost.planner import history
@@ -71,7 +71,7 @@ class SourcePreparation:
             self._carry_out(preparation, chosen)
         self._aim(preparation.pointers, chosen)
 
-    def _carry_out(self, preparation: Preparation, chosen: Checkpoint | None) -> None:
+    def _carry_out(self, preparation: ResumeChanges, chosen: Checkpoint | None) -> None:
         """Its moves and copies. A checkpoint's name stands for all its entries."""
         source, home = self._source, self._home(chosen)
         saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
@@ -117,13 +117,13 @@ class SourcePreparation:
         names = () if source.doubt else (self._named_layout, source.layout, chosen and chosen.layout)
         return next((layout for name in names for layout in FRAMEWORKS if layout.name == name), NUMBERED)
 
-    def _preparation(self, chosen: Checkpoint | None, pointers: dict[str, PointerKind]) -> Preparation:
+    def _preparation(self, chosen: Checkpoint | None, pointers: dict[str, PointerKind]) -> ResumeChanges:
         source, directory = self._source, self._workspace.directory / self._home(chosen)
         gone = {path.name for path in self._result.moved_aside}
         complete = {raw.checkpoint.name: raw.checkpoint for raw in source.raws if raw.checkpoint.name not in gone}
         complete |= {chosen.name: chosen} if chosen else {}
         known = {*(checkpoint.name for checkpoint in self._checkpoints), *(found.name for found in source.unfinished)}
-        return self._layout(chosen).prepare(Scene(directory, chosen, complete, known, pointers))
+        return self._layout(chosen).prepare_resume(ResumeContext(directory, chosen, complete, known, pointers))
 
 
 def _is_later(save: Checkpoint | Unfinished, chosen: Checkpoint) -> bool:

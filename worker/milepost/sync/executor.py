@@ -15,7 +15,7 @@ from milepost.inventory.runs import Run, Runs, about, in_run, is_bystander
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.tiers import in_tier
 from milepost.layouts.optimizer_state import Inseparable
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory, archived
@@ -70,7 +70,7 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
     waiting: list[tuple[Run, Waiting]] = field(default_factory=list)
-    left_out: list[tuple[Run, LeftOut]] = field(default_factory=list)
+    left_out: list[tuple[Run, LeftOutEntry]] = field(default_factory=list)
     has_more: bool = False
     """Whether it stopped only because its turn was over."""
 

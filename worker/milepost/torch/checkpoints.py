@@ -15,7 +15,7 @@ from milepost.format.file_tree import Entry, Tree, digest_of
 from milepost.format.manifest import Checkpoint, Manifest, Outline, new_manifest
 from milepost.inventory.selection import Selector
 from milepost.layouts import NUMBERED
-from milepost.layouts.base import Facts
+from milepost.layouts.base import SaveInfo
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.names import find_step
 from milepost.planner.placement import place_alone
@@ -73,7 +73,7 @@ def step_of(name: str, is_directory: bool) -> int | None:
 
 
 def commit(
-    transaction: Transaction, name: str, files: Sequence[Written], device: str, scores: Facts | None = None
+    transaction: Transaction, name: str, files: Sequence[Written], device: str, scores: SaveInfo | None = None
 ) -> Saved:
     """All the files have one mtime, which is the time of the save."""
     ordered = sorted(files, key=lambda file: file.entry.path)

@@ -23,7 +23,7 @@ from torch import _weights_only_unpickler
 from milepost.archive.read.reader import Archive
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailable
-from milepost.layouts.base import Facts
+from milepost.layouts.base import SaveInfo
 from milepost.layouts.lightning import scored
 from milepost.repository import deletion
 from milepost.repository.deletion_log import log_deletion
@@ -208,7 +208,7 @@ def _delete(store: str, id_: str, reason: str) -> None:
         log_deletion(manifest.checkpoint.name, catalog.store.url, reason)
 
 
-def _scores(checkpoint: dict[str, Any], path: Any) -> Facts:
+def _scores(checkpoint: dict[str, Any], path: Any) -> SaveInfo:
     """What a worker would read from the file. Scores are tensors here, so only this path's are made numbers."""
     callbacks, path = checkpoint.get("callbacks"), os.fspath(path)
     plain = {}

@@ -11,7 +11,7 @@ from milepost.archive.write.memory_writer import write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span
 from milepost.format.manifest import new_token
-from milepost.layouts.base import Facts
+from milepost.layouts.base import SaveInfo
 from milepost.repository.transaction import begin
 from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
@@ -32,7 +32,7 @@ class Target:
 
     store: str
     name: str
-    scores: Facts | None = None
+    scores: SaveInfo | None = None
     id: str = field(default_factory=new_token)
     """Random, since no other process can be writing this very save."""
 

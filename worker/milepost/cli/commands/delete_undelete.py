@@ -86,6 +86,3 @@ def undelete(
         )
         documents.append({**views.identity(checkpoint), "tier": one.tier, "pinned": is_pinned})
     output.result(documents)
-
-
-COMMANDS = (delete, undelete)

@@ -25,7 +25,7 @@ def cost(output: Output, store: str | None, **options: str | None) -> None:
 
     Give --size or --params, or a STORE to measure. An option overrides what the store shows.
     """
-    from milepost.cli.cost.comparison import compare
-    from milepost.cli.cost.inputs import read_scenario
+    from milepost.cli.commands.cost.comparison import compare
+    from milepost.cli.commands.cost.inputs import read_scenario
 
     compare(output, read_scenario(output, store, options))

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from milepost.cli.report import wording
-from milepost.cli.report.facts import Holding, Place, Report, RunFacts, Save, State, total
-from milepost.cli.report.markup import Content, Markup, join, tag
+from markupsafe import Markup
+
+from milepost.report import wording
+from milepost.report.facts import Holding, Place, Report, RunFacts, Save, State, total
+from milepost.report.markup import Content, join, tag
 from milepost.units import format_bytes
 
 _ROWS_IN_SIGHT, _MOST_ROWS = 12, 200

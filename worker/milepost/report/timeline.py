@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from milepost.cli.report import wording
-from milepost.cli.report.axes import Axis, amount_axis
-from milepost.cli.report.facts import Place, RunFacts, Save, State
-from milepost.cli.report.markup import Markup, tag
-from milepost.cli.report.plot import COLUMNS, Plot, legend, time_labels
-from milepost.cli.views import label
+from markupsafe import Markup
+
 from milepost.planner.history import in_history
+from milepost.report import wording
+from milepost.report.axes import Axis, amount_axis
+from milepost.report.facts import Place, RunFacts, Save, State
+from milepost.report.markup import tag
+from milepost.report.plot import COLUMNS, Plot, legend, time_labels
 
 _MOST_DOTS = 120
 _COLUMNS_FOR_A_NUMBER = COLUMNS // 16
@@ -89,7 +90,7 @@ def _by_column(plot: Plot, saves: Iterable[Save]) -> list[list[Save]]:
 
 def _describe(saves: Sequence[Save]) -> str:
     first, last = saves[0].checkpoint, saves[-1].checkpoint
-    names = label(last) if len(saves) == 1 else f"{len(saves):,} checkpoints, {first.name} to {last.name}"
+    names = last.label if len(saves) == 1 else f"{len(saves):,} checkpoints, {first.name} to {last.name}"
     return f"{names}, saved {wording.moment(last.saved_at)}"
 
 

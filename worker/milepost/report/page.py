@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
+from markupsafe import Markup
+
 from milepost import __version__
-from milepost.cli.report import tables, wording
-from milepost.cli.report.axes import time_axis
-from milepost.cli.report.facts import Report, RunFacts, Save, Sizes, State
-from milepost.cli.report.growth import growth
-from milepost.cli.report.markup import Content, Markup, tag
-from milepost.cli.report.timeline import timeline
-from milepost.cli.views import label
 from milepost.cost.bill import storage_cost
+from milepost.report import tables, wording
+from milepost.report.axes import time_axis
+from milepost.report.facts import Report, RunFacts, Save, Sizes, State
+from milepost.report.growth import growth
+from milepost.report.markup import Content, tag
+from milepost.report.timeline import timeline
 from milepost.units import format_bytes, format_money, format_price
 
 _MOST_NOTES = 6
@@ -108,7 +109,7 @@ def _savings(sizes: Sizes, price: float) -> Content:
 
 def _damage(save: Save) -> str:
     tiers = [tier for tier, holding in save.archives.items() if holding.state is State.DAMAGED]
-    return f"{label(save.checkpoint)} in {', '.join(tiers)}"
+    return f"{save.checkpoint.label} in {', '.join(tiers)}"
 
 
 def _notes(css: str, title: str, lines: Sequence[str]) -> Content:

@@ -178,6 +178,3 @@ def rollback(
     names = ", ".join(c.name + f" (step {c.step})" * c.is_overwritten for c in abandoned) or "nothing"
     output.say(f"{'would abandon' if dry_run else 'abandoned'} {names}")
     output.result({**document, "dryRun": dry_run, "abandoned": [*map(views.identity, abandoned)]})
-
-
-COMMANDS = (resume, drain, exec_, rollback)

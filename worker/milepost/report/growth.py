@@ -1,9 +1,11 @@
 """The chart of bytes over time."""
 
-from milepost.cli.report.axes import Axis, amount_axis
-from milepost.cli.report.facts import RunFacts, Sizes, total
-from milepost.cli.report.markup import Markup, tag
-from milepost.cli.report.plot import Plot, legend, time_labels
+from markupsafe import Markup
+
+from milepost.report.axes import Axis, amount_axis
+from milepost.report.facts import RunFacts, Sizes, total
+from milepost.report.markup import tag
+from milepost.report.plot import Plot, legend, time_labels
 from milepost.units import format_bytes
 
 

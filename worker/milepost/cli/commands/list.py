@@ -64,7 +64,7 @@ def _list_deleted(output: Output, deleted: list[Deleted]) -> None:
     for manifest, reason, at, until in deleted:
         c, times = manifest.checkpoint, {"deletedAt": format_time(at), "undoUntil": format_time(until)}
         step = "-" if views.step_of(c) is None else str(views.step_of(c))
-        rows.append([c.id, views.label(c), step, format_bytes(manifest.stored_bytes), *times.values(), reason])
+        rows.append([c.id, c.label, step, format_bytes(manifest.stored_bytes), *times.values(), reason])
         documents.append(views.archive_json(manifest) | times | {"reason": reason})
     output.table(["ID", "NAME", "STEP", "STORED", "DELETED", "UNDO UNTIL", "REASON"], rows)
     output.result(documents)

@@ -11,12 +11,12 @@ from milepost.archive.shares import WHOLE, Share
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
-from milepost.cli.watching import WatchedPolicy
+from milepost.cli.policy_watch import WatchedPolicy
 from milepost.errors import Invalid
 from milepost.format.manifest import TOKEN
 from milepost.inventory.runs import Run, about, in_run, is_bystander
 from milepost.inventory.scanner import InventoryScanner
-from milepost.layouts.run_files import LeftOut
+from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
@@ -40,7 +40,7 @@ def _waiting_json(run: Run, waiting: Waiting) -> dict[str, Any]:
     return {"name": waiting.name, "run": run, "reason": waiting.reason, "bytes": waiting.size, "entries": waiting.paths}
 
 
-def _left_out_json(run: Run, left_out: LeftOut) -> dict[str, Any]:
+def _left_out_json(run: Run, left_out: LeftOutEntry) -> dict[str, Any]:
     return {"path": left_out.path, "run": run, "reason": left_out.reason, "bytes": left_out.size}
 
 
@@ -82,7 +82,7 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
     result = preview(scanner, inventory, time.time())
     waiting = waiting_in(spec, source)
     rows = [
-        [views.label(d.checkpoint), d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
+        [d.checkpoint.label, d.tier or "(source)", "keep" if d.keep else "remove", ", ".join(d.reasons)]
         for d in result.decisions
     ]
     rows += [[one.name, "(source)", "wait", f"{one.reason} ({format_bytes(one.size)})"] for one in waiting]
@@ -241,6 +241,3 @@ def _report(output: Output, outcome: Outcome, one_line: bool) -> None:
         "leftOut": [_left_out_json(run, one) for run, one in outcome.left_out],
     }
     output.result({"actions": actions, **unarchived, "warnings": outcome.warnings, "errors": errors}, one_line)
-
-
-COMMANDS = (plan, sync)

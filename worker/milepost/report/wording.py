@@ -1,7 +1,7 @@
 """Phrases that several parts of the page share."""
 
-from milepost.cli.report.facts import Sizes
 from milepost.format.manifest import Fork
+from milepost.report.facts import Sizes
 from milepost.units import format_duration, format_time
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from milepost.cli.report.axes import DAY, Axis
-from milepost.cli.report.markup import Content, Markup, tag
+from markupsafe import Markup
+
+from milepost.report.axes import DAY, Axis
+from milepost.report.markup import Content, tag
 
 # No screen tells more positions apart, so this bounds a chart's size for any number of checkpoints.
 COLUMNS = 400

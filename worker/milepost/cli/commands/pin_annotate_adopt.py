@@ -129,6 +129,3 @@ def _is_a_tier(catalog: Catalog, file: PolicyFile) -> bool:
     except Invalid:  # Its claims are not mounted here.
         return False
     return catalog.store.url in urls or os.path.realpath(catalog.store.url) in urls
-
-
-COMMANDS = (pin, unpin, annotate, adopt)

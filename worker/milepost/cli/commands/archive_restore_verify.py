@@ -121,9 +121,7 @@ def restore(
         if result.is_whole and not (include or tensors) and (rest := whole.rest_of(origins)):
             restored = whole.restore(rest, directory, transfer)
             output.warn(*restored.warnings)
-            output.say(
-                f"restored {views.label(restored.checkpoint)}: {format_bytes(restored.checkpoint.original_bytes)}"
-            )
+            output.say(f"restored {restored.checkpoint.label}: {format_bytes(restored.checkpoint.original_bytes)}")
     finally:
         output.tell_operator(damaged=len(transfer.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
@@ -187,7 +185,7 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
         seconds = watch.lap()
         if not problem:
             how = f"{views.speed(copy.checkpoint, seconds)} on {backend.description}"
-            output.say(f"{views.label(copy.checkpoint)} is good ({how})")
+            output.say(f"{copy.checkpoint.label} is good ({how})")
             with suppress(Unavailable):  # A read-only store can be checked too.
                 catalog.record_check(copy.manifest, damage=None)
         results.append({**views.identity(copy.checkpoint), "ok": not problem, "error": problem, "seconds": seconds})
@@ -201,6 +199,3 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
         nobody = {"id": None, "name": None, "step": None, "seconds": 0}
         results.append({**nobody, "key": key, "ok": False, "error": str(problem_found), "repaired": is_repaired})
     output.result(results)
-
-
-COMMANDS = (archive, restore, verify)

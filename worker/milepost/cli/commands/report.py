@@ -21,9 +21,9 @@ def report(output: Output, store: str | None, file: PolicyFile | None, target: s
 
     The page is self-contained, and has the timeline, the bytes and the savings.
     """
-    from milepost.cli.cost.inputs import read_option
-    from milepost.cli.report import facts, page
+    from milepost.cli.commands.cost.inputs import read_option
     from milepost.cost.scenario import STORAGE_PRICE
+    from milepost.report import facts, page
 
     price = STORAGE_PRICE if storage_price is None else read_option("storage_price", storage_price)
     path = Path(target).absolute()

@@ -9,9 +9,9 @@ import click
 import numpy as np
 
 from milepost.archive.transfer import Transfer
-from milepost.cli.demo.trainer import Trainer
+from milepost.cli.commands.plan_sync import describe_done
 from milepost.cli.output import Output, reporting
-from milepost.cli.policy_commands import describe_done
+from milepost.demo_trainer import Trainer
 from milepost.errors import Conflict, Corrupt
 from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 from milepost.cli.options import open_catalog
-from milepost.cli.report import facts, page
-from milepost.cli.report.axes import amount_axis, time_axis
-from milepost.cli.report.plot import time_labels
+from milepost.report import facts, page
+from milepost.report.axes import amount_axis, time_axis
+from milepost.report.plot import time_labels
 from milepost.units import format_bytes, parse_time
 from support.files import flip_bit, packs, save_weights, snapshot
 from support.optimizers import save_steps, tier

@@ -1,0 +1,1 @@
+"""The subcommands of `milepost`. Each module is named after the commands that it holds."""
