@@ -15,6 +15,7 @@ import click
 
 from milepost.errors import MilepostError, describe_os_error
 from milepost.lanes import Advance
+from milepost.planner.actions import Kind
 from milepost.repository import deletion_log
 from milepost.units import format_table, printable
 
@@ -33,13 +34,14 @@ class Output:
         self.errors: list[MilepostError] = []
         self.deletions: deque[str] = deque(maxlen=10_000)
         """Those that no list of actions names, since the last result."""
-        self._lines: list[str] = []
+        self._lines: list[tuple[str, Kind | None]] = []
         self._warnings: list[str] = []
         self._facts: dict[str, Any] = {}
         self._has_result = False
 
-    def say(self, line: str = "") -> None:
-        self._lines = [*self._lines[-50:], line]
+    def say(self, line: str = "", done: Kind | None = None) -> None:
+        """Prints a line. `done` is the kind of action that the line reports, for which the operator posts an event."""
+        self._lines = [*self._lines[-50:], (line, done)]
         if not self.as_json:
             print(printable(line), flush=True)
 
@@ -99,13 +101,14 @@ class Output:
 
         summary = {
             **self._facts,
-            "lines": [*map(clipped, self._lines)],
+            "lines": [clipped(line) for line, _ in self._lines],
+            "lineActions": [done for _, done in self._lines],
             "warnings": [*map(clipped, self._warnings[:2])],
         }
         if self.errors:
             summary["error"] = {"reason": self.errors[0].reason, "message": clipped(str(self.errors[0]))}
         while len(data := _encoded(summary)) > _RESULT_BYTES and summary["lines"]:
-            del summary["lines"][0]
+            del summary["lines"][0], summary["lineActions"][0]
         return data
 
 
@@ -117,7 +120,7 @@ class _DeletionHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._output.deletions.append(record.getMessage())
         with suppress(OSError):  # A closed pipe must not get in the way of cleaning up.
-            self._output.say(record.getMessage())
+            self._output.say(record.getMessage(), "prune")
 
 
 @contextmanager

@@ -156,7 +156,9 @@ def sync(
         deletions = []
 
         def say(done: Done) -> None:
-            output.say(line := describe_done(done) + f" (run {done.run})" * (done.run is not None))
+            line = describe_done(done) + f" (run {done.run})" * (done.run is not None)
+            is_finished = done.action.deletes or done.manifest is not None  # Otherwise only one share is.
+            output.say(line, done.action.kind if is_finished else None)
             if done.action.deletes:
                 deletions.append(line)
 
