@@ -15,7 +15,8 @@ from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.operations.archive_path import archive_path
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Copy
-from milepost.restore.whole import Origin, restore
+from milepost.restore.origins import Origin
+from milepost.restore.restorer import restore
 from milepost.stores import open_store
 
 

@@ -2,12 +2,13 @@
 
 import pytest
 
+from milepost.archive import transfer
 from milepost.archive.transfer import Transfer
 from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.sync import backoff
-from milepost.sync.executor import Scope, Sync
+from milepost.sync.executor import Scope, Sync, SyncState
 from support.proxy import refusal, running_proxy
 
 LARGE = 300_000
@@ -18,24 +19,23 @@ class Watch:
 
     def __init__(self, run, monkeypatch):
         self.now, self.tries = 0, []
-        self._scanner, self._transfer = (
-            InventoryScanner(resolve(load_policy(run.file), run.root, {}, {})),
-            Transfer("cpu", 1),
-        )
-        transfer = Sync._write_or_verify
+        self._scanner = InventoryScanner(resolve(load_policy(run.file), run.root, {}, {}))
+        self._transfer, self._state = Transfer("cpu", 1), SyncState(self._scanner)
+        full, task = self._scanner.tiers.catalogs["full"], transfer.Task
 
-        def noting(sync, action, *arguments):
-            self.tries += [self.now] * (action.tier == "full")
-            return transfer(sync, action, *arguments)
+        def noting(catalog, *arguments):
+            self.tries += [self.now] * (catalog is full and "verify" not in arguments)
+            return task(catalog, *arguments)
 
-        monkeypatch.setattr(Sync, "_write_or_verify", noting)
+        monkeypatch.setattr(transfer, "Task", noting)
         monkeypatch.setattr(backoff, "monotonic", lambda: self.now)
 
     def passes(self, count=1):
         """Returns each pass's errors."""
         errors = []
         for _ in range(count):
-            errors.append([str(error) for error in Sync(self._scanner, self._transfer, Scope()).run().errors])
+            outcome = Sync(self._scanner, self._transfer, Scope(), state=self._state).run()
+            errors.append([str(error) for error in outcome.errors])
             self.now += 10
         return errors
 

@@ -198,10 +198,10 @@ def test_a_fault_of_a_copys_target_is_not_held_against_its_origin(cli, run, monk
     run.path(1).unlink()
     run.damage("slow", 1)
     cli.attempt("verify", run.root / "slow")
-    [manifest], copy_packs = run.root.glob("slow/manifests/*"), copier._copy_packs
+    [manifest], run_lanes = run.root.glob("slow/manifests/*"), copier.run_lanes
 
     def meanwhile(*arguments):
-        copy_packs(*arguments)
+        run_lanes(*arguments)
         if fault == "rot":
             flip_bit(manifest)
         elif fault == "unreadable":
@@ -210,7 +210,7 @@ def test_a_fault_of_a_copys_target_is_not_held_against_its_origin(cli, run, monk
         else:
             raise Corrupt("something in the target")
 
-    monkeypatch.setattr(copier, "_copy_packs", meanwhile)
+    monkeypatch.setattr(copier, "run_lanes", meanwhile)
     errors = [error["message"] for error in run.attempt("sync", "--json").json["errors"]]
     assert cli("list", run.root / "fast")[0]["verified"]
     if fault == "rot":

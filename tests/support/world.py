@@ -23,12 +23,13 @@ from milepost.policy.loading import validate
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedTier, resolve
 from milepost.repository import deletion, undo
-from milepost.restore import whole
+from milepost.restore import restorer
 from milepost.restore.in_shares import restore_share
+from milepost.restore.origins import Origin
 from milepost.resume.gang_start import GangStart
 from milepost.stores import open_store
-from milepost.sync import gc_schedule
-from milepost.sync.executor import Scope, Sync
+from milepost.sync.executor import Scope, Sync, SyncState
+from milepost.sync.gc_schedule import GcSchedule
 from milepost.sync.record_replication import take_up_handover
 from support.policies import policy_document
 from support.simulation import Process
@@ -172,9 +173,11 @@ class World:
         """A sync by a process that has lived through earlier ones, as with `--watch`, and remembers what it read."""
 
         def work():
-            scanner = self._idle.pop() if self._idle else InventoryScanner(self.resolved)
-            outcome = Sync(scanner, Transfer("cpu", 1), Scope(stages, share=share)).run()
-            self._idle.append(scanner)
+            scanner, state = (
+                self._idle.pop() if self._idle else (new := InventoryScanner(self.resolved), SyncState(new))
+            )
+            outcome = Sync(scanner, Transfer("cpu", 1), Scope(stages, share=share), state=state).run()
+            self._idle.append((scanner, state))
             return outcome
 
         return work
@@ -183,7 +186,7 @@ class World:
         return lambda: make_plan(self.resolved.policy.spec, InventoryScanner(self.resolved).scan(), self.simulation.now)
 
     def is_untidy(self):
-        return lambda: gc_schedule.is_untidy(scanner := InventoryScanner(self.resolved), scanner.scan())
+        return lambda: GcSchedule(scanner := InventoryScanner(self.resolved)).has_work(scanner.scan())
 
     def resume(self, policy=None):
         return lambda: self._starter(policy).resume()
@@ -199,10 +202,10 @@ class World:
     def restore(self, tier, directory, share=WHOLE):
         def find(_=None):
             catalog = self._catalog(tier)
-            return [whole.Origin(None, catalog, Selector().pick_copy(catalog.scan(), tier))]
+            return [Origin(None, catalog, Selector().pick_copy(catalog.scan(), tier))]
 
         if share == WHOLE:
-            return lambda: whole.restore(find(), directory, Transfer("cpu", 1))
+            return lambda: restorer.restore(find(), directory, Transfer("cpu", 1))
         return lambda: restore_share(find, directory, Transfer("cpu", 1), share, "crew")
 
     def pin(self, tier, manifest):

@@ -10,10 +10,11 @@ from milepost.inventory.runs import Run, Runs, is_bystander
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.coordination_log import CoordinationLog, SidecarReport
 from milepost.planner.actions import Plan
+from milepost.planner.backlog import MissedSaves
 from milepost.planner.inventory import Inventory, TierState
 from milepost.planner.plan import make_plan
 from milepost.policy.resolver import resolve
-from milepost.sync import gc_schedule
+from milepost.sync.gc_schedule import GcSchedule
 from milepost.workspace.journal import Start
 from milepost_operator.builders.metadata import POLICY_LABEL
 from milepost_operator.builders.pods import SECRETS, VOLUMES
@@ -31,7 +32,7 @@ _TIDYING = {"actions": 1, "next": "clear up, and write missing records", "digest
 
 class _RunWatcher:
     def __init__(self, scanner: InventoryScanner) -> None:
-        self.scanner = scanner
+        self.scanner, self._gc, self._missed_saves = scanner, GcSchedule(scanner), MissedSaves()
         self._tiers: dict[str, TierState] | None = None
         self._tiers_expire = 0.0
         self._seen: object = None
@@ -62,8 +63,8 @@ class _RunWatcher:
 
     def wants_tidying(self, inventory: Inventory, tier_jobs_ended: int) -> bool:
         """Each look asks for one Job, so litter that cannot be removed costs one an hour."""
-        if gc_schedule.is_time_to_look(self.scanner):
-            self._untidy_after_jobs = tier_jobs_ended if gc_schedule.is_untidy(self.scanner, inventory) else None
+        if self._gc.is_due():
+            self._untidy_after_jobs = tier_jobs_ended if self._gc.has_work(inventory) else None
         return self._untidy_after_jobs == tier_jobs_ended
 
     def view(self, run: Run, inventory: Inventory, plan: Plan) -> RunView:
@@ -74,7 +75,7 @@ class _RunWatcher:
                 self._starts, self._reports = self._board.starts(), self._board.reports()
             if scanner.source:
                 self._starts = scanner.source.journal.starts()
-        self.missed += scanner.missed.since_last(inventory, plan)
+        self.missed += self._missed_saves.since_last(inventory, plan)
         return RunView(run, inventory, plan, self._starts, self.missed, self._reports)
 
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 from safetensors.numpy import load_file
 
-from milepost.archive import crew, shares
+from milepost.archive import shares, transfer
 from milepost.archive.read.extraction import finish_tree
 from milepost.archive.transfer import Transfer
 from milepost.cli.options import open_catalog
@@ -81,7 +81,7 @@ def test_shares_that_end_together_commit_once(run, cli, checkpoint, monkeypatch)
 
 
 def test_only_the_share_that_failed_is_done_again(run, checkpoint, monkeypatch):
-    written, write_part = [], crew.write_part
+    written, write_part = [], transfer.write_part
 
     def fail_once(*arguments):
         part = write_part(*arguments)
@@ -90,7 +90,7 @@ def test_only_the_share_that_failed_is_done_again(run, checkpoint, monkeypatch):
             raise Unavailable("the node is lost")
         return part
 
-    monkeypatch.setattr(crew, "write_part", fail_once)
+    monkeypatch.setattr(transfer, "write_part", fail_once)
     share(run, 0)
     run.attempt("sync", "--share=1/3").fails_with("the node is lost")
     share(run, 2)

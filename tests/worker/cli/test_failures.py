@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from milepost.archive.write import file_writer
+from milepost.archive import shares
 from milepost.archive.write.block_source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.repository import gc
@@ -138,7 +138,7 @@ def test_an_archive_from_a_later_release_is_refused_by_name_and_left_alone(cli, 
     run.attempt("resume").fails_with(phrase)
     run.save(2, 3)
     assert phrase in run.sync()["warnings"][0]
-    gc.sweep(open_catalog(str(archived)), now=4e9)
+    gc.collect(open_catalog(str(archived)), now=4e9)
     assert all(path.exists() for path in before) and len(list(archived.glob("manifests/*"))) == 2
 
 
@@ -151,9 +151,9 @@ def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_pa
 
 
 def test_a_paused_writer_whose_data_was_swept_does_not_commit(cli, tmp_path, monkeypatch):
-    new_manifest = file_writer.new_manifest
+    new_manifest = shares.new_manifest
     monkeypatch.setattr(
-        file_writer, "new_manifest", lambda *a: (shutil.rmtree(tmp_path / "store/data"), new_manifest(*a))[1]
+        shares, "new_manifest", lambda *a: (shutil.rmtree(tmp_path / "store/data"), new_manifest(*a))[1]
     )
     cli.attempt("archive", save_weights(tmp_path / "step-1.safetensors"), tmp_path / "store").fails_with("is gone")
     assert cli("list", tmp_path / "store") == []
@@ -180,10 +180,10 @@ def test_a_sync_that_is_killed_leaves_no_archive_and_the_next_one_finishes(cli, 
     run.policy(store=None)
     run.sync()
     catalog, before = open_catalog(str(store)), packs(store)
-    gc.sweep(catalog)
+    gc.collect(catalog)
     assert packs(store) == before  # It might be a writer that is only paused.
     assert len({pack.parent for pack in before}) == 1 + (how == signal.SIGKILL)
-    gc.sweep(catalog, now=4e9)
+    gc.collect(catalog, now=4e9)
     assert len(list(store.glob("data/*/*/index"))) == len({pack.parent for pack in packs(store)}) == 1
     assert cli("verify", store)[0]["ok"]
 

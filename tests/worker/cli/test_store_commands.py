@@ -20,6 +20,7 @@ from milepost.cli.options import open_catalog
 from milepost.codec import open_backend
 from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS
 from milepost.format.file_tree import scan
+from milepost.format.manifest import new_manifest
 from milepost.inventory.source import describe
 from milepost.layouts import NUMBERED
 from milepost.repository.transaction import begin
@@ -89,11 +90,11 @@ def test_several_parts_make_one_archive(cli, checkpoint, store, tmp_path):
             for n, c in enumerate(codings)
         ]
         assert cli("list", store) == [] and all(part.packs for part in parts)
-        attempt.commit(file_writer.new_manifest(facts, parts, "cpu"))
+        attempt.commit(new_manifest(facts, parts, "cpu"))
     cli("restore", store, tmp_path / "out")
     assert snapshot(tmp_path / "out/step-100") == snapshot(checkpoint)
 
-    catalog.store.put(f"manifests/{facts.id}.json", file_writer.new_manifest(facts, parts[:2], "cpu").sealed())
+    catalog.store.put(f"manifests/{facts.id}.json", new_manifest(facts, parts[:2], "cpu").sealed())
     cli.attempt("restore", store, tmp_path / "partial").fails_with("is damaged")
 
 

@@ -10,53 +10,44 @@ from milepost.archive.write.pack_writer import finish_part
 from milepost.codec.base import room_for
 from milepost.codec.block import BLOCK_BYTES
 from milepost.format import keys
-from milepost.format.index import BLOCK, Index
-from milepost.format.manifest import Manifest, Part
+from milepost.format.index import Index
+from milepost.format.manifest import Part
 from milepost.lanes import Advance, run_lanes
-from milepost.repository.catalog import Catalog
-from milepost.repository.transaction import Transaction, begin
+from milepost.repository.transaction import Transaction
 
 # Threads mostly wait for the network, so their number does not follow the CPUs. Each may hold a pack.
 _THREADS = 8
 
 
-def copy_archive(archive: Archive, target: Catalog, advance: Advance, replacing: Manifest | None = None) -> Manifest:
-    manifest, checkpoint = archive.manifest, archive.manifest.checkpoint.id
-    with begin(target, checkpoint) as transaction:
-        new_keys = {part.key: transaction.new_part() for part in manifest.parts}
-        _copy_packs(archive, transaction, ((pack, pack.number) for pack in archive.packs()), new_keys, advance)
-        for part, index in zip(manifest.parts, archive.stored_indexes, strict=True):
-            target.store.put(keys.index(checkpoint, new_keys[part.key]), index)
-        parts = [part.replace(key=new_keys[part.key]) for part in manifest.parts]
-        return transaction.commit(manifest.replace(parts=parts), replacing)
-
-
 def copy_share(archive: Archive, transaction: Transaction, share: Share, advance: Advance) -> list[Part]:
-    """A part that lies in several shares becomes a part in each."""
+    """Copies one share of the packs, and returns them as new parts. A part that lies in several shares is split."""
     mine: dict[str, list[Pack]] = {part.key: [] for part in archive.manifest.parts if not (part.packs or share.number)}
     for pack in packs_in(share, archive):
         mine.setdefault(pack.part.key, []).append(pack)
     new_keys = {key: transaction.new_part() for key in mine}
     numbered = ((pack, number) for packs in mine.values() for number, pack in enumerate(packs))
     _copy_packs(archive, transaction, numbered, new_keys, advance)
-    return [
-        part.replace(
-            **finish_part(transaction, new_keys[part.key], _cut(index, mine[part.key])).model_dump(exclude={"node"})
-        )
-        for part, index in zip(archive.manifest.parts, archive.indexes, strict=True)
-        if part.key in mine
-    ]
+    parts = []
+    for part, index, stored in zip(archive.manifest.parts, archive.indexes, archive.stored_indexes, strict=True):
+        if (packs := mine.get(part.key)) is None:
+            continue
+        key = new_keys[part.key]
+        if len(packs) == part.packs:  # Byte for byte, so that whatever a later release has put in the index stays.
+            transaction.catalog.store.put(keys.index(transaction.checkpoint, key), stored)
+            parts.append(part.replace(key=key))
+        else:
+            piece = finish_part(transaction, key, _index_of(packs, index))
+            parts.append(part.replace(**piece.model_dump(exclude={"node"})))
+    return parts
 
 
 def packs_in(share: Share, archive: Archive) -> Iterable[Pack]:
     return share.take(archive.packs(), lambda pack: pack.original_bytes, sum(entry.size for entry in archive.entries))
 
 
-def _cut(index: Index, packs: list[Pack]) -> Index:
-    blocks, first = (
-        np.concatenate([np.empty(0, BLOCK), *(pack.table for pack in packs)]),
-        packs[0].number if packs else 0,
-    )
+def _index_of(packs: list[Pack], index: Index) -> Index:
+    """The index for some consecutive packs of a part, numbered from zero."""
+    blocks, first = np.concatenate([pack.table for pack in packs]), packs[0].number
     blocks["pack"] -= first
     return Index.of_blocks(index.coding, index.entries, index.extents.__getitem__, blocks, is_first=first == 0)
 
@@ -68,7 +59,7 @@ def _copy_packs(
     new_keys: Mapping[str, str],
     advance: Advance,
 ) -> None:
-    """Each pack comes with its new number."""
+    """Copies packs in parallel. Each comes with its number in its new part."""
     buffers: dict[int, memoryview] = {}
 
     def copy_pack(lane: int, numbered: tuple[Pack, int]) -> None:

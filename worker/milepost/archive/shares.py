@@ -18,6 +18,8 @@ from milepost.repository.transaction import Transaction, begin, stored_objects
 from milepost.stores.base import as_target
 
 T = TypeVar("T")
+Write = Callable[[Transaction], list[Part]]
+"""Writes one share's data, and returns its parts."""
 _READERS = 16
 # Part of every task's key. It is not the release's version, so that workers and sidecars of two releases find each
 # other's shares. A release that divides a job differently must add that to the job's `what`.
@@ -35,7 +37,7 @@ class Share(NamedTuple):
         """Its run of the items, by bytes. Shares need no word with each other, since they all count alike."""
         position = 0
         for item in items:
-            if position * self.of // total == self.number:
+            if min(position * self.of // max(total, 1), self.of - 1) == self.number:
                 yield item
             position += size(item)
 
@@ -56,6 +58,16 @@ class Task:
         self._catalog, self._store, self._checkpoint, self._count = catalog, catalog.store, checkpoint, count
         self._directory = keys.shares(checkpoint.id, digest_of(map(str, (_TASK_FORMAT, count, *what)))[:16])
 
+    def run(
+        self, number: int, backend: Backend, write: Write, replacing: Manifest | None, like: Manifest | None = None
+    ) -> Manifest | None:
+        """Does one share, and commits the archive if no other is missing. The arguments are as for the two steps."""
+        if self._count > 1:
+            self.deliver(number, backend, write)
+            return self.commit(replacing, like)
+        with begin(self._catalog, self._checkpoint.id) as transaction:  # A lone worker has nobody to hand over to.
+            return transaction.commit(self._manifest(write(transaction), backend.device, like), replacing)
+
     def delivered(self, now: float = 0) -> set[int]:
         found = [found for found in self._store.list(self._directory) if keys.SHARE_KEY.fullmatch(found.key)]
         # The sweep may have taken their parts, and a check that old proves little.
@@ -63,7 +75,7 @@ class Task:
         self._store.delete(expired)
         return {int(key.rpartition("/")[2].removesuffix(".json")) for key, _, _ in found if key not in expired}
 
-    def deliver(self, number: int, backend: Backend, write: Callable[[Transaction], list[Part]]) -> None:
+    def deliver(self, number: int, backend: Backend, write: Write) -> None:
         """The parts are read back first, so that the archive is verified the moment that it exists."""
         if number in self.delivered():
             return
@@ -88,21 +100,24 @@ class Task:
                 return None
             parts = [part for delivery in deliveries for part in delivery.parts]
             device = "cuda" if any(delivery.device == "cuda" for delivery in deliveries) else "cpu"
-            manifest = like.replace(parts=parts) if like else new_manifest(self._checkpoint, parts, device)
+            manifest = self._manifest(parts, device, like)
             try:
                 stored_objects(self._store, manifest)
                 Archive(self._store, manifest)
             except Corrupt as error:
                 self.clear()
                 raise Unavailable(f"its shares do not make a whole, so they will be done again: {error}") from error
-            standing = transaction.commit(manifest, replacing)
-        if standing.copy_id == manifest.copy_id:
-            self._catalog.record_check(standing, damage=None)
+            existing = transaction.commit(manifest, replacing)
+        if existing.copy_id == manifest.copy_id:
+            self._catalog.record_check(existing, damage=None)
         self.clear()
-        return standing
+        return existing
 
     def clear(self) -> None:
         self._store.delete(map(self._key, self.delivered()))
+
+    def _manifest(self, parts: list[Part], device: str, like: Manifest | None) -> Manifest:
+        return like.replace(parts=parts) if like else new_manifest(self._checkpoint, parts, device)
 
     def _key(self, number: int) -> str:
         return f"{self._directory}/{number}.json"

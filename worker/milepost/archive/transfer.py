@@ -1,21 +1,24 @@
-"""The three things done to a single copy: write it, copy it and check it."""
+"""Writes, copies and verifies archives, as the only worker or as one of many that each do a share."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 
-from milepost.archive.copier import copy_archive
-from milepost.archive.read.reader import Archive, DamagedCopy
-from milepost.archive.write.block_source import FileSource
-from milepost.archive.write.file_writer import write_archive
+from milepost.archive.copier import copy_share, packs_in
+from milepost.archive.damage import opened
+from milepost.archive.read.reader import Archive
+from milepost.archive.shares import WHOLE, Share, Task
+from milepost.archive.write.block_source import BlockSource
+from milepost.archive.write.file_writer import write_part
 from milepost.codec import default_threads, open_backend
 from milepost.codec.base import Backend
-from milepost.errors import Unavailable
-from milepost.format.manifest import Checkpoint, Manifest
+from milepost.format.manifest import Checkpoint, Manifest, Part
 from milepost.lanes import Advance
 from milepost.policy.models import Algorithm, Device
 from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Copy
+from milepost.repository.transaction import Transaction
 
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
 """Opens a progress bar, given its label and the total bytes."""
@@ -26,64 +29,98 @@ def no_progress(label: str, total: int) -> AbstractContextManager[Advance]:
 
 
 class Transfer:
+    """One process's means of moving checkpoint data: its CPU or GPU back end, and its progress bars.
+
+    The methods that write return the archive's manifest. Given a `share`, they do only that part of the work, and
+    return None unless it was the last part that was missing. `replacing` is a damaged copy to be replaced.
+    """
+
     def __init__(
         self, device: Device = "auto", threads: int | None = None, gpus: int = 1, progress: Progress = no_progress
     ) -> None:
         self._device, self._gpus, self.progress = device, gpus, progress
         self.threads = threads or default_threads()
         self.damaged_copies: set[str] = set()
-        """The `copy_id` of each that has failed a check, however often it was read."""
+        """The `copy_id` of each copy that this process has found damaged."""
 
     @cached_property
     def backend(self) -> Backend:
-        """Opened on first use: starting CUDA takes seconds, and often there is nothing to do."""
+        """The coder. It is opened on first use, since starting CUDA takes seconds and there may be nothing to do."""
         return open_backend(self._device, self.threads, self._gpus)
 
     def archive(
         self,
         catalog: Catalog,
         checkpoint: Checkpoint,
-        source: FileSource,
+        source: BlockSource,
         algorithm: Algorithm,
         replacing: Manifest | None = None,
-    ) -> Manifest:
-        coding = self.backend.coding(algorithm)
-        with self.progress(f"archive {checkpoint.name}", source.tree.size) as advance:
-            return write_archive(catalog, checkpoint, source, self.backend, coding, advance, replacing)
+        share: Share = WHOLE,
+    ) -> Manifest | None:
+        """Compresses a source into an archive. It fails if the source changes meanwhile."""
+        verb, coding = "strip" if checkpoint.weights_of else "archive", self.backend.coding(algorithm)
 
-    def copy(self, origin: Catalog, manifest: Manifest, target: Catalog, replacing: Manifest | None = None) -> Manifest:
-        with self.reading("copy", origin, manifest) as (archive, advance):
-            return copy_archive(archive, target, advance, replacing)
+        def write(transaction: Transaction) -> list[Part]:
+            with self.progress(f"{verb} {checkpoint.name}", source.tree.size // share.of) as advance:
+                part = write_part(transaction, source, self.backend, coding, advance, share)
+            source.check_unchanged()
+            return [part]
 
-    def verify(self, catalog: Catalog, manifest: Manifest) -> None:
-        """Read back and decode. The caller decides whether a receipt that cannot be written matters."""
+        task = Task(catalog, checkpoint, share.of, verb, replacing and replacing.copy_id, source.version)
+        return task.run(share.number, self.backend, write, replacing)
+
+    def copy(
+        self,
+        origin: Catalog,
+        manifest: Manifest,
+        target: Catalog,
+        replacing: Manifest | None = None,
+        share: Share = WHOLE,
+    ) -> Manifest | None:
+        """Copies an archive to another store without decoding it."""
+
+        def write(transaction: Transaction) -> list[Part]:
+            with self.reading("copy", origin, manifest) as (archive, advance):
+                return copy_share(archive, transaction, share, advance)
+
+        task = Task(target, manifest.checkpoint, share.of, "copy", replacing and replacing.copy_id, manifest.copy_id)
+        return task.run(share.number, self.backend, write, replacing, like=manifest)
+
+    def verify(self, catalog: Catalog, manifest: Manifest, share: Share = WHOLE) -> None:
+        """Reads a copy back and decodes it. Raises Corrupt if it is damaged, and writes no receipt if it is good."""
         with self.reading("verify", catalog, manifest) as (archive, advance):
-            archive.verify(self.backend, advance)
+            archive.verify(self.backend, advance, packs_in(share, archive))
+
+    def verify_and_record(self, catalog: Catalog, copy: Copy, share: Share = WHOLE) -> Manifest | None:
+        """Verifies a copy, and gives it a good receipt once every share has passed."""
+        manifest = copy.manifest
+        if share == WHOLE:
+            self.verify(catalog, manifest)
+            catalog.record_check(manifest, damage=None)
+            return manifest
+
+        def check(_: Transaction) -> list[Part]:
+            self.verify(catalog, manifest, share)
+            return []
+
+        last_check = copy.damaged_at or copy.verified_at  # Shares that passed before the last receipt do not count.
+        task = Task(catalog, copy.checkpoint, share.of, "verify", manifest.copy_id, last_check)
+        task.deliver(share.number, self.backend, check)
+        if len(task.delivered()) < share.of:
+            return None
+        catalog.record_check(manifest, damage=None)
+        task.clear()
+        return manifest
 
     @contextmanager
     def reading(self, verb: str, catalog: Catalog, manifest: Manifest) -> Iterator[tuple[Archive, Advance]]:
+        """Opens a copy, with a progress bar labelled by `verb`."""
         checkpoint = manifest.checkpoint
         with (
-            self.opened(catalog, manifest) as archive,
+            opened(catalog, manifest, self.damaged_copies.add) as archive,
             self.progress(f"{verb} {checkpoint.name}", checkpoint.original_bytes) as advance,
         ):
             yield archive, advance
-
-    @contextmanager
-    def opened(self, catalog: Catalog, manifest: Manifest) -> Iterator[Archive]:
-        """Records damage to this copy, so that the next sync repairs it and nothing relies on it.
-
-        The caller may meet other damage meanwhile, as in the tier that it writes to. That is not held against it.
-        """
-        with catalog.reading(manifest):
-            try:
-                yield Archive(catalog.store, manifest)
-            except DamagedCopy as error:
-                if error.copy_id == manifest.copy_id:
-                    self.damaged_copies.add(manifest.copy_id)
-                    with suppress(Unavailable):
-                        catalog.record_check(manifest, damage=str(error))
-                raise
 
 
 class Stopwatch:

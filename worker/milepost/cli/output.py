@@ -16,7 +16,7 @@ import click
 from milepost.errors import MilepostError, describe_os_error
 from milepost.lanes import Advance
 from milepost.planner.actions import Kind
-from milepost.repository import deletion_log
+from milepost.repository import deletion
 from milepost.units import format_table, printable
 
 # The operator sets this to a pod's termination message, of which Kubernetes keeps 4,096 bytes.
@@ -125,12 +125,12 @@ class _DeletionHandler(logging.Handler):
 
 @contextmanager
 def _logging_deletions(output: Output) -> Iterator[None]:
-    deletion_log.LOG.setLevel(logging.INFO)
-    deletion_log.LOG.addHandler(handler := _DeletionHandler(output))
+    deletion.LOG.setLevel(logging.INFO)
+    deletion.LOG.addHandler(handler := _DeletionHandler(output))
     try:
         yield
     finally:
-        deletion_log.LOG.removeHandler(handler)
+        deletion.LOG.removeHandler(handler)
 
 
 def _encoded(summary: dict[str, Any]) -> bytes:

@@ -12,12 +12,10 @@ from milepost.inventory.node_volume import NodeVolume
 from milepost.inventory.ownership import as_seen_by, standing_by_uid, standing_of, with_source_id
 from milepost.inventory.source import SourceScanner
 from milepost.inventory.tiers import Tiers
-from milepost.planner.backlog import MissedSaves
 from milepost.planner.inventory import Inventory, SourceState, TierState, archived, rollbacks_in
 from milepost.planner.ownership import OwnershipStatus
 from milepost.policy.resolver import ResolvedPolicy
 from milepost.policy.source import Source
-from milepost.sync.backoff import Backoff
 from milepost.workspace.directory import Workspace
 from milepost.workspace.journal import Journal
 
@@ -34,9 +32,6 @@ class InventoryScanner:
         """`among` is the directory of all runs, if this is one. While that is there, a run's own may be removed."""
         self._among, self.is_one_of_many = among, among is not None
         self.spec, self.name = resolved.policy.spec, resolved.policy.metadata.name
-        self.missed = MissedSaves()
-        self.backoff = Backoff(lambda tier: self.tiers.catalogs[tier].store.free_bytes())
-        self.next_look_for_litter = float("-inf")
         self.tiers = Tiers(resolved.policy, resolved.tiers, resolved.source)
         self.source = (
             SourceDirectory(resolved.source, self.spec.source) if resolved.source and self.spec.source else None

@@ -15,7 +15,8 @@ from milepost.errors import MilepostError
 from milepost.format.file_tree import Entry, Tree, scan
 from milepost.inventory.node_volume import NodeVolume, Piece, pattern_of
 from milepost.lanes import Advance
-from milepost.restore.whole import Origin, publish, stage_by
+from milepost.restore.origins import Origin
+from milepost.restore.staging import publish, stage_by
 from milepost.stores.files import is_there
 from milepost.tensorfiles import dcp
 from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window

@@ -14,7 +14,8 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.coordination_log import CoordinationLog, StartDecision
 from milepost.nodelocal.fetch import Fetch
 from milepost.nodelocal.membership import Members, Membership, Registration
-from milepost.restore.whole import Origin, clear_staging, origins_in
+from milepost.restore.origins import Origin, origins_in
+from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, take_to_resume
 from milepost.resume.membership import Member
 from milepost.resume.result import Resumed

@@ -16,7 +16,7 @@ from milepost.nodelocal.coordination_log import Answer, Call
 from milepost.nodelocal.gang_start import JobNode
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
-from milepost.restore.whole import origins_in
+from milepost.restore.origins import origins_in
 
 _REMEMBERED = 16
 

@@ -22,10 +22,8 @@ def prune(node: JobNode, transfer: Transfer, saves: Collection[NodeSave]) -> Ite
     scanner = node.scanner
     keep, committed = scanner.spec.raw_keep, [found for save in saves if (found := save.as_committed())]
     if keep and sum(save.is_recorded for save in saves) > (keep.last or 1):
-        inventory, catalogs = _with_outlived(scanner.spec, scanner.scan(), committed), scanner.tiers.catalogs
-        deleter = Deleter(
-            scanner, transfer, inventory, lambda tier, manifest: transfer.verify(catalogs[tier], manifest)
-        )
+        inventory = _with_outlived(scanner.spec, scanner.scan(), committed)
+        deleter = Deleter(scanner, transfer, inventory, lambda catalog, copy: transfer.verify(catalog, copy.manifest))
         for action in make_plan(scanner.spec, inventory, time.time()).ready(["tier"]):
             with suppress(CopyNotConfirmed, SourceChanged):
                 if action.kind == "deleteRaw" and deleter.delete(action):

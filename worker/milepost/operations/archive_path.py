@@ -72,7 +72,9 @@ def archive_path(
         while checkpoint.id in copies and copies[checkpoint.id].checkpoint.source_id == STRAY:
             checkpoint = checkpoint.replace(id=checkpoint_id(checkpoint.id, "again"))
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
-    return Archived(transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing), True, watch.lap())
+    manifest = transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing)
+    assert manifest
+    return Archived(manifest, True, watch.lap())
 
 
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:
@@ -115,7 +117,7 @@ def _source_records_beside(path: Path, contents: Contents) -> list[SourceRecord]
 def _prepare(catalog: Catalog) -> Contents:
     if catalog.initialise().owner is None:  # No policy's sync will ever sweep it.
         with suppress(MilepostError):
-            return gc.sweep(catalog)
+            return gc.collect(catalog)
     return catalog.scan()
 
 

@@ -1,7 +1,7 @@
 """A store as a collection of archives: its marker, and the manifests, pins and receipts in it."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic
 
@@ -21,7 +21,6 @@ from milepost.format.manifest import (
 from milepost.format.records import MAX_RECORD_BYTES, R, Record, parse, read_record, too_large, unseal
 from milepost.lanes import run_lanes
 from milepost.repository.contents import Contents, Copy, Spread, key_of
-from milepost.repository.deletion_log import log_deletion
 from milepost.repository.leases import lease, leased
 from milepost.repository.nesting import check_not_nested
 from milepost.stores.base import Store, StoredObject
@@ -170,11 +169,6 @@ class Catalog:
 
     def add(self, record: Spread) -> None:
         self.store.create(key_of(record), record.sealed())
-
-    def remove(self, records: Collection[Annotation]) -> None:
-        self.store.delete(map(key_of, records))
-        for record in records:
-            log_deletion(key_of(record), self.store.url, f"the checkpoint {record.checkpoint} that it is about is gone")
 
     def _load(self, found: StoredObject) -> Manifest | MilepostError | None:
         if found.size > MAX_RECORD_BYTES:

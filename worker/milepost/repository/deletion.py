@@ -1,5 +1,7 @@
 """Deletes archives, and undoes that."""
 
+import logging
+
 from milepost.errors import Conflict, NotFound
 from milepost.format import keys
 from milepost.format.manifest import Manifest
@@ -7,6 +9,13 @@ from milepost.repository import undo
 from milepost.repository.catalog import Catalog, Pin
 from milepost.repository.leases import lease, leased
 from milepost.stores.base import Store
+
+LOG = logging.getLogger("milepost.deletions")
+
+
+def log_deletion(what: str, where: object, reason: str) -> None:
+    """Logs a deletion that is no action of a plan. The command line prints it, and a trainer can through `logging`."""
+    LOG.info("delete %s from %s: %s", what, where, reason)
 
 
 def delete(
@@ -55,8 +64,8 @@ def purge(catalog: Catalog, manifest: Manifest) -> bool:
     store, checkpoint = catalog.store, manifest.checkpoint.id
     store.delete([undo.key_of(manifest)])
     is_in_use = checkpoint in leased(store, writing=True) | leased(store, writing=False)
-    standing = catalog.manifest(checkpoint)
-    if is_in_use or (standing.copy_id == manifest.copy_id if standing else checkpoint in catalog.pinned()):
+    existing = catalog.manifest(checkpoint)
+    if is_in_use or (existing.copy_id == manifest.copy_id if existing else checkpoint in catalog.pinned()):
         return False  # If no archive needs the data after all, it is litter.
     discard(store, manifest)
     return True

@@ -2,18 +2,19 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from milepost.errors import Corrupt, NotFound, Unavailable, Unsupported
 from milepost.format import keys
+from milepost.format.annotations import Annotation
 from milepost.format.manifest import TOKEN, Manifest, new_token
 from milepost.format.records import read_record
 from milepost.repository import deletion, undo
 from milepost.repository.catalog import Catalog, Pin
-from milepost.repository.contents import Contents
-from milepost.repository.deletion_log import log_deletion
-from milepost.repository.leases import LITTER_SECONDS
+from milepost.repository.contents import Contents, key_of
+from milepost.repository.deletion import log_deletion
+from milepost.repository.leases import GARBAGE_SECONDS
 from milepost.repository.transaction import stored_objects
 from milepost.stores.base import Store, StoredObject
 from milepost.stores.directory import TEMPORARY
@@ -25,11 +26,11 @@ _IS_TOKEN = re.compile(TOKEN).fullmatch
 def has_garbage(catalog: Catalog, contents: Contents) -> bool:
     """Whether a sweep has something to do. It only reads."""
     deleted, now = undo.deleted_in(catalog.store), time.time()
-    litter = _litter(catalog, contents, deleted, now, empty=[])
-    return any(one.until < now for one in deleted) or any(_pinned_and_half_deleted(catalog, contents)) or any(litter)
+    garbage = _garbage(catalog, contents, deleted, now, empty=[])
+    return any(one.until < now for one in deleted) or any(_pinned_and_half_deleted(catalog, contents)) or any(garbage)
 
 
-def sweep(catalog: Catalog, now: float | None = None) -> Contents:
+def collect(catalog: Catalog, now: float | None = None) -> Contents:
     """Remove what is old, no archive's, and not in use. Returns what the store holds."""
     store, contents, has_put_back, empty = catalog.store, catalog.scan(), False, list[str]()
     for manifest in _pinned_and_half_deleted(catalog, contents):
@@ -38,20 +39,31 @@ def sweep(catalog: Catalog, now: float | None = None) -> Contents:
     deleted = undo.deleted_in(store)
     # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
     has_expired = any(one.until < time.time() for one in deleted)
-    if now is None and (has_expired or any(_litter(catalog, contents, deleted, time.time(), empty))):
+    if now is None and (has_expired or any(_garbage(catalog, contents, deleted, time.time(), empty))):
         now = _time_in(store, contents)
     for one in deleted:
         if now and one.until < now and deletion.purge(catalog, one.manifest):
             log_deletion(
                 f"the data of {one.manifest.checkpoint.name}", store.url, "the time to undo its deletion is over"
             )
-    for objects in _litter(catalog, contents, deleted, now, empty) if now else ():
+    for objects in _garbage(catalog, contents, deleted, now, empty) if now else ():
         store.delete([found.key for found in objects])
         for found in objects:
             log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
     # Deleting what is not there takes the empty directories above it away.
     store.delete([f"{directory}/{new_token()}" for directory in empty])
     return catalog.scan() if has_put_back else contents
+
+
+def collect_annotations(store: Store, annotations: Iterable[Annotation], checkpoints: Collection[str]) -> None:
+    """Removes old annotations whose checkpoint is not among `checkpoints`, and cannot be undeleted either."""
+    cutoff = time.time() - GARBAGE_SECONDS
+    orphans = [found for found in annotations if found.checkpoint not in checkpoints and found.at < cutoff]
+    undeletable = {one.manifest.checkpoint.whole_id for one in undo.deleted_in(store)} if orphans else ()
+    orphans = [found for found in orphans if found.checkpoint not in undeletable]
+    store.delete(map(key_of, orphans))
+    for found in orphans:
+        log_deletion(key_of(found), store.url, f"the checkpoint {found.checkpoint} that it is about is gone")
 
 
 def _time_in(store: Store, contents: Contents) -> float:
@@ -79,11 +91,11 @@ def _kept_by_pin(store: Store, checkpoint: str) -> Manifest | None:
     return None
 
 
-def _litter(
+def _garbage(
     catalog: Catalog, contents: Contents, deleted: list[undo.Deleted], now: float, empty: list[str]
 ) -> Iterator[list[StoredObject]]:
     """Each batch is judged just before it is yielded. Directories that hold nothing are added to `empty`."""
-    store, cutoff = catalog.store, now - LITTER_SECONDS
+    store, cutoff = catalog.store, now - GARBAGE_SECONDS
     kept = {part.key for one in deleted for part in one.manifest.parts}
     for checkpoint, part in (found for found in _unnamed_parts(store, contents, now, empty) if found[1] not in kept):
         if not (listing := store.list(directory := f"{keys.data(checkpoint)}/{part}")):
@@ -106,7 +118,7 @@ def _litter(
 def _unnamed_parts(store: Store, contents: Contents, now: float, empty: list[str]) -> Iterator[tuple[str, str]]:
     """A large store has millions of packs. Beside an archive's own, litter is left only when it is written."""
     newest = sorted(contents.copies, key=lambda id_: -contents.copies[id_].committed_at)[:_MOST_RECENT]
-    recent = (id_ for id_ in newest if contents.copies[id_].committed_at >= now - 4 * LITTER_SECONDS)
+    recent = (id_ for id_ in newest if contents.copies[id_].committed_at >= now - 4 * GARBAGE_SECONDS)
     # A writer that is killed leaves its lease too.
     leases = (keys.LEASE_KEY.fullmatch(found.key) for found in store.list(keys.LEASES))
     suspects = {*newest[:_FEWEST_RECENT], *recent, *(match[1] for match in leases if match)}

@@ -18,7 +18,7 @@ EXPIRY_SECONDS = 15 * 60
 # A writer that is only paused has this long to come back. After that its commit fails, and it starts again.
 PAUSE_SECONDS = 5 * 3600
 # Longer still, so that nothing which the sweep has judged can be committed before the sweep has removed it.
-LITTER_SECONDS = 6 * 3600
+GARBAGE_SECONDS = 6 * 3600
 
 
 class Lease(Record):

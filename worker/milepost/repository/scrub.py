@@ -9,7 +9,7 @@ from milepost.format import keys
 from milepost.format.records import read_record, unseal
 from milepost.lanes import run_lanes
 from milepost.repository.catalog import Note
-from milepost.repository.deletion_log import log_deletion
+from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import EXPIRY_SECONDS
 from milepost.stores.base import Store, StoredObject
 

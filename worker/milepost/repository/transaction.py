@@ -9,7 +9,7 @@ from milepost.format import keys
 from milepost.format.manifest import Manifest, Part, new_token
 from milepost.repository import deletion
 from milepost.repository.catalog import Catalog
-from milepost.repository.deletion_log import log_deletion
+from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import PAUSE_SECONDS, lease
 from milepost.stores.base import Store, StoredObject, as_target
 
@@ -39,14 +39,14 @@ class Transaction:
         """Returns the manifest that stands, which is another writer's if that one was first."""
         self._check_is_there(manifest)
         self._check_not_given_up()
-        standing = self._create(manifest, replacing)
-        if standing is manifest and self._longest_silence() > PAUSE_SECONDS:  # The pause was in that very write.
+        existing = self._create(manifest, replacing)
+        if existing is manifest and self._longest_silence() > PAUSE_SECONDS:  # The pause was in that very write.
             try:
                 self._check_is_there(manifest)
             except Unavailable as error:
                 self.catalog.record_check(manifest, damage=str(error))
                 raise
-        return standing
+        return existing
 
     def _check_is_there(self, manifest: Manifest) -> None:
         try:

@@ -16,15 +16,9 @@ from milepost.format.file_tree import digest_of
 from milepost.format.manifest import Token, new_token
 from milepost.format.records import Record, read_record
 from milepost.lanes import Advance
-from milepost.restore.whole import (
-    Origin,
-    Restored,
-    Staged,
-    from_first_good,
-    is_in_place,
-    publish_into,
-    workspace_of,
-)
+from milepost.restore.origins import Origin, from_first_good
+from milepost.restore.restorer import Restored, is_in_place, workspace_of
+from milepost.restore.staging import Staged, publish_into
 from milepost.stores.files import is_there, names_in, opened, sync_directory
 from milepost.workspace.directory import Workspace, move, remove
 

@@ -16,7 +16,8 @@ from milepost.planner.placement import observed
 from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
 from milepost.policy import models
 from milepost.repository import undo
-from milepost.restore.whole import Origin, has_archived_bytes, origins_in, publish_into, stage
+from milepost.restore.origins import Origin, has_archived_bytes, origins_in
+from milepost.restore.staging import publish_into, stage
 from milepost.resume.result import Resumed
 from milepost.resume.run_files import RunFileResume
 from milepost.resume.source_preparation import SourcePreparation

@@ -16,7 +16,7 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.layouts.roles import may_be_saved_to
 from milepost.planner.inventory import Inventory
-from milepost.restore.whole import clear_staging
+from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, take_to_resume
 from milepost.resume.membership import Admission, Member, MemberList
 from milepost.resume.result import Resumed

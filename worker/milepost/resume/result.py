@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from milepost.format.manifest import new_token
-from milepost.restore.whole import Origin
+from milepost.restore.origins import Origin
 from milepost.workspace.journal import ChosenCheckpoint, Start
 
 

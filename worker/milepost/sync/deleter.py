@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import Conflict, Corrupt
-from milepost.format.manifest import Manifest
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
 from milepost.repository import deletion
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Copy
 from milepost.repository.transaction import stored_objects
-from milepost.restore.whole import has_archived_bytes, origins_in
+from milepost.restore.origins import has_archived_bytes, origins_in
 from milepost.workspace import raw_deletion
 
 
@@ -29,7 +30,7 @@ class Deleter:
         scanner: InventoryScanner,
         transfer: Transfer,
         inventory: Inventory,
-        verify: Callable[[str, Manifest], None],
+        verify: Callable[[Catalog, Copy], object],
     ) -> None:
         self._scanner, self._transfer, self._inventory, self._verify = scanner, transfer, inventory, verify
         self._catalogs = scanner.tiers.catalogs
@@ -72,7 +73,7 @@ class Deleter:
             written = float("inf")
         if written > (copy.verified_at or 0):
             try:
-                self._verify(tier, copy.manifest)
+                self._verify(catalog, copy)
             except Corrupt as damage:
                 raise CopyNotConfirmed(tier, id_, damage) from damage
         self._confirmed.add((tier, id_))

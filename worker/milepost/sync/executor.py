@@ -4,29 +4,29 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from milepost.archive.crew import Crew
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
 from milepost.format.manifest import Manifest, weights_id
-from milepost.inventory.runs import Run, Runs, about, in_run, is_bystander
+from milepost.inventory.runs import Run, is_bystander
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.tiers import in_tier
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
-from milepost.planner.backlog import Waiting, waiting_in
+from milepost.planner.backlog import MissedSaves, Waiting, waiting_in
 from milepost.planner.inventory import Inventory, archived
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_long_lived
-from milepost.planner.warnings import describe_left_out
 from milepost.policy.models import Algorithm
+from milepost.repository.contents import Copy
 from milepost.stores.base import Unreadable
-from milepost.sync import gc_schedule
+from milepost.sync.backoff import Backoff
 from milepost.sync.damage_report import Damage
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
+from milepost.sync.gc_schedule import GcSchedule
 from milepost.sync.record_replication import record_ownership, write_records
 from milepost.sync.scrub_schedule import scrub_tiers
 from milepost.sync.stripping import Stripper
@@ -75,6 +75,14 @@ class Outcome:
     """Whether it stopped only because its turn was over."""
 
 
+class SyncState:
+    """What a process that syncs again and again, as `sync --watch` does, remembers of one run between passes."""
+
+    def __init__(self, scanner: InventoryScanner) -> None:
+        self.missed, self.gc = MissedSaves(), GcSchedule(scanner)
+        self.backoff = Backoff(lambda tier: scanner.tiers.catalogs[tier].store.free_bytes())
+
+
 class _Replan(Exception):
     """Storage is not as the plan believed."""
 
@@ -89,9 +97,10 @@ class Sync:
         scope: Scope,
         on_done: Callable[[Done], None] | None = None,
         run: Run = None,
+        state: SyncState | None = None,
     ) -> None:
         self._scanner, self._transfer, self._scope, self._on_done = scanner, transfer, scope, on_done
-        self._run = run
+        self._run, self._state = run, state or SyncState(scanner)
         self._catalogs = scanner.tiers.catalogs
         self._outcome = Outcome()
         self._tried: set[tuple[str | None, ...]] = set()
@@ -99,7 +108,7 @@ class Sync:
         self._unclaimed: set[str] = set()
         self._doubted: set[tuple[str, str]] = set()
         self._damage = Damage()
-        self._stripper = Stripper(scanner, transfer, scope.share)
+        self._stripper = Stripper(scanner, transfer)
 
     def run(self) -> Outcome:
         spec, outcome = self._scanner.spec, self._outcome
@@ -114,7 +123,7 @@ class Sync:
                 inventory = record_ownership(self._scanner, inventory)
                 outcome.errors += write_records(self._scanner, inventory)
             plan = make_plan(spec, inventory, time.time(), self._to_avoid(inventory))
-            for missed in self._scanner.missed.since_last(inventory, plan):
+            for missed in self._state.missed.since_last(inventory, plan):
                 outcome.warnings.append(f"missed {missed.name}: it left the source before it could be archived")
             todo = [a for a in plan.ready(self._scope.stages) if self._scope.covers(a) and a.key not in self._tried]
             # Checks that are due, but are another process's, come before the deletions that rely on them.
@@ -125,17 +134,17 @@ class Sync:
                 break
             self._carry_out(todo, inventory)
             inventory = self._scanner.scan()
-        may_sweep = "tier" in self._scope.stages and not (spec.suspend or self._scope.share.number)
-        if may_sweep and (gc_schedule.is_time_to_look(self._scanner) or outcome.done):
-            outcome.warnings += gc_schedule.sweep_tiers(self._scanner, inventory)
+        may_collect = "tier" in self._scope.stages and not (spec.suspend or self._scope.share.number)
+        if may_collect and (self._state.gc.is_due() or outcome.done):
+            outcome.warnings += self._state.gc.collect(inventory)
         pruned = {(d.action.tier or "", d.action.checkpoint.id) for d in outcome.done if d.action.kind == "prune"}
         for place, damage, fate in self._damage.fates(inventory, pruned):
             if fate:
                 outcome.warnings.append(f"{damage}; it has been {fate}")
             else:
                 outcome.errors.append(damage)
-                self._scanner.backoff.note_failure(place, damage)
-        outcome.errors += self._scanner.backoff.errors()
+                self._state.backoff.note_failure(place, damage)
+        outcome.errors += self._state.backoff.errors()
         outcome.warnings += [*_new_timelines(timelines, outcome.done), *plan.warnings]
         outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
         outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
@@ -169,7 +178,7 @@ class Sync:
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
         deadline = time.monotonic() + _PLAN_LIFETIME_SECONDS
-        deleter = Deleter(self._scanner, self._transfer, inventory, self._verify)
+        deleter = Deleter(self._scanner, self._transfer, inventory, self._transfer.verify_and_record)
         for action in actions:
             if action.deletes and self._scope.is_outdated():
                 return
@@ -194,11 +203,11 @@ class Sync:
                 self._outcome.errors.append(in_tier(action.tier, error) if action.tier else error)
                 if action.tier and not action.deletes:
                     place, size = (action.tier, action.checkpoint.id), action.checkpoint.original_bytes
-                    self._scanner.backoff.note_failure(place, self._outcome.errors[-1], size)
+                    self._state.backoff.note_failure(place, self._outcome.errors[-1], size)
                 return
             if done := done and replace(done, run=self._run):
                 self._outcome.done.append(done)
-                self._scanner.backoff.note_success(action)
+                self._state.backoff.note_success(action)
                 if self._on_done:
                     self._on_done(done)
             if time.monotonic() > deadline:
@@ -207,33 +216,33 @@ class Sync:
     def _write_or_verify(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
         assert action.tier
         tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
-        catalog = self._catalogs[tier]
-        crew = None if self._scope.share == WHOLE else Crew(self._transfer, self._scope.share)
-        existing, worker = inventory.tiers[tier].contents.copies.get(id_), crew or self._transfer
+        catalog, share, existing = (
+            self._catalogs[tier],
+            self._scope.share,
+            inventory.tiers[tier].contents.copies.get(id_),
+        )
         read = (action.from_tier, action.reads[1]) if action.from_tier else (tier, id_)
         manifest = existing.manifest if existing else None
         try:
             if action.kind == "archive":
                 rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
-                source = FileSource(inventory.source.raw(id_).tree, rate)
-                manifest = worker.archive(
-                    catalog, action.checkpoint, source, self._algorithm(action, backend), manifest
-                )
+                source, algorithm = FileSource(inventory.source.raw(id_).tree, rate), self._algorithm(action, backend)
+                manifest = self._transfer.archive(catalog, action.checkpoint, source, algorithm, manifest, share)
             elif action.kind == "strip":
-                weights, manifest = self._stripper.strip(action, inventory, manifest)
+                weights, manifest = self._stripper.strip(action, inventory, manifest, share)
                 action = replace(action, checkpoint=weights)
             elif action.from_tier:
                 original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
-                manifest = worker.copy(self._catalogs[action.from_tier], original, catalog, manifest)
-            elif crew and existing:
-                manifest = crew.verify(catalog, existing)
+                manifest = self._transfer.copy(self._catalogs[action.from_tier], original, catalog, manifest, share)
+            elif share != WHOLE and existing:
+                manifest = self._transfer.verify_and_record(catalog, existing, share)
             seconds, read = watch.lap(), (tier, id_)
-            if crew:  # Each share reads back what it writes.
-                return Done(action, seconds, None, manifest, backend.description, share=self._scope.share)
+            if share != WHOLE:  # Each share has read back what it wrote.
+                return Done(action, seconds, None, manifest, backend.description, share=share)
             assert manifest
-            if id_ in inventory.pins:  # At once, since the tier that has the pin may be lost at any time.
+            if id_ in inventory.pins and action.kind != "verify":  # The tier that has the pin may be lost at any time.
                 catalog.pin(manifest, inventory.pins[id_])
-            self._verify(tier, manifest)
+            self._transfer.verify_and_record(catalog, Copy(manifest))
         except Corrupt as damage:
             raise self._note_damage(*read, damage, inventory) from damage
         except Unreadable as error:  # The next plan takes it from somewhere else.
@@ -252,17 +261,11 @@ class Sync:
             return "zstd"
         return algorithm
 
-    def _verify(self, tier: str, manifest: Manifest) -> None:
-        self._transfer.verify(self._catalogs[tier], manifest)
-        self._catalogs[tier].record_check(manifest, damage=None)
-
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
         # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
         ids = inventory.checkpoints() | inventory.run_files() if self._unclaimed else ()
         unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
-        return (
-            self._failed | unclaimed | self._damage.unrecorded(inventory) | {*self._scanner.backoff.places(inventory)}
-        )
+        return self._failed | unclaimed | self._damage.unrecorded(inventory) | {*self._state.backoff.places(inventory)}
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
         if (tier, id_) not in self._damage.errors:
@@ -290,29 +293,3 @@ def _new_timelines(before: int, done: list[Done]) -> list[str]:
         return []
     step = newest.forks[-1].step
     return [f"training has gone back to step {step}, so the later saves are abandoned; a rollback can return to them"]
-
-
-def sync_runs(runs: Runs, transfer: Transfer, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:
-    """In turns, so that neither a broken run nor a busy one holds up the others."""
-    done: list[Done] = []
-
-    def record(one: Done) -> None:  # As it happens, since a run may yet end with an error and no outcome.
-        done.append(one)
-        on_done(one)
-
-    while True:
-        scanners, errors = runs.find()
-        outcomes = {}
-        for run, scanner in scanners.items():
-            try:
-                outcomes[run] = Sync(scanner, transfer, scope, record, run).run()
-            except MilepostError as error:
-                outcomes[run] = Outcome(errors=[error])
-        if scope.is_outdated() or not any(outcome.has_more for outcome in outcomes.values()):
-            warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
-            errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
-            waiting = [one for outcome in outcomes.values() for one in outcome.waiting]
-            left_out = [one for outcome in outcomes.values() for one in outcome.left_out]
-            if beside := runs.left_out():
-                warnings.append(describe_left_out(beside))
-            return Outcome(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)])

@@ -1,4 +1,4 @@
-"""Clearing up after killed processes. It is no plan's action, and may fall due long after the last save."""
+"""Decides when a policy's tiers are looked at for garbage. `repository.gc` finds and removes it."""
 
 import time
 from collections.abc import Iterator
@@ -7,52 +7,54 @@ from contextlib import suppress
 from milepost.errors import MilepostError
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.inventory import Inventory
-from milepost.repository import gc, undo
-from milepost.repository.leases import LITTER_SECONDS
+from milepost.repository import gc
 from milepost.sync.record_replication import has_unwritten_records
 from milepost.workspace import raw_deletion
 
-# Looking for litter takes dozens of listings, which a bucket charges for.
-_LOOK_SECONDS = 3600
+# Looking for garbage takes dozens of listings, which a bucket charges for.
+_INTERVAL_SECONDS = 3600
 
 
-def is_time_to_look(scanner: InventoryScanner) -> bool:
-    if is_time := time.monotonic() >= scanner.next_look_for_litter:
-        scanner.next_look_for_litter = time.monotonic() + _LOOK_SECONDS
-    return is_time
+class GcSchedule:
+    """The garbage collection of one run. It is no action of a plan, and may fall due long after the last save."""
 
+    def __init__(self, scanner: InventoryScanner) -> None:
+        self._scanner, self._due_at = scanner, float("-inf")
 
-def is_untidy(scanner: InventoryScanner, inventory: Inventory) -> bool:
-    """Whether a sync would clear something up, or write a record. It only reads."""
-    if scanner.spec.suspend:
-        return False
-    if has_unwritten_records(scanner, inventory):
-        return True
-    with suppress(MilepostError):  # The next inventory has the source's error.
-        if scanner.source and raw_deletion.has_leftovers(scanner.source.workspace):
+    def is_due(self) -> bool:
+        """True at most once an hour, and the first time that it is asked."""
+        if is_due := time.monotonic() >= self._due_at:
+            self._due_at = time.monotonic() + _INTERVAL_SECONDS
+        return is_due
+
+    def has_work(self, inventory: Inventory) -> bool:
+        """Whether a sync would remove garbage or write a missing record. It only reads, so the watcher can ask."""
+        scanner = self._scanner
+        if scanner.spec.suspend:
+            return False
+        if has_unwritten_records(scanner, inventory):
             return True
-    for name in _swept_tiers(scanner, inventory):
-        with suppress(MilepostError):  # The next inventory has the tier's error.
-            if gc.has_garbage(scanner.tiers.catalogs[name], inventory.tiers[name].whole.contents):
+        with suppress(MilepostError):  # The next inventory reports the source's error.
+            if scanner.source and raw_deletion.has_leftovers(scanner.source.workspace):
                 return True
-    return False
+        for name in self._tiers(inventory):
+            with suppress(MilepostError):  # The next inventory reports the tier's error.
+                if gc.has_garbage(scanner.tiers.catalogs[name], inventory.tiers[name].whole.contents):
+                    return True
+        return False
 
+    def collect(self, inventory: Inventory) -> Iterator[str]:
+        """Collects the garbage of each tier, and yields a warning for each one where that fails."""
+        stores = [tier.whole.contents for tier in inventory.tiers.values()]
+        known = {*inventory.whole_ids(), *(id_ for held in stores for id_ in held.unreadable)}
+        known |= {copy.checkpoint.whole_id for held in stores for copy in held.copies.values()}
+        for name in self._tiers(inventory):
+            try:
+                gc.collect(catalog := self._scanner.tiers.catalogs[name])
+                if not inventory.errors():  # A tier that cannot be reached may hold the annotated checkpoint.
+                    gc.collect_annotations(catalog.store, inventory.tiers[name].contents.annotations, known)
+            except MilepostError as error:
+                yield f"tier {name}: its garbage was not collected: {error}"
 
-def sweep_tiers(scanner: InventoryScanner, inventory: Inventory) -> Iterator[str]:
-    """Yields warnings."""
-    stores = [tier.whole.contents for tier in inventory.tiers.values()]
-    known = {*inventory.whole_ids(), *(id_ for held in stores for id_ in held.unreadable)}
-    known |= {copy.checkpoint.whole_id for held in stores for copy in held.copies.values()}
-    for name in _swept_tiers(scanner, inventory):
-        try:
-            gc.sweep(catalog := scanner.tiers.catalogs[name])
-            orphans = (found for found in inventory.tiers[name].contents.annotations if found.checkpoint not in known)
-            old = [found for found in orphans if found.at < time.time() - LITTER_SECONDS]
-            undeletable = {one.manifest.checkpoint.whole_id for one in undo.deleted_in(catalog.store)} if old else ()
-            catalog.remove([found for found in old if found.checkpoint not in undeletable and not inventory.errors()])
-        except MilepostError as error:
-            yield f"tier {name} was not swept: {error}"
-
-
-def _swept_tiers(scanner: InventoryScanner, inventory: Inventory) -> list[str]:
-    return [name for name, tier in inventory.tiers.items() if tier.has_store and scanner.spec.prune]
+    def _tiers(self, inventory: Inventory) -> list[str]:
+        return [name for name, tier in inventory.tiers.items() if tier.has_store and self._scanner.spec.prune]

@@ -14,7 +14,7 @@ from milepost.layouts.weights import check_names
 from milepost.planner.actions import Action, Plan
 from milepost.planner.inventory import Inventory
 from milepost.planner.plan import make_plan
-from milepost.sync.stripping import verdict
+from milepost.sync.stripping import inseparable_annotation
 
 
 def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan:
@@ -27,7 +27,7 @@ def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan
                 check_names(_original(scanner, inventory, action))
         except Inseparable as reason:
             tier = tiers[name := str(action.tier)]
-            annotations = [*tier.contents.annotations, verdict(action.checkpoint, reason)]
+            annotations = [*tier.contents.annotations, inseparable_annotation(action.checkpoint, reason)]
             tiers[name] = replace(tier, contents=replace(tier.contents, annotations=annotations))
     return make_plan(scanner.spec, replace(inventory, tiers=tiers), now) if strips else plan
 

@@ -5,69 +5,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from milepost.archive.shares import WHOLE, Share, Task
+from milepost.archive.damage import opened
+from milepost.archive.shares import Share
 from milepost.archive.transfer import Transfer
 from milepost.archive.write.block_source import FileSource
-from milepost.archive.write.file_writer import write_part
 from milepost.archive.write.range_readers import ArchiveRangeReader, DiskRangeReader, RangeReader
 from milepost.archive.write.splicing import SplicedSource
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.format.annotations import Annotation
 from milepost.format.file_tree import Tree, digest_of
-from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.format.manifest import Checkpoint, Manifest
 from milepost.inventory.scanner import InventoryScanner
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.weights import without_optimizer_state
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
-from milepost.repository.transaction import Transaction, begin
 from milepost.units import bytes_per_second
 
 
-class Stripped(NamedTuple):
-    checkpoint: Checkpoint
-    """With the size of the weights, which no plan knows."""
-    manifest: Manifest | None
-    """None while a share is missing."""
-
-
 class Stripper:
-    def __init__(self, scanner: InventoryScanner, transfer: Transfer, share: Share) -> None:
-        self._scanner, self._transfer, self._share = scanner, transfer, share
+    def __init__(self, scanner: InventoryScanner, transfer: Transfer) -> None:
+        self._scanner, self._transfer = scanner, transfer
 
-    def strip(self, action: Action, inventory: Inventory, replacing: Manifest | None) -> Stripped:
-        """Raises Inseparable once that is on record, so that no plan asks again."""
+    def strip(
+        self, action: Action, inventory: Inventory, replacing: Manifest | None, share: Share
+    ) -> tuple[Checkpoint, Manifest | None]:
+        """Returns the weights' description, which has their real size, and what `Transfer.archive` returns.
+
+        If the weights cannot be separated, it records that, so that no plan asks again, and raises Inseparable.
+        """
         assert action.tier
-        catalog, backend, share = self._scanner.tiers.catalogs[action.tier], self._transfer.backend, self._share
-        algorithm = self._scanner.spec.compression.algorithm
-        # They outlive the whole checkpoint, and so must not depend on a GPU's library.
-        coding = backend.coding("auto" if algorithm == "ans" else algorithm)
+        catalog, algorithm = self._scanner.tiers.catalogs[action.tier], self._scanner.spec.compression.algorithm
         with self._opened(action, inventory) as original:
             try:
                 weights = without_optimizer_state(original)
             except Inseparable as reason:
                 original.check_unchanged()
-                catalog.add(verdict(action.checkpoint, reason))
+                catalog.add(inseparable_annotation(action.checkpoint, reason))
                 raise
             checkpoint = _describe(action.checkpoint, weights)
-
-            def write(transaction: Transaction) -> list[Part]:
-                size = checkpoint.original_bytes // share.of
-                with self._transfer.progress(f"strip {checkpoint.name}", size) as advance:
-                    part = write_part(transaction, weights, backend, coding, advance, share)
-                original.check_unchanged()
-                return [part]
-
-            if share == WHOLE:
-                with begin(catalog, checkpoint.id) as transaction:
-                    manifest = new_manifest(checkpoint, write(transaction), backend.device)
-                    return Stripped(checkpoint, transaction.commit(manifest, replacing))
-            task = Task(catalog, checkpoint, share.of, "strip", replacing and replacing.copy_id, original.version)
-            task.deliver(share.number, backend, write)
-        return Stripped(checkpoint, task.commit(replacing))
+            # The weights outlive the whole checkpoint, so reading them must not need a GPU's library.
+            algorithm = "auto" if algorithm == "ans" else algorithm
+            return checkpoint, self._transfer.archive(catalog, checkpoint, weights, algorithm, replacing, share)
 
     @contextmanager
     def _opened(self, action: Action, inventory: Inventory) -> Iterator[RangeReader]:
@@ -77,7 +58,7 @@ class Stripper:
             yield DiskRangeReader(FileSource(inventory.source.raw(id_).tree, rate))
             return
         manifest = inventory.tiers[tier].contents.copies[id_].manifest
-        with self._transfer.opened(self._scanner.tiers.catalogs[tier], manifest) as archive:
+        with opened(self._scanner.tiers.catalogs[tier], manifest, self._transfer.damaged_copies.add) as archive:
             yield ArchiveRangeReader(archive, self._gpu_decoder if manifest.needs_gpu else self._cpu_decoder)
 
     @cached_property
@@ -90,7 +71,7 @@ class Stripper:
         return Transfer(self._transfer.backend.device, threads=1).backend
 
 
-def verdict(weights: Checkpoint, reason: Inseparable) -> Annotation:
+def inseparable_annotation(weights: Checkpoint, reason: Inseparable) -> Annotation:
     """That these cannot be made. Its token is their id, so that workers which each find that write one record."""
     return Annotation(
         token=weights.id, checkpoint=weights.whole_id, at=time.time(), metrics={}, inseparable=str(reason)

@@ -26,7 +26,7 @@ from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailab
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.lightning import scored
 from milepost.repository import deletion
-from milepost.repository.deletion_log import log_deletion
+from milepost.repository.deletion import log_deletion
 from milepost.torch.checkpoints import Saved, catalog_of, reading
 from milepost.torch.loading import latest
 from milepost.torch.options import Options, StoreName, checked_name, checked_store

@@ -7,7 +7,7 @@ from milepost.errors import Conflict, SourceChanged, describe_os_error, os_error
 from milepost.format.file_tree import Tree, scan
 from milepost.format.manifest import new_token
 from milepost.planner.inventory import Raw
-from milepost.repository.deletion_log import log_deletion
+from milepost.repository.deletion import log_deletion
 from milepost.stores.files import is_there, names_in
 from milepost.workspace.directory import Workspace, move, remove
 from milepost.workspace.journal import Journal

@@ -24,15 +24,22 @@ class Cursor(Protocol):
 
 class BlockSource(Protocol):
     tree: Tree
+    version: object
+    """Equal for two processes only if they read the same bytes, so that their shares fit together."""
 
     def cursor(self) -> AbstractContextManager[Cursor]:
         """For one thread."""
+
+    def check_unchanged(self) -> None:
+        """Raises SourceChanged if the bytes have changed since the source was opened."""
 
 
 class FileSource:
     def __init__(self, tree: Tree, bytes_per_second: float | None = None) -> None:
         self.tree = tree
-        self.throttle = Throttle(bytes_per_second)
+        self.throttle, self.check_unchanged = Throttle(bytes_per_second), tree.check_unchanged
+        # A ctime also changes when a file is rewritten under its old mtime. Inode numbers can differ between nodes.
+        self.version: object = [i.ctime_ns for e, i in zip(tree.entries, tree.inodes, strict=True) if e.kind == "file"]
 
     @contextmanager
     def cursor(self) -> Iterator[Cursor]:

@@ -18,28 +18,12 @@ from milepost.codec.block import BLOCK_BYTES, Segment, Transform
 from milepost.codec.memory import are_same
 from milepost.format import keys
 from milepost.format.index import BLOCK, Blocks, Index, Kind
-from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.format.manifest import Part
 from milepost.lanes import Advance, run_lanes
-from milepost.repository.catalog import Catalog
-from milepost.repository.transaction import Transaction, begin
+from milepost.repository.transaction import Transaction
 from milepost.stores.base import Append
 
 RAMP_UP_PACKS = 8
-
-
-def write_archive(
-    catalog: Catalog,
-    checkpoint: Checkpoint,
-    source: BlockSource,
-    backend: Backend,
-    coding: Coding,
-    advance: Advance,
-    replacing: Manifest | None = None,
-) -> Manifest:
-    with begin(catalog, checkpoint.id) as transaction:
-        part = write_part(transaction, source, backend, coding, advance)
-        source.tree.check_unchanged()
-        return transaction.commit(new_manifest(checkpoint, [part], backend.device), replacing)
 
 
 def write_part(

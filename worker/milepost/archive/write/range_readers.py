@@ -46,8 +46,7 @@ class DiskRangeReader(RangeReader):
     def __init__(self, source: FileSource) -> None:
         tree, self._source = source.tree, source
         self.entries, self.extents = tree.entries, {path: found.extents for path, found in tree.parsed.items()}
-        # Inode numbers can differ between nodes.
-        self.version = [i.ctime_ns for e, i in zip(tree.entries, tree.inodes, strict=True) if e.kind == "file"]
+        self.version = source.version
         self._numbers = {entry.path: number for number, entry in enumerate(tree.entries)}
 
     def fill(self, reads: Sequence[Read]) -> None:

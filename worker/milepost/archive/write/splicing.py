@@ -16,7 +16,7 @@ from milepost.tensorfiles.omitting import Piece, Range, length_of
 class SplicedSource:
     def __init__(self, original: RangeReader, changes: Mapping[str, Sequence[Piece]]) -> None:
         """A file that is changed to no pieces is left out, and so is a directory that is emptied by that."""
-        self.original = original
+        self.original, self.version, self.check_unchanged = original, original.version, original.check_unchanged
         kept = _without(original.entries, {path for path, pieces in changes.items() if not pieces})
         self._pieces = [changes.get(entry.path, [Range(0, entry.size)]) for entry in kept]
         self._starts = [[*accumulate(map(length_of, pieces), initial=0)] for pieces in self._pieces]

@@ -20,9 +20,9 @@ from milepost.planner.warnings import first_few
 from milepost.policy.models import Algorithm, Device
 from milepost.repository import scrub
 from milepost.repository.contents import DAMAGED_RECORD_FIX
-from milepost.restore import whole
+from milepost.restore import restorer
 from milepost.restore.in_shares import restore_share
-from milepost.restore.whole import Origin
+from milepost.restore.origins import Origin, find_in_tiers, rest_of
 from milepost.units import format_bytes
 
 
@@ -100,7 +100,7 @@ def restore(
     def find(id_: str | None = None) -> list[Origin]:
         wanted = Selector(id=id_) if id_ else selector
         if file:
-            origins[:], warnings = whole.find_in_tiers(file.tiers(), file.policy.spec.restore, wanted, tier)
+            origins[:], warnings = find_in_tiers(file.tiers(), file.policy.spec.restore, wanted, tier)
             output.warn(*warnings)
         else:
             catalog, contents = scan_store(places[0])
@@ -114,12 +114,12 @@ def restore(
         if crew and share != WHOLE:
             result = restore_share(find, directory, transfer, share, crew)
         else:
-            if (rest := whole.rest_of(find())) and (include or tensors):
+            if (rest := rest_of(find())) and (include or tensors):
                 other = rest[0].copy.checkpoint
                 output.warn(f"{first_few(other.paths)} can be reached only with --id {other.id}, as the rest of it")
-            result = whole.restore(origins, directory, transfer, PartialRestore(include, tensors))
-        if result.is_whole and not (include or tensors) and (rest := whole.rest_of(origins)):
-            restored = whole.restore(rest, directory, transfer)
+            result = restorer.restore(origins, directory, transfer, PartialRestore(include, tensors))
+        if result.is_whole and not (include or tensors) and (rest := rest_of(origins)):
+            restored = restorer.restore(rest, directory, transfer)
             output.warn(*restored.warnings)
             output.say(f"restored {restored.checkpoint.label}: {format_bytes(restored.checkpoint.original_bytes)}")
     finally:

@@ -18,8 +18,7 @@ from milepost.inventory.selection import Selector
 from milepost.operations import pinning
 from milepost.policy.models import Restore
 from milepost.repository.catalog import Catalog, MarkerMissing
-from milepost.restore import whole
-from milepost.restore.whole import Origin
+from milepost.restore.origins import Origin, find_in_tiers
 from milepost.sync.record_replication import take_up_handover
 from milepost.units import is_printable
 
@@ -27,7 +26,7 @@ from milepost.units import is_printable
 def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selector) -> list[Origin]:
     if file and store is None:
         # Whatever the policy says: a tier that is out of reach could keep its pin, or prune without one.
-        return whole.find_in_tiers(file.tiers(), Restore(), selector, None, needs_all=True)[0]
+        return find_in_tiers(file.tiers(), Restore(), selector, None, needs_all=True)[0]
     if file or store is None:
         raise Invalid("give either a STORE or -f POLICY")
     catalog, contents = scan_store(store)

@@ -22,7 +22,8 @@ from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out, first_few
 from milepost.policy.models import Device
-from milepost.sync.executor import Done, Outcome, Scope, sync_runs
+from milepost.sync.all_runs import PolicySync
+from milepost.sync.executor import Done, Outcome, Scope
 from milepost.sync.preview import preview
 from milepost.sync.settling import until_settled
 from milepost.units import format_bytes
@@ -150,7 +151,7 @@ def sync(
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
     if wait and watch:
         raise Invalid("give either --wait, which ends, or --watch, which does not")
-    runs, transfer, watched = file.runs(), file.transfer(device, threads, output.progress), WatchedPolicy(file)
+    syncer, watched = PolicySync(file.runs(), file.transfer(device, threads, output.progress)), WatchedPolicy(file)
 
     def one_pass() -> Outcome:
         deletions = []
@@ -164,12 +165,12 @@ def sync(
 
         try:
             scope = Scope([stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed())
-            return sync_runs(runs, transfer, scope, say)
+            return syncer.one_pass(scope, say)
         except BaseException:
             output.deletions.extend(deletions)  # There will be no list of actions to name them.
             raise
         finally:
-            output.tell_operator(damaged=len(transfer.damaged_copies))
+            output.tell_operator(damaged=len(syncer.transfer.damaged_copies))
 
     if not watch:
         outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
@@ -182,7 +183,7 @@ def sync(
             output.say("Nothing to do.")
         _report(output, outcome, one_line=False)
         if any(done.action.kind in ("archive", "strip") for done in outcome.done):
-            output.tell_operator(device=transfer.backend.device)
+            output.tell_operator(device=syncer.transfer.backend.device)
         return
     said: set[str] = set()
     try:
@@ -190,7 +191,7 @@ def sync(
             if watched.has_changed():
                 output.say(f"{file.path} has changed")
                 file = watched.load()
-                runs, transfer = file.runs(), file.transfer(device, threads, output.progress)
+                syncer = PolicySync(file.runs(), file.transfer(device, threads, output.progress))
             outcome = one_pass()
             outcome.errors += filter(None, [watched.error])
             complaints = {*outcome.warnings, *map(str, outcome.errors)}
