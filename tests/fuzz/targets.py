@@ -23,7 +23,7 @@ from milepost.archive.read.reader import Archive
 from milepost.archive.shares import Delivery, Share
 from milepost.cli import views
 from milepost.codec.base import Coding, Stored
-from milepost.codec.block import BLOCK_BYTES, MIN_FRAME_BYTES, most_stored
+from milepost.codec.block import BLOCK_BYTES, MIN_FRAME_BYTES, max_stored_size
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, MilepostError
 from milepost.format.annotations import Annotation
@@ -205,7 +205,7 @@ def block(data, _):
     count = min(64, int.from_bytes(stored[:4], "little"))
     length = sum(int.from_bytes(stored[4 + 8 * n : 8 + 8 * n], "little") for n in range(count))
     length = min(max(1, length), BLOCK_BYTES)
-    if len(stored) <= most_stored(length):
+    if len(stored) <= max_stored_size(length):
         lane.buffer[: len(stored)] = stored
         with suppress(MilepostError):
             assert len(lane.decode(coding, [Stored(length, len(stored), 0, zlib.crc32(stored))], True)) == length

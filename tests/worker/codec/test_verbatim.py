@@ -97,7 +97,7 @@ def test_lanes_beyond_the_cores_wait_their_turn(cli, tmp_path, monkeypatch):
         return crc32(data)
 
     monkeypatch.setattr(file_writer.verbatim, "crc32", slowly)
-    monkeypatch.setattr(CpuBackend, "core", threading.Semaphore(1))  # as on a GPU
+    monkeypatch.setattr(CpuBackend, "cpu_slot", threading.Semaphore(1))  # as on a GPU
     (tmp_path / "step-1").write_bytes(noise(6 * BLOCK_BYTES))
     cli("archive", tmp_path / "step-1", tmp_path / "store", "--device=cpu", "--threads=3")
     cli("restore", tmp_path / "store", tmp_path / "out", "--device=cpu", "--threads=3")

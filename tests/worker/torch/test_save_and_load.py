@@ -94,7 +94,7 @@ def test_a_file_beyond_four_gibibytes(tmp_path):
     state = [torch.empty((1 << 32) + 5, dtype=torch.uint8), torch.arange(9)]
     image, _ = torch_zip(pickled(state).data, [state[0].nbytes, state[1].numpy().tobytes()])
     with (tmp_path / "large.pt").open("wb") as file:
-        for offset, position, length in image.stretches():
+        for offset, position, length in image.known_ranges():
             os.pwrite(file.fileno(), image.known[position : position + length], offset)
     large, small = torch.load(tmp_path / "large.pt", mmap=True)
     assert large.shape == state[0].shape and small.tolist() == list(range(9))

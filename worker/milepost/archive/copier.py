@@ -7,7 +7,7 @@ import numpy as np
 from milepost.archive.read.reader import Archive, Pack
 from milepost.archive.shares import Share
 from milepost.archive.write.pack_writer import finish_part
-from milepost.codec.base import room_for
+from milepost.codec.base import batch_buffer_bytes
 from milepost.codec.block import BLOCK_BYTES
 from milepost.format import keys
 from milepost.format.index import Index
@@ -65,7 +65,7 @@ def _copy_packs(
     def copy_pack(lane: int, numbered: tuple[Pack, int]) -> None:
         pack, number = numbered
         if lane not in buffers:
-            buffers[lane] = memoryview(bytearray(room_for(BLOCK_BYTES)))
+            buffers[lane] = memoryview(bytearray(batch_buffer_bytes(BLOCK_BYTES)))
         with transaction.catalog.store.writing(
             keys.pack(transaction.checkpoint, new_keys[pack.part.key], number)
         ) as append:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
-from milepost.codec.block import FAMILY_BYTES, Segment, most_stored
+from milepost.codec.block import BLOCK_GROUP_BYTES, Segment, max_stored_size
 from milepost.codec.memory import Span
 from milepost.errors import Corrupt, Unsupported
 
@@ -45,9 +45,9 @@ def check_original(blocks: Sequence[Stored], checksums: list[int]) -> None:
         raise Corrupt("a block does not decode to the original bytes")
 
 
-def room_for(batch_bytes: int) -> int:
+def batch_buffer_bytes(batch_bytes: int) -> int:
     """The stored size of a batch that did not compress at all."""
-    size = most_stored(max(batch_bytes, FAMILY_BYTES)) + batch_bytes // 512 + 64 * MAX_BATCH_SEGMENTS
+    size = max_stored_size(max(batch_bytes, BLOCK_GROUP_BYTES)) + batch_bytes // 512 + 64 * MAX_BATCH_SEGMENTS
     return size + -size % 4096
 
 
@@ -99,7 +99,7 @@ class Backend(ABC):
     """A residual and its base may exceed it."""
     reduces = True
     """Off only to measure what it costs."""
-    core: AbstractContextManager[object] = nullcontext()
+    cpu_slot: AbstractContextManager[object] = nullcontext()
     """Held for bytes that go around the coder. That never sleeps, so more lanes than cores would slow each other."""
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class Backend(ABC):
 
     @property
     def buffer_bytes(self) -> int:
-        return room_for(self.batch_bytes)
+        return batch_buffer_bytes(self.batch_bytes)
 
     def coding(self, algorithm: str) -> Coding:
         chosen, frame_bytes = self.framing(algorithm)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from milepost.errors import Corrupt
 
-Sizes = TypeVar("Sizes", int, NDArray[np.int64])
+IntOrArray = TypeVar("IntOrArray", int, NDArray[np.int64])
 BLOCK_BYTES = 4 << 20
-FAMILY_BYTES = BLOCK_BYTES + BLOCK_BYTES // 2
+BLOCK_GROUP_BYTES = BLOCK_BYTES + BLOCK_BYTES // 2
 """A residual and its base, which are coded in one batch."""
 MAX_SEGMENTS = 64
 MIN_FRAME_BYTES = 4 << 10
@@ -86,18 +86,18 @@ class Header(NamedTuple):
     length: int
 
 
-def most_stored(length: Sizes) -> Sizes:
+def max_stored_size(length: IntOrArray) -> IntOrArray:
     """For a block of this length."""
     return length + length // MIN_SIDE + MAX_HEADER_BYTES
 
 
-def squeezed_size(plain_size: Sizes, left_out: Sizes) -> Sizes:
+def squeezed_size(plain_size: IntOrArray, left_out: IntOrArray) -> IntOrArray:
     cells = plain_size // CELL_BYTES
     bitmap = (cells + 7) // 8 * (left_out < cells)
     return plain_size + (left_out > 0) * (bitmap + 2 - CELL_BYTES * left_out)
 
 
-def worth_coding(plain_size: Sizes) -> Sizes:
+def max_coded_size(plain_size: IntOrArray) -> IntOrArray:
     """The largest stored size that repays decoding. A frame that would be larger is stored as it is."""
     return plain_size - plain_size // 32 - 1
 

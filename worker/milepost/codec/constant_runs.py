@@ -7,7 +7,7 @@ two bytes that fill those. If all were left out there is no bitmap.
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.block import CELL_BYTES, squeezed_size, worth_coding
+from milepost.codec.block import CELL_BYTES, max_coded_size, squeezed_size
 from milepost.errors import Corrupt
 
 Bytes = NDArray[np.uint8]
@@ -32,7 +32,7 @@ def squeeze(frame: Bytes) -> tuple[Bytes, int]:
     fill, words = int(candidates.min()) & 0xFFFF, _words(frame)
     is_constant = (words != np.uint64(fill * _FOUR_TIMES)).view("<u8").ravel() == 0
     left_out = int(np.count_nonzero(is_constant))
-    if squeezed_size(len(frame), left_out) > worth_coding(len(frame)):
+    if squeezed_size(len(frame), left_out) > max_coded_size(len(frame)):
         return frame, 0
     kept = frame[: words.nbytes].view(_CELL)[~is_constant].view(np.uint8)
     bitmap = np.packbits(is_constant[: len(words) * (left_out < len(words))], bitorder="little")

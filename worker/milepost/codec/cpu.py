@@ -7,7 +7,7 @@ import numpy as np
 from milepost.codec.base import Backend, Lane
 from milepost.codec.block import BLOCK_BYTES
 from milepost.codec.cpu_lane import CpuLane
-from milepost.codec.helper import HelperLane
+from milepost.codec.helper_lane import HelperLane
 from milepost.errors import Invalid
 
 _FRAME_BYTES = {"zstd": 256 << 10, "deflate": 64 << 10, "none": BLOCK_BYTES}

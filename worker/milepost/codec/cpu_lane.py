@@ -19,10 +19,10 @@ from milepost.codec.block import (
     check_frame_sizes,
     frame_lengths,
     header_length,
-    most_stored,
+    max_coded_size,
+    max_stored_size,
     read_header,
     squeezed_size,
-    worth_coding,
     write_header,
 )
 from milepost.codec.constant_runs import expand, may_have_constants, squeeze
@@ -38,7 +38,7 @@ class CpuLane(Lane):
         """The first half of the memory takes the input, and the second the output."""
         self._input, self._output = np.frombuffer(memory, np.uint8).reshape(2, -1)
         self.buffer = self._input.data
-        self._decoded = np.empty(most_stored(BLOCK_BYTES), np.uint8)
+        self._decoded = np.empty(max_stored_size(BLOCK_BYTES), np.uint8)
         self._splitter = Splitter()
         self._coder = FrameCoder()
 
@@ -95,14 +95,14 @@ class CpuLane(Lane):
             frame = plane[start : start + coding.frame_bytes]
             frame, left_out = squeeze(frame) if squeezes else (frame, 0)
             coded = self._coder.compress(coding.algorithm, frame.data, has_repeats) if codes else frame.data
-            yield coded if len(coded) <= worth_coding(len(frame)) else frame.data, left_out
+            yield coded if len(coded) <= max_coded_size(len(frame)) else frame.data, left_out
 
     def _sample_gains(self, plane: Bytes) -> bool:
         if len(plane) < _SMALLEST_SAMPLED_PLANE:
             return False
         runs = plane[: len(plane) - len(plane) % _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, -1)
         sample = memoryview(runs[:, :_SAMPLE_RUN_BYTES].tobytes())
-        return bool(len(self._coder.compress("zstd", sample, has_repeats=False)) <= worth_coding(len(sample)))
+        return bool(len(self._coder.compress("zstd", sample, has_repeats=False)) <= max_coded_size(len(sample)))
 
     def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
         read = written = 0

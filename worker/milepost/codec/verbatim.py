@@ -51,7 +51,7 @@ def describe(coding: Coding, data: memoryview) -> tuple[memoryview, Stored]:
     return memoryview(header), Stored(length, len(header) + length, crc, crc32_combine(header_crc, crc, length))
 
 
-def has_the_size(coding: Coding, block: Stored) -> bool:
+def has_verbatim_size(coding: Coding, block: Stored) -> bool:
     header = header_length(1, -(-block.length // coding.frame_bytes))
     return block.length >= _SMALLEST_BLOCK and block.stored_length == header + block.length
 

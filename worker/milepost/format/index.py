@@ -14,7 +14,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from milepost.codec.base import Coding
-from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES, most_stored
+from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES, max_stored_size
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.format import keys
 from milepost.format.file_tree import Entry
@@ -143,7 +143,7 @@ def _parse(data: bytes, part: Part) -> Index:
     _require(bool((blocks["entry"] < len(entries)).all()), "block's file")
     _require(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
     stored = blocks[blocks["kind"] != Kind.DUPLICATE]
-    _require(bool((stored["stored_length"] <= most_stored(stored["length"])).all()), "block's stored size")
+    _require(bool((stored["stored_length"] <= max_stored_size(stored["length"])).all()), "block's stored size")
     _require(bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
     numbers = blocks["pack"].astype(np.int64)
     _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")

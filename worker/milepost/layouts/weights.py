@@ -15,7 +15,7 @@ from milepost.layouts.optimizer_state import (
 )
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
-from milepost.tensorfiles.omitting import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
+from milepost.tensorfiles.stripping import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
 
 Changes = Iterator[tuple[str, Sequence[Piece]]]
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from milepost.errors import Corrupt, NotFound, Unavailable, describe_os_error, os_errors
 from milepost.stores.base import Append, Fill, Store, StoredObject, Unreadable, as_unreadable, check_small
-from milepost.stores.files import forget, make_directories, opened, read_at, sync_directory, write_at
+from milepost.stores.files import drop_from_page_cache, make_directories, opened, read_at, sync_directory, write_at
 
 T = TypeVar("T")
 TEMPORARY = "tmp"
@@ -83,7 +83,7 @@ class DirectoryStore(Store):
             yield append
             with os_errors(doing):
                 os.fsync(descriptor)
-                forget(descriptor)  # which also makes the read-back a real one
+                drop_from_page_cache(descriptor)  # which also makes the read-back a real one
                 sync_directory(path.parent)
         except BaseException:
             with suppress(OSError):
@@ -108,7 +108,7 @@ class DirectoryStore(Store):
         with self._open(key) as descriptor:
             yield fill
             with suppress(OSError):
-                forget(descriptor)
+                drop_from_page_cache(descriptor)
 
     def list(self, directory: str) -> list[StoredObject]:
         with os_errors(f"list {self.root}/{directory}"):

@@ -48,7 +48,7 @@ def _transfer(call: Callable[[int, Pieces, int], int], descriptor: int, data: me
     return not left
 
 
-def forget(descriptor: int, offset: int = 0, length: int = 0) -> None:
+def drop_from_page_cache(descriptor: int, offset: int = 0, length: int = 0) -> None:
     """Drop a range from the page cache, where it would push out the trainer's data. Length 0 is to the end."""
     if hasattr(os, "posix_fadvise"):
         # The cache drops only whole folios, which can be this large.

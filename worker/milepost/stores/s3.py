@@ -21,7 +21,7 @@ from milepost.policy.resolver import Bucket
 from milepost.policy.tier import S3
 from milepost.stores.base import Append, Fill, Store, StoredObject, as_unreadable, check_small
 from milepost.stores.s3_clients import Connection, connect
-from milepost.stores.s3_failures import FAILURES, BadReply, Kind, code_of, explain, kind_of, was_turned_away
+from milepost.stores.s3_failures import FAILURES, BadReply, FailureKind, code_of, explain, kind_of, was_rejected
 from milepost.stores.s3_watchdog import Verb
 
 if TYPE_CHECKING:
@@ -193,7 +193,7 @@ class S3Store(Store):
             try:
                 self._put(key, data, client, IfNoneMatch="*")
             except ClientError as error:
-                unanswered -= was_turned_away(error)
+                unanswered -= was_rejected(error)
                 if code_of(error) == "PreconditionFailed":
                     return False
                 if code_of(error) == "NotImplemented":
@@ -225,7 +225,7 @@ class S3Store(Store):
             raise Unavailable(f"the server of {self.url} ignores s3.encryption; set encryption up there, or remove it")
 
     def _request(self, verb: Verb, key: str, send: Callable[["S3Client"], T]) -> T:
-        failures = Counter[Kind]()
+        failures = Counter[FailureKind]()
         while True:
             connection = None
             try:

@@ -35,7 +35,7 @@ FAILURES = (
     RuntimeError,
     ValueError,
 )
-Kind = Literal["throttled", "passing", "stale credentials", "lasting"]
+FailureKind = Literal["throttled", "passing", "stale credentials", "lasting"]
 
 _BROKEN = (
     BadReply,
@@ -77,12 +77,12 @@ def _status_of(error: ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
-def was_turned_away(error: ClientError) -> bool:
+def was_rejected(error: ClientError) -> bool:
     """Whether the request certainly changed nothing. After most of the 500s it may have."""
     return _status_of(error) < 500 or code_of(error) == "SlowDown"
 
 
-def kind_of(error: Exception) -> Kind:
+def kind_of(error: Exception) -> FailureKind:
     if not isinstance(error, ClientError):
         return "passing" if isinstance(error, _BROKEN) and not _is_bad_header(error) else "lasting"
     code, status = code_of(error), _status_of(error)

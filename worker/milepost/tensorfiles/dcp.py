@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from milepost.tensorfiles import safetensors, torch_save
 from milepost.tensorfiles.base import BeyondLimit, Budget, Extent, NotUnderstood, NotWhole, Window, is_size
-from milepost.tensorfiles.pickles import CutShort, Node, walk
+from milepost.tensorfiles.pickles import CutShort, PickleNode, walk
 
 METADATA = ".metadata"
 SHARD_SUFFIX = ".distcp"
@@ -45,11 +45,11 @@ def parse_metadata(window: Window) -> dict[str, list[Item]]:
 
 def items_in(root: Any, budget: Budget) -> Iterator[tuple[str, Item, Any]]:
     """Of the pickle in `.metadata`: each item's shard, the item, and what it gives as its corner in the tensor."""
-    storage = root.attributes(budget).get("storage_data") if isinstance(root, Node) else None
-    if not isinstance(storage, Node):
+    storage = root.attributes(budget).get("storage_data") if isinstance(root, PickleNode) else None
+    if not isinstance(storage, PickleNode):
         raise NotUnderstood
     for index, place in storage.pairs:
-        if not (isinstance(index, Node) and isinstance(place, Node)):
+        if not (isinstance(index, PickleNode) and isinstance(place, PickleNode)):
             raise NotUnderstood
         key, at = index.attributes(budget), place.attributes(budget)
         name, path, offset, length = key.get("fqn"), at.get("relative_path"), at.get("offset"), at.get("length")

@@ -47,7 +47,7 @@ class Image:
             for position in hole.crc_positions:
                 struct.pack_into("<I", self.known, position, checksum)
 
-    def stretches(self) -> Iterator[tuple[int, int, int]]:
+    def known_ranges(self) -> Iterator[tuple[int, int, int]]:
         """Each run of known bytes: its offset in the file, its position in `known`, and its length."""
         offset = position = 0
         for start, length, _ in (*self.holes, Hole(self.size, 0, (0, 0))):

@@ -17,7 +17,7 @@ class Global(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class PickleNode:
     """A dict, a list, a set, or a call that was not made. Its keys are never hashed."""
 
     function: Any = None
@@ -32,7 +32,9 @@ class Node:
 
     def attributes(self, budget: Budget) -> dict[str, Any]:
         """An object's fields, whether its class keeps them in `__dict__` or in slots."""
-        states = [s for s in (self.state[:2] if type(self.state) is tuple else (self.state,)) if isinstance(s, Node)]
+        states = [
+            s for s in (self.state[:2] if type(self.state) is tuple else (self.state,)) if isinstance(s, PickleNode)
+        ]
         budget.spend(1 + sum(len(state.pairs) for state in states))
         return {key: value for state in states for key, value in state.pairs if isinstance(key, str)}
 
@@ -48,7 +50,7 @@ class CutShort(NotUnderstood):
     """The data ends before the pickle does."""
 
 
-class Walked(NamedTuple):
+class ParsedPickle(NamedTuple):
     root: Any
     persistent: list[Persistent]
 
@@ -67,7 +69,7 @@ _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _UNSET = object()
 
 
-def walk(stream: io.BytesIO, budget: Budget | None = None) -> Walked:
+def walk(stream: io.BytesIO, budget: Budget | None = None) -> ParsedPickle:
     """Follow one pickle, and leave the stream just after it.
 
     What can be no name, path or size becomes None: bytes, long strings, and integers of more than 64 bits.
@@ -108,7 +110,7 @@ def walk(stream: io.BytesIO, budget: Budget | None = None) -> Walked:
             elif name not in ("PROTO", "FRAME", "STOP"):
                 machine.step(name)
                 steps += name in _MAKE_NODES
-        return Walked(stack.pop(), machine.persistent)
+        return ParsedPickle(stack.pop(), machine.persistent)
     except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
         raise (NotUnderstood if stream.read(1) else CutShort) from error
     finally:
@@ -131,13 +133,13 @@ class _Machine:
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(self._take(_TUPLES[name])))
             case "REDUCE" | "NEWOBJ":
-                stack.append(Node(*self._take(2)))
+                stack.append(PickleNode(*self._take(2)))
             case "NEWOBJ_EX":
-                stack.append(Node(*self._take(3)[:2]))
+                stack.append(PickleNode(*self._take(3)[:2]))
             case "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
                 stack.append(_CONSTANTS[name])
             case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET":
-                stack.append(Node())
+                stack.append(PickleNode())
             case "BINPERSID":
                 self.persistent.append(Persistent(stack.pop()))
                 stack.append(self.persistent[-1])
@@ -169,7 +171,7 @@ class _Machine:
 
     def _container(self, new: bool) -> Any:
         if new:
-            self.stack.append(Node())
+            self.stack.append(PickleNode())
         return self.stack[-1]
 
     def _marked(self) -> list[Any]:

@@ -18,7 +18,7 @@ from milepost.tensorfiles.base import (
     Window,
     is_shape,
 )
-from milepost.tensorfiles.pickles import CutShort, Global, Node, Persistent, Walked, walk
+from milepost.tensorfiles.pickles import CutShort, Global, ParsedPickle, Persistent, PickleNode, walk
 from milepost.tensorfiles.zips import ZIP_MAGIC as ZIP_MAGIC
 from milepost.tensorfiles.zips import members_of, read_member
 from milepost.tensorfiles.zips import payload_offset as payload_offset
@@ -116,7 +116,7 @@ def parse_legacy(window: Window) -> list[Extent]:
     return extents
 
 
-def _legacy_pickles(window: Window) -> tuple[Walked, Sequence[Any], int]:
+def _legacy_pickles(window: Window) -> tuple[ParsedPickle, Sequence[Any], int]:
     """The saved object, its storages' keys, and where their bytes start. Nothing says how long the pickles are."""
     for size in _LEGACY_TRIES:
         stream = io.BytesIO(window.read_at(0, size))
@@ -126,13 +126,13 @@ def _legacy_pickles(window: Window) -> tuple[Walked, Sequence[Any], int]:
             if size >= window.size:
                 raise NotWhole("it is cut short before its tensors") from None
             continue
-        if isinstance(keys.root, Node):
+        if isinstance(keys.root, PickleNode):
             return contents, keys.root.items, stream.tell()
         break
     raise NotUnderstood
 
 
-def _storages(contents: Walked, budget: Budget) -> dict[str, _Storage]:
+def _storages(contents: ParsedPickle, budget: Budget) -> dict[str, _Storage]:
     storages = {}
     budget.spend(_STEPS_PER_TENSOR * len(contents.persistent))
     for reference in contents.persistent:
@@ -158,7 +158,7 @@ def _storages(contents: Walked, budget: Budget) -> dict[str, _Storage]:
 def _shape_if_whole(arguments: tuple[Any, ...], count: int) -> tuple[int, ...] | None:
     """The tensor's shape, if its elements are exactly those of its storage, in order."""
     _, offset, shape, strides, *_ = arguments
-    if any(isinstance(flags, Node) and flags.pairs for flags in arguments[6:]):  # lazily conjugated or negated
+    if any(isinstance(flags, PickleNode) and flags.pairs for flags in arguments[6:]):  # lazily conjugated or negated
         return None
     if type(shape) is not tuple or type(strides) is not tuple or not is_shape(shape) or len(shape) != len(strides):
         return None
@@ -180,11 +180,11 @@ def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[
         parent, parent_id, children = above[-1]
         for key, value in children:
             budget.spend(1)
-            if not isinstance(value, Node | tuple) or id(value) in seen:
+            if not isinstance(value, PickleNode | tuple) or id(value) in seen:
                 continue
             path = _join(parent, key)
             # A tensor with attributes of its own has its arguments in a tuple, inside another call.
-            arguments = value.arguments if isinstance(value, Node) else value
+            arguments = value.arguments if isinstance(value, PickleNode) else value
             arguments = arguments if type(arguments) is tuple else ()
             if 4 <= len(arguments) <= _MAX_ARGUMENTS and isinstance(arguments[0], Persistent):
                 budget.spend(_STEPS_PER_TENSOR + len(path) // 16)
@@ -203,7 +203,7 @@ def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[
 
 
 def _children(value: Any, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
-    if not isinstance(value, Node):
+    if not isinstance(value, PickleNode):
         return enumerate(arguments)
     return chain(value.pairs, enumerate(value.items), ((None, child) for child in chain(arguments, [value.state])))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from milepost.stores.files import READ_PLAIN_FILE, opened
 from milepost.tensorfiles.base import BeyondLimit, NotUnderstood, NotWhole, Window
-from milepost.tensorfiles.pickles import Global, Node, Persistent, walk
+from milepost.tensorfiles.pickles import Global, Persistent, PickleNode, walk
 from milepost.tensorfiles.torch_save import zip_members
 from milepost.tensorfiles.zips import ZIP_MAGIC, payload_offset
 
@@ -39,16 +39,16 @@ def _read(path: Path, keys: tuple[str, ...], version: tuple[int, int, int]) -> d
     with opened(path, READ_PLAIN_FILE) as descriptor:
         window = Window(descriptor, 0, version[1])
         try:
-            saved = _Saved(window)
+            saved = _ValueReader(window)
             root = walk(io.BytesIO(saved.read("data.pkl")), window.budget).root
-            pairs = root.pairs if isinstance(root, Node) else []
+            pairs = root.pairs if isinstance(root, PickleNode) else []
             wanted = {key: value for key, value in pairs if isinstance(key, str) and key in keys}
             return {key: saved.bounded(value) for key, value in wanted.items()}
         except (NotWhole, NotUnderstood):
             return {}
 
 
-class _Saved:
+class _ValueReader:
     def __init__(self, window: Window) -> None:
         if window.read_at(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise NotUnderstood
@@ -74,7 +74,7 @@ class _Saved:
         self._count += 1
         if self._count > MAX_VALUES:
             raise BeyondLimit
-        if not isinstance(value, Node):
+        if not isinstance(value, PickleNode):
             return value if isinstance(value, str | int | float) else None
         if value.called == "_rebuild_tensor_v2":
             return self._number(value.arguments)

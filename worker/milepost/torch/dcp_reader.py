@@ -21,7 +21,7 @@ from milepost.errors import Conflict, Invalid, Unsupported
 from milepost.format.manifest import is_good_name
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.dcp import METADATA
-from milepost.tensorfiles.tensors import in_order
+from milepost.tensorfiles.tensor_views import in_order
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.opened import Opened
 from milepost.torch.options import Options, StoreName, checked_store

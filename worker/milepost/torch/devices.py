@@ -26,9 +26,9 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = index
         with starting_cuda(), torch.cuda.device(index):
-            from milepost.codec.cuda.in_trainer import GuestGpu
+            from milepost.codec.cuda.in_trainer import TrainerGpu
 
-            self.gpu = GuestGpu(index, self._allocate)
+            self.gpu = TrainerGpu(index, self._allocate)
         self.copy_stream = torch.cuda.ExternalStream(self.gpu.copy_stream, index)  # type: ignore[no-untyped-call]
         self._cached_bytes = self._releases = 0
 
@@ -69,7 +69,7 @@ class Device:
     def furnish(self, streams: int, batch_bytes: int) -> bool:
         """Take the memory to code in. False if there is no room for even one stream."""
         with torch.cuda.device(self.index):
-            return self.gpu.furnish(streams, self.gpu.needs(batch_bytes)) > 0
+            return self.gpu.reserve_memory(streams, self.gpu.needs(batch_bytes)) > 0
 
     def stream_bytes(self, batch_bytes: int) -> int:
         with torch.cuda.device(self.index):  # CuPy would leave the trainer's thread on this GPU.
@@ -105,9 +105,9 @@ class Devices:
 
     def backend(self, furnished: Iterable[Device], threads: int, batch_bytes: int) -> Backend:
         if gpus := {device.index: device.gpu for device in furnished}:
-            from milepost.codec.cuda.in_trainer import GuestBackend
+            from milepost.codec.cuda.in_trainer import TrainerBackend
 
-            return GuestBackend(gpus, threads, batch_bytes, self._lane_buffers)
+            return TrainerBackend(gpus, threads, batch_bytes, self._lane_buffers)
         self._cpu.lane_count = threads
         return self._cpu
 

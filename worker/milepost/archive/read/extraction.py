@@ -24,7 +24,7 @@ from milepost.codec.base import Backend
 from milepost.format.file_tree import Entry
 from milepost.format.index import origins
 from milepost.lanes import Advance, run_lanes
-from milepost.stores.files import Pieces, forget, is_there, opened, sync_directory
+from milepost.stores.files import Pieces, drop_from_page_cache, is_there, opened, sync_directory
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
 """The (start, end) of each file, sorted and disjoint."""
@@ -60,7 +60,7 @@ def extract_ranges(
             with opened(entry.under(root), _WRITE, 0o600) as descriptor:
                 os.ftruncate(descriptor, entry.size)
                 if continuing:  # After a write error, the cache can hold bytes that the disk does not.
-                    forget(descriptor)
+                    drop_from_page_cache(descriptor)
 
     def restore_pack(lane: int, pack: Pack) -> None:
         with closing(OpenFiles[str](lambda path: os.open(root / path, _WRITE, 0o600))) as files:

@@ -22,7 +22,7 @@ from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entrie
 from milepost.format.manifest import Manifest, Part
 from milepost.lanes import Advance, run_lanes
 from milepost.stores.base import Store
-from milepost.stores.files import READ_PLAIN_FILE, Pieces, forget, read_at
+from milepost.stores.files import READ_PLAIN_FILE, Pieces, drop_from_page_cache, read_at
 
 _INDEX_THREADS = 16
 Deliver = Callable[[str, int, Pieces], None]
@@ -127,7 +127,7 @@ class Archive:
 
     def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
         lane, coding = backend.lane(lane_number), pack.index.coding
-        with backend.core if pack.gained_nothing else nullcontext():
+        with backend.cpu_slot if pack.gained_nothing else nullcontext():
             for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
                 try:
                     data = verbatim.contents(coding, batch.coded[0], stored) if batch.may_be_verbatim else None
@@ -189,7 +189,7 @@ def pack_matches(pack: Pack, root: Path) -> bool:
             data, descriptor = buffer[: block.length], files[block.entry]
             if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
                 return False
-            forget(descriptor, block.offset, block.length)
+            drop_from_page_cache(descriptor, block.offset, block.length)
     return True
 
 
@@ -203,7 +203,7 @@ def _batches(pack: Pack, batch_bytes: int) -> list[_Batch]:
     """All at once: between transfers, which empty the processor's cache, this would hold the GIL for longer."""
 
     def may_be_verbatim(blocks: list[Block]) -> bool:
-        return len(blocks) == 1 and verbatim.has_the_size(pack.index.coding, blocks[0].stored)
+        return len(blocks) == 1 and verbatim.has_verbatim_size(pack.index.coding, blocks[0].stored)
 
     def load(family: list[Block]) -> tuple[int, int]:
         return (batch_bytes, 1) if may_be_verbatim(family) else load_of(family)

@@ -14,7 +14,7 @@ import numpy as np
 from milepost.archive.open_files import OpenFiles
 from milepost.archive.read.holes import without_holes
 from milepost.format.file_tree import Entry
-from milepost.stores.files import Pieces, forget, opened, write_at
+from milepost.stores.files import Pieces, drop_from_page_cache, opened, write_at
 
 _LIBC = ctypes.CDLL(None, use_errno=True)  # Python's own madvise holds the GIL
 _WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -46,7 +46,7 @@ class TargetFile:
             os.chmod(self._path, 0o600)
         with opened(self._path, _WRITE, 0o600) as descriptor:
             os.ftruncate(descriptor, self._size)
-            forget(descriptor)  # After a write error, the cache can hold bytes that the disk does not.
+            drop_from_page_cache(descriptor)  # After a write error, the cache can hold bytes that the disk does not.
 
     def open(self) -> int:
         return os.open(self._path, _WRITE, 0o600)

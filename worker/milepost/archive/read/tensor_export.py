@@ -22,7 +22,15 @@ from milepost.errors import Invalid, NotFound, Unsupported
 from milepost.stores.files import opened, write_at
 from milepost.tensorfiles import dcp, numpy_save, safetensors, torch_save
 from milepost.tensorfiles.base import Budget, Extent, NotUnderstood, NotWhole, Window
-from milepost.tensorfiles.tensors import Chunk, Shape, View, chunks_of_dcp, in_order, views_of_extents, views_of_zip
+from milepost.tensorfiles.tensor_views import (
+    Chunk,
+    Shape,
+    TensorView,
+    chunks_of_dcp,
+    in_order,
+    views_of_extents,
+    views_of_zip,
+)
 
 _TENSOR_FILES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors")
 # A view with a stride of 0 repeats its elements, and so can claim any size.
@@ -33,7 +41,7 @@ MAX_METADATA_STEPS = 100_000_000
 
 class _Piece(NamedTuple):
     path: str
-    view: View
+    view: TensorView
     corner: Shape
 
 
@@ -198,7 +206,7 @@ def _is_dcp(path: str) -> bool:
     return path.endswith((dcp.METADATA, dcp.SHARD_SUFFIX))
 
 
-def _reach(view: View) -> int:
+def _reach(view: TensorView) -> int:
     """The elements of the storage from the view's first to its last."""
     steps = zip(view.shape, view.strides or in_order(view.shape), strict=True)
     return math.prod(view.shape) and 1 + sum((length - 1) * stride for length, stride in steps)

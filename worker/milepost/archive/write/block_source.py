@@ -10,7 +10,7 @@ from milepost.archive.chunking import BlockPlan
 from milepost.archive.io_runs import stretches_of
 from milepost.archive.open_files import OpenFiles
 from milepost.format.file_tree import Tree, changed, reading
-from milepost.stores.files import READ_PLAIN_FILE, forget, read_at
+from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
 from milepost.stores.throttle import Throttle
 
 
@@ -78,4 +78,4 @@ class FileCursor:
 
     def _forget(self, entry: int, descriptor: int) -> None:
         for end, start in self._starts_by_end.pop(entry, {}).items():
-            forget(descriptor, start, end - start)
+            drop_from_page_cache(descriptor, start, end - start)

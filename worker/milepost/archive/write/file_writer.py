@@ -68,7 +68,7 @@ class _Packs:
         limit = self._backend.batch_bytes * min(number + 1, RAMP_UP_PACKS) // RAMP_UP_PACKS
         with store.writing(key) as append, self._source.cursor() as cursor:
             while waiting:
-                with self._backend.core:
+                with self._backend.cpu_slot:
                     passed, stored, already_read = self._pass_through(waiting, lane_number, cursor, append)
                 rows += rows_of(passed, stored, number)
                 if waiting:

@@ -84,7 +84,7 @@ def write_memory_part(
     tensors = [_Piece(h.offset, span, *kinds[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
     image.seal(packs.write(tensors))
     known = span_of(image.known).address
-    packs.write([_Piece(offset, Span(None, known + at, length)) for offset, at, length in image.stretches()])
+    packs.write([_Piece(offset, Span(None, known + at, length)) for offset, at, length in image.known_ranges()])
     blocks = np.concatenate([np.empty(0, BLOCK), *(packs.tables[n] for n in sorted(packs.tables))])
     entry = Entry(file.path, "file", 0o644, mtime_ns, image.size)
     index = Index(coding, [entry, *others], [file.extents, *([] for _ in others)], blocks)

@@ -10,7 +10,7 @@ from milepost.archive.chunking import BlockPlan
 from milepost.archive.write.range_readers import RangeReader, Read
 from milepost.format.file_tree import Entry, Tree
 from milepost.tensorfiles.base import Extent, Parsed
-from milepost.tensorfiles.omitting import Piece, Range, length_of
+from milepost.tensorfiles.stripping import KeptRange, Piece, length_of
 
 
 class SplicedSource:
@@ -18,7 +18,7 @@ class SplicedSource:
         """A file that is changed to no pieces is left out, and so is a directory that is emptied by that."""
         self.original, self.version, self.check_unchanged = original, original.version, original.check_unchanged
         kept = _without(original.entries, {path for path, pieces in changes.items() if not pieces})
-        self._pieces = [changes.get(entry.path, [Range(0, entry.size)]) for entry in kept]
+        self._pieces = [changes.get(entry.path, [KeptRange(0, entry.size)]) for entry in kept]
         self._starts = [[*accumulate(map(length_of, pieces), initial=0)] for pieces in self._pieces]
         self.entries = [entry._replace(size=starts[-1]) for entry, starts in zip(kept, self._starts, strict=True)]
         self.tree = Tree(Path(), self.entries, [])
@@ -31,7 +31,7 @@ class SplicedSource:
         """Each extent of the original that the file holds whole, and its offset there."""
         extents = self.original.extents.get(self.entries[entry].path, [])
         for piece, start in zip(self._pieces[entry], self._starts[entry], strict=False):
-            if isinstance(piece, Range):
+            if isinstance(piece, KeptRange):
                 number = bisect_right(extents, piece.offset - 1, key=lambda extent: extent.offset)
                 while number < len(extents) and sum(extents[number][:2]) <= piece.offset + piece.length:
                     if extents[number].length or len(self._pieces[entry]) == 1:
@@ -56,7 +56,7 @@ class SplicedSource:
                 piece, skipped = pieces[number], offset - starts[number]
                 count = min(starts[number + 1], block.offset + block.length) - offset
                 target = buffer[filled : filled + count]
-                if isinstance(piece, Range):
+                if isinstance(piece, KeptRange):
                     reads.append(Read(self.entries[block.entry].path, piece.offset + skipped, target))
                 else:
                     target[:] = piece[skipped : skipped + count]

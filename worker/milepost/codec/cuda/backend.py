@@ -26,7 +26,7 @@ class CudaBackend(Backend):
         count, self.batch_bytes = min(gpus, runtime.getDeviceCount()), BATCH_BYTES
         # A few more lanes than cores, since each sleeps for part of every batch.
         self.lane_count = max(threads + 1 + threads // 16, count)
-        self.core = threading.Semaphore(threads)
+        self.cpu_slot = threading.Semaphore(threads)
         with ThreadPoolExecutor(self.lane_count) as pool:  # Memory is pinned while the kernels compile.
             buffers = pool.map(pinned, [self.buffer_bytes] * self.lane_count)
             self._gpus = [Gpu(number) for number in range(count)]

@@ -95,7 +95,7 @@ __device__ bool is_promising(const u8 *frame, unsigned size) {
     return sum < 256 * SAMPLE * PROMISING_BITS;
 }
 
-KERNEL survey_frames(u8 *const *frames, const u64 *sizes, u64 squeezes, u8 *promising, u64 *cells_left_out) {
+KERNEL scan_frames(u8 *const *frames, const u64 *sizes, u64 squeezes, u8 *promising, u64 *cells_left_out) {
     u8 *frame = frames[blockIdx.x];
     const unsigned size = sizes[blockIdx.x], left_out = squeezes ? squeeze(frame, size) : 0;
     const bool promises = is_promising(frame, size - left_out * sizeof(Cell));

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.codec.base import Coding
-from milepost.codec.block import CELL_BYTES, Header, check_frame_sizes, squeezed_size, worth_coding
+from milepost.codec.block import CELL_BYTES, Header, check_frame_sizes, max_coded_size, squeezed_size
 from milepost.codec.cuda.geometry import Geometry, Ints, aligned, starts
 from milepost.codec.cuda.nvcomp import ALIGNMENT, Chunks, Coder
 from milepost.codec.cuda.stream import Result, Stream
@@ -21,7 +21,7 @@ def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tu
     coder, sources = CODERS.get(coding.algorithm), planes + shape.frame_offsets
     if coder is None:
         return sources, shape.frame_sizes, np.zeros_like(sources)
-    promising, left_out = _scanner(stream, sources, shape.frame_sizes, coding.reduces)
+    promising, left_out = _scan(stream, sources, shape.frame_sizes, coding.reduces)
     if coding.algorithm == "zstd":  # It also finds repeats, so a sample cannot speak for it.
         promising = shape.is_last_plane
     sizes = squeezed_size(shape.frame_sizes, left_out) if left_out.any() else shape.frame_sizes.copy()
@@ -40,16 +40,16 @@ def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tu
         coded_sizes, codes = stream.receive(results, statuses)
     if codes.any():
         raise Unavailable(f"nvCOMP could not compress a frame (status {codes.max()})")
-    gains = coded_sizes <= worth_coding(plain_sizes)
+    gains = coded_sizes <= max_coded_size(plain_sizes)
     sources[tried[gains]], sizes[tried[gains]] = slots[gains], coded_sizes[gains]
     return sources, sizes, left_out
 
 
-def _scanner(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple[NDArray[np.bool_], Ints]:
+def _scan(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple[NDArray[np.bool_], Ints]:
     """Whether each frame promises to compress, and how many cells have been squeezed out of it."""
     results = stream.reserve(len(sizes), np.bool_), stream.reserve(len(sizes), np.int64)
     tables = stream.share(addresses), stream.share(sizes)
-    stream.run("survey_frames", (len(sizes),), *tables, squeezes, *(result.address for result in results))
+    stream.run("scan_frames", (len(sizes),), *tables, squeezes, *(result.address for result in results))
     promising, left_out = stream.receive(*results)
     return promising, left_out.copy()
 

@@ -7,7 +7,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from milepost.codec.base import Backend, DeviceLane, Lane, room_for
+from milepost.codec.base import Backend, DeviceLane, Lane, batch_buffer_bytes
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.backend import FRAME_BYTES
 from milepost.codec.cuda.lane import CudaLane, working_memory
@@ -19,7 +19,7 @@ from milepost.codec.memory import Span
 DEFLATE_FRAME_BYTES = 32 << 10
 
 
-class GuestGpu(Gpu):
+class TrainerGpu(Gpu):
     def __init__(self, number: int, allocate: Allocate) -> None:
         nvcomp.library()
         super().__init__(number, allocate)
@@ -32,7 +32,7 @@ class GuestGpu(Gpu):
         """What one stream needs, by purpose."""
         if batch_bytes not in self._needs:
             with self.current():
-                room = room_for(batch_bytes)
+                room = batch_buffer_bytes(batch_bytes)
                 self._needs[batch_bytes] = working_memory(batch_bytes, DEFLATE_FRAME_BYTES, room, self.copy_stream)
         return self._needs[batch_bytes]
 
@@ -52,11 +52,11 @@ class GuestGpu(Gpu):
                 runtime.memcpyAsync(target.address, source.address, source.length, kind, self.copy_stream)
 
 
-class GuestBackend(Backend):
+class TrainerBackend(Backend):
     device = "cuda"
 
     def __init__(
-        self, gpus: Mapping[int, GuestGpu], threads: int, batch_bytes: int, buffers: dict[int, NDArray[np.uint8]]
+        self, gpus: Mapping[int, TrainerGpu], threads: int, batch_bytes: int, buffers: dict[int, NDArray[np.uint8]]
     ) -> None:
         """`buffers` keeps the lanes' pinned memory from one back end to the next, since pinning is slow."""
         super().__init__()

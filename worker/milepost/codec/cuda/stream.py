@@ -74,7 +74,7 @@ class Gpu:
         for stream in self._streams:
             self._idle.put(stream)
 
-    def furnish(self, streams: int, sizes: Mapping[str, int]) -> int:
+    def reserve_memory(self, streams: int, sizes: Mapping[str, int]) -> int:
         """Use at most this many streams, and give each its memory now. Returns how many there was room for."""
         self._idle = queue.LifoQueue[Stream]()
         for stream in self._streams[:streams]:

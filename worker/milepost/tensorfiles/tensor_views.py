@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from milepost.tensorfiles import dcp, torch_save
 from milepost.tensorfiles.base import Budget, Extent, NotUnderstood, Window, is_shape
-from milepost.tensorfiles.pickles import Global, Node, walk
+from milepost.tensorfiles.pickles import Global, PickleNode, walk
 from milepost.tensorfiles.zips import read_member
 
 Shape = tuple[int, ...]
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """`start` and the strides count elements of the storage, which is the extent."""
 
     storage: Extent
@@ -38,11 +38,11 @@ def in_order(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def views_of_extents(extents: Sequence[Extent]) -> Iterator[tuple[str, View]]:
-    return ((e.name, View(e, e.dtype, tuple(e.shape))) for e in extents if e.name and e.shape is not None)
+def views_of_extents(extents: Sequence[Extent]) -> Iterator[tuple[str, TensorView]]:
+    return ((e.name, TensorView(e, e.dtype, tuple(e.shape))) for e in extents if e.name and e.shape is not None)
 
 
-def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[str, View]]:
+def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[str, TensorView]]:
     """Of a torch.save file, whose storages are among these extents. Only its pickle and its directory are read."""
     members, offsets = torch_save.zip_members(window), [extent.offset for extent in extents]
     if "data.pkl" not in members:
@@ -60,21 +60,21 @@ def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[st
             raise NotUnderstood
         own = [value.name for value in rest[2:3] if isinstance(value, Global)]
         # Beyond that come flags that a view is conjugated or negated, which its bytes do not show.
-        is_lazy = any(isinstance(value, Node) and value.pairs for value in rest[2:])
+        is_lazy = any(isinstance(value, PickleNode) and value.pairs for value in rest[2:])
         dtype = "a conjugated or negated view" if is_lazy else (*own, extents[after].dtype)[0]
-        yield name, View(extents[after], dtype, _shape(shape, budget), start, _shape(strides, budget))
+        yield name, TensorView(extents[after], dtype, _shape(shape, budget), start, _shape(strides, budget))
 
 
 def chunks_of_dcp(window: Window) -> dict[str, tuple[Shape, list[Chunk]]]:
     """From `.metadata`: each tensor's whole shape, and its chunks."""
     budget, tensors = window.budget, dict[str, tuple[Shape, list[Chunk]]]()
     root = walk(io.BytesIO(window.read()), budget).root
-    described = root.attributes(budget).get("state_dict_metadata") if isinstance(root, Node) else None
-    if not isinstance(described, Node):
+    described = root.attributes(budget).get("state_dict_metadata") if isinstance(root, PickleNode) else None
+    if not isinstance(described, PickleNode):
         raise NotUnderstood
     for name, node in described.pairs:
         # Hashing anything but a string could go on for ever, or overflow the C stack.
-        if not (isinstance(name, str) and isinstance(node, Node)):
+        if not (isinstance(name, str) and isinstance(node, PickleNode)):
             raise NotUnderstood
         if "size" in (fields := node.attributes(budget)):
             tensors[name] = _shape(fields["size"], budget), []
@@ -85,7 +85,7 @@ def chunks_of_dcp(window: Window) -> dict[str, tuple[Shape, list[Chunk]]]:
 
 
 def _shape(value: Any, budget: Budget) -> Shape:
-    if isinstance(value, Node) and value.called == "Size" and type(value.arguments) is tuple and value.arguments:
+    if isinstance(value, PickleNode) and value.called == "Size" and type(value.arguments) is tuple and value.arguments:
         value = value.arguments[0]
     if not is_shape(value):
         raise NotUnderstood

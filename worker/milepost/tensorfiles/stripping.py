@@ -20,13 +20,13 @@ _TORCH_RECORDS = {"data.pkl", "byteorder", "version", ".data/serialization_id", 
 SMALL_ITEM_BYTES = 256 << 10
 
 
-class Range(NamedTuple):
+class KeptRange(NamedTuple):
     offset: int
     length: int
 
 
-Piece = bytes | Range
-MayGo = Callable[[str], bool]
+Piece = bytes | KeptRange
+IsRemovable = Callable[[str], bool]
 """Whether what has this dotted name may go along with the tensors in it."""
 
 
@@ -34,11 +34,13 @@ def length_of(piece: Piece) -> int:
     return len(piece) if isinstance(piece, bytes) else piece.length
 
 
-def file_without(window: Window, extents: Sequence[Extent], unwanted: Collection[int], may_go: MayGo) -> list[Piece]:
+def file_without(
+    window: Window, extents: Sequence[Extent], unwanted: Collection[int], is_removable: IsRemovable
+) -> list[Piece]:
     """`unwanted` has the offsets of some of the extents."""
     head = window.read_at(0, 32)
     if head.startswith(torch_save.ZIP_MAGIC):
-        return _TorchFile(window, extents, unwanted, may_go).pieces()
+        return _TorchFile(window, extents, unwanted, is_removable).pieces()
     if safetensors.looks_like(head):
         return _safetensors_without(window, {e.name for e in extents if e.offset in unwanted and e.length})
     raise NotUnderstood
@@ -53,19 +55,21 @@ def _safetensors_without(window: Window, names: Collection[str | None]) -> list[
     for extent in kept:
         header[str(extent.name)] = old[extent.name] | {"data_offsets": [offset, offset + extent.length]}
         offset += extent.length
-    return [safetensors.framed(header), *(Range(extent.offset, extent.length) for extent in kept)]
+    return [safetensors.framed(header), *(KeptRange(extent.offset, extent.length) for extent in kept)]
 
 
 class _TorchFile:
-    def __init__(self, window: Window, extents: Sequence[Extent], unwanted: Collection[int], may_go: MayGo) -> None:
-        self._window, self._members, self._may_go = window, torch_save.zip_members(window), may_go
+    def __init__(
+        self, window: Window, extents: Sequence[Extent], unwanted: Collection[int], is_removable: IsRemovable
+    ) -> None:
+        self._window, self._members, self._may_go = window, torch_save.zip_members(window), is_removable
         others = {name for name in self._members if not name.startswith("data/")}
         if "data.pkl" not in others or others - _TORCH_RECORDS or self._read("byteorder") not in (b"", b"little"):
             raise NotUnderstood
         self._storages = torch_save.extents_of_members(self._members, extents)
         self._unwanted = {key for key, extent in self._storages.items() if extent.offset in unwanted}
         # One that has its first name elsewhere stays for that name, as the mesh that all DTensors share does.
-        others = {key for key, extent in self._storages.items() if not extent.name or may_go(extent.name)}
+        others = {key for key, extent in self._storages.items() if not extent.name or is_removable(extent.name)}
         self._wanted = others - self._unwanted
         self._graph = Graph(self._read("data.pkl"), window.budget)
 
@@ -85,8 +89,8 @@ class _TorchFile:
         image, _ = torch_zip(pickled, [member.file_size or b"" for member in members])
         image.seal([member.CRC for member in members if member.file_size])
         storages = [self._storages[key] for key in numbers if key in self._storages]
-        pieces: dict[int, Piece] = {at: bytes(image.known[i : i + length]) for at, i, length in image.stretches()}
-        pieces |= {hole.offset: Range(*extent[:2]) for hole, extent in zip(image.holes, storages, strict=True)}
+        pieces: dict[int, Piece] = {at: bytes(image.known[i : i + length]) for at, i, length in image.known_ranges()}
+        pieces |= {hole.offset: KeptRange(*extent[:2]) for hole, extent in zip(image.holes, storages, strict=True)}
         return [pieces[offset] for offset in sorted(pieces)]
 
     def _read(self, name: str) -> bytes:
@@ -130,12 +134,15 @@ class _TorchFile:
 
 
 def dcp_without(
-    metadata: Window, shards: Mapping[str, tuple[int, Sequence[Extent]]], may_go: MayGo
+    metadata: Window, shards: Mapping[str, tuple[int, Sequence[Extent]]], is_removable: IsRemovable
 ) -> tuple[bytes, dict[str, list[Piece]]]:
     """The new `.metadata`, and each shard that it named. `shards` has their sizes and extents."""
     if metadata.size > MAX_METADATA_BYTES:
         raise NotUnderstood
-    graph, items = Graph(metadata.read_at(0, metadata.size), metadata.budget), dict[str, list[tuple[Range, Value]]]()
+    graph, items = (
+        Graph(metadata.read_at(0, metadata.size), metadata.budget),
+        dict[str, list[tuple[KeptRange, Value]]](),
+    )
     storage, understood = graph.root.field("storage_data"), {e.name for _, found in shards.values() for e in found}
     unwanted: set[Value] = set()
     for index, place in storage.pairs():
@@ -143,8 +150,8 @@ def dcp_without(
         path, offset, length = (place.field(field).plain for field in ("relative_path", "offset", "length"))
         if not (isinstance(name, str) and path in shards and is_size(offset) and is_size(length)):
             raise NotUnderstood
-        items.setdefault(str(path), []).append((Range(offset, length), place))
-        if may_go(name):
+        items.setdefault(str(path), []).append((KeptRange(offset, length), place))
+        if is_removable(name):
             if name not in understood and length > SMALL_ITEM_BYTES:
                 raise NotUnderstood
             unwanted.add(place)
@@ -152,7 +159,7 @@ def dcp_without(
     for path, in_shard in items.items():
         in_shard.sort(key=lambda item: item[0])
         # In its safetensors form the items share a header, and so cannot be moved one by one.
-        edges = [Range(0, 0), *(found for found, _ in in_shard), Range(shards[path][0], 0)]
+        edges = [KeptRange(0, 0), *(found for found, _ in in_shard), KeptRange(shards[path][0], 0)]
         if any(before.offset + before.length != after.offset for before, after in pairwise(edges)):
             raise NotUnderstood
         pieces[path], offset = [], 0
@@ -163,5 +170,5 @@ def dcp_without(
                 offset += found.length
     storage.cut(lambda _, place: place in unwanted)
     for table in filter(graph.root.has_field, ("state_dict_metadata", "planner_data", "mcore_data")):
-        graph.root.field(table).cut(lambda key, _: isinstance(key.plain, str) and may_go(key.plain))
+        graph.root.field(table).cut(lambda key, _: isinstance(key.plain, str) and is_removable(key.plain))
     return graph.dump(), pieces
