@@ -25,7 +25,7 @@ from milepost.lanes import run_lanes
 from milepost.planner.plan import make_plan
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
-from milepost.repository.catalog import Note
+from milepost.repository.catalog import StatusRecord
 
 KEEP = {"last": 10, "everySteps": 100, "daily": 14, "within": "7d"}
 FILES, TENSORS = 4096, 100_000
@@ -46,7 +46,9 @@ def many(bucket: str, count: int) -> dict[str, Any]:
             facts = {"id": f"{number:016x}", "name": f"step-{step}", "step": step, "saved_at": at, "seen_until": at}
             manifest = original.replace(checkpoint=original.checkpoint.replace(**facts))
             catalog.store.put(keys.manifest(manifest.checkpoint.id), manifest.sealed())
-            catalog.store.put(keys.receipt(manifest.checkpoint.id, manifest.copy_id, True), Note(at=at).sealed())
+            catalog.store.put(
+                keys.receipt(manifest.checkpoint.id, manifest.copy_id, True), StatusRecord(at=at).sealed()
+            )
 
         run_lanes(8, range(1, count + 1), add)
         (home / "source").mkdir()

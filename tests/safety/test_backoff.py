@@ -8,7 +8,7 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.sync import backoff
-from milepost.sync.executor import Scope, Sync, SyncState
+from milepost.sync.executor import Sync, SyncScope, SyncState
 from support.proxy import refusal, running_proxy
 
 LARGE = 300_000
@@ -34,7 +34,7 @@ class Watch:
         """Returns each pass's errors."""
         errors = []
         for _ in range(count):
-            outcome = Sync(self._scanner, self._transfer, Scope(), state=self._state).run()
+            outcome = Sync(self._scanner, self._transfer, SyncScope(), state=self._state).run()
             errors.append([str(error) for error in outcome.errors])
             self.now += 10
         return errors

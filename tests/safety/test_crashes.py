@@ -39,9 +39,9 @@ class Case:
         """The watcher must ask for this sync, or it would never run. An empty directory may wait for another."""
         world = self.world
         if not all(map(os.path.isdir, world.litter())):
-            assert world.do(world.is_untidy())
+            assert world.do(world.has_garbage())
         world.do(world.sync())
-        assert world.do(world.plan()).actions == [] and not world.do(world.is_untidy())
+        assert world.do(world.plan()).actions == [] and not world.do(world.has_garbage())
 
     def steps(self):
         held = {tier: self.world.held(tier) for tier in TIERS}

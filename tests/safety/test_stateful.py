@@ -512,7 +512,7 @@ def nothing(*_):
         pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+(,| before)", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
         pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
-        pytest.param([(SourcePreparation, "clear_the_way")], "a later step misleads", id="later steps"),
+        pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),
         pytest.param([(DesiredState, "_wish_for_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param([(Pruning, "_wanted_by")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long),

@@ -29,7 +29,7 @@ from milepost.archive import copier
 from milepost.errors import MilepostError
 from milepost.format.file_tree import Tree
 from milepost.inventory import tiers
-from milepost.inventory.inspection import Inspected
+from milepost.inventory.inspection import InspectedSave
 from milepost.layouts.listing import SourceEntry
 from milepost.layouts.series import Series
 from milepost.repository import catalog, leases
@@ -183,7 +183,7 @@ class Simulation:
         monkeypatch.setattr(lanes, "threading", in_turn)
         monkeypatch.setattr(tiers, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
         # Before Python 3.12 all instances share a lock, which a paused process must not hold.
-        for cached in (value for owner in (Tree, SourceEntry, Series, Inspected) for value in vars(owner).values()):
+        for cached in (value for owner in (Tree, SourceEntry, Series, InspectedSave) for value in vars(owner).values()):
             if isinstance(cached, cached_property):
                 monkeypatch.setattr(cached, "lock", nullcontext(), raising=False)
         # For speed: the checkpoints are tiny, and a kill loses nothing that the kernel has.

@@ -28,7 +28,7 @@ from milepost.restore.in_shares import restore_share
 from milepost.restore.origins import Origin
 from milepost.resume.gang_start import GangStart
 from milepost.stores import open_store
-from milepost.sync.executor import Scope, Sync, SyncState
+from milepost.sync.executor import Sync, SyncScope, SyncState
 from milepost.sync.gc_schedule import GcSchedule
 from milepost.sync.record_replication import take_up_handover
 from support.policies import policy_document
@@ -166,7 +166,7 @@ class World:
 
     def sync(self, stages=ROUTINE_STAGES, share=WHOLE, policy=None):
         return lambda: Sync(
-            InventoryScanner(policy or self.resolved), Transfer("cpu", 1), Scope(stages, share=share)
+            InventoryScanner(policy or self.resolved), Transfer("cpu", 1), SyncScope(stages, share=share)
         ).run()
 
     def next_pass(self, stages, share):
@@ -176,7 +176,7 @@ class World:
             scanner, state = (
                 self._idle.pop() if self._idle else (new := InventoryScanner(self.resolved), SyncState(new))
             )
-            outcome = Sync(scanner, Transfer("cpu", 1), Scope(stages, share=share), state=state).run()
+            outcome = Sync(scanner, Transfer("cpu", 1), SyncScope(stages, share=share), state=state).run()
             self._idle.append((scanner, state))
             return outcome
 
@@ -185,7 +185,7 @@ class World:
     def plan(self):
         return lambda: make_plan(self.resolved.policy.spec, InventoryScanner(self.resolved).scan(), self.simulation.now)
 
-    def is_untidy(self):
+    def has_garbage(self):
         return lambda: GcSchedule(scanner := InventoryScanner(self.resolved)).has_work(scanner.scan())
 
     def resume(self, policy=None):

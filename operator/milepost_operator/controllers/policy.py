@@ -1,7 +1,7 @@
 """Reconciles a CheckpointPolicy: its watcher, the Jobs of its stages, its recoveries and its conditions."""
 
 from milepost.errors import Invalid
-from milepost.inventory.runs import about
+from milepost.inventory.runs import with_run_name
 from milepost.planner.actions import ROUTINE_STAGES, STAGES
 from milepost.planner.warnings import first_few
 from milepost.policy.models import PolicySpec
@@ -71,7 +71,7 @@ def _note_missed(run: Reconciliation, status: PolicyStatus) -> None:
     if status.inventory and (count := status.inventory.missed - status.missed_reported) > 0:
         for found in status.inventory.last_missed[-count:]:
             message = f"{found.name} left the source before it could be archived"
-            run.event("CheckpointMissed", about(found.run, message), warning=True)
+            run.event("CheckpointMissed", with_run_name(found.run, message), warning=True)
         status.missed_reported = status.inventory.missed
 
 

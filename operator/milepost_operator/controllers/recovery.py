@@ -2,7 +2,7 @@
 
 import hashlib
 
-from milepost.inventory.runs import Run, about
+from milepost.inventory.runs import Run, with_run_name
 from milepost.units import parse_time
 from milepost.workspace.journal import KEPT_STARTS
 from milepost_operator import metrics
@@ -63,11 +63,13 @@ def note_starts(run: Reconciliation, status: PolicyStatus) -> None:
         status.recoveries = [*status.recoveries, recovery][-KEPT_STARTS:]
         status.disruptions = [known for known in status.disruptions if known is not cause]
         if recovery.at >= run.resource["metadata"]["creationTimestamp"]:
-            run.event("RolledBack" if recovery.rollback else "Recovered", about(recovery.run, _describe(recovery)))
+            run.event(
+                "RolledBack" if recovery.rollback else "Recovered", with_run_name(recovery.run, _describe(recovery))
+            )
             run.measure(metrics.RESTORES, "resume", "succeeded")
             run.measure(metrics.RESTORE_SECONDS, "resume", amount=recovery.seconds)
             for warning in recovery.warnings or ():
-                run.event("ResumeWarning", about(recovery.run, warning), warning=True)
+                run.event("ResumeWarning", with_run_name(recovery.run, warning), warning=True)
 
 
 def flush_wanted(run: Reconciliation, status: PolicyStatus, pending: Pending) -> Pending:

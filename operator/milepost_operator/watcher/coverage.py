@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from milepost.errors import MilepostError
-from milepost.inventory.runs import Run, about
+from milepost.inventory.runs import Run, with_run_name
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.stray_saves import StraySaves, describe_stray_saves
 from milepost.layouts.listing import Listing
@@ -46,7 +46,7 @@ class Coverage:
                 source = scanners[view.run].source
                 elsewhere = self._saves_elsewhere(view, source.workspace.directory, is_a_run) if source else None
                 if reason := elsewhere or (self._selects_nothing(view) if is_unarchived else None):
-                    gaps.reasons.append(about(view.run, reason))
+                    gaps.reasons.append(with_run_name(view.run, reason))
         return gaps
 
     def _run_directories(self) -> set[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milepost.errors import MilepostError
 from milepost.format.manifest import Checkpoint
-from milepost.inventory.runs import Run, Runs, is_bystander
+from milepost.inventory.runs import Run, Runs, is_not_a_run
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.coordination_log import CoordinationLog, SidecarReport
 from milepost.planner.actions import Plan
@@ -114,18 +114,18 @@ class Watcher:
         self._watchers = {scanner: self._watchers.get(scanner) or _RunWatcher(scanner) for scanner in scanners.values()}
         # A run that cannot be found now may be one whose stores are out of reach.
         views, known = [], set() if None in scanners else set(status.known_stores)
-        is_untidy = False
+        has_garbage = False
         for run, scanner in scanners.items():
             scanner.tiers.known.update(status.known_stores)
             inventory, plan = self._watchers[scanner].take(jobs_ended)
             known |= scanner.tiers.known_keys()
-            is_untidy |= self._watchers[scanner].wants_tidying(inventory, jobs_ended.get("tier", 0))
+            has_garbage |= self._watchers[scanner].wants_tidying(inventory, jobs_ended.get("tier", 0))
             views.append(self._watchers[scanner].view(run, inventory, plan))
         gaps = coverage.gaps(scanners, views)
         shown = {*gaps.unarchived_runs, *(view.run for view in views if view.plan.warnings)}
-        views = [view for view in views if view.run in shown or not is_bystander(view.run, view.inventory)]
+        views = [view for view in views if view.run in shown or not is_not_a_run(view.run, view.inventory)]
         report = inventory_report(generation, views, errors, jobs_ended, runs.left_out(), gaps)
-        if is_untidy and not report.pending["tier"].actions:  # Any tier Job sweeps.
+        if has_garbage and not report.pending["tier"].actions:  # Any tier Job sweeps.
             report.pending["tier"] = report.pending["tier"].model_copy(update=_TIDYING)
         count_missed(report, views, status.inventory)
         keep_exposure(report, views, status.inventory, time.time())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from milepost.errors import Corrupt, MilepostError, NotFound
 from milepost.format.manifest import Checkpoint
-from milepost.inventory.runs import Run, about, in_run
+from milepost.inventory.runs import Run, in_run, with_run_name
 from milepost.layouts import run_files
 from milepost.nodelocal.coordination_log import SidecarReport
 from milepost.planner.actions import STAGES, Plan, Stage
@@ -62,7 +62,7 @@ def inventory_report(
     """`errors` are those of no run in particular, and `beside` has what lies beside several runs."""
     errors = [*errors, *(in_run(view.run, error) for view in views for error in view.inventory.errors())]
     reasons, unarchived = gaps or Gaps([], [])
-    warnings = [*reasons, *(about(view.run, warning) for view in views for warning in _warnings(view))]
+    warnings = [*reasons, *(with_run_name(view.run, warning) for view in views for warning in _warnings(view))]
     warnings += [describe_left_out(beside)] if beside else []
     count, sources = sum(len(view.inventory.checkpoints()) for view in views), [view.inventory.source for view in views]
     # A policy is often applied before its trainer has made the directory. With history, a missing one is trouble.
@@ -143,7 +143,7 @@ def _unprotected(view: RunView) -> str | None:
     if view.plan.latest is None:
         reasons += [f"{found.name} is not archived: {found.reason}" for found in source.unfinished if found.settled]
     reasons += [node.unprotected for node in view.nodes if node.unprotected]
-    return printable(about(view.run, reasons[0]))[:600] if reasons else None
+    return printable(with_run_name(view.run, reasons[0]))[:600] if reasons else None
 
 
 def _warnings(view: RunView) -> list[str]:

@@ -16,7 +16,7 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.restore import in_shares
-from milepost.sync.executor import Scope, Sync
+from milepost.sync.executor import Sync, SyncScope
 from support.files import flip_bit, packs, save_weights, snapshot
 from support.policies import place_of
 
@@ -71,7 +71,7 @@ def test_shares_that_end_together_commit_once(run, cli, checkpoint, monkeypatch)
 
     def work(number):
         scanner = InventoryScanner(resolve(load_policy(run.file), run.root, {}, {}))
-        outcomes.append(Sync(scanner, Transfer("cpu", 1), Scope(["compress"], share=shares.Share(number, 3))).run())
+        outcomes.append(Sync(scanner, Transfer("cpu", 1), SyncScope(["compress"], share=shares.Share(number, 3))).run())
 
     threads = [threading.Thread(target=work, args=(number,)) for number in range(3)]
     for step in (threading.Thread.start, threading.Thread.join):

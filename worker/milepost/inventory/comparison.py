@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from milepost.format.manifest import Checkpoint, Outline
-from milepost.inventory.inspection import Inspected
+from milepost.inventory.inspection import InspectedSave
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import (
     MissingFiles,
@@ -21,8 +21,8 @@ _MOST_LOOKED_BACK = 10
 
 
 @dataclass(frozen=True)
-class Compared:
-    inspected: Inspected
+class ComparedSave:
+    inspected: InspectedSave
     step: int
     has_settled: bool
     archive: Checkpoint | None = None
@@ -40,7 +40,7 @@ class Completeness(NamedTuple):
 
 
 def compare(
-    saves: Sequence[Compared], history: Sequence[Checkpoint], layout: Layout, is_overwritten: bool
+    saves: Sequence[ComparedSave], history: Sequence[Checkpoint], layout: Layout, is_overwritten: bool
 ) -> dict[str, Completeness]:
     """For each save that is not archived, by name. Both `saves` and `history` are in the order of their steps."""
     earlier: dict[int, Callable[[], ReferenceSave]] = {}
@@ -49,7 +49,7 @@ def compare(
         (c for c in history if c.outline and (c.resumable or c.rest_of)), key=lambda c: bool(c.rest_of)
     ):
         earlier[known.step or 0] = _archived(known)
-    verdicts, unjudged = {}, {save.step for save in saves if save.archive and not save.archive.outline}
+    results, unjudged = {}, {save.step for save in saves if save.archive and not save.archive.outline}
     for index, save in enumerate(saves):
         inspected, archive = save.inspected, save.archive
         if archive:
@@ -70,20 +70,20 @@ def compare(
             # That a file is missing from a later save means nothing while that save may still be under way.
             repeats = [other.inspected.outline for other in saves[index + 1 : index + 2] if other.has_settled]
         later = saves[index + 1 : index + 3]
-        verdict = _against_its_archive(save, history, is_overwritten) or _judge(
+        completeness = _against_its_archive(save, history, is_overwritten) or _judge(
             save, before, repeats, later, layout, is_overwritten
         )
-        verdicts[inspected.name] = verdict
-        if not (verdict.cut_short or verdict.lacks):
-            earlier[save.step] = _fixed(ReferenceSave(inspected.name, verdict.outline))
-    return verdicts
+        results[inspected.name] = completeness
+        if not (completeness.cut_short or completeness.lacks):
+            earlier[save.step] = _fixed(ReferenceSave(inspected.name, completeness.outline))
+    return results
 
 
 def _judge(
-    save: Compared,
+    save: ComparedSave,
     before: ReferenceSave | None,
     repeats: Sequence[Outline],
-    later: Sequence[Compared],
+    later: Sequence[ComparedSave],
     layout: Layout,
     is_overwritten: bool,
 ) -> Completeness:
@@ -112,7 +112,9 @@ def _judge(
     )
 
 
-def _against_its_archive(save: Compared, history: Sequence[Checkpoint], is_overwritten: bool) -> Completeness | None:
+def _against_its_archive(
+    save: ComparedSave, history: Sequence[Checkpoint], is_overwritten: bool
+) -> Completeness | None:
     """For a step that is archived: whether it has lost files since, or has had only some of its entries saved again."""
     tree, outline = save.inspected.tree, save.inspected.outline
     for archive in (
@@ -144,7 +146,7 @@ def lagging_pointer(
     return next(lagging, None) if steps[name] == max(steps.values()) and name not in latest.values() else None
 
 
-def _is_of(archive: Checkpoint, inspected: Inspected) -> bool:
+def _is_of(archive: Checkpoint, inspected: InspectedSave) -> bool:
     return inspected.tree.fingerprint in archive.fingerprints
 
 
@@ -152,7 +154,7 @@ def _archived(archive: Checkpoint) -> Callable[[], ReferenceSave]:
     return _fixed(ReferenceSave(archive.name, archive.outline or Outline()))
 
 
-def _in_source(inspected: Inspected) -> Callable[[], ReferenceSave]:
+def _in_source(inspected: InspectedSave) -> Callable[[], ReferenceSave]:
     """Not read until it is needed, since a source may hold hundreds."""
     return lambda: ReferenceSave(inspected.name, inspected.outline)
 

@@ -71,7 +71,7 @@ def is_sealed(tree: Tree, facts: SaveInfo) -> bool:
 
 
 @dataclass
-class Inspected:
+class InspectedSave:
     """A save's files at one moment. What is read from them is remembered for as long as they stay the same."""
 
     name: str

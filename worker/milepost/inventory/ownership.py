@@ -19,7 +19,7 @@ from milepost.workspace.journal import Journal
 States = dict[str, TierState]
 
 
-class NotOurs(Conflict):
+class ForeignStore(Conflict):
     """A tier holds another source's run. That is an error for a sync, but keeps no job from starting."""
 
     reason = "Conflict"
@@ -61,7 +61,7 @@ def standing_by_uid(tiers: Tiers, states: States, is_resuming: bool) -> Ownershi
 def as_seen_by(standing: OwnershipStatus, states: States) -> States:
     seen = {name: state.as_seen_in(standing.run_filter) for name, state in states.items()}
     for name, why in standing.refused.items():
-        seen[name] = TierState(error=in_tier(name, NotOurs(f"{states[name].url} {why}")), unfiltered=states[name])
+        seen[name] = TierState(error=in_tier(name, ForeignStore(f"{states[name].url} {why}")), unfiltered=states[name])
     return seen
 
 

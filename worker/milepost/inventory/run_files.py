@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from milepost.errors import MilepostError, SourceChanged
 from milepost.format.file_tree import Tree, scan_paths
 from milepost.format.manifest import Checkpoint, Fork, RunFile, checkpoint_id
-from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe
 from milepost.layouts import NUMBERED, Discovery, roles
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.contents import step_inside
@@ -37,7 +37,7 @@ class SaveTimes(NamedTuple):
         return cls(checkpoint.name, checkpoint.step or 0, *times, checkpoint.forks, checkpoint.sample)
 
     @classmethod
-    def in_source(cls, inspected: Inspected, step: int, forks: list[Fork], is_whole: bool) -> Self:
+    def in_source(cls, inspected: InspectedSave, step: int, forks: list[Fork], is_whole: bool) -> Self:
         times = inspected.tree.file_times or {inspected.changed_at}
         is_one_file = is_whole and "" in inspected.tree.files
         return cls(inspected.name, step, min(times), max(times), forks, inspected.tree.sample if is_one_file else None)

@@ -86,16 +86,16 @@ def _leads_out_of(root: Path, link: str) -> bool:
     return (root / link).is_dir() and not (root / link).resolve().is_relative_to(root)
 
 
-def is_bystander(run: Run, inventory: Inventory) -> bool:
+def is_not_a_run(run: Run, inventory: Inventory) -> bool:
     """A directory that matches the glob but has never had a checkpoint, such as one of logs. It gets no stores."""
     source, tiers = inventory.source, inventory.tiers.values()
     has_history = any(tier.has_store or tier.error for tier in tiers)
     return run is not None and not (has_history or source.raws or source.run_files or source.unfinished or source.error)
 
 
-def about(run: Run, text: str) -> str:
+def with_run_name(run: Run, text: str) -> str:
     return text if run is None else f"run {run}: {text}"
 
 
 def in_run(run: Run, error: MilepostError) -> MilepostError:
-    return type(error)(about(run, str(error)))
+    return type(error)(with_run_name(run, str(error)))

@@ -10,8 +10,8 @@ from pathlib import Path
 from milepost.errors import Invalid, MilepostError, SourceChanged
 from milepost.format.file_tree import Tree, scan, scan_paths
 from milepost.format.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
-from milepost.inventory.comparison import Compared, Completeness, compare, lagging_pointer
-from milepost.inventory.inspection import MAX_CLOCK_SLACK, Inspected, describe, is_sealed
+from milepost.inventory.comparison import ComparedSave, Completeness, compare, lagging_pointer
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe, is_sealed
 from milepost.inventory.run_files import RunFileScanner, SaveTimes, missing_part
 from milepost.layouts import NUMBERED, Discovery, discover
 from milepost.layouts.base import Layout, SaveInfo
@@ -38,7 +38,7 @@ class SourceScanner:
     def __init__(self, directory: Path, spec: Source) -> None:
         self.directory, self.spec, self.settle = directory, spec, seconds(spec.settle)
         self.run_files = RunFileScanner(directory, self.settle)
-        self._inspected: dict[str, Inspected] = {}
+        self._inspected: dict[str, InspectedSave] = {}
 
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         try:
@@ -48,12 +48,12 @@ class SourceScanner:
         except MilepostError as error:
             return SourceState(error=error)
 
-    def inspect(self, name: str, save: SaveEntries, previous: Checkpoint | None) -> Inspected:
+    def inspect(self, name: str, save: SaveEntries, previous: Checkpoint | None) -> InspectedSave:
         """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
         tree = scan_paths(self.directory, save.paths)
         known = self._inspected.get(name)
         if not known or (known.tree.inode_digest, known.save, known.overwrites) != (tree.inode_digest, save, previous):
-            known = self._inspected[name] = Inspected(name, self.directory, save, tree, previous)
+            known = self._inspected[name] = InspectedSave(name, self.directory, save, tree, previous)
         # The directories' times are no part of the witness, and show a file that has just been removed.
         known.changed_at = tree.changed_at
         return known
@@ -79,7 +79,7 @@ class _Scan:
         self._known = {(c.name, mark): c for c in self._archived if not (c.flaw or c.lacks) for mark in c.fingerprints}
         self._layout: Layout = self._found.layout or NUMBERED
         self._doubt: str | None = None
-        self._old: list[tuple[Inspected, Raw]] = []
+        self._old: list[tuple[InspectedSave, Raw]] = []
         self._rests: list[Raw] = []
         self._unfinished: list[Unfinished] = []
 
@@ -91,20 +91,20 @@ class _Scan:
         judged = self._judge(unarchived)
         steps = {inspected.name: self._step_of(inspected, judged.get(inspected.name)) for inspected in unarchived}
         whole = [inspected for inspected in unarchived if inspected.name in judged]
-        compared = [Compared(one, steps[one.name], self._has_settled(one)) for one in whole]
-        compared += [Compared(one, raw.checkpoint.step or 0, True, raw.checkpoint) for one, raw in self._old]
-        verdicts = compare(sorted(compared, key=lambda c: c.step), self._history, self._layout, found.is_overwritten)
+        compared = [ComparedSave(one, steps[one.name], self._has_settled(one)) for one in whole]
+        compared += [ComparedSave(one, raw.checkpoint.step or 0, True, raw.checkpoint) for one, raw in self._old]
+        results = compare(sorted(compared, key=lambda c: c.step), self._history, self._layout, found.is_overwritten)
         saved = [SaveTimes.of(checkpoint) for checkpoint in self._history]
         saved += [SaveTimes.of(raw.checkpoint) for _, raw in self._old]
         saved += [SaveTimes.in_source(one, steps[one.name], self._forks, one.name in judged) for one in unarchived]
         run_files = self._scanner.run_files.scan(found, saved, self._versions, self._archived, self._now)
         new = []
         for inspected in whole:
-            verdict = verdicts[inspected.name]
-            if not (verdict.lacks or verdict.outline.has_optimizer):
+            completeness = results[inspected.name]
+            if not (completeness.lacks or completeness.outline.has_optimizer):
                 reason = missing_part(steps[inspected.name], saved, [*self._versions, *run_files.versions()])
-                verdict = verdict._replace(lacks=reason)
-            if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], verdict):
+                completeness = completeness._replace(lacks=reason)
+            if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], completeness):
                 is_waiting = run_files.is_writing_part_of(steps[inspected.name])
                 checkpoint = raw.checkpoint.replace(deleted=run_files.deleted)
                 new.append(replace(raw, checkpoint=checkpoint, settled=raw.settled and not is_waiting))
@@ -123,7 +123,7 @@ class _Scan:
             subdirectory=found.subdirectory,
         )
 
-    def _look(self) -> list[Inspected]:
+    def _look(self) -> list[InspectedSave]:
         """Lists each save, and returns those that no archive has."""
         unarchived = []
         for name, save in sorted(self._found.saves.items(), key=lambda item: item[1].step):
@@ -137,7 +137,7 @@ class _Scan:
                 self._cannot_read(name, save, error)
         return unarchived
 
-    def _has_only_gained_entries(self, inspected: Inspected) -> bool:
+    def _has_only_gained_entries(self, inspected: InspectedSave) -> bool:
         """If its first entry is archived alone, the others get an archive of their own, and that is not read again."""
         save, paths = inspected.save, inspected.save.paths[inspected.save.has_first_entry :]
         if not paths or self._found.is_overwritten:
@@ -176,7 +176,7 @@ class _Scan:
         else:
             self._unfinished.append(Unfinished(name, step, str(error), error=error, paths=paths))
 
-    def _judge(self, unarchived: list[Inspected]) -> dict[str, SaveInfo]:
+    def _judge(self, unarchived: list[InspectedSave]) -> dict[str, SaveInfo]:
         """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
         facts = self._facts(unarchived, self._layout)
         if reason := self._reason_for_doubt(facts):
@@ -191,7 +191,7 @@ class _Scan:
                 )
         return {name: found for name, found in facts.items() if not found.flaw}
 
-    def _facts(self, unarchived: list[Inspected], layout: Layout) -> dict[str, SaveInfo]:
+    def _facts(self, unarchived: list[InspectedSave], layout: Layout) -> dict[str, SaveInfo]:
         facts, usual = {}, self._usual_oddities(unarchived)
         for inspected in list(unarchived):
             try:
@@ -210,7 +210,7 @@ class _Scan:
                 self._cannot_read(inspected.name, inspected.save, error)
         return facts
 
-    def _usual_oddities(self, unarchived: Sequence[Inspected]) -> set[str]:
+    def _usual_oddities(self, unarchived: Sequence[InspectedSave]) -> set[str]:
         """The empty and temporary files that every save has, or that the last archive has."""
         everyones = [set(inspected.suspect_files) for inspected in unarchived] + [
             set(one.suspect_files) for one, _ in self._old[-1:]
@@ -246,7 +246,7 @@ class _Scan:
             last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
         )
 
-    def _step_of(self, inspected: Inspected, facts: SaveInfo | None) -> int:
+    def _step_of(self, inspected: InspectedSave, facts: SaveInfo | None) -> int:
         """A save that overwrites the last has the step that it records, or else the next number."""
         if not self._found.is_overwritten:
             return inspected.save.step
@@ -259,7 +259,7 @@ class _Scan:
             else inspected.recorded_step
         )
 
-    def _raw(self, inspected: Inspected, step: int, facts: SaveInfo, verdict: Completeness) -> Raw | None:
+    def _raw(self, inspected: InspectedSave, step: int, facts: SaveInfo, completeness: Completeness) -> Raw | None:
         name, found, layout = inspected.name, self._found, self._layout
         home = inspected.save.paths[0].rpartition("/")[0]
 
@@ -267,17 +267,21 @@ class _Scan:
             return layout.has_final_marker and pointer.rpartition("/")[0] == home
 
         lagging = lagging_pointer(found.pointers.latest, found.steps, name, layout_checks)
-        if reason := verdict.cut_short or (lagging and not verdict.lacks and f"{lagging} has not reached it"):
+        if reason := completeness.cut_short or (lagging and not completeness.lacks and f"{lagging} has not reached it"):
             self._note_unfinished(inspected, step, reason, self._has_settled(inspected))
             return None
         own = describe(name, step, layout, inspected.tree, facts)
-        changes = {"pointers": self._pointers(), "outline": verdict.outline, "is_overwritten": found.is_overwritten}
+        changes = {
+            "pointers": self._pointers(),
+            "outline": completeness.outline,
+            "is_overwritten": found.is_overwritten,
+        }
         changes["file_samples"] = inspected.file_samples
-        if verdict.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
-            changes |= {"lacks": verdict.lacks, "id": checkpoint_id(own.id, "lacks")}
+        if completeness.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
+            changes |= {"lacks": completeness.lacks, "id": checkpoint_id(own.id, "lacks")}
         has_marker = facts.was_finished or name in found.pointers.latest.values()
-        sealed = has_marker or verdict.is_like_the_last or is_sealed(inspected.tree, facts)
-        is_certain = verdict.is_like_the_last or (verdict.is_first and has_marker)
+        sealed = has_marker or completeness.is_like_the_last or is_sealed(inspected.tree, facts)
+        is_certain = completeness.is_like_the_last or (completeness.is_first and has_marker)
         is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
         return Raw(own.replace(**changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
 
@@ -298,7 +302,7 @@ class _Scan:
         placed = place([raw.checkpoint for raw in new], self._archived, self._rollbacks, times, old)
         return stored + [replace(raw, checkpoint=checkpoint) for raw, checkpoint in zip(new, placed, strict=True)]
 
-    def _note_unfinished(self, inspected: Inspected, step: int, reason: str, was_finished: bool) -> None:
+    def _note_unfinished(self, inspected: InspectedSave, step: int, reason: str, was_finished: bool) -> None:
         paths, settled = (*inspected.save.paths, *inspected.save.leftovers), self._has_settled(inspected)
         written_at = max(inspected.tree.file_times, default=0)
         unfinished = Unfinished(
@@ -315,7 +319,7 @@ class _Scan:
         )
         self._unfinished.append(unfinished)
 
-    def _has_settled(self, inspected: Inspected, is_finished: bool = False) -> bool:
+    def _has_settled(self, inspected: InspectedSave, is_finished: bool = False) -> bool:
         settle = self._scanner.settle
         if is_finished and settle == seconds(DEFAULT_SETTLE):
             settle = _FINISHED_SETTLE_SECONDS

@@ -14,7 +14,7 @@ from milepost.planner.ownership import SourceAddress
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedTier
 from milepost.repository.catalog import Catalog, Marker
-from milepost.repository.contents import Spread, key_of
+from milepost.repository.contents import ReplicatedRecord, key_of
 from milepost.stores import open_store
 from milepost.stores.directory import TEMPORARY
 from milepost.stores.throttle import Throttle
@@ -68,7 +68,7 @@ class Tiers:
         except MilepostError as error:
             return TierState(error=in_tier(name, error))
 
-    def claim(self, names: Iterable[str]) -> dict[str, MilepostError]:
+    def initialise(self, names: Iterable[str]) -> dict[str, MilepostError]:
         """Make these tiers' stores exist, belong to the policy, and know of each other. Returns what failed."""
         markers, errors = {}, {}
         for name in names:
@@ -110,7 +110,7 @@ class Tiers:
             for store in stores:
                 store.delete([key])
 
-    def spread(self, records: Sequence[Spread], states: dict[str, TierState]) -> list[MilepostError]:
+    def replicate(self, records: Sequence[ReplicatedRecord], states: dict[str, TierState]) -> list[MilepostError]:
         """Give each store that can be reached the records that it lacks. Returns what failed."""
         errors = []
         for name, state in states.items():

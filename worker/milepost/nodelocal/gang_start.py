@@ -16,9 +16,9 @@ from milepost.nodelocal.fetch import Fetch
 from milepost.nodelocal.membership import Members, Membership, Registration
 from milepost.restore.origins import Origin, origins_in
 from milepost.restore.staging import clear_staging
-from milepost.resume.checkpoint_choice import Resume, take_to_resume
+from milepost.resume.checkpoint_choice import Resume, scan_for_resume
 from milepost.resume.membership import Member
-from milepost.resume.result import Resumed
+from milepost.resume.result import ResumeResult
 from milepost.stores.files import make_directories
 from milepost.workspace import raw_deletion
 from milepost.workspace.journal import ChosenCheckpoint
@@ -50,7 +50,7 @@ class NodeStart:
         self._mentioned: set[Registration] = set()
         self._watch = Stopwatch()
 
-    def resume(self) -> tuple[Resumed, Ticket]:
+    def resume(self) -> tuple[ResumeResult, Ticket]:
         with os_errors(f"prepare {self._workspace.directory}"), self._membership.kept():
             make_directories(self._workspace.directory)
             self._open_the_first_tier()
@@ -66,10 +66,10 @@ class NodeStart:
     def _open_the_first_tier(self) -> None:
         tiers, name = self._node.scanner.tiers, self._node.tier
         state = tiers.scan(self._node.source.journal.known_stores())[name]
-        if error := state.error or (None if state.has_store else tiers.claim([name]).get(name)):
+        if error := state.error or (None if state.has_store else tiers.initialise([name]).get(name)):
             raise type(error)(f"{error} (with source.podVolume, the nodes need the first tier to agree)")
 
-    def _try(self) -> tuple[Resumed, Ticket] | None:
+    def _try(self) -> tuple[ResumeResult, Ticket] | None:
         # In this order, and a seat is taken before a decision is made: so whoever sees the one sees the other.
         last, members = self._log.decision(), self._membership.members()
         newest = last.generation if last else 0
@@ -131,7 +131,7 @@ class _NodeResume(Resume):
     """Choosing and restoring are separate here, since one node chooses for all."""
 
     def __init__(self, node: JobNode, transfer: Transfer) -> None:
-        super().__init__(node.scanner, transfer, take_to_resume(node.scanner))
+        super().__init__(node.scanner, transfer, scan_for_resume(node.scanner))
         self._node = node
 
     def propose(self, generation: int) -> StartDecision:
@@ -158,36 +158,36 @@ class _NodeResume(Resume):
     def knows(self, decision: StartDecision) -> bool:
         return decision.checkpoint is None or decision.checkpoint.id in self._inventory.checkpoints()
 
-    def follow(self, decision: StartDecision) -> Resumed:
+    def follow(self, decision: StartDecision) -> ResumeResult:
         if decision.checkpoint is None:
             self._check_is_new([], [])
-            self._arrangement.clear_for_a_new_run()
+            self._preparation.clear_for_a_new_run()
             return self._close_the_past(None)
         if not self.knows(decision):
             raise Conflict(f"the other nodes resume from {decision.checkpoint.name}, which this one cannot find")
         chosen = self._inventory.checkpoints()[decision.checkpoint.id]
         try:
-            self._take(chosen)
+            self._restore_chosen(chosen)
         except Corrupt as error:
             if _NodeResume(self._node, self._transfer)._is_damaged(chosen):
                 raise _Damaged(error) from error
             raise
         if decision.rollback:
             self._result.rollback, self.forks = decision.rollback.forks[-1].rollback, decision.rollback.forks
-            self._arrangement.forks = self.forks
+            self._preparation.forks = self.forks
             # No volume of the job outlasts it, so the record must reach a tier.
             self._node.catalog.add(decision.rollback)
-            self._result.warnings += map(str, self._scanner.tiers.spread([decision.rollback], self._inventory.tiers))
-        self._arrangement.clear_the_way(chosen)
+            self._result.warnings += map(str, self._scanner.tiers.replicate([decision.rollback], self._inventory.tiers))
+        self._preparation.move_later_saves_aside(chosen)
         self._finish(chosen)
         return self._close_the_past(chosen)
 
-    def _close_the_past(self, chosen: Checkpoint | None) -> Resumed:
+    def _close_the_past(self, chosen: Checkpoint | None) -> ResumeResult:
         """What is here now is never drained again, since other nodes may have lost their pieces of it."""
         pieces, archives = self._node.pieces, self._inventory.checkpoints()
         _, saves, unreadable = pieces.look([chosen] if chosen else [])
         for name in unreadable:
-            self._arrangement.move_aside([name])
+            self._preparation.move_aside([name])
         for name, save in saves.items():
             piece = save.piece if save.piece and save.is_recorded else Piece(inode_digest=save.tree.inode_digest)
             committed = archives.get(piece.checkpoint or "", piece.committed)

@@ -33,7 +33,7 @@ _DEEPEST = 4
 
 
 @dataclass(frozen=True)
-class Archived:
+class ArchiveResult:
     manifest: Manifest
     is_new: bool
     seconds: float = 0
@@ -41,7 +41,7 @@ class Archived:
 
 def archive_path(
     path: Path, catalog: Catalog, transfer: Transfer, algorithm: Algorithm, name: str | None = None, force: bool = False
-) -> Archived:
+) -> ArchiveResult:
     checkpoint, tree = _describe(path, name, force)
     if isinstance(catalog.store, DirectoryStore) and Path(os.path.realpath(catalog.store.root)).is_relative_to(
         tree.root
@@ -60,7 +60,7 @@ def archive_path(
         ):
             try:
                 if _is_archive_of(catalog, copy.manifest, tree, transfer) and not copy.damaged:
-                    return Archived(copy.manifest, is_new=False)
+                    return ArchiveResult(copy.manifest, is_new=False)
             except Corrupt:
                 pass
             if copy.damaged and copy.checkpoint.inode_digest == tree.inode_digest:
@@ -74,7 +74,7 @@ def archive_path(
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
     manifest = transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing)
     assert manifest
-    return Archived(manifest, True, watch.lap())
+    return ArchiveResult(manifest, True, watch.lap())
 
 
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from milepost.errors import MilepostError
 from milepost.format.manifest import Checkpoint, Fork
-from milepost.inventory.runs import Run, Runs, about, in_run, is_bystander
+from milepost.inventory.runs import Run, Runs, in_run, is_not_a_run, with_run_name
 from milepost.planner import history
 from milepost.planner.actions import Action, Decision, Plan
 from milepost.planner.inventory import Inventory, SourceState, TierState
@@ -115,7 +115,7 @@ class Report:
         return total(run.sizes for run in self.runs)
 
     def all_warnings(self) -> list[str]:
-        return [about(run.name, warning) for run in self.runs for warning in run.warnings]
+        return [with_run_name(run.name, warning) for run in self.runs for warning in run.warnings]
 
     def all_errors(self) -> list[MilepostError]:
         return [*self.errors, *(in_run(run.name, error) for run in self.runs for error in run.errors)]
@@ -139,7 +139,7 @@ def of_policy(policy: Policy, runs: Runs, now: float) -> Report:
     scanners, errors = runs.find()
     found = []
     for name, scanner in scanners.items():
-        if is_bystander(name, inventory := scanner.scan()):
+        if is_not_a_run(name, inventory := scanner.scan()):
             continue
         places = [
             Place(tier, catalog.store.url, not inventory.tiers[tier].error)

@@ -20,7 +20,7 @@ from milepost.format.manifest import (
 )
 from milepost.format.records import MAX_RECORD_BYTES, R, Record, parse, read_record, too_large, unseal
 from milepost.lanes import run_lanes
-from milepost.repository.contents import Contents, Copy, Spread, key_of
+from milepost.repository.contents import Contents, Copy, ReplicatedRecord, key_of
 from milepost.repository.leases import lease, leased
 from milepost.repository.nesting import check_not_nested
 from milepost.stores.base import Store, StoredObject
@@ -40,19 +40,19 @@ class Marker(Record):
     """Set by `milepost adopt`. Until a claim has taken it up, any source may claim the store."""
 
 
-class Note(Record):
+class StatusRecord(Record):
     """A pin or a receipt. Its key says all that matters, so that one which is damaged can be written again."""
 
     at: float
     detail: str | None = None
 
 
-class Pin(Note):
+class Pin(StatusRecord):
     manifest: Manifest | None = None
     """For the sweep to put back, should a deletion that was already under way take it and be killed."""
 
 
-class _Records(Generic[R]):
+class _RecordDirectory(Generic[R]):
     """A directory of records that never change, so each is read once."""
 
     def __init__(self, store: Store, directory: str, model: type[R]) -> None:
@@ -83,10 +83,10 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
-        self._rollbacks = _Records(store, keys.ROLLBACKS, Rollback)
-        self._annotations = _Records(store, keys.ANNOTATIONS, Annotation)
-        self._source_records = _Records(store, keys.SOURCES, SourceRecord)
-        self._used_stores = _Records(store, keys.STORES, UsedStore)
+        self._rollbacks = _RecordDirectory(store, keys.ROLLBACKS, Rollback)
+        self._annotations = _RecordDirectory(store, keys.ANNOTATIONS, Annotation)
+        self._source_records = _RecordDirectory(store, keys.SOURCES, SourceRecord)
+        self._used_stores = _RecordDirectory(store, keys.STORES, UsedStore)
         self._pinned_at: dict[StoredObject, float] = {}
 
     def marker(self) -> Marker | None:
@@ -167,7 +167,7 @@ class Catalog:
         identities = self._source_records.scan(damage), self._used_stores.scan(damage)
         return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, *identities, damage)
 
-    def add(self, record: Spread) -> None:
+    def add(self, record: ReplicatedRecord) -> None:
         self.store.create(key_of(record), record.sealed())
 
     def _load(self, found: StoredObject) -> Manifest | MilepostError | None:
@@ -219,7 +219,7 @@ class Catalog:
 
     def _time_of_pin(self, found: StoredObject) -> float:
         try:
-            return read_record(Note, self.store.get(found.key), found.key).at
+            return read_record(StatusRecord, self.store.get(found.key), found.key).at
         except (NotFound, Corrupt):
             return found.modified
 
@@ -239,7 +239,7 @@ class Catalog:
                 return
             # First, because a full disk allows this and not the write.
             self.store.delete([keys.receipt(checkpoint, copy, good=True)])
-        self.store.put(keys.receipt(checkpoint, copy, good), Note(at=time.time(), detail=damage).sealed())
+        self.store.put(keys.receipt(checkpoint, copy, good), StatusRecord(at=time.time(), detail=damage).sealed())
         if good:
             self.store.delete([keys.receipt(checkpoint, copy, good=False)])
 

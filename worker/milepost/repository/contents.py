@@ -14,7 +14,7 @@ from milepost.format.manifest import (
 )
 
 DAMAGED_RECORD_FIX = "sync repairs it if another tier has it; otherwise remove it"
-Spread = Rollback | Annotation | SourceRecord | UsedStore
+ReplicatedRecord = Rollback | Annotation | SourceRecord | UsedStore
 """The records that never change, and that every tier of a policy gets."""
 
 
@@ -55,10 +55,10 @@ class Contents:
     damaged_records: dict[str, Corrupt] = field(default_factory=dict)
     """By key."""
 
-    def records(self) -> list[Spread]:
+    def records(self) -> list[ReplicatedRecord]:
         return [*self.rollbacks, *self.annotations, *self.source_records, *self.used_stores]
 
-    def lacking(self, records: Iterable[Spread]) -> list[Spread]:
+    def lacking(self, records: Iterable[ReplicatedRecord]) -> list[ReplicatedRecord]:
         held = {*map(key_of, self.records()), *self.damaged_records}
         return [record for key, record in {key_of(record): record for record in records}.items() if key not in held]
 
@@ -69,7 +69,7 @@ class Contents:
                 raise Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")
 
 
-def key_of(record: Spread) -> str:
+def key_of(record: ReplicatedRecord) -> str:
     directories = {
         Rollback: keys.ROLLBACKS,
         Annotation: keys.ANNOTATIONS,

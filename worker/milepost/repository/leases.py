@@ -31,7 +31,7 @@ def lease(store: Store, checkpoint: str, writing: bool) -> Iterator[Callable[[],
     key, record = keys.lease(checkpoint, new_token(), writing), Lease(host=socket.gethostname()).sealed()
     released, renewed_at, longest = threading.Event(), time.time(), 0.0
 
-    def longest_silence() -> float:
+    def longest_renewal_gap() -> float:
         return max(time.time() - renewed_at, longest)
 
     def renew() -> None:
@@ -40,7 +40,7 @@ def lease(store: Store, checkpoint: str, writing: bool) -> Iterator[Callable[[],
             with suppress(Unavailable):
                 asked_at = time.time()
                 store.put(key, record)
-                longest, renewed_at = longest_silence(), asked_at
+                longest, renewed_at = longest_renewal_gap(), asked_at
 
     renewer = threading.Thread(target=renew, daemon=True)
     try:
@@ -53,7 +53,7 @@ def lease(store: Store, checkpoint: str, writing: bool) -> Iterator[Callable[[],
         if writing:
             raise
     try:
-        yield longest_silence
+        yield longest_renewal_gap
     finally:
         if renewer.is_alive():
             released.set()

@@ -8,7 +8,7 @@ from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
 from milepost.format.records import read_record, unseal
 from milepost.lanes import run_lanes
-from milepost.repository.catalog import Note
+from milepost.repository.catalog import StatusRecord
 from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import EXPIRY_SECONDS
 from milepost.stores.base import Store, StoredObject
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 
 def is_due(store: Store, every: float) -> bool:
     try:
-        last = read_record(Note, store.get(keys.SCRUB), keys.SCRUB)
+        last = read_record(StatusRecord, store.get(keys.SCRUB), keys.SCRUB)
     except (NotFound, Corrupt):
         return True
     return abs(time.time() - last.at) >= every  # A date in the future must not put it off for ever.
@@ -57,7 +57,7 @@ def scrub_records(store: Store) -> list[Finding]:
 
 
 def record_scrub(store: Store) -> None:
-    store.put(keys.SCRUB, Note(at=time.time()).sealed())
+    store.put(keys.SCRUB, StatusRecord(at=time.time()).sealed())
 
 
 def _repair(store: Store, found: StoredObject) -> str:
@@ -67,5 +67,5 @@ def _repair(store: Store, found: StoredObject) -> str:
         store.delete([found.key])
         log_deletion(found.key, store.url, "it is damaged")
         return "it has been removed"
-    store.put(found.key, Note(at=time.time(), detail="in place of a damaged record").sealed())
+    store.put(found.key, StatusRecord(at=time.time(), detail="in place of a damaged record").sealed())
     return "it has been written again"

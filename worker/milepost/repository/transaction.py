@@ -17,8 +17,8 @@ _REPLACED = "it was damaged, and has been replaced"
 
 
 class Transaction:
-    def __init__(self, catalog: Catalog, checkpoint: str, longest_silence: Callable[[], float]) -> None:
-        self.catalog, self.checkpoint, self._longest_silence = catalog, checkpoint, longest_silence
+    def __init__(self, catalog: Catalog, checkpoint: str, longest_renewal_gap: Callable[[], float]) -> None:
+        self.catalog, self.checkpoint, self._longest_renewal_gap = catalog, checkpoint, longest_renewal_gap
         self.uncommitted: set[str] = set()
 
     def new_part(self) -> str:
@@ -40,7 +40,7 @@ class Transaction:
         self._check_is_there(manifest)
         self._check_not_given_up()
         existing = self._create(manifest, replacing)
-        if existing is manifest and self._longest_silence() > PAUSE_SECONDS:  # The pause was in that very write.
+        if existing is manifest and self._longest_renewal_gap() > PAUSE_SECONDS:  # The pause was in that very write.
             try:
                 self._check_is_there(manifest)
             except Unavailable as error:
@@ -56,7 +56,7 @@ class Transaction:
 
     def _check_not_given_up(self) -> None:
         """That its data is still there proves nothing: a sweep may be about to remove it."""
-        if (silence := self._longest_silence()) > PAUSE_SECONDS:
+        if (silence := self._longest_renewal_gap()) > PAUSE_SECONDS:
             url = self.catalog.store.url
             raise Unavailable(f"writing to {url} stood still for {silence / 3600:.0f} hours, so it must begin again")
 
@@ -92,8 +92,8 @@ class Transaction:
 
 @contextmanager
 def begin(catalog: Catalog, checkpoint: str) -> Iterator[Transaction]:
-    with lease(catalog.store, checkpoint, writing=True) as longest_silence:
-        transaction = Transaction(catalog, checkpoint, longest_silence)
+    with lease(catalog.store, checkpoint, writing=True) as longest_renewal_gap:
+        transaction = Transaction(catalog, checkpoint, longest_renewal_gap)
         try:
             yield transaction
         finally:

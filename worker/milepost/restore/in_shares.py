@@ -17,12 +17,12 @@ from milepost.format.manifest import Token, new_token
 from milepost.format.records import Record, read_record
 from milepost.lanes import Advance
 from milepost.restore.origins import Origin, from_first_good
-from milepost.restore.restorer import Restored, is_in_place, workspace_of
-from milepost.restore.staging import Staged, publish_into
+from milepost.restore.restorer import RestoreResult, is_in_place, workspace_of
+from milepost.restore.staging import StagedRestore, publish_into
 from milepost.stores.files import is_there, names_in, opened, sync_directory
 from milepost.workspace.directory import Workspace, move, remove
 
-_CREWS, _DONE, _FILES = "crews", "done", "files"
+_DIRECTORY, _DONE, _FILES = "crews", "done", "files"
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -34,45 +34,45 @@ class SharedRestore(Record):
     """New each time, so that one who is late cannot take a fresh start for what it has been writing into."""
 
 
-class _Emptied(Conflict):
+class _StagedFileRemoved(Conflict):
     reason = "_Emptied"
 
 
 def restore_share(
     find: Callable[[str | None], Sequence[Origin]], directory: Path, transfer: Transfer, share: Share, crew: str
-) -> Restored:
+) -> RestoreResult:
     """`find` gives the copies of the checkpoint that is asked for, or of the one with this id."""
     with os_errors(f"restore into {directory}"):
         workspace, record = workspace_of(directory), f"{digest_of([crew, str(share.of)])}.json"
         with workspace.locked():
             _forget_abandoned(workspace)
-            site = _site(workspace, record)
-            origins = find(site.checkpoint if site else None)
+            shared = _read_record(workspace, record)
+            origins = find(shared.checkpoint if shared else None)
             checkpoint = origins[0].copy.checkpoint
             target = workspace.directory / checkpoint.paths[0]
             if is_in_place(origins, workspace.directory, transfer):
                 _clear(workspace, record)
-                return Restored(checkpoint, target, None)
-            if site is None:
-                site = SharedRestore(checkpoint=checkpoint.id, directory=new_token())
-                workspace.write(_CREWS, record, site.sealed())
-            path, watch, warnings = workspace.subdirectory(_CREWS, site.directory), Stopwatch(), list[str]()
+                return RestoreResult(checkpoint, target, None)
+            if shared is None:
+                shared = SharedRestore(checkpoint=checkpoint.id, directory=new_token())
+                workspace.write(_DIRECTORY, record, shared.sealed())
+            path, watch, warnings = workspace.subdirectory(_DIRECTORY, shared.directory), Stopwatch(), list[str]()
         try:
             archive, origin = _write_share(origins, path, transfer, share, warnings)
-        except (OSError, _Emptied) as error:
+        except (OSError, _StagedFileRemoved) as error:
             # After any other error, what has been written stays for the next try.
             if not isinstance(error, OSError) or error.errno in NO_ROOM:
                 with workspace.locked():
-                    if _site(workspace, record) == site:
+                    if _read_record(workspace, record) == shared:
                         _clear(workspace, record)
             raise
         with workspace.locked():
             done = [name for name in names_in(path) if name.startswith(_DONE)]
-            if is_last := _site(workspace, record) == site and len(done) == share.of:
+            if is_last := _read_record(workspace, record) == shared and len(done) == share.of:
                 finish_ranges(path / _FILES, archive.entries)
-                publish_into(Staged(path / _FILES, archive.entries[0], origin), workspace.directory)
+                publish_into(StagedRestore(path / _FILES, archive.entries[0], origin), workspace.directory)
                 _clear(workspace, record)
-    return Restored(checkpoint, target, origin, watch.lap(), warnings, is_whole=is_last)
+    return RestoreResult(checkpoint, target, origin, watch.lap(), warnings, is_whole=is_last)
 
 
 def _write_share(
@@ -105,28 +105,30 @@ def _check_still_there(archive: Archive, path: Path, count: int) -> None:
     for share in (Share(number, count) for number in range(count) if f"{_DONE}-{number}" in done):
         for name in ranges_of(share, archive.entries):
             if not is_there(file := path / _FILES / name):
-                raise _Emptied(f"{file} has been removed, so every share will be done again")
+                raise _StagedFileRemoved(f"{file} has been removed, so every share will be done again")
 
 
-def _site(workspace: Workspace, record: str) -> SharedRestore | None:
+def _read_record(workspace: Workspace, record: str) -> SharedRestore | None:
     with suppress(FileNotFoundError, Corrupt):
-        return read_record(SharedRestore, (workspace.path / _CREWS / record).read_bytes(), record)
+        return read_record(SharedRestore, (workspace.path / _DIRECTORY / record).read_bytes(), record)
     return None
 
 
 def _clear(workspace: Workspace, record: str) -> None:
-    (workspace.path / _CREWS / record).unlink(missing_ok=True)
-    names = names_in(workspace.path / _CREWS)
-    in_use = {site.directory for name in names if name.endswith(".json") and (site := _site(workspace, name))}
+    (workspace.path / _DIRECTORY / record).unlink(missing_ok=True)
+    names = names_in(workspace.path / _DIRECTORY)
+    in_use = {
+        shared.directory for name in names if name.endswith(".json") and (shared := _read_record(workspace, name))
+    }
     for name in names:
         if not name.endswith(".json") and name not in in_use:
             # Renamed first, so that those who are still writing fail, and add nothing to it.
-            move(workspace.path / _CREWS / name, gone := workspace.path / _CREWS / new_token())
+            move(workspace.path / _DIRECTORY / name, gone := workspace.path / _DIRECTORY / new_token())
             remove(gone)
 
 
 def _forget_abandoned(workspace: Workspace) -> None:
-    for name in names_in(workspace.path / _CREWS):
-        path = workspace.path / _CREWS / name
+    for name in names_in(workspace.path / _DIRECTORY):
+        path = workspace.path / _DIRECTORY / name
         if name.endswith(".json") and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
             _clear(workspace, name)

@@ -27,7 +27,7 @@ from milepost.workspace.directory import Workspace, remove
 
 
 @dataclass(frozen=True)
-class Restored:
+class RestoreResult:
     checkpoint: Checkpoint
     path: Path
     origin: Origin | None
@@ -42,7 +42,7 @@ class Restored:
 
 def restore(
     origins: Sequence[Origin], directory: Path, transfer: Transfer, partial: PartialRestore | None = None
-) -> Restored:
+) -> RestoreResult:
     """Restore as `directory/<name>`, from the first of these copies that is good. Nothing is ever overwritten."""
     checkpoint, warnings = origins[0].copy.checkpoint, list[str]()
     with os_errors(f"restore into {directory}"):
@@ -54,7 +54,7 @@ def restore(
             if is_in_place(origins, workspace.directory, transfer):
                 clear_staging(workspace, but=checkpoint)
                 remove(staging_path(workspace, checkpoint))
-                return Restored(checkpoint, target, None)
+                return RestoreResult(checkpoint, target, None)
             transfer.backend  # noqa: B018  CUDA's start-up is not part of the restore's time
             watch = Stopwatch()
             try:
@@ -64,7 +64,7 @@ def restore(
                     raise type(error)(f"{error} (the next try goes on from what is staged in {kept})") from error
                 raise
             publish_into(staged, workspace.directory)
-    return Restored(checkpoint, target, staged.origin, watch.lap(), warnings)
+    return RestoreResult(checkpoint, target, staged.origin, watch.lap(), warnings)
 
 
 def workspace_of(directory: Path) -> Workspace:
@@ -96,14 +96,14 @@ def is_in_place(origins: Sequence[Origin], directory: Path, transfer: Transfer) 
 
 def _restore_partial(
     origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, partial: PartialRestore
-) -> Restored:
+) -> RestoreResult:
     checkpoint, warnings, watch = origins[0].copy.checkpoint, list[str](), Stopwatch()
     staged = stage_partial(origins, workspace, transfer, warnings, partial)
     target = workspace.directory / partial.name_for(checkpoint.name, staged.root.kind == "file")
     size = (tree := scan(staged.path)).size
     if not is_there(target):
         publish(staged, target)
-        return Restored(checkpoint, target, staged.origin, watch.lap(), warnings, size)
+        return RestoreResult(checkpoint, target, staged.origin, watch.lap(), warnings, size)
     try:
         files = tree.files.values()
         if scan(target).fingerprint not in tree.fingerprints or not all(
@@ -114,4 +114,4 @@ def _restore_partial(
             )
     finally:
         remove(staged.path)
-    return Restored(checkpoint, target, None, size=size)
+    return RestoreResult(checkpoint, target, None, size=size)

@@ -22,27 +22,27 @@ from milepost.workspace.directory import Workspace, check_not_through_a_link, mo
 _STAGING, _PART = "staging", ".part-"
 
 
-class Staged(NamedTuple):
+class StagedRestore(NamedTuple):
     path: Path
     root: Entry
     origin: Origin
 
 
-def stage(origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str]) -> Staged:
+def stage(origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str]) -> StagedRestore:
     def write(archive: Archive, path: Path, advance: Advance) -> None:
         extract(archive, path, transfer.backend, advance)
 
-    return stage_by(write, origins, workspace, transfer, warnings)
+    return stage_with(write, origins, workspace, transfer, warnings)
 
 
-def stage_by(
+def stage_with(
     write: Callable[[Archive, Path, Advance], None],
     origins: Sequence[Origin],
     workspace: Workspace,
     transfer: Transfer,
     warnings: list[str],
     partial: PartialRestore | None = None,
-) -> Staged:
+) -> StagedRestore:
     """Writes a checkpoint into the staging directory, with the workspace locked.
 
     What an attempt that failed or was killed has written stays there. `write` must compare that with the archive's
@@ -71,12 +71,12 @@ def stage_by(
         if is_in_the_way or not (was_there or has_written):
             remove(path)
         raise
-    return Staged(path, archive.entries[0], origin)
+    return StagedRestore(path, archive.entries[0], origin)
 
 
 def stage_partial(
     origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str], partial: PartialRestore
-) -> Staged:
+) -> StagedRestore:
     """Chosen tensors are always staged from the beginning: the archive has no checksums for their file."""
 
     def write(archive: Archive, path: Path, advance: Advance) -> None:
@@ -85,7 +85,7 @@ def stage_partial(
         extract_partial(archive, partial, path, transfer.backend, advance)
 
     try:
-        return stage_by(write, origins, workspace, transfer, warnings, partial)
+        return stage_with(write, origins, workspace, transfer, warnings, partial)
     except Exception:
         if partial.tensors:
             remove(staging_path(workspace, origins[0].copy.checkpoint, partial))
@@ -109,7 +109,7 @@ def clear_staging(workspace: Workspace, but: Checkpoint | None = None, partial: 
             remove(workspace.path / _STAGING / name)
 
 
-def publish(staged: Staged, target: Path) -> None:
+def publish(staged: StagedRestore, target: Path) -> None:
     # Beforehand too: Trainer rotates by the directories' mtimes, and a kill may follow the move.
     writable = stat.S_IRWXU * (staged.root.kind == "directory")
     set_attributes(staged.path, staged.root._replace(mode=staged.root.mode | writable))
@@ -117,7 +117,7 @@ def publish(staged: Staged, target: Path) -> None:
     set_attributes(target, staged.root)
 
 
-def publish_into(staged: Staged, directory: Path) -> None:
+def publish_into(staged: StagedRestore, directory: Path) -> None:
     """Each of its entries that is not there yet. The first goes last, since that is the one a trainer looks for."""
     checkpoint = staged.origin.copy.checkpoint
     if not checkpoint.entries:

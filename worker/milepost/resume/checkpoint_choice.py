@@ -7,7 +7,7 @@ from milepost.archive.transfer import Transfer
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format.file_tree import scan_paths
 from milepost.format.manifest import Checkpoint, Fork, Rollback
-from milepost.inventory.ownership import NotOurs
+from milepost.inventory.ownership import ForeignStore
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.planner import history
@@ -18,7 +18,7 @@ from milepost.policy import models
 from milepost.repository import undo
 from milepost.restore.origins import Origin, has_archived_bytes, origins_in
 from milepost.restore.staging import publish_into, stage
-from milepost.resume.result import Resumed
+from milepost.resume.result import ResumeResult
 from milepost.resume.run_files import RunFileResume
 from milepost.resume.source_preparation import SourcePreparation
 from milepost.stores.files import is_there
@@ -26,10 +26,12 @@ from milepost.sync.record_replication import record_ownership
 from milepost.workspace.journal import ChosenCheckpoint, Start
 
 
-def take_to_resume(scanner: InventoryScanner, earlier: Inventory | None = None) -> Inventory:
+def scan_for_resume(scanner: InventoryScanner, earlier: Inventory | None = None) -> Inventory:
     """The inventory for a start. A source that is new takes the stores over, unless the start is bound to fail."""
     inventory = scanner.scan(earlier.tiers if earlier else None, is_resuming=True)
-    errors = [tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, NotOurs)]
+    errors = [
+        tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, ForeignStore)
+    ]
     has_a_store = any(tier.has_store for tier in inventory.tiers.values())
     if has_a_store and not (errors and scanner.spec.restore.on_unreachable_tier == "Fail"):
         inventory = record_ownership(scanner, inventory, is_resuming=True)
@@ -43,7 +45,7 @@ class Resume:
     def __init__(self, scanner: InventoryScanner, transfer: Transfer, inventory: Inventory) -> None:
         self._scanner, self._transfer, self._inventory = scanner, transfer, inventory
         self._workspace, self._journal = scanner.require_source().workspace, scanner.require_source().journal
-        self._result = Resumed()
+        self._result = ResumeResult()
         # There is nothing to wait for once the trainer has stopped: a complete save counts, settled or not.
         self._checkpoints = list(inventory.complete().values())
         self.forks = inventory.forks(self._checkpoints)
@@ -52,22 +54,22 @@ class Resume:
         latest, directory = next(iter(self._newest_first()), None), self._workspace.directory
         self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result.warnings)
         self._result.run_files = self._run_files.restored
-        self._arrangement = SourcePreparation(scanner.require_source(), inventory, self._run_files, self._result)
+        self._preparation = SourcePreparation(scanner.require_source(), inventory, self._run_files, self._result)
 
-    def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> Resumed:
+    def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> ResumeResult:
         """`promised` is the id that ranks which are already waiting were given.
 
         Beside a trainer, nothing is moved aside, and nothing changes unless the checkpoint is missing.
         """
         candidates, damage, source = self._newest_first(), [], self._inventory.source
         self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
-        candidates = sorted([*self._instead_of(candidates), *candidates], key=lambda c: c.id != promised)
+        candidates = sorted([*self._fallback_without_state(candidates), *candidates], key=lambda c: c.id != promised)
         self._result.warnings += doubt_about_order(self._newest_first()[::-1])
         self._result.warnings += further_elsewhere(self._inventory, next(iter(candidates), None))
         self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
         for checkpoint in candidates:
             try:
-                self._take(checkpoint)
+                self._restore_chosen(checkpoint)
             except Corrupt as error:
                 damage.append(str(error))
                 self._result.warnings.append(f"{error}; falling back to an earlier checkpoint")
@@ -76,18 +78,18 @@ class Resume:
                 self._result.passed_over = self._lacking.id
                 self._result.warnings.append(f"{self._lacking.name} is passed over: {self._lacking.lacks}")
             if not beside_a_trainer:
-                self._arrangement.clear_the_way(checkpoint)
+                self._preparation.move_later_saves_aside(checkpoint)
             if not beside_a_trainer or self._result.origin:
                 self._finish(checkpoint, beside_a_trainer)
             return self._result
         self._check_is_new(damage, self._journal.starts())
         if not beside_a_trainer:
-            self._arrangement.clear_for_a_new_run()
+            self._preparation.clear_for_a_new_run()
         return self._result
 
     def newest_in_source(self) -> str | None:
         raws, candidates = {found.checkpoint.id for found in self._inventory.source.raws}, self._newest_first()
-        return next((c.id for c in (*self._instead_of(candidates), *candidates) if c.id in raws), None)
+        return next((c.id for c in (*self._fallback_without_state(candidates), *candidates) if c.id in raws), None)
 
     def find(self, selector: Selector) -> Checkpoint:
         # A time means the last one by then that will do, and a step or a name means that very one.
@@ -122,18 +124,18 @@ class Resume:
         in_source = observed([*raws, *touched])
         return Rollback(forks=[*self.forks, fork], observed=in_source, source_id=self._inventory.ownership.source_id)
 
-    def roll_back(self, target: Checkpoint, id_: str) -> Resumed:
+    def roll_back(self, target: Checkpoint, id_: str) -> ResumeResult:
         """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
         self._restore_run_files(target, False)
-        self._take(target)
+        self._restore_chosen(target)
         self._journal.record_rollback(rollback := self.rollback_to(target, id_))
-        self.forks = self._arrangement.forks = rollback.forks
+        self.forks = self._preparation.forks = rollback.forks
         if self._scanner.spec.suspend:
             self._result.warnings.append("the policy is suspended, so only the source knows of the rollback for now")
         else:
-            self._result.warnings += map(str, self._scanner.tiers.spread([rollback], self._inventory.tiers))
+            self._result.warnings += map(str, self._scanner.tiers.replicate([rollback], self._inventory.tiers))
         self._result.rollback = id_
-        self._arrangement.clear_the_way(target)
+        self._preparation.move_later_saves_aside(target)
         self._finish(target)
         copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
         stored = {copy.checkpoint.name for copy in copies if not copy.checkpoint.weights_of}
@@ -148,7 +150,7 @@ class Resume:
     def _newest_first(self) -> list[Checkpoint]:
         return history.lineage(self._checkpoints, self.forks)[::-1]
 
-    def _instead_of(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
+    def _fallback_without_state(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
         """A save that lacks state, if going back behind it is impossible or has been tried.
 
         A trainer that now always saves so would otherwise lose all its work at every start.
@@ -168,7 +170,7 @@ class Resume:
         if not beside_a_trainer or (is_lost and not self._inventory.source.run_files):
             self._run_files.restore_lost(self.forks, everything=is_lost)
 
-    def _take(self, checkpoint: Checkpoint) -> None:
+    def _restore_chosen(self, checkpoint: Checkpoint) -> None:
         rests = history.oldest_first(c for c in self._checkpoints if c.rest_of == checkpoint.id)
         for rest in rests[-1:]:
             self._put_in_place(rest)
@@ -191,7 +193,9 @@ class Resume:
             self._result.warnings.append(inventory.ownership.why_not_delete)
         for tier in inventory.tiers.values():
             if tier.error:
-                if self._scanner.spec.restore.on_unreachable_tier == "Fail" and not isinstance(tier.error, NotOurs):
+                if self._scanner.spec.restore.on_unreachable_tier == "Fail" and not isinstance(
+                    tier.error, ForeignStore
+                ):
                     raise type(tier.error)(f"{tier.error} (restore.onUnreachableTier: UseAvailable goes on without it)")
                 self._result.warnings.append(f"{tier.error}; going on without it")
             for id_, error in tier.contents.unreadable.items():
@@ -206,9 +210,9 @@ class Resume:
         if any(self._is_sound(found, origins) for found in raws):
             return None
         staged = stage(origins, self._workspace, self._transfer, self._result.warnings)
-        self._arrangement.make_room_for(checkpoint)
+        self._preparation.make_room_for(checkpoint)
         publish_into(staged, self._workspace.directory)
-        self._journal.vouch_for(scan_paths(self._workspace.directory, checkpoint.paths))
+        self._journal.record_verified(scan_paths(self._workspace.directory, checkpoint.paths))
         return staged.origin
 
     def _is_sound(self, found: Raw, origins: list[Origin]) -> bool:
@@ -219,7 +223,7 @@ class Resume:
         except Corrupt:
             return True  # It is the archive that is damaged.
         if matches:
-            self._journal.vouch_for(found.tree)
+            self._journal.record_verified(found.tree)
         else:
             self._result.warnings.append(f"{found.tree.root} has its archive's sizes and times, but other bytes")
         return matches
@@ -229,9 +233,9 @@ class Resume:
         if self._result.origin:
             self._run_files.restore_numbered(chosen, self.forks)
         if not beside_a_trainer:
-            self._arrangement.move_aside(self._run_files.abandoned_exports(self.forks))
+            self._preparation.move_aside(self._run_files.abandoned_exports(self.forks))
             for path in self._run_files.copies_to_renew(chosen, self.forks):
-                self._arrangement.copy(chosen.paths[0], path)
+                self._preparation.copy(chosen.paths[0], path)
             self._run_files.match(chosen, self.forks, is_rolling_back=bool(self._result.rollback))
         # Trainer's load_best_model_at_end, Lightning's best_model_path and links such as `best` lead to these.
         for name in (chosen.best, *chosen.also_best, *sorted(self._run_files.linked())):
@@ -243,7 +247,7 @@ class Resume:
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
         # A save that a kill kept from writing its pointer has no record of it, so the one before is asked too.
-        self._arrangement.lead_to(chosen, candidates[1::-1], beside_a_trainer)
+        self._preparation.point_at(chosen, candidates[1::-1], beside_a_trainer)
 
     def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:
         inventory = self._inventory

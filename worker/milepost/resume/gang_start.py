@@ -17,9 +17,9 @@ from milepost.inventory.selection import Selector
 from milepost.layouts.roles import may_be_saved_to
 from milepost.planner.inventory import Inventory
 from milepost.restore.staging import clear_staging
-from milepost.resume.checkpoint_choice import Resume, take_to_resume
+from milepost.resume.checkpoint_choice import Resume, scan_for_resume
 from milepost.resume.membership import Admission, Member, MemberList
-from milepost.resume.result import Resumed
+from milepost.resume.result import ResumeResult
 from milepost.stores.files import make_directories, names_in
 from milepost.units import seconds
 from milepost.workspace import raw_deletion
@@ -50,36 +50,38 @@ class GangStart:
         self.ticket = b""
         """With which the member's presence is to be held."""
 
-    def resume(self) -> Resumed:
+    def resume(self) -> ResumeResult:
         while True:
             leaving = None
-            with self._waiting_for_heartbeats(), self._turn():
-                if not (leaving := self._roster().leaving()) and (result := self._follow() or self._lead()):
+            with self._waiting_for_heartbeats(), self._locked():
+                if not (leaving := self._member_list().leaving()) and (result := self._follow() or self._lead()):
                     result.warnings += self._warnings
-                    self._take_seat(result)
+                    self._admit(result)
                     return result
             # Without the lock: this wait has no bound, and may be one that others need not share.
             if leaving:
                 self._wait(f"{leaving.pod} to stop")
 
-    def roll_back(self, selector: Selector) -> tuple[Resumed, list[Checkpoint]]:
+    def roll_back(self, selector: Selector) -> tuple[ResumeResult, list[Checkpoint]]:
         """Also returns what that abandons."""
         while True:
-            with self._waiting_for_heartbeats(), self._turn():
-                if seat := next(self._roster().seats(), None):
+            with self._waiting_for_heartbeats(), self._locked():
+                if admission := next(self._member_list().admissions(), None):
                     fix = "stop the job first, or set spec.restore.rollback for its next start"
-                    raise Conflict(f"{seat.pod} is training in {self._workspace.directory}; {fix}")
-                resume = Resume(self._scanner, self._transfer, self._take())
+                    raise Conflict(f"{admission.pod} is training in {self._workspace.directory}; {fix}")
+                resume = Resume(self._scanner, self._transfer, self._scan())
                 abandoned = resume.abandoned_by_going_to(target := resume.find(selector))
                 return self._record(resume.roll_back(target, f"command.{new_token()}")), abandoned
 
-    def _follow(self) -> Resumed | None:
+    def _follow(self) -> ResumeResult | None:
         """All but one of a gang go this way, which reads no tier and opens no checkpoint."""
-        roster = self._roster()
-        leader = next((roster.seat_of(start.member) for start in self._journal.starts(1) if start.member), None)
-        return Resumed(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
+        members = self._member_list()
+        leader = next(
+            (members.admission_named(start.member) for start in self._journal.starts(1) if start.member), None
+        )
+        return ResumeResult(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
 
-    def _lead(self) -> Resumed | None:
+    def _lead(self) -> ResumeResult | None:
         """None if it must begin again, since a pod has been told to stop or a tier has been lost meanwhile."""
         own_job = self._job_if_it_trains_here()
         inventory = self._await_saves(own_job)
@@ -94,19 +96,19 @@ class GangStart:
         """Whether `UseAvailable` covers a failure: a tier that was there at the start is now out of reach."""
         if self._scanner.spec.restore.on_unreachable_tier == "Fail":
             return False
-        lost = {name for name, tier in self._take().tiers.items() if tier.error and not before.tiers[name].error}
+        lost = {name for name, tier in self._scan().tiers.items() if tier.error and not before.tiers[name].error}
         is_news = not lost <= self._lost_tiers  # One that comes and goes must not keep this turning for ever.
         self._lost_tiers |= lost
         return is_news
 
-    def _decide(self, inventory: Inventory, own_job: str | None) -> Resumed | None:
-        roster, resume = self._roster(), Resume(self._scanner, self._transfer, inventory)
-        if roster.leaving():
+    def _decide(self, inventory: Inventory, own_job: str | None) -> ResumeResult | None:
+        members, resume = self._member_list(), Resume(self._scanner, self._transfer, inventory)
+        if members.leaving():
             return None
         newest, rollback = resume.newest_in_source(), resume.pending_rollback()
         # Those who have neither decided nor seen a save may only be waiting for this rank.
-        working = next((s for s in roster.seats(own_job) if s.decided or _id_of(s) != newest), None)
-        other = working or next(roster.seats(own_job), None)
+        working = next((s for s in members.admissions(own_job) if s.decided or _id_of(s) != newest), None)
+        other = working or next(members.admissions(own_job), None)
         if rollback and other:
             self._warnings.append(f"the rollback {rollback.id} waits for a start of all pods, since {other.pod} is up")
         if working:
@@ -117,7 +119,7 @@ class GangStart:
                 for found in inventory.source.unfinished
             ]
             return self._record(result) if own_job else result
-        roster.clear()
+        members.clear()
         if other or not rollback:
             return self._record(resume.latest(promised=newest if other else None))
         return self._record(resume.roll_back(resume.target_of(rollback), rollback.id))
@@ -129,10 +131,10 @@ class GangStart:
 
     def _await_saves(self, own_job: str | None) -> Inventory:
         """While others are there: until a save that is under way, or about to be, has ended or stalled."""
-        inventory = first = self._take()
+        inventory = first = self._scan()
         patience = min(seconds(self._source.spec.settle), _MAX_PATIENCE_SECONDS) if own_job else 0
         deadline, watched = time.monotonic() + patience, set[str]()
-        while other := next(self._roster().seats(own_job), None):
+        while other := next(self._member_list().admissions(own_job), None):
             saving = _being_saved(inventory)
             watched = watched or saving
             has_saved = inventory.complete().keys() - first.complete().keys()
@@ -142,20 +144,20 @@ class GangStart:
                 self._wait(f"up to {patience} s, to see whether {other.pod} goes on")
             else:
                 break
-            inventory = self._take(inventory)
-        return inventory if inventory is first else self._take()
+            inventory = self._scan(inventory)
+        return inventory if inventory is first else self._scan()
 
-    def _take_seat(self, result: Resumed) -> None:
+    def _admit(self, result: ResumeResult) -> None:
         if self._member:
-            roster = self._roster()
-            decided = not result.joined or bool((parent := roster.parent()) and parent.decided)
+            members = self._member_list()
+            decided = not result.joined or bool((parent := members.parent()) and parent.decided)
             listing = None if result.is_provisional else self._listing()
-            self.ticket = roster.admit(
+            self.ticket = members.admit(
                 Admission(pod=self._pod, checkpoint=result.checkpoint, listing=listing, decided=decided)
             )
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with os_errors(f"prepare {self._workspace.directory}"):
             make_directories(self._workspace.directory)
             with self._workspace.locked(lambda: self._mention("another process, which may be restoring")):
@@ -170,13 +172,13 @@ class GangStart:
         except HeartbeatAwaited as doubt:
             self._wait(f"a heartbeat of {doubt.pod}, whose lock is free")
 
-    def _roster(self) -> MemberList:
+    def _member_list(self) -> MemberList:
         return MemberList(self._workspace, self._member, self._heartbeats)
 
-    def _take(self, earlier: Inventory | None = None) -> Inventory:
-        return take_to_resume(self._scanner, earlier)
+    def _scan(self, earlier: Inventory | None = None) -> Inventory:
+        return scan_for_resume(self._scanner, earlier)
 
-    def _record(self, result: Resumed) -> Resumed:
+    def _record(self, result: ResumeResult) -> ResumeResult:
         start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
         self._journal.record_start(start.replace(warnings=[*result.warnings, *self._warnings]))
         with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
@@ -201,8 +203,8 @@ class GangStart:
             self._say(f"waiting for {what}")
 
 
-def _id_of(seat: Admission) -> str | None:
-    return seat.checkpoint.id if seat.checkpoint else None
+def _id_of(admission: Admission) -> str | None:
+    return admission.checkpoint.id if admission.checkpoint else None
 
 
 def _being_saved(inventory: Inventory) -> set[str]:

@@ -75,12 +75,12 @@ class MemberList:
         self._names, self._now = names_in(self._directory), workspace.now()
         self._members = {Member.parse(name.partition(".")[0]) for name in self._names} - {me}
 
-    def seats(self, job: str | None = None) -> Iterator[Admission]:
-        return self._seats(member for member in self._members if job in (None, member.job))
+    def admissions(self, job: str | None = None) -> Iterator[Admission]:
+        return self._admissions(member for member in self._members if job in (None, member.job))
 
-    def seat_of(self, name: str) -> Admission | None:
+    def admission_named(self, name: str) -> Admission | None:
         """That member's, or that of one who has taken over from it."""
-        return next(self._seats(member for member in self._members if str(member).startswith(name)), None)
+        return next(self._admissions(member for member in self._members if str(member).startswith(name)), None)
 
     def parent(self) -> Admission | None:
         return self._look_at(self._me.parent)[0] if self._me and self._me.parent in self._members else None
@@ -89,36 +89,36 @@ class MemberList:
         """One who is about to go, and may be saving."""
         me = self._me or Member()
         going = (m for m in self._members if m.pod != me.pod and (f"{m.pod}{LEAVING}" in self._names or me.replaces(m)))
-        return next(self._seats(going), None)
+        return next(self._admissions(going), None)
 
-    def admit(self, seat: Admission) -> bytes:
+    def admit(self, admission: Admission) -> bytes:
         """Returns the ticket for `presence`. The member counts as there until that has had time to start."""
         assert self._me
-        self._workspace.write("members", f"{self._me}{EXPECTED}", seat.sealed())
+        self._workspace.write("members", f"{self._me}{EXPECTED}", admission.sealed())
         if not self._me.process:
             for stale in (LEAVING, DELEGATED):  # The pod's node has restarted.
                 (self._directory / f"{self._me}{stale}").unlink(missing_ok=True)
         elif self._me.parent != Member():
             (self._directory / f"{self._me.parent}{DELEGATED}").touch()
-        return os.fsencode(self._directory / str(self._me)) + b"\n" + seat.sealed()
+        return os.fsencode(self._directory / str(self._me)) + b"\n" + admission.sealed()
 
     def clear(self) -> None:
         """Forget those who were killed, if nobody is there."""
-        for name in () if any(self.seats()) else self._names:
+        for name in () if any(self.admissions()) else self._names:
             member = Member.parse(name.partition(".")[0])
             if not _is_locked(f"{self._directory}/{member}"):
                 (self._directory / name).unlink(missing_ok=True)
 
-    def _seats(self, members: Iterable[Member]) -> Iterator[Admission]:
-        return filter(None, map(self._seat, members))
+    def _admissions(self, members: Iterable[Member]) -> Iterator[Admission]:
+        return filter(None, map(self._admission_of, members))
 
-    def _seat(self, member: Member) -> Admission | None:
-        seat, is_certain = self._look_at(member)
-        if seat and not is_certain:
+    def _admission_of(self, member: Member) -> Admission | None:
+        admission, is_certain = self._look_at(member)
+        if admission and not is_certain:
             for other in self._members:  # Begins to watch them all, so that one wait settles a whole gang.
                 self._look_at(other)
-            raise HeartbeatAwaited(seat.pod)
-        return seat
+            raise HeartbeatAwaited(admission.pod)
+        return admission
 
     def _look_at(self, member: Member) -> tuple[Admission | None, bool]:
         """Its seat unless it has gone, and whether that is certain."""

@@ -32,11 +32,11 @@ def copy_into_place(original: Path, target: Path, staged: Path) -> None:
     staged.replace(target)
 
 
-def aim(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
+def write_pointer(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
     """Replace the pointer atomically, by way of `staged`, unless it is already right."""
     text = str(step) if kind == "step" else name
     with suppress(OSError, ValueError):
-        if _leads_to(pointer, name) if kind == "link" else (read_pointer(pointer) or "").strip() == text:
+        if _points_at(pointer, name) if kind == "link" else (read_pointer(pointer) or "").strip() == text:
             return
     with suppress(FileNotFoundError):
         status = pointer.lstat()
@@ -52,7 +52,7 @@ def retarget(pointer: Path, paths: Sequence[str], step: int, staged: Path) -> No
         _replace(pointer, pointer.is_symlink(), str(new), staged)
 
 
-def leads_to_any(pointer: Path, names: Collection[str]) -> str | None:
+def points_at_any(pointer: Path, names: Collection[str]) -> str | None:
     return next((word for _, word in words_in(_text_of(pointer) or "") if word in names), None)
 
 
@@ -72,7 +72,7 @@ def _replace(pointer: Path, is_link: bool, text: str, staged: Path) -> None:
     staged.replace(pointer)
 
 
-def _leads_to(link: Path, name: str) -> bool:
+def _points_at(link: Path, name: str) -> bool:
     """An absolute link that leads nowhere here is taken to be right in the trainer's own mounts."""
     target = link.readlink()
     if target.is_absolute() and not os.path.exists(link):

@@ -10,7 +10,7 @@ from milepost.workspace.journal import ChosenCheckpoint, Start
 
 
 @dataclass
-class Resumed:
+class ResumeResult:
     checkpoint: ChosenCheckpoint | None = None
     """None means that the run has no history, and starts from its beginning."""
     origin: Origin | None = None

@@ -33,7 +33,7 @@ class RunFileResume:
         self.present = {raw.checkpoint.paths[0]: raw.checkpoint for raw in inventory.source.run_files}
         """The whole version that the source has at each path."""
         self.restored: list[str] = []
-        self._to_aim: list[str] = []
+        self._to_repoint: list[str] = []
 
     def restore_lost(self, forks: list[Fork], everything: bool) -> None:
         """Without `everything`, only what a resume reads: on an intact volume, the rest was deleted on purpose."""
@@ -51,7 +51,7 @@ class RunFileResume:
         """The paths such as `checkpoint_last.pt` that are a copy of an earlier or abandoned checkpoint, not of this."""
         versions = Versions(self._all, forks, self._latest)
         copies = ((path, v) for path, v in self.present.items() if file_of(v).role == "copy" and not chosen.entries)
-        return [path for path, version in copies if versions.abandoned_by(version) or _lead(version, chosen) < 0]
+        return [path for path, version in copies if versions.abandoned_by(version) or _steps_ahead(version, chosen) < 0]
 
     def abandoned_exports(self, forks: list[Fork]) -> list[str]:
         """The paths of the numbered ones that a rollback has gone behind. A trainer may load the highest number."""
@@ -64,10 +64,10 @@ class RunFileResume:
         versions = Versions(self._all, forks, self._latest)
         mixed = self._mixed_state(chosen, versions)
         for path, version in list(self.present.items()):
-            file, fork, lead = file_of(version), versions.abandoned_by(version), _lead(version, chosen)
+            file, fork, lead = file_of(version), versions.abandoned_by(version), _steps_ahead(version, chosen)
             right = versions.saved_with(file.slot, chosen)
             if file.role == "file" and file.targets and lead > 0:
-                self._lead_back(version, right, chosen, versions)
+                self._repoint_link(version, right, chosen, versions)
             elif right == version or (file.role == "copy" and not chosen.entries):
                 continue
             elif file.role in SHARED and (fork or version in mixed or (file.role == "index" and lead > 0)):
@@ -99,21 +99,23 @@ class RunFileResume:
         weights = [v for v in present if file_of(v).role in ("model", "last") and v.saved_at > chosen.changed_at]
         if any(version not in shared or is_one_save for version in weights):
             return []
-        return [version for version in shared if _lead(version, chosen) + file_of(version).has_tensors > 0]
+        return [version for version in shared if _steps_ahead(version, chosen) + file_of(version).has_tensors > 0]
 
-    def _lead_back(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
+    def _repoint_link(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
         """For a link to a later checkpoint: `best` becomes what it was, and any other leads to this checkpoint."""
-        earlier = [v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _lead(v, chosen) <= 0]
+        earlier = [
+            v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _steps_ahead(v, chosen) <= 0
+        ]
         right = right or (earlier[-1] if earlier and BEST_OR_FINAL.search(link.name) else None)
         if not (right and right.id in self._archived and self._put(right)):
-            self._to_aim.append(link.paths[0])
+            self._to_repoint.append(link.paths[0])
 
     def linked(self) -> set[str]:
         """The names of the checkpoints that its links and lists lead to."""
         return {name for version in self.present.values() for name in file_of(version).targets}
 
     def pointers(self) -> list[str]:
-        return [path for path, version in self.present.items() if file_of(version).role == "pointer"] + self._to_aim
+        return [path for path, version in self.present.items() if file_of(version).role == "pointer"] + self._to_repoint
 
     def models_since(self, chosen: Checkpoint, forks: list[Fork]) -> set[str]:
         """The names of those, such as a final one, that were saved after this checkpoint and after any going back."""
@@ -134,7 +136,7 @@ class RunFileResume:
         return True
 
 
-def _lead(version: Checkpoint, chosen: Checkpoint) -> int:
+def _steps_ahead(version: Checkpoint, chosen: Checkpoint) -> int:
     return (file_of(version).goes_with or 0) - (chosen.step or 0)
 
 

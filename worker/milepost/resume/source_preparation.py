@@ -11,8 +11,8 @@ from milepost.layouts.pointers import is_pointer_name
 from milepost.layouts.roles import stem_of
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Unfinished
-from milepost.resume.pointers import aim, copy_into_place, leads_to_any, retarget
-from milepost.resume.result import Resumed
+from milepost.resume.pointers import copy_into_place, points_at_any, retarget, write_pointer
+from milepost.resume.result import ResumeResult
 from milepost.resume.run_files import RunFileResume
 from milepost.stores.files import sync_directory
 from milepost.workspace.directory import remove
@@ -21,8 +21,14 @@ from milepost.workspace.directory import remove
 class SourcePreparation:
     """For one use, with the workspace locked. It notes what it does in `result`. Methods raise OSError."""
 
-    def __init__(self, site: SourceDirectory, inventory: Inventory, run_files: RunFileResume, result: Resumed) -> None:
-        self._workspace, self._named_layout, self._source = site.workspace, site.spec.layout, inventory.source
+    def __init__(
+        self, source_directory: SourceDirectory, inventory: Inventory, run_files: RunFileResume, result: ResumeResult
+    ) -> None:
+        self._workspace, self._named_layout, self._source = (
+            source_directory.workspace,
+            source_directory.spec.layout,
+            inventory.source,
+        )
         self._checkpoints, self._run_files, self._result = list(inventory.complete().values()), run_files, result
         self.forks: list[Fork] = inventory.forks(self._checkpoints)
         self.restored: set[str] = set()
@@ -38,7 +44,7 @@ class SourcePreparation:
         self.move_aside([*archive.paths, *(path for path in others if path not in self.restored)])
         self.restored.update(archive.paths)
 
-    def clear_the_way(self, chosen: Checkpoint) -> None:
+    def move_later_saves_aside(self, chosen: Checkpoint) -> None:
         """Frameworks resume from the highest number, whether or not it is complete or was abandoned."""
         source = self._source
         entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
@@ -47,7 +53,9 @@ class SourcePreparation:
             in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
         if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
             pointers = self._preparation(chosen, source.pointers.to_latest).pointers
-            self._aim({name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen)
+            self._write_pointers(
+                {name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen
+            )
         for entry in in_the_way:
             self.move_aside([path for path in entry.paths or [entry.name] if path not in self.restored])
             if isinstance(entry, Unfinished) and entry.was_finished:
@@ -60,7 +68,7 @@ class SourcePreparation:
             self.move_aside(found.paths or [found.name])
         self._carry_out(self._preparation(None, {}), None)
 
-    def lead_to(self, chosen: Checkpoint, recent: Sequence[Checkpoint], beside_a_trainer: bool) -> None:
+    def point_at(self, chosen: Checkpoint, recent: Sequence[Checkpoint], beside_a_trainer: bool) -> None:
         """Writes the copies and pointers. `recent` has the newest checkpoints, whose manifests record the pointers."""
         source = self._source
         recorded = {name: kind for c in (*recent, chosen) for name, kind in c.pointers.items()}
@@ -69,7 +77,7 @@ class SourcePreparation:
         preparation = self._preparation(chosen, pointers)
         if not (beside_a_trainer and preparation.aside):
             self._carry_out(preparation, chosen)
-        self._aim(preparation.pointers, chosen)
+        self._write_pointers(preparation.pointers, chosen)
 
     def _carry_out(self, preparation: ResumeChanges, chosen: Checkpoint | None) -> None:
         """Its moves and copies. A checkpoint's name stands for all its entries."""
@@ -90,7 +98,7 @@ class SourcePreparation:
         remove(staged)
         copy_into_place(directory / original, directory / copy, staged)
 
-    def _aim(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
+    def _write_pointers(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
         """A pointer stays as it is if it leads to a later model, such as a final one, as the trainer would have it."""
         directory, staged = self._workspace.directory, self._workspace.path / "pointer"
         home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
@@ -98,10 +106,10 @@ class SourcePreparation:
         rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]
         remove(staged)
         for path in dict.fromkeys([*simple, *self._run_files.pointers()]):
-            if model := leads_to_any(directory / path, later):
+            if model := points_at_any(directory / path, later):
                 self._result.warnings.append(f"{path} still names {model}, which was saved after {chosen.name}")
             elif path in simple:
-                aim(directory / path, simple[path], chosen.name, chosen.step or 0, staged)
+                write_pointer(directory / path, simple[path], chosen.name, chosen.step or 0, staged)
             else:
                 retarget(directory / path, [*chosen.paths, *rests], chosen.step or 0, staged)
         sync_directory(directory)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import MilepostError
-from milepost.inventory.runs import Runs, about, in_run
+from milepost.inventory.runs import Runs, in_run, with_run_name
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.warnings import describe_left_out
-from milepost.sync.executor import Done, Outcome, Scope, Sync, SyncState
+from milepost.sync.executor import DoneAction, Sync, SyncResult, SyncScope, SyncState
 
 
 class PolicySync:
@@ -17,11 +17,11 @@ class PolicySync:
         self._runs, self.transfer = runs, transfer
         self._states: dict[InventoryScanner, SyncState] = {}
 
-    def one_pass(self, scope: Scope, on_done: Callable[[Done], None]) -> Outcome:
+    def one_pass(self, scope: SyncScope, on_done: Callable[[DoneAction], None]) -> SyncResult:
         """Syncs until no run has more to do. `on_done` is told of each action as it ends."""
-        done: list[Done] = []
+        done: list[DoneAction] = []
 
-        def record(one: Done) -> None:  # As it happens, since a run may yet end with an error and no outcome.
+        def record(one: DoneAction) -> None:  # As it happens, since a run may yet end with an error and no outcome.
             done.append(one)
             on_done(one)
 
@@ -33,13 +33,13 @@ class PolicySync:
                 try:
                     outcomes[run] = Sync(scanner, self.transfer, scope, record, run, self._states[scanner]).run()
                 except MilepostError as error:
-                    outcomes[run] = Outcome(errors=[error])
+                    outcomes[run] = SyncResult(errors=[error])
             if scope.is_outdated() or not any(outcome.has_more for outcome in outcomes.values()):
                 break
-        warnings = [about(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
+        warnings = [with_run_name(run, warning) for run, outcome in outcomes.items() for warning in outcome.warnings]
         errors += [in_run(run, error) for run, outcome in outcomes.items() for error in outcome.errors]
         waiting = [one for outcome in outcomes.values() for one in outcome.waiting]
         left_out = [one for outcome in outcomes.values() for one in outcome.left_out]
         if beside := self._runs.left_out():
             warnings.append(describe_left_out(beside))
-        return Outcome(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)])
+        return SyncResult(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)])

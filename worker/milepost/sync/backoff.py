@@ -11,7 +11,7 @@ from milepost.errors import Full, MilepostError
 from milepost.format.manifest import Checkpoint
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
-from milepost.sync.damage_report import Place
+from milepost.sync.damage_report import CopyKey
 
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 20, 600
 # Sizes that differ by less than this part of a checkpoint count as the same.
@@ -33,9 +33,9 @@ class Backoff:
     def __init__(self, free_bytes: Callable[[str], int | None]) -> None:
         """`free_bytes` takes a tier's name."""
         self._free_bytes = free_bytes
-        self._failures: dict[Place, _Failure] = {}
+        self._failures: dict[CopyKey, _Failure] = {}
 
-    def note_failure(self, place: Place, error: MilepostError, size: int = 0) -> None:
+    def note_failure(self, place: CopyKey, error: MilepostError, size: int = 0) -> None:
         """`size` is the checkpoint's, before compression."""
         now, tier = monotonic(), place[0]
         self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _LAST_PAUSE_SECONDS}
@@ -57,7 +57,7 @@ class Backoff:
         """The errors of the transfers that are paused. They are reported as if they had been tried."""
         return [failure.error for _, failure in self._paused()]
 
-    def places(self, inventory: Inventory) -> Iterator[Place]:
+    def places(self, inventory: Inventory) -> Iterator[CopyKey]:
         """What not to try now. In a full tier, that is also every other new copy of about that size or more."""
         for (tier, id_), failure in self._paused():
             yield tier, id_
@@ -66,7 +66,7 @@ class Backoff:
                 if other.id not in held and _is_as_large(other, failure):
                     yield tier, other.id
 
-    def _paused(self) -> Iterator[tuple[Place, _Failure]]:
+    def _paused(self) -> Iterator[tuple[CopyKey, _Failure]]:
         for place, failure in self._failures.items():
             if monotonic() < failure.retry_at and not self._has_gained_room(place[0], failure):
                 yield place, failure

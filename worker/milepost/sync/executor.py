@@ -10,7 +10,7 @@ from milepost.archive.write.block_source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
 from milepost.format.manifest import Manifest, weights_id
-from milepost.inventory.runs import Run, is_bystander
+from milepost.inventory.runs import Run, is_not_a_run
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.tiers import in_tier
 from milepost.layouts.optimizer_state import Inseparable
@@ -24,7 +24,7 @@ from milepost.policy.models import Algorithm
 from milepost.repository.contents import Copy
 from milepost.stores.base import Unreadable
 from milepost.sync.backoff import Backoff
-from milepost.sync.damage_report import Damage
+from milepost.sync.damage_report import DamageReport
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
 from milepost.sync.gc_schedule import GcSchedule
 from milepost.sync.record_replication import record_ownership, write_records
@@ -38,7 +38,7 @@ _PLAN_LIFETIME_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Scope:
+class SyncScope:
     """Which of a plan's actions are this process's."""
 
     stages: Collection[Stage] = ROUTINE_STAGES
@@ -53,7 +53,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Done:
+class DoneAction:
     action: Action
     seconds: float = 0
     verify_seconds: float | None = None
@@ -65,8 +65,8 @@ class Done:
 
 
 @dataclass
-class Outcome:
-    done: list[Done] = field(default_factory=list)
+class SyncResult:
+    done: list[DoneAction] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
     waiting: list[tuple[Run, Waiting]] = field(default_factory=list)
@@ -94,29 +94,29 @@ class Sync:
         self,
         scanner: InventoryScanner,
         transfer: Transfer,
-        scope: Scope,
-        on_done: Callable[[Done], None] | None = None,
+        scope: SyncScope,
+        on_done: Callable[[DoneAction], None] | None = None,
         run: Run = None,
         state: SyncState | None = None,
     ) -> None:
         self._scanner, self._transfer, self._scope, self._on_done = scanner, transfer, scope, on_done
         self._run, self._state = run, state or SyncState(scanner)
         self._catalogs = scanner.tiers.catalogs
-        self._outcome = Outcome()
+        self._outcome = SyncResult()
         self._tried: set[tuple[str | None, ...]] = set()
         self._failed: set[tuple[str | None, str]] = set()
-        self._unclaimed: set[str] = set()
-        self._doubted: set[tuple[str, str]] = set()
-        self._damage = Damage()
+        self._uninitialised: set[str] = set()
+        self._unconfirmed: set[tuple[str, str]] = set()
+        self._damage = DamageReport()
         self._stripper = Stripper(scanner, transfer)
 
-    def run(self) -> Outcome:
+    def run(self) -> SyncResult:
         spec, outcome = self._scanner.spec, self._outcome
         inventory = self._scanner.scan()
         timelines = 1 + len(inventory.forks(archived(inventory.tiers).values()))
         turn_ends = float("inf") if self._run is None else time.monotonic() + _PLAN_LIFETIME_SECONDS
         is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
-        if may_write := not (spec.suspend or is_a_typo or is_bystander(self._run, inventory)):
+        if may_write := not (spec.suspend or is_a_typo or is_not_a_run(self._run, inventory)):
             inventory = self._prepare(inventory)
         while True:
             if may_write:
@@ -138,7 +138,7 @@ class Sync:
         if may_collect and (self._state.gc.is_due() or outcome.done):
             outcome.warnings += self._state.gc.collect(inventory)
         pruned = {(d.action.tier or "", d.action.checkpoint.id) for d in outcome.done if d.action.kind == "prune"}
-        for place, damage, fate in self._damage.fates(inventory, pruned):
+        for place, damage, fate in self._damage.outcomes(inventory, pruned):
             if fate:
                 outcome.warnings.append(f"{damage}; it has been {fate}")
             else:
@@ -156,7 +156,7 @@ class Sync:
         # Before the stores get their owner, after which their archives would need proof that they are this source's.
         if any(tier.has_store for tier in inventory.tiers.values()):
             inventory = record_ownership(self._scanner, inventory)
-        refusals = tiers.claim(name for name, tier in inventory.tiers.items() if not tier.error)
+        refusals = tiers.initialise(name for name, tier in inventory.tiers.items() if not tier.error)
         self._outcome.errors += refusals.values()
         if (
             refusals
@@ -164,7 +164,7 @@ class Sync:
             or not all(tier.has_store or tier.error for tier in inventory.tiers.values())
         ):
             inventory = self._scanner.scan()  # Another policy may have been first, or two tiers may be one store.
-            self._unclaimed = {name for name in refusals if not inventory.tiers[name].has_store}
+            self._uninitialised = {name for name in refusals if not inventory.tiers[name].has_store}
         self._scanner.remember_stores(inventory)
         if not self._scope.share.number:
             repairs, errors = scrub_tiers(self._scanner, inventory)
@@ -213,7 +213,7 @@ class Sync:
             if time.monotonic() > deadline:
                 return
 
-    def _write_or_verify(self, action: Action, inventory: Inventory, backend: Backend) -> Done:
+    def _write_or_verify(self, action: Action, inventory: Inventory, backend: Backend) -> DoneAction:
         assert action.tier
         tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
         catalog, share, existing = (
@@ -238,7 +238,7 @@ class Sync:
                 manifest = self._transfer.verify_and_record(catalog, existing, share)
             seconds, read = watch.lap(), (tier, id_)
             if share != WHOLE:  # Each share has read back what it wrote.
-                return Done(action, seconds, None, manifest, backend.description, share=share)
+                return DoneAction(action, seconds, None, manifest, backend.description, share=share)
             assert manifest
             if id_ in inventory.pins and action.kind != "verify":  # The tier that has the pin may be lost at any time.
                 catalog.pin(manifest, inventory.pins[id_])
@@ -249,7 +249,7 @@ class Sync:
             self._failed.add(read)
             self._outcome.errors.append(in_tier(read[0], error))
             raise _Replan from error
-        done = Done(action, seconds, watch.lap(), manifest, backend.description)
+        done = DoneAction(action, seconds, watch.lap(), manifest, backend.description)
         return replace(done, seconds=done.verify_seconds or 0) if action.kind == "verify" else done
 
     def _algorithm(self, action: Action, backend: Backend) -> Algorithm:
@@ -263,9 +263,13 @@ class Sync:
 
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
         # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
-        ids = inventory.checkpoints() | inventory.run_files() if self._unclaimed else ()
-        unclaimed = {(name, id_) for name in self._unclaimed for whole in ids for id_ in (whole, weights_id(whole))}
-        return self._failed | unclaimed | self._damage.unrecorded(inventory) | {*self._state.backoff.places(inventory)}
+        ids = inventory.checkpoints() | inventory.run_files() if self._uninitialised else ()
+        uninitialised = {
+            (name, id_) for name in self._uninitialised for whole in ids for id_ in (whole, weights_id(whole))
+        }
+        return (
+            self._failed | uninitialised | self._damage.unrecorded(inventory) | {*self._state.backoff.places(inventory)}
+        )
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
         if (tier, id_) not in self._damage.errors:
@@ -274,18 +278,18 @@ class Sync:
         self._damage.note((tier, id_), damage, inventory)
         return _Replan()
 
-    def _delete(self, action: Action, inventory: Inventory, deleter: Deleter) -> Done | None:
+    def _delete(self, action: Action, inventory: Inventory, deleter: Deleter) -> DoneAction | None:
         watch = Stopwatch()
         try:
-            return Done(action, watch.lap()) if deleter.delete(action) else None
+            return DoneAction(action, watch.lap()) if deleter.delete(action) else None
         except CopyNotConfirmed as doubt:
-            if doubt.copy not in self._doubted:
-                self._doubted.add(doubt.copy)
+            if doubt.copy not in self._unconfirmed:
+                self._unconfirmed.add(doubt.copy)
                 self._tried.discard(action.key)  # It may be justified again once the copy is repaired.
             raise (self._note_damage(*doubt.copy, doubt.damage, inventory) if doubt.damage else _Replan()) from doubt
 
 
-def _new_timelines(before: int, done: list[Done]) -> list[str]:
+def _new_timelines(before: int, done: list[DoneAction]) -> list[str]:
     """Said once, by the pass that first archives a save of the timeline. Not for each version of a single name."""
     saves = [one.action.checkpoint for one in done if one.action.kind == "archive" and one.action.checkpoint.resumable]
     newest = max(saves, key=lambda save: save.timeline, default=None)

@@ -9,7 +9,7 @@ from milepost.format.identities import SourceRecord, UsedStore
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.tiers import in_tier
 from milepost.planner.inventory import Inventory, annotations_in
-from milepost.repository.contents import Spread
+from milepost.repository.contents import ReplicatedRecord
 
 
 def record_ownership(scanner: InventoryScanner, inventory: Inventory, is_resuming: bool = False) -> Inventory:
@@ -18,7 +18,7 @@ def record_ownership(scanner: InventoryScanner, inventory: Inventory, is_resumin
         return inventory
     source_record = _in_the_workspace(scanner, source_record)
     if not scanner.spec.suspend:
-        scanner.tiers.spread([source_record], inventory.tiers)  # A tier that fails gets it with the other records.
+        scanner.tiers.replicate([source_record], inventory.tiers)  # A tier that fails gets it with the other records.
     return scanner.scan(is_resuming=is_resuming)
 
 
@@ -33,7 +33,7 @@ def _in_the_workspace(scanner: InventoryScanner, source_record: SourceRecord) ->
 def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[MilepostError]:
     """Returns what failed."""
     records = _records(scanner, inventory)
-    errors = scanner.tiers.spread(records, inventory.tiers)
+    errors = scanner.tiers.replicate(records, inventory.tiers)
     if scanner.source and scanner.source.workspace.directory.is_dir() and not inventory.ownership.is_undecided:
         with suppress(OSError, Unavailable):
             scanner.source.journal.record_stores([record for record in records if isinstance(record, UsedStore)])
@@ -64,7 +64,7 @@ def has_unwritten_records(scanner: InventoryScanner, inventory: Inventory) -> bo
     return bool(is_lacking and inventory.ownership.pending) or any(is_lacking) or any(_pins_to_change(inventory))
 
 
-def _records(scanner: InventoryScanner, inventory: Inventory) -> list[Spread]:
+def _records(scanner: InventoryScanner, inventory: Inventory) -> list[ReplicatedRecord]:
     known, ownership = inventory.whole_ids(), inventory.ownership
     source_records = [
         source_record for tier in inventory.tiers.values() for source_record in tier.contents.source_records

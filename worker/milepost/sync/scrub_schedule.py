@@ -8,7 +8,7 @@ from milepost.inventory.tiers import in_tier
 from milepost.planner.inventory import Inventory
 from milepost.repository import scrub
 from milepost.repository.catalog import Catalog
-from milepost.repository.contents import Contents, Spread, key_of
+from milepost.repository.contents import Contents, ReplicatedRecord, key_of
 from milepost.units import seconds
 
 
@@ -35,7 +35,7 @@ def scrub_tiers(scanner: InventoryScanner, inventory: Inventory) -> tuple[list[s
 
 
 def _replace_damaged(catalog: Catalog, contents: Contents, inventory: Inventory) -> Iterator[scrub.Finding]:
-    sound: list[Spread] = [*inventory.rollbacks(), *inventory.ownership.own, *inventory.used_stores]
+    sound: list[ReplicatedRecord] = [*inventory.rollbacks(), *inventory.ownership.own, *inventory.used_stores]
     sound += [record for tier in inventory.tiers.values() for record in tier.whole.contents.records()]
     for record in {key_of(record): record for record in sound}.values() if contents.damaged_records else ():
         if damage := contents.damaged_records.get(key := key_of(record)):

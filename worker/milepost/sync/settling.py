@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from milepost.planner.warnings import first_few
 from milepost.policy.models import PolicySpec
-from milepost.sync.executor import Outcome
+from milepost.sync.executor import SyncResult
 from milepost.units import seconds
 
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.5, 5
 
 
-def until_settled(one_pass: Callable[[], Outcome], spec: PolicySpec, say: Callable[[str], None]) -> Outcome:
+def until_settled(one_pass: Callable[[], SyncResult], spec: PolicySpec, say: Callable[[str], None]) -> SyncResult:
     """A save is waited for as long as it is being written. A file of the run's own may never stop changing."""
     outcome, pause = one_pass(), _FIRST_PAUSE_SECONDS
     awaited = {(run, one.name, one.step) for run, one in outcome.waiting if one.is_settling}

@@ -15,7 +15,7 @@ from milepost.errors import Unavailable
 from milepost.format.manifest import new_token
 from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
 from milepost.workspace.heartbeats import Heartbeats
-from milepost.workspace.node_lock import CLAIM_PREFIX, HeldByAnotherNode, node_lock
+from milepost.workspace.node_lock import NODE_LOCK_PREFIX, HeldByAnotherNode, node_lock
 
 INSIDE = ".milepost"
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.05, 4
@@ -149,7 +149,7 @@ def _flocked(path: Path, on_waiting: Callable[[], None]) -> Iterator[None]:
 
 def _remove_empty_directories_in(workspace: Path) -> None:
     with suppress(OSError, Unavailable):
-        for name in (name for name in names_in(workspace) if not name.startswith(CLAIM_PREFIX)):
+        for name in (name for name in names_in(workspace) if not name.startswith(NODE_LOCK_PREFIX)):
             with suppress(OSError):
                 (workspace / name).rmdir()
 

@@ -112,7 +112,7 @@ class Journal:
                 found += [read_record(model, (directory / name).read_bytes(), name)] if name.endswith(".json") else []
         return found
 
-    def vouch_for(self, tree: Tree) -> None:
+    def record_verified(self, tree: Tree) -> None:
         """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""
         for name in names_in(self._workspace.path / "restored") - names_in(self._workspace.directory):
             (self._workspace.path / "restored" / name).unlink()

@@ -18,7 +18,7 @@ from milepost.stores.files import names_in, opened
 from milepost.workspace.heartbeats import SILENT_SECONDS, Heartbeats
 from milepost.workspace.presence import HEARTBEAT_SECONDS
 
-CLAIM_PREFIX = "lock."
+NODE_LOCK_PREFIX = "lock."
 
 
 class HeldByAnotherNode(Exception):
@@ -28,12 +28,12 @@ class HeldByAnotherNode(Exception):
 @contextmanager
 def node_lock(lock: Path, heartbeats: Heartbeats) -> Iterator[None]:
     """For the process that has the `flock` on the file `lock`. `heartbeats` must be the same for each of its tries."""
-    mine, released = lock.with_name(CLAIM_PREFIX + _node()), threading.Event()
+    mine, released = lock.with_name(NODE_LOCK_PREFIX + _node()), threading.Event()
 
     def beat() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
-                _claim(mine)
+                _announce(mine)
 
     heart = threading.Thread(target=beat, daemon=True)
     try:
@@ -57,7 +57,7 @@ def _node() -> str:
     return socket.gethostname()
 
 
-def _claim(mine: Path) -> None:
+def _announce(mine: Path) -> None:
     try:
         mine.mkdir()
     except FileExistsError:
@@ -71,13 +71,13 @@ def _try_to_take(mine: Path, lock: Path, heartbeats: Heartbeats) -> bool:
     """Of two nodes that claim at once, at least one sees the other's claim."""
 
     def is_free() -> bool:
-        others = {name for name in names_in(lock.parent) if name.startswith(CLAIM_PREFIX)} - {mine.name}
+        others = {name for name in names_in(lock.parent) if name.startswith(NODE_LOCK_PREFIX)} - {mine.name}
         return not [name for name in others if _is_held(lock.with_name(name), lock, heartbeats)]
 
     if not is_free():  # Without this first look, the claims of a large gang would keep each other out.
         return False
     try:
-        _claim(mine)
+        _announce(mine)
     except FileNotFoundError:  # The last holder has just removed the workspace.
         return False
     return is_free()

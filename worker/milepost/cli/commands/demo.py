@@ -17,7 +17,7 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.resume.gang_start import GangStart
-from milepost.sync.executor import Scope, Sync
+from milepost.sync.executor import Sync, SyncScope
 from milepost.units import format_bytes
 
 _SAVES, _STEPS_PER_SAVE = 6, 50
@@ -63,7 +63,7 @@ def _run(output: Output, root: Path) -> None:
         written += _size(trainer.directory / f"step-{trainer.step}")
         output.say(f"   step {trainer.step}, loss {trainer.loss:.2f}")
         for error in (
-            Sync(scanner, transfer, Scope(), on_done=lambda done: output.say(f"     {describe_done(done)}"))
+            Sync(scanner, transfer, SyncScope(), on_done=lambda done: output.say(f"     {describe_done(done)}"))
             .run()
             .errors
         ):

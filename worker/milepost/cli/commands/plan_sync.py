@@ -14,7 +14,7 @@ from milepost.cli.output import Output, error_json, reporting
 from milepost.cli.policy_watch import WatchedPolicy
 from milepost.errors import Invalid
 from milepost.format.manifest import TOKEN
-from milepost.inventory.runs import Run, about, in_run, is_bystander
+from milepost.inventory.runs import Run, in_run, is_not_a_run, with_run_name
 from milepost.inventory.scanner import InventoryScanner
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, Stage
@@ -23,7 +23,7 @@ from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out, first_few
 from milepost.policy.models import Device
 from milepost.sync.all_runs import PolicySync
-from milepost.sync.executor import Done, Outcome, Scope
+from milepost.sync.executor import DoneAction, SyncResult, SyncScope
 from milepost.sync.preview import preview
 from milepost.sync.settling import until_settled
 from milepost.units import format_bytes
@@ -60,7 +60,7 @@ def plan(output: Output, file: PolicyFile) -> None:
         "warnings": [],
     }
     for run, scanner in scanners.items():
-        if not is_bystander(run, inventory := scanner.scan()) or inventory.source.others:
+        if not is_not_a_run(run, inventory := scanner.scan()) or inventory.source.others:
             if run is None:
                 document["layout"] = inventory.source.layout
             else:
@@ -112,7 +112,7 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
         "checkpoints": checkpoints,
         "waiting": [_waiting_json(run, one) for one in waiting],
         "leftOut": [_left_out_json(run, one) for one in source.left_out],
-        "warnings": [about(run, warning) for warning in result.warnings],
+        "warnings": [with_run_name(run, warning) for warning in result.warnings],
     }
 
 
@@ -153,10 +153,10 @@ def sync(
         raise Invalid("give either --wait, which ends, or --watch, which does not")
     syncer, watched = PolicySync(file.runs(), file.transfer(device, threads, output.progress)), WatchedPolicy(file)
 
-    def one_pass() -> Outcome:
+    def one_pass() -> SyncResult:
         deletions = []
 
-        def say(done: Done) -> None:
+        def say(done: DoneAction) -> None:
             line = describe_done(done) + f" (run {done.run})" * (done.run is not None)
             is_finished = done.action.deletes or done.manifest is not None  # Otherwise only one share is.
             output.say(line, done.action.kind if is_finished else None)
@@ -164,7 +164,9 @@ def sync(
                 deletions.append(line)
 
         try:
-            scope = Scope([stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed())
+            scope = SyncScope(
+                [stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed()
+            )
             return syncer.one_pass(scope, say)
         except BaseException:
             output.deletions.extend(deletions)  # There will be no list of actions to name them.
@@ -176,7 +178,7 @@ def sync(
         outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
         settling = [(run, one) for run, one in outcome.waiting if one.is_settling]
         if settling and not stage:
-            names = first_few([about(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
+            names = first_few([with_run_name(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
             fix = "" if wait else "; `milepost sync --wait` waits for that"
             outcome.warnings.append(f"not archived yet, since changed within spec.source.settle: {names}{fix}")
         if not (outcome.done or outcome.errors or settling):
@@ -202,10 +204,10 @@ def sync(
             time.sleep(_WATCH_INTERVAL_SECONDS)
     except KeyboardInterrupt:
         if output.deletions:
-            _report(output, Outcome(), one_line=True)
+            _report(output, SyncResult(), one_line=True)
 
 
-def describe_done(done: Done) -> str:
+def describe_done(done: DoneAction) -> str:
     action = done.action
     if action.deletes:
         return f"{action.describe()}: {action.reason}"
@@ -219,7 +221,7 @@ def describe_done(done: Done) -> str:
     return f"{action.describe()}: {action.reason}; {size} in {how}"
 
 
-def _report(output: Output, outcome: Outcome, one_line: bool) -> None:
+def _report(output: Output, outcome: SyncResult, one_line: bool) -> None:
     output.warn(*outcome.warnings)
     output.fail(*outcome.errors)
     actions = [

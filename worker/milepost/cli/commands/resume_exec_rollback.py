@@ -27,7 +27,7 @@ from milepost.policy.models import Device
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.gang_start import GangStart
 from milepost.resume.membership import Member
-from milepost.resume.result import Resumed
+from milepost.resume.result import ResumeResult
 from milepost.workspace.presence import LEAVING
 
 # The webhook sets these.
@@ -62,7 +62,7 @@ def _resume(
     )
 
 
-def _report(output: Output, result: Resumed, directory: Path, seconds: float) -> dict[str, Any]:
+def _report(output: Output, result: ResumeResult, directory: Path, seconds: float) -> dict[str, Any]:
     chosen, origin = result.checkpoint, result.origin
     output.warn(*result.warnings)
     for path in result.moved_aside:
