@@ -11,11 +11,10 @@ from milepost.format.manifest import Checkpoint, Fork, RunFile, checkpoint_id
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe
 from milepost.layouts import NUMBERED, Discovery, roles
 from milepost.layouts.base import SaveInfo
-from milepost.layouts.contents import step_inside
+from milepost.layouts.contents import saved_at, step_inside
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import pattern_of
 from milepost.layouts.outline import ONE_SAVE_SECONDS, ReferenceSave, missing_files, outline_of
-from milepost.layouts.reading import saved_at
 from milepost.layouts.run_files import LeftOutEntry, RunFileEntry
 from milepost.planner.inventory import Raw
 from milepost.planner.run_files import SHARED, by_slot, file_of

@@ -185,17 +185,17 @@ def _is_named_as_a_save(path: Path, is_directory: bool) -> bool:
         return False
     number = number_in(path.name)
     if is_directory:
-        if number is None or number.is_worded:
+        if number is None or number.has_step_word:
             return number is not None
         # In `ft-0003/checkpoint-500`, the first number names a run.
         return (number.is_padded or path.name.isdecimal()) and not any(map(_has_worded_number, _entries(path)))
     stem = roles.stem_of(path.name)
     is_state = roles.CHECKPOINT.search(stem) or roles.LAST.search(stem) or roles.is_optimizer_state(stem)
-    return bool(is_state or (number and (number.is_worded or roles.MODEL.search(stem))))
+    return bool(is_state or (number and (number.has_step_word or roles.MODEL.search(stem))))
 
 
 def _has_worded_number(name: str) -> bool:
-    return bool((number := number_in(name)) and number.is_worded)
+    return bool((number := number_in(name)) and number.has_step_word)
 
 
 def _has_model(saves: _Saves) -> bool:

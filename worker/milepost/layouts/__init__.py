@@ -1,18 +1,18 @@
-"""Finds the checkpoints in a trainer's directory. General rules do most of that, and a framework's module the rest."""
+"""Finds the checkpoints in a trainer's directory. Start at `discovery`, or at `base` to add a framework."""
 
 from pathlib import Path
 
 from milepost.layouts.base import Layout
 from milepost.layouts.discovery import Discovery, discover
-from milepost.layouts.known import FRAMEWORKS, LAYOUTS, NUMBERED
 from milepost.layouts.names import named_step
+from milepost.layouts.registry import FRAMEWORKS, LAYOUTS, NUMBERED
 from milepost.layouts.roles import stem_of
 
 __all__ = ["FRAMEWORKS", "LAYOUTS", "NUMBERED", "Discovery", "discover", "identify"]
 
 
 def identify(path: Path) -> tuple[Layout, int | None]:
-    """The layout and step of one file or directory that was named on the command line."""
+    """Returns the layout and step of one file or directory that was named on the command line."""
     for layout in LAYOUTS.values():
         if (step := layout.step(path, guessing=True)) is not None:
             return layout, step

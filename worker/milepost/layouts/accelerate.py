@@ -1,15 +1,15 @@
-"""Accelerate's `save_state`: `checkpoint_3/` or a name of the script's. It has no marker, but a fixed order."""
+"""The layout of Accelerate's `save_state`."""
 
 import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts.base import Layout, SaveInfo
+from milepost.layouts.contents import files_in, saved_at
 from milepost.layouts.deepspeed import ZERO_STATES, missing_shard_below
 from milepost.layouts.flaws import broken_file, is_weights, overwritten, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
 from milepost.layouts.numbered import SUFFIX
-from milepost.layouts.reading import files_in, saved_at
 from milepost.stores.files import names_in
 
 _AUTOMATIC = re.compile(r"checkpoint_\d+")
@@ -23,6 +23,8 @@ _FSDP_SHARD = re.compile(r".*(?:pytorch_model_fsdp|optimizer)(?:_\d+)?_rank(\d+)
 
 
 class Accelerate(Layout):
+    """Directories such as `checkpoint_3/`. There is no marker, but the files are written in a fixed order."""
+
     name = "accelerate"
     has_final_marker = False
 
@@ -47,11 +49,11 @@ class Accelerate(Layout):
         flaw = flaw or overwritten(tree, _FIRST_RANDOM, filter(_PAYLOAD.fullmatch, tree.files), clock_slack)
         if not any("/" in path or is_weights(tree, path) for path in tree.files):
             flaw = "it has no weights"
-        # Registered objects follow, so a whole one is not sealed.
+        # Objects that the script registered are written after the random states, so the save may still be under way.
         return SaveInfo(saved_at(tree, _FIRST_RANDOM), flaw, was_finished=bool(flaw))
 
     def forbids_extra_directories(self, name: str) -> bool:
-        """With automatic naming it sorts every entry by a number in its name, and raises if one has none."""
+        """With automatic naming, Accelerate sorts entries by the number in their names, and fails if one has none."""
         return bool(_AUTOMATIC.fullmatch(name))
 
 
@@ -60,13 +62,13 @@ def _highest(pattern: re.Pattern[str], tree: Tree) -> int:
 
 
 def _counted_ranks(tree: Tree) -> int:
-    """By the shards of DCP or ZeRO, which are known to be all there. 0 without either: nothing else records it."""
+    """Counts the ranks by the shards of DCP or ZeRO, which other checks show to be complete. 0 if there are none."""
     zero_shards = [*filter(ZERO_STATES.fullmatch, files_in(tree, "pytorch_model"))]
     return max(len(zero_shards), _highest(_DCP_SHARD, tree) + 1)
 
 
 def _is_first_save(path: Path) -> bool:
-    """Until its last file is there, only its place gives it away."""
+    """Whether this is a lone `checkpoints/checkpoint_0`, which only its path identifies until its last file exists."""
     is_foreign = any(
         SUFFIX.search(name) and not name.endswith((".bin", ".safetensors", ".pkl")) for name in names_in(path)
     )

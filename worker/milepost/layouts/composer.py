@@ -1,4 +1,4 @@
-"""Composer: `ep1-ba500-rank0.pt`, or the DCP directory `ep1-ba500/`, and then the link `latest-rank0.pt`."""
+"""The layout of MosaicML's Composer."""
 
 import re
 from contextlib import suppress
@@ -7,9 +7,9 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import saved_at
 from milepost.layouts.dcp import Dcp
 from milepost.layouts.flaws import broken_file
-from milepost.layouts.reading import saved_at
 from milepost.policy.source import COMPOSER_ROTATES
 from milepost.stores.files import names_in
 
@@ -18,6 +18,8 @@ _LATEST = "latest-rank0.pt"
 
 
 class Composer(Layout):
+    """Files such as `ep1-ba500-rank0.pt` or DCP directories such as `ep1-ba500/`, then the link `latest-rank0.pt`."""
+
     name = "composer"
     trackers = (_LATEST,)
 
@@ -31,7 +33,7 @@ class Composer(Layout):
         return SaveInfo(saved_at(tree), broken_file(tree) if tree.size else "it is empty")
 
     def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
-        """A tar or a compressed file does not show whether it is whole."""
+        """Waits for the `latest` link for a tar or compressed file, which does not show whether it is whole."""
         if "" not in tree.files or tree.parsed[""].extents or tree.parsed[""].flaw:
             return None
         steps = {}

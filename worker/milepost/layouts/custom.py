@@ -1,20 +1,22 @@
-"""A layout that the policy describes: a pattern for the names, and perhaps a file that each save writes last."""
+"""The layout that a policy describes in `source.custom`."""
 
 import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts.base import SaveInfo
+from milepost.layouts.contents import saved_at
 from milepost.layouts.flaws import broken_file, overwritten
 from milepost.layouts.numbered import Numbered
-from milepost.layouts.reading import saved_at
 from milepost.policy.source import CustomLayout
 
-# A name that a wildcard lets in although it is only on its way to being a checkpoint's.
+# The temporary name of a save in progress, which a wildcard in the pattern could match.
 _TEMPORARY = re.compile(r"^\.|(?<![a-z])(tmp|temp|partial|incomplete)(?![a-z])", re.IGNORECASE)
 
 
 class Custom(Numbered):
+    """Saves whose names match the policy's pattern. The policy may also name a marker that each save writes last."""
+
     name = "custom"
 
     def __init__(self, spec: CustomLayout) -> None:

@@ -1,12 +1,12 @@
-"""torch.distributed.checkpoint and TorchTitan: a directory of shards, with `.metadata` renamed into place last."""
+"""The layout of torch.distributed.checkpoint (DCP) and TorchTitan."""
 
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts.base import Layout, SaveInfo
+from milepost.layouts.contents import saved_at
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.names import directory_step, find_step
-from milepost.layouts.reading import saved_at
 from milepost.stores.files import names_in
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
 
@@ -14,8 +14,10 @@ _EXPORT = "model.safetensors.index.json"
 
 
 class Dcp(Layout):
+    """Directories of shards, in which `.metadata` is renamed into place last."""
+
     name = "dcp"
-    has_final_marker = False  # `.metadata` ends the shards, and the trainer may write more.
+    has_final_marker = False  # The trainer may add files of its own after `.metadata`.
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
@@ -31,6 +33,6 @@ class Dcp(Layout):
         return SaveInfo(saved_at(tree, METADATA), overwritten_shards(tree, clock_slack) or broken_file(tree), True)
 
     def is_other_output(self, path: Path) -> bool:
-        """TorchTitan's last save may be a Hugging Face export. That is a result, and no save that was cut short."""
+        """Recognises the Hugging Face export that TorchTitan may write last, which is not an unfinished save."""
         names = names_in(path) if find_step(path.name, guessing=True) else set()
         return _EXPORT in names and not any(name.endswith((METADATA, SHARD_SUFFIX)) for name in names)

@@ -1,4 +1,4 @@
-"""DeepSpeed: `global_step500/`, a file or two from each rank, and then `latest` beside it."""
+"""The layout of DeepSpeed, and checks for the frameworks that save through DeepSpeed."""
 
 import os
 import re
@@ -8,20 +8,22 @@ from milepost.format.file_tree import Tree
 from milepost.format.manifest import is_file_name
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import files_in, saved_at, saved_values, whole_number
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step, find_step
-from milepost.layouts.reading import files_in, saved_at, saved_values, whole_number
 from milepost.stores.files import names_in
 
 LATEST = "latest"
 MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 ZERO_STATES = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
 _PAYLOAD = re.compile(r".*(model|optim)_states\.pt")
-_UNCOUNTED = re.compile(r"layer_|offloaded_tensors/")  # pipeline stages, and what is copied from NVMe
+_UNCOUNTED = re.compile(r"layer_|offloaded_tensors/")  # files of unknown number: pipeline stages, NVMe offload
 _DEFAULT_TAG = re.compile(r"global_step\d+")
 
 
 class DeepSpeed(Layout):
+    """Directories such as `global_step500/` (the tag), with files from each rank, then `latest` beside them."""
+
     name = "deepspeed"
     trackers = (LATEST,)
 
@@ -63,7 +65,7 @@ def _is_a_tag(name: str) -> bool:
 
 
 def _latest_tag(directory: Path) -> str | None:
-    """What `latest` names, if that is there."""
+    """Returns the directory that `latest` names, if it exists."""
     tag = trackers.read(directory / LATEST)
     return tag if tag and is_file_name(tag) and os.path.isdir(directory / tag) else None
 
@@ -74,7 +76,7 @@ def _tracked(tree: Tree) -> int | None:
 
 
 def missing_shard(tree: Tree, tag: str) -> str | None:
-    """`tag` is the engine's directory in the tree. Some releases write `latest` before every rank has finished."""
+    """Says which ranks' files the directory `tag` lacks. Some releases write `latest` before all ranks are done."""
     names, where = files_in(tree, tag), f"{tag}/" if tag else ""
     models = {name: match for name in names if (match := MODEL_STATES.fullmatch(name))}
     if not models:
@@ -100,12 +102,12 @@ def _uses_zero(state: dict[str, object]) -> bool:
 
 
 def missing_shard_below(tree: Tree, tags: re.Pattern[str]) -> str | None:
-    """For frameworks that let DeepSpeed write into directories of their own checkpoint."""
+    """Applies `missing_shard` to each directory that matches `tags`, for a checkpoint that has DeepSpeed's inside."""
     directories = (entry.path for entry in tree.entries if entry.kind == "directory" and tags.fullmatch(entry.path))
     return next(filter(None, (missing_shard(tree, directory) for directory in directories)), None)
 
 
 def names_a_tag(tree: Tree) -> bool:
-    """Whether such a checkpoint has a `latest` of its own, and the directory that it names."""
+    """Whether the checkpoint contains both a `latest` file and the directory that it names."""
     tag = trackers.read(tree.root / LATEST) if LATEST in tree.files else None
     return bool(tag and files_in(tree, tag))

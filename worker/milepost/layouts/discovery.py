@@ -12,12 +12,12 @@ from milepost.format.manifest import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.custom import Custom
-from milepost.layouts.known import FRAMEWORKS, LAYOUTS, NUMBERED
 from milepost.layouts.listing import Listing, SourceEntry
 from milepost.layouts.names import StepNumber, date_in, number_in
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.overwritten import overwritten_save
 from milepost.layouts.pointers import Pointers, SaveEntries, find_pointers, is_pointer_name, text_of, words_in
+from milepost.layouts.registry import FRAMEWORKS, LAYOUTS, NUMBERED
 from milepost.layouts.run_files import LeftOutEntry, RunFileEntry, find_run_files, left_out
 from milepost.layouts.series import Series, SeriesSelector, find_series, is_in_place
 from milepost.policy.source import Source
@@ -26,23 +26,25 @@ from milepost.stores.files import names_in
 _ALIASES = {"torchtitan": "dcp"}
 _ANOTHER_RUN = "the checkpoints of another run; name it in spec.source.path, or all runs in spec.source.runs"
 _Position = tuple[int, int]
-"""An epoch, where the steps begin again with each, and the number in a name."""
+"""A save's place in its run: the epoch (0 unless steps restart with each epoch), and the number in its name."""
 
 
 @dataclass(frozen=True)
 class Discovery:
+    """What one source directory holds."""
+
     layout: Layout | None = None
     saves: dict[str, SaveEntries] = field(default_factory=dict)
     """The checkpoints by name, whether finished or not."""
     pointers: Pointers = field(default_factory=Pointers)
     others: list[str] = field(default_factory=list)
-    """The names in the source itself that are no checkpoint's."""
+    """The top-level names that belong to no checkpoint."""
     run_entries: list[RunFileEntry] = field(default_factory=list)
     left_out: list[LeftOutEntry] = field(default_factory=list)
     is_overwritten: bool = False
-    """Whether every save has the same name. Its step here is then only one more than the last archive's."""
+    """Whether every save has the same name. The step in `saves` is then only a placeholder: the last archive's."""
     subdirectory: str | None = None
-    """Where the checkpoints are, if they are only taken for the source's own because it has no others."""
+    """Set if the checkpoints lie in an unexpected subdirectory, and are used only because the source has no others."""
 
     @property
     def steps(self) -> dict[str, int]:
@@ -50,7 +52,7 @@ class Discovery:
 
 
 def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) -> Discovery:
-    """`history` has the archives that lead to the latest one, oldest first."""
+    """Lists a source and classifies its entries. `history` has the archives that lead to the latest, oldest first."""
     last = history[-1] if history else None
     named = Custom(spec.custom) if spec.custom else LAYOUTS.get(_ALIASES.get(spec.layout, spec.layout))
 
@@ -85,12 +87,14 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         run_entries, refused = find_run_files(rest, counting_steps, pointers)
     is_overwritten, is_guessed = bool(saves and not chosen), chosen and not is_in_place(chosen[0])
     subdirectory = chosen[0].example.parent if is_guessed else None
-    unclaimed = [name for name in names if name not in taken]
-    return Discovery(layout, saves, pointers, unclaimed, run_entries, elsewhere + refused, is_overwritten, subdirectory)
+    other_names = [name for name in names if name not in taken]
+    return Discovery(
+        layout, saves, pointers, other_names, run_entries, elsewhere + refused, is_overwritten, subdirectory
+    )
 
 
 def _is_written_on_resume(entry: SourceEntry, layout: Layout | None, pointers: Pointers) -> bool:
-    """Such a pointer or marker needs no archive. A tracker that names a model, such as `final`, does."""
+    """Whether this pointer or marker needs no archive. A tracker that names a model, such as `final`, does need one."""
     if entry.path in (*pointers.to_latest, *pointers.dangling, *pointers.blank):
         return True
     if layout and entry.path in layout.trackers:
@@ -99,7 +103,7 @@ def _is_written_on_resume(entry: SourceEntry, layout: Layout | None, pointers: P
 
 
 def _is_still_overwritten(last: Checkpoint | None, entries: Sequence[SourceEntry], numbered: Series) -> bool:
-    """Whether the archives' one name is still in use, so that numbered files beside it are snapshots or backups."""
+    """Whether the trainer still overwrites the archived name, so that the numbered files beside it are only backups."""
     overwritten = (entry for entry in entries if last and last.is_overwritten and entry.path == last.paths[0])
     times = [entry.usage.written_at for entry in overwritten]
     return bool(times and not numbered.layout) and times[0] >= numbered.example.usage.written_at - ONE_SAVE_SECONDS
@@ -108,12 +112,13 @@ def _is_still_overwritten(last: Checkpoint | None, entries: Sequence[SourceEntry
 def _saves(
     chosen: list[Series], entries: Sequence[SourceEntry], history: Sequence[Checkpoint]
 ) -> dict[str, SaveEntries]:
+    """Groups the entries of the chosen series into one save for each step."""
     main, layout = chosen[0], chosen[0].layout or NUMBERED
     position_of, steps = _positions(chosen, history)
     groups: dict[tuple[_Position, str], list[SourceEntry]] = defaultdict(list)
     for path, entry in main.entries.items():
         groups[position_of[path], entry.name if layout.saves_a_step_twice else ""].append(entry)
-    # Companions join the save of their step that is not a framework's `last`.
+    # If a step is saved twice, its companions join the numbered save and not the framework's `last`.
     at = {key[0]: key for key in sorted(groups, key=lambda key: not layout.why_must_stay(key[1]))}
     for one in chosen[1:]:
         for path, entry in one.entries.items():
@@ -136,10 +141,10 @@ def _saves(
 def _positions(
     chosen: list[Series], history: Sequence[Checkpoint]
 ) -> tuple[dict[str, _Position], dict[_Position, int]]:
-    """The position of each entry, and the step of each position.
+    """Returns the position of each entry, and the step of each position.
 
-    The step is the number in the name. Where that is a date, or begins again with each epoch, the saves are counted
-    on from the archives instead.
+    The step is normally the number in the name. If that is a date, or restarts with each epoch, the saves get rising
+    steps that continue from those of the archives.
     """
     main = chosen[0]
     archived = [(_number(c.name, main.is_dated), c.step or 0) for c in history if main.has(c) and not c.is_overwritten]
@@ -164,7 +169,7 @@ def _number(name: str, is_dated: bool) -> StepNumber | None:
 
 
 def _is_part_of(temporary: SourceEntry, number: int, save: Sequence[SourceEntry]) -> bool:
-    """Whether it is a file that the save has yet to rename, or a marker beside it such as `step-5.incomplete`."""
+    """Whether a temporary entry is a file that this save has yet to rename, or a marker such as `step-5.incomplete`."""
     own = number_in(roles.without_temporary_suffix(temporary.name))
     if own is None or own.value != number:
         return False
@@ -177,7 +182,7 @@ def _is_part_of(temporary: SourceEntry, number: int, save: Sequence[SourceEntry]
 def _without_other_runs(
     entries: list[SourceEntry], others: Collection[Series]
 ) -> tuple[list[SourceEntry], list[LeftOutEntry]]:
-    """Sets apart each directory of the source that holds another run's checkpoints."""
+    """Splits off the directories that hold another run's checkpoints, which are reported as left out."""
     nested = (one for one in others if one.has_tensors and not (is_in_place(one) or roles.is_result(one.example.path)))
     tops = dict.fromkeys(one.example.path.partition("/")[0] for one in nested)
     inside = {top: [entry for entry in entries if entry.path.startswith(f"{top}/")] for top in tops}

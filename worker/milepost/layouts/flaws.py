@@ -1,15 +1,16 @@
-"""The reasons why a checkpoint is not complete that several frameworks share."""
+"""Checks that several layouts share. Each returns a flaw (the reason why a save is not complete) or None."""
 
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from milepost.format.file_tree import Tree
 from milepost.layouts import roles
-from milepost.layouts.reading import files_in
+from milepost.layouts.contents import files_in
 from milepost.tensorfiles import dcp
 
 
 def broken_file(tree: Tree) -> str | None:
+    """Finds a file whose format shows it to be cut short, or DCP shards without their metadata."""
     for name, parsed in tree.parsed.items():
         if parsed.flaw:
             return f"{name}: {parsed.flaw}" if name else parsed.flaw
@@ -22,22 +23,22 @@ def broken_file(tree: Tree) -> str | None:
 
 
 def is_weights(tree: Tree, path: str) -> bool:
-    """Any file of tensors is, whatever its name, unless that name is the optimizer's or the trainer's state's."""
+    """Whether a file holds weights: any file of tensors does, unless it is named as optimizer or trainer state."""
     is_tensors = bool(tree.parsed[path].extents) or roles.is_model_file(path)
     return is_tensors and not roles.is_state(path) and path != "training_args.bin"
 
 
 class NameBasedFlaw(str):
-    """A reason that rests on a framework's usual file names alone, which a fork or a script may not use."""
+    """A flaw that only says that a framework's usual file is missing. A modified framework may use another name."""
 
 
 def overwritten(tree: Tree, marker: str, payload: Iterable[str], clock_slack: float) -> str | None:
-    """A step that is saved again is written in place, under the old marker."""
+    """Finds a `payload` file that is newer than the marker, as happens while a step is saved again in place."""
     return newer_than(tree, marker, tree.files[marker].mtime_ns, payload, clock_slack)
 
 
 class TimeBasedFlaw(str):
-    """A reason that rests on times alone: the marker is there, and a copy may only have lost the files' order."""
+    """A flaw that rests only on mtimes. The marker exists, and the save may just have been copied without its times."""
 
 
 def newer_than(tree: Tree, marker: str, mtime_ns: int, payload: Iterable[str], clock_slack: float) -> str | None:
@@ -49,7 +50,7 @@ def newer_than(tree: Tree, marker: str, mtime_ns: int, payload: Iterable[str], c
 
 
 def overwritten_shards(tree: Tree, clock_slack: float) -> str | None:
-    """For each DCP directory in it, however deep."""
+    """Applies `overwritten` to each DCP directory in the tree, with `.metadata` as the marker."""
     for directory, _, name in (path.rpartition("/") for path in tree.files):
         prefix = f"{directory}/" if directory else ""
         if name == f"{dcp.METADATA}.tmp":

@@ -1,4 +1,4 @@
-"""Hugging Face Trainer: `checkpoint-<step>/`, written in place, with `trainer_state.json` last."""
+"""The layout of Hugging Face's Trainer."""
 
 import os
 import re
@@ -8,16 +8,16 @@ from typing import Any
 from milepost.format.file_tree import Tree, reading
 from milepost.format.manifest import is_file_name
 from milepost.layouts.base import Layout, SaveInfo
+from milepost.layouts.contents import finite, parse_json, read_json, saved_at
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag
 from milepost.layouts.flaws import NameBasedFlaw, broken_file, is_weights, overwritten, overwritten_shards
-from milepost.layouts.reading import finite, parse_json, read_json, saved_at
 from milepost.stores.files import names_in
 from milepost.tensorfiles import bounded_json
 
 _NAME = re.compile(r"checkpoint-(\d{1,15})")
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _HEAD_BYTES = 64 << 10
-_SIGNS = {_STATE, _ARGUMENTS, "config.json", "adapter_config.json", "model.safetensors"}
+_TYPICAL_FILES = {_STATE, _ARGUMENTS, "config.json", "adapter_config.json", "model.safetensors"}
 WEIGHTS_FILE = re.compile(r"(adapter_model|model|pytorch_model)[^/]*\.(safetensors|bin)")
 _OPTIMIZER = re.compile(r"[^/]*optimizer.*|global_step\d+/.*")
 _DEEPSPEED_TAG = re.compile(r"global_step\d+")
@@ -25,11 +25,13 @@ _IN_PROGRESS = re.compile(r"checkpoint-is-incomplete\.txt|\.tmp\w{6}")
 
 
 class HuggingFace(Layout):
+    """Directories such as `checkpoint-500/`, written in place, with `trainer_state.json` last."""
+
     name = "huggingface"
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = _NAME.fullmatch(path.name)
-        if match and path.is_dir() and (not guessing or _SIGNS & names_in(path)):
+        if match and path.is_dir() and (not guessing or _TYPICAL_FILES & names_in(path)):
             return int(match[1])
         return None
 
@@ -47,7 +49,7 @@ class HuggingFace(Layout):
 
 
 def _read_state(tree: Tree) -> dict[str, Any] | None:
-    """The log of a very long run is beyond the limits. Trainer sorts the keys, so its best checkpoint comes before."""
+    """Reads trainer_state.json. If it is too large, reads the keys before `log_history`, which include the best."""
     size = tree.files[_STATE].size if _STATE in tree.files else 0
     if (state := read_json(tree, _STATE)) is not None or size <= bounded_json.MAX_VALUES:
         return state
@@ -71,7 +73,7 @@ def _missing_file(tree: Tree) -> str | None:
     uses_deepspeed = LATEST in tree.files or any(_DEEPSPEED_TAG.fullmatch(entry.path) for entry in tree.entries)
     if uses_deepspeed and not names_a_tag(tree):
         return f"{LATEST} does not lead to DeepSpeed's directory"
-    # Trainer would resume without a word, and with a new optimizer. Only `save_only_model` leaves out both.
+    # Trainer would silently resume with a new optimizer. `save_only_model` leaves out scheduler.pt as well.
     if "scheduler.pt" in tree.files and not any(map(_OPTIMIZER.fullmatch, tree.files)):
         return "optimizer.pt is missing"
     for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
@@ -82,7 +84,7 @@ def _missing_file(tree: Tree) -> str | None:
 
 
 def _metrics(state: dict[str, Any]) -> dict[str, float]:
-    """Only what was logged at this very step: an earlier evaluation is of other weights."""
+    """Returns the metrics that were logged at the save's own step. Earlier ones describe other weights."""
     history = state.get("log_history")
     logs = [log for log in history if isinstance(log, dict)] if isinstance(history, list) else []
     values = {name: value for log in logs if log.get("step") == state.get("global_step") for name, value in log.items()}

@@ -1,7 +1,4 @@
-"""Lightning: `*.ckpt`, a file or a directory of shards. Its names are templates, so the step is read from inside.
-
-A `last.ckpt` that is not a link is a checkpoint like any other, and often the only one of its step.
-"""
+"""The layout of PyTorch Lightning. NeMo's layout and milepost.torch share its readers of Lightning's state."""
 
 import hashlib
 import os
@@ -14,10 +11,10 @@ from typing import Any
 from milepost.format.file_tree import Tree, reading
 from milepost.format.manifest import Checkpoint, is_file_name
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import finite, saved_at, saved_values, whole_number
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag
 from milepost.layouts.flaws import broken_file, overwritten, overwritten_shards
 from milepost.layouts.names import find_step
-from milepost.layouts.reading import finite, saved_at, saved_values, whole_number
 from milepost.stores.files import names_in
 from milepost.tensorfiles import parse_files
 from milepost.units import is_printable
@@ -35,6 +32,11 @@ _SAMPLED_TENSORS = 1024
 
 
 class Lightning(Layout):
+    """Files or directories of shards named `*.ckpt`. The names are user templates, so the step is read from inside.
+
+    A `last.ckpt` that is not a link is a checkpoint like any other, and often the only one of its step.
+    """
+
     name = "lightning"
     saves_a_step_twice = True
 
@@ -43,11 +45,11 @@ class Lightning(Layout):
             return None
         state, match, is_last = read_state(path), find_step(path.stem, guessing=True), _LAST.fullmatch(path.name)
         if _VERSION not in state:
-            # Until it is whole, there is only the name.
+            # The state cannot be read until the save is complete, so go by the name.
             has_a_name = _DEFAULT_NAME.fullmatch(path.name) if guessing else match or is_last
             is_foreign = guessing and (state or _is_whole_file(path))
             return (int(match[1]) if match else 0) if has_a_name and not is_foreign else None
-        # Neither weights alone, which cannot be resumed from, nor a copy that someone made to keep.
+        # This excludes weights-only saves, which cannot be resumed from, and copies that someone made by hand.
         is_a_save = "lr_schedulers" in state and (match or is_last or path.name in _own_names(state))
         return whole_number(state.get("global_step")) if is_a_save else None
 
@@ -72,13 +74,13 @@ class Lightning(Layout):
         return path.suffix == SUFFIX
 
     def companion_paths(self, path: str) -> list[str]:
-        return [average_of(path)]
+        return [ema_path(path)]
 
     def why_must_stay(self, name: str) -> str | None:
         return "Lightning resumes from it" if _LAST.fullmatch(name) else None
 
     def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
-        """`ckpt_path="last"` takes the `last*.ckpt` with the newest mtime, and starts from zero if there is none."""
+        """Makes the newest `last*.ckpt` the chosen save. `ckpt_path="last"` takes that, or else starts from zero."""
         lasts, chosen = sorted(filter(_LAST.fullmatch, names_in(context.directory))), context.chosen
         pointers = {name: kind for name, kind in context.pointers.items() if not _LAST.fullmatch(name)}
         if chosen is None:
@@ -86,21 +88,21 @@ class Lightning(Layout):
         path = context.directory / chosen.name
         remembered = [_name(callback.get("last_model_path")) for callback in _callbacks(read_state(path))]
         last = next(filter(_LAST.fullmatch, remembered), f"last{SUFFIX}")
-        twins = [name for name in lasts if is_same_save(context.complete.get(name), chosen)]
+        same_saves = [name for name in lasts if is_same_save(context.complete.get(name), chosen)]
         links = [name for name in lasts if (context.directory / name).is_symlink()]
         older = [name for name in lasts if name in context.complete and _mtime(context.directory / name) < _mtime(path)]
-        # With `save_last=True` Lightning writes to this name again, which through a link would destroy its target.
+        # Copy if the run uses real files: with `save_last=True`, Lightning would write through a link to its target.
         has_files = any(map(_LAST.fullmatch, context.known)) or (any(remembered) and last not in context.pointers)
-        by_link = not twins and (last in links or not has_files)
-        harmless = {*twins, *(links if by_link else ()), *(name for name in older if twins or name != last)}
+        by_link = not same_saves and (last in links or not has_files)
+        harmless = {*same_saves, *(links if by_link else ()), *(name for name in older if same_saves or name != last)}
         aside = [name for name in lasts if name not in harmless]
         if by_link:
             return ResumeChanges(aside, pointers=pointers | dict.fromkeys([*links, last], "link"))
-        return ResumeChanges(aside, {} if twins else {last: chosen.name}, pointers)
+        return ResumeChanges(aside, {} if same_saves else {last: chosen.name}, pointers)
 
 
-def average_of(path: str) -> str:
-    """Where NeMo's EMA callback, which is widely copied, saves the averaged weights of this checkpoint."""
+def ema_path(path: str) -> str:
+    """Returns where NeMo's EMA callback, which is widely copied, saves the averaged weights of this checkpoint."""
     return path.removesuffix(SUFFIX) + EMA + SUFFIX * path.endswith(SUFFIX)
 
 
@@ -111,7 +113,7 @@ def _is_whole_file(path: Path) -> bool:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """Empty if it has none that can be read yet."""
+    """Returns the step, version and callback states that a checkpoint records. Empty if they cannot be read yet."""
     if not path.is_dir():
         return saved_values(path, *_KEYS)
     shard = min(filter(MODEL_STATES.fullmatch, names_in(path / _TAG)), default=None)
@@ -121,12 +123,12 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 def describe(tree: Tree, state: dict[str, Any], marker: str | None = None, in_name: bool = True) -> SaveInfo:
-    """Of a whole checkpoint."""
+    """Describes a complete checkpoint. `in_name` says whether to trust the metrics in its name."""
     return replace(scored(tree.root.name, state, in_name), saved_at=saved_at(tree, marker), sample=_sample(tree))
 
 
 def scored(name: str, state: dict[str, Any], in_name: bool = True) -> SaveInfo:
-    """The metrics and best checkpoints. A name has its metrics rounded, so the callbacks' scores come first."""
+    """Returns the metrics and the best checkpoints. The callbacks' scores override the rounded ones in the name."""
     metrics = {key: float(value) for key, value in _METRIC.findall(name) if in_name and key not in _COUNTERS}
     bests = []
     for callback in _callbacks(state):
@@ -142,7 +144,7 @@ def is_same_save(other: Checkpoint | None, checkpoint: Checkpoint) -> bool:
 
 
 def _sample(tree: Tree) -> str | None:
-    """Of the tensors alone: a save and its `last` differ in what the callbacks remember."""
+    """Samples only the tensors, since a save and its `last.ckpt` differ in the state of the callbacks."""
     spots = [
         (path, extent.offset + extent.length // 2, min(256, extent.length - extent.length // 2))
         for path, parsed in sorted(tree.parsed.items())
@@ -158,7 +160,7 @@ def _sample(tree: Tree) -> str | None:
 
 
 def _callbacks(state: dict[str, Any]) -> list[dict[str, Any]]:
-    """The state of each ModelCheckpoint."""
+    """Returns the state of each ModelCheckpoint callback."""
     callbacks = state.get("callbacks")
     values = callbacks.values() if isinstance(callbacks, dict) else ()
     return [callback for callback in values if isinstance(callback, dict) and "best_model_path" in callback]
@@ -178,7 +180,7 @@ def _own_names(state: dict[str, Any]) -> set[str]:
 
 
 def _name(path: object) -> str:
-    """The paths are those of the trainer's own mounts."""
+    """Returns the last part of a recorded path. The rest refers to the trainer's mounts, which may differ from ours."""
     return PurePosixPath(path).name if isinstance(path, str) else ""
 
 

@@ -16,14 +16,14 @@ from milepost.units import is_printable
 
 MAX_DEPTH = 3
 MAX_FILES = 10_000
-"""Of a directory that is no checkpoint. One with more is taken for a data set, and is not searched to its end."""
+"""The most files that are counted in a directory that is not a checkpoint. One with more is taken for a data set."""
 _HEAD_BYTES = 300
-_MARKS_OF_ONE_SAVE = {".metadata", "config.json", "adapter_config.json", "random_states_0.pkl", "_CHECKPOINT_METADATA"}
+_FILES_OF_ONE_SAVE = {".metadata", "config.json", "adapter_config.json", "random_states_0.pkl", "_CHECKPOINT_METADATA"}
 
 
 @dataclass
 class DiskUsage:
-    """What a file or a whole directory holds."""
+    """The totals of a file or a whole directory. `written_at` is the newest mtime."""
 
     size: int = 0
     files: int = 0
@@ -35,11 +35,10 @@ class DiskUsage:
 
 @dataclass(frozen=True)
 class SourceEntry:
-    """One file, directory or link."""
+    """One file, directory or link in the source. `path` is relative to the source."""
 
     source: "Listing"
     path: str
-    """Relative to the source."""
     kind: Literal["file", "directory", "link", "special"]
 
     @cached_property
@@ -69,11 +68,11 @@ class SourceEntry:
                 usage.has_model = usage.has_model or (entry.kind == "file" and roles.is_model_file(entry.path))
         usage.is_counted_in_full = not pending
         if self.kind == "file" and not roles.has_known_suffix(self.name):
-            usage.has_model = _begins_as_torch_saves_do(self.location)
+            usage.has_model = _has_torch_save_header(self.location)
         return usage
 
     def without_ignored(self) -> list[str]:
-        """The fewest paths that cover all of it but what is ignored."""
+        """Returns the fewest paths that cover everything in this entry except what is ignored."""
 
         def covering(entry: SourceEntry) -> Iterator[str]:
             if any(path.startswith(f"{entry.path}/") for path in self.usage.ignored):
@@ -86,13 +85,14 @@ class SourceEntry:
 
 
 class Listing:
+    """Lists one source. `is_a_save` says whether a directory is one checkpoint, which is then listed as a whole."""
+
     def __init__(self, directory: Path, ignore: Sequence[str], is_a_save: Callable[[SourceEntry], bool]) -> None:
-        """`is_a_save` says whether a layout knows a directory as one checkpoint, which is then never looked into."""
         self.directory, self._is_a_save = directory, is_a_save
         self._ignore = [glob.removeprefix("./").strip("/").removesuffix("/**").removesuffix("/*") for glob in ignore]
 
     def entries(self) -> list[SourceEntry]:
-        return [entry for child in self.children("") for entry in self._opened(child, 0) or [child]]
+        return [entry for child in self.children("") for entry in self._expand(child, 0) or [child]]
 
     def children(self, parent: str, on_ignored: Callable[[str], None] = lambda _: None) -> list[SourceEntry]:
         found = []
@@ -112,20 +112,25 @@ class Listing:
             return True
         return is_directory and roles.is_for_logs(entry.name) and not entry.usage.has_model
 
-    def _opened(self, entry: SourceEntry, depth: int) -> list[SourceEntry]:
-        """What a directory lists in place of itself, if it holds saves. Empty for anything that is one thing."""
-        if entry.kind != "directory" or depth >= MAX_DEPTH or not is_printable(entry.name) or self._is_one_thing(entry):
+    def _expand(self, entry: SourceEntry, depth: int) -> list[SourceEntry]:
+        """Returns the entries to list in place of a directory that holds saves. Empty for any other entry."""
+        if (
+            entry.kind != "directory"
+            or depth >= MAX_DEPTH
+            or not is_printable(entry.name)
+            or self._is_indivisible(entry)
+        ):
             return []
         if len(names := names_in(entry.location)) > MAX_FILES:
             return []
         children = self.children(entry.path)
-        inside = {child.path: self._opened(child, depth + 1) for child in children}
-        has_marks = not names.isdisjoint(_MARKS_OF_ONE_SAVE)
-        if any(inside.values()) or any(_looks_like_a_save(child, has_marks) for child in children):
+        inside = {child.path: self._expand(child, depth + 1) for child in children}
+        is_one_save = not names.isdisjoint(_FILES_OF_ONE_SAVE)
+        if any(inside.values()) or any(_looks_like_a_save(child, is_one_save) for child in children):
             return [inner for child in children for inner in inside[child.path] or [child]]
         return []
 
-    def _is_one_thing(self, entry: SourceEntry) -> bool:
+    def _is_indivisible(self, entry: SourceEntry) -> bool:
         name, number = entry.name, number_in(entry.name)
         if (
             roles.is_temporary(name)
@@ -134,30 +139,32 @@ class Listing:
             or name.endswith(".ckpt")
         ):
             return True
-        if number and (number.is_worded or number.is_padded or (name.isdecimal() and not _holds_worded(entry))):
+        if number and (
+            number.has_step_word or number.is_padded or (name.isdecimal() and not _holds_named_steps(entry))
+        ):
             return True
         if date_in(name) and roles.CHECKPOINT.search(name):
             return True
         return self._is_a_save(entry) or (roles.is_result(name) and not entry.usage.has_model)
 
 
-def _holds_worded(directory: SourceEntry) -> bool:
-    """Such as `2024/checkpoint-500`, where the number names a run."""
+def _holds_named_steps(directory: SourceEntry) -> bool:
+    """Whether a directory holds names such as `checkpoint-500`. Its own number, as in `2024/`, then names a run."""
     numbers = (number_in(name) for name in names_in(directory.location) if not name.endswith(".json"))
-    return any(number and number.is_worded for number in numbers)
+    return any(number and number.has_step_word for number in numbers)
 
 
-def _looks_like_a_save(entry: SourceEntry, is_beside_marks: bool) -> bool:
+def _looks_like_a_save(entry: SourceEntry, is_inside_a_save: bool) -> bool:
     number = number_in(entry.name)
-    if number and number.is_worded:
-        return entry.kind == "directory" or not is_beside_marks or roles.may_hold_tensors(entry.name)
-    if is_beside_marks:
+    if number and number.has_step_word:
+        return entry.kind == "directory" or not is_inside_a_save or roles.may_hold_tensors(entry.name)
+    if is_inside_a_save:
         return False
     is_named = roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name) or date_in(entry.name)
     return number is not None or bool(is_named and entry.usage.has_model)
 
 
-def _begins_as_torch_saves_do(path: Path) -> bool:
+def _has_torch_save_header(path: Path) -> bool:
     with if_there(f"read {path}"), opened(path, READ_PLAIN_FILE) as descriptor:
         head = os.read(descriptor, _HEAD_BYTES)
         return is_legacy(head) or (head.startswith(ZIP_MAGIC) and b"/data.pkl" in head)

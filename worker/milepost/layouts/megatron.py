@@ -1,4 +1,4 @@
-"""Megatron-LM and Megatron-Bridge: `iter_0000500/`, written in place, and then the trackers beside it."""
+"""The layout of Megatron-LM and Megatron-Bridge."""
 
 import filecmp
 import math
@@ -9,8 +9,8 @@ from milepost.format.file_tree import Tree
 from milepost.format.manifest import PointerKind
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import saved_at, saved_values, whole_number
 from milepost.layouts.flaws import NameBasedFlaw, broken_file, overwritten_shards
-from milepost.layouts.reading import saved_at, saved_values, whole_number
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
@@ -19,10 +19,12 @@ _NAME = re.compile(r"iter_(\d{7,15})")
 _RANK = re.compile(r"mp_rank_\d+(_\d+)*")
 _MODEL, _OPTIMIZER = "model_optim_rng.pt", "distrib_optim.pt"
 _STATE, _LATEST_STATE = "train_state.pt", "latest_train_state.pt"
-_SIGNS = re.compile(rf"{_RANK.pattern}|common\.pt|metadata\.json")
+_TYPICAL_FILES = re.compile(rf"{_RANK.pattern}|common\.pt|metadata\.json")
 
 
 class Megatron(Layout):
+    """Directories such as `iter_0000500/`, written in place, then the trackers beside them."""
+
     name = "megatron"
     trackers = (ITERATION, _LATEST_STATE)
 
@@ -30,7 +32,9 @@ class Megatron(Layout):
         match = _NAME.fullmatch(path.name)
         if not (match and path.is_dir()):
             return None
-        is_sure = not guessing or path.with_name(ITERATION).exists() or any(map(_SIGNS.fullmatch, names_in(path)))
+        is_sure = (
+            not guessing or path.with_name(ITERATION).exists() or any(map(_TYPICAL_FILES.fullmatch, names_in(path)))
+        )
         return int(match[1]) if is_sure else None
 
     def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
@@ -46,12 +50,12 @@ class Megatron(Layout):
         tracked = trackers.tracked_iteration(directory, step)
         if not (reason := trackers.not_reached(tree, step, ITERATION, tracked, payload, clock_slack)):
             return None
-        # Bridge writes this one first, and some of its releases no other.
+        # Megatron-Bridge writes latest_train_state.pt first, and some of its releases write no other tracker.
         tracked = whole_number(saved_values(directory / _LATEST_STATE, "step").get("step"))
         return trackers.not_reached(tree, step, _LATEST_STATE, tracked, payload, clock_slack) and reason
 
     def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
-        """Both projects prefer Bridge's tracker, so it must be this checkpoint's, or not be there."""
+        """Makes latest_train_state.pt match the chosen checkpoint, or moves it aside: both projects read it first."""
         pointers: dict[str, PointerKind] = {**context.pointers, ITERATION: "step"}
         state = context.directory / context.chosen.name / _STATE if context.chosen else None
         if state is None or state.is_symlink() or not state.is_file():
@@ -59,13 +63,12 @@ class Megatron(Layout):
         latest = context.directory / _LATEST_STATE
         filecmp.clear_cache()
         is_right = latest.is_file() and filecmp.cmp(state, latest, shallow=False)
-        return ResumeChanges(
-            copies={} if is_right else {_LATEST_STATE: str(state.relative_to(context.directory))}, pointers=pointers
-        )
+        copies = {} if is_right else {_LATEST_STATE: str(state.relative_to(context.directory))}
+        return ResumeChanges(copies=copies, pointers=pointers)
 
 
 def _missing_rank(tree: Tree, ranks: list[str]) -> str | None:
-    """The legacy format has no marker, and a save that crashed can linger below the tracker."""
+    """Checks a legacy save for every rank. It has no marker, and the tracker may have moved past a crashed save."""
     for file in (_MODEL, _OPTIMIZER):
         missing = [f"{rank}/{file}" for rank in ranks if f"{rank}/{file}" not in tree.files]
         if missing and (file == _MODEL or len(missing) < len(ranks)):

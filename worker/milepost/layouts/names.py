@@ -11,10 +11,10 @@ _AFTER_NOUN = re.compile(rf"(?:checkpoint|ckpt|chkpt|chkpnt|snapshot|epoch)[-_=.
 _BEFORE_WORD = re.compile(rf"(?<![\d.]){_NUMBER}[-_]?(?:step|iter|update|epoch)s?(?![a-z])", re.IGNORECASE)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep|e)[-_=.]?{_NUMBER}", re.IGNORECASE)
 _NEXT_NUMBER = re.compile(rf"[-_]{_NUMBER}(?![a-zA-Z]|\.\d)")
-# Not one that is part of a word, as in resnet50, unless the word is a file's role or the number is long.
+# A number on its own. Digits in a word, as in resnet50, count only after `model` or `optim`, or if there are 5 or more.
 _BARE_NUMBER = re.compile(rf"(?:(?<![a-zA-Z\d])|(?<=model)|(?<=optim)|(?<!\d)(?=\d{{5}})){_NUMBER}(?![a-zA-Z])")
 _LAST_NUMBER = re.compile(rf"(?<!\d){_NUMBER}$")
-# Temporary names, copies that someone made to keep, and numbers that count something other than steps.
+# Temporary names, and copies that someone made to keep.
 _NOT_A_SAVE = re.compile(r"^\.|(?<![a-z])(tmp|temp|partial|incomplete|staging|bak|backup|best|final)(?![a-z])", re.I)
 _RANK_WORDS = r"rank|shard|part|node|proc|process|worker|gpu|layer|expert|size|(?<![a-z])(?:[tpdm]p|r)"
 _RUN_WORDS = r"(?<![a-z])(?:seed|fold|trial|task|stage|phase|run|version|exp|job|lr|bs|v|b?fp?|int)"
@@ -44,15 +44,15 @@ class StepNumber(NamedTuple):
     """The number in a name that is most likely its step."""
 
     value: int
-    is_worded: bool
-    """Whether a word such as `step` or `checkpoint` says what it counts."""
+    has_step_word: bool
+    """Whether a word such as `step` or `checkpoint` says what the number counts."""
     is_padded: bool = False
     epoch: int = 0
-    """The epoch that comes with it, as in epoch-1_step-800 and checkpoint_1_800."""
+    """The epoch that the name also has, as in epoch-1_step-800 and checkpoint_1_800."""
 
 
 def find_step(stem: str, guessing: bool) -> re.Match[str] | None:
-    """The match's first group is the step. A guess needs a word such as `step` before the number."""
+    """Finds the step in a name, as group 1. If `guessing`, a word such as `step` must come before the number."""
     if _NOT_A_SAVE.search(stem):
         return None
     stem = _masked(_DATE, stem)
@@ -61,18 +61,18 @@ def find_step(stem: str, guessing: bool) -> re.Match[str] | None:
 
 
 def directory_step(name: str, guessing: bool) -> re.Match[str] | None:
-    """For one that has a framework's files. Those do not show that exp_2 is a later step than exp_1."""
+    """Finds the step in a directory's name. If `guessing`, `500` and `step_500` have one, but `exp_2` has none."""
     return find_step(name, guessing and not name.isdecimal())
 
 
 def named_step(stem: str) -> int | None:
-    """For a name that the user gives: model-100 has a step, and model_fp16 has none."""
+    """Returns the step in a name that the user gives: model-100 has a step, and model_fp16 has none."""
     match = find_step(stem, guessing=not re.search(r"(^|[-_])\d+$", stem))
     return int(match[1]) if match else None
 
 
 def number_in(name: str) -> StepNumber | None:
-    """Dates, hashes, ranks, seeds and decimals such as a loss are never taken for it."""
+    """Finds the number in a name that is most likely its step: never a date, hash, rank, seed, or decimal (a loss)."""
     stem = _THOUSANDS.sub(r"\g<1>000", _masked(_HASH, _masked(_DATE, stem_of(name))))
     if _INSIDE_A_SAVE.fullmatch(stem):
         return None
@@ -93,7 +93,7 @@ def number_in(name: str) -> StepNumber | None:
 
 
 def date_in(name: str) -> int | None:
-    """A number that sorts as the date and time in the name do."""
+    """Returns a number that sorts as the date and time in the name do."""
     if match := _DATE.search(name):
         year_first = re.sub(r"^(\d\d)[-_.](\d\d)[-_.](20\d\d)", r"\3\1\2", match[0])
         return int(re.sub(r"\D", "", year_first).ljust(_DIGITS_OF_A_DATE, "0")[:_DIGITS_OF_A_DATE])
@@ -113,14 +113,15 @@ def without_decimals(name: str) -> str:
 
 
 def pattern_of(path: str) -> str:
-    """The path with every number, date and hash replaced by `#`, such as `optim_#_rank#.pt`."""
+    """Returns the path with every number, date and hash replaced by `#`, such as `optim_#_rank#.pt`."""
     return _ANY_NUMBER.sub("#", _HASH.sub("#", _DATE.sub("#", path)))
 
 
 def series(path: str) -> str:
-    """What the names of one run's saves have in common: their pattern, with the numbers that tell runs apart.
+    """Returns the pattern that one run's saves share: `exp2/seed1-step-500.pt` gives `exp2/seed1-step-#.pt`.
 
-    Those are numbers such as a seed, and any but a rank in the directories above.
+    Unlike `pattern_of`, it keeps the numbers that tell runs apart: seeds and the like, and all but ranks in
+    directories.
     """
     parent, slash, name = path.rpartition("/")
     pieces, end = [_RANK.sub(lambda rank: pattern_of(rank[0]), parent), slash], 0

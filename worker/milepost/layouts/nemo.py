@@ -1,4 +1,4 @@
-"""NeMo: Lightning's files, or directories of shards, with a sibling `-unfinished` while one is saved or deleted."""
+"""The layout of NVIDIA's NeMo."""
 
 import os
 import re
@@ -7,10 +7,10 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.layouts import lightning
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import saved_at, whole_number
 from milepost.layouts.flaws import broken_file, overwritten_shards
 from milepost.layouts.lightning import EMA, SUFFIX
 from milepost.layouts.names import find_step
-from milepost.layouts.reading import saved_at, whole_number
 from milepost.stores.files import names_in
 from milepost.tensorfiles.dcp import METADATA
 
@@ -21,6 +21,8 @@ _RANK_DIRECTORY = re.compile(r"(mp_rank|tp_rank|fsdp_shard)_\d+.*")
 
 
 class NeMo(Layout):
+    """Lightning's files or directories of shards, with a marker `<name>-unfinished` while one is saved or deleted."""
+
     name = "nemo"
     saves_a_step_twice = True
 
@@ -61,29 +63,30 @@ class NeMo(Layout):
         return name.endswith(_UNFINISHED)
 
     def companion_paths(self, path: str) -> list[str]:
-        return [lightning.average_of(path)]
+        return [lightning.ema_path(path)]
 
     def forbids_extra_directories(self, name: str) -> bool:
-        """Any directory makes it overlook its `.ckpt` files, and it looks for `-last` at every depth."""
+        """NeMo overlooks its `.ckpt` files if it finds any directory, and it searches for `-last` at every depth."""
         return True
 
     def why_must_stay(self, name: str) -> str | None:
         return "NeMo resumes from it" if _is_last(name) else None
 
     def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
-        """It wants exactly one `-last`, and at its start deletes whatever has a marker."""
+        """Leaves exactly one `-last`, as NeMo requires, and no marker, since NeMo deletes marked saves at start-up."""
         names, chosen = sorted(names_in(context.directory)), context.chosen
-        markers = sorted(filter(self.is_a_marker, names_in(_marker(context.directory / "any").parent)))
+        marker_directory = _marker(context.directory / "any").parent
+        markers = sorted(filter(self.is_a_marker, names_in(marker_directory)))
         links = [name for name in names if _is_last(name) and (context.directory / name).is_symlink()]
         saves = [name for name in names if name in context.known and not (chosen and name == chosen.name)]
-        twins = [n for n in saves if chosen and _is_last(n) and lightning.is_same_save(context.complete.get(n), chosen)]
-        last = None if chosen is None else chosen.name if _is_last(chosen.name) else next(iter(twins), None)
-        marked = [name for name in saves if _marker(context.directory / name).name in markers]
-        # The markers go last, so that a kill in between leaves nothing unfinished without one.
-        aside = [name for name in saves if name != last and (_is_last(name) or name in marked)]
-        aside += [
-            os.path.relpath(_marker(context.directory / "any").with_name(name), context.directory) for name in markers
+        same_saves = [
+            n for n in saves if chosen and _is_last(n) and lightning.is_same_save(context.complete.get(n), chosen)
         ]
+        last = None if chosen is None else chosen.name if _is_last(chosen.name) else next(iter(same_saves), None)
+        marked = [name for name in saves if _marker(context.directory / name).name in markers]
+        # Move the markers last, so that a kill in between leaves no unfinished save without its marker.
+        aside = [name for name in saves if name != last and (_is_last(name) or name in marked)]
+        aside += [os.path.relpath(marker_directory / name, context.directory) for name in markers]
         pointers = {name: kind for name, kind in context.pointers.items() if not _is_last(name)}
         if chosen is None or last:
             return ResumeChanges([*links, *aside], pointers=pointers)
@@ -102,6 +105,6 @@ def _is_last(name: str) -> bool:
 
 
 def _marker(path: Path) -> Path:
-    """One serves all ranks, and so lies above their directories."""
+    """Returns the path of a save's `-unfinished` marker. All ranks share it, so it lies above their directories."""
     directory = path.parent.parent if _RANK_DIRECTORY.fullmatch(path.parent.name) else path.parent
     return directory / (path.name.removesuffix(SUFFIX) + _UNFINISHED)

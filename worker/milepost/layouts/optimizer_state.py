@@ -1,7 +1,7 @@
-"""Tells optimizer state from the rest, by the names that the frameworks give their files and tensors.
+"""Finds the optimizer state in a checkpoint, by the names that the frameworks give their files and tensors.
 
-A tensor goes only if its place says optimizer, and its own name says which part of one it is. An optimizer can hold
-weights too, such as a running average, so anything in such a place that is not known makes the whole uncertain.
+A tensor is dropped only if it lies in an optimizer's file or key, and its name is that of known optimizer state. An
+optimizer can hold weights too, such as a running average, so one unknown tensor there keeps the checkpoint whole.
 """
 
 import re
@@ -15,26 +15,26 @@ _OPTIMIZER = re.compile(r"(.*[-_])?optim(izer)?s?([-_].*)?|opt(_states?(_dict)?)
 _MODEL = re.compile(r"(.*[-_])?(model|module)s?\d*([-_].*)?|state_dict", re.IGNORECASE)
 _AVERAGE = re.compile(r"(.*[-_])?(ema|swa)([-_].*)?", re.IGNORECASE)
 _DEEPEST_OPTIMIZER = 3
-# torch.optim, Adafactor, bitsandbytes and DeepSpeed.
+# The moments of torch.optim, Adafactor, bitsandbytes and DeepSpeed.
 _MOMENT = re.compile(
     r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg|grad_avg|acc_delta|(row|col)_var"
     r"|(state|absmax|qmap)[12]"
 )
 _GENERIC_MOMENTS = ("sum", "variance")
 _ZERO_3_MASTERS = "fp32_flat_groups"
-# DeepSpeed below stage 3, and Megatron. Both always write the weights as well.
+# The fp32 master weights of DeepSpeed below stage 3, and of Megatron. Both also write the model's own weights.
 _MASTERS = re.compile(r"single_partition_of_fp32_groups|fp32_groups(_flat)?|fp32_from_fp16_params|fp32_param")
 _MEGATRON_MASTERS = re.compile(r"(chained_\d+\.)?optimizer\.(state\.param\..*|distributed\..*\.param)")
 _MEGATRON_LEGACY = "distrib_optim.pt"
 _BUCKET_PADDING = 128
 _FLAT_KINDS = ("master", "exp_avg", "exp_avg_sq")
-"""Beside model.X, as master.X."""
+"""The prefixes of optimizer state in a flat state dict, which has `master.X` and `exp_avg.X` beside `model.X`."""
 _COUNTING_DTYPES = ("int64", "int32", "bool")
 _SCALAR_BYTES, _LARGEST_MESH_BYTES = 8, 1 << 20
 
 
 class Inseparable(Exception):
-    """Why all of the checkpoint must stay."""
+    """The optimizer state cannot safely be separated from the weights. The message says why."""
 
 
 class _SavedTensor(NamedTuple):
@@ -54,19 +54,19 @@ class _SavedTensor(NamedTuple):
         return any(map(component.fullmatch, self.name.split(".")))
 
 
-def is_optimizers_file(path: str) -> bool:
-    """Megatron's model_optim_rng.pt is not."""
+def is_optimizer_file(path: str) -> bool:
+    """Whether a file or a directory above it is named for the optimizer alone, unlike Megatron's model_optim_rng.pt."""
     stems = [name.partition(".")[0] for name in path.split("/")]
     return any(_OPTIMIZER.fullmatch(stem) and not _MODEL.fullmatch(stem) for stem in stems)
 
 
-def may_be_optimizers(path: str, name: str) -> bool:
+def may_be_optimizer_state(path: str, name: str) -> bool:
     return name.partition(".")[0] in _FLAT_KINDS or optimizer_holding(path, name) is not None
 
 
 def optimizer_holding(path: str, name: str) -> str | None:
-    """The optimizer's own dotted name, which is empty if the whole file is one. None outside any."""
-    if is_optimizers_file(path):
+    """Returns the dotted key of the optimizer that holds a tensor: "" for the whole file, or None if none does."""
+    if is_optimizer_file(path):
         return ""
     components = name.split(".", _DEEPEST_OPTIMIZER)[:_DEEPEST_OPTIMIZER]
     for depth, component in enumerate(components, 1):
@@ -78,11 +78,11 @@ def optimizer_holding(path: str, name: str) -> str | None:
 
 
 def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
-    """The offsets of the extents that can go, for each file that has some."""
+    """Returns the offsets of the extents to drop, by file. Raises Inseparable."""
     tensors = [_SavedTensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
     if not tensors:
         raise Inseparable("the tensors in its files cannot be found")
-    moments, masters, bookkeeping, others = (list[_SavedTensor]() for _ in range(4))
+    moments, masters, counters, others = (list[_SavedTensor]() for _ in range(4))
     for tensor in tensors:
         if optimizer_holding(tensor.path, tensor.name) is None:
             others.append(tensor)
@@ -92,19 +92,23 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
             moments.append(tensor)
         elif _is_a_master(tensor):
             masters.append(tensor)
-        elif _is_bookkeeping(tensor):
-            bookkeeping.append(tensor)
+        elif _is_counter(tensor):
+            counters.append(tensor)
         else:
             what = tensor.name or "a tensor without a name"
             raise Inseparable(f"{what:.200}{f' in {tensor.path}' * bool(tensor.path)} is no known optimizer state")
     weights = [tensor for tensor in others if _may_be_a_weight(tensor)]
     if not weights and not masters:
         raise Inseparable("no weights were found in it")
-    unwanted = [*moments, *(masters if _are_copied(masters, weights) else ()), *_beside_their_weights(others)]
+    unwanted = [
+        *moments,
+        *(masters if _are_covered_by_weights(masters, weights) else ()),
+        *_flat_state_of_weights(others),
+    ]
     if not unwanted:
         raise Inseparable("no optimizer state was found in it")
     offsets: dict[str, set[int]] = {}
-    for tensor in (*unwanted, *bookkeeping):
+    for tensor in (*unwanted, *counters):
         offsets.setdefault(tensor.path, set()).add(tensor.extent.offset)
     return offsets
 
@@ -113,8 +117,8 @@ def _is_an_average(tensor: _SavedTensor) -> bool:
     return tensor.has(_AVERAGE) or any(_AVERAGE.fullmatch(name.partition(".")[0]) for name in tensor.path.split("/"))
 
 
-def _is_bookkeeping(tensor: _SavedTensor) -> bool:
-    """Steps, loss scales, and the device meshes of DTensors. Larger integers may be masks or quantised weights."""
+def _is_counter(tensor: _SavedTensor) -> bool:
+    """Whether it is as small as a step, a loss scale or a DTensor's device mesh. Larger integers may be weights."""
     return tensor.extent.length <= (_LARGEST_MESH_BYTES if tensor.extent.dtype in _COUNTING_DTYPES else _SCALAR_BYTES)
 
 
@@ -128,20 +132,20 @@ def _is_a_master(tensor: _SavedTensor) -> bool:
     return tensor.has(_MASTERS) or _ZERO_3_MASTERS in tensor.name or bool(_MEGATRON_MASTERS.fullmatch(tensor.name))
 
 
-def _are_copied(masters: list[_SavedTensor], weights: list[_SavedTensor]) -> bool:
-    """Masters are flat and cut across ranks, so their elements are counted. Each rank may pad each parameter."""
+def _are_covered_by_weights(masters: list[_SavedTensor], weights: list[_SavedTensor]) -> bool:
+    """Whether the weights have as many elements as the masters, which are flat, sharded and padded on each rank."""
     padding = _BUCKET_PADDING * len(masters)
     if any(_ZERO_3_MASTERS in master.name for master in masters):
-        # Its own files hold only buffers and frozen parameters, which may well be the larger part.
+        # ZeRO-3's model files hold only buffers and frozen parameters, so only gathered weights count.
         weights, padding = [weight for weight in weights if WEIGHTS_FILE.fullmatch(weight.path)], 0
     padding += (len({master.path for master in masters}) - 1) * len(weights)
     return bool(weights) and sum(w.elements for w in weights) + padding >= sum(m.elements for m in masters)
 
 
-def _beside_their_weights(tensors: list[_SavedTensor]) -> Iterator[_SavedTensor]:
-    """exp_avg.X and exp_avg_sq.X where there is a model.X, and with them master.X if model.X is its narrower copy."""
+def _flat_state_of_weights(tensors: list[_SavedTensor]) -> Iterator[_SavedTensor]:
+    """Yields exp_avg.X and exp_avg_sq.X where there is a model.X, and master.X too if model.X is its narrower copy."""
     elements, sizes = dict[str, int](), dict[str, int]()
-    for tensor in tensors:  # DCP has each in many chunks.
+    for tensor in tensors:  # DCP splits a tensor into many chunks.
         elements[tensor.name] = elements.get(tensor.name, 0) + tensor.elements
         sizes[tensor.name] = sizes.get(tensor.name, 0) + tensor.extent.length
     for tensor in tensors:

@@ -1,13 +1,13 @@
-"""Orbax and MaxText: `500/`, renamed into place when it is whole, or else ended by `commit_success.txt`."""
+"""The layout of Orbax and MaxText."""
 
 import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts.base import Layout, SaveInfo
+from milepost.layouts.contents import finite, read_json, saved_at
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step
-from milepost.layouts.reading import finite, read_json, saved_at
 from milepost.stores.files import names_in
 
 _NAME = re.compile(r"(?:.+_)?(\d{1,15})")
@@ -17,6 +17,8 @@ _PROCESS = re.compile(r"(.*/)?ocdbt\.process_\d+")
 
 
 class Orbax(Layout):
+    """Directories such as `500/`, renamed into place when complete, or else ended by `commit_success.txt`."""
+
     name = "orbax"
 
     def step(self, path: Path, guessing: bool) -> int | None:
@@ -35,7 +37,7 @@ class Orbax(Layout):
 
 
 def _missing_part(tree: Tree, items: list[str]) -> str | None:
-    """Its rotation deletes in place, so the marker can outlive the data."""
+    """Checks that each item still has data. Orbax deletes old saves in place, so the marker can outlive the data."""
     if leftover := next((entry.path for entry in tree.entries if _TEMPORARY in entry.path), None):
         return f"{leftover} shows that a save has not finished"
     data = [path for path in tree.files if path.rpartition("/")[2] not in (_METADATA, _COMMIT)]

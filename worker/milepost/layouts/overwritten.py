@@ -13,9 +13,10 @@ from milepost.units import is_printable
 
 
 def overwritten_save(entries: Sequence[SourceEntry], last: Checkpoint | None) -> list[str]:
-    """Its paths, with the one that names it first. Empty if nothing shows that training resumes from any entry.
+    """Returns the paths of that checkpoint, beginning with the one that names it. Empty if there is none.
 
-    A model without such evidence, as `model.pt` alone is, may be a result or an input, and is kept as a run file.
+    The evidence is a name such as `last` or `ckpt`, optimizer state, or an earlier archive. A model without any, such
+    as a lone `model.pt`, may be a result or an input, and is kept as a run file instead.
     """
     archived = last.paths if last else []
     usable = [entry for entry in entries if _may_be_state(entry)]
@@ -25,25 +26,23 @@ def overwritten_save(entries: Sequence[SourceEntry], last: Checkpoint | None) ->
     named = [entry for entry in unnumbered if any(word.search(roles.stem_of(entry.name)) for word in words)]
     evidence = named or [entry for entry in unnumbered if entry.path in archived or holds_optimizer(entry)]
     whole_states = [entry for entry in evidence if not (roles.is_state(entry.name) or has_rank(entry.name))]
-    if not named and len(whole_states) > 1:  # They are separate experiments.
+    if not named and len(whole_states) > 1:  # Several full training states belong to separate experiments.
         evidence = [entry for entry in evidence if entry.path in archived]
     if not evidence:
         return []
 
-    def fitness(entry: SourceEntry) -> tuple[bool, ...]:
+    def preference(entry: SourceEntry) -> tuple[bool, ...]:
         says = (bool(word.search(entry.name)) for word in (*words, roles.MODEL))
         return [entry.path] == archived[:1], not roles.is_state(entry.name), *says
 
-    # A trainer may take turns between names, such as ckpt_a.pt and ckpt_b.pt, and each is then a whole save.
+    def is_of_the_newest_save(entry: SourceEntry) -> bool:
+        # A trainer may alternate between names, such as ckpt_a.pt and ckpt_b.pt. Each is then a separate save.
+        is_known_part = (len(archived) > 1 and entry.path in archived) or has_rank(entry.name)
+        return is_known_part or entry.usage.written_at >= newest - ONE_SAVE_SECONDS
+
     newest = max(entry.usage.written_at for entry in evidence)
-    recent = [
-        e
-        for e in evidence
-        if e.usage.written_at >= newest - ONE_SAVE_SECONDS
-        or (len(archived) > 1 and e.path in archived)
-        or has_rank(e.name)
-    ]
-    first = max(recent, key=fitness)
+    recent = list(filter(is_of_the_newest_save, evidence))
+    first = max(recent, key=preference)
     beside = [entry for entry in usable if entry.parent == first.parent]
     if word := next((word for word in words if word.search(roles.stem_of(first.name))), None):
         parts = [e for e in beside if (e in recent and word.search(roles.stem_of(e.name))) or _has_stem_of(e, first)]
@@ -51,9 +50,9 @@ def overwritten_save(entries: Sequence[SourceEntry], last: Checkpoint | None) ->
     elif first.kind == "directory" and not (roles.is_state(first.name) or roles.MODEL.fullmatch(first.name)):
         parts = []
     else:
-        parts = [entry for entry in beside if _is_named_for_its_part(entry)]
+        parts = [entry for entry in beside if _is_named_as_a_part(entry)]
     parts.append(first)
-    return list(dict.fromkeys(entry.path for entry in sorted(parts, key=fitness, reverse=True)))
+    return list(dict.fromkeys(entry.path for entry in sorted(parts, key=preference, reverse=True)))
 
 
 def _may_be_state(entry: SourceEntry) -> bool:
@@ -67,14 +66,14 @@ def _may_be_state(entry: SourceEntry) -> bool:
     is_other = is_other or roles.number_of_copy(name) is not None
     is_in_place = all(roles.is_for_checkpoints(directory) for directory in directories)
     is_plain = entry.kind in ("file", "directory") and is_printable(entry.path)
-    return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_set_apart(name))
+    return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_kept_copy(name))
 
 
 def _has_stem_of(entry: SourceEntry, first: SourceEntry) -> bool:
     return entry.name.startswith(f"{roles.stem_of(first.name)}.")
 
 
-def _is_named_for_its_part(entry: SourceEntry) -> bool:
+def _is_named_as_a_part(entry: SourceEntry) -> bool:
     if entry.name == METADATA or entry.name.endswith(SHARD_SUFFIX):
         return True
     is_tensors = entry.usage.has_model or roles.may_hold_tensors(entry.name) or not roles.has_known_suffix(entry.name)

@@ -1,4 +1,4 @@
-"""Links and small files that name a checkpoint, such as `latest`, `last_checkpoint` or `checkpoint_tracker.json`."""
+"""Finds pointers: links and small files that name a checkpoint, such as `latest` or `checkpoint_tracker.json`."""
 
 import os
 import re
@@ -27,9 +27,9 @@ class SaveEntries(NamedTuple):
 
     step: int
     paths: tuple[str, ...]
-    """The first gives the checkpoint its name."""
+    """The first path gives the checkpoint its name."""
     flaw: str | None = None
-    """Why its names alone show that it is not complete."""
+    """Why the save is not complete, if the names of its entries already show that."""
     leftovers: tuple[str, ...] = ()
     """Temporary files of the save, which are moved aside with it."""
     has_first_entry: bool = True
@@ -37,28 +37,30 @@ class SaveEntries(NamedTuple):
 
 @dataclass(frozen=True)
 class Pointers:
+    """The pointers in a source, and the checkpoints that they name."""
+
     targets: dict[str, str] = field(default_factory=dict)
-    """Each checkpoint that something points to, and the pointer's path."""
+    """A pointer's path, by the name of each checkpoint that has one."""
     to_latest: dict[str, PointerKind] = field(default_factory=dict)
     """The pointers to the latest checkpoint that hold nothing but its name or step. A manifest records these."""
     latest: dict[str, str] = field(default_factory=dict)
-    """Every pointer to the latest checkpoint, by its path, and the checkpoint that it names."""
+    """The checkpoint that each latest-pointer names, by the pointer's path."""
     dangling: list[str] = field(default_factory=list)
-    """Pointers to a latest checkpoint that is not there."""
+    """The latest-pointers that name a checkpoint which does not exist."""
     blank: list[str] = field(default_factory=list)
-    """Those that a kill has left empty."""
+    """The latest-pointers that are empty, because the trainer was killed while it rewrote them."""
     named: dict[str, list[str]] = field(default_factory=dict)
-    """The checkpoints that each other link or list names, such as `best`."""
+    """The checkpoints that each other link or list names, by its path, such as `best`."""
 
 
 def is_pointer_name(name: str) -> bool:
-    """Whether a link or a small file of this name leads to the latest checkpoint."""
+    """Whether a link or a small file of this name points at the latest checkpoint."""
     is_for_others = roles.BEST_OR_FINAL.search(name) or roles.BOOKMARK.search(name)
     return bool(roles.LAST.search(name) or _OTHER_NAMES.fullmatch(name)) and not is_for_others
 
 
 def read_pointer(path: Path) -> str | None:
-    """The start of a small file. None for anything else, such as a pipe, or a link that leaves the directory."""
+    """Returns the start of a plain file, or None for anything else, such as a pipe or a link out of the directory."""
     real = Path(os.path.realpath(path))
     if real.parent != Path(os.path.realpath(path.parent)) or not real.is_file():
         return None
@@ -67,7 +69,7 @@ def read_pointer(path: Path) -> str | None:
 
 
 def text_of(entry: SourceEntry) -> str | None:
-    """A link's target, or the text of a small file whose name says that it names checkpoints. Otherwise None."""
+    """Returns a link's target, or the text of a small file that is named like a pointer. Otherwise returns None."""
     with if_there(f"read {entry.location}"):
         if entry.kind == "link":
             return os.readlink(entry.location)
@@ -81,7 +83,7 @@ def text_of(entry: SourceEntry) -> str | None:
 
 
 def words_in(text: str) -> Iterator[tuple[int, str]]:
-    """Each word that may be a checkpoint's name or step, and where it begins. The likeliest come first."""
+    """Yields the offset and text of each word that may be a checkpoint's name or step, the likeliest first."""
     line = text.strip().rstrip("/")
     if "\n" not in line and not line.startswith("{") and (last := line.rpartition("/")[2]):
         yield text.rindex(last), last
@@ -92,7 +94,7 @@ def words_in(text: str) -> Iterator[tuple[int, str]]:
 
 
 def retargeted(text: str, paths: Sequence[str], step: int) -> str | None:
-    """A pointer's text, with this checkpoint in place of the one that it names. None if it names none."""
+    """Rewrites a pointer's text to name the checkpoint with these paths. Returns None if it names no checkpoint."""
     names = list(_names_of(paths))
     for start, word in (*words_in(text), *_directories_in(text)):
         kind = pattern_of(word.replace("final", "0")), ranks_in(word)  # as in model_final.pth beside model_0004999.pth
@@ -104,7 +106,7 @@ def retargeted(text: str, paths: Sequence[str], step: int) -> str | None:
 
 
 def find_pointers(others: Iterable[SourceEntry], saves: Mapping[str, SaveEntries], listed: Collection[str]) -> Pointers:
-    """`others` are the entries that are no part of a checkpoint. `listed` has the names that the source had first."""
+    """Finds the pointers among `others`, the entries outside checkpoints. `listed` has the source's top-level names."""
     found = Pointers()
     by_word = {str(save.step): name for name, save in saves.items()}
     by_word |= {word: name for name, save in saves.items() for word in _names_of(save.paths)}
@@ -123,19 +125,19 @@ def find_pointers(others: Iterable[SourceEntry], saves: Mapping[str, SaveEntries
                 found.to_latest[entry.name] = kind
         elif not text.strip():
             found.blank.append(entry.path)
-        elif _leads_nowhere(entry, text.strip(), listed):
+        elif _is_dangling(entry, text.strip(), listed):
             found.dangling.append(entry.path)
     return found
 
 
 def _names_of(paths: Sequence[str]) -> Iterator[str]:
-    """TensorFlow's pointer leaves out the suffixes."""
+    """Yields the names of the entries with and without their suffixes, which TensorFlow's pointer leaves out."""
     names = [path.rpartition("/")[2] for path in paths]
     return iter(dict.fromkeys([*names, *map(roles.stem_of, names)]))
 
 
 def _directories_in(text: str) -> Iterator[tuple[int, str]]:
-    """For a path that leads to a file inside the checkpoint."""
+    """Yields the last two directories of a path, for a pointer that names a file inside its checkpoint."""
     parts = [] if "\n" in text.strip() else list(re.finditer(r"([^/\"']+)/", text))
     return ((part.start(), part[1]) for part in reversed(parts[-2:]) if not part[1].isdecimal() or len(parts) == 1)
 
@@ -148,8 +150,8 @@ def _simple_kind(entry: SourceEntry, text: str, name: str, save: SaveEntries) ->
     return "name" if text.strip() == name else "step" if text.strip() == str(save.step) else None
 
 
-def _leads_nowhere(entry: SourceEntry, text: str, listed: Collection[str]) -> bool:
-    """Also if it names a save that has appeared since the source was listed. It must not pass for a run file."""
+def _is_dangling(entry: SourceEntry, text: str, listed: Collection[str]) -> bool:
+    """Whether a pointer names a save that is gone, or that appeared after the listing. Neither makes it a run file."""
     if entry.kind == "link" and "/" in text:
         text = "" if os.path.exists(entry.location) else PurePosixPath(text).name
     if not text or re.search(r"[\s/{]", text):

@@ -1,4 +1,4 @@
-"""What a name says about a file or directory in a run: whether it is a model, a log, a result or half-written."""
+"""Classifies the files and directories of a run by their names: model, optimizer state, log, result, temporary."""
 
 import re
 from fnmatch import fnmatchcase
@@ -18,23 +18,14 @@ _TEXT_SUFFIX = re.compile(r"\.(json|jsonl|ya?ml|toml|txt|md|py|sh|cfg|ini|csv|ji
 _MEDIA_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|svg|pdf|html|mp[34]|wav|flac|ply|obj)$", re.IGNORECASE)
 _LOGS = (
     *("*.log", "*.log.*", "*.out", "*.err", "*.csv", "*.tsv", "*.tsv.gz", "*.jsonl", "*tfevents*", "*.pt.trace.json*"),
-    *(
-        "log",
-        "log.*",
-        "log[-_]*",
-        "*[-_]log.*",
-        "*[-_]log_*.txt",
-        "stdout*",
-        "stderr*",
-        "*metrics.json",
-        "scalars.json",
-    ),
+    *("log", "log.*", "log[-_]*", "*[-_]log.*", "*[-_]log_*.txt", "stdout*", "stderr*"),
+    *("*metrics.json", "scalars.json"),
 )
-_TRACKERS = ("wandb", "mlruns", "mlartifacts", "mlflow.db", ".aim", ".neptune", ".cometml-runs", "swanlog", "dvclive")
+_TRACKING = ("wandb", "mlruns", "mlartifacts", "mlflow.db", ".aim", ".neptune", ".cometml-runs", "swanlog", "dvclive")
 _SYSTEM = ("lost+found", ".nfs*", ".fuse_hidden*", ".Trash*", ".DS_Store", "*.milepost")
 _SNAPSHOTS = (".snapshot", ".snapshots", ".zfs")
 _TOOLS = (".git", ".cache", ".ipynb_checkpoints", "__pycache__", "*.lock", "*.pid", ".*.swp")
-# Files that tell a running job what to do, and would tell the next one too.
+# Files that tell a running job to stop or save. If they were restored, the next job would obey them too.
 _SIGNALS = ("STOP", "stop", "PAUSE", "pause", "EXIT", "exit", "KILL", "kill", "ABORT", "abort", "SAVE")
 _LOG_DIRECTORIES = ("log", "logs", "*[-_]logs", "runs", "tensorboard", "tb", "tfevents", "summaries")
 
@@ -59,7 +50,6 @@ LAST = _words(r"last|latest")
 CHECKPOINT = _words(r"(?<!custom_)checkpoints?|ckpts?|chkpn?ts?|snapshots?|resume")
 BEST = _words(r"best")
 BEST_OR_FINAL = _words(r"best|final")
-"""A model that the trainer or a person has set apart from the checkpoints."""
 BOOKMARK = _words(r"upload(ed)?|sync(ed)?|eval(uated)?|export(ed)?|converted|good|stable|wandb")
 """A note of how far some other job has got, as in `last_uploaded.txt`."""
 INPUT = _words(r"init|initial|base|pretrained|teacher|ref|reference")
@@ -85,7 +75,7 @@ def may_hold_tensors(path: str) -> bool:
 
 
 def is_model_file(path: str) -> bool:
-    """For a format that data sets use too, such as `.npy`, a word in the path must say that it is a model's."""
+    """Whether a file holds a model. A format that data sets use too, such as `.npy`, needs a word such as `model`."""
     if _MODEL_SUFFIX.search(path) or path.rpartition("/")[2] in ("model", "weights"):
         return True
     words = (MODEL, OPTIMIZER, CHECKPOINT, BEST_OR_FINAL, LAST)
@@ -93,12 +83,12 @@ def is_model_file(path: str) -> bool:
 
 
 def number_of_copy(name: str) -> int | None:
-    """The last number, if this is a model file's whole name with numbers after it, as `model.pt.ep3.2000` is."""
+    """Returns the last number in a name such as `model.pt.ep3.2000`, where numbers follow a model's suffix."""
     return int(match["number"]) if (match := _NUMBERED_COPY.search(name)) else None
 
 
 def is_an_input(name: str) -> bool:
-    """Whether it is named as what training began from, as `pretrained_model_1200000.pt` is."""
+    """Whether a name is that of a model that training began from, such as `pretrained_model_1200000.pt`."""
     return bool(re.match(r"(pretrained|init|initial)[-_.]", name, re.IGNORECASE))
 
 
@@ -116,7 +106,7 @@ def describes_a_save(path: str) -> bool:
 
 
 def is_result(path: str) -> bool:
-    """Whether it is made from a checkpoint, as scores, samples and exports are, and so is no part of one."""
+    """Whether a path names something made from a checkpoint, such as scores, samples or an export."""
     return bool(RESULT.search(path) or _MEDIA_SUFFIX.search(path))
 
 
@@ -134,24 +124,24 @@ def without_temporary_suffix(name: str) -> str:
 
 
 def is_optimizer_state(path: str) -> bool:
-    """Not `opt-125m`, which is a model, nor Megatron's `model_optim_rng.pt`, which need not hold an optimizer."""
+    """Whether a path names optimizer state. The model `opt-125m` does not, nor need Megatron's `model_optim_rng.pt`."""
     return any(OPTIMIZER.search(name) and not _NOT_AN_OPTIMIZER.search(name) for name in path.split("/"))
 
 
 def is_state(path: str) -> bool:
-    """Whether it is the optimizer's or the trainer's state, as `optimizer.pt` and `trainer_state.json` are."""
+    """Whether a path names optimizer or trainer state, such as `optimizer.pt` or `trainer_state.json`."""
     is_named = is_optimizer_state(path) or (TRAINER_STATE.search(path) and not MODEL.search(path))
     return bool(is_named) and not _MEDIA_SUFFIX.search(path) and not _SETTINGS.search(path)
 
 
-def is_set_apart(name: str) -> bool:
-    """Whether a name with a step in it is a copy to keep, such as `best-step-20.pt`, and none of the checkpoints."""
+def is_kept_copy(name: str) -> bool:
+    """Whether a name is hidden or marks a copy to keep, such as `best-step-20.pt`, and so is not a regular save's."""
     return bool(BEST_OR_FINAL.search(name) or _BACKUP.search(name)) or name.startswith(".")
 
 
 def is_for_checkpoints(directory: str) -> bool:
     """Whether a directory's name says that the run's own checkpoints are in it, as `models` and `_actor` do."""
-    return bool(_CHECKPOINT_DIRECTORY.search(directory)) and not (INPUT.search(directory) or is_set_apart(directory))
+    return bool(_CHECKPOINT_DIRECTORY.search(directory)) and not (INPUT.search(directory) or is_kept_copy(directory))
 
 
 def may_be_saved_to(name: str) -> bool:
@@ -161,13 +151,13 @@ def may_be_saved_to(name: str) -> bool:
 
 
 def is_ignored(name: str, is_directory: bool) -> bool:
-    """Whether it is ignored by default, as a log, a tracker's data or the file system's own."""
+    """Whether a name is ignored by default: logs, experiment trackers' data, and tools' and file systems' files."""
     is_log = not is_directory and not _MODEL_SUFFIX.search(name) and _matches(name, (*_LOGS, *_SIGNALS))
-    return is_log or _matches(name, (*_TRACKERS, *_SYSTEM, *_SNAPSHOTS, *_TOOLS))
+    return is_log or _matches(name, (*_TRACKING, *_SYSTEM, *_SNAPSHOTS, *_TOOLS))
 
 
 def is_for_logs(directory: str) -> bool:
-    """Such a directory is ignored unless it holds a model, as `lightning_logs` does."""
+    """Whether a directory is named for logs. It is ignored unless it holds a model, as `lightning_logs` does."""
     return _matches(directory, _LOG_DIRECTORIES)
 
 

@@ -1,4 +1,4 @@
-"""Sorts what is no part of a checkpoint: the run's own files, which are archived, and the rest, which is reported."""
+"""Divides the entries outside checkpoints into run files, which are archived, and the rest, which is reported."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,12 +13,12 @@ from milepost.units import format_bytes, is_printable
 
 MAX_RUN_FILES = 200
 LARGEST_OTHER_BYTES = 64 << 20
-"""Of a run file that is no model. A tokenizer is smaller, and most data sets are larger."""
+"""The size limit for a run file that is not a model. A tokenizer is smaller, and most data sets are larger."""
 _LONGEST_SERIES_OF_OTHERS = 2
 
 
 class RunFileEntry(NamedTuple):
-    """An entry of the source that is archived as a version of a run file."""
+    """An entry of the source that is archived as a version of a run file. `manifest.RunFile` explains the fields."""
 
     name: str
     paths: list[str]
@@ -38,7 +38,7 @@ class LeftOutEntry(NamedTuple):
     holds_models: bool = False
     written_at: float = 0
     may_be_in_progress: bool = False
-    """Whether it may only be on its way to being whole, as a file with a temporary name is."""
+    """Whether it may still be being written, as a file with a temporary name may."""
 
     def __str__(self) -> str:
         return f"{self.path} ({format_bytes(self.size)}; {self.reason})"
@@ -47,7 +47,7 @@ class LeftOutEntry(NamedTuple):
 def left_out(
     entries: Sequence[SourceEntry], reason: str, path: str | None = None, holds_models: bool = False
 ) -> LeftOutEntry:
-    """One line for all of these, under their common pattern unless `path` is given."""
+    """Sums up several entries as one LeftOutEntry, under their common pattern unless `path` is given."""
     usages = [entry.usage for entry in entries]
     path = path or (entries[0].path if len(entries) == 1 else pattern_of(entries[0].path).replace("#", "*"))
     size, written_at = sum(usage.size for usage in usages), max(usage.written_at for usage in usages)
@@ -57,7 +57,7 @@ def left_out(
 def find_run_files(
     entries: Sequence[SourceEntry], counting_steps: Collection[str], pointers: Pointers
 ) -> tuple[list[RunFileEntry], list[LeftOutEntry]]:
-    """`counting_steps` has the paths of those that are numbered by step, and so are versions of one run file."""
+    """Returns the run files, and what is left out. Paths in `counting_steps` are numbered versions of one run file."""
     by_series: dict[str, list[SourceEntry]] = defaultdict(list)
     for entry in entries:
         if entry.kind != "directory" or entry.usage.files:
@@ -71,7 +71,7 @@ def find_run_files(
             # A trainer that names a temporary directory in its pointer resumes from it.
             is_pointed_at = entry.kind == "directory" and any(entry.name.endswith(text) for text in pointed_at)
             is_a_save = entry.path in counting_steps or (is_pointed_at and roles.is_temporary(entry.name))
-            if reason := _why_not(entry, len(alike), is_a_save):
+            if reason := _why_left_out(entry, len(alike), is_a_save):
                 refused[key, reason].append(entry)
             else:
                 kept.append((entry, _describe(entry, is_a_save, pointers)))
@@ -80,10 +80,12 @@ def find_run_files(
     slots = set(list(dict.fromkeys(found.slot for _, found in kept))[:MAX_RUN_FILES])
     for entry, _ in (pair for pair in kept if pair[1].slot not in slots):
         refused[series(entry.path), f"a run may have {MAX_RUN_FILES} files of its own"].append(entry)
-    return [found for _, found in kept if found.slot in slots], [
-        left_out(alike, reason, holds_models=any(e.usage.has_model and not roles.is_temporary(e.name) for e in alike))
-        for (_, reason), alike in refused.items()
-    ]
+    rest = [left_out(same, why, holds_models=any(map(_is_finished_model, same))) for (_, why), same in refused.items()]
+    return [found for _, found in kept if found.slot in slots], rest
+
+
+def _is_finished_model(entry: SourceEntry) -> bool:
+    return entry.usage.has_model and not roles.is_temporary(entry.name)
 
 
 def _joined_by_stem(found: list[tuple[SourceEntry, RunFileEntry]]) -> list[tuple[SourceEntry, RunFileEntry]]:
@@ -100,7 +102,7 @@ def _joined_by_stem(found: list[tuple[SourceEntry, RunFileEntry]]) -> list[tuple
     return joined
 
 
-def _why_not(entry: SourceEntry, alike: int, is_a_save: bool) -> str | None:
+def _why_left_out(entry: SourceEntry, alike: int, is_a_save: bool) -> str | None:
     usage, number = entry.usage, number_in(entry.name)
     if entry.kind == "special":
         return "a pipe, socket or device"
@@ -111,7 +113,7 @@ def _why_not(entry: SourceEntry, alike: int, is_a_save: bool) -> str | None:
     if entry.kind == "link":
         has_step = (
             number
-            and number.is_worded
+            and number.has_step_word
             and not (roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name))
         )
         return "a link, and what it leads to is not archived" if has_step else None
@@ -132,7 +134,7 @@ def _is_a_model(entry: SourceEntry) -> bool:
 
 def _describe(entry: SourceEntry, counts_steps: bool, pointers: Pointers) -> RunFileEntry:
     number = number_in(entry.name)
-    is_versioned = counts_steps or bool(number and number.is_worded and roles.BEST_OR_FINAL.search(entry.name))
+    is_versioned = counts_steps or bool(number and number.has_step_word and roles.BEST_OR_FINAL.search(entry.name))
     step = number.value if number and is_versioned else roles.number_of_copy(entry.name)
     is_versioned = is_versioned or step is not None
     return RunFileEntry(

@@ -1,7 +1,6 @@
 """Groups a source's numbered entries into series, and picks those that make up the run's checkpoints.
 
-A series is the entries whose names differ only in their numbers, such as `optim_#_rank#.pt`. One is the main series,
-and names the checkpoints. Those that are written together with it, step for step, are its companions.
+The main series gives the checkpoints their names. Its companions are the series that are written with it at each step.
 """
 
 import re
@@ -15,26 +14,28 @@ from milepost.format.manifest import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.contents import holds_optimizer
-from milepost.layouts.known import DCP, FRAMEWORKS, NUMBERED
 from milepost.layouts.listing import SourceEntry
 from milepost.layouts.names import StepNumber, date_in, has_rank, number_in, pattern_of, series
+from milepost.layouts.numbered import PLAIN_FILE
 from milepost.layouts.outline import ONE_SAVE_SECONDS
+from milepost.layouts.registry import DCP, FRAMEWORKS, NUMBERED
 from milepost.stores.files import names_in
 from milepost.units import is_printable
 
-_PLAIN_FILE = re.compile(r"((model|state|weights)[-_.]?)?\d+")
 _NETWORK = re.compile(r"(?<![a-z])(model|net|network|weights|params|policy|agent|actor|generator)(?![a-z])", re.I)
 _SMALLEST_WITHOUT_SUFFIX = 1024
 
 
 @dataclass(eq=False)
 class Series:
+    """The entries whose names differ only in their numbers, such as `optim_#_rank#.pt`."""
+
     key: str
     layout: Layout | None
-    """The one that recognises its entries by their contents, if any does."""
+    """The layout that recognises the entries, if any does."""
     entries: dict[str, SourceEntry] = field(default_factory=dict)
     numbers: dict[str, StepNumber] = field(default_factory=dict)
-    """By path. For names with a date and no step, the number is the date's digits."""
+    """The number in each entry's name, by path. For names with a date and no step, it is the date's digits."""
     is_dated: bool = False
 
     @cached_property
@@ -62,12 +63,12 @@ class Series:
         return self.layout in FRAMEWORKS or any(map(holds_optimizer, self.newest))
 
     def has(self, checkpoint: Checkpoint | None) -> bool:
-        """Whether that archive has an entry of this series."""
+        """Whether an archived checkpoint has an entry of this series."""
         return checkpoint is not None and series(self.example.path) in set(map(series, checkpoint.paths))
 
 
 def find_series(entries: Sequence[SourceEntry], named: Layout | None, last: Checkpoint | None) -> list[Series]:
-    """`last` is the newest archive, whose layout is known even when the source has only the start of a save."""
+    """Groups entries into series. The layout of `last`, the newest archive, identifies a save that has only begun."""
     found: dict[tuple[Layout | None, str], Series] = {}
 
     def add(layout: Layout | None, key: str, entry: SourceEntry, number: StepNumber, is_dated: bool = False) -> None:
@@ -82,11 +83,11 @@ def find_series(entries: Sequence[SourceEntry], named: Layout | None, last: Chec
         left = [entry for entry in left if entry.path not in taken]
     # A script may have Accelerate save straight into a directory, and it numbers its files by object.
     saved_into = {entry.parent for entry in left if entry.name == "random_states_0.pkl"}
-    for entry in (entry for entry in left if not (roles.is_temporary(entry.name) or roles.is_set_apart(entry.name))):
+    for entry in (entry for entry in left if not (roles.is_temporary(entry.name) or roles.is_kept_copy(entry.name))):
         number, date = number_in(entry.name), date_in(entry.name)
-        if date and not (number and number.is_worded):
+        if date and not (number and number.has_step_word):
             add(None, series(entry.path), entry, StepNumber(date, bool(roles.CHECKPOINT.search(entry.name))), True)
-        elif number and (number.is_worded or entry.parent not in saved_into):
+        elif number and (number.has_step_word or entry.parent not in saved_into):
             add(None, series(entry.path), entry, number)
     return list(found.values())
 
@@ -94,12 +95,13 @@ def find_series(entries: Sequence[SourceEntry], named: Layout | None, last: Chec
 def _recognised(
     layout: Layout, entries: list[SourceEntry], last: Checkpoint | None, guessing: bool
 ) -> list[tuple[str, SourceEntry, int]]:
-    """A save that has only just begun looks like no framework's, so one recognised save decides for its series."""
+    """Returns the key, entry and step of each save of a layout. One sure match decides for its whole series."""
 
     def key_of(path: str) -> str:
         parent, slash, name = path.rpartition("/")
         return series(parent + slash) + layout.series(name)
 
+    # A save that has only begun has none of its framework's typical files yet.
     sure = {key_of(entry.path) for entry in entries if layout.step(entry.location, guessing) is not None}
     if last and last.layout == layout.name:
         sure.add(key_of(last.paths[0]))
@@ -108,42 +110,35 @@ def _recognised(
 
 
 class SeriesSelector:
-    """Decides which series are the run's checkpoints."""
+    """Decides which series are the run's checkpoints. `pointed_at` has the words in the source's pointers."""
 
     def __init__(
         self, found: list[Series], named: Layout | None, last: Checkpoint | None, pointed_at: Collection[str]
     ) -> None:
-        """`pointed_at` has the words in the source's pointers."""
         self._found, self._named, self._last, self._pointed_at = found, named, last, pointed_at
 
     def checkpoints(self) -> list[Series]:
-        """The main series, and then its companions. Empty if the source has no numbered checkpoints."""
-        frameworks = [(one.example.parent, one.layout) for one in self._found if one.layout]
-        usable = [
-            one
-            for one in self._found
-            if one.layout
-            or not any(at == one.example.parent and of.is_other_output(one.example.location) for at, of in frameworks)
-        ]
+        """Returns the main series and then its companions. Empty if the source has no numbered checkpoints."""
+        usable = [one for one in self._found if one.layout or not self._is_other_output(one.example)]
         candidates = [one for one in usable if self._may_be_main(one)]
         if not any(is_in_place(one) or one.has(self._last) for one in candidates):
-            # The policy names a directory too high up. That is no obstacle while only one run lies below it.
+            # The policy's path is above the checkpoints. That is accepted as long as only one run lies below it.
             candidates = [one for one in candidates if not _is_an_input(one)]
             if len({one.example.parent for one in candidates}) > 1:
                 return []
         else:
             candidates = [one for one in candidates if is_in_place(one) or one.has(self._last)]
-        if len(usable) == 1:  # Most runs, which then need no look into their checkpoints.
+        if len(usable) == 1:  # The usual case, which needs no look inside the checkpoints.
             return candidates
         groups: list[list[Series]] = []
-        for main in sorted(sorted(candidates, key=lambda one: one.key), key=self._fitness_as_main, reverse=True):
+        for main in sorted(sorted(candidates, key=lambda one: one.key), key=self._preference_as_main, reverse=True):
             if main in usable:
-                groups.append([main, *(one for one in usable if one is not main and self._goes_with(one, main))])
+                groups.append([main, *(one for one in usable if one is not main and self._is_companion(one, main))])
                 usable = [one for one in usable if one not in groups[-1]]
-        return self._the_one_in_use(groups) if len(groups) > 1 else next(iter(groups), [])
+        return self._active_group(groups) if len(groups) > 1 else next(iter(groups), [])
 
     def counts_steps(self, one: Series) -> bool:
-        """Whether there is evidence that its numbers count the progress of training, and not runs, sizes or shards."""
+        """Whether there is evidence that a series' numbers count training progress, and not runs, sizes or shards."""
         example, number = one.example, one.numbers[one.example.path]
         if one.layout:
             return True
@@ -154,7 +149,7 @@ class SeriesSelector:
                 return False
         elif not (one.has_tensors or one.has(self._last) or any(map(_is_binary_without_suffix, one.newest))):
             return False
-        if number.is_worded or one.has(self._last) or (self._named is NUMBERED and not one.is_dated):
+        if number.has_step_word or one.has(self._last) or (self._named is NUMBERED and not one.is_dated):
             return True
         if any(entry.name in self._pointed_at for entry in one.newest):
             return True
@@ -165,7 +160,7 @@ class SeriesSelector:
         is_round = number.is_padded or are_tens
         if example.kind == "directory":
             return one.has_tensors and (is_round if is_bare else is_round and one.has_optimizer)
-        if _NETWORK.search(example.name) or _PLAIN_FILE.fullmatch(roles.stem_of(example.name)):
+        if _NETWORK.search(example.name) or PLAIN_FILE.fullmatch(roles.stem_of(example.name)):
             return True
         if not any(entry.usage.has_model for entry in one.newest):
             return False
@@ -173,13 +168,19 @@ class SeriesSelector:
             return True
         intervals = {later - earlier for earlier, later in pairwise(values)}
         is_regular = len(values) > 2 and len(intervals) == 1 and min(intervals) > 1
-        has_partner = any(o is not one and o.example.usage.has_model and self._goes_with(o, one) for o in self._found)
+        has_partner = any(
+            o is not one and o.example.usage.has_model and self._is_companion(o, one) for o in self._found
+        )
         return is_regular or has_partner or ((is_round or len(values) > 2) and one.has_optimizer)
+
+    def _is_other_output(self, entry: SourceEntry) -> bool:
+        layouts = (one.layout for one in self._found if one.layout and one.example.parent == entry.parent)
+        return any(layout.is_other_output(entry.location) for layout in layouts)
 
     def _may_be_main(self, one: Series) -> bool:
         return self.counts_steps(one) if self._named in (None, NUMBERED) else one.layout is self._named
 
-    def _fitness_as_main(self, one: Series) -> tuple[bool, ...]:
+    def _preference_as_main(self, one: Series) -> tuple[bool, ...]:
         example, last = one.example, self._last
         return (
             one.layout is not None,
@@ -193,58 +194,52 @@ class SeriesSelector:
             not example.parent,
         )
 
-    def _goes_with(self, one: Series, main: Series) -> bool:
-        if _have_parted(one, main):
+    def _is_companion(self, one: Series, main: Series) -> bool:
+        if _have_diverged(one, main):
             return False
         if one.has(self._last) and main.has(self._last):
             return True
-        if one.is_dated != main.is_dated or _is_another_runs(one, main) or not _is_a_part(one, main):
+        if one.is_dated != main.is_dated or _is_of_another_run(one, main) or not _is_a_part(one, main):
             return False
         common = [number for number in main.by_number if number in one.by_number][-3:]
-        if common and roles.is_optimizer_state(one.example.path):  # It may take far longer to write than the rest.
+        if common and roles.is_optimizer_state(one.example.path):  # Optimizer state may be written much later.
             return True
         if _was_made_afterwards(one, main):
             return False
         gaps = (one.by_number[n][0].usage.written_at - main.by_number[n][0].usage.written_at for n in common)
         return any(abs(gap) <= ONE_SAVE_SECONDS for gap in gaps)
 
-    def _the_one_in_use(self, groups: list[list[Series]]) -> list[Series]:
-        """The run keeps to its archives' series, unless that has fallen two saves behind or another is more whole."""
+    def _active_group(self, groups: list[list[Series]]) -> list[Series]:
+        """Prefers a group that is not two saves behind, then one with optimizer state, then the archived one."""
 
-        def is_whole(group: list[Series]) -> bool:
+        def has_optimizer(group: list[Series]) -> bool:
             return any(one.has_optimizer for one in group)
 
         def times(group: list[Series]) -> list[float]:
             return sorted(entry.usage.written_at for entry in group[0].newest)
 
         def has_fallen_behind(group: list[Series]) -> bool:
-            rivals = (other for other in groups if is_whole(other) >= is_whole(group))
+            rivals = (other for other in groups if has_optimizer(other) >= has_optimizer(group))
             return any(len(times(other)) > 1 and times(other)[-2] > times(group)[-1] for other in rivals)
 
         def rank(group: list[Series]) -> tuple[float, ...]:
-            is_result = roles.is_result(group[0].example.path)
-            return (
-                not has_fallen_behind(group),
-                is_whole(group),
-                group[0].has(self._last),
-                not is_result,
-                times(group)[-1],
-            )
+            is_archived, is_result = group[0].has(self._last), roles.is_result(group[0].example.path)
+            return not has_fallen_behind(group), has_optimizer(group), is_archived, not is_result, times(group)[-1]
 
         return max(groups, key=rank)
 
 
 def is_in_place(one: Series) -> bool:
-    """Whether it lies in the source itself, or in directories that are named for checkpoints or for ranks."""
+    """Whether a series lies in the source itself, or in directories that are named for checkpoints or for ranks."""
     return all(roles.is_for_checkpoints(name) or has_rank(name) for name in one.example.path.split("/")[:-1])
 
 
 def _is_an_input(one: Series) -> bool:
-    return any(roles.INPUT.search(name) or roles.is_set_apart(name) for name in one.example.path.split("/")[:-1])
+    return any(roles.INPUT.search(name) or roles.is_kept_copy(name) for name in one.example.path.split("/")[:-1])
 
 
-def _have_parted(one: Series, main: Series) -> bool:
-    """Whether each is a training state of its own, and one has gone on for two saves without the other."""
+def _have_diverged(one: Series, main: Series) -> bool:
+    """Whether both series are full training states, and one has gone on for two saves without the other."""
     behind, ahead = sorted((list(one.by_number), list(main.by_number)), key=max)
     if sum(number > behind[-1] for number in ahead) < 2:
         return False
@@ -252,7 +247,7 @@ def _have_parted(one: Series, main: Series) -> bool:
 
 
 def _was_made_afterwards(one: Series, main: Series) -> bool:
-    """Whether each of its entries was written after a later save, as an export of an old checkpoint is."""
+    """Whether each entry of `one` was written after a later save of `main`, as exports of old checkpoints are."""
 
     def is_late(number: int) -> bool:
         later = (entries[0].usage.written_at for other, entries in main.by_number.items() if other > number)
@@ -261,8 +256,8 @@ def _was_made_afterwards(one: Series, main: Series) -> bool:
     return one.has_tensors and not roles.is_state(one.example.path) and all(map(is_late, one.by_number))
 
 
-def _is_another_runs(one: Series, main: Series) -> bool:
-    """Such as `seed2-step-5` beside `seed1-step-5`, or the same kind of save in another place, as `old/step-5` is."""
+def _is_of_another_run(one: Series, main: Series) -> bool:
+    """Whether `one` is another run's: `seed2-step-5` beside `seed1-step-5`, or `old/step-5` beside `step-5`."""
     ours, theirs = one.example, main.example
     if pattern_of(ours.path) == pattern_of(theirs.path):
         return series(ours.path) != series(theirs.path)
@@ -275,9 +270,9 @@ def _is_another_runs(one: Series, main: Series) -> bool:
 
 
 def _is_a_part(one: Series, main: Series) -> bool:
-    """Whether its name or contents show it to be training state, and no result, export, copy or data set.
+    """Whether the name or contents of `one` show it to be training state, and not a result, export, copy or data set.
 
-    A part is awaited and deleted with its checkpoint, so a number and a time in common are not enough.
+    Milepost waits for a part and deletes it with its checkpoint, so a number and a time in common are not enough.
     """
     ours, theirs = one.example, main.example
     if roles.is_result(ours.path) > roles.is_result(theirs.path):
@@ -290,9 +285,8 @@ def _is_a_part(one: Series, main: Series) -> bool:
     if one.has_optimizer:
         return ours.usage.size != theirs.usage.size or not ours.name.startswith(roles.stem_of(theirs.name))
     # Beside a whole training state, other weights are an export.
-    return any(entry.usage.has_model for entry in one.newest) and not (
-        main.has_optimizer and not _is_only_state(theirs)
-    )
+    is_an_export = main.has_optimizer and not _is_only_state(theirs)
+    return any(entry.usage.has_model for entry in one.newest) and not is_an_export
 
 
 def _is_only_state(entry: SourceEntry) -> bool:
@@ -300,5 +294,5 @@ def _is_only_state(entry: SourceEntry) -> bool:
 
 
 def _is_binary_without_suffix(entry: SourceEntry) -> bool:
-    """Such as Flax's `checkpoint_100`."""
+    """Whether an entry has no suffix and is large enough to be a save, such as Flax's `checkpoint_100`."""
     return roles.stem_of(entry.name) == entry.name and entry.usage.size >= _SMALLEST_WITHOUT_SUFFIX

@@ -1,4 +1,4 @@
-"""verl: `global_step_500/`, with a directory for each role, then `data.pt`, and then the tracker beside it."""
+"""The layout of verl, a trainer for reinforcement learning."""
 
 import re
 from collections import Counter
@@ -7,8 +7,8 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.contents import files_in, saved_at
 from milepost.layouts.flaws import NameBasedFlaw, broken_file, overwritten_shards
-from milepost.layouts.reading import files_in, saved_at
 from milepost.layouts.roles import is_state
 from milepost.layouts.trackers import ITERATION
 from milepost.stores.files import names_in
@@ -21,6 +21,8 @@ _MEGATRON_PARTS, _CONTENTS = {"model", "optimizer", "extra"}, "ckpt_contents.jso
 
 
 class Verl(Layout):
+    """Directories such as `global_step_500/`, with a directory for each role, then `data.pt`, then the tracker."""
+
     name = "verl"
     trackers = (ITERATION,)
 
@@ -28,22 +30,20 @@ class Verl(Layout):
         match = _NAME.fullmatch(path.name)
         if not (match and path.is_dir()):
             return None
-        has_signs = any(name in _ROLES or _SHARD.fullmatch(name) for name in names_in(path))
-        return int(match[1]) if not guessing or has_signs or path.with_name(ITERATION).exists() else None
+        has_typical_files = any(name in _ROLES or _SHARD.fullmatch(name) for name in names_in(path))
+        return int(match[1]) if not guessing or has_typical_files or path.with_name(ITERATION).exists() else None
 
     def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         directories = {entry.path for entry in tree.entries if entry.kind == "directory"}
         marker = min(filter(_DATA.fullmatch, tree.files), default=None)
-        # Its rotation deletes the roles and leaves data.pt. Its SFT trainer has no roles.
+        # verl prunes a save by deleting the roles, and leaves data.pt. Its SFT trainer saves without roles.
         roles = [role for role in _ROLES if role in directories] or [""]
         if "critic" in roles[:1] or all(map(_DATA.fullmatch, tree.files)):
             return SaveInfo(saved_at(tree), "it has no actor; verl's rotation leaves such directories")
         if marker is None:
-            reason = "data.pt has not been written"  # A fork has another file in its place.
-            return SaveInfo(
-                saved_at(tree),
-                NameBasedFlaw(reason) if any(map(is_state, files_in(tree, ""))) and roles != [""] else reason,
-            )
+            reason = "data.pt has not been written"
+            has_a_substitute = any(map(is_state, files_in(tree, ""))) and roles != [""]  # as in forks of verl
+            return SaveInfo(saved_at(tree), NameBasedFlaw(reason) if has_a_substitute else reason)
         flaw = next(filter(None, (_missing_part(tree, role, directories) for role in roles)), None)
         return SaveInfo(
             saved_at(tree, marker), flaw or broken_file(tree) or overwritten_shards(tree, clock_slack), True
@@ -54,7 +54,7 @@ class Verl(Layout):
         payload = [path for path in tree.files if _SHARD.fullmatch(path.rpartition("/")[2])]
         if reason := trackers.not_reached(tree, step, ITERATION, tracked, payload, clock_slack):
             return reason
-        # Each role is rotated by a limit of its own.
+        # verl keeps a separate number of saves for each role, so an old save may have lost only one role.
         latest = tree.root.with_name(f"global_step_{tracked}")
         lost = min(_parts(latest) - _parts(tree.root), default=None)
         return lost and f"it lacks {lost}, which {latest.name} has"
@@ -70,7 +70,7 @@ def _parts(path: Path) -> set[str]:
 
 
 def _missing_part(tree: Tree, role: str, directories: set[str]) -> str | None:
-    """With asynchronous saves one role writes the tracker, whether or not the other has finished."""
+    """Checks that one role is complete. With asynchronous saves, a role writes the tracker before the other is done."""
     names, where = files_in(tree, role), f"{role}/" if role else ""
     counts = Counter((match[1], int(match[2])) for name in names if (match := _SHARD.fullmatch(name)))
     for (kind, ranks), count in counts.items():

@@ -1,4 +1,4 @@
-"""A checkpoint without its optimizer state: which of its files go, and which are laid out again."""
+"""Describes a checkpoint without its optimizer state: which files are dropped, and which are rewritten."""
 
 import posixpath
 from bisect import bisect_right
@@ -6,13 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from milepost.archive.write.range_readers import RangeReader
 from milepost.archive.write.splicing import SplicedSource
-from milepost.layouts.optimizer_state import (
-    Inseparable,
-    is_optimizers_file,
-    may_be_optimizers,
-    optimizer_holding,
-    optimizer_state,
-)
+from milepost.layouts import optimizer_state as state
+from milepost.layouts.optimizer_state import Inseparable
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX, Item, parse_metadata
 from milepost.tensorfiles.stripping import SMALL_ITEM_BYTES, Piece, dcp_without, file_without
@@ -21,12 +16,12 @@ Changes = Iterator[tuple[str, Sequence[Piece]]]
 
 
 def without_optimizer_state(original: RangeReader) -> SplicedSource:
-    """Raises Inseparable. It reads only headers."""
+    """Returns a view of the checkpoint without its optimizer state, reading only headers. Raises Inseparable."""
     return _WeightsExtractor(original).weights()
 
 
 def check_names(original: RangeReader) -> None:
-    """The part of `without_optimizer_state` that needs next to no reading."""
+    """Raises Inseparable if the tensors' names alone rule out `without_optimizer_state`. It reads almost nothing."""
     _WeightsExtractor(original)
 
 
@@ -40,10 +35,10 @@ class _WeightsExtractor:
                 self._name_by(metadata)
             except (NotUnderstood, NotWhole):
                 raise Inseparable(f"{metadata} is missing, too large, or of an unknown form") from None
-        self._unwanted = optimizer_state(self._extents)
+        self._unwanted = state.optimizer_state(self._extents)
 
     def _name_by(self, metadata: str) -> None:
-        """A node that archived its own shards may not have had the file that names what is in them."""
+        """Names the extents of DCP shards from `.metadata`, which the node that archived them may not have had."""
         if metadata not in self._files:
             raise NotWhole
         for shard, items in parse_metadata(self._original.window(self._files[metadata])).items():
@@ -53,7 +48,7 @@ class _WeightsExtractor:
 
     def weights(self) -> SplicedSource:
         changes: dict[str, Sequence[Piece]] = {}
-        # The shards of a DCP directory go together, and its `.metadata` stands for them.
+        # The shards of a DCP directory are rewritten together, under the path of its `.metadata`.
         for path in sorted({_metadata_of(p) if p.endswith(SHARD_SUFFIX) else p for p in self._unwanted}):
             try:
                 changes.update(self._of_dcp(path) if posixpath.basename(path) == METADATA else self._of_file(path))
@@ -66,11 +61,14 @@ class _WeightsExtractor:
         return {e.offset for e in self._extents[path] if e.length} - self._unwanted.get(path, set())
 
     def _of_file(self, path: str) -> Changes:
-        if is_optimizers_file(path) and not self._wanted_in(path):
+        if state.is_optimizer_file(path) and not self._wanted_in(path):
             yield path, []
             return
         window, extents = self._original.window(self._files[path]), self._extents[path]
-        yield path, file_without(window, extents, self._unwanted[path], lambda name: may_be_optimizers(path, name))
+        yield (
+            path,
+            file_without(window, extents, self._unwanted[path], lambda name: state.may_be_optimizer_state(path, name)),
+        )
 
     def _of_dcp(self, metadata: str) -> Changes:
         if metadata not in self._files:
@@ -80,23 +78,25 @@ class _WeightsExtractor:
         wanted = {path: self._wanted_in(path) for path in paths}
         kept = {e.name for path in paths for e in extents[path] if e.offset in wanted[path]}
         is_understood = all(extents[path] or self._files[path].size <= SMALL_ITEM_BYTES for path in paths)
-        if is_optimizers_file(directory) and is_understood and not kept:
+        if state.is_optimizer_file(directory) and is_understood and not kept:
             yield from ((path, []) for path in (metadata, *paths))
             return
         unwanted = {e.name for path in paths for e in extents[path] if e.offset in self._unwanted.get(path, ())}
-        # Only those that hold such state: the key `opt` may as well have the trainer's options.
-        optimizers = {optimizer_holding(directory, name or "") for name in unwanted} - {None}
+        # Drop only keys that really hold optimizer state: a key such as `opt` may hold the trainer's options instead.
+        optimizers = {state.optimizer_holding(directory, name or "") for name in unwanted} - {None}
         shards = {posixpath.basename(path): (self._files[path].size, extents[path]) for path in paths}
         rewritten, pieces = dcp_without(
             self._original.window(self._files[metadata]),
             shards,
-            lambda name: name not in kept and (name in unwanted or optimizer_holding(directory, name) in optimizers),
+            lambda name: (
+                name not in kept and (name in unwanted or state.optimizer_holding(directory, name) in optimizers)
+            ),
         )
         yield metadata, [rewritten]
         yield from ((posixpath.join(directory, name), of_shard) for name, of_shard in pieces.items())
 
     def _check(self, weights: SplicedSource) -> None:
-        """What is wanted is worked out from the names, and what is written from the files. They must agree."""
+        """Checks that the rewritten files keep every wanted tensor, and drop at least one unwanted tensor."""
         numbers, has_dropped_some = {entry.path: n for n, entry in enumerate(weights.entries)}, False
         for path in self._files:
             carried = {e.offset for e, _ in weights.carried_over(numbers[path])} if path in numbers else set()

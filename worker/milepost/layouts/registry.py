@@ -14,6 +14,6 @@ from milepost.layouts.orbax import Orbax
 from milepost.layouts.verl import Verl
 
 NUMBERED, DCP = Numbered(), Dcp()
-# The most particular first.
+# Layouts are tried in this order, so the most specific come first.
 FRAMEWORKS = (Accelerate(), HuggingFace(), Megatron(), Verl(), Orbax(), Composer(), NeMo(), Lightning(), DeepSpeed())
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (*FRAMEWORKS, DCP, NUMBERED)}
