@@ -67,8 +67,8 @@ class Volume:
 def _look_every_time(run, monkeypatch):
     monkeypatch.setattr(loop, "VOLUMES", run.root)
     monkeypatch.setattr(loop, "_TIER_SCAN_SECONDS", 0)
-    monkeypatch.setattr(stray_saves, "_MIN_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(stray_saves, "_PAUSE_PER_SEARCH_SECOND", 0)
+    monkeypatch.setattr(stray_saves, "MIN_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(stray_saves, "PAUSE_PER_SEARCH_SECOND", 0)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_a_damaged_copy_is_counted_once_however_many_turns_come_upon_it(run, sma
     (run.source / "a/step-3.safetensors").unlink()
     remount(fast, "ro")
     run.policy(source={"runs": "*"}, fast=None, slow=None)
-    monkeypatch.setattr(executor, "_PLAN_LIFETIME_SECONDS", 0)
+    monkeypatch.setattr(executor, "PLAN_LIFETIME_SECONDS", 0)
     monkeypatch.setenv("MILEPOST_RESULT_FILE", str(result := run.root / "result"))
     assert "is damaged" in run.attempt("sync").err
     assert json.loads(result.read_text())["damaged"] == 1 and run.steps("slow/a") == [1, 2]

@@ -123,7 +123,7 @@ class Machine(RuleBasedStateMachine):
         self.simulation.now += seconds
         for worker in list(self.workers):
             # No store can refuse a write that was sent hours ago. test_scenarios.py has what comes of it.
-            if worker.age > PAUSE_SECONDS and worker.is_in(Transaction._create):
+            if worker.age > PAUSE_SECONDS and worker.is_in(Transaction.write_manifest):
                 self.kill(worker)
 
     # Workers.
@@ -509,7 +509,7 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("guards", "complaint"),
     [
-        pytest.param([(Pruning, "_hold"), (Deleter, "_confirm")], r"has left \w+(,| before)", id="unverified copies"),
+        pytest.param([(Pruning, "_hold"), (Deleter, "confirm")], r"has left \w+(,| before)", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
         pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),

@@ -189,7 +189,7 @@ class Simulation:
         # For speed: the checkpoints are tiny, and a kill loses nothing that the kernel has.
         monkeypatch.setattr(copier, "BLOCK_BYTES", 1 << 16)
         monkeypatch.setattr(os, "fsync", lambda _: None)
-        monkeypatch.setattr(directory, "_is_mount_point", lambda _: False)
+        monkeypatch.setattr(directory, "is_mount_point", lambda _: False)
         # Every new process reads the same records, and the same bytes always give the same one.
         for module, name in ((catalog, "read_manifest"), (catalog, "read_record"), (journal, "read_record")):
             monkeypatch.setattr(module, name, lru_cache(256)(getattr(module, name)))

@@ -198,6 +198,6 @@ def test_a_full_disk_and_an_abandoned_restore_leave_nothing(run, checkpoint, sma
     run.attempt("restore", disk / "back", "--share=1/2", "--crew=a").fails_with("No space left")
     assert os.listdir(disk) == ["back"] and os.listdir(disk / "back") == []
     run("restore", disk / "back", "--share=0/2", "--crew=a")
-    monkeypatch.setattr(in_shares, "_ABANDONED_SECONDS", -1)
+    monkeypatch.setattr(in_shares, "ABANDONED_SECONDS", -1)
     assert not run("restore", disk / "back", "--share=0/2", "--crew=b")["finished"]
     assert len(list(disk.glob(".back.milepost/crews/*/files"))) == 1

@@ -117,7 +117,7 @@ def test_a_recovery_needs_no_person_and_prunes_what_it_inherits_after_a_day(firs
 
 
 def test_a_former_owner_that_is_out_of_sight_holds_pruning_by_saying_so(first, monkeypatch):
-    monkeypatch.setattr("milepost.inventory.ownership._still_there", lambda _: [])
+    monkeypatch.setattr("milepost.inventory.ownership.records_of_former_owners", lambda _: [])
     other = second(first)
     other("resume")
     first.sync()

@@ -40,7 +40,7 @@ def test_a_broken_run_is_named_and_holds_up_no_other(team):
 
 
 def test_runs_take_turns(team, monkeypatch):
-    monkeypatch.setattr(executor, "_PLAN_LIFETIME_SECONDS", 0)
+    monkeypatch.setattr(executor, "PLAN_LIFETIME_SECONDS", 0)
     order = [action["run"][0] for action in team.sync()["actions"]]
     assert order[:4] == ["a", "b", "a", "b"]
 

@@ -241,7 +241,7 @@ def test_a_gang_that_was_killed_is_waited_for_once_and_then_cleared_up_after(run
         killed.end(signal.SIGKILL)
         os.utime(killed.file, (time.time() - age,) * 2)
     begin_saving(run, 3)
-    for name in ("_WATCH_SECONDS", "_STOPPED_SECONDS"):
+    for name in ("WATCH_SECONDS", "STOPPED_SECONDS"):
         monkeypatch.setattr(heartbeats, name, 0.4)
     result = run.attempt("resume")
     assert result.out.count("waiting for a heartbeat of") <= 1 and run.raw_steps() == [1, 2] and not result.err
@@ -249,8 +249,8 @@ def test_a_gang_that_was_killed_is_waited_for_once_and_then_cleared_up_after(run
 
 def test_nodes_take_turns_where_locks_hold_on_one_node_only(run, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    monkeypatch.setattr(node_lock, "_node", lambda: threading.current_thread().name)
-    monkeypatch.setattr(directory, "_LAST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(node_lock, "node_id", lambda: threading.current_thread().name)
+    monkeypatch.setattr(directory, "LAST_PAUSE_SECONDS", 0.05)
     place, inside, crowds = directory.Workspace(run.source), [], []
     (place.subdirectory() / "record").touch()
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from milepost.inventory.tiers import Tiers
-from milepost.sync.executor import Sync
+from milepost.sync import executor
 from support.failing_paths import failing_paths
 from support.files import save_weights, snapshot
 
@@ -131,14 +131,15 @@ def test_a_suspended_policy_rolls_back_without_writing_to_a_tier(run, originals)
 
 def test_a_plan_from_before_a_rollback_does_not_delete_its_target(run, originals, monkeypatch):
     run.policy(keep={"last": 1}, fast={"last": 1}, slow={"last": 1})
-    carry_out, rollbacks = Sync._carry_out, []
+    make_plan, rollbacks = executor.make_plan, []
 
     def overtaken(*arguments):
+        plan = make_plan(*arguments)
         if not rollbacks:
             rollbacks.append(run("rollback", "--step=100"))
-        carry_out(*arguments)
+        return plan
 
-    monkeypatch.setattr(Sync, "_carry_out", overtaken)
+    monkeypatch.setattr(executor, "make_plan", overtaken)
     run.sync()
     assert snapshot(run.path(100)) == originals[100] and 100 in run.steps("slow")
 

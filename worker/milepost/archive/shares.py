@@ -1,4 +1,4 @@
-"""Lets many processes write one archive. None waits for another: whoever delivers the last share commits."""
+"""Lets many workers write one archive, a share each. None waits for another: whoever delivers the last commits."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,12 +21,14 @@ T = TypeVar("T")
 Write = Callable[[Transaction], list[Part]]
 """Writes one share's data, and returns its parts."""
 _READERS = 16
-# Part of every task's key. It is not the release's version, so that workers and sidecars of two releases find each
-# other's shares. A release that divides a job differently must add that to the job's `what`.
+# Part of every task's key. It never follows the release's version, so that workers of two releases find each other's
+# shares. A release that splits a job differently must say so in the task's `what`.
 _TASK_FORMAT = "0.1.0"
 
 
 class Share(NamedTuple):
+    """One worker's part of a job: number `number` out of `of`, counted from zero."""
+
     number: int = 0
     of: int = 1
 
@@ -34,7 +36,7 @@ class Share(NamedTuple):
         return f"{self.number}/{self.of}"
 
     def take(self, items: Iterable[T], size: Callable[[T], int], total: int) -> Iterator[T]:
-        """Its run of the items, by bytes. Shares need no word with each other, since they all count alike."""
+        """Yields this share's consecutive items, split by bytes. Every worker computes the same split by itself."""
         position = 0
         for item in items:
             if min(position * self.of // max(total, 1), self.of - 1) == self.number:
@@ -46,6 +48,8 @@ WHOLE = Share()
 
 
 class Delivery(Record):
+    """The stored record that one share is done, with the parts that it wrote."""
+
     parts: list[Part] = []
     device: str
 
@@ -61,7 +65,7 @@ class Task:
     def run(
         self, number: int, backend: Backend, write: Write, replacing: Manifest | None, like: Manifest | None = None
     ) -> Manifest | None:
-        """Does one share, and commits the archive if no other is missing. The arguments are as for the two steps."""
+        """Does one share with `deliver`, and then tries to `commit`."""
         if self._count > 1:
             self.deliver(number, backend, write)
             return self.commit(replacing, like)
@@ -69,14 +73,15 @@ class Task:
             return transaction.commit(self._manifest(write(transaction), backend.device, like), replacing)
 
     def delivered(self, now: float = 0) -> set[int]:
+        """The numbers of the shares that are done. Deliveries that have expired are removed."""
         found = [found for found in self._store.list(self._directory) if keys.SHARE_KEY.fullmatch(found.key)]
-        # The sweep may have taken their parts, and a check that old proves little.
+        # Garbage collection may have removed an old delivery's parts, and an old check proves little.
         expired = {key for key, _, modified in found if modified < max(now, time.time()) - PAUSE_SECONDS}
         self._store.delete(expired)
         return {int(key.rpartition("/")[2].removesuffix(".json")) for key, _, _ in found if key not in expired}
 
     def deliver(self, number: int, backend: Backend, write: Write) -> None:
-        """The parts are read back first, so that the archive is verified the moment that it exists."""
+        """Writes one share, reads it back and records it. The archive is thus verified the moment that it exists."""
         if number in self.delivered():
             return
         with begin(self._catalog, self._checkpoint.id) as transaction:
@@ -90,12 +95,12 @@ class Task:
 
     @as_target()
     def commit(self, replacing: Manifest | None = None, like: Manifest | None = None) -> Manifest | None:
-        """None while a share is missing. `like` is the manifest that this is a copy of."""
+        """Commits the archive, or returns None if a share is missing. `like` is the manifest that it is a copy of."""
         if len(self.delivered()) < self._count:
             return None
-        # The attempt owns none of the parts: another process may be committing the same ones.
+        # This transaction must not remove the parts if it fails: another worker may be committing them too.
         with begin(self._catalog, self._checkpoint.id) as transaction:
-            # Under the lease, so that a pause between collecting and committing is noticed.
+            # Collected under the lease, so that a long pause before the commit is noticed.
             if (deliveries := self._collect()) is None:
                 return None
             parts = [part for delivery in deliveries for part in delivery.parts]
@@ -130,7 +135,8 @@ class Task:
             raise Unavailable(f"what was just written does not read back: {error}") from error
 
     def _collect(self) -> list[Delivery] | None:
-        # The sweep goes by the store's clock, which ours may lag. Our own lease tells its time.
+        # Garbage collection goes by the store's clock, which may be ahead of ours. The time of the lease that we have
+        # just written tells us that clock.
         now = max((found.modified for found in self._store.list(keys.LEASES)), default=0)
         if len(self.delivered(now)) < self._count:
             return None

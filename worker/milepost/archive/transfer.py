@@ -124,6 +124,8 @@ class Transfer:
 
 
 class Stopwatch:
+    """Measures the seconds that commands report."""
+
     def __init__(self) -> None:
         self._start = time.perf_counter()
 

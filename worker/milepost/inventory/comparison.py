@@ -1,4 +1,8 @@
-"""Judges the saves that look whole by themselves against the saves before them, in the source and in the archives."""
+"""Finds incomplete saves by comparing each with the saves before it, in the source and in the archives.
+
+For example, `step-200/` has `model.pt` but no `optimizer.pt`, and `step-100/` had both. If the next save lacks the same
+file, the trainer has changed how it saves, and both count as complete.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,18 +26,23 @@ _MOST_LOOKED_BACK = 10
 
 @dataclass(frozen=True)
 class ComparedSave:
+    """A save that looks complete by its own files, as an input to `compare`."""
+
     inspected: InspectedSave
     step: int
     has_settled: bool
     archive: Checkpoint | None = None
-    """Set if it is archived as a resumable checkpoint, and so is only there for the others to be compared with."""
+    """Its resumable archive, if it has one. Such a save is not judged, and only serves for comparison."""
 
 
 class Completeness(NamedTuple):
+    """The result of comparing one save with the others."""
+
     outline: Outline
     cut_short: str | None = None
+    """Why the save is incomplete, and must not be archived."""
     lacks: str | None = None
-    """Why it cannot be resumed from, although its weights are whole and worth an archive."""
+    """Why training cannot resume from it, although its weights are complete and worth archiving."""
     is_like_the_last: bool = False
     """Whether it has every file of the checkpoint before it."""
     is_first: bool = False
@@ -42,9 +51,9 @@ class Completeness(NamedTuple):
 def compare(
     saves: Sequence[ComparedSave], history: Sequence[Checkpoint], layout: Layout, is_overwritten: bool
 ) -> dict[str, Completeness]:
-    """For each save that is not archived, by name. Both `saves` and `history` are in the order of their steps."""
+    """Judges each save that has no archive, and returns the results by name. Both inputs are ordered by step."""
     earlier: dict[int, Callable[[], ReferenceSave]] = {}
-    # An archive of the rest of a checkpoint has the outline of all of it, and so comes last.
+    # An archive of a checkpoint's remaining entries has the outline of the whole, so it must win here.
     for known in sorted(
         (c for c in history if c.outline and (c.resumable or c.rest_of)), key=lambda c: bool(c.rest_of)
     ):
@@ -61,13 +70,14 @@ def compare(
         if before and is_overwritten:
             before = before._replace(name="the version before")
         if before and not (inspected.outline.has_optimizer or before.outline.has_optimizer):
-            # The first release called every save resumable, so the last full one may lie behind some of its archives.
+            # Archives of the first release have no outline, and may be of weights alone. Look back past them for the
+            # last save with optimizer state.
             behind = takewhile(lambda step: step in unjudged, sorted(steps, reverse=True)[:_MOST_LOOKED_BACK])
             before = next((one for step in behind if (one := earlier[step]()).outline.has_optimizer), before)
         if is_overwritten:
             repeats = [c.outline for c in history[-1:] if c.lacks and c.outline and not _is_of(c, inspected)]
         else:
-            # That a file is missing from a later save means nothing while that save may still be under way.
+            # The next save shows that files are left out on purpose only once it has settled.
             repeats = [other.inspected.outline for other in saves[index + 1 : index + 2] if other.has_settled]
         later = saves[index + 1 : index + 3]
         completeness = _against_its_archive(save, history, is_overwritten) or _judge(
@@ -90,7 +100,8 @@ def _judge(
     ours, trusts_marker = with_new_files_occasional(save.inspected.outline, before), layout.has_final_marker
     missing: MissingFiles | None = None
     if before is None:
-        # The one before it may have been pruned. Two are asked, since one may have had an export added to it.
+        # No earlier save is left, so compare with the next two. Both must have what this one lacks, since a single save
+        # may have had an export added.
         others = [
             ReferenceSave(other.inspected.name, only_tensor_files(other.inspected.outline))
             for other in later
@@ -101,7 +112,8 @@ def _judge(
     elif not any(have_same_files(ours, other) for other in repeats):
         missing = missing_files(ours, before, trusts_marker)
     if missing and is_overwritten and not missing.is_empty:
-        # Only its archive can show later that the next version is written in the same way.
+        # Archive it as not resumable. The next version overwrites it, and only the archive can then show that the
+        # trainer always saves this way.
         return Completeness(ours, lacks=f"only some of its files have been saved again; of those, {missing.reason}")
     if missing:
         return Completeness(ours, lacks=missing.reason) if missing.is_only_state else Completeness(ours, missing.reason)
@@ -115,7 +127,7 @@ def _judge(
 def _against_its_archive(
     save: ComparedSave, history: Sequence[Checkpoint], is_overwritten: bool
 ) -> Completeness | None:
-    """For a step that is archived: whether it has lost files since, or has had only some of its entries saved again."""
+    """Detects a save that has lost files since it was archived, or was only partly saved again."""
     tree, outline = save.inspected.tree, save.inspected.outline
     for archive in (
         c for c in reversed(history) if c.resumable and (c.name, c.step) == (save.inspected.name, save.step)
@@ -140,7 +152,7 @@ def _against_its_archive(
 def lagging_pointer(
     latest: Mapping[str, str], steps: Mapping[str, int], name: str, layout_checks: Callable[[str], bool]
 ) -> str | None:
-    """The pointer that still names the checkpoint before this one, which is the newest. Trainers move it last."""
+    """A pointer that still names the save before `name`. Trainers move it last, so `name` may be unfinished."""
     before = max((step for step in steps.values() if step < steps[name]), default=None)
     lagging = (path for path, target in latest.items() if steps[target] == before and not layout_checks(path))
     return next(lagging, None) if steps[name] == max(steps.values()) and name not in latest.values() else None
@@ -155,7 +167,7 @@ def _archived(archive: Checkpoint) -> Callable[[], ReferenceSave]:
 
 
 def _in_source(inspected: InspectedSave) -> Callable[[], ReferenceSave]:
-    """Not read until it is needed, since a source may hold hundreds."""
+    """Defers reading a save's outline until it is needed, since a source may hold hundreds of saves."""
     return lambda: ReferenceSave(inspected.name, inspected.outline)
 
 

@@ -1,4 +1,4 @@
-"""Judges one save in the source by its own files."""
+"""Examines one save in the source by its own files: what it is, and whether it looks complete."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -24,6 +24,7 @@ _MOST_KINDS_SAMPLED = 16
 
 
 def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: SaveInfo) -> Checkpoint:
+    """Builds the manifest's description of a checkpoint from its files and from what its layout found."""
     times = [min(max(time, EARLIEST_TIME), tree.changed_at) for time in tree.file_times]
     return Checkpoint(
         id=checkpoint_id(name, tree.fingerprint),
@@ -48,9 +49,10 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Sav
 
 
 def file_samples(tree: Tree) -> list[str]:
-    """A sample of each kind of file but text, largest first. A kind is the names that differ only in their numbers.
+    """Digests that recognise a save again after files are added to it: one for each kind of binary file.
 
-    Where a file's tensors are known, they alone are sampled, and the optimizer's apart from the others.
+    Files are of one kind if their names differ only in numbers. Where a file's tensors are known, only they are
+    sampled, and optimizer state separately. Optimizer state comes first, and then the largest kinds.
     """
     tensors, plain = defaultdict(list), defaultdict(list)
     for path in (path for path, entry in tree.files.items() if entry.size and not roles.is_text(path)):
@@ -72,14 +74,14 @@ def is_sealed(tree: Tree, facts: SaveInfo) -> bool:
 
 @dataclass
 class InspectedSave:
-    """A save's files at one moment. What is read from them is remembered for as long as they stay the same."""
+    """A save's files at one moment, with a cache of what has been read from them."""
 
     name: str
     directory: Path
     save: SaveEntries
     tree: Tree
     overwrites: Checkpoint | None = None
-    """The archived checkpoint that had this name before, if every save has the same."""
+    """The archived checkpoint that had this name before, if the trainer always saves under one name."""
 
     def __post_init__(self) -> None:
         self.changed_at = self.tree.changed_at
@@ -87,7 +89,7 @@ class InspectedSave:
 
     @cached_property
     def first(self) -> Tree:
-        """The first entry, which is the one that a layout knows."""
+        """The files of the save's first entry, which is the only entry that a layout examines."""
         return scan(self.directory / self.save.paths[0]) if self.tree.members else self.tree
 
     @cached_property
@@ -107,7 +109,7 @@ class InspectedSave:
 
     @cached_property
     def is_a_new_save(self) -> bool:
-        """False for the checkpoint that it overwrites, if that has only been touched, copied or edited."""
+        """Whether it is a new save, and not the checkpoint that it `overwrites` after a touch, copy or edit."""
         if (before := self.overwrites) is None or self.recorded_step not in (None, before.step):
             return True
         if before.file_samples:
@@ -119,7 +121,7 @@ class InspectedSave:
         return suspect_files(self.tree, self.save.paths[0])
 
     def facts(self, layout: Layout, usual: Collection[str], clock_slack: float) -> SaveInfo:
-        """`usual` has the patterns of the oddities that every save of this run has, and that so prove nothing."""
+        """What the layout finds. Suspect files that match `usual` are in every save of the run, and are no flaw."""
         key = layout.name, frozenset(self.suspect_files.keys() & usual)
         if key not in self._facts:
             self._facts[key] = self._inspect(layout, [self.suspect_files[pattern] for pattern in key[1]], clock_slack)

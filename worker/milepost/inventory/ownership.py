@@ -1,4 +1,4 @@
-"""Gathers the facts from which `planner.ownership` decides whose the stores are, and applies what it decides."""
+"""Gathers the facts from which `planner.ownership` decides which source owns the stores, and applies the decision."""
 
 import os
 import time
@@ -20,12 +20,12 @@ States = dict[str, TierState]
 
 
 class ForeignStore(Conflict):
-    """A tier holds another source's run. That is an error for a sync, but keeps no job from starting."""
+    """A tier holds another source's run. That is an error for a sync, but does not keep a job from starting."""
 
     reason = "Conflict"
 
 
-def standing_of(
+def ownership_of_directory(
     workspace: Workspace,
     recorded: list[SourceRecord],
     tiers: Tiers,
@@ -34,45 +34,48 @@ def standing_of(
     scan: Callable[[], SourceState],
     is_resuming: bool,
 ) -> OwnershipStatus:
-    """`recorded` and `known` are the workspace's claims and tier keys. Only a source without a claim needs `scan`."""
+    """Decides ownership for a source on one shared volume.
+
+    `recorded` and `known` are the source records and tier keys in its journal. `scan` is called only if the source has
+    no record yet, to compare its saves with the archives.
+    """
     ownership = _ownership(tiers.place._replace(inode=Journal(workspace).inode()), recorded, states)
     if ownership.own:
-        return ownership.of_known_source(_still_there(ownership))
+        return ownership.of_known_source(records_of_former_owners(ownership))
     source = scan()
     saves = [raw.checkpoint for raw in source.raws or source.run_files if not raw.checkpoint.is_a_small_file]
-    # A source that is read-only has no record of the stores that it has used.
+    # A read-only source cannot record which stores it has used, so it may have used any of them.
     is_read_only = not os.access(workspace.directory, os.W_OK) and not workspace.path.is_dir()
     unowned = {name for name, state in states.items() if not (state.marker and state.marker.owner)}
     open_tiers = [name for name in states if name in unowned or tiers.keys[name] in known or is_read_only]
-    standing = ownership.of_new_source(Evidence(saves, is_resuming, open_tiers))
-    return replace(standing, pending=None) if source.error or not workspace.directory.is_dir() else standing
+    status = ownership.of_new_source(Evidence(saves, is_resuming, open_tiers))
+    return replace(status, pending=None) if source.error or not workspace.directory.is_dir() else status
 
 
-def standing_by_uid(tiers: Tiers, states: States, is_resuming: bool) -> OwnershipStatus:
-    """For a source on many nodes' volumes, which is known by the policy's uid. Without one, it counts as the owner."""
+def ownership_by_uid(tiers: Tiers, states: States, is_resuming: bool) -> OwnershipStatus:
+    """Decides ownership for node-local volumes, by the policy's uid. A policy without a uid is the owner."""
     ownership = _ownership(tiers.place, [], states)
     if not tiers.uid:
         return OwnershipStatus(run_filter_for(ownership.source_records))
-    return (
-        ownership.of_known_source(()) if ownership.own else ownership.of_new_source(Evidence([], is_resuming, states))
-    )
+    if ownership.own:
+        return ownership.of_known_source(())
+    return ownership.of_new_source(Evidence([], is_resuming, states))
 
 
-def as_seen_by(standing: OwnershipStatus, states: States) -> States:
-    seen = {name: state.as_seen_in(standing.run_filter) for name, state in states.items()}
-    for name, why in standing.refused.items():
+def own_contents(status: OwnershipStatus, states: States) -> States:
+    """Filters each tier down to this source's run. A tier that belongs to another source gets an error instead."""
+    seen = {name: state.as_seen_in(status.run_filter) for name, state in states.items()}
+    for name, why in status.refused.items():
         seen[name] = TierState(error=in_tier(name, ForeignStore(f"{states[name].url} {why}")), unfiltered=states[name])
     return seen
 
 
-def with_source_id(
-    raw: Raw, standing: OwnershipStatus, taken: Collection[str], stored: Mapping[str, Checkpoint]
-) -> Raw:
-    """It also gets another id if its own is `taken`, since a copy of the source has archived the same files."""
+def with_source_id(raw: Raw, status: OwnershipStatus, taken: Collection[str], stored: Mapping[str, Checkpoint]) -> Raw:
+    """Marks a new save as this source's. If a copy of the source has `taken` its id, it gets another one."""
     id_ = raw.checkpoint.id
     while id_ in taken:
         id_ = checkpoint_id(id_, "again")
-    with_source = raw.checkpoint.replace(id=id_, source_id=standing.source_id)
+    with_source = raw.checkpoint.replace(id=id_, source_id=status.source_id)
     return replace(raw, checkpoint=stored.get(id_, with_source))
 
 
@@ -82,19 +85,12 @@ def _ownership(place: SourceAddress, recorded: list[SourceRecord], states: State
     return Ownership(place, recorded, contents, handovers, time.time())
 
 
-def _still_there(ownership: Ownership) -> list[SourceRecord]:
-    """The claims of the sources that this one took over from, where their directories can still be seen from here."""
+def records_of_former_owners(ownership: Ownership) -> list[SourceRecord]:
+    """The current records of the sources that this one took over from, if their volumes are visible."""
     mine, found = ownership.own[-1], []
-    for source_record in ownership.source_records:
-        if (
-            source_record.token in mine.inherits
-            and source_record.path != mine.path
-            and os.path.isdir(source_record.path)
-        ):
+    for former in ownership.source_records:
+        if former.token in mine.inherits and former.path != mine.path and os.path.isdir(former.path):
             with suppress(MilepostError):
-                found += [
-                    c
-                    for c in Journal(Workspace(Path(source_record.path))).source_records()
-                    if c.run == source_record.run
-                ]
+                records = Journal(Workspace(Path(former.path))).source_records()
+                found += [record for record in records if record.run == former.run]
     return found

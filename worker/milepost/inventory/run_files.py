@@ -1,4 +1,4 @@
-"""Describes the run's own files in the source, each as a version, and finds the checkpoint that it goes with."""
+"""Scans the run files in the source: describes each as a version, and finds the checkpoint that it was saved with."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from milepost.planner.run_files import SHARED, by_slot, file_of
 
 
 class SaveTimes(NamedTuple):
-    """When a checkpoint was written, whether it is in the source or only archived."""
+    """When a checkpoint was written, so that run files can be matched to it by time."""
 
     name: str
     step: int
@@ -44,21 +44,26 @@ class SaveTimes(NamedTuple):
 
 @dataclass
 class RunFiles:
+    """The run files that one scan found."""
+
     raws: list[Raw] = field(default_factory=list)
     cut_short: dict[str, LeftOutEntry] = field(default_factory=dict)
-    """Those that are half-written or cannot be read, by slot."""
+    """The run files that are half-written or cannot be read, by slot."""
     deleted: list[str] = field(default_factory=list)
-    """The id of the last version of each that has been archived, and has since left the source."""
+    """For each archived run file that has since left the source, the id of its last version."""
 
     def versions(self) -> Iterator[Checkpoint]:
         return (raw.checkpoint for raw in self.raws)
 
     def is_writing_part_of(self, step: int) -> bool:
+        """Whether a shared file with this step's optimizer state is still being written."""
         unsettled = (raw.checkpoint.run_file for raw in self.raws if not raw.settled)
         return any(file and (file.role, file.goes_with) == ("part", step) and file.has_tensors for file in unsettled)
 
 
 class RunFileScanner:
+    """Describes run files, and caches the descriptions for as long as the files do not change."""
+
     def __init__(self, directory: Path, settle: float) -> None:
         self._directory, self._settle = directory, settle
         self._described: dict[str, Checkpoint] = {}
@@ -71,10 +76,10 @@ class RunFileScanner:
         checkpoints: Collection[Checkpoint],
         now: float,
     ) -> RunFiles:
-        """`versions` and `checkpoints` are the archives of each kind."""
+        """Scans the run files. `versions` are the archived run files, and `checkpoints` the other archives."""
         result, slots, described = RunFiles(), by_slot(versions), {}
         stored = {(c.name, mark) for c in checkpoints if c.step is not None for mark in c.fingerprints}
-        # Without any of these, the directory may well be no run's at all.
+        # Without a save, an archived run file or a file of tensors, this may be no run's directory at all.
         is_a_run = saved or versions or any(entry.has_tensors for entry in found.run_entries)
         for entry in sorted(found.run_entries if is_a_run else (), key=lambda entry: entry.step or 0):
             earlier = slots.get(entry.slot, [])
@@ -107,7 +112,7 @@ class RunFileScanner:
 
 
 def missing_part(step: int, saved: Sequence[SaveTimes], versions: Collection[Checkpoint]) -> str | None:
-    """Why a save cannot be resumed from, if the optimizer is in a shared file that has not been written for it."""
+    """Why a save cannot be resumed from, if its optimizer state is in a shared file that is still the last save's."""
     before = max((one.step for one in saved if one.step < step), default=None)
     parts = [(c, file) for c in versions if (file := c.run_file) and file.role == "part" and file.has_tensors]
     written = {file.slot for _, file in parts if file.goes_with is not None and file.goes_with >= step}
@@ -118,7 +123,7 @@ def missing_part(step: int, saved: Sequence[SaveTimes], versions: Collection[Che
 
 
 def _describe(entry: RunFileEntry, tree: Tree) -> Checkpoint:
-    """All that needs its bytes, and so is worth remembering from scan to scan."""
+    """Describes a run file from its own bytes. This is the costly part, which the scanner caches."""
     flaw = (broken_file(tree) or overwritten_shards(tree, MAX_CLOCK_SLACK)) if entry.has_tensors else None
     step = step_inside(tree) if entry.step is None and entry.has_tensors and not flaw else entry.step
     file = RunFile(slot=entry.slot, role=entry.role, step=step, has_tensors=entry.has_tensors)
@@ -132,7 +137,7 @@ def _describe(entry: RunFileEntry, tree: Tree) -> Checkpoint:
 def _in_context(
     version: Checkpoint, entry: RunFileEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
 ) -> Checkpoint:
-    """With what depends on its earlier versions and on the checkpoints."""
+    """Completes a run file's description with its role and its step, which depend on other saves and versions."""
     assert version.run_file and version.outline
     last, role, flaw = earlier[-1] if earlier else None, entry.role, version.flaw
     if last and last.run_file and last.outline:
@@ -151,8 +156,8 @@ def _in_context(
     if entry.step is not None and any(
         s.step == entry.step or pattern_of(s.name) == pattern_of(entry.name) for s in saved
     ):
-        goes_with = entry.step  # It is numbered as the checkpoints are, as their exports are.
-    # A file that is put back by hand keeps its old time, and is the newest version all the same.
+        goes_with = entry.step  # It is numbered like the checkpoints, so it is an export of that step.
+    # A file that was put back by hand keeps its old time, but is still the newest version.
     at = max(version.saved_at, last.saved_at + 0.001) if last and entry.step is None else version.saved_at
     file = version.run_file.replace(
         role=role, goes_with=goes_with, is_with_save=is_with_save, targets=list(entry.targets)
@@ -162,7 +167,7 @@ def _in_context(
 
 
 def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
-    """Why it is torn, if only its weights or only its optimizer state has been written since its last version."""
+    """The flaw of a run file whose weights were saved again but not its optimizer state, or the reverse."""
     models = [path for path in tree.files if roles.is_model_file(path)]
     optimizer = [path for path in models if roles.is_optimizer_state(path)]
     weights = [path for path in models if not roles.is_state(path)]
@@ -176,7 +181,7 @@ def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
 
 
 def _is_saved_each_time(entry: RunFileEntry, last: Checkpoint, goes_with: int | None) -> bool:
-    """Whether its last version was written with an earlier save too, and its name does not say that it is a result."""
+    """Whether a run file is rewritten with every save, and is not named as a result such as `best`."""
     is_result = (
         roles.BEST_OR_FINAL.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
     )
@@ -184,7 +189,7 @@ def _is_saved_each_time(entry: RunFileEntry, last: Checkpoint, goes_with: int | 
 
 
 def _distance(tree: Tree, save: SaveTimes | None) -> float:
-    """The seconds between the writing of the two."""
+    """The seconds between the writing of a run file and of a save."""
     at = max(tree.file_times, default=tree.changed_at)
     return round(max(save.began - at, at - save.ended, 0), 3) if save else float("inf")
 
@@ -192,6 +197,7 @@ def _distance(tree: Tree, save: SaveTimes | None) -> float:
 def _nearest(
     version: Checkpoint, entry: RunFileEntry, tree: Tree, earlier: Sequence[Checkpoint], saved: Sequence[SaveTimes]
 ) -> SaveTimes | None:
+    """The save that a run file belongs with: the one that it names, or else the nearest in time."""
     if named := [one for one in saved if one.name in entry.targets]:
         return max(named, key=lambda one: one.step)
     taken = {c.run_file.goes_with for c in earlier if c.run_file}

@@ -21,6 +21,8 @@ Run = str | None
 
 
 class Runs:
+    """The runs of one policy, each with a scanner that is kept from one `find` to the next."""
+
     def __init__(self, policy: Policy, resolve: Callable[[Policy], ResolvedPolicy], only: Collection[str] = ()) -> None:
         self._policy, self._resolve, self._only, self._whole = policy, resolve, only, resolve(policy)
         self._stores = {tier.name: open_store(tier.location) for tier in self._whole.tiers}
@@ -29,7 +31,7 @@ class Runs:
         self._tier_errors: list[MilepostError] = []
 
     def find(self, list_tiers: bool = True) -> tuple[dict[Run, InventoryScanner], list[MilepostError]]:
-        """And what could not be looked at. Listing a bucket costs money, so the last listing may do."""
+        """Returns each run's scanner, and the errors met. Without `list_tiers`, the last listing of tiers is reused."""
         root = self._whole.source
         if not self._policy.spec.runs:
             return self._scanners, []
@@ -68,11 +70,11 @@ class Runs:
         if not root.is_dir():
             raise NotFound(f"the source {root} does not exist; check spec.source.path")
         links = (name for name in names_in(root) if is_run(self._policy.spec, name) and (root / name).is_symlink())
-        return [*open_store(root).children(), *(name for name in links if _leads_out_of(root, name))]
+        return [*open_store(root).children(), *(name for name in links if _points_out_of(root, name))]
 
     def _list_tiers(self) -> None:
         self._tier_errors = []
-        with ThreadPoolExecutor(len(self._stores)) as pool:  # Together, so that silent buckets are waited for once.
+        with ThreadPoolExecutor(len(self._stores)) as pool:  # In parallel, so that time-outs do not add up.
             listings = {tier: pool.submit(store.children) for tier, store in self._stores.items()}
         for tier, listing in listings.items():
             try:
@@ -81,13 +83,13 @@ class Runs:
                 self._tier_errors.append(in_tier(tier, error))
 
 
-def _leads_out_of(root: Path, link: str) -> bool:
-    """One that stays inside, such as `latest`, is only another name for a run."""
+def _points_out_of(root: Path, link: str) -> bool:
+    """Whether a link leads to a directory outside `root`. One inside, such as `latest`, only renames a run."""
     return (root / link).is_dir() and not (root / link).resolve().is_relative_to(root)
 
 
 def is_not_a_run(run: Run, inventory: Inventory) -> bool:
-    """A directory that matches the glob but has never had a checkpoint, such as one of logs. It gets no stores."""
+    """Whether a directory matches `source.runs` but has never had a checkpoint, like `logs/`. It gets no stores."""
     source, tiers = inventory.source, inventory.tiers.values()
     has_history = any(tier.has_store or tier.error for tier in tiers)
     return run is not None and not (has_history or source.raws or source.run_files or source.unfinished or source.error)

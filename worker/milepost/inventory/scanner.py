@@ -1,15 +1,16 @@
-"""Takes a policy's inventory. That only reads, so the watcher can do it on read-only mounts."""
+"""Takes the inventory of one run: its source, its tiers and who owns them. The watcher does so on read-only mounts."""
 
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.format.identities import UsedStore
 from milepost.format.manifest import Rollback
 from milepost.inventory.node_volume import NodeVolume
-from milepost.inventory.ownership import as_seen_by, standing_by_uid, standing_of, with_source_id
+from milepost.inventory.ownership import own_contents, ownership_by_uid, ownership_of_directory, with_source_id
 from milepost.inventory.source import SourceScanner
 from milepost.inventory.tiers import Tiers
 from milepost.planner.inventory import Inventory, SourceState, TierState, archived, rollbacks_in
@@ -21,6 +22,8 @@ from milepost.workspace.journal import Journal
 
 
 class SourceDirectory:
+    """A run's source, with its workspace, its journal and the scanner of its saves."""
+
     def __init__(self, directory: Path, spec: Source) -> None:
         self.spec, self.workspace = spec, Workspace(directory)
         self.saves = NodeVolume(self.workspace, spec) if spec.pod_volume else SourceScanner(directory, spec)
@@ -28,14 +31,15 @@ class SourceDirectory:
 
 
 class InventoryScanner:
+    """Scans one run. Keep it between scans, since it caches what it has read."""
+
     def __init__(self, resolved: ResolvedPolicy, among: Path | None = None) -> None:
-        """`among` is the directory of all runs, if this is one. While that is there, a run's own may be removed."""
+        """`among` is the directory of all runs, if there are many. While it exists, a missing run is no error."""
         self._among, self.is_one_of_many = among, among is not None
         self.spec, self.name = resolved.policy.spec, resolved.policy.metadata.name
         self.tiers = Tiers(resolved.policy, resolved.tiers, resolved.source)
-        self.source = (
-            SourceDirectory(resolved.source, self.spec.source) if resolved.source and self.spec.source else None
-        )
+        path, source = resolved.source, self.spec.source
+        self.source = SourceDirectory(path, source) if path and source else None
 
     def require_source(self) -> SourceDirectory:
         if self.source is None:
@@ -45,11 +49,11 @@ class InventoryScanner:
         return self.source
 
     def scan(self, tiers: dict[str, TierState] | None = None, is_resuming: bool = False) -> Inventory:
-        """`tiers` may come from an earlier inventory, since listing a bucket costs money."""
+        """Takes the inventory. Pass the `tiers` of an earlier one to avoid listing buckets, which costs money."""
         tiers = tiers and {name: tier.whole for name, tier in tiers.items()}
         if self.source is None:
             tiers = tiers or self.tiers.scan()
-            ownership = standing_by_uid(self.tiers, tiers, False) if self.spec.source else OwnershipStatus()
+            ownership = ownership_by_uid(self.tiers, tiers, False) if self.spec.source else OwnershipStatus()
             return self._inventory(SourceState(), tiers, ownership, [])
         journal = self.source.journal
         try:
@@ -60,27 +64,24 @@ class InventoryScanner:
         except MilepostError as error:
             return Inventory(SourceState(error=error), tiers or self.tiers.scan())
         if self.spec.pod_volume:
-            ownership = standing_by_uid(self.tiers, tiers, is_resuming)
+            ownership = ownership_by_uid(self.tiers, tiers, is_resuming)
         else:
-            ownership = standing_of(
-                self.source.workspace,
-                recorded,
-                self.tiers,
-                tiers,
-                known,
-                lambda: self._scan_source(tiers, OwnershipStatus(), rollbacks),
-                is_resuming,
-            )
+            scan = partial(self._scan_source, tiers, OwnershipStatus(), rollbacks)
+            workspace = self.source.workspace
+            ownership = ownership_of_directory(workspace, recorded, self.tiers, tiers, known, scan, is_resuming)
         source = self._scan_source(tiers, ownership, rollbacks)
         with suppress(MilepostError):
-            if journal.version() != resumed:  # A save that followed a rollback would be put on the abandoned timeline.
+            if journal.version() != resumed:  # Scan again, or a save after a new rollback would get the old timeline.
                 return self.scan(is_resuming=is_resuming)
         if ownership.is_undecided:
             source = replace(source, run_files=[])
         return self._inventory(replace(source, shared_with=shared_with, resumed=resumed), tiers, ownership, used)
 
     def remember_stores(self, inventory: Inventory) -> None:
-        """Beside the source. One that is read-only can still be archived; the stores then vouch for each other."""
+        """Records in the journal which tiers have stores, so that a missing one is never taken for empty.
+
+        If the source is read-only this does nothing, and the stores' records of each other must do.
+        """
         ownership = inventory.ownership
         if self.source and self.source.workspace.directory.is_dir() and not ownership.is_undecided:
             with suppress(OSError, Unavailable):
@@ -90,7 +91,7 @@ class InventoryScanner:
     def _scan_source(
         self, tiers: dict[str, TierState], ownership: OwnershipStatus, rollbacks: list[Rollback]
     ) -> SourceState:
-        seen = as_seen_by(ownership, tiers)
+        seen = own_contents(ownership, tiers)
         stored, rollbacks = archived(seen), rollbacks_in(seen, rollbacks)
         source = self.require_source().saves.scan(stored.values(), rollbacks, time.time())
         if isinstance(source.error, NotFound) and self._among and self._among.is_dir():
@@ -105,6 +106,6 @@ class InventoryScanner:
     def _inventory(
         self, source: SourceState, tiers: dict[str, TierState], ownership: OwnershipStatus, used: list[UsedStore]
     ) -> Inventory:
-        seen = as_seen_by(ownership, tiers)
+        seen = own_contents(ownership, tiers)
         stores = {s.token: s for s in (*(s for tier in seen.values() for s in tier.contents.used_stores), *used)}
         return Inventory(source, seen, ownership, [store for store in stores.values() if store.policy == self.name])

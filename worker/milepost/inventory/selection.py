@@ -14,7 +14,7 @@ from milepost.units import format_time
 
 @dataclass(frozen=True)
 class Selector:
-    """With nothing set, it picks the latest."""
+    """What a user asks for with `--name`, `--id`, `--step` or `--as-of`. With nothing set, it means the latest."""
 
     name: str | None = None
     id: str | None = None
@@ -33,15 +33,15 @@ class Selector:
         unreadable: dict[str, MilepostError],
         where: str,
     ) -> Checkpoint:
-        """Of several that match, such as a step that was saved twice, the newest that was not abandoned.
+        """Picks the newest matching checkpoint that was not abandoned. `where` names the place in errors.
 
-        Weights alone are picked only if their save is not there whole.
+        An archive of weights alone is picked only if the whole checkpoint is gone.
         """
         matching = history.oldest_first(filter(self._matches, checkpoints))
         if not self.id:  # One that cannot be resumed from is picked only if nothing else matches.
             named = [c for c in matching if not c.rest_of and (self.name or not c.run_file)]
             matching = [c for c in named if not (c.lacks or c.run_file)] or named
-        if self.is_default:  # A best model is often saved late, and from weights that training has left behind.
+        if self.is_default:  # A `best` model is often saved last, but from older weights.
             matching = [c for c in matching if c.step is not None or not roles.BEST.search(c.name)] or matching
         if self.id and len(matching) > 1:
             raise Invalid(f"--id {self.id} matches {len(matching)} checkpoints; give more of it")
@@ -55,7 +55,7 @@ class Selector:
             if not matching:  # Not NotFound, which would tell a trainer to start from zero.
                 raise Conflict(f"{where} holds only weights, so none is the latest; pick one, such as {newest.name}")
         if matching:
-            # What was abandoned later was not yet abandoned at the time that is asked for.
+            # Ignore rollbacks: a checkpoint that was abandoned later was still current at the time that is asked for.
             forks = [] if self.as_of else history.current_forks(checkpoints, rollbacks)
             picked = min(reversed(matching), key=lambda c: (bool(c.flaw), history.is_abandoned(c, forks)))
             variants = (c for c in reversed(matching) if history.position(c) == history.position(picked))
@@ -76,13 +76,14 @@ class Selector:
         unreadable: dict[str, MilepostError],
         where: str,
     ) -> Checkpoint:
-        """Another source's checkpoint is never the latest, and is picked only if none of the run's own matches."""
+        """Picks from this run's checkpoints. Another source's is picked only by id, or if none of ours matches."""
         own = list(filter(view.has, checkpoints))
         if self.is_default or (not self.id and any(map(self._matches, own))):
             return self.pick(own, list(filter(view.has, rollbacks)), unreadable, where)
         return self.pick(checkpoints, rollbacks, unreadable, where)
 
     def pick_copy(self, contents: Contents, where: str) -> Copy:
+        """Picks from the archives in one store."""
         checkpoints, view = (
             [copy.checkpoint for copy in contents.copies.values()],
             run_filter_for(contents.source_records),

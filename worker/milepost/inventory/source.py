@@ -1,4 +1,4 @@
-"""Looks at the trainer's directory, and changes nothing in it."""
+"""Scans a source on a shared volume: finds its saves, decides which are complete, and describes them."""
 
 import os
 from collections import Counter
@@ -28,12 +28,12 @@ from milepost.policy.source import DEFAULT_SETTLE, NEEDS_A_PARENT, Source
 from milepost.units import seconds
 from milepost.workspace.directory import INSIDE
 
-# For the small files that some ranks write just after the marker.
+# A finished save settles this briefly, for the small files that some ranks write just after the marker.
 _FINISHED_SETTLE_SECONDS = 1
 
 
 class SourceScanner:
-    """Remembers what it has parsed, so that a scan of an unchanged directory opens no checkpoint."""
+    """Scans one source. It caches what it has parsed, so scanning an unchanged source opens no checkpoint."""
 
     def __init__(self, directory: Path, spec: Source) -> None:
         self.directory, self.spec, self.settle = directory, spec, seconds(spec.settle)
@@ -42,19 +42,19 @@ class SourceScanner:
 
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
         try:
-            with suppress(SourceChanged):  # A file went between two reads of one save, so the list is out of date.
+            with suppress(SourceChanged):  # A file vanished during the scan, so scan once more.
                 return _Scan(self, archived, rollbacks, now).state()
             return _Scan(self, archived, rollbacks, now).state()
         except MilepostError as error:
             return SourceState(error=error)
 
     def inspect(self, name: str, save: SaveEntries, previous: Checkpoint | None) -> InspectedSave:
-        """`previous` is the checkpoint that this save overwrites, if it overwrites one."""
+        """Lists one save's files. `previous` is the checkpoint that this save overwrites, if any."""
         tree = scan_paths(self.directory, save.paths)
         known = self._inspected.get(name)
         if not known or (known.tree.inode_digest, known.save, known.overwrites) != (tree.inode_digest, save, previous):
             known = self._inspected[name] = InspectedSave(name, self.directory, save, tree, previous)
-        # The directories' times are no part of the witness, and show a file that has just been removed.
+        # The inode digest ignores directories' times, but those show that a file has just been removed.
         known.changed_at = tree.changed_at
         return known
 
@@ -63,7 +63,7 @@ class SourceScanner:
 
 
 class _Scan:
-    """One look at the source."""
+    """One scan: it finds the saves, judges each by itself, compares them, and places them in history."""
 
     def __init__(
         self, scanner: SourceScanner, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float
@@ -124,7 +124,7 @@ class _Scan:
         )
 
     def _look(self) -> list[InspectedSave]:
-        """Lists each save, and returns those that no archive has."""
+        """Lists each save's files, and returns the saves that have no archive."""
         unarchived = []
         for name, save in sorted(self._found.saves.items(), key=lambda item: item[1].step):
             try:
@@ -138,7 +138,10 @@ class _Scan:
         return unarchived
 
     def _has_only_gained_entries(self, inspected: InspectedSave) -> bool:
-        """If its first entry is archived alone, the others get an archive of their own, and that is not read again."""
+        """Handles a save whose first entry is archived, and which has more entries beside it.
+
+        The other entries get an archive of their own (see `Checkpoint.rest_of`), so the first is not archived twice.
+        """
         save, paths = inspected.save, inspected.save.paths[inspected.save.has_first_entry :]
         if not paths or self._found.is_overwritten:
             return False
@@ -177,7 +180,7 @@ class _Scan:
             self._unfinished.append(Unfinished(name, step, str(error), error=error, paths=paths))
 
     def _judge(self, unarchived: list[InspectedSave]) -> dict[str, SaveInfo]:
-        """The facts of each that is whole by its own files and its framework's trackers. The others are unfinished."""
+        """Returns the facts of the saves that the layout finds complete, and notes the others as unfinished."""
         facts = self._facts(unarchived, self._layout)
         if reason := self._reason_for_doubt(facts):
             general = self._facts(unarchived, NUMBERED)
@@ -202,7 +205,7 @@ class _Scan:
                         found, flaw=reason, was_finished=not found.flaw and isinstance(reason, TimeBasedFlaw)
                     )
                 if not found.flaw:
-                    # Read here, where a file that has gone concerns this save alone.
+                    # Read these now, so that a vanished file fails this save alone and not the whole scan.
                     _ = inspected.outline, inspected.file_samples
                 facts[inspected.name] = found
             except MilepostError as error:
@@ -221,7 +224,7 @@ class _Scan:
         return usual | {pattern for pattern in odd if not files[pattern].filled or is_temporary(pattern)}
 
     def _reason_for_doubt(self, facts: dict[str, SaveInfo]) -> str | None:
-        """Why the layout is more likely wrong than the saves are, if no save has ever passed its tests."""
+        """The test that every save fails, if that suggests that we have guessed the wrong layout."""
         has_passed = any(checkpoint.layout == self._layout.name for checkpoint in self._archived)
         if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
             return None
@@ -240,14 +243,14 @@ class _Scan:
         return None
 
     def _was_doubted(self) -> bool:
-        """Whether the last archive is of these very saves, and was judged by the general rules."""
+        """Whether these saves were last archived by the general rules, and not by the detected layout."""
         last = self._last
         return bool(
             last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
         )
 
     def _step_of(self, inspected: InspectedSave, facts: SaveInfo | None) -> int:
-        """A save that overwrites the last has the step that it records, or else the next number."""
+        """A save's step. One that overwrites the last save has the step recorded in it, or else the next number."""
         if not self._found.is_overwritten:
             return inspected.save.step
         same = next((c for c in self._history[-1:] if inspected.tree.fingerprint in c.fingerprints), None)
@@ -260,6 +263,7 @@ class _Scan:
         )
 
     def _raw(self, inspected: InspectedSave, step: int, facts: SaveInfo, completeness: Completeness) -> Raw | None:
+        """Describes a complete save as a raw checkpoint. Returns None, and notes why, if it is unfinished after all."""
         name, found, layout = inspected.name, self._found, self._layout
         home = inspected.save.paths[0].rpartition("/")[0]
 
@@ -277,7 +281,7 @@ class _Scan:
             "is_overwritten": found.is_overwritten,
         }
         changes["file_samples"] = inspected.file_samples
-        if completeness.lacks:  # It needs an id of its own, since the same files may yet turn out to be whole.
+        if completeness.lacks:  # A different id, since these files may later prove complete.
             changes |= {"lacks": completeness.lacks, "id": checkpoint_id(own.id, "lacks")}
         has_marker = facts.was_finished or name in found.pointers.latest.values()
         sealed = has_marker or completeness.is_like_the_last or is_sealed(inspected.tree, facts)
@@ -286,14 +290,14 @@ class _Scan:
         return Raw(own.replace(**changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
 
     def _pointers(self) -> dict[str, PointerKind]:
-        """Those of the last archive stay on record while a kill has removed, emptied or outrun them."""
+        """The pointers to record. Those of the last archive are kept if a crash has removed or emptied them."""
         last = self._last or next((c for c in reversed(history.oldest_first(self._archived)) if c.resumable), None)
         found, recorded = self._found.pointers, last.pointers if last else {}
         unclear = {*found.dangling, *found.blank, *(() if found.latest else recorded.keys() - self._found.others)}
         return {name: kind for name, kind in recorded.items() if name in unclear} | found.to_latest
 
     def _placed(self, new: list[Raw]) -> list[Raw]:
-        """With their timelines."""
+        """Gives each new checkpoint its timeline."""
         by_id = {checkpoint.id: checkpoint for checkpoint in self._archived}
         stored = [replace(raw, checkpoint=by_id[raw.checkpoint.id]) for raw in new if raw.checkpoint.id in by_id]
         new = [raw for raw in new if raw.checkpoint.id not in by_id]
@@ -326,12 +330,13 @@ class _Scan:
         return not settle or self._now - inspected.changed_at >= settle
 
     def _why_needed(self, name: str) -> str | None:
+        """Why this save must stay in the source whatever the keep rules say."""
         if self._doubt or self._found.subdirectory:
             return "nothing is deleted from a source whose layout or path is in doubt"
         return "the trainer saves to it again" if self._found.is_overwritten else self._layout.why_must_stay(name)
 
     def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOutEntry]) -> list[LeftOutEntry]:
-        """What is being written under a temporary name is not left out yet."""
+        """What the source holds that is not archived. Temporary files are listed only once they have settled."""
         special = (_path_in(raw.tree, path, self._scanner.directory) for raw in raws for path in raw.tree.special)
         everything = [
             *self._found.left_out,
@@ -349,7 +354,10 @@ def _path_in(tree: Tree, path: str, directory: Path) -> str:
 
 
 def _check_room(directory: Path, spec: Source, found: Discovery) -> None:
-    """Not by asking the workspace where it is: on a read-only mount, no parent can be written."""
+    """Refuses a source whose workspace would be inside it, if the framework fails on entries that it does not know.
+
+    It cannot ask `Workspace.path`, which is always inside the source on the watcher's read-only mount.
+    """
     at_the_top = (name for name, save in found.saves.items() if save.paths[0] == name)
     if found.layout and any(map(found.layout.forbids_extra_directories, at_the_top)):
         is_root = spec.claim_name and spec.path == "."

@@ -1,4 +1,4 @@
-"""Finds where on its volume a trainer saves, when that is not the policy's source. It only reads.
+"""Finds where a trainer really saves when that is not the policy's source, as after a typo in `source.path`.
 
 A volume may be shared with other jobs, so what is found is a guess. It is reported, and never archived or deleted.
 """
@@ -22,9 +22,9 @@ from milepost.stores.files import names_in
 from milepost.workspace.directory import Workspace
 from milepost.workspace.heartbeats import SILENT_SECONDS
 
-# A volume can hold data sets of millions of files, so a search ends here. It begins with what is nearest the source.
+# The limits of one search, since a volume can hold data sets of millions of files.
 _MAX_DIRECTORIES, _MAX_ENTRIES, _MAX_ENTRIES_OF_ONE = 2_000, 50_000, 1_000
-_MIN_PAUSE_SECONDS, _PAUSE_PER_SEARCH_SECOND = 3, 200
+MIN_PAUSE_SECONDS, PAUSE_PER_SEARCH_SECOND = 3, 200
 _NEVER = float("-inf")
 
 
@@ -39,16 +39,18 @@ class _Saves(NamedTuple):
 
 @dataclass
 class _Trainers:
-    """What has been seen of the trainers that resumed through Milepost in one directory."""
+    """When trainers that were started through Milepost have been seen running in one directory."""
 
     followed_since: float
     starts: set[str]
     are_present: bool = False
     gone_at: float = _NEVER
-    """None of them can have saved later than this, as far as they have been followed."""
+    """The last time at which one may have been running. None of them can have saved after it."""
 
 
 class StraySaves:
+    """Searches one volume for checkpoints outside the source. It limits how often and how far it searches."""
+
     def __init__(self, volume: Path, source: Path, policy: str) -> None:
         """`source` is the directory that `spec.source.path` names."""
         self.volume, self._source, self._policy = volume, source, policy
@@ -57,7 +59,7 @@ class StraySaves:
         self._next_search = _NEVER
 
     def follow(self, directory: Path, now: float) -> None:
-        """Note whether trainers are at work in a directory. What is saved there meanwhile is taken for theirs."""
+        """Notes whether trainers are running in a directory, so that saves made there are attributed to them."""
         workspace = Workspace(directory)
         starts, members = workspace.names("starts"), workspace.path / "members"
         seen = self._trainers.setdefault(directory, _Trainers(now, starts))
@@ -67,14 +69,14 @@ class StraySaves:
         seen.starts, seen.are_present = starts, are_present
 
     def search_soon(self) -> None:
-        """Have the next question search the volume, however recent the last search was."""
+        """Makes the next query search the volume, however recent the last search was."""
         self._next_search = _NEVER
 
     def since_start(self, source: Path, started_at: float, now: float, has_history: bool) -> Path | None:
-        """Where a trainer seems to save, that has saved nothing to its `source` since it started.
+        """The directory that a trainer seems to save to, given that `source` has had no save since it started.
 
-        A run with a history has saved in the right place before, so more is asked: its trainer was still there at the
-        time, and the directory is either new or one that trainers with Milepost have used.
+        A run with a history has saved in the right place before, so it needs more evidence: its trainer was running at
+        the time of the save, and the directory is either new or has been used by trainers with Milepost.
         """
         own = self._trainers.get(source)
         for saves in self._search(now):
@@ -92,7 +94,7 @@ class StraySaves:
         return None
 
     def inside(self, directory: Path, source: Path, now: float) -> Path | None:
-        """Where a directory has checkpoints, apart from the `source` in it."""
+        """A place under `directory` that has checkpoints, other than `source`."""
         for saves in self._search(now):
             if saves.directory.is_relative_to(directory) and not saves.directory.is_relative_to(source):
                 with suppress(MilepostError):
@@ -118,17 +120,17 @@ class StraySaves:
     def _search(self, now: float) -> list[_Saves]:
         if (began := time.monotonic()) >= self._next_search:
             self._found = list(self._walk())
-            # Followed from now on, so that it is known who was there when their next save is made.
+            # Follow their trainers from now on, to know who was running when the next save is made.
             for saves in self._found:
                 with suppress(MilepostError):
                     if (used := self._used_by_trainers(saves)) and used not in self._trainers:
                         self.follow(used, now)
-            pause = max(_MIN_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_PER_SEARCH_SECOND)
+            pause = max(MIN_PAUSE_SECONDS, (time.monotonic() - began) * PAUSE_PER_SEARCH_SECOND)
             self._next_search = time.monotonic() + pause
         return self._found
 
     def _walk(self) -> Iterator[_Saves]:
-        """Breadth first from the source, both up and down. It follows no link, and enters no checkpoint or store."""
+        """Searches breadth first from the source, up and down. It enters no link, checkpoint or store."""
         pending, visited, budget = deque([self._source]), set[Path](), _MAX_ENTRIES
         sources = {path for source in self._trainers for path in (source, *source.parents)}
         while pending and budget > 0 and len(visited) < _MAX_DIRECTORIES:
@@ -148,7 +150,7 @@ class StraySaves:
 
 
 class StraySavesOnNode:
-    """For the sidecar of a pod that saves to a volume of its own. It starts before the trainer does."""
+    """The same search for the sidecar of a pod with a node-local volume. Create it before the trainer starts."""
 
     def __init__(self, source: Path, path: str) -> None:
         """`path` leads from the volume's root to `source`."""
@@ -172,7 +174,7 @@ def describe_stray_saves(trainer: str, source: Path, found: Path, volume: Path, 
 
 
 def _entries(directory: Path) -> dict[str, bool]:
-    """Whether each is a directory, by name. Links and hidden entries are left out."""
+    """A directory's names, each with whether it is a directory. Links and hidden entries are left out."""
     with suppress(OSError), os.scandir(directory) as entries:
         plain = (e for e in islice(entries, _MAX_ENTRIES_OF_ONE) if not (e.is_symlink() or e.name.startswith(".")))
         return {entry.name: entry.is_dir() for entry in plain}
@@ -180,7 +182,7 @@ def _entries(directory: Path) -> dict[str, bool]:
 
 
 def _is_named_as_a_save(path: Path, is_directory: bool) -> bool:
-    """As `checkpoint-500/`, `model_500.pt` and `last.ckpt` are, and a downloaded model or `00017.pt` is not."""
+    """True for names like `checkpoint-500/`, `model_500.pt` and `last.ckpt`, but not for `00017.pt`."""
     if not (is_directory or roles.may_hold_tensors(path.name)):
         return False
     number = number_in(path.name)

@@ -1,4 +1,4 @@
-"""A policy's tiers: what they hold, whether they are there at all, and whose they are."""
+"""A policy's tiers: scans them, creates their stores, and copies records between them."""
 
 import socket
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,8 @@ from milepost.units import bytes_per_second, seconds
 
 
 class Tiers:
+    """The tiers of one run, each with its catalog."""
+
     def __init__(self, policy: Policy, tiers: Sequence[ResolvedTier], source: Path | None = None) -> None:
         self._policy, self.uid = policy, policy.metadata.uid
         host = f"policy {self.uid}" if self.uid else socket.gethostname()
@@ -36,17 +38,18 @@ class Tiers:
         """The keys of the tiers that are known to have had a store. One that lacks it now is unavailable, not empty."""
 
     def known_keys(self) -> set[str]:
-        """Those of the policy's present tiers."""
+        """The keys of the policy's current tiers that are known to have had a store."""
         return self.known & set(self.keys.values())
 
     def scan(self, known_elsewhere: Iterable[str] = (), used: Iterable[UsedStore] = ()) -> dict[str, TierState]:
+        """Scans all tiers in parallel. The arguments are the journal's evidence of which tiers have had stores."""
         self.known.update(known_elsewhere)
         with ThreadPoolExecutor(len(self.catalogs)) as pool:
             states = dict(zip(self.catalogs, pool.map(self._scan, self.catalogs), strict=True))
-        # However its path is spelt in the policy, it is the same place.
+        # A store that was used at this URL is known too, even if the policy now spells its path differently.
         stores = [*used, *(store for state in states.values() for store in state.contents.used_stores)]
         self.known.update(self.keys[s.tier] for s in stores if s.tier in states and s.url == states[s.tier].url)
-        # A tier may have been vouched for by one that answered later.
+        # A tier may have looked empty before a slower one reported that it has had a store. Scan those again.
         doubtful = [name for name, state in states.items() if not state.has_store and not state.error]
         states |= {name: self._scan(name) for name in doubtful if self.keys[name] in self.known}
         return {name: _judge_records(name, states) for name in states}
@@ -69,11 +72,11 @@ class Tiers:
             return TierState(error=in_tier(name, error))
 
     def initialise(self, names: Iterable[str]) -> dict[str, MilepostError]:
-        """Make these tiers' stores exist, belong to the policy, and know of each other. Returns what failed."""
+        """Creates these tiers' stores, marks them as the policy's, and records each in the others. Returns errors."""
         markers, errors = {}, {}
         for name in names:
             try:
-                # It may have been unmounted since the scan, and must not then be begun again, empty.
+                # A known store may have been unmounted since the scan, and must not be created anew, empty.
                 catalog, is_known = self.catalogs[name], self.keys[name] in self.known
                 if not (marker := catalog.marker() if is_known else catalog.initialise(self._policy.owner)):
                     raise _disappeared(catalog)
@@ -100,18 +103,18 @@ class Tiers:
         return errors
 
     def _is_one_store(self, first: str, second: str) -> bool:
-        """False if one is only a copy of the other."""
+        """Whether two tiers with the same store id are one store, and not a store and a copy of it."""
         key, stores = f"{TEMPORARY}/{new_token()}.staged", (self.catalogs[first].store, self.catalogs[second].store)
         stores[0].put(key, b"")
         try:
-            # Not by a listing, which a client may answer from its cache. The server itself refuses the second write.
+            # A client may answer a listing from its cache, but only the server can refuse to create a key.
             return not stores[1].create(key, b"probe")
         finally:
             for store in stores:
                 store.delete([key])
 
     def replicate(self, records: Sequence[ReplicatedRecord], states: dict[str, TierState]) -> list[MilepostError]:
-        """Give each store that can be reached the records that it lacks. Returns what failed."""
+        """Gives each reachable store those of `records` that it lacks. Returns the errors."""
         errors = []
         for name, state in states.items():
             try:
@@ -134,7 +137,7 @@ def _disappeared(catalog: Catalog) -> Unavailable:
 
 
 def _judge_records(name: str, states: dict[str, TierState]) -> TierState:
-    """A damaged rollback or annotation does no harm while another tier has it."""
+    """A tier's state, or an error if it has a damaged rollback or annotation that no other tier has either."""
     try:
         if states[name].contents.damaged_records:
             states[name].contents.check_records({key_of(r) for s in states.values() for r in s.contents.records()})

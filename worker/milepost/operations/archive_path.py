@@ -1,4 +1,4 @@
-"""Archives one file or directory that the user names, without a policy."""
+"""`milepost archive`: archives one file or directory that the user names, without a policy."""
 
 import os
 import time
@@ -34,6 +34,8 @@ _DEEPEST = 4
 
 @dataclass(frozen=True)
 class ArchiveResult:
+    """The archive of a path. `is_new` is False if the store had it already."""
+
     manifest: Manifest
     is_new: bool
     seconds: float = 0
@@ -42,6 +44,7 @@ class ArchiveResult:
 def archive_path(
     path: Path, catalog: Catalog, transfer: Transfer, algorithm: Algorithm, name: str | None = None, force: bool = False
 ) -> ArchiveResult:
+    """Archives `path`, unless the store has a good archive of the same files. A damaged one is replaced."""
     checkpoint, tree = _describe(path, name, force)
     if isinstance(catalog.store, DirectoryStore) and Path(os.path.realpath(catalog.store.root)).is_relative_to(
         tree.root
@@ -78,7 +81,7 @@ def archive_path(
 
 
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:
-    """With its timeline and its source. Without `force`, it cannot change what a policy's run resumes from."""
+    """Gives the checkpoint its timeline and source. Only `force` lets it change what a policy's run resumes from."""
     here = _source_records_beside(tree.root, contents)
     seen = (RunFilter.of(here, contents.source_records) if here else run_filter_for(contents.source_records)).within(
         contents
@@ -94,28 +97,24 @@ def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str |
     has_a_run = latest.source_id if latest else contents.source_records and contents.used_stores
     if owner and has_a_run and history.in_history(checkpoint) and not (here or is_known or force):
         return placed.replace(source_id=STRAY)
-    source_record = (
-        max(here, key=lambda source_record: source_record.number) if here else owner_of(contents.source_records)
-    )
-    return placed.replace(source_id=source_record and source_record.token)
+    record = max(here, key=lambda record: record.number) if here else owner_of(contents.source_records)
+    return placed.replace(source_id=record and record.token)
 
 
 def _source_records_beside(path: Path, contents: Contents) -> list[SourceRecord]:
-    """The store's claims that are those of a source which has this path in it, or in its workspace."""
-    tokens = {source_record.token for source_record in contents.source_records}
+    """The store's records of the source that contains `path`, found in that source's journal."""
+    tokens = {record.token for record in contents.source_records}
     for parent in path.parents[:_DEEPEST] if tokens else ():
         with suppress(MilepostError):
             if source_records := [
-                source_record
-                for source_record in Journal(Workspace.of(parent)).source_records()
-                if source_record.token in tokens
+                record for record in Journal(Workspace.of(parent)).source_records() if record.token in tokens
             ]:
                 return source_records
     return []
 
 
 def _prepare(catalog: Catalog) -> Contents:
-    if catalog.initialise().owner is None:  # No policy's sync will ever sweep it.
+    if catalog.initialise().owner is None:  # No policy's sync will ever collect its garbage.
         with suppress(MilepostError):
             return gc.collect(catalog)
     return catalog.scan()
@@ -134,7 +133,8 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
             raise NotFound(f"{path} does not exist")
         real = path.resolve()
         layout, step = identify(real)
-    # A link such as `latest` stands for its checkpoint, but one into a cache of blobs has the better name.
+    # Name it after a link's target if that has a step, as for `latest`. A link into a cache of blobs keeps its own
+    # name.
     name = (path.name if path.is_symlink() and step is None else real.name) if name is None else name
     if not is_good_name(name):
         raise Invalid(f"{name!r:.60} cannot be the name of a file; choose another with --name")
@@ -145,7 +145,7 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
     if tree.special:
         raise not_a_file(real / tree.special[0])
     facts = layout.inspect(tree, MAX_CLOCK_SLACK)
-    # One that was copied or restored elsewhere has no tracker beside it, and is judged by its own files.
+    # A save that was copied elsewhere has no tracker file beside it, and is judged by its own files alone.
     if not layout.trackers or any(is_there(real.with_name(tracker)) for tracker in layout.trackers):
         facts = replace(facts, flaw=facts.flaw or layout.why_unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
     if facts.flaw and layout is not NUMBERED and not force:

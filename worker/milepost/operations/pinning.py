@@ -1,4 +1,4 @@
-"""Sets and lifts pins. A sync takes each change to the other tiers, so changes are ordered whatever the clocks say."""
+"""Pins and unpins. Each change is dated after the last, so that tiers agree on the order even if clocks do not."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -11,14 +11,14 @@ from milepost.repository.catalog import Catalog
 
 
 def pin(copies: Sequence[tuple[Catalog, Manifest]]) -> None:
-    """For copies of one checkpoint."""
+    """Pins these copies of one checkpoint."""
     at = prepare_pin([catalog for catalog, _ in copies], copies[0][1].checkpoint)
     for catalog, manifest in copies:
         catalog.pin(manifest, at)
 
 
 def prepare_pin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> float:
-    """Returns the time for a new pin. One that follows an unpin is recorded, since a sync may be carrying that out."""
+    """Returns the time for a new pin. After an unpin it also records the pin, since a sync may be replicating that."""
     changes = _changes(catalogs, checkpoint.id)
     at = _after(catalogs, checkpoint.id, changes)
     record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, pins=checkpoint.id)
@@ -28,7 +28,7 @@ def prepare_pin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> float:
 
 
 def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
-    """Also the other variants of its save. Returns whether any of these stores had a pin."""
+    """Unpins a checkpoint and other archives of the same save. Returns whether any of these stores had a pin."""
     variants = {checkpoint.id: checkpoint}
     for contents in (catalog.scan() for catalog in catalogs):
         pinned = (copy.checkpoint for id_, copy in contents.copies.items() if id_ in contents.pinned)
@@ -41,7 +41,7 @@ def _unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
     at = _after(catalogs, checkpoint.id, _changes(catalogs, checkpoint.id))
     was_pinned = any(checkpoint.id in catalog.pinned() for catalog in catalogs)
     record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, unpins=checkpoint.id)
-    for catalog in catalogs:  # First, since a full store allows this and not the write.
+    for catalog in catalogs:  # Remove the pins first, since a full store allows that but not the write.
         catalog.unpin(checkpoint.id)
     for catalog in catalogs:
         catalog.add(record)

@@ -1,4 +1,4 @@
-"""Brings back archives that were pruned or deleted in a store with `undo`."""
+"""Finds the archives that `milepost undelete` can bring back, in stores with `undo`."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from milepost.repository.undo import Deleted, deleted_in
 
 
 class Undeletable(NamedTuple):
+    """A deleted archive that can be brought back, and the store that has it."""
+
     tier: str | None
     catalog: Catalog
     deleted: Deleted
@@ -31,7 +33,7 @@ def undeletable(catalog: Catalog, contents: Contents) -> list[Deleted]:
 
 
 def find_deleted(stores: Mapping[str | None, Catalog], selector: Selector | None, where: str) -> list[Undeletable]:
-    """All that can be brought back, or else the picked checkpoint and the archives that go with it."""
+    """The picked checkpoint and the archives that belong with it. Without a selector, all that can be undeleted."""
     contents = {tier: catalog.scan() for tier, catalog in stores.items()}
     found = [Undeletable(t, stores[t], one) for t, held in contents.items() for one in undeletable(stores[t], held)]
     if not found:
@@ -46,7 +48,7 @@ def find_deleted(stores: Mapping[str | None, Catalog], selector: Selector | None
 
 
 def _going_with(checkpoint: Checkpoint, others: list[Checkpoint]) -> Iterable[str]:
-    """The rest of its entries, and the shared files that were saved with it."""
+    """The ids of the archives of a checkpoint's remaining entries, and of the shared files saved with it."""
     versions = Versions({c.id: c for c in others if c.run_file}.values(), [], None)
     shared = versions.going_with([checkpoint] if checkpoint.resumable else [])
     return [*shared, *(c.id for c in others if c.rest_of == checkpoint.id)]

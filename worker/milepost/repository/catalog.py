@@ -1,4 +1,4 @@
-"""A store as a collection of archives: its marker, and the manifests, pins and receipts in it."""
+"""The catalog: reads and writes a store's marker, manifests, pins, receipts and other small records."""
 
 import time
 from collections.abc import Iterator
@@ -9,15 +9,7 @@ from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavaila
 from milepost.format import keys
 from milepost.format.annotations import Annotation
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import (
-    FORMAT_VERSION,
-    Manifest,
-    Rollback,
-    Token,
-    check_format,
-    new_token,
-    read_manifest,
-)
+from milepost.format.manifest import FORMAT_VERSION, Manifest, Rollback, Token, check_format, new_token, read_manifest
 from milepost.format.records import MAX_RECORD_BYTES, R, Record, parse, read_record, too_large, unseal
 from milepost.lanes import run_lanes
 from milepost.repository.contents import Contents, Copy, ReplicatedRecord, key_of
@@ -27,33 +19,39 @@ from milepost.stores.base import Store, StoredObject
 
 
 class MarkerMissing(Unavailable):
+    """The store has archives but no marker."""
+
     reason = "Unavailable"
 
 
 class Marker(Record):
+    """The file `milepost-store.json`, which makes a directory or prefix a store and says which policy owns it."""
+
     format: int
     id: str
     owner: str | None = None
     undo: int | None = None
-    """For how many seconds a deletion can be undone."""
+    """For how many seconds a deletion in this store can be undone."""
     handover: Token | None = None
-    """Set by `milepost adopt`. Until a claim has taken it up, any source may claim the store."""
+    """Set by `milepost adopt`. Any source may take the store over until a source record names this token."""
 
 
 class StatusRecord(Record):
-    """A pin or a receipt. Its key says all that matters, so that one which is damaged can be written again."""
+    """The body of a pin or a receipt. Their keys carry the meaning, so a damaged body can simply be rewritten."""
 
     at: float
     detail: str | None = None
 
 
 class Pin(StatusRecord):
+    """Keeps a checkpoint from being pruned."""
+
     manifest: Manifest | None = None
-    """For the sweep to put back, should a deletion that was already under way take it and be killed."""
+    """Garbage collection restores this if a deletion that raced with the pin removed it and was then killed."""
 
 
 class _RecordDirectory(Generic[R]):
-    """A directory of records that never change, so each is read once."""
+    """A directory of records that never change, with a cache, so that each is read once."""
 
     def __init__(self, store: Store, directory: str, model: type[R]) -> None:
         self._store, self._directory, self._model = store, directory, model
@@ -80,6 +78,8 @@ class _RecordDirectory(Generic[R]):
 
 
 class Catalog:
+    """The archives and records in one store. It caches what it has read, so repeated scans cost only listings."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
@@ -90,7 +90,7 @@ class Catalog:
         self._pinned_at: dict[StoredObject, float] = {}
 
     def marker(self) -> Marker | None:
-        """None means that there is no store here."""
+        """The store's marker, or None if there is no store here."""
         what = f"{self.store.url}/{keys.MARKER}"
         try:
             fields = unseal(self.store.get(keys.MARKER), what)
@@ -119,7 +119,7 @@ class Catalog:
         return self.require()
 
     def hand_over(self, owner: str | None) -> Marker:
-        """Also replaces a marker that is damaged, or missing from beside its archives."""
+        """Gives the store to another policy, for `milepost adopt`. A damaged or missing marker is replaced."""
         try:
             marker = self.require()
         except (Corrupt, MarkerMissing):
@@ -132,12 +132,13 @@ class Catalog:
         return changed
 
     def scan(self) -> Contents:
+        """Lists what the store holds. Raises Corrupt if a rollback or an annotation is damaged."""
         contents = self.scan_despite_damage()
         contents.check_records()
         return contents
 
     def rescan(self) -> Contents:
-        """Reads every record again, since rot changes neither its size nor its time."""
+        """Scans without the cache, since bit rot changes neither a record's size nor its time."""
         self._manifests = {}
         for records in (self._rollbacks, self._annotations, self._source_records, self._used_stores):
             records.forget()
@@ -145,10 +146,10 @@ class Catalog:
 
     def scan_despite_damage(self) -> Contents:
         listing = [found for found in self.store.list(keys.MANIFESTS) if keys.MANIFEST_KEY.fullmatch(found.key)]
-        # A damaged manifest is read again, in case it has been put right.
+        # A damaged manifest is read again, in case it has been repaired.
         read = self._manifests
         unread = [found for found in listing if not isinstance(read.get(found), Manifest)]
-        # Not an executor, which refuses work once a trainer has begun to exit and is only waiting for its last save.
+        # A ThreadPoolExecutor would refuse this work in a trainer that is exiting and awaits its last save.
         run_lanes(min(16, len(unread)), unread, lambda _, found: read.update({found: self._load(found)}))
         self._manifests = read = {found: read[found] for found in listing}
         receipts = {found.key: found.modified for found in self.store.list(keys.RECEIPTS)}
@@ -189,6 +190,7 @@ class Catalog:
         return manifest
 
     def holds(self, manifest: Manifest) -> bool:
+        """Whether this very copy is still the store's archive of its checkpoint."""
         try:
             current = self.manifest(manifest.checkpoint.id)
         except Corrupt:
@@ -198,21 +200,23 @@ class Catalog:
 
     @contextmanager
     def reading(self, manifest: Manifest) -> Iterator[None]:
-        """Keeps the copy's data from being deleted meanwhile."""
+        """Holds a read lease, which keeps the copy from being deleted while it is read."""
         with lease(self.store, manifest.checkpoint.id, writing=False):
-            # Deletion removes the manifest and then looks for leases, so one of the two sees the other.
+            # A deletion removes the manifest and then looks for leases. A reader does the reverse, so at least one of
+            # them notices the other.
             if not self.holds(manifest):
                 raise NotFound(f"{manifest.checkpoint.name} has just been deleted from {self.store.url}")
             try:
                 yield
             except Corrupt as error:
-                # Data is also missing when its volume is unmounted, or is pruned under a reader that has no lease.
+                # Missing data is no damage if the manifest has gone too: the volume was unmounted, or the copy was
+                # pruned while a reader of a read-only store could take no lease.
                 if not self.holds(manifest):
                     raise NotFound(f"{manifest.checkpoint.name} left {self.store.url} while it was read") from error
                 raise
 
     def pinned(self) -> dict[str, float]:
-        """When each pin was set, by id."""
+        """When each pin was set, by checkpoint id."""
         listing = [found for found in self.store.list(keys.PINS) if keys.PIN_KEY.fullmatch(found.key)]
         self._pinned_at = times = {found: self._pinned_at.get(found) or self._time_of_pin(found) for found in listing}
         return {_id_of(found): at for found, at in times.items()}
@@ -233,17 +237,19 @@ class Catalog:
         self.store.delete([keys.pin(checkpoint)])
 
     def record_check(self, manifest: Manifest, damage: str | None) -> None:
+        """Writes the receipt of a check: a good one, or a bad one that describes the `damage`."""
         checkpoint, copy, good = manifest.checkpoint.id, manifest.copy_id, damage is None
         if not good:
             if not self.holds(manifest):
                 return
-            # First, because a full disk allows this and not the write.
+            # The good receipt goes first, because a full disk allows a deletion but not the write below.
             self.store.delete([keys.receipt(checkpoint, copy, good=True)])
         self.store.put(keys.receipt(checkpoint, copy, good), StatusRecord(at=time.time(), detail=damage).sealed())
         if good:
             self.store.delete([keys.receipt(checkpoint, copy, good=False)])
 
     def known_stores(self) -> set[str]:
+        """The keys of the policy's other tiers that this store has seen to exist."""
         return {found.key.rpartition("/")[2] for found in self.store.list(keys.KNOWN)}
 
     def make_known(self, tier_key: str, marker: Marker) -> None:

@@ -1,4 +1,4 @@
-"""What a scan of a store finds."""
+"""The result of scanning a store: its archives, pins, leases and records."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -7,15 +7,11 @@ from milepost.errors import Corrupt, MilepostError
 from milepost.format import keys
 from milepost.format.annotations import Annotation
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import (
-    Checkpoint,
-    Manifest,
-    Rollback,
-)
+from milepost.format.manifest import Checkpoint, Manifest, Rollback
 
 DAMAGED_RECORD_FIX = "sync repairs it if another tier has it; otherwise remove it"
 ReplicatedRecord = Rollback | Annotation | SourceRecord | UsedStore
-"""The records that never change, and that every tier of a policy gets."""
+"""The records that never change, and that sync copies to every tier of a policy."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Contents:
-    """Everything is by checkpoint id."""
+    """What one store holds. The dictionaries and sets are keyed by checkpoint id, unless they say otherwise."""
 
     copies: dict[str, Copy] = field(default_factory=dict)
     unreadable: dict[str, MilepostError] = field(default_factory=dict)
@@ -53,17 +49,18 @@ class Contents:
     source_records: list[SourceRecord] = field(default_factory=list)
     used_stores: list[UsedStore] = field(default_factory=list)
     damaged_records: dict[str, Corrupt] = field(default_factory=dict)
-    """By key."""
+    """The error of each record that fails its checksum, by its key in the store."""
 
     def records(self) -> list[ReplicatedRecord]:
         return [*self.rollbacks, *self.annotations, *self.source_records, *self.used_stores]
 
     def lacking(self, records: Iterable[ReplicatedRecord]) -> list[ReplicatedRecord]:
+        """Those of `records` that this store does not have yet."""
         held = {*map(key_of, self.records()), *self.damaged_records}
         return [record for key, record in {key_of(record): record for record in records}.items() if key not in held]
 
     def check_records(self, held_elsewhere: Collection[str] = ()) -> None:
-        """Without a rollback or an annotation, the wrong checkpoint may count as the latest or the best."""
+        """Raises Corrupt for a damaged rollback or annotation, since those decide the latest and the best."""
         for key, error in self.damaged_records.items():
             if key not in held_elsewhere and key.startswith((keys.ROLLBACKS, keys.ANNOTATIONS)):
                 raise Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")

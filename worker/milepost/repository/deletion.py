@@ -1,4 +1,4 @@
-"""Deletes archives, and undoes that."""
+"""Deletes, undeletes and purges archives, in an order that is safe against readers, pins and crashes."""
 
 import logging
 
@@ -21,7 +21,10 @@ def log_deletion(what: str, where: object, reason: str) -> None:
 def delete(
     catalog: Catalog, checkpoint: str, manifest: Manifest | None, undo_seconds: int = 0, reason: str = ""
 ) -> None:
-    """`manifest` is None for an archive whose manifest cannot be read; its data is then left to the sweep."""
+    """Deletes an archive: first its manifest, then its data, unless `undo_seconds` keeps the data for a time.
+
+    `manifest` is None if it cannot be read. The data is then left for garbage collection.
+    """
     store = catalog.store
     name = manifest.checkpoint.name if manifest else checkpoint
     if checkpoint in catalog.pinned():
@@ -36,22 +39,24 @@ def delete(
     store.delete([keys.manifest(checkpoint)])
     if manifest is None:
         return
-    # Leases first: a pin is written under one.
+    # Look again, since a reader or a pin may have come meanwhile. Leases are listed before pins because a pin is
+    # written under a lease, and so cannot slip between the two listings.
     if checkpoint in leased(store, writing=False) or checkpoint in catalog.pinned():
         store.create(keys.manifest(checkpoint), manifest.sealed())
         raise Conflict(f"{name} was pinned or opened just now, so it stays")
     if undo_seconds:
         _discard_receipts(store, manifest)
     else:
-        store.delete([undo.key_of(manifest)])  # from an earlier deletion, which was undone
+        store.delete([undo.key_of(manifest)])  # The record of an earlier deletion that was undone.
         discard(store, manifest)
 
 
 def undelete(catalog: Catalog, manifest: Manifest, pinned_at: float | None) -> None:
-    """With a pin, unless `pinned_at` is None. The copy counts as new, and is read back by the next sync."""
+    """Restores a deleted archive's manifest, and pins it unless `pinned_at` is None. The next sync verifies it."""
     store, checkpoint = catalog.store, manifest.checkpoint
     with lease(store, checkpoint.id, writing=True):
-        # A purge removes the record and then looks for leases, so one of the two sees the other.
+        # A purge removes the undo record and then looks for leases. This does the reverse, so at least one of them
+        # notices the other.
         if all(found.key != undo.key_of(manifest) for found in undo.listing(store)):
             raise NotFound(f"the time to bring {checkpoint.name} back to {store.url} has just run out")
         if pinned_at is not None:
@@ -60,19 +65,19 @@ def undelete(catalog: Catalog, manifest: Manifest, pinned_at: float | None) -> N
 
 
 def purge(catalog: Catalog, manifest: Manifest) -> bool:
-    """Ends the time in which a deletion can be undone. False if the copy is back, or may be on its way."""
+    """Removes a deleted archive's data for good. Returns False if the archive is back, or may be coming back."""
     store, checkpoint = catalog.store, manifest.checkpoint.id
     store.delete([undo.key_of(manifest)])
     is_in_use = checkpoint in leased(store, writing=True) | leased(store, writing=False)
     existing = catalog.manifest(checkpoint)
     if is_in_use or (existing.copy_id == manifest.copy_id if existing else checkpoint in catalog.pinned()):
-        return False  # If no archive needs the data after all, it is litter.
+        return False  # If no archive needs the data after all, garbage collection removes it.
     discard(store, manifest)
     return True
 
 
 def discard(store: Store, manifest: Manifest) -> None:
-    """Remove the data and receipts of a copy that has no manifest in the store."""
+    """Removes the data and receipts of a copy that has no manifest in the store."""
     discard_parts(store, manifest.checkpoint.id, {part.key for part in manifest.parts})
     _discard_receipts(store, manifest)
 

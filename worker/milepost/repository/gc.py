@@ -1,4 +1,8 @@
-"""Finds and sweeps up what killed processes leave behind in a store, and deletions that can no longer be undone."""
+"""The garbage collector. It removes what killed processes left in a store, and deletions whose undo time is over.
+
+Garbage is data that no manifest names, and stale leases, shares, staged files and receipts. Nothing younger than
+`GARBAGE_SECONDS` is removed, since its writer may only be paused.
+"""
 
 import re
 import time
@@ -24,20 +28,21 @@ _IS_TOKEN = re.compile(TOKEN).fullmatch
 
 
 def has_garbage(catalog: Catalog, contents: Contents) -> bool:
-    """Whether a sweep has something to do. It only reads."""
+    """Whether `collect` has something to do. It only reads."""
     deleted, now = undo.deleted_in(catalog.store), time.time()
     garbage = _garbage(catalog, contents, deleted, now, empty=[])
     return any(one.until < now for one in deleted) or any(_pinned_and_half_deleted(catalog, contents)) or any(garbage)
 
 
 def collect(catalog: Catalog, now: float | None = None) -> Contents:
-    """Remove what is old, no archive's, and not in use. Returns what the store holds."""
+    """Removes the store's garbage, and returns what the store holds. `now` overrides the store's clock."""
     store, contents, has_put_back, empty = catalog.store, catalog.scan(), False, list[str]()
     for manifest in _pinned_and_half_deleted(catalog, contents):
         store.create(keys.manifest(manifest.checkpoint.id), manifest.sealed())
         has_put_back = True
     deleted = undo.deleted_in(store)
-    # Asking the store for the time takes a write, so our own clock says whether to ask. It condemns nothing.
+    # Reading the store's clock takes a write, so it is done only if our own clock suggests that something is due. Only
+    # the store's clock decides what is removed.
     has_expired = any(one.until < time.time() for one in deleted)
     if now is None and (has_expired or any(_garbage(catalog, contents, deleted, time.time(), empty))):
         now = _time_in(store, contents)
@@ -50,7 +55,7 @@ def collect(catalog: Catalog, now: float | None = None) -> Contents:
         store.delete([found.key for found in objects])
         for found in objects:
             log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
-    # Deleting what is not there takes the empty directories above it away.
+    # Deleting a key, even one that does not exist, also removes the empty directories above it.
     store.delete([f"{directory}/{new_token()}" for directory in empty])
     return catalog.scan() if has_put_back else contents
 
@@ -67,17 +72,17 @@ def collect_annotations(store: Store, annotations: Iterable[Annotation], checkpo
 
 
 def _time_in(store: Store, contents: Contents) -> float:
-    """No later than by the store's clock. To a worker whose own runs ahead, work under way looks like litter."""
+    """The earlier of our time and the store's. If our clock ran ahead, work under way would look like garbage."""
     key, passed = f"{TEMPORARY}/{new_token()}.staged", [copy.committed_at for copy in contents.copies.values()]
     with suppress(Unavailable):
-        store.put(key, b"")  # Empty, since a full store needs its sweep most of all.
+        store.put(key, b"")  # It is empty so that it fits in a full store.
         passed += [found.modified for found in store.list(TEMPORARY) if found.key == key]
         store.delete([key])
     return min(time.time(), max(passed, default=0))
 
 
 def _pinned_and_half_deleted(catalog: Catalog, contents: Contents) -> Iterator[Manifest]:
-    """A deletion that meets a new pin puts the manifest back, unless it is killed first."""
+    """The manifests to put back: a deletion that raced with a pin removed them, and was killed."""
     for checkpoint in contents.pinned.keys() - contents.copies.keys() - contents.unreadable.keys():
         if manifest := _kept_by_pin(catalog.store, checkpoint):
             yield manifest
@@ -94,7 +99,7 @@ def _kept_by_pin(store: Store, checkpoint: str) -> Manifest | None:
 def _garbage(
     catalog: Catalog, contents: Contents, deleted: list[undo.Deleted], now: float, empty: list[str]
 ) -> Iterator[list[StoredObject]]:
-    """Each batch is judged just before it is yielded. Directories that hold nothing are added to `empty`."""
+    """Yields garbage in batches, each checked just before it is yielded. Empty directories are added to `empty`."""
     store, cutoff = catalog.store, now - GARBAGE_SECONDS
     kept = {part.key for one in deleted for part in one.manifest.parts}
     for checkpoint, part in (found for found in _unnamed_parts(store, contents, now, empty) if found[1] not in kept):
@@ -116,10 +121,14 @@ def _garbage(
 
 
 def _unnamed_parts(store: Store, contents: Contents, now: float, empty: list[str]) -> Iterator[tuple[str, str]]:
-    """A large store has millions of packs. Beside an archive's own, litter is left only when it is written."""
+    """Yields the (checkpoint, part) of each part that no manifest names.
+
+    A large store has too many directories to list. A failed write leaves a stray part beside an archive only around the
+    time when that archive is written, so old archives without a lease are skipped.
+    """
     newest = sorted(contents.copies, key=lambda id_: -contents.copies[id_].committed_at)[:_MOST_RECENT]
     recent = (id_ for id_ in newest if contents.copies[id_].committed_at >= now - 4 * GARBAGE_SECONDS)
-    # A writer that is killed leaves its lease too.
+    # A killed writer leaves its lease behind, which shows where to look.
     leases = (keys.LEASE_KEY.fullmatch(found.key) for found in store.list(keys.LEASES))
     suspects = {*newest[:_FEWEST_RECENT], *recent, *(match[1] for match in leases if match)}
     for checkpoint in filter(_IS_TOKEN, store.children(keys.DATA)):
@@ -131,14 +140,17 @@ def _unnamed_parts(store: Store, contents: Contents, now: float, empty: list[str
 
 
 def _is_abandoned(catalog: Catalog, checkpoint: str, part: str, cutoff: float) -> bool:
-    # In the order of a write: shares are delivered, a lease is taken, and it is let go only after the commit.
+    """Whether no writer is at work on this part, and no manifest, pin or undo record names it."""
+    # Look in the order in which a write proceeds (shares, lease, manifest), so that a writer which moves on meanwhile
+    # is seen at a later stage.
     store = catalog.store
     signs = [*store.list(f"{keys.SHARES}/{checkpoint}"), *store.list(keys.LEASES)]
     if any(checkpoint in found.key and found.modified >= cutoff for found in signs):
         return False
     try:
         manifests = [catalog.manifest(checkpoint) or _kept_by_pin(store, checkpoint)]
-        # A deletion writes its record before it takes the manifest, and an undo writes the manifest first.
+        # A deletion or an undo may be under way. Each writes the new record before it removes the old one, so reading
+        # the manifest, the undo records and the manifest again finds at least one.
         manifests += [*(one.manifest for one in undo.deleted_in(store, checkpoint)), catalog.manifest(checkpoint)]
     except (Corrupt, Unsupported):
         return False
@@ -146,7 +158,7 @@ def _is_abandoned(catalog: Catalog, checkpoint: str, part: str, cutoff: float) -
 
 
 def _orphaned_receipts(store: Store, contents: Contents) -> Iterator[StoredObject]:
-    """Where no archive is left they stay, to tell resume that the run has a history."""
+    """Receipts of copies that are gone. An empty store keeps them: they tell resume that the run is not new."""
     in_doubt = contents.unreadable.keys() | (contents.pinned.keys() - contents.copies.keys())
     for found in store.list(keys.RECEIPTS) if contents.copies else ():
         if (match := keys.RECEIPT_KEY.fullmatch(found.key)) and match[1] not in in_doubt:

@@ -13,21 +13,23 @@ from milepost.format.records import Record
 from milepost.stores.base import Store
 
 RENEW_SECONDS = 60
-# Far longer than the renewal, since it is measured between the store's clock and ours.
+# Much longer than the renewal interval, to allow for a difference between the store's clock and ours.
 EXPIRY_SECONDS = 15 * 60
 # A writer that is only paused has this long to come back. After that its commit fails, and it starts again.
 PAUSE_SECONDS = 5 * 3600
-# Longer still, so that nothing which the sweep has judged can be committed before the sweep has removed it.
+# Longer than `PAUSE_SECONDS`, so that no writer can still commit what garbage collection has decided to remove.
 GARBAGE_SECONDS = 6 * 3600
 
 
 class Lease(Record):
+    """The body of a lease. Its key names the checkpoint, and says whether it is read or written."""
+
     host: str
 
 
 @contextmanager
 def lease(store: Store, checkpoint: str, writing: bool) -> Iterator[Callable[[], float]]:
-    """Yields a function that gives the longest time for which the lease has gone without renewal."""
+    """Holds a lease, renewed by a thread. Yields a function that gives the longest gap between renewals so far."""
     key, record = keys.lease(checkpoint, new_token(), writing), Lease(host=socket.gethostname()).sealed()
     released, renewed_at, longest = threading.Event(), time.time(), 0.0
 
@@ -47,9 +49,9 @@ def lease(store: Store, checkpoint: str, writing: bool) -> Iterator[Callable[[],
         store.put(key, record)
         renewer.start()
     except Unavailable:
-        with suppress(Unavailable):  # It may have been written all the same, and would hold up pruning.
+        with suppress(Unavailable):  # The failed write may have succeeded, and would hold up pruning.
             store.delete([key])
-        # A store that is full or read-only must still give its checkpoints back.
+        # A reader goes on without a lease, so that a full or read-only store can still be restored from.
         if writing:
             raise
     try:

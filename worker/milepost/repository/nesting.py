@@ -1,4 +1,4 @@
-"""Keeps a new store from being begun inside another, or around one."""
+"""Refuses to create a store inside another store, or in a directory that contains one."""
 
 from contextlib import suppress
 from itertools import islice

@@ -1,4 +1,4 @@
-"""Checks the records that a scan only lists. Their keys say all that matters, so each can be repaired on the spot."""
+"""Scrubs a store's pins, receipts and leases: reads each one, which a scan does not, and repairs damaged ones."""
 
 import time
 from contextlib import suppress
@@ -23,12 +23,15 @@ _LISTED = {
 
 
 class Finding(NamedTuple):
+    """A record that a scrub found damaged or could not read."""
+
     key: str
     error: Corrupt | Unavailable
     is_repaired: bool = False
 
 
 def is_due(store: Store, every: float) -> bool:
+    """Whether the last scrub of this store is more than `every` seconds old."""
     try:
         last = read_record(StatusRecord, store.get(keys.SCRUB), keys.SCRUB)
     except (NotFound, Corrupt):
@@ -61,7 +64,7 @@ def record_scrub(store: Store) -> None:
 
 
 def _repair(store: Store, found: StoredObject) -> str:
-    """A record that protects something is written again. One that vouches for something is not made up."""
+    """Rewrites a record that protects data, such as a pin. A good receipt cannot be trusted, so it is removed."""
     has_expired = keys.LEASE_KEY.fullmatch(found.key) and found.modified < time.time() - EXPIRY_SECONDS
     if has_expired or found.key == keys.SCRUB or found.key.endswith(".good.json"):
         store.delete([found.key])

@@ -1,4 +1,4 @@
-"""Begin, write parts, commit. Until the manifest exists, what has been written is nobody's archive."""
+"""Writes an archive atomically: its parts first, and then the manifest that makes it exist."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +17,8 @@ _REPLACED = "it was damaged, and has been replaced"
 
 
 class Transaction:
+    """The writing of one archive under a lease. Parts that are still `uncommitted` at its end are removed."""
+
     def __init__(self, catalog: Catalog, checkpoint: str, longest_renewal_gap: Callable[[], float]) -> None:
         self.catalog, self.checkpoint, self._longest_renewal_gap = catalog, checkpoint, longest_renewal_gap
         self.uncommitted: set[str] = set()
@@ -27,20 +29,21 @@ class Transaction:
         return key
 
     def hand_over(self) -> None:
-        """Leave what has been written for another process to commit, or else for the sweep."""
+        """Leaves the written parts for another process to commit. If none does, they become garbage."""
         self._check_not_given_up()
         self.uncommitted = set()
 
     def take_over(self, parts: Iterable[Part]) -> None:
+        """Becomes responsible for these parts, so that they are removed unless this transaction commits."""
         self.uncommitted |= {part.key for part in parts}
 
     @as_target()
     def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
-        """Returns the manifest that stands, which is another writer's if that one was first."""
+        """Commits the archive. Returns the manifest that the store now has, which may be a faster writer's."""
         self._check_is_there(manifest)
         self._check_not_given_up()
-        existing = self._create(manifest, replacing)
-        if existing is manifest and self._longest_renewal_gap() > PAUSE_SECONDS:  # The pause was in that very write.
+        existing = self.write_manifest(manifest, replacing)
+        if existing is manifest and self._longest_renewal_gap() > PAUSE_SECONDS:  # We paused during that write.
             try:
                 self._check_is_there(manifest)
             except Unavailable as error:
@@ -55,14 +58,16 @@ class Transaction:
             raise Unavailable(f"what was written of {manifest.checkpoint.name} is gone from {store.url}") from None
 
     def _check_not_given_up(self) -> None:
-        """That its data is still there proves nothing: a sweep may be about to remove it."""
+        """Fails after a long pause, since garbage collection may be about to remove the written data."""
         if (silence := self._longest_renewal_gap()) > PAUSE_SECONDS:
             url = self.catalog.store.url
             raise Unavailable(f"writing to {url} stood still for {silence / 3600:.0f} hours, so it must begin again")
 
-    def _create(self, manifest: Manifest, replacing: Manifest | None) -> Manifest:
+    def write_manifest(self, manifest: Manifest, replacing: Manifest | None) -> Manifest:
+        """The last step of `commit`. It overwrites only `replacing` or a manifest that is damaged."""
         store, key = self.catalog.store, keys.manifest(self.checkpoint)
-        # If the write below fails it may still have happened, so from here on the data is for the sweep to judge.
+        # A write that reports failure may still have happened. From here on, only garbage collection may remove the
+        # data.
         written, self.uncommitted = self.uncommitted, set()
         if replacing and self._still_holds(replacing):
             store.put(key, manifest.sealed())
@@ -84,7 +89,7 @@ class Transaction:
         return winner
 
     def _still_holds(self, manifest: Manifest) -> bool:
-        """False also if the stored manifest has been damaged since, which `_create` then replaces."""
+        """Whether the store still has this manifest, undamaged."""
         with suppress(Corrupt):
             return self.catalog.holds(manifest)
         return False
@@ -92,6 +97,7 @@ class Transaction:
 
 @contextmanager
 def begin(catalog: Catalog, checkpoint: str) -> Iterator[Transaction]:
+    """Opens a transaction for the checkpoint with this id."""
     with lease(catalog.store, checkpoint, writing=True) as longest_renewal_gap:
         transaction = Transaction(catalog, checkpoint, longest_renewal_gap)
         try:

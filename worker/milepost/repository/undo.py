@@ -1,4 +1,4 @@
-"""In a store with `undo`, a deleted archive keeps its data for a time, and a record holds its manifest."""
+"""The undo records of a store. Each holds the manifest of a deleted archive whose data is kept for a time."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,17 +13,21 @@ from milepost.stores.base import Store, StoredObject
 
 
 class Deletion(Record):
+    """The stored undo record."""
+
     manifest: Manifest
     undo_seconds: int = Field(ge=0, le=10**10)
     reason: str
 
 
 class Deleted(NamedTuple):
+    """A deleted archive that can still be brought back."""
+
     manifest: Manifest
     reason: str
     at: float
     until: float
-    """Both by the store's clock, so that no worker's own can shorten the time."""
+    """`at` and `until` are by the store's clock, so that a worker's wrong clock cannot shorten the undo time."""
 
 
 def record_deletion(store: Store, manifest: Manifest, seconds: int, reason: str) -> None:
@@ -32,7 +36,7 @@ def record_deletion(store: Store, manifest: Manifest, seconds: int, reason: str)
 
 
 def deleted_in(store: Store, checkpoint: str = "") -> list[Deleted]:
-    """Oldest first. One whose record is damaged is left out, and its data is then litter."""
+    """The archives that can be undeleted, oldest first. One with a damaged record is left out, and becomes garbage."""
     records = (_read(store, found) for found in listing(store) if found.key.startswith(f"{keys.DELETED}/{checkpoint}"))
     return sorted(filter(None, records), key=lambda deleted: deleted.at)
 

@@ -1,4 +1,4 @@
-"""Does one worker's share of a restore into a directory that all of them have. The last one moves it into place."""
+"""Restores with many workers into a shared directory. Each writes a share, and the last publishes the result."""
 
 import fcntl
 import os
@@ -23,15 +23,15 @@ from milepost.stores.files import is_there, names_in, opened, sync_directory
 from milepost.workspace.directory import Workspace, move, remove
 
 _DIRECTORY, _DONE, _FILES = "crews", "done", "files"
-_ABANDONED_SECONDS = 24 * 3600
+ABANDONED_SECONDS = 24 * 3600
 
 
 class SharedRestore(Record):
-    """What the first of a crew decides for all: the latest checkpoint may change before the last one starts."""
+    """The first worker's decision, which the others follow, since the latest checkpoint may change meanwhile."""
 
     checkpoint: Token
     directory: Token
-    """New each time, so that one who is late cannot take a fresh start for what it has been writing into."""
+    """A new name for each try, so that a late worker of an abandoned try cannot write into the next."""
 
 
 class _StagedFileRemoved(Conflict):
@@ -41,7 +41,7 @@ class _StagedFileRemoved(Conflict):
 def restore_share(
     find: Callable[[str | None], Sequence[Origin]], directory: Path, transfer: Transfer, share: Share, crew: str
 ) -> RestoreResult:
-    """`find` gives the copies of the checkpoint that is asked for, or of the one with this id."""
+    """Does one share of the restore named `crew`. `find` gives the copies for an id, or for the user's choice."""
     with os_errors(f"restore into {directory}"):
         workspace, record = workspace_of(directory), f"{digest_of([crew, str(share.of)])}.json"
         with workspace.locked():
@@ -83,7 +83,7 @@ def _write_share(
 
     def write(archive: Archive, advance: Advance) -> None:
         nonlocal has_begun
-        continuing, has_begun = has_begun, True  # The next tier goes on from what this one gives.
+        continuing, has_begun = has_begun, True  # If this copy fails, the next one continues from it.
         _check_still_there(archive, path, share.of)
         ranges = {} if done.exists() else ranges_of(share, archive.entries)
         extract_ranges(archive, path / _FILES, ranges, transfer.backend, advance, continuing)
@@ -100,7 +100,7 @@ def _write_share(
 
 
 def _check_still_there(archive: Archive, path: Path, count: int) -> None:
-    """A cleaner of scratch space may take a file between two shares, and the second would leave zeros for the first."""
+    """Fails if a finished share's file has gone, as by a scratch cleaner. Its part would otherwise be zeros."""
     done = names_in(path)
     for share in (Share(number, count) for number in range(count) if f"{_DONE}-{number}" in done):
         for name in ranges_of(share, archive.entries):
@@ -122,7 +122,7 @@ def _clear(workspace: Workspace, record: str) -> None:
     }
     for name in names:
         if not name.endswith(".json") and name not in in_use:
-            # Renamed first, so that those who are still writing fail, and add nothing to it.
+            # Rename it first, so that workers that are still writing fail and add nothing to it.
             move(workspace.path / _DIRECTORY / name, gone := workspace.path / _DIRECTORY / new_token())
             remove(gone)
 
@@ -130,5 +130,5 @@ def _clear(workspace: Workspace, record: str) -> None:
 def _forget_abandoned(workspace: Workspace) -> None:
     for name in names_in(workspace.path / _DIRECTORY):
         path = workspace.path / _DIRECTORY / name
-        if name.endswith(".json") and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+        if name.endswith(".json") and path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
             _clear(workspace, name)

@@ -18,6 +18,8 @@ from milepost.repository.contents import Copy
 
 
 class Origin(NamedTuple):
+    """A copy that a checkpoint can be restored from. `tier` is None for a store that was named without a policy."""
+
     tier: str | None
     catalog: Catalog
     copy: Copy
@@ -30,24 +32,19 @@ def origins_in(tiers: Tiers, states: dict[str, TierState], id_: str) -> list[Ori
 
 
 def rest_of(origins: Sequence[Origin]) -> list[Origin]:
-    """The archive that has the entries which this checkpoint's own archive lacks, in the first store with one."""
+    """The archive of this checkpoint's remaining entries (`Checkpoint.rest_of`) in the first store with one."""
     for tier, catalog, copy in origins:
         rests = [found for found in catalog.scan().copies.values() if found.checkpoint.rest_of == copy.checkpoint.id]
         if rests:
-            return [
-                Origin(
-                    tier,
-                    catalog,
-                    max(rests, key=lambda found: (found.checkpoint.file_count, found.checkpoint.changed_at)),
-                )
-            ]
+            fullest = max(rests, key=lambda found: (found.checkpoint.file_count, found.checkpoint.changed_at))
+            return [Origin(tier, catalog, fullest)]
     return []
 
 
 def find_in_tiers(
     tiers: Tiers, rules: Restore, selector: Selector, only: str | None, needs_all: bool = False
 ) -> tuple[list[Origin], list[str]]:
-    """The copies of the checkpoint that is picked from the tiers, and warnings."""
+    """Picks a checkpoint from a policy's tiers, or from the tier `only`. Returns its copies, and warnings."""
     if only and only not in tiers.catalogs:
         raise Invalid(f"the policy has no tier {only}; it has {', '.join(tiers.catalogs)}")
     states = {name: state for name, state in tiers.scan().items() if only in (None, name)}
@@ -72,7 +69,10 @@ def find_in_tiers(
 def from_first_good(
     origins: Sequence[Origin], transfer: Transfer, warnings: list[str], read: Callable[[Archive, Advance], None]
 ) -> tuple[Archive, Origin]:
-    """Raises Corrupt only if every copy is damaged, and OSError if the fault is the target's."""
+    """Calls `read` on one copy after another until it succeeds. Copies known to be damaged come last.
+
+    Raises Corrupt only if every copy is damaged. An OSError is a fault of the target, and is raised at once.
+    """
     failures: list[MilepostError] = []
     for origin in sorted(origins, key=lambda origin: origin.copy.damaged):
         try:
@@ -87,6 +87,6 @@ def from_first_good(
 
 
 def has_archived_bytes(origins: Sequence[Origin], path: Path, transfer: Transfer) -> bool:
-    """For files that have the checkpoint's names and sizes."""
+    """Whether files that have the checkpoint's names and sizes also have its bytes."""
     _, catalog, copy = min(origins, key=lambda origin: origin.copy.damaged)
     return Archive(catalog.store, copy.manifest).matches(path, transfer.threads)

@@ -1,4 +1,4 @@
-"""Brings a checkpoint back: staged out of sight, checked, and then renamed into place."""
+"""Restores a checkpoint, or part of one, into a directory that the user names."""
 
 import filecmp
 import os
@@ -28,22 +28,24 @@ from milepost.workspace.directory import Workspace, remove
 
 @dataclass(frozen=True)
 class RestoreResult:
+    """What a restore has done."""
+
     checkpoint: Checkpoint
     path: Path
     origin: Origin | None
-    """None if it was already there."""
+    """The copy that was read, or None if the checkpoint was already in place."""
     seconds: float = 0
     warnings: list[str] = field(default_factory=list)
     size: int | None = None
-    """Where that is not the whole checkpoint's."""
+    """The bytes restored, for a partial restore."""
     is_whole: bool = True
-    """False for a share of a restore that others have yet to finish."""
+    """False for one share of a restore that other workers have yet to finish."""
 
 
 def restore(
     origins: Sequence[Origin], directory: Path, transfer: Transfer, partial: PartialRestore | None = None
 ) -> RestoreResult:
-    """Restore as `directory/<name>`, from the first of these copies that is good. Nothing is ever overwritten."""
+    """Restores as `directory/<name>`, from the first of these copies that is good. Nothing is ever overwritten."""
     checkpoint, warnings = origins[0].copy.checkpoint, list[str]()
     with os_errors(f"restore into {directory}"):
         workspace = workspace_of(directory)
@@ -75,7 +77,7 @@ def workspace_of(directory: Path) -> Workspace:
 
 
 def is_in_place(origins: Sequence[Origin], directory: Path, transfer: Transfer) -> bool:
-    """Raises Conflict if something else has its name. An interrupted restore may have left some of its entries."""
+    """Whether all of the checkpoint is in `directory` already. Raises Conflict if something else has its name."""
     _, catalog, copy = min(origins, key=lambda origin: origin.copy.damaged)
     checkpoint = copy.checkpoint
     if not (there := [path for path in checkpoint.paths if is_there(directory / path)]):

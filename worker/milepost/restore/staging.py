@@ -23,12 +23,16 @@ _STAGING, _PART = "staging", ".part-"
 
 
 class StagedRestore(NamedTuple):
+    """A checkpoint that is written and checked in the workspace, and ready to be renamed into place."""
+
     path: Path
     root: Entry
     origin: Origin
 
 
 def stage(origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str]) -> StagedRestore:
+    """Stages a whole checkpoint."""
+
     def write(archive: Archive, path: Path, advance: Advance) -> None:
         extract(archive, path, transfer.backend, advance)
 
@@ -43,15 +47,15 @@ def stage_with(
     warnings: list[str],
     partial: PartialRestore | None = None,
 ) -> StagedRestore:
-    """Writes a checkpoint into the staging directory, with the workspace locked.
+    """Stages a checkpoint by calling `write`. The caller holds the workspace's lock.
 
-    What an attempt that failed or was killed has written stays there. `write` must compare that with the archive's
-    checksums, and fetch whatever is missing or wrong.
+    What an earlier try wrote is still there. `write` must compare it with the archive's checksums, and fetch only what
+    is missing or wrong.
     """
     checkpoint = origins[0].copy.checkpoint
     path = staging_path(workspace, checkpoint, partial)
     workspace.subdirectory(_STAGING)
-    if not checkpoint.run_file:  # A resume restores those first, and then goes on with its checkpoint.
+    if not checkpoint.run_file:  # A resume restores run files first, and must not lose its staged checkpoint.
         clear_staging(workspace, but=checkpoint, partial=partial)
     was_there, has_written = is_there(path), False
 
@@ -66,7 +70,8 @@ def stage_with(
     try:
         archive, origin = from_first_good(origins, transfer, warnings, read)
     except Exception as error:
-        # A full volume is the trainer's too. Any other fault of the target may lie in what was staged before.
+        # Keep what is staged for the next try, unless it fills the volume that the trainer needs, or an earlier try's
+        # files may be the cause of this error.
         is_in_the_way = isinstance(error, OSError) and (error.errno in NO_ROOM or was_there)
         if is_in_the_way or not (was_there or has_written):
             remove(path)
@@ -77,7 +82,7 @@ def stage_with(
 def stage_partial(
     origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str], partial: PartialRestore
 ) -> StagedRestore:
-    """Chosen tensors are always staged from the beginning: the archive has no checksums for their file."""
+    """Stages some files or tensors. Tensors always start from scratch: the archive has no checksums for their file."""
 
     def write(archive: Archive, path: Path, advance: Advance) -> None:
         if partial.tensors:
@@ -93,15 +98,15 @@ def stage_partial(
 
 
 def staging_path(workspace: Workspace, checkpoint: Checkpoint, partial: PartialRestore | None = None) -> Path:
-    """Its name begins with the checkpoint's id, also for the archive that has the rest of that checkpoint's entries."""
+    """Where a restore is staged. For an archive of remaining entries, the name begins with its checkpoint's id."""
     part = _PART + digest_of(map(repr, astuple(partial)))[:16] if partial else ""
     return workspace.path / _STAGING / (".".join(filter(None, (checkpoint.rest_of, checkpoint.id))) + part)
 
 
 def clear_staging(workspace: Workspace, but: Checkpoint | None = None, partial: PartialRestore | None = None) -> None:
-    """With the workspace locked. It may hold terabytes of an unfinished restore that nobody wants any longer.
+    """Removes unfinished restores, which may hold terabytes. The caller holds the workspace's lock.
 
-    Of the checkpoint `but`, what was staged for a whole restore stays, and what was staged for this excerpt.
+    What was staged for the checkpoint `but` stays, if it was for a whole restore or for this `partial` one.
     """
     for name in names_in(workspace.path / _STAGING):
         is_whole = but and name.startswith(but.rest_of or but.id) and _PART not in name
@@ -110,7 +115,9 @@ def clear_staging(workspace: Workspace, but: Checkpoint | None = None, partial: 
 
 
 def publish(staged: StagedRestore, target: Path) -> None:
-    # Beforehand too: Trainer rotates by the directories' mtimes, and a kill may follow the move.
+    """Renames a staged file or directory to `target`, with its archived mode and time."""
+    # Set the time before the rename too: Hugging Face's Trainer rotates checkpoints by mtime, and we may be killed
+    # right after the rename.
     writable = stat.S_IRWXU * (staged.root.kind == "directory")
     set_attributes(staged.path, staged.root._replace(mode=staged.root.mode | writable))
     move(staged.path, target)
@@ -118,7 +125,7 @@ def publish(staged: StagedRestore, target: Path) -> None:
 
 
 def publish_into(staged: StagedRestore, directory: Path) -> None:
-    """Each of its entries that is not there yet. The first goes last, since that is the one a trainer looks for."""
+    """Renames the staged entries that `directory` lacks into it. The first, which trainers look for, goes last."""
     checkpoint = staged.origin.copy.checkpoint
     if not checkpoint.entries:
         publish(staged, directory / checkpoint.name)

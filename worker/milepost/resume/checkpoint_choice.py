@@ -27,7 +27,7 @@ from milepost.workspace.journal import ChosenCheckpoint, Start
 
 
 def scan_for_resume(scanner: InventoryScanner, earlier: Inventory | None = None) -> Inventory:
-    """The inventory for a start. A source that is new takes the stores over, unless the start is bound to fail."""
+    """Takes the inventory for a start. A new source takes the stores over here, unless the start must fail."""
     inventory = scanner.scan(earlier.tiers if earlier else None, is_resuming=True)
     errors = [
         tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, ForeignStore)
@@ -40,13 +40,13 @@ def scan_for_resume(scanner: InventoryScanner, earlier: Inventory | None = None)
 
 
 class Resume:
-    """For one use, with the workspace locked. Methods raise OSError."""
+    """One resume or rollback of a source. The caller holds the workspace's lock. Methods raise OSError."""
 
     def __init__(self, scanner: InventoryScanner, transfer: Transfer, inventory: Inventory) -> None:
         self._scanner, self._transfer, self._inventory = scanner, transfer, inventory
         self._workspace, self._journal = scanner.require_source().workspace, scanner.require_source().journal
         self._result = ResumeResult()
-        # There is nothing to wait for once the trainer has stopped: a complete save counts, settled or not.
+        # The trainer has stopped, so a complete save counts even if it has not settled.
         self._checkpoints = list(inventory.complete().values())
         self.forks = inventory.forks(self._checkpoints)
         self._lacking = history.lacking_since(history.saves(self._checkpoints, self.forks))
@@ -57,9 +57,10 @@ class Resume:
         self._preparation = SourcePreparation(scanner.require_source(), inventory, self._run_files, self._result)
 
     def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> ResumeResult:
-        """`promised` is the id that ranks which are already waiting were given.
+        """Resumes from the newest usable checkpoint, and falls back to earlier ones if it is damaged.
 
-        Beside a trainer, nothing is moved aside, and nothing changes unless the checkpoint is missing.
+        `promised` is the id that waiting ranks were already given, and is tried first. With `beside_a_trainer`, nothing
+        is moved aside, and nothing changes unless the checkpoint is missing from the source.
         """
         candidates, damage, source = self._newest_first(), [], self._inventory.source
         self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
@@ -88,11 +89,13 @@ class Resume:
         return self._result
 
     def newest_in_source(self) -> str | None:
+        """The id of the checkpoint that `latest` would choose among those already in the source."""
         raws, candidates = {found.checkpoint.id for found in self._inventory.source.raws}, self._newest_first()
         return next((c.id for c in (*self._fallback_without_state(candidates), *candidates) if c.id in raws), None)
 
     def find(self, selector: Selector) -> Checkpoint:
-        # A time means the last one by then that will do, and a step or a name means that very one.
+        """The checkpoint that a rollback asks for."""
+        # `--as-of` means the last resumable checkpoint by then. A step or a name means exactly that one.
         usable = [c for c in self._checkpoints if history.in_history(c) and (c.resumable or selector.as_of is None)]
         picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy")
         if picked.weights_of:
@@ -100,7 +103,7 @@ class Resume:
         return picked
 
     def pending_rollback(self) -> models.RollbackRequest | None:
-        """The policy's, unless it has been carried out."""
+        """The rollback in `spec.restore.rollback`, unless it has been carried out."""
         asked = self._scanner.spec.restore.rollback
         return asked if asked and all(fork.rollback != asked.id for fork in self.forks) else None
 
@@ -116,16 +119,17 @@ class Resume:
         return [checkpoint for checkpoint in saves if history.abandoned_by(checkpoint, forks)]
 
     def rollback_to(self, target: Checkpoint, id_: str) -> Rollback:
+        """Builds the record of a rollback to `target`, without writing it."""
         at = max(self._workspace.now(), *(checkpoint.saved_at + 0.001 for checkpoint in self._checkpoints))
         fork = Fork(step=(target.step or 0) + 1, at=at, parent=target.timeline, rollback=id_)
-        # One that has been touched keeps its first time in the history, and is known again by its present one.
+        # A save that was touched is recorded with both its first time and its current one, to be recognised by either.
         raws = [raw.checkpoint for raw in self._inventory.source.raws]
         touched = (c.replace(saved_at=c.ended_at) for c in raws if c.ended_at is not None)
         in_source = observed([*raws, *touched])
         return Rollback(forks=[*self.forks, fork], observed=in_source, source_id=self._inventory.ownership.source_id)
 
     def roll_back(self, target: Checkpoint, id_: str) -> ResumeResult:
-        """It has happened once the journal has it. After a crash from there on, any resume does the rest."""
+        """Rolls back to `target`. The journal's record commits it: after a crash, the next resume finishes it."""
         self._restore_run_files(target, False)
         self._restore_chosen(target)
         self._journal.record_rollback(rollback := self.rollback_to(target, id_))
@@ -151,9 +155,10 @@ class Resume:
         return history.lineage(self._checkpoints, self.forks)[::-1]
 
     def _fallback_without_state(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
-        """A save that lacks state, if going back behind it is impossible or has been tried.
+        """The newest save, although it lacks optimizer state, if skipping it would lose work again.
 
-        A trainer that now always saves so would otherwise lose all its work at every start.
+        That is so if there is no earlier checkpoint, or if the last start already skipped such a save and the trainer
+        made another. A trainer that has changed to saving this way would otherwise go back at every start.
         """
         if (lacking := self._lacking) is None:
             return []
@@ -165,7 +170,10 @@ class Resume:
         return [] if candidates else [lacking]
 
     def _restore_run_files(self, checkpoint: Checkpoint | None, beside_a_trainer: bool) -> None:
-        """Before the checkpoint, since its absence is the sign that they were lost and not deleted."""
+        """Restores missing run files. Call it before the checkpoint is restored.
+
+        A missing checkpoint is the only sign that the volume was lost, and that the files were not deleted on purpose.
+        """
         is_lost = checkpoint is None or all(raw.checkpoint.id != checkpoint.id for raw in self._inventory.source.raws)
         if not beside_a_trainer or (is_lost and not self._inventory.source.run_files):
             self._run_files.restore_lost(self.forks, everything=is_lost)
@@ -180,7 +188,7 @@ class Resume:
             self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
 
     def _check_visibility(self, inventory: Inventory) -> None:
-        """What cannot be read might be the latest checkpoint, unless its step is lower."""
+        """Fails if an unreadable save, tier or archive might be the latest checkpoint. Otherwise it warns."""
         source, checkpoints = inventory.source, inventory.checkpoints()
         latest = next((checkpoint.step or 0 for checkpoint in self._newest_first()), 0)
         unreadable = (found.error for found in source.unfinished if found.step >= latest)
@@ -204,6 +212,7 @@ class Resume:
                 self._result.warnings.append(str(error))
 
     def _put_in_place(self, checkpoint: Checkpoint) -> Origin | None:
+        """Restores a checkpoint unless the source has it intact. Returns the copy that was read, if any."""
         inventory = self._inventory
         origins = origins_in(self._scanner.tiers, inventory.tiers, checkpoint.id)
         raws = (found for found in inventory.source.raws if found.checkpoint.id == checkpoint.id)
@@ -229,6 +238,7 @@ class Resume:
         return matches
 
     def _finish(self, chosen: Checkpoint, beside_a_trainer: bool = False) -> None:
+        """Makes the run files, the best checkpoints and the pointers agree with the chosen checkpoint."""
         directory, candidates = self._workspace.directory, self._newest_first()
         if self._result.origin:
             self._run_files.restore_numbered(chosen, self.forks)
@@ -246,10 +256,12 @@ class Resume:
                         self._put_in_place(part)
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
-        # A save that a kill kept from writing its pointer has no record of it, so the one before is asked too.
+        # A save that was killed before it wrote its pointer has no record of that pointer, so pass the save before it
+        # too.
         self._preparation.point_at(chosen, candidates[1::-1], beside_a_trainer)
 
     def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:
+        """Fails if anything shows that this run has a history, since it must then not start from zero."""
         inventory = self._inventory
         source, tiers, unfinished = inventory.source, inventory.tiers, inventory.source.unfinished
         signs_of_history = [
@@ -260,7 +272,7 @@ class Resume:
                 for error in (tier.error, *tier.contents.unreadable.values())
                 if error
             ),
-            # A kill leaves one unfinished save at most, and without its marker.
+            # A new run that was killed has at most one unfinished save, and that has no marker.
             *(f"{found.name}: {found.reason}" for found in unfinished if found.was_finished or len(unfinished) > 1),
             *(f"{c.name}: {_why_unusable(c)}" for c in inventory.checkpoints().values()),
             *(f"{name} points to a checkpoint that is gone" for name in source.pointers.dangling),

@@ -1,6 +1,6 @@
-"""Gives all ranks of a start one checkpoint, and keeps a newcomer from disturbing a job that is running.
+"""Makes all ranks of a start on a shared volume resume from one checkpoint, without disturbing a job that is running.
 
-Ranks take turns under the workspace's lock. The first decides and restores while the rest wait, and they follow it.
+Ranks take the workspace's lock one by one. The first decides and restores while the rest wait, and they follow it.
 """
 
 import hashlib
@@ -31,6 +31,8 @@ _MAX_PATIENCE_SECONDS = 30
 
 
 class GangStart:
+    """One rank's part in a start."""
+
     def __init__(
         self,
         scanner: InventoryScanner,
@@ -39,7 +41,7 @@ class GangStart:
         member: Member | None = None,
         pod: str = "",
     ) -> None:
-        """Without `member`, no trainer is taken to follow."""
+        """`member` identifies the trainer that will run afterwards. Without it, nobody is registered."""
         self._scanner, self._transfer, self._say, self._member, self._pod = scanner, transfer, say, member, pod
         self._source, self._watch = scanner.require_source(), Stopwatch()
         self._workspace, self._journal = self._source.workspace, self._source.journal
@@ -48,9 +50,10 @@ class GangStart:
         self._lost_tiers: set[str] = set()
         self._warnings: list[str] = []
         self.ticket = b""
-        """With which the member's presence is to be held."""
+        """After `resume`, what `presence` needs in order to show that this member is running."""
 
     def resume(self) -> ResumeResult:
+        """Waits for departing pods, then follows this start's decision, or makes it."""
         while True:
             leaving = None
             with self._waiting_for_heartbeats(), self._locked():
@@ -58,12 +61,12 @@ class GangStart:
                     result.warnings += self._warnings
                     self._admit(result)
                     return result
-            # Without the lock: this wait has no bound, and may be one that others need not share.
+            # Wait outside the lock: this can take long, and other pods may not have to wait.
             if leaving:
                 self._wait(f"{leaving.pod} to stop")
 
     def roll_back(self, selector: Selector) -> tuple[ResumeResult, list[Checkpoint]]:
-        """Also returns what that abandons."""
+        """Rolls back while nobody is training. Returns the result, and the checkpoints that are abandoned."""
         while True:
             with self._waiting_for_heartbeats(), self._locked():
                 if admission := next(self._member_list().admissions(), None):
@@ -74,7 +77,7 @@ class GangStart:
                 return self._record(resume.roll_back(target, f"command.{new_token()}")), abandoned
 
     def _follow(self) -> ResumeResult | None:
-        """All but one of a gang go this way, which reads no tier and opens no checkpoint."""
+        """Adopts the leader's decision if the source is unchanged. It is cheap: it reads no tier or checkpoint."""
         members = self._member_list()
         leader = next(
             (members.admission_named(start.member) for start in self._journal.starts(1) if start.member), None
@@ -82,7 +85,7 @@ class GangStart:
         return ResumeResult(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
 
     def _lead(self) -> ResumeResult | None:
-        """None if it must begin again, since a pod has been told to stop or a tier has been lost meanwhile."""
+        """Decides for the gang. Returns None to try again, if a pod began to stop or a tier was lost meanwhile."""
         own_job = self._job_if_it_trains_here()
         inventory = self._await_saves(own_job)
         try:
@@ -97,7 +100,7 @@ class GangStart:
         if self._scanner.spec.restore.on_unreachable_tier == "Fail":
             return False
         lost = {name for name, tier in self._scan().tiers.items() if tier.error and not before.tiers[name].error}
-        is_news = not lost <= self._lost_tiers  # One that comes and goes must not keep this turning for ever.
+        is_news = not lost <= self._lost_tiers  # A tier that comes and goes must not cause endless retries.
         self._lost_tiers |= lost
         return is_news
 
@@ -106,7 +109,8 @@ class GangStart:
         if members.leaving():
             return None
         newest, rollback = resume.newest_in_source(), resume.pending_rollback()
-        # Those who have neither decided nor seen a save may only be waiting for this rank.
+        # A member counts as training if it made a decision, or if a save has appeared since it arrived. Any other may
+        # only be waiting for this rank to join.
         working = next((s for s in members.admissions(own_job) if s.decided or _id_of(s) != newest), None)
         other = working or next(members.admissions(own_job), None)
         if rollback and other:
@@ -125,12 +129,12 @@ class GangStart:
         return self._record(resume.roll_back(resume.target_of(rollback), rollback.id))
 
     def _job_if_it_trains_here(self) -> str | None:
-        """Pods of other jobs, such as an evaluation's, then keep it from nothing."""
+        """Our job's name if it made the last start here. Other jobs' pods are then ignored."""
         jobs = [Member.parse(start.member).job for start in self._journal.starts() if start.member]
         return jobs[-1] if jobs and jobs[-1] and self._member and self._member.job == jobs[-1] else None
 
     def _await_saves(self, own_job: str | None) -> Inventory:
-        """While others are there: until a save that is under way, or about to be, has ended or stalled."""
+        """Takes the inventory. If other pods are running, it first waits for their save to end or stall."""
         inventory = first = self._scan()
         patience = min(seconds(self._source.spec.settle), _MAX_PATIENCE_SECONDS) if own_job else 0
         deadline, watched = time.monotonic() + patience, set[str]()
@@ -166,7 +170,7 @@ class GangStart:
 
     @contextmanager
     def _waiting_for_heartbeats(self) -> Iterator[None]:
-        """Ends a turn that depends on a member in doubt, and pauses. The caller then takes another."""
+        """Pauses, outside the lock, if it is unclear whether a member is alive. The caller retries."""
         try:
             yield
         except HeartbeatAwaited as doubt:
@@ -181,12 +185,12 @@ class GangStart:
     def _record(self, result: ResumeResult) -> ResumeResult:
         start = result.as_start(self._watch.lap(), self._pod or None, self._member and str(self._member))
         self._journal.record_start(start.replace(warnings=[*result.warnings, *self._warnings]))
-        with suppress(OSError, Unavailable):  # Litter must not keep a job from starting.
+        with suppress(OSError, Unavailable):  # A failure to clean up must not keep a job from starting.
             clear_staging(self._workspace)
         return result
 
     def _listing(self) -> str:
-        """Changes when a save begins or a checkpoint goes. Each pod takes it under the lock, so it goes by names."""
+        """A digest that changes when a save appears or goes. It reads only names and times, to be quick."""
         directory, digest = self._workspace.directory, hashlib.sha256()
         for name in sorted(filter(may_be_saved_to, names_in(directory))):
             with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Who is training in a directory now. It is kept in the workspace, so it needs neither the operator nor the API."""
+"""Which pods are training in a source. It is kept in the workspace, so it needs no operator or API server."""
 
 import fcntl
 import os
@@ -15,12 +15,12 @@ from milepost.workspace.heartbeats import SILENT_SECONDS, HeartbeatAwaited, Hear
 from milepost.workspace.journal import ChosenCheckpoint
 from milepost.workspace.presence import DELEGATED, EXPECTED, LEAVING
 
-# From the end of a pod's resume to the start of its sidecar.
+# The time allowed from the end of a pod's resume to the start of its presence sidecar.
 _HANDOVER_SECONDS = 60
 
 
 class Member(NamedTuple):
-    """A pod, or a `milepost exec` in a pod or in another exec. What is not known is empty."""
+    """Identifies a pod, or a `milepost exec` within a pod or within another exec. Unknown fields are empty."""
 
     job: str = ""
     attempt: str = ""
@@ -42,29 +42,31 @@ class Member(NamedTuple):
 
     @property
     def parent(self) -> "Member":
-        """What this one takes over from: a sidecar or a launcher outlives a trainer that is restarted."""
+        """The sidecar or launcher that this process runs under, and that outlives it when the trainer restarts."""
         return self._replace(process=self.process.rpartition("-")[0])
 
     def child(self) -> "Member":
         return self._replace(process=f"{self.process}-{new_token()}")
 
     def replaces(self, other: "Member") -> bool:
+        """Whether this pod succeeds `other`: the same job, and another attempt or the same rank."""
         same_job = bool(self.job) and self.job == other.job and self.pod_id != other.pod_id
         return same_job and (self.attempt != other.attempt or (bool(self.rank) and self.rank == other.rank))
 
 
 class Admission(Record):
-    """What a member was told when it arrived."""
+    """What a member was told when it arrived, which its presence file holds."""
 
     pod: str
     checkpoint: ChosenCheckpoint | None
     listing: str | None
-    """A digest of the source as it was then, unless a save was unfinished."""
+    """A digest of the source at that time, or None if a save was unfinished."""
     decided: bool
+    """Whether this member, or the one that it runs under, made the decision."""
 
 
 class MemberList:
-    """With the workspace locked. Files are opened only as needed, since a gang may have thousands of members.
+    """The other members, seen with the workspace locked. Files are opened lazily, since a gang may have thousands.
 
     Methods raise HeartbeatAwaited if their answer depends on a member that may or may not be alive.
     """
@@ -79,20 +81,20 @@ class MemberList:
         return self._admissions(member for member in self._members if job in (None, member.job))
 
     def admission_named(self, name: str) -> Admission | None:
-        """That member's, or that of one who has taken over from it."""
+        """The admission of the member with this name, or of a process that runs under it."""
         return next(self._admissions(member for member in self._members if str(member).startswith(name)), None)
 
     def parent(self) -> Admission | None:
         return self._look_at(self._me.parent)[0] if self._me and self._me.parent in self._members else None
 
     def leaving(self) -> Admission | None:
-        """One who is about to go, and may be saving."""
+        """A member that has been told to stop or is being replaced, and may still be saving."""
         me = self._me or Member()
         going = (m for m in self._members if m.pod != me.pod and (f"{m.pod}{LEAVING}" in self._names or me.replaces(m)))
         return next(self._admissions(going), None)
 
     def admit(self, admission: Admission) -> bytes:
-        """Returns the ticket for `presence`. The member counts as there until that has had time to start."""
+        """Registers us, and returns the ticket for `presence`. We count as present until that has had time to start."""
         assert self._me
         self._workspace.write("members", f"{self._me}{EXPECTED}", admission.sealed())
         if not self._me.process:
@@ -103,7 +105,7 @@ class MemberList:
         return os.fsencode(self._directory / str(self._me)) + b"\n" + admission.sealed()
 
     def clear(self) -> None:
-        """Forget those who were killed, if nobody is there."""
+        """Removes the files of killed members, if no member is alive."""
         for name in () if any(self.admissions()) else self._names:
             member = Member.parse(name.partition(".")[0])
             if not _is_locked(f"{self._directory}/{member}"):
@@ -115,16 +117,17 @@ class MemberList:
     def _admission_of(self, member: Member) -> Admission | None:
         admission, is_certain = self._look_at(member)
         if admission and not is_certain:
-            for other in self._members:  # Begins to watch them all, so that one wait settles a whole gang.
+            for other in self._members:  # Begin to watch all of them, so that one wait covers the whole gang.
                 self._look_at(other)
             raise HeartbeatAwaited(admission.pod)
         return admission
 
     def _look_at(self, member: Member) -> tuple[Admission | None, bool]:
-        """Its seat unless it has gone, and whether that is certain."""
+        """Returns a member's admission, or None if it has gone, and whether that answer is certain."""
         if f"{member}{DELEGATED}" in self._names:
             return None, True
-        # In the order in which a handover removes and creates them, so that one of the two is seen.
+        # The sidecar creates the presence file and then removes the `.expected` one. Looking for `.expected` first
+        # therefore finds at least one of them.
         for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", SILENT_SECONDS)):
             path = f"{self._directory}/{member}{suffix}"
             with suppress(FileNotFoundError, Corrupt), open(path, "rb") as file:

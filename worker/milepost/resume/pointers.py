@@ -1,4 +1,4 @@
-"""Writes the pointers and copies that lead a framework to a checkpoint. Each function raises OSError."""
+"""Writes the pointers and copies through which a framework finds its checkpoint. Each function raises OSError."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from milepost.stores.files import opened, sync_directory
 
 
 def copy_into_place(original: Path, target: Path, staged: Path) -> None:
-    """With its times, by which it is known for the same save. `staged` must not exist."""
+    """Copies atomically by way of `staged`, which must not exist. Times are kept, since they identify a save."""
 
     def durably(source: str | Path, copy: str | Path) -> None:
         shutil.copy2(source, copy)
@@ -33,7 +33,7 @@ def copy_into_place(original: Path, target: Path, staged: Path) -> None:
 
 
 def write_pointer(pointer: Path, kind: PointerKind, name: str, step: int, staged: Path) -> None:
-    """Replace the pointer atomically, by way of `staged`, unless it is already right."""
+    """Points a link or a one-word file at a checkpoint, atomically by way of `staged`, unless it is already right."""
     text = str(step) if kind == "step" else name
     with suppress(OSError, ValueError):
         if _points_at(pointer, name) if kind == "link" else (read_pointer(pointer) or "").strip() == text:
@@ -47,12 +47,13 @@ def write_pointer(pointer: Path, kind: PointerKind, name: str, step: int, staged
 
 
 def retarget(pointer: Path, paths: Sequence[str], step: int, staged: Path) -> None:
-    """Aim a pointer that holds more than a name, such as a path or JSON, and keep the rest of its text."""
+    """Points a file that holds more than a name, such as a path or JSON, at a checkpoint. Its other text stays."""
     if (text := _text_of(pointer)) and (new := retargeted(text, paths, step)) not in (None, text):
         _replace(pointer, pointer.is_symlink(), str(new), staged)
 
 
 def points_at_any(pointer: Path, names: Collection[str]) -> str | None:
+    """The first of `names` that the pointer mentions."""
     return next((word for _, word in words_in(_text_of(pointer) or "") if word in names), None)
 
 
@@ -73,7 +74,7 @@ def _replace(pointer: Path, is_link: bool, text: str, staged: Path) -> None:
 
 
 def _points_at(link: Path, name: str) -> bool:
-    """An absolute link that leads nowhere here is taken to be right in the trainer's own mounts."""
+    """Whether a link points at `name`. A broken absolute link counts, since the trainer's mounts may differ."""
     target = link.readlink()
     if target.is_absolute() and not os.path.exists(link):
         return target.name == name

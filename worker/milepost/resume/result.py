@@ -1,4 +1,4 @@
-"""What a resume has done."""
+"""The result of a resume or a rollback."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,16 +11,18 @@ from milepost.workspace.journal import ChosenCheckpoint, Start
 
 @dataclass
 class ResumeResult:
+    """What a resume has chosen and changed."""
+
     checkpoint: ChosenCheckpoint | None = None
     """None means that the run has no history, and starts from its beginning."""
     origin: Origin | None = None
-    """None if it was already in the source."""
+    """The copy that was restored, or None if the checkpoint was already in the source."""
     moved_aside: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     rollback: str | None = None
-    """The id of the one that was carried out."""
+    """The id of the rollback that was carried out."""
     joined: bool = False
-    """Whether others had already made the decision."""
+    """Whether other pods had already made the decision."""
     is_provisional: bool = False
     """Whether an unfinished save was left in place, which may yet be finished."""
     passed_over: str | None = None

@@ -1,4 +1,4 @@
-"""Gives a resumed trainer the run's own files: those that were lost, and shared ones as they go with its checkpoint."""
+"""Restores the run files that a resume needs: those that were lost, and shared ones that must match the checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ from milepost.stores.files import is_there
 
 
 class RunFileResume:
-    """For one use, with the workspace locked. Methods raise OSError."""
+    """The run files' part of one resume. The caller holds the workspace's lock. Methods raise OSError."""
 
     def __init__(
         self,
@@ -31,12 +31,16 @@ class RunFileResume:
             *(inventory.run_files() | {r.checkpoint.id: r.checkpoint for r in inventory.source.run_files}).values()
         ]
         self.present = {raw.checkpoint.paths[0]: raw.checkpoint for raw in inventory.source.run_files}
-        """The whole version that the source has at each path."""
+        """The complete run files that the source has, by path."""
         self.restored: list[str] = []
         self._to_repoint: list[str] = []
 
     def restore_lost(self, forks: list[Fork], everything: bool) -> None:
-        """Without `everything`, only what a resume reads: on an intact volume, the rest was deleted on purpose."""
+        """Restores run files that are missing or half-written.
+
+        Without `everything`, only those that a trainer reads to resume: on an intact volume, the rest were deleted on
+        purpose.
+        """
         versions = Versions([v for v in self._all if v.id in self._archived], forks, self._latest)
         for version in versions.current():
             file, is_abandoned = file_of(version), versions.abandoned_by(version)
@@ -48,19 +52,19 @@ class RunFileResume:
                 self._warnings.append(f"{version.paths[0]} was half-written, and is now its last whole version")
 
     def copies_to_renew(self, chosen: Checkpoint, forks: list[Fork]) -> list[str]:
-        """The paths such as `checkpoint_last.pt` that are a copy of an earlier or abandoned checkpoint, not of this."""
+        """The files such as `checkpoint_last.pt` that are a copy of an earlier or abandoned checkpoint."""
         versions = Versions(self._all, forks, self._latest)
         copies = ((path, v) for path, v in self.present.items() if file_of(v).role == "copy" and not chosen.entries)
         return [path for path, version in copies if versions.abandoned_by(version) or _steps_ahead(version, chosen) < 0]
 
     def abandoned_exports(self, forks: list[Fork]) -> list[str]:
-        """The paths of the numbered ones that a rollback has gone behind. A trainer may load the highest number."""
+        """The numbered exports that a rollback abandoned. A trainer might load the highest number."""
         versions = Versions(self._all, forks, self._latest)
         exports = ((v, versions.abandoned_by(v)) for v in self.present.values() if is_numbered(v))
         return [path for version, fork in exports if fork and fork.rollback for path in version.paths]
 
     def match(self, chosen: Checkpoint, forks: list[Fork], is_rolling_back: bool) -> None:
-        """Makes the shared files and the links those that were saved with this checkpoint, where they must be."""
+        """Replaces shared files and links that would mislead the trainer by those saved with `chosen`, or warns."""
         versions = Versions(self._all, forks, self._latest)
         mixed = self._mixed_state(chosen, versions)
         for path, version in list(self.present.items()):
@@ -83,14 +87,17 @@ class RunFileResume:
                 self._warnings.append(f"{path} was restored, but is older than {chosen.name}")
 
     def restore_numbered(self, chosen: Checkpoint, forks: list[Fork]) -> None:
-        """The entry of each other series that was saved with this checkpoint, in case the trainer reads it too."""
+        """Restores the numbered exports that were saved with `chosen`, in case the trainer reads them."""
         versions = Versions([v for v in self._all if v.id in self._archived and is_numbered(v)], forks, self._latest)
         for saved in filter(None, (versions.saved_with(slot, chosen) for slot in versions.slots)):
             if not is_there(self._directory / saved.paths[0]):
                 self._put(saved)
 
     def _mixed_state(self, chosen: Checkpoint, versions: Versions) -> list[Checkpoint]:
-        """The shared files that are not of this checkpoint, unless they make a whole later state, which loses less."""
+        """The shared files that belong to another save than `chosen`, and so must be replaced.
+
+        The list is empty if the run files hold complete later weights, since resuming from those loses less.
+        """
         present = [version for version in self.present.values() if not versions.abandoned_by(version)]
         shared = [v for v in present if file_of(v).role == "part" or (file_of(v).role == "last" and not _is_whole(v))]
         tensors = [version for version in shared if file_of(version).has_tensors]
@@ -102,7 +109,7 @@ class RunFileResume:
         return [version for version in shared if _steps_ahead(version, chosen) + file_of(version).has_tensors > 0]
 
     def _repoint_link(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
-        """For a link to a later checkpoint: `best` becomes what it was, and any other leads to this checkpoint."""
+        """Corrects a link to a later checkpoint: `best` gets its earlier version, others point at `chosen`."""
         earlier = [
             v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _steps_ahead(v, chosen) <= 0
         ]
@@ -111,19 +118,19 @@ class RunFileResume:
             self._to_repoint.append(link.paths[0])
 
     def linked(self) -> set[str]:
-        """The names of the checkpoints that its links and lists lead to."""
+        """The names of the checkpoints that the run's links and lists point at."""
         return {name for version in self.present.values() for name in file_of(version).targets}
 
     def pointers(self) -> list[str]:
         return [path for path, version in self.present.items() if file_of(version).role == "pointer"] + self._to_repoint
 
     def models_since(self, chosen: Checkpoint, forks: list[Fork]) -> set[str]:
-        """The names of those, such as a final one, that were saved after this checkpoint and after any going back."""
+        """The names of the models, such as a final one, saved after both `chosen` and the last fork."""
         since = max([chosen.saved_at, *(fork.at for fork in forks)])
         return {v.name for v in self.present.values() if file_of(v).has_tensors and v.saved_at >= since}
 
     def _put(self, version: Checkpoint) -> bool:
-        """A file that a resume reads must come back. Any other must not keep the job from starting."""
+        """Restores one version. A failure is only a warning, unless the file is needed and a retry may help."""
         try:
             self._restore(version)
         except MilepostError as error:

@@ -1,4 +1,4 @@
-"""Arranges the source so that the framework's own auto-resume takes the checkpoint that has been chosen."""
+"""Prepares the source so that the framework's own auto-resume finds the checkpoint that Milepost has chosen."""
 
 import posixpath
 from collections.abc import Collection, Sequence
@@ -19,7 +19,10 @@ from milepost.workspace.directory import remove
 
 
 class SourcePreparation:
-    """For one use, with the workspace locked. It notes what it does in `result`. Methods raise OSError."""
+    """Moves saves aside and writes pointers for one resume, and notes that in `result`.
+
+    The caller holds the workspace's lock. Methods raise OSError.
+    """
 
     def __init__(
         self, source_directory: SourceDirectory, inventory: Inventory, run_files: RunFileResume, result: ResumeResult
@@ -38,20 +41,21 @@ class SourcePreparation:
         self._result.moved_aside += self._workspace.move_all_aside(paths)
 
     def make_room_for(self, archive: Checkpoint) -> None:
-        """An unfinished save of its step may have more entries than it does, and they would not go with it."""
+        """Moves aside what has this archive's paths, and all entries of an unfinished save of its step."""
         unfinished = () if archive.run_file or archive.rest_of else self._source.unfinished
         others = [path for u in unfinished if (u.name, u.step) == (archive.name, archive.step) for path in u.paths]
         self.move_aside([*archive.paths, *(path for path in others if path not in self.restored)])
         self.restored.update(archive.paths)
 
     def move_later_saves_aside(self, chosen: Checkpoint) -> None:
-        """Frameworks resume from the highest number, whether or not it is complete or was abandoned."""
+        """Moves later saves aside, since frameworks take the highest number even if it is broken."""
         source = self._source
         entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
         in_the_way = [entry for entry in entries if _is_later(entry, chosen) and entry.name != chosen.name]
         if source.doubt and not self._result.rollback:
             in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
-        if in_the_way:  # After a kill, a pointer that leads nowhere could not be told from any other file.
+        # Repoint first: if we were killed in between, a dangling pointer could not be recognised as one.
+        if in_the_way:
             pointers = self._preparation(chosen, source.pointers.to_latest).pointers
             self._write_pointers(
                 {name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen
@@ -69,10 +73,10 @@ class SourcePreparation:
         self._carry_out(self._preparation(None, {}), None)
 
     def point_at(self, chosen: Checkpoint, recent: Sequence[Checkpoint], beside_a_trainer: bool) -> None:
-        """Writes the copies and pointers. `recent` has the newest checkpoints, whose manifests record the pointers."""
+        """Writes the pointers and copies for `chosen`. `recent` checkpoints tell which pointers the run has."""
         source = self._source
         recorded = {name: kind for c in (*recent, chosen) for name, kind in c.pointers.items()}
-        # A manifest must not have any other file of the run replaced.
+        # Only names that look like pointers, so that a forged manifest cannot overwrite other files.
         pointers = {name: kind for name, kind in recorded.items() if is_pointer_name(name)} | source.pointers.to_latest
         preparation = self._preparation(chosen, pointers)
         if not (beside_a_trainer and preparation.aside):
@@ -80,7 +84,7 @@ class SourcePreparation:
         self._write_pointers(preparation.pointers, chosen)
 
     def _carry_out(self, preparation: ResumeChanges, chosen: Checkpoint | None) -> None:
-        """Its moves and copies. A checkpoint's name stands for all its entries."""
+        """Makes the moves and copies that the layout asks for. A checkpoint's name means all its entries."""
         source, home = self._source, self._home(chosen)
         saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
         paths_of = {save.name: save.paths for save in (*saves, *([chosen] if chosen else []))}
@@ -99,7 +103,7 @@ class SourcePreparation:
         copy_into_place(directory / original, directory / copy, staged)
 
     def _write_pointers(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
-        """A pointer stays as it is if it leads to a later model, such as a final one, as the trainer would have it."""
+        """Points each pointer at `chosen`, except one that names a later model, such as a final one."""
         directory, staged = self._workspace.directory, self._workspace.path / "pointer"
         home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
         simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
@@ -115,12 +119,12 @@ class SourcePreparation:
         sync_directory(directory)
 
     def _home(self, chosen: Checkpoint | None) -> str:
-        """The directory of the source that the framework saves into, which is mostly the source itself."""
+        """The subdirectory of the source that the framework saves into. It is usually empty: the source itself."""
         paths = [chosen.paths] if chosen else [found.paths for found in self._source.unfinished]
         return next((posixpath.dirname(found[0]) for found in paths if found), "")
 
     def _layout(self, chosen: Checkpoint | None) -> Layout:
-        """Of these, only the archive knows it once the source is lost."""
+        """The run's layout: from the policy, or the source, or, if the source was lost, from the archive."""
         source = self._source
         names = () if source.doubt else (self._named_layout, source.layout, chosen and chosen.layout)
         return next((layout for name in names for layout in FRAMEWORKS if layout.name == name), NUMBERED)
@@ -135,6 +139,6 @@ class SourcePreparation:
 
 
 def _is_later(save: Checkpoint | Unfinished, chosen: Checkpoint) -> bool:
-    """An unfinished save has only the number in its name, which may count epochs, so its time counts too."""
+    """Whether a save comes after `chosen`. An unfinished save's number may count epochs, so its time counts too."""
     is_written_since = isinstance(save, Unfinished) and not save.is_archived and save.written_at > chosen.changed_at
     return is_written_since or (save.step or 0) > (chosen.step or 0)

@@ -36,17 +36,17 @@ class Backoff:
         self._failures: dict[CopyKey, _Failure] = {}
 
     def note_failure(self, place: CopyKey, error: MilepostError, size: int = 0) -> None:
-        """`size` is the checkpoint's, before compression."""
+        """Pauses the writing of one copy. `size` is the checkpoint's, before compression."""
         now, tier = monotonic(), place[0]
         self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _LAST_PAUSE_SECONDS}
-        # A tier is full for each new save in turn, so those count as one failure that goes on.
+        # Each new save fails in a full tier, so the pause goes on doubling across checkpoints.
         earlier = [f.pause for p, f in self._failures.items() if p == place or (p[0] == tier and _is_full(f))]
         pause = min(2 * max(earlier), _LAST_PAUSE_SECONDS) if earlier else _FIRST_PAUSE_SECONDS
         free = self._free_bytes(tier) if isinstance(error, Full) else None
         self._failures[place] = _Failure(error, pause, now + pause, size, free)
 
     def note_success(self, action: Action) -> None:
-        """A tier is no longer taken for full after a deletion there, or once as large a checkpoint has fitted."""
+        """Ends this copy's pause. A deletion, or a large enough write, also shows that a full tier has room."""
         for (tier, id_), failure in list(self._failures.items()):
             has_fitted = action.kind != "verify" and _is_as_large(action.checkpoint, failure)
             has_room = _is_full(failure) and (action.deletes or has_fitted)
@@ -58,7 +58,7 @@ class Backoff:
         return [failure.error for _, failure in self._paused()]
 
     def places(self, inventory: Inventory) -> Iterator[CopyKey]:
-        """What not to try now. In a full tier, that is also every other new copy of about that size or more."""
+        """The copies not to try now. In a full tier, that includes every new copy about as large as the failed one."""
         for (tier, id_), failure in self._paused():
             yield tier, id_
             held = inventory.tiers[tier].contents.copies

@@ -1,4 +1,4 @@
-"""The damaged copies that one pass of a sync has come upon, and what has become of each."""
+"""Tracks the damaged copies that a pass of a sync finds, to report which were repaired and which remain."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,10 +7,12 @@ from milepost.planner.inventory import Inventory
 from milepost.repository.contents import Copy
 
 CopyKey = tuple[str, str]
-"""A tier, and a checkpoint's id."""
+"""A tier's name and a checkpoint's id."""
 
 
 class DamageReport:
+    """The damaged copies of one pass. Their receipts are written by `archive.damage`."""
+
     def __init__(self) -> None:
         self.errors: dict[CopyKey, Corrupt] = {}
         self._copy_ids: dict[CopyKey, str | None] = {}
@@ -23,13 +25,13 @@ class DamageReport:
         self._known_since.setdefault(place, copy.damaged_at if copy else None)
 
     def unrecorded(self, inventory: Inventory) -> set[CopyKey]:
-        """A read-only tier keeps the good receipt of a copy that has been found damaged."""
+        """The damaged copies that the inventory still shows as good, because their tier is read-only."""
         return {place for place, id_ in self._copy_ids.items() if id_ and _unmarked_copy_id(place, inventory) == id_}
 
     def outcomes(
         self, inventory: Inventory, pruned: Collection[CopyKey]
     ) -> Iterator[tuple[CopyKey, Corrupt, str | None]]:
-        """None for one that is still there, and is an error."""
+        """Yields each copy, its error, and what became of it. That is None if it remains and is an error."""
         for place, error in self.errors.items():
             is_repaired = _unmarked_copy_id(place, inventory) not in (None, self._copy_ids[place])
             if is_repaired or place in pruned:
@@ -38,7 +40,7 @@ class DamageReport:
                 yield place, error, "reported before" if self._is_old_news(place, inventory) else None
 
     def _is_old_news(self, place: CopyKey, inventory: Inventory) -> bool:
-        """Whether a copy that was known to be damaged has failed again, and its receipt has the new time."""
+        """Whether the copy was known to be damaged before this pass, and has only failed a repeated check."""
         before, copy = self._known_since[place], _copy_at(place, inventory)
         return before is not None and copy is not None and (copy.damaged_at or 0) > before
 

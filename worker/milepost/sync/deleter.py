@@ -1,4 +1,4 @@
-"""Carries out a planned deletion, once the copies that justify it have been looked at again."""
+"""Carries out planned deletions. It first checks that the copies which justify a deletion are still good."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ class CopyNotConfirmed(Exception):
 
 
 class Deleter:
-    """For the deletions of one plan."""
+    """Carries out the deletions of one plan. It checks each copy that they rely on once."""
 
     def __init__(
         self,
@@ -37,10 +37,10 @@ class Deleter:
         self._confirmed: set[tuple[str, str]] = set()
 
     def delete(self, action: Action) -> bool:
-        """False if it has been pinned or opened since the plan was made; the next plan will say so."""
+        """Deletes a raw checkpoint or a copy. Returns False if it has been pinned or opened since the plan was made."""
         id_, tiers, source = action.checkpoint.id, self._inventory.tiers, self._inventory.source
         for tier, relied_on in set(action.relies_on) - self._confirmed:
-            self._confirm(tier, relied_on)
+            self.confirm(tier, relied_on)
         if any(id_ in self._catalogs[name].pinned() for name, tier in tiers.items() if tier.has_store):
             return False
         if action.tier is None:
@@ -62,8 +62,8 @@ class Deleter:
             return False
         return True
 
-    def _confirm(self, tier: str, id_: str) -> None:
-        """A receipt may be old. Before deleting on its word, see that the copy has not been touched since."""
+    def confirm(self, tier: str, id_: str) -> None:
+        """Checks that a copy is still there, and verifies it again if its data was modified after its receipt."""
         catalog, copy = self._catalogs[tier], self._inventory.tiers[tier].contents.copies[id_]
         if not catalog.holds(copy.manifest):
             raise CopyNotConfirmed(tier, id_)

@@ -1,4 +1,4 @@
-"""Carries out plans until nothing is left to do. One failure does not stop the work that does not depend on it."""
+"""Syncs one run: scans, plans and acts until nothing is left. A failure stops only the work that depends on it."""
 
 import time
 from collections.abc import Callable, Collection
@@ -33,20 +33,20 @@ from milepost.sync.stripping import Stripper
 from milepost.units import bytes_per_second
 from milepost.workspace import raw_deletion
 
-# After this long a plan is made afresh, so that a new save goes first and no deletion rests on an old view.
-_PLAN_LIFETIME_SECONDS = 30
+# A plan is replaced after this long, so that a new save goes first and no deletion relies on an old scan.
+PLAN_LIFETIME_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class SyncScope:
-    """Which of a plan's actions are this process's."""
+    """Which of a plan's actions this process carries out."""
 
     stages: Collection[Stage] = ROUTINE_STAGES
     only: str | None = None
-    """The id of the one checkpoint to write or read back."""
+    """If set, only the checkpoint with this id is written or verified."""
     share: Share = WHOLE
     is_outdated: Callable[[], bool] = lambda: False
-    """Whether the policy has been edited. The pass then ends, so that nothing more goes by the old rules."""
+    """Whether the policy has been edited. The pass then ends, so that nothing more follows the old rules."""
 
     def covers(self, action: Action) -> bool:
         return not self.share.number if action.deletes else self.only in (None, action.checkpoint.id)
@@ -54,6 +54,8 @@ class SyncScope:
 
 @dataclass(frozen=True)
 class DoneAction:
+    """An action that has been carried out, with its timings."""
+
     action: Action
     seconds: float = 0
     verify_seconds: float | None = None
@@ -61,18 +63,20 @@ class DoneAction:
     device: str | None = None
     run: Run = None
     share: Share = WHOLE
-    """A share has a manifest only if it was the last."""
+    """The share that was done. `manifest` is None unless it was the last one missing."""
 
 
 @dataclass
 class SyncResult:
+    """What a pass has done, and what it has to report."""
+
     done: list[DoneAction] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[MilepostError] = field(default_factory=list)
     waiting: list[tuple[Run, Waiting]] = field(default_factory=list)
     left_out: list[tuple[Run, LeftOutEntry]] = field(default_factory=list)
     has_more: bool = False
-    """Whether it stopped only because its turn was over."""
+    """Whether work is left, and the pass ended only to let other runs have the worker."""
 
 
 class SyncState:
@@ -84,7 +88,7 @@ class SyncState:
 
 
 class _Replan(Exception):
-    """Storage is not as the plan believed."""
+    """Storage differs from what the plan assumed, so a new plan is needed."""
 
 
 class Sync:
@@ -114,7 +118,7 @@ class Sync:
         spec, outcome = self._scanner.spec, self._outcome
         inventory = self._scanner.scan()
         timelines = 1 + len(inventory.forks(archived(inventory.tiers).values()))
-        turn_ends = float("inf") if self._run is None else time.monotonic() + _PLAN_LIFETIME_SECONDS
+        turn_ends = float("inf") if self._run is None else time.monotonic() + PLAN_LIFETIME_SECONDS
         is_a_typo = inventory.source.error and not any(tier.has_store for tier in inventory.tiers.values())
         if may_write := not (spec.suspend or is_a_typo or is_not_a_run(self._run, inventory)):
             inventory = self._prepare(inventory)
@@ -126,7 +130,7 @@ class Sync:
             for missed in self._state.missed.since_last(inventory, plan):
                 outcome.warnings.append(f"missed {missed.name}: it left the source before it could be archived")
             todo = [a for a in plan.ready(self._scope.stages) if self._scope.covers(a) and a.key not in self._tried]
-            # Checks that are due, but are another process's, come before the deletions that rely on them.
+            # A deletion waits if it relies on a copy that another process is about to verify.
             due = {(a.tier, a.checkpoint.id) for a in plan.actions if a.kind == "verify" and not self._scope.covers(a)}
             todo = [action for action in todo if due.isdisjoint(action.relies_on)]
             outcome.has_more = bool(todo and outcome.done) and time.monotonic() > turn_ends
@@ -152,8 +156,9 @@ class Sync:
         return outcome
 
     def _prepare(self, inventory: Inventory) -> Inventory:
+        """Creates the stores, scrubs their records and finishes interrupted deletions. Returns a current inventory."""
         tiers, source = self._scanner.tiers, self._scanner.source
-        # Before the stores get their owner, after which their archives would need proof that they are this source's.
+        # Record the source first. Once a store has an owner, a source needs proof that its archives are its own.
         if any(tier.has_store for tier in inventory.tiers.values()):
             inventory = record_ownership(self._scanner, inventory)
         refusals = tiers.initialise(name for name, tier in inventory.tiers.items() if not tier.error)
@@ -177,13 +182,14 @@ class Sync:
         return self._scanner.scan()
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
-        deadline = time.monotonic() + _PLAN_LIFETIME_SECONDS
+        """Carries out actions until one fails or the plan is too old. The caller then plans again."""
+        deadline = time.monotonic() + PLAN_LIFETIME_SECONDS
         deleter = Deleter(self._scanner, self._transfer, inventory, self._transfer.verify_and_record)
         for action in actions:
             if action.deletes and self._scope.is_outdated():
                 return
             self._tried.add(action.key)
-            # Opened here, because a GPU that does not start is no tier's failure, and no part of an action's time.
+            # Opened outside the `try` and the stopwatch: a GPU that does not start is no failure of a tier.
             backend = None if action.deletes else self._transfer.backend
             try:
                 done = (
@@ -245,7 +251,7 @@ class Sync:
             self._transfer.verify_and_record(catalog, Copy(manifest))
         except Corrupt as damage:
             raise self._note_damage(*read, damage, inventory) from damage
-        except Unreadable as error:  # The next plan takes it from somewhere else.
+        except Unreadable as error:  # The next plan reads another copy.
             self._failed.add(read)
             self._outcome.errors.append(in_tier(read[0], error))
             raise _Replan from error
@@ -262,7 +268,8 @@ class Sync:
         return algorithm
 
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
-        # Archives without a marker would be nobody's, and the tier unusable until it is adopted.
+        """The copies that the planner must not try to write or read in this pass."""
+        # Write nothing to a tier whose marker could not be created. It would be unusable until it is adopted.
         ids = inventory.checkpoints() | inventory.run_files() if self._uninitialised else ()
         uninitialised = {
             (name, id_) for name in self._uninitialised for whole in ids for id_ in (whole, weights_id(whole))
@@ -273,7 +280,7 @@ class Sync:
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
         if (tier, id_) not in self._damage.errors:
-            # What was tried for this checkpoint may be needed once more, to repair it.
+            # Allow this checkpoint's actions once more, since the repair may need them.
             self._tried = {key for key in self._tried if id_ not in key}
         self._damage.note((tier, id_), damage, inventory)
         return _Replan()
@@ -290,7 +297,10 @@ class Sync:
 
 
 def _new_timelines(before: int, done: list[DoneAction]) -> list[str]:
-    """Said once, by the pass that first archives a save of the timeline. Not for each version of a single name."""
+    """The warning that training has gone back, if this pass archived the first save of a new timeline.
+
+    There is none if no later step was abandoned, as when a trainer saves under the same step again.
+    """
     saves = [one.action.checkpoint for one in done if one.action.kind == "archive" and one.action.checkpoint.resumable]
     newest = max(saves, key=lambda save: save.timeline, default=None)
     if newest is None or newest.timeline <= before or all(s.step <= newest.forks[-1].step for s in newest.observed):

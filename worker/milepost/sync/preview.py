@@ -1,4 +1,4 @@
-"""The plan as people are shown it: without the strips that sync will turn out to refuse."""
+"""The plan as `milepost plan` shows it: without the strips that sync would refuse."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +18,7 @@ from milepost.sync.stripping import inseparable_annotation
 
 
 def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan:
-    """It goes by the tensors' names alone, and writes nothing, not even a lease."""
+    """Plans, and drops strips whose weights cannot be separated. It reads only tensor names, and writes nothing."""
     plan, tiers = make_plan(scanner.spec, inventory, now), dict(inventory.tiers)
     strips = [action for action in plan.actions if action.kind == "strip"]
     for action in strips:

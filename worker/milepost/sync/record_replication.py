@@ -1,4 +1,4 @@
-"""Keeps a run's small records wherever they belong: claims, rollbacks, annotations, pins and the list of its stores."""
+"""Copies a run's small records to every tier: source records, rollbacks, annotations, pins and used stores."""
 
 import time
 from collections.abc import Iterator
@@ -13,25 +13,25 @@ from milepost.repository.contents import ReplicatedRecord
 
 
 def record_ownership(scanner: InventoryScanner, inventory: Inventory, is_resuming: bool = False) -> Inventory:
-    """Records the source's new claim, if it has one, and returns the inventory as it is then."""
-    if (source_record := inventory.ownership.pending) is None:
+    """Writes the source's new record, if it needs one, and returns the inventory as it is then."""
+    if (record := inventory.ownership.pending) is None:
         return inventory
-    source_record = _in_the_workspace(scanner, source_record)
+    record = _in_the_workspace(scanner, record)
     if not scanner.spec.suspend:
-        scanner.tiers.replicate([source_record], inventory.tiers)  # A tier that fails gets it with the other records.
+        scanner.tiers.replicate([record], inventory.tiers)  # A tier that fails gets it with the other records.
     return scanner.scan(is_resuming=is_resuming)
 
 
-def _in_the_workspace(scanner: InventoryScanner, source_record: SourceRecord) -> SourceRecord:
-    """A source that cannot hold its claim is known by its path. A machine's name is no part of that, but a uid is."""
+def _in_the_workspace(scanner: InventoryScanner, record: SourceRecord) -> SourceRecord:
+    """Writes the record to the journal. If that cannot be done, the source is identified by its path or uid."""
     if scanner.source and not scanner.spec.pod_volume:
         with suppress(OSError, Unavailable):
-            return scanner.source.journal.record_source(source_record)
-    return source_record if scanner.tiers.uid else source_record.replace(host="")
+            return scanner.source.journal.record_source(record)
+    return record if scanner.tiers.uid else record.replace(host="")
 
 
 def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[MilepostError]:
-    """Returns what failed."""
+    """Gives every tier the records and pins that it lacks. Returns the errors."""
     records = _records(scanner, inventory)
     errors = scanner.tiers.replicate(records, inventory.tiers)
     if scanner.source and scanner.source.workspace.directory.is_dir() and not inventory.ownership.is_undecided:
@@ -52,13 +52,13 @@ def write_records(scanner: InventoryScanner, inventory: Inventory) -> list[Milep
 
 
 def take_up_handover(scanner: InventoryScanner) -> list[MilepostError]:
-    """Claims the stores right after `adopt`, so that no other source is first. Returns what failed."""
+    """Records this source as the owner right after `adopt`, before another can. Returns the errors."""
     inventory = record_ownership(scanner, scanner.scan())
     return [] if scanner.spec.suspend else write_records(scanner, inventory)
 
 
 def has_unwritten_records(scanner: InventoryScanner, inventory: Inventory) -> bool:
-    """It only reads."""
+    """Whether a sync has a record or a pin to write. It only reads."""
     records, stores = _records(scanner, inventory), (tier for tier in inventory.tiers.values() if tier.has_store)
     is_lacking = [tier.whole.contents.lacking(records) for tier in stores]
     return bool(is_lacking and inventory.ownership.pending) or any(is_lacking) or any(_pins_to_change(inventory))
@@ -66,10 +66,8 @@ def has_unwritten_records(scanner: InventoryScanner, inventory: Inventory) -> bo
 
 def _records(scanner: InventoryScanner, inventory: Inventory) -> list[ReplicatedRecord]:
     known, ownership = inventory.whole_ids(), inventory.ownership
-    source_records = [
-        source_record for tier in inventory.tiers.values() for source_record in tier.contents.source_records
-    ]
-    source_records += [source_record for source_record in ownership.own if source_record is not ownership.pending]
+    source_records = [record for tier in inventory.tiers.values() for record in tier.contents.source_records]
+    source_records += [record for record in ownership.own if record is not ownership.pending]
     annotations = [found for found in annotations_in(inventory.tiers) if found.checkpoint in known]
     return [*source_records, *inventory.rollbacks(), *annotations, *_stores(scanner, inventory)]
 

@@ -1,4 +1,4 @@
-"""Keeps the tiers' small records sound. Their copies are checked and repaired by the plan's own actions."""
+"""Scrubs the small records of a policy's tiers when that is due. Archives are verified by the plan's own actions."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from milepost.units import seconds
 
 
 def scrub_tiers(scanner: InventoryScanner, inventory: Inventory) -> tuple[list[str], list[MilepostError]]:
-    """Returns what was repaired, and what failed."""
+    """Scrubs each tier that is due, and replaces damaged records from other tiers. Returns repairs and errors."""
     repairs, errors = [], []
     for tier in scanner.spec.tiers:
         catalog, state = scanner.tiers.catalogs[tier.name], inventory.tiers[tier.name]
@@ -23,7 +23,7 @@ def scrub_tiers(scanner: InventoryScanner, inventory: Inventory) -> tuple[list[s
         try:
             if is_due := tier.verify and scrub.is_due(catalog.store, seconds(tier.verify.every)):
                 findings += scrub.scrub_records(catalog.store)
-            # A process that lives for weeks would otherwise go by what it read on its first day.
+            # Bypass the cache, or a long-lived process would never see a record rot.
             findings += _replace_damaged(catalog, catalog.rescan() if is_due else state.contents, inventory)
             if is_due and all(finding.is_repaired for finding in findings):
                 scrub.record_scrub(catalog.store)

@@ -13,7 +13,7 @@ _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.5, 5
 
 
 def until_settled(one_pass: Callable[[], SyncResult], spec: PolicySpec, say: Callable[[str], None]) -> SyncResult:
-    """A save is waited for as long as it is being written. A file of the run's own may never stop changing."""
+    """Repeats `one_pass` while saves settle. Run files get one settle time, since a log may always be changing."""
     outcome, pause = one_pass(), _FIRST_PAUSE_SECONDS
     awaited = {(run, one.name, one.step) for run, one in outcome.waiting if one.is_settling}
     done, warnings = list(outcome.done), list[str]()

@@ -1,4 +1,4 @@
-"""Writes a checkpoint's weights as an archive of their own. The whole one is left for the plan to prune."""
+"""Strips a checkpoint: archives its weights without the optimizer state. The plan prunes the whole checkpoint later."""
 
 import time
 from collections.abc import Iterator
@@ -26,6 +26,8 @@ from milepost.units import bytes_per_second
 
 
 class Stripper:
+    """Carries out `strip` actions, from the source or from an archive."""
+
     def __init__(self, scanner: InventoryScanner, transfer: Transfer) -> None:
         self._scanner, self._transfer = scanner, transfer
 
@@ -63,7 +65,7 @@ class Stripper:
 
     @cached_property
     def _cpu_decoder(self) -> Backend:
-        """The engine's back end is busy writing, and a second on the GPU would double the pinned memory."""
+        """A second back end to decode with, on the CPU, since another on the GPU would double the pinned memory."""
         return CpuBackend(self._transfer.threads)
 
     @cached_property
@@ -72,14 +74,14 @@ class Stripper:
 
 
 def inseparable_annotation(weights: Checkpoint, reason: Inseparable) -> Annotation:
-    """That these cannot be made. Its token is their id, so that workers which each find that write one record."""
+    """The record that a checkpoint's weights cannot be separated. Every worker gives it the same key."""
     return Annotation(
         token=weights.id, checkpoint=weights.whole_id, at=time.time(), metrics={}, inseparable=str(reason)
     )
 
 
 def _describe(planned: Checkpoint, weights: SplicedSource) -> Checkpoint:
-    """Its time and its sample stay the save's, by which the timelines know it."""
+    """Describes the weights by their own sizes. They keep the save's time and sample, which identify it."""
     tree = Tree(Path(planned.name), weights.entries, [])
     facts: dict[str, object] = {
         "original_bytes": tree.size,
@@ -88,5 +90,5 @@ def _describe(planned: Checkpoint, weights: SplicedSource) -> Checkpoint:
     }
     kept = {entry.path for entry in weights.entries}
     facts |= {"entries": [path for path in planned.entries if path in kept], "outline": None}
-    # No files have this witness, so any are compared by their bytes.
+    # No real files have this digest, so files are always compared with this archive byte by byte.
     return planned.replace(**facts, inode_digest=digest_of([tree.fingerprint, planned.id]))

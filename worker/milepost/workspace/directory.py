@@ -1,4 +1,4 @@
-"""Milepost's own directory beside a directory of checkpoints: out of the framework's sight, and a rename away."""
+"""The workspace's directory and its lock. It is beside the source: hidden from the trainer, but only a rename away."""
 
 import errno
 import fcntl
@@ -18,14 +18,14 @@ from milepost.workspace.heartbeats import Heartbeats
 from milepost.workspace.node_lock import NODE_LOCK_PREFIX, HeldByAnotherNode, node_lock
 
 INSIDE = ".milepost"
-_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.05, 4
+_FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.05, 4
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
 
 
 class Workspace:
-    """It is `.<name>.milepost` next to the directory, or `.milepost` inside it where the first cannot work.
+    """Milepost's own directory for the checkpoints in `directory`. Its methods raise OSError.
 
-    Methods raise OSError.
+    For `/data/run` it is `/data/.run.milepost`. If `/data` is read-only or another mount, it is `/data/run/.milepost`.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -34,14 +34,14 @@ class Workspace:
 
     @classmethod
     def of(cls, path: Path) -> "Workspace":
-        """That of a directory, or else the one that this path is."""
+        """The workspace for `path`, which may be either the source or the workspace itself."""
         if path.name.startswith(".") and path.name.endswith(INSIDE):
             return cls(path.parent / path.name.removesuffix(INSIDE)[1:])
         return cls(path)
 
     @property
     def path(self) -> Path:
-        if self._inside.is_dir() or _is_mount_point(self.directory):
+        if self._inside.is_dir() or is_mount_point(self.directory):
             return self._inside
         return self._beside if self._beside.is_dir() or os.access(self.directory.parent, os.W_OK) else self._inside
 
@@ -51,15 +51,15 @@ class Workspace:
         return path
 
     def names(self, subdirectory: str) -> set[str]:
-        """In both places, since which one is used can change with the mounts."""
+        """The entries of a subdirectory in both possible locations, since mounts differ between pods."""
         return names_in(self._beside / subdirectory) | names_in(self._inside / subdirectory)
 
     def write(self, subdirectory: str, name: str, data: bytes) -> None:
-        """Atomically and durably, with the lock held."""
+        """Writes a file atomically and durably. The caller holds the lock."""
         self._write(self.subdirectory() / "record", subdirectory, name, data)
 
     def write_unlocked(self, subdirectory: str, name: str, data: bytes) -> None:
-        """For a process that must not wait for a restore to end."""
+        """Like `write`, but needs no lock, so that it does not wait for a restore to end."""
         staged = self.subdirectory(subdirectory) / f"{new_token()}.staged"
         try:
             self._write(staged, subdirectory, name, data)
@@ -74,13 +74,13 @@ class Workspace:
         sync_directory(self.path / subdirectory)
 
     def now(self) -> float:
-        """By the clock that dates the trainer's files, which may be a file server's. With the lock held."""
+        """The time by the clock that dates the trainer's files, such as a file server's. The caller holds the lock."""
         os.utime(self.path / "lock")
         return (self.path / "lock").stat().st_mtime
 
     @contextmanager
     def locked(self, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """One process at a time moves checkpoints into or out of the directory. The lock dies with its holder."""
+        """Holds the lock that is needed to move checkpoints in or out of the source. It dies with its holder."""
         _refuse_links(self.path)
         heartbeats, pause = Heartbeats(), _FIRST_PAUSE_SECONDS
         while True:
@@ -95,15 +95,15 @@ class Workspace:
             except HeldByAnotherNode:
                 on_waiting()
                 time.sleep(random.uniform(0, pause))
-                pause = min(2 * pause, _LAST_PAUSE_SECONDS)
+                pause = min(2 * pause, LAST_PAUSE_SECONDS)
 
     def move_aside(self, path: Path) -> Path:
-        """Out of the framework's way, and never deleted by Milepost."""
+        """Moves a path to `aside/`, where the trainer does not see it and Milepost never deletes it."""
         move(path, target := self._new_aside() / path.name)
         return target
 
     def move_all_aside(self, paths: Iterable[str]) -> list[Path]:
-        """Those of these paths in the directory that exist. They stay together, laid out as they were."""
+        """Moves those of `paths` that exist into one new directory in `aside/`, keeping their structure."""
         there = [path for path in dict.fromkeys(paths) if is_there(self.directory / path)]
         aside = self._new_aside() if there else self.path
         for path in there:
@@ -117,7 +117,7 @@ class Workspace:
 
 
 def check_not_through_a_link(directory: Path, path: str) -> None:
-    """A manifest's path must not lead a write out of the directory, or into the workspace."""
+    """Refuses a path from a manifest that would write outside `directory`, or into the workspace."""
     *parents, _ = path.split("/")
     for depth in range(1, len(parents) + 1):
         if (parent := directory.joinpath(*parents[:depth])).is_symlink() or parent.name == INSIDE:
@@ -155,14 +155,17 @@ def _remove_empty_directories_in(workspace: Path) -> None:
 
 
 def _refuse_links(workspace: Path) -> None:
-    """A restored archive can have the workspace's name, and what a link in it leads to would be written or removed."""
+    """Fails if the workspace has a symbolic link, through which we would write or delete somewhere else.
+
+    Milepost makes none there, but a restored archive that has the workspace's name can.
+    """
     links = [workspace] if workspace.is_symlink() else _links_in(workspace)
     for link in links:
         raise OSError(errno.ELOOP, f"{link} is a link, which Milepost never makes there; remove it")
 
 
 def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:
-    """Not among the checkpoints that it holds, whose links are never followed."""
+    """Yields the links in the workspace, except those inside checkpoints, which are never followed."""
     with suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
             if entry.is_symlink() and (level, entry.name) != (0, "pointer"):
@@ -172,6 +175,7 @@ def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:
 
 
 def move(source: Path, target: Path) -> None:
+    """Renames durably, and never over an existing path."""
     if is_there(target):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
     mode = source.lstat().st_mode
@@ -196,10 +200,10 @@ def remove(path: Path) -> None:
     shutil.rmtree(path)
 
 
-def _is_mount_point(directory: Path) -> bool:
-    """Also true of a bind mount, such as a subPath, which `os.path.ismount` misses."""
+def is_mount_point(directory: Path) -> bool:
+    """Like `os.path.ismount`, but it also recognises a bind mount such as a Kubernetes subPath."""
     try:
-        # Linux compares the two mounts before it looks for the file.
+        # Renaming a missing file across mounts gives EXDEV, since Linux compares the mounts first.
         os.rename(directory.parent / f".{new_token()}", directory / f".{new_token()}")
     except OSError as error:
         return error.errno == errno.EXDEV or directory == directory.parent

@@ -11,13 +11,14 @@ from milepost.workspace.presence import HEARTBEAT_SECONDS
 
 # A file server may keep a dead node's lock for ever, so a lock counts only while its heartbeat is younger than this.
 SILENT_SECONDS = 12 * HEARTBEAT_SECONDS
-_STOPPED_SECONDS = 3 * HEARTBEAT_SECONDS
-# However old a heartbeat is: a file server that has stalled lets it and the newcomer through at the same moment.
-_WATCH_SECONDS = 1.2 * HEARTBEAT_SECONDS
+STOPPED_SECONDS = 3 * HEARTBEAT_SECONDS
+# Even a very old heartbeat is watched for this long. After a file server has stalled, every heartbeat looks old until
+# its process can write again.
+WATCH_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
 
 class HeartbeatAwaited(Exception):
-    """It is too early to tell whether this pod is alive."""
+    """It is too early to tell whether this pod is alive, so the caller must wait and ask again."""
 
     def __init__(self, pod: str) -> None:
         self.pod = pod
@@ -26,22 +27,22 @@ class HeartbeatAwaited(Exception):
 class _Beat(NamedTuple):
     mtime: float
     first_seen: float
-    """By `time.monotonic`."""
+    """When we first saw this mtime, by `time.monotonic`."""
     follows_another: bool
 
 
 class Heartbeats:
-    """What one newcomer has seen of them."""
+    """The heartbeats that one waiting process has observed so far."""
 
     def __init__(self) -> None:
         self._last: dict[str, _Beat] = {}
 
     def is_alive(self, member: str, mtime: float, now: float) -> bool | None:
-        """None if it is too early to tell. Both times are by the file system's clock."""
+        """Whether a member is alive, or None if it is too early to tell. Both times are the file system's."""
         last = self._last.get(member)
         if last is None or last.mtime != mtime:
             last = self._last[member] = _Beat(mtime, time.monotonic(), follows_another=last is not None)
         watched = time.monotonic() - last.first_seen  # A heartbeat may be dated in the future, if a clock was wrong.
-        if max(now - mtime, watched) >= _STOPPED_SECONDS and watched >= _WATCH_SECONDS:
+        if max(now - mtime, watched) >= STOPPED_SECONDS and watched >= WATCH_SECONDS:
             return False
         return last.follows_another or None

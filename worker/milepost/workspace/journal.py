@@ -1,4 +1,4 @@
-"""What Milepost writes down in its workspace, for the processes that come after."""
+"""The journal: records in the workspace of a source's starts, rollbacks, identity and stores."""
 
 import os
 from collections.abc import Iterable
@@ -19,11 +19,13 @@ KEPT_STARTS = 10
 
 
 class ChosenCheckpoint(Record):
+    """The checkpoint that a start resumes from."""
+
     id: str
     name: str
     step: int | None
     path: str | None = None
-    """Where it is in the source, if that is not its name."""
+    """Its path in the source, if that differs from its name."""
     lacks: str | None = None
 
     @classmethod
@@ -36,14 +38,14 @@ class ChosenCheckpoint(Record):
 
 
 class Start(Record):
-    """The one decision that all ranks of a start follow."""
+    """The record of one start of a job: the decision that all its ranks follow, and what was done for it."""
 
     id: str
     at: Time
     member: str | None
     pod: str | None
     joined: bool
-    """Whether earlier members of its job were still there, so that it could not put the source right."""
+    """Whether earlier pods of the job were still running, so that nothing could be moved aside."""
     checkpoint: ChosenCheckpoint | None
     tier: str | None
     seconds: float
@@ -51,27 +53,28 @@ class Start(Record):
     moved_aside: list[str]
     warnings: list[str]
     passed_over: str | None = None
-    """The id of the newer save that it did not take, since that cannot be resumed from."""
+    """The id of a newer save that was skipped because training cannot resume from it."""
 
 
 class Journal:
-    """Methods that write raise OSError."""
+    """Reads and writes the records in a workspace. Methods that write raise OSError."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
     def known_stores(self) -> set[str]:
+        """The keys of the tiers that are known to have had a store."""
         return self._workspace.names("known")
 
     def remember(self, policy: str, tier_keys: set[str]) -> None:
-        """Record that this policy archives the directory, into stores that exist."""
+        """Records that this policy archives the source, and that these tiers have stores."""
         for key in tier_keys - self.known_stores():
             (self._workspace.subdirectory("known") / key).touch()
         if tier_keys and self._tiers_of(policy) != tier_keys:
             (self._workspace.subdirectory("policies") / policy).write_text("\n".join(sorted(tier_keys)))
 
     def other_policies(self, policy: str, tier_keys: set[str]) -> list[Path]:
-        """The records of policies with other names and other tiers. One with the same tiers has been renamed."""
+        """The records of other policies that archive this source. A policy with our tiers is ours, renamed."""
         others = sorted(names_in(self._workspace.path / "policies") - {policy})
         return [
             self._workspace.path / "policies" / name for name in others if self._tiers_of(name).isdisjoint(tier_keys)
@@ -86,7 +89,7 @@ class Journal:
         return self._records("sources", SourceRecord)
 
     def inode(self) -> int | None:
-        """Of the directory with the claims. A copy of the workspace has another."""
+        """The inode of the directory of source records, which tells the workspace from a copy of it."""
         with suppress(OSError):
             return os.stat(self._workspace.path / "sources").st_ino
         return None
@@ -105,7 +108,7 @@ class Journal:
             self._workspace.write_unlocked("stores", f"{token}.json", store.sealed())
 
     def _records(self, subdirectory: str, model: type[R]) -> list[R]:
-        """Without those that are damaged, since the tiers have them too."""
+        """Reads the records in a subdirectory. Damaged ones are skipped, since the tiers have them too."""
         found = []
         for name in sorted(names_in(directory := self._workspace.path / subdirectory)):
             with if_there(f"read {directory / name}"), suppress(Corrupt):
@@ -113,20 +116,20 @@ class Journal:
         return found
 
     def record_verified(self, tree: Tree) -> None:
-        """Record that these very files have their archive's bytes, so that nobody reads them all to find out."""
+        """Records that these very files equal their archive, so that nobody has to compare them again."""
         for name in names_in(self._workspace.path / "restored") - names_in(self._workspace.directory):
             (self._workspace.path / "restored" / name).unlink()
         (self._workspace.subdirectory("restored") / tree.locations[0].name).write_text(tree.inode_digest)
 
     def is_as_archived(self, raw: Raw) -> bool:
-        """False means only that its bytes must be compared."""
+        """Whether a raw checkpoint is known to equal its archive. If not, its bytes must be compared."""
         if raw.tree.inode_digest == raw.checkpoint.inode_digest:
             return True
         record = self._workspace.path / "restored" / raw.tree.locations[0].name
         return record.is_file() and record.read_text() == raw.tree.inode_digest
 
     def rollbacks(self) -> list[Rollback]:
-        """The tiers have them too, except one that was out of reach or suspended."""
+        """The rollbacks made in this source. A tier that was unreachable or suspended may lack them."""
         directory = self._workspace.path / "rollbacks"
         with os_errors(f"read the rollbacks in {self._workspace.path}"):
             paths = directory.iterdir() if is_there(directory) else ()
@@ -136,7 +139,7 @@ class Journal:
         self._workspace.write("rollbacks", f"{rollback.token}.json", rollback.sealed())
 
     def starts(self, count: int = KEPT_STARTS) -> list[Start]:
-        """The newest, oldest first."""
+        """The last `count` starts, oldest first."""
         found = []
         for path in self._start_files()[-count:]:
             with if_there(f"read {path}"), suppress(Corrupt):
@@ -150,11 +153,11 @@ class Journal:
             path.unlink()
 
     def version(self) -> object:
-        """Changes with every start and every rollback."""
+        """A value that changes with every start and every rollback."""
         return self._start_files()[-1:], names_in(self._workspace.path / "rollbacks")
 
     def check_not_resumed_since(self, version: object) -> None:
-        """Training may since have gone back to the very checkpoint that an older plan would delete."""
+        """Fails if training has restarted since `version`: it may now need what an older plan would delete."""
         if self.version() != version:
             raise SourceChanged("training has been resumed since that was planned")
 

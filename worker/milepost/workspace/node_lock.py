@@ -1,8 +1,8 @@
-"""Makes nodes take turns in a workspace, also where `flock` holds on one node only.
+"""A lock between nodes, for file systems on which `flock` holds on one node only.
 
-The process that has the `flock` makes a claim: an empty directory named after its node, which it touches as a
-heartbeat. It has its turn if it sees no other node's claim beside its own. Where `flock` works between nodes, the only
-other claims are those of processes that were killed.
+The process that has the `flock` creates a lock directory named after its node, and touches it as a heartbeat. It holds
+the lock if it then sees no other node's directory. Where `flock` works between nodes, the only other directories are
+those of killed processes.
 """
 
 import os
@@ -22,13 +22,13 @@ NODE_LOCK_PREFIX = "lock."
 
 
 class HeldByAnotherNode(Exception):
-    """The caller is to try again, after a pause of random length: the other node may have given way too."""
+    """Another node has the lock. Retry after a random pause, since that node may have given way too."""
 
 
 @contextmanager
 def node_lock(lock: Path, heartbeats: Heartbeats) -> Iterator[None]:
-    """For the process that has the `flock` on the file `lock`. `heartbeats` must be the same for each of its tries."""
-    mine, released = lock.with_name(NODE_LOCK_PREFIX + _node()), threading.Event()
+    """Holds the lock for the process that has the `flock` on `lock`. Pass the same `heartbeats` to each retry."""
+    mine, released = lock.with_name(NODE_LOCK_PREFIX + node_id()), threading.Event()
 
     def beat() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
@@ -50,8 +50,8 @@ def node_lock(lock: Path, heartbeats: Heartbeats) -> Iterator[None]:
 
 
 @cache
-def _node() -> str:
-    """All containers on one kernel have the same boot id, and among those `flock` always works."""
+def node_id() -> str:
+    """Identifies this node by its kernel's boot id. `flock` always works among containers on one kernel."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
@@ -63,18 +63,18 @@ def _announce(mine: Path) -> None:
     except FileExistsError:
         os.utime(mine)
     except OSError as error:
-        if error.errno not in NO_ROOM:  # A full volume needs its deletions most of all.
+        if error.errno not in NO_ROOM:  # A full volume must still allow deletions, so go on without the directory.
             raise
 
 
 def _try_to_take(mine: Path, lock: Path, heartbeats: Heartbeats) -> bool:
-    """Of two nodes that claim at once, at least one sees the other's claim."""
+    """Creates our lock directory and checks for others. Of two nodes that race, at least one sees the other."""
 
     def is_free() -> bool:
         others = {name for name in names_in(lock.parent) if name.startswith(NODE_LOCK_PREFIX)} - {mine.name}
         return not [name for name in others if _is_held(lock.with_name(name), lock, heartbeats)]
 
-    if not is_free():  # Without this first look, the claims of a large gang would keep each other out.
+    if not is_free():  # Look first, or the directories of a large gang would keep blocking each other.
         return False
     try:
         _announce(mine)
@@ -83,12 +83,12 @@ def _try_to_take(mine: Path, lock: Path, heartbeats: Heartbeats) -> bool:
     return is_free()
 
 
-def _is_held(claim: Path, lock: Path, heartbeats: Heartbeats) -> bool:
-    """Removes the claim of a process that has been killed."""
-    with suppress(FileNotFoundError), opened(claim, os.O_RDONLY) as descriptor:  # NFS asks its server when opening.
-        lock.touch()  # It tells the time by the file system's clock.
+def _is_held(other: Path, lock: Path, heartbeats: Heartbeats) -> bool:
+    """Whether another node's lock directory is alive. A dead one is removed."""
+    with suppress(FileNotFoundError), opened(other, os.O_RDONLY) as descriptor:  # NFS asks its server when opening.
+        lock.touch()  # Its mtime gives us the file system's clock.
         mtime, now = os.fstat(descriptor).st_mtime, lock.stat().st_mtime
-        if now - mtime < SILENT_SECONDS and heartbeats.is_alive(claim.name, mtime, now) is not False:
+        if now - mtime < SILENT_SECONDS and heartbeats.is_alive(other.name, mtime, now) is not False:
             return True
-        claim.rmdir()
+        other.rmdir()
     return False

@@ -21,6 +21,7 @@ HEARTBEAT_SECONDS = 10
 
 
 def hold(ticket: bytes, goes_on: Callable[[], bool], interval: float) -> None:
+    """Creates and locks the ticket's file, and touches it as a heartbeat for as long as `goes_on` is true."""
     path, contents = _parse(ticket)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
@@ -35,7 +36,7 @@ def hold(ticket: bytes, goes_on: Callable[[], bool], interval: float) -> None:
                 with suppress(OSError):
                     try:
                         os.utime(path)
-                    except FileNotFoundError:  # It stood still for so long that it was taken for dead.
+                    except FileNotFoundError:  # We were paused for so long that another pod removed the file.
                         old, file = file, _create_locked(path, contents)
                         old.close()
     finally:

@@ -14,15 +14,16 @@ from milepost.workspace.journal import Journal
 
 _CHECKING, _TRASH = "checking", "trash"
 _SLASH = "\x01"
-"""Stands for `/` in the name of an entry that came from a subdirectory. No checkpoint's own path has it."""
+"""Replaces `/` in the name of an entry that is moved out of a subdirectory. No checkpoint's path contains it."""
 
 
 def delete_raw(
     workspace: Workspace, raw: Raw, resumed: object, has_archived_bytes: Callable[[Path], bool], may_wait: bool
 ) -> None:
-    """`resumed` is the journal's version when the deletion was planned.
+    """Deletes a raw checkpoint from the source, unless it has changed or training has restarted since the plan.
 
-    `has_archived_bytes` is asked unless these are the very files that were archived, untouched since.
+    `resumed` is the journal's version at the time of the plan. `has_archived_bytes` compares the files with the
+    archive, and is called unless they are the very files that were archived.
     """
     locations, journal = raw.tree.locations, Journal(workspace)
     path = locations[0]
@@ -59,17 +60,21 @@ def _same_files(after: Tree, before: Tree) -> bool:
 
 
 def has_leftovers(workspace: Workspace) -> bool:
+    """Whether a deletion was interrupted, and `recover` has work to do."""
     return bool(names_in(workspace.path / _CHECKING) or names_in(workspace.path / _TRASH))
 
 
 def clear_leftovers(workspace: Workspace) -> list[str]:
-    """`recover`, for a caller that does not hold the lock."""
+    """Takes the lock and calls `recover`."""
     with os_errors(f"clear {workspace.path}"), workspace.locked():
         return recover(workspace)
 
 
 def recover(workspace: Workspace) -> list[str]:
-    """With the lock held: put back what has not passed its check, and remove what has. Returns warnings."""
+    """Finishes interrupted deletions: puts back what was not checked yet, and removes the rest. Returns warnings.
+
+    The caller holds the workspace's lock.
+    """
     for name in names_in(workspace.path / _CHECKING):
         held = workspace.path / _CHECKING / name
         try:
