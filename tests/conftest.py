@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from milepost.cli import milepost as command_line
 from milepost.nodelocal import drain, gang_start
+from milepost.stores.s3_timing import S3Timing
 from support import lifetime, rig
 from support.minio import KEYS, new_bucket, running_minio
 from support.nodes import Job
@@ -135,6 +136,15 @@ def bucket(minio, monkeypatch):
     for variable, value in {"AWS_ENDPOINT_URL": minio, **KEYS}.items():
         monkeypatch.setenv(variable, value)
     return new_bucket(minio)
+
+
+@pytest.fixture
+def s3_timing(monkeypatch):
+    """The timing of every S3 store in this test, for the test to change. It does not wait between attempts."""
+    from milepost.stores.s3 import S3Store
+
+    monkeypatch.setattr(S3Store, "timing", S3Timing(sleep=lambda _: None))
+    return S3Store.timing
 
 
 @pytest.fixture(params=["directory", "s3"])

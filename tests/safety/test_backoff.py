@@ -64,10 +64,11 @@ def test_a_full_tier_is_tried_less_and_less_often_and_at_once_when_it_has_room(r
         (403, "AccessDenied", [0, 0, 20, 20]),  # That may concern one checkpoint alone.
     ],
 )
-def test_a_bucket_that_refuses_data_is_tried_after_a_pause(run, minio, bucket, monkeypatch, status, code, tries):
+def test_a_bucket_that_refuses_data_is_tried_after_a_pause(
+    run, minio, bucket, s3_timing, monkeypatch, status, code, tries
+):
     with running_proxy(minio) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        monkeypatch.setattr("milepost.stores.s3.sleep", lambda _: None)
         run.policy(full={"s3": {"bucket": bucket}})
         run.save(1, 2, count=100)
         proxy.inject(lambda _: refusal(status, code), lambda r: r.command == "PUT" and r.key.startswith("data/"))

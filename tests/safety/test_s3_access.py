@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlencode
 import pytest
 
 from milepost.errors import Unavailable
-from milepost.stores import open_store, parse_location, s3
+from milepost.stores import open_store, parse_location
 from support import rig
 from support.files import snapshot
 from support.identity import AUDIENCE, running_provider
@@ -23,6 +23,7 @@ from support.proxy import Reply, refusal, running_proxy
 # MinIO names the role after its provider's audience.
 _ROLE_NAME = base64.urlsafe_b64encode(hashlib.sha1(AUDIENCE.encode()).digest()).rstrip(b"=").decode()
 ROLE = f"arn:minio:iam:::role/{_ROLE_NAME}"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +46,7 @@ def bucket(server):
 
 
 @pytest.fixture
-def proxy(server, monkeypatch):
-    monkeypatch.setattr(s3, "sleep", lambda _: None)
+def proxy(server, s3_timing, monkeypatch):
     for variable in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_STS"):
         monkeypatch.setenv(variable, server.proxy.url)
     server.proxy.heal()

@@ -4,45 +4,21 @@ import itertools
 import os
 import random
 import re
-import threading
-import time
-from contextlib import suppress
 
 import pytest
 
 from milepost.errors import Unavailable
-from milepost.stores import open_store, parse_location, s3, s3_clients, s3_watchdog
-from support import rig
+from milepost.stores import open_store, parse_location
 from support.files import snapshot
-from support.minio import KEYS, new_bucket
-from support.proxy import Reply, refusal, running_proxy
+from support.proxy import Reply, refusal
+from support.s3_faults import gets_a_pack, puts, slow_down, stall, stall_in_mid_body
 
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """Those that the store would have slept between its tries."""
-    pauses = []
-    monkeypatch.setattr(s3, "sleep", pauses.append)
-    return pauses
-
-
-@pytest.fixture
-def bucket(minio):
-    return new_bucket(minio)
-
-
-@pytest.fixture
-def proxy(minio, pauses, monkeypatch):
-    """One for each test, since a store that an earlier test has given up may still be sending probes."""
-    with running_proxy(minio) as proxy:
-        for variable, value in {"AWS_ENDPOINT_URL": proxy.url, **KEYS}.items():
-            monkeypatch.setenv(variable, value)
-        yield proxy
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def opened(proxy, bucket):
-    """While it lives, the commands of a test share its client."""
+    """While this store lives, the commands of a test share its client."""
     store = open_store(parse_location(f"s3://{bucket}"))
     store.check_can_create()
     return store
@@ -52,18 +28,6 @@ def read(store, key, offset, length):
     with store.reading(key, offset, length) as fill:
         fill(buffer := memoryview(bytearray(length)))
     return bytes(buffer)
-
-
-def gets_a_pack(request):
-    return request.command == "GET" and request.key.endswith(".pack")
-
-
-def puts(pattern):
-    return lambda request: request.command == "PUT" and re.search(pattern, request.key)
-
-
-def slow_down(request):
-    return refusal(503, "SlowDown", "Please reduce your request rate.")
 
 
 def lose_the_reply(request):
@@ -86,7 +50,7 @@ def fail_after_succeeding(request):
 
 
 def at_the_first_try():
-    """Every request is struck, and its repetition is let through."""
+    """Selects the first attempt of every request, and lets its repetition through."""
     waiting = set()
 
     def is_first(request):
@@ -100,11 +64,11 @@ def each_in_turn(request):
     return next(_IN_TURN)(request)
 
 
-PASSING_FAULTS = (slow_down, reset_in_mid_body, lose_the_reply, fail_after_succeeding)
-_IN_TURN = itertools.cycle(PASSING_FAULTS)
+TRANSIENT_FAULTS = (slow_down, reset_in_mid_body, lose_the_reply, fail_after_succeeding)
+_IN_TURN = itertools.cycle(TRANSIENT_FAULTS)
 
 
-@pytest.mark.parametrize("fault", PASSING_FAULTS if os.environ.get("MILEPOST_LONG") else [each_in_turn])
+@pytest.mark.parametrize("fault", TRANSIENT_FAULTS if os.environ.get("MILEPOST_LONG") else [each_in_turn])
 def test_a_run_is_archived_pruned_and_resumed_although_every_request_fails_once(cli, run, proxy, opened, bucket, fault):
     run.policy(keep={"last": 1}, durable={"s3": {"bucket": bucket}, "keep": {"last": 1}})
     cli("archive", run.save(1), opened.url)
@@ -120,7 +84,9 @@ def test_a_run_is_archived_pruned_and_resumed_although_every_request_fails_once(
     assert [len(opened.list(name)) for name in ("manifests", "data", "receipts", "leases")] == [1, 2, 1, 0]
 
 
-def test_slow_down_is_waited_out_for_over_a_minute_and_other_failures_for_seconds(proxy, opened, pauses):
+def test_slow_down_is_waited_out_for_over_a_minute_and_other_failures_for_seconds(proxy, opened, s3_timing):
+    pauses = []
+    s3_timing.sleep = pauses.append
     proxy.inject(slow_down)
     with pytest.raises(Unavailable, match="reduce your request rate"):
         opened.put("key", b"")
@@ -139,7 +105,7 @@ def test_slow_down_is_waited_out_for_over_a_minute_and_other_failures_for_second
 @pytest.mark.parametrize(
     ("status", "code"), [(409, "ConditionalRequestConflict"), (409, "OperationAborted"), (400, "RequestTimeout")]
 )
-def test_a_create_that_s3_says_to_try_again_is(proxy, opened, status, code):
+def test_a_create_that_s3_says_to_try_again_is_retried(proxy, opened, status, code):
     struck = proxy.inject(lambda _: refusal(status, code), times=2)
     assert opened.create("key", b"mine") and opened.get("key") == b"mine" and len(struck) == 2
 
@@ -149,7 +115,7 @@ def test_a_create_whose_reply_is_lost_knows_its_own_object_from_a_rivals(proxy, 
     assert opened.create("key", b"mine")
     proxy.inject(lose_the_reply, times=1)
     assert not opened.create("key", b"a rival's")
-    # A try that was turned away wrote nothing, so even the same bytes are someone else's.
+    # An attempt that was rejected wrote nothing, so even the same bytes are someone else's.
     proxy.inject(slow_down, times=1)
     assert not opened.create("key", b"mine") and opened.get("key") == b"mine"
 
@@ -172,7 +138,7 @@ def test_an_upload_that_keeps_breaking_leaves_nothing_and_deletes_nothing(run, p
     assert run.raw_steps() == [1, 2] and opened.list("data") == opened.list("manifests") == []
 
 
-def test_a_download_goes_on_from_each_reset_for_as_long_as_it_gains(proxy, opened):
+def test_a_download_goes_on_from_each_reset_for_as_long_as_it_makes_progress(proxy, opened):
     opened.put("0.pack", data := os.urandom(7 << 20))
     starts = []
 
@@ -186,158 +152,22 @@ def test_a_download_goes_on_from_each_reset_for_as_long_as_it_gains(proxy, opene
     assert starts == [*range(7, len(data), 1 << 20)]
 
 
-def stall(request):
-    request.stall()
-
-
-def stall_in_mid_body(request):
-    request.send(request.forward(), only=1000)
-    request.stall()
-
-
 @pytest.mark.parametrize(
     ("deadline", "method", "fault", "size"),
     [
-        ("SEND_SECONDS", "PUT", stall, 12 << 20),  # more than a socket buffers
-        ("RECEIVE_SECONDS", "GET", stall, 5000),
-        ("RECEIVE_SECONDS", "GET", stall_in_mid_body, 5000),
+        ("send_seconds", "PUT", stall, 12 << 20),  # more than a socket buffers
+        ("receive_seconds", "GET", stall, 5000),
+        ("receive_seconds", "GET", stall_in_mid_body, 5000),
     ],
 )
-def test_a_request_that_stalls_is_given_up_and_tried_again(proxy, bucket, monkeypatch, deadline, method, fault, size):
-    for name in ("SEND_SECONDS", "RECEIVE_SECONDS"):
-        monkeypatch.setattr(s3_clients, name, 0.5 if name == deadline else 86400)
-    monkeypatch.setattr(s3, "_ATTEMPTS", 1000)  # On a busy machine, other tries are that slow too.
+def test_a_request_that_stalls_is_given_up_and_tried_again(proxy, bucket, s3_timing, deadline, method, fault, size):
+    s3_timing.send_seconds = s3_timing.receive_seconds = 86400
+    setattr(s3_timing, deadline, 0.5)
+    s3_timing.attempts = 1000  # On a busy machine, other tries are that slow too.
     store, data = open_store(parse_location(f"s3://{bucket}")), os.urandom(size)
     struck = proxy.inject(fault, lambda request: request.command == method, times=1)
     store.put("key", data)
     assert read(store, "key", size - 5000, 5000) == data[-5000:] and struck
-
-
-@pytest.fixture
-def go_silent(proxy, monkeypatch):
-    """The first request that `is_first` accepts meets `fault`, and no later one is answered.
-
-    Only from then on is silence told quickly. No request has a deadline, so one that is not broken off hangs the test.
-    """
-    monkeypatch.setattr(s3_watchdog, "PROBE_SECONDS", 0.1)
-    monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 10**6)
-    for name in ("SEND_SECONDS", "RECEIVE_SECONDS"):
-        monkeypatch.setattr(s3_clients, name, 86400)
-
-    def go_silent(is_first=lambda _: True, fault=stall):
-        has_begun = threading.Event()
-
-        def strike(request):
-            if has_begun.is_set():
-                return stall(request)
-            has_begun.set()
-            monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 2)
-            return fault(request)
-
-        return proxy.inject(strike, lambda request: has_begun.is_set() or is_first(request))
-
-    return go_silent
-
-
-@pytest.mark.parametrize("is_first", [lambda _: True, puts("pack$")], ids=["from the start", "in an upload"])
-def test_a_silent_bucket_is_waited_for_once_and_the_other_tier_is_filled(run, bucket, go_silent, is_first):
-    run.policy(source={"runs": "*"}, far={"s3": {"bucket": bucket}}, fast=None)
-    for name in "ab":
-        (run.source / name).mkdir()
-        run.save(1).rename(run.source / name / run.path(1).name)
-    go_silent(is_first)
-    errors = run.attempt("sync", "--json").json["errors"]
-    assert errors and all("tier far: " in e["message"] and "has not answered" in e["message"] for e in errors)
-    assert run.steps("fast/a") == run.steps("fast/b") == [1]
-
-
-@pytest.mark.parametrize("rule", ["UseAvailable", "Fail"])
-def test_a_bucket_that_goes_silent_in_a_download_is_one_that_is_out_of_reach(run, bucket, go_silent, rule):
-    spec = {"restore": {"onUnreachableTier": rule}}
-    run.policy(spec=spec, fast={"everySteps": 2}, far={"s3": {"bucket": bucket}})
-    run.save(2, 3)
-    run("sync")
-    for step in (2, 3):
-        run.path(step).unlink()
-    go_silent(gets_a_pack, stall_in_mid_body)
-    if rule == "Fail":
-        run.attempt("resume").fails_with("has not answered")
-    else:
-        result = run("resume")
-        assert (result["step"], result["tier"]) == (2, "fast") and "going on without it" in result["warnings"][0]
-
-
-def test_a_silent_bucket_gets_no_more_requests_until_it_answers_a_probe(proxy, bucket, go_silent):
-    def answers():
-        with suppress(Unavailable):
-            return store.list("data") == []
-
-    store, struck = open_store(parse_location(f"s3://{bucket}")), go_silent()
-    for key in ("first", "second"):
-        with pytest.raises(Unavailable, match="has not answered"):
-            store.put(key, b"")
-    assert set(struck) == {"first", "tmp/probe"}
-    proxy.heal()
-    rig.wait_for(answers, "the bucket to be used again")
-
-
-def stall_after_the_headers(request):
-    request.send(Reply(200, {"ETag": '"0"'}, b"{}"), only=0)
-    request.stall()
-
-
-def stall_in_the_headers(request):
-    request.wfile.write(b"HTTP/1.1 404 Not Found\r\nServer: ")
-    request.stall()
-
-
-@pytest.mark.parametrize(
-    ("fault", "which", "message"),
-    [
-        (stall_after_the_headers, lambda _: True, "has not answered for"),
-        (stall_in_the_headers, lambda _: True, "has not answered for"),
-        (slow_down, lambda _: True, r"has not answered for .* \(SlowDown\)"),
-        (stall, lambda request: request.is_listing, "has not answered a listing"),
-        (stall, lambda request: request.command == "PUT", "has not answered a write"),
-    ],
-    ids=["bodies", "headers", "SlowDown", "listings", "writes"],
-)
-def test_a_bucket_that_answers_only_in_part_is_given_up_too(
-    proxy, go_silent, opened, monkeypatch, fault, which, message
-):
-    monkeypatch.setattr(s3, "sleep", time.sleep)
-    monkeypatch.setattr(s3_watchdog, "_UNANSWERED_PROBES", 4)
-    proxy.inject(fault, which)
-    for _ in range(2):
-        with pytest.raises(Unavailable, match=message):
-            opened.get("tmp/if-none-match")
-            opened.list("data")
-            opened.put("key", b"")
-    if fault is stall:
-        assert opened.get("tmp/if-none-match") == b""
-
-
-@pytest.mark.parametrize("how", ["confirms late", "reads slowly", "is waited out"])
-def test_a_request_that_is_only_slow_is_left_alone(proxy, bucket, monkeypatch, how):
-    """It takes longer than silence takes to tell. Only the server that confirms late answers probes meanwhile."""
-    uploads, piece = [], 2 << 20 if how == "reads slowly" else 1
-
-    def slow(request):
-        if request.key == "tmp/probe":
-            return refusal(404, "NoSuchKey") if how == "confirms late" else stall(request)
-        uploads.append(request)
-        for _ in range(24):
-            time.sleep(0.05)
-            request.rfile.read(piece)
-        request.body = b""
-        return Reply(200, {"ETag": '"0"'}, b"")
-
-    monkeypatch.setattr(s3_watchdog, "PROBE_SECONDS", 0.15)
-    store = open_store(parse_location(f"s3://{bucket}"))
-    store.waits_out_silence = how == "is waited out"
-    proxy.inject(slow)
-    store.put("key", bytes(24 * piece))
-    assert len(uploads) == 1
 
 
 def test_bytes_that_change_on_their_way_up_are_refused_and_sent_again(proxy, opened):

@@ -1,4 +1,4 @@
-"""How to start more of Milepost's own Python."""
+"""The command and the environment that start another Python process which can import Milepost."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ LOADER = "ld.so"
 
 
 def python_command() -> list[str]:
-    """A Python that was copied into another image brings its own C library, and is run by that one's loader."""
+    """The command for this Python. A copy of it in a trainer's image is run by its own C library's loader."""
     directory = os.path.dirname(sys.executable)
     loader = os.path.join(directory, LOADER)
     is_copied = os.path.exists(f"{sys.executable}._pth") and os.path.exists(loader)

@@ -1,4 +1,4 @@
-"""Runs a pipeline. Each thread takes a pack through every stage, so the stages overlap across threads."""
+"""Runs a pipeline in lanes: threads that each take a task through every stage, so that the stages overlap."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -6,11 +6,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Advance = Callable[[int], None]
-"""Told of each run of original bytes that has been dealt with, from any thread."""
+"""Reports progress: any lane calls it with the number of original bytes that the lane has just finished."""
 
 
 def run_lanes(count: int, tasks: Iterable[T], work: Callable[[int, T], None]) -> None:
-    """Call `work(lane number, task)` for every task. The first error stops the lanes, and is raised once they have."""
+    """Call `work(lane number, task)` for every task. An error stops all lanes, and is raised once they have ended."""
     source, lock = iter(tasks), threading.Lock()
     errors: list[BaseException] = []
     finished = threading.Semaphore(0)
@@ -32,7 +32,7 @@ def run_lanes(count: int, tasks: Iterable[T], work: Callable[[int, T], None]) ->
     try:
         for thread in threads:
             thread.start()
-        # Not `join`: before Python 3.13 a signal during one makes it forget that the thread is still running.
+        # Not `Thread.join`: before Python 3.13, a join that a signal interrupts marks the running thread as ended.
         for _ in threads:
             finished.acquire()
     except BaseException as interruption:

@@ -19,9 +19,7 @@ def seconds(duration: str) -> int:
 def bytes_per_second(rate: str | None) -> float | None:
     """The value of a rate that matches RATE_PATTERN, such as `500MB/s`."""
     match = re.fullmatch(r"([\d.]+) ?(\w)(i?)B/s", rate or "")
-    return (
-        float(match[1]) * float(1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1) if match else None
-    )
+    return match and float(match[1]) * (1024.0 if match[3] else 1000.0) ** ("KMGT".index(match[2].upper()) + 1)
 
 
 def format_bytes(count: float) -> str:
@@ -33,7 +31,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_duration(length: float) -> str:
-    """Its largest unit and the next, such as `1h30m`, and so as a duration is written in a policy."""
+    """A length in seconds as a policy writes it, cut to its largest unit and the next: 5410 is `1h30m`."""
     days, rest = divmod(round(length), 86400)
     parts = [(days, "d"), (rest // 3600, "h"), (rest // 60 % 60, "m"), (rest % 60, "s")]
     first = next((position for position, (count, _) in enumerate(parts) if count), 0)
@@ -41,13 +39,13 @@ def format_duration(length: float) -> str:
 
 
 def format_money(amount: float, beside: float = 0) -> str:
-    """With cents only if it is small, and so is the largest amount `beside` it."""
+    """Dollars, with cents only if both the amount and `beside`, the largest amount shown with it, are under $100."""
     digits = 0 if max(abs(amount), beside) >= 100 else 2
     return f"{'-' * (round(amount, digits) < 0)}${abs(amount):,.{digits}f}"
 
 
 def format_price(price: float) -> str:
-    """Not rounded to cents, since storage is priced in parts of one."""
+    """Dollars, not rounded to cents, since storage is priced in fractions of a cent."""
     return f"${price:,.2f}" if round(price, 2) == price else f"${price:g}"
 
 
@@ -56,7 +54,7 @@ def format_time(timestamp: float) -> str:
 
 
 def parse_time(text: str) -> float:
-    """An ISO 8601 time; one without a zone is UTC."""
+    """The timestamp of an ISO 8601 time. A time without a zone is taken as UTC."""
     moment = datetime.fromisoformat(text)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
@@ -68,10 +66,10 @@ def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def is_printable(text: str) -> bool:
-    """As `str.isprintable`, but with every kind of space, and the invisible marks that join letters or emoji."""
+    """Like `str.isprintable`, but accepts any kind of space, and the invisible marks that join letters or emoji."""
     return text.isprintable() or all(c.isprintable() or c in _JOINERS or unicodedata.category(c) == "Zs" for c in text)
 
 
 def printable(text: str) -> str:
-    """One line without control characters: names come from checkpoints, and must not drive a terminal."""
+    """Escapes control characters and line breaks. Names come from checkpoints, and must not drive a terminal."""
     return "".join(c if is_printable(c) else c.encode("unicode_escape").decode() for c in text)

@@ -85,10 +85,11 @@ def test_a_directory_that_vanishes_is_not_begun_again(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def test_a_private_certificate_and_a_storage_class(run, tmp_path_factory, monkeypatch):
+@pytest.mark.slow
+def test_a_private_certificate_and_a_storage_class(run, tmp_path_factory, s3_timing, monkeypatch):
     for variable, value in KEYS.items():
         monkeypatch.setenv(variable, value)
-    monkeypatch.setattr("milepost.stores.s3._ATTEMPTS", 1)
+    s3_timing.attempts = 1
     home = tmp_path_factory.mktemp("tls")
     run.save(1)
     with running_minio(home, tls=True) as url:

@@ -1,4 +1,4 @@
-"""Bytes in a directory or an S3 bucket, behind one contract."""
+"""Stores: objects in a directory or an S3 bucket, behind one contract."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from milepost.stores.directory import DirectoryStore
 
 
 def parse_location(text: str) -> Location:
-    """A STORE argument: a directory or s3://bucket/prefix."""
+    """Parses a STORE argument, which is a directory or s3://bucket/prefix."""
     scheme, separator, rest = text.partition("://")
     if not text:
         raise Invalid("the store's name is empty; give a directory or s3://bucket/prefix")

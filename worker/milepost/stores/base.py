@@ -9,10 +9,12 @@ from milepost.errors import Corrupt, Unavailable
 from milepost.stores.throttle import Throttle
 
 Fill = Callable[[memoryview], None]
-MAX_SMALL_BYTES = 257 << 20  # the largest index, had it not compressed at all
+MAX_SMALL_BYTES = 257 << 20  # the size of the largest index if it does not compress at all
 
 
 class Append(Protocol):
+    """Adds bytes to the end of the object that is being written."""
+
     def __call__(self, *pieces: memoryview) -> None: ...
 
 
@@ -22,6 +24,7 @@ class Unreadable(Unavailable):
 
 @contextmanager
 def as_unreadable() -> Iterator[None]:
+    """Marks a failure of the store as a failed read."""
     try:
         yield
     except Unavailable as error:
@@ -30,7 +33,7 @@ def as_unreadable() -> Iterator[None]:
 
 @contextmanager
 def as_target() -> Iterator[None]:
-    """For the reads that are a part of writing. Their failures must not be taken for those of a copy's origin."""
+    """Marks reads of the store that is being written, so that their failures are not blamed on a copy's origin."""
     try:
         yield
     except (Corrupt, Unreadable) as error:
@@ -38,36 +41,37 @@ def as_target() -> Iterator[None]:
 
 
 def check_small(size: int, what: str) -> None:
-    """Before `get` takes it into memory."""
+    """Refuses an object that is too large for `Store.get` to take into memory."""
     if size > MAX_SMALL_BYTES:
         raise Corrupt(f"{what} is not valid: it is larger than any record or index")
 
 
 class StoredObject(NamedTuple):
+    """An entry of a listing. `modified` is by the store's clock."""
+
     key: str
     size: int
     modified: float
-    """By the store's clock."""
 
 
 class Store(ABC):
-    """Keys are relative paths with '/'. Methods are thread-safe.
+    """Objects by key, where a key is a relative path with '/'. Methods are thread-safe.
 
     NotFound means that the store answered and lacks the key; every other failure is Unavailable.
     """
 
     url: str
     throttle = Throttle()
-    """Limits `writing` and `reading`."""
+    """Limits the rate of `writing` and `reading`."""
     waits_out_silence = False
-    """Whether a server that answers nothing gets minutes and not seconds. For a caller that cannot try again later."""
+    """Whether to wait minutes, not seconds, for a server that answers nothing. For callers that cannot retry later."""
 
     @abstractmethod
     def prepare(self) -> None:
-        """Make room for a new store. No other method does, so a store that vanishes is not silently begun again."""
+        """Create the root of a new store. No other method does, so a store that vanishes is not silently recreated."""
 
-    def check_can_create(self) -> None:  # noqa: B027  A directory finds out in `create`, where it cannot go wrong.
-        """Raise Unavailable if `create` would replace an object, before something comes to depend on it."""
+    def check_can_create(self) -> None:  # noqa: B027  In a directory, `create` itself fails safely.
+        """Raise Unavailable if the server would let `create` replace an object. Call it before depending on that."""
 
     def free_bytes(self) -> int | None:
         """The room that is left, if the store can tell."""
@@ -75,11 +79,11 @@ class Store(ABC):
 
     @abstractmethod
     def enclosing(self) -> Iterable["Store"]:
-        """The directories or prefixes that this one lies in."""
+        """The directories or prefixes above this store, each as a store."""
 
     @abstractmethod
     def children(self, directory: str = "") -> Iterable[str]:
-        """The names of the directories or prefixes directly in this one, or in one of its own."""
+        """The names of the subdirectories or prefixes directly in `directory`, by default the store's root."""
 
     @abstractmethod
     def get(self, key: str) -> bytes: ...
@@ -90,7 +94,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
-        """As `put`, but only if the key is absent. Of several callers, exactly one gets True."""
+        """Write a small object as `put` does, but only if the key is absent. Of many callers, exactly one gets True."""
 
     @abstractmethod
     def writing(self, key: str) -> AbstractContextManager[Append]:

@@ -14,11 +14,13 @@ from milepost.stores.files import drop_from_page_cache, make_directories, opened
 
 T = TypeVar("T")
 TEMPORARY = "tmp"
-_RACES = 5
+_MKDIR_ATTEMPTS = 5
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class DirectoryStore(Store):
+    """Keeps each object as a file. Small objects are staged in `tmp/`, and then renamed or linked into place."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
@@ -83,7 +85,7 @@ class DirectoryStore(Store):
             yield append
             with os_errors(doing):
                 os.fsync(descriptor)
-                drop_from_page_cache(descriptor)  # which also makes the read-back a real one
+                drop_from_page_cache(descriptor)  # This also makes verification read the disk, not the cache.
                 sync_directory(path.parent)
         except BaseException:
             with suppress(OSError):
@@ -123,7 +125,7 @@ class DirectoryStore(Store):
             for parent in parents:
                 with suppress(FileNotFoundError):
                     sync_directory(self.root / parent)
-                # A bucket has no empty directories. The top ones stay, since others are writing into them.
+                # Like a bucket, keep no empty directories, except the top-level ones, which other processes write to.
                 with suppress(OSError):
                     while len(parent.parts) > 1:
                         (self.root / parent).rmdir()
@@ -166,14 +168,14 @@ class DirectoryStore(Store):
                     write_at(descriptor, memoryview(data), 0)
                     os.fsync(descriptor)
                 yield staged, path
-                with suppress(FileNotFoundError):  # Someone has already deleted it.
+                with suppress(FileNotFoundError):  # Another process has deleted the object and its directory.
                     sync_directory(path.parent)
             finally:
                 staged.unlink(missing_ok=True)
 
     def _in_its_directory(self, path: Path, create: Callable[[], T]) -> T:
-        """Another process may remove the directory as it deletes the last object there."""
-        for _ in range(_RACES):
+        """Calls `create` once the path's directory exists. Retries, since another process's `delete` may remove it."""
+        for _ in range(_MKDIR_ATTEMPTS):
             with suppress(FileNotFoundError):
                 self._make_parent(path)
                 return create()

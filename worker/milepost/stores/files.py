@@ -1,4 +1,4 @@
-"""Whole reads, whole writes and durability on a POSIX file system."""
+"""File operations that do not stop halfway, that are durable, and that tell a missing file from a failing volume."""
 
 import errno
 import os
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from milepost.errors import describe_os_error
 
-# A link or a pipe may have taken the file's place since it was listed. Neither is followed or waited for.
+# A link or a pipe may have replaced a file since it was listed. These flags follow no link and wait for no pipe.
 READ_PLAIN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _LARGEST_FOLIO = 2 << 20
-_MOST_PIECES = 1024  # IOV_MAX
+_IOV_MAX = 1024
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 Pieces = list[memoryview]
-"""Bytes that lie end to end in a file, and anywhere in memory."""
+"""Buffers, anywhere in memory, whose bytes are consecutive in a file."""
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def write_at(descriptor: int, data: memoryview | Pieces, offset: int) -> None:
 def _transfer(call: Callable[[int, Pieces, int], int], descriptor: int, data: memoryview | Pieces, offset: int) -> bool:
     pieces = [data] if isinstance(data, memoryview) else list(filter(None, data))
     left = sum(map(len, pieces))
-    while left and (count := call(descriptor, pieces[:_MOST_PIECES], offset)):
+    while left and (count := call(descriptor, pieces[:_IOV_MAX], offset)):
         offset, left = offset + count, left - count
         while left and count >= len(pieces[0]):
             count -= len(pieces.pop(0))
@@ -49,9 +49,9 @@ def _transfer(call: Callable[[int, Pieces, int], int], descriptor: int, data: me
 
 
 def drop_from_page_cache(descriptor: int, offset: int = 0, length: int = 0) -> None:
-    """Drop a range from the page cache, where it would push out the trainer's data. Length 0 is to the end."""
+    """Evict a range, so that it does not push the trainer's data out of the cache. Length 0 means to the end."""
     if hasattr(os, "posix_fadvise"):
-        # The cache drops only whole folios, which can be this large.
+        # The kernel drops only whole folios (groups of pages), so widen the range to the largest folio's boundaries.
         before = offset % _LARGEST_FOLIO
         after = -(offset + length) % _LARGEST_FOLIO
         os.posix_fadvise(descriptor, offset - before, length and before + length + after, os.POSIX_FADV_DONTNEED)
@@ -62,14 +62,14 @@ def sync_directory(path: Path) -> None:
         try:
             os.fsync(descriptor)
         except OSError as error:
-            # Some network file systems commit names at once, and refuse the call.
+            # Some network file systems make directory changes durable at once, and refuse to fsync a directory.
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
 
 
 @contextmanager
 def if_there(doing: str) -> Iterator[None]:
-    """Passes over what is gone, of another kind or not ours to read. A volume that fails must not pass for empty."""
+    """Ignores the errors for a path that is gone, of another kind, or forbidden. Others must not look like absence."""
     try:
         yield
     except OSError as error:
@@ -78,7 +78,7 @@ def if_there(doing: str) -> Iterator[None]:
 
 
 def is_there(path: Path) -> bool:
-    """A link counts, wherever it leads."""
+    """Whether the path exists. A link counts even if its target does not."""
     with if_there(f"look at {path}"):
         os.lstat(path)
         return True

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from time import sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.exceptions import ClientError
@@ -22,6 +21,7 @@ from milepost.policy.tier import S3
 from milepost.stores.base import Append, Fill, Store, StoredObject, as_unreadable, check_small
 from milepost.stores.s3_clients import Connection, connect
 from milepost.stores.s3_failures import FAILURES, BadReply, FailureKind, code_of, explain, kind_of, was_rejected
+from milepost.stores.s3_timing import S3Timing
 from milepost.stores.s3_watchdog import Verb
 
 if TYPE_CHECKING:
@@ -29,13 +29,14 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef
 
 T = TypeVar("T")
-_ATTEMPTS = 5
-# One to two minutes. S3 asks for patience while it scales, and one pack that fails costs the whole upload.
-_THROTTLED_ATTEMPTS = 12
-_PROBE = "tmp/if-none-match"
+_CREATE_TEST_KEY = "tmp/if-none-match"
 
 
 class S3Store(Store):
+    """Keeps objects in a bucket. It retries failed requests, and trusts no reply that may be incomplete."""
+
+    timing = S3Timing()
+
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._name = bucket.settings.bucket
@@ -44,15 +45,15 @@ class S3Store(Store):
         self._connected: Connection | None = None
 
     def prepare(self) -> None:
-        """A prefix needs no creating, and the bucket is the user's to create."""
+        """Does nothing: a prefix needs no creating, and the user creates the bucket."""
 
     def check_can_create(self) -> None:
-        """A server that ignores the condition reports success. The probe stays, so later processes ask only once."""
+        """Creates one key twice, which succeeds only if If-None-Match is ignored. The key stays, to save a request."""
         if self._connected and self._connected.creates_atomically:
             return
-        if self._create(_PROBE, b"", may_be_ours=False) and self._create(_PROBE, b"", may_be_ours=False):
+        if all(self._create(_CREATE_TEST_KEY, b"", may_be_ours=False) for _ in range(2)):
             with suppress(Unavailable):
-                self.delete([_PROBE])
+                self.delete([_CREATE_TEST_KEY])
             raise self._no_conditional_writes()
         if self._connected:
             self._connected.creates_atomically = True
@@ -89,7 +90,7 @@ class S3Store(Store):
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Append]:
-        self.check_can_create()  # The commit will need it, and that is terabytes away.
+        self.check_can_create()  # The commit needs `create`, so find out before uploading terabytes.
         body = io.BytesIO()
 
         def append(*pieces: memoryview) -> None:
@@ -108,7 +109,7 @@ class S3Store(Store):
         def read(count: int) -> bytes:
             assert body is not None
             data = body.read(count)
-            # Only the object's own size shows that it is the object, and not the reply, that is cut short.
+            # An end of data before both the range's end and the object's size means that the reply broke off.
             _expect(bool(data) or offset >= min(size, end))
             return data
 
@@ -124,7 +125,7 @@ class S3Store(Store):
 
         def next_bytes(count: int) -> bytes:
             if body is not None and self._connected:
-                # A body that breaks off is asked for again from where it did.
+                # If the body breaks off, the request below asks for the rest of the range.
                 with suppress(*FAILURES), self._waiting(self._connected, "read"):
                     return read(count)
             with as_unreadable():
@@ -147,7 +148,7 @@ class S3Store(Store):
 
     def list(self, directory: str) -> list[StoredObject]:
         pages = self._pages(directory, Prefix=f"{self._prefix}{directory}/")
-        # By key, since pages may overlap. A pack that was counted twice would look like damage.
+        # Pages may overlap, so keep one item per key. A pack that was counted twice would look like damage.
         items = {item["Key"].removeprefix(self._prefix): item for page in pages for item in page.get("Contents", ())}
         return sorted(StoredObject(key, item["Size"], item["LastModified"].timestamp()) for key, item in items.items())
 
@@ -164,13 +165,13 @@ class S3Store(Store):
         for start in range(0, len(pending), 1000):
             batch = pending[start : start + 1000]
             deleted = self._request("delete", batch[0], partial(delete_many, batch))
-            # A batch succeeds even if its keys fail. Alone, each is retried or explained like any other request.
+            # A batch succeeds even if some of its keys fail. Delete those singly, to get a retry or a proper error.
             for key in (key for key in batch if key not in deleted):
                 with suppress(NotFound):
                     self._request("delete", key, partial(delete_one, key))
 
     def _pages(self, directory: str, **query: Any) -> Iterator["ListObjectsV2OutputTypeDef"]:
-        """A listing that lacks keys would hide a pin or the latest checkpoint, so its end must be explicit."""
+        """The pages of a listing. The last must say that it is last, since a short listing could hide a pin."""
 
         def fetch(client: "S3Client") -> "ListObjectsV2OutputTypeDef":
             page = client.list_objects_v2(Bucket=self._name, **query)
@@ -197,15 +198,15 @@ class S3Store(Store):
                 if code_of(error) == "PreconditionFailed":
                     return False
                 if code_of(error) == "NotImplemented":
-                    # It may be the encryption that the server lacks. If so, this says it.
-                    self._put(_PROBE, b"", client)
+                    # The server may lack encryption and not If-None-Match. If so, this plain write fails and says so.
+                    self._put(_CREATE_TEST_KEY, b"", client)
                     raise self._no_conditional_writes() from None
                 raise
             return True
 
         if self._request("write", key, create):
             return True
-        with suppress(NotFound):  # The object may be our own, from a try whose reply was lost.
+        with suppress(NotFound):  # The object may be our own, from an attempt whose reply was lost.
             return may_be_ours and unanswered > 0 and self.get(key) == data
         return False
 
@@ -225,7 +226,8 @@ class S3Store(Store):
             raise Unavailable(f"the server of {self.url} ignores s3.encryption; set encryption up there, or remove it")
 
     def _request(self, verb: Verb, key: str, send: Callable[["S3Client"], T]) -> T:
-        failures = Counter[FailureKind]()
+        failures, timing = Counter[FailureKind](), self.timing
+        limits = {"throttled": timing.throttled_attempts, "transient": timing.attempts, "stale credentials": 2}
         while True:
             connection = None
             try:
@@ -234,24 +236,29 @@ class S3Store(Store):
                     return send(connection.client)
             except FAILURES as error:
                 failures[kind := kind_of(error)] += 1
-                limits = {"throttled": _THROTTLED_ATTEMPTS, "passing": _ATTEMPTS, "stale credentials": 2, "lasting": 1}
-                if failures[kind] >= limits[kind]:
+                if kind == "permanent" or failures[kind] >= limits[kind]:
                     # Not chained: a trainer prints tracebacks, and the cause may quote a credential.
                     raise explain(error, self._bucket, self.url, verb, key) from None
             if connection and kind == "stale credentials":
                 connection.is_refused = True
             else:
-                _back_off(failures[kind] - 1, connection, verb)
+                self._back_off(failures[kind] - 1, connection, verb)
+
+    def _back_off(self, attempt: int, connection: Connection | None, verb: Verb) -> None:
+        """Waits twice as long after each attempt, but stops waiting once the watchdog finds the bucket silent."""
+        left = random.uniform(0.5, 1) * min(20, 0.5 * 2**attempt)
+        while left > 0 and not (connection and connection.watchdog.is_silent(verb)):
+            self.timing.sleep(min(left, 1))
+            left -= 1
 
     def _waiting(self, connection: Connection, verb: Verb) -> AbstractContextManager[None]:
-        return connection.watchdog.waiting(
-            verb, partial(_probe, connection.client, self._bucket.settings, self._prefix)
-        )
+        send_probe = partial(_probe, connection.client, self._bucket.settings, self._prefix)
+        return connection.watchdog.waiting(verb, send_probe)
 
     def _connection(self) -> Connection:
-        credentials, connection = self._bucket.credentials(), self._connected
+        settings, credentials, connection = self._bucket.settings, self._bucket.credentials(), self._connected
         if connection is None or connection.is_refused or connection.credentials != credentials:
-            connection = self._connected = connect(self._bucket.settings, credentials, not self.waits_out_silence)
+            connection = self._connected = connect(settings, credentials, self.timing, not self.waits_out_silence)
         return connection
 
 
@@ -261,8 +268,8 @@ def _expect(is_whole_answer: bool) -> None:
 
 
 def _probe(client: "S3Client", settings: S3, prefix: str, verb: Verb) -> None:
-    """Sends the smallest request of its kind. Any whole answer will do, so the key need not exist."""
-    client.close()  # Drops the idle connections, which a firewall may have forgotten. Those in use go on.
+    """Sends the smallest request of this kind. Any complete answer will do, so the key need not exist."""
+    client.close()  # Drops the idle connections, which a firewall may have forgotten. Busy ones stay open.
     bucket, key = settings.bucket, f"{prefix}tmp/probe"
     if verb == "list":
         client.list_objects_v2(Bucket=bucket, Prefix=key)
@@ -275,11 +282,3 @@ def _probe(client: "S3Client", settings: S3, prefix: str, verb: Verb) -> None:
 def _encryption(settings: S3) -> dict[str, Any]:
     options = {"ServerSideEncryption": settings.encryption, "SSEKMSKeyId": settings.kms_key_id}
     return {name: value for name, value in options.items() if value}
-
-
-def _back_off(attempt: int, connection: Connection | None, verb: Verb) -> None:
-    """Ends early if the bucket is found silent meanwhile."""
-    left = random.uniform(0.5, 1) * min(20, 0.5 * 2**attempt)
-    while left > 0 and not (connection and connection.watchdog.is_silent(verb)):
-        sleep(min(left, 1))
-        left -= 1

@@ -23,7 +23,7 @@ class Silent(Exception):
     """The server answers nothing at all, so trying again now would only hold other work up."""
 
 
-# Credentials are fetched inside a request, where boto3 lets the last three through.
+# What a request can raise. The last three come from boto3 as it fetches credentials.
 FAILURES = (
     BadReply,
     Silent,
@@ -35,7 +35,7 @@ FAILURES = (
     RuntimeError,
     ValueError,
 )
-FailureKind = Literal["throttled", "passing", "stale credentials", "lasting"]
+FailureKind = Literal["throttled", "transient", "stale credentials", "permanent"]
 
 _BROKEN = (
     BadReply,
@@ -47,7 +47,7 @@ _BROKEN = (
     ConnectionError,
     TimeoutError,
 )
-_PASSING = {
+_TRANSIENT = {
     "BadDigest",
     "ConditionalRequestConflict",
     "IDPCommunicationError",
@@ -65,7 +65,7 @@ _STALE = {
     "TokenRefreshRequired",
 }
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-# Temporary tokens are known only to boto3, but are longer than any word. The other is a URL's user and password.
+# Matches a very long word, which may be a temporary token that only boto3 knows, and a URL's user and password.
 _LOOKS_SECRET = re.compile(r"[\w+/=%.-]{120,}|(?<=://)[^/\s]+(?=@)")
 
 
@@ -78,22 +78,23 @@ def _status_of(error: ClientError) -> int:
 
 
 def was_rejected(error: ClientError) -> bool:
-    """Whether the request certainly changed nothing. After most of the 500s it may have."""
+    """Whether the request certainly changed nothing. After a 5xx other than SlowDown, it may have taken effect."""
     return _status_of(error) < 500 or code_of(error) == "SlowDown"
 
 
 def kind_of(error: Exception) -> FailureKind:
     if not isinstance(error, ClientError):
-        return "passing" if isinstance(error, _BROKEN) and not _is_bad_header(error) else "lasting"
+        return "transient" if isinstance(error, _BROKEN) and not _is_bad_header(error) else "permanent"
     code, status = code_of(error), _status_of(error)
     if code.startswith("SlowDown") or "Throttl" in code or status == 429:
         return "throttled"
-    if code in _PASSING or status in (408, 500, 502, 503, 504):
-        return "passing"
-    return "stale credentials" if code in _STALE else "lasting"
+    if code in _TRANSIENT or status in (408, 500, 502, 503, 504):
+        return "transient"
+    return "stale credentials" if code in _STALE else "permanent"
 
 
 def explain(error: Exception, bucket: Bucket, url: str, verb: str, key: str) -> MilepostError:
+    """The error to raise for a request that has failed for good."""
     code, secret = code_of(error), bucket.settings.secret_name
     check = f"check the credentials in {f'the Secret {secret}' if bucket.secret else 'your AWS settings'}"
     if code == "NoSuchKey":
@@ -108,7 +109,7 @@ def explain(error: Exception, bucket: Bucket, url: str, verb: str, key: str) -> 
     if isinstance(error, NoCredentialsError):
         fix = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or s3.secretName in a policy"
         return Unavailable(f"no credentials for {url}; {fix}")
-    # The text of these two quotes the header or the reply.
+    # The next two errors quote a header or the reply, and so perhaps a credential. Their text is not shown.
     if _is_bad_header(error):
         return Unavailable(f"cannot {verb} {url}: a credential has a line break or is not ASCII; {check}")
     if isinstance(error, ResponseParserError):

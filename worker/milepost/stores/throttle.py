@@ -5,7 +5,9 @@ import time
 
 
 class Throttle:
-    # A pause earns this much credit, which evens out the gaps between transfers but allows no long burst.
+    """A rate limit that threads share. Without a rate, it never waits."""
+
+    # At most this much idle time is made up for later. That evens out gaps between transfers, but allows no long burst.
     _CREDIT_SECONDS = 0.05
 
     def __init__(self, bytes_per_second: float | None = None) -> None:

@@ -1,0 +1,22 @@
+"""The S3 store's deadlines, retries and probes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class S3Timing:
+    """How long an S3 store waits for its server, and how often it tries a request."""
+
+    # Deadlines for progress, not for a whole transfer. urllib3 applies the first to connecting and per 128 KiB sent.
+    send_seconds: float = 10
+    receive_seconds: float = 60
+    attempts: int = 5
+    throttled_attempts: int = 12
+    """Lasts one to two minutes. S3 asks for patience while it scales, and one failed pack costs the whole upload."""
+    probe_seconds: float = 3
+    unanswered_probes: int = 4
+    """Makes a bucket silent. Counting probes and not seconds keeps a paused process from blaming the bucket."""
+    sleep: Callable[[float], None] = time.sleep
+    """Waits between two attempts."""
