@@ -16,7 +16,6 @@ import atheris
 with atheris.instrument_imports(include=["milepost.tensorfiles", "milepost.archive", "milepost.codec"]):
     from fuzz.targets import HERE, TARGETS
 
-from milepost.archive.read import gathering
 from milepost.workspace.directory import remove
 
 
@@ -25,7 +24,6 @@ def fuzz(name, seconds, scratch):
     target, findings, work = TARGETS[name], HERE / "findings" / name, scratch / "work"
     for directory in (findings, scratch / "corpus"):
         directory.mkdir(parents=True, exist_ok=True)
-    gathering._ROUND_BYTES = 4096  # Mapping the usual buffer would take longer than the rest of an execution.
     executions, faults, deadline = 0, set(), time.process_time() + seconds
 
     def execute(data):

@@ -171,7 +171,7 @@ def test_a_partial_restore_fetches_what_its_files_follow_from(cli, tmp_path, sto
 def test_a_partial_restore_goes_through_the_index_once_for_all_its_files(cli, tmp_path):
     checkpoint = save_sharded(tmp_path / "step-1", sliced, 16)
     cli("archive", checkpoint, tmp_path / "store")
-    with mock.patch("milepost.archive.read.memory_reader.origins", wraps=origins) as passes:
+    with mock.patch("milepost.archive.read.block_map.origins", wraps=origins) as passes:
         cli("restore", tmp_path / "store", tmp_path / "out", "--include=*")
     assert passes.call_count == 1 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
 
@@ -195,11 +195,11 @@ def test_an_interrupted_restore_goes_on_and_mends_a_duplicate(cli, tmp_path, mon
     cli("archive", checkpoint, tmp_path / "store")
     count = len(packs(tmp_path / "store"))
 
-    def interrupted_at_the_last(*arguments):
+    def interrupted_at_the_last(*arguments, **options):
         decoded.append(arguments)
         if len(decoded) == count:
             raise KeyboardInterrupt
-        decode(*arguments)
+        decode(*arguments, **options)
 
     monkeypatch.setattr(Archive, "decode", interrupted_at_the_last)
     cli.attempt("restore", tmp_path / "store", tmp_path / "out", "--threads=1").fails_with("interrupted")

@@ -1,13 +1,14 @@
 """How restored files are written: with holes, and through a mapping."""
 
 import os
-from contextlib import closing
 
 import pytest
 
 from milepost.archive.read import target
 from milepost.format.file_tree import Entry
 from support.files import snapshot
+
+pytestmark = pytest.mark.slow  # Mounting a small disk needs root.
 
 
 def test_a_sparse_file_is_restored_with_its_holes(cli, tmp_path, small_disk):
@@ -32,14 +33,15 @@ def test_a_sparse_file_is_restored_with_its_holes(cli, tmp_path, small_disk):
 
 
 def test_a_busy_file_is_written_through_a_mapping(tmp_path, small_disk, monkeypatch):
-    monkeypatch.setattr(target, "_MIN_MAPPED_BYTES", 0)
+    monkeypatch.setattr(target, "MIN_MAPPED_BYTES", 0)
+    monkeypatch.setattr(target, "MAPPING_QUEUE_LENGTH", 0)
     path, data = small_disk("disk", "1m") / "file", os.urandom(3_000_000)
     file = target.TargetFile(path, Entry("", "file", 0o644, 0, len(data)), is_local=True)
-    monkeypatch.setattr(target, "_QUEUE", 0)
-    with closing(target.TargetCursor({"": file})) as cursor:
-        with file._writing:
-            cursor.write("", 4097, [memoryview(data)[4097:9000], memoryview(data)[9000:500_000]])
+    with open(file.open(), "rb") as opened:
+        with monkeypatch.context() as patch:
+            patch.setattr(target, "write_at", lambda *_: pytest.fail("the mapping was not used"))
+            file.write(opened.fileno(), 4097, [memoryview(data)[4097:9000], memoryview(data)[9000:500_000]])
         with pytest.raises(OSError, match="No space"):  # and no SIGBUS
-            cursor.write("", 500_000, [memoryview(data)[500_000:]])
+            file.write(opened.fileno(), 500_000, [memoryview(data)[500_000:]])
     file.unmap()
     assert path.read_bytes()[:500_000] == bytes(4097) + data[4097:500_000]

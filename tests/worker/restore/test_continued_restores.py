@@ -70,16 +70,15 @@ def test_the_next_try_fetches_only_what_is_missing_or_wrong(run, original, reads
     assert not list(run.root.glob(".run.milepost/staging/*"))
 
 
-def test_a_restore_of_some_files_goes_on_too_unless_others_are_asked_for(run, original, reads, monkeypatch):
-    monkeypatch.setattr("milepost.archive.read.gathering._ROUND_BYTES", save_weights(run.root / "one").stat().st_size)
-    reads.failing, reads.last = {"fast", "slow"}, 2
-    for files in ("[12].*", "[012].*"):
+def test_a_restore_of_some_files_goes_on_too_unless_others_are_asked_for(run, original, reads):
+    reads.failing, reads.last = {"fast", "slow"}, 1
+    for files in ("[12].*", "[123].*"):
         run.attempt("restore", run.source, "--include", files).fails_with("the server is gone")
-    assert reads.since() == [0, 1, 1] and len(list(run.root.glob(".run.milepost/staging/*"))) == 1
+    assert reads.since() == [2, 2, 3] and len(list(run.root.glob(".run.milepost/staging/*"))) == 1
     reads.failing = set()
-    run("restore", run.source, "--include", "[012].*")
+    run("restore", run.source, "--include", "[123].*")
     restored = snapshot(run.source / "step-1")
-    assert reads.since() == [2] and len(restored) == len(original) - 1 and restored.items() <= original.items()
+    assert reads.since() == [1] and len(restored) == len(original) - 1 and restored.items() <= original.items()
     assert not (run.root / ".run.milepost/staging").exists()
 
 
@@ -112,10 +111,10 @@ def test_a_share_goes_on_in_the_next_tier_and_damage_undoes_no_other_share(run, 
 
     assert share(1).code == 0
     reads.since()
-    damaged = [packs(run.root / tier, run.id_of(tier, 1))[1] for tier in ("fast", "slow")]
+    damaged = [packs(run.root / tier, run.id_of(tier, 1))[0] for tier in ("fast", "slow")]
     for pack in damaged:
         flip_bit(pack)
     share(0).fails_with("is damaged")
-    assert reads.since() == [0, 1, 1]
+    assert reads.since() == [0, 0, 1]
     flip_bit(damaged[0])
-    assert share(0).code == 0 and reads.since() == [1] and snapshot(run.source / "step-1") == original
+    assert share(0).code == 0 and reads.since() == [0] and snapshot(run.source / "step-1") == original

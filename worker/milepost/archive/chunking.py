@@ -30,6 +30,8 @@ _SMALL_GAP_BYTES = 512
 
 
 class BlockPlan(NamedTuple):
+    """A block that is yet to be written: a range of one file, cut into segments."""
+
     entry: int
     offset: int
     length: int
@@ -37,12 +39,12 @@ class BlockPlan(NamedTuple):
     kind: int = Kind.PLAIN
 
 
-Family = list[BlockPlan]
-"""A plain block, and those that follow from it."""
+BlockGroup = list[BlockPlan]
+"""A plain block, followed by the residual and the duplicates that depend on it. A group is never split."""
 
 
 def columns_of(extent: Extent) -> int:
-    """The length of its rows if it is a matrix, and otherwise 0."""
+    """The length of the tensor's rows if it is a matrix of floats, and otherwise 0."""
     shape = extent.shape or ()
     if extent.dtype not in _TRANSFORMS or _TRANSFORMS[extent.dtype] * prod(shape) != extent.length or len(shape) < 2:
         return 0
@@ -51,7 +53,7 @@ def columns_of(extent: Extent) -> int:
 
 
 def predicted_columns(path: str, extent: Extent) -> int:
-    """Those of a matrix of second moments that can be predicted, and otherwise 0."""
+    """The length of the tensor's rows if it is a matrix of second moments that can be predicted, and otherwise 0."""
     if extent.dtype != "float32" or extent.length < _SMALL_TENSOR_BYTES:
         return 0
     columns = columns_of(extent)
@@ -61,13 +63,13 @@ def predicted_columns(path: str, extent: Extent) -> int:
 
 
 def segment_of(length: int, dtype: str, columns: int = 0) -> Segment:
-    """For bytes that are all of one tensor."""
+    """The segment for bytes that all belong to one tensor."""
     transform = _TRANSFORMS.get(dtype, Transform.BYTES)
     return Segment(length, Transform.BYTES if length % transform or length < _TINY_TENSOR_BYTES else transform, columns)
 
 
 def segments_of(size: int, extents: Iterable[Extent], columns: Callable[[Extent], int] = lambda _: 0) -> list[Segment]:
-    """Segments that make up the whole file, from extents that are sorted and disjoint."""
+    """Cuts a whole file into segments, given its extents, which must be sorted and disjoint."""
     segments: list[Segment] = []
     end, after_small = 0, False
     for extent in extents:
@@ -112,7 +114,7 @@ def blocks_of(entry: int, segments: Iterable[Segment], offset: int = 0) -> Itera
 def plain_blocks(
     entry: int, path: str, extents: Sequence[Extent], start: int, end: int, predicts: bool
 ) -> Iterator[BlockPlan]:
-    """Of this range of a file."""
+    """Cuts this range of a file into blocks that depend on no others."""
     first = bisect_right(extents, start, key=lambda extent: extent.offset + extent.length)
     inside = extents[first : bisect_right(extents, end - 1, key=lambda extent: extent.offset)] if start < end else ()
     clipped = (_clipped(extent, start, end) for extent in inside)
@@ -126,8 +128,8 @@ def _clipped(extent: Extent, start: int, end: int) -> Extent:
     return extent._replace(offset=first - start, length=last - first)
 
 
-def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> Iterator[Family]:
-    """For this many bf16 and their fp32, which each start at an (entry, offset)."""
+def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> Iterator[BlockGroup]:
+    """Plans `count` bf16 weights with their fp32 masters as residuals. Each of the two starts at an (entry, offset)."""
     for done in range(0, 2 * count, BLOCK_BYTES // 2):
         length = min(2 * count - done, BLOCK_BYTES // 2)
         residual = [Segment(2 * length, Transform.RESIDUAL)]
@@ -137,24 +139,29 @@ def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> It
         ]
 
 
-def size_of(family: Family) -> int:
-    return sum(block.length for block in family)
+def size_of(group: BlockGroup) -> int:
+    return sum(block.length for block in group)
 
 
 def coded_in(blocks: Iterable[BlockPlan]) -> list[BlockPlan]:
     return [block for block in blocks if block.kind != Kind.DUPLICATE]
 
 
-def load_of(family: Family) -> tuple[int, int]:
-    """The bytes and segments that it adds to a batch."""
-    coded = coded_in(family)
+def load_of(group: BlockGroup) -> tuple[int, int]:
+    """The bytes and the segments that the group adds to a batch."""
+    coded = coded_in(group)
     return size_of(coded), sum(len(block.segments) for block in coded)
 
 
-def packs_of(families: Iterable[Family], total_bytes: int, lanes: int) -> Iterator[list[Family]]:
-    """A small checkpoint gets smaller packs, so that every lane has one."""
+def packs_of(groups: Iterable[BlockGroup], total_bytes: int, lanes: int) -> Iterator[list[BlockGroup]]:
+    """Divides the groups into packs. A small checkpoint gets smaller packs, so that every lane has one."""
     limit = min(PACK_BYTES, max(2 * BLOCK_BYTES, total_bytes // lanes))
-    return grouped(families, lambda family: (size_of(family), load_of(family)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
+    return grouped(groups, lambda group: (size_of(group), load_of(group)[1]), limit, 4 * MAX_BATCH_SEGMENTS)
+
+
+def lanes_for(total_bytes: int, available: int) -> int:
+    """How many lanes are worth starting. A lane's first use costs a process or pinned memory."""
+    return min(available, 1 + total_bytes // (8 << 20))
 
 
 def grouped(
@@ -163,7 +170,7 @@ def grouped(
     max_bytes: int,
     max_segments: int = MAX_BATCH_SEGMENTS,
 ) -> Iterator[list[T]]:
-    """Runs of consecutive items that stay within both limits, by their (bytes, segments)."""
+    """Yields runs of consecutive items that stay within both limits. `measure` gives an item's (bytes, segments)."""
     group: list[T] = []
     size = segments = 0
     for item in items:

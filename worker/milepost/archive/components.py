@@ -1,4 +1,4 @@
-"""Which part of a training state a tensor is, going by the names that the frameworks give files and tensors.
+"""Tells which part of a training state a tensor is, from the names that the frameworks give files and tensors.
 
 This labels bytes for people, and steers compression. Nothing is dropped because of it.
 """
@@ -8,6 +8,8 @@ from enum import StrEnum
 
 
 class Component(StrEnum):
+    """A part of a training state."""
+
     WEIGHTS = "weights"
     MASTERS = "master weights"
     FIRST_MOMENT = "first moment"
@@ -34,7 +36,7 @@ _ANYWHERE = {
         r"|single_partition_of_fp32_groups"
     ),
 }
-# A model may well use these names for something else.
+# These names count only inside an optimizer's state, since a model may use them for something else.
 _IN_AN_OPTIMIZER = {
     Component.SECOND_MOMENT: _key("square_avg|state2|nu"),
     Component.FIRST_MOMENT: _key("grad_avg|state1|mu"),
@@ -46,10 +48,10 @@ _BOOKKEEPING = _word("rng|random_states?|callbacks|loops|schedulers?")
 
 
 def component_of(path: str, name: str) -> Component:
-    """For the tensor with this dotted name, in the file with this path."""
+    """The component of the tensor with this dotted name, in the file with this path."""
     if known := next((component for component, keys in _ANYWHERE.items() if keys.search(name)), None):
         return known
-    # Megatron's model_optim_rng.pt holds all three, so there the name alone decides.
+    # Megatron's model_optim_rng.pt holds model, optimizer and RNG state, so there the tensor's name alone decides.
     is_models_file = bool(_MODEL.search(path))
     for place in (*name.split(".")[:2], "" if is_models_file else path):
         if _OPTIMIZER.search(place):

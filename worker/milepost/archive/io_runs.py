@@ -1,35 +1,26 @@
-"""Where the bytes of a batch lie in its files."""
+"""Merges the blocks of a batch into as few reads or writes as possible."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from milepost.archive.chunking import BlockPlan
+from milepost.archive.read.reader import Block
 from milepost.format.index import Kind
 from milepost.stores.files import Pieces
 
 
-class _Placed(Protocol):
-    @property
-    def entry(self) -> int: ...
-    @property
-    def offset(self) -> int: ...
-    @property
-    def length(self) -> int: ...
-    @property
-    def kind(self) -> int: ...
-
-
-class Stretch(NamedTuple):
-    """Bytes of one file for one call, though in a batch masters take turns with their weights."""
+class IoRun(NamedTuple):
+    """Consecutive bytes of one file. They may be scattered in the buffer, where masters alternate with weights."""
 
     entry: int
     offset: int
     pieces: Pieces
 
 
-def stretches_of(blocks: Sequence[_Placed], buffer: memoryview) -> list[Stretch]:
-    """For blocks that lie end to end in the buffer. A duplicate lies where the block before it does."""
+def io_runs_of(blocks: Sequence[Block | BlockPlan], buffer: memoryview) -> list[IoRun]:
+    """The runs of blocks that lie end to end in the buffer. A duplicate shares the bytes of the block before it."""
     if len(blocks) == 1:
-        return [Stretch(blocks[0].entry, blocks[0].offset, [buffer[: blocks[0].length]])]
+        return [IoRun(blocks[0].entry, blocks[0].offset, [buffer[: blocks[0].length]])]
     runs: list[tuple[int, int, list[list[int]]]] = []
     by_end: dict[tuple[int, int], list[list[int]]] = {}
     end = 0
@@ -42,4 +33,4 @@ def stretches_of(blocks: Sequence[_Placed], buffer: memoryview) -> list[Stretch]
             ranges[-1][1] = end
         else:
             ranges.append([end - block.length, end])
-    return [Stretch(entry, offset, [buffer[a:b] for a, b in ranges]) for entry, offset, ranges in runs]
+    return [IoRun(entry, offset, [buffer[a:b] for a, b in ranges]) for entry, offset, ranges in runs]

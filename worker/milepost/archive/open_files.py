@@ -1,4 +1,4 @@
-"""The few files that one thread is reading or writing. A pack goes to and fro between those that repeat each other."""
+"""A small cache of file descriptors. The blocks of a pack alternate between files that hold the same tensors."""
 
 import os
 from collections.abc import Callable, Hashable
@@ -6,18 +6,19 @@ from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
-_MOST = 8
+_MAX_OPEN = 8
 
 
 class OpenFiles(Generic[K]):
+    """One thread's open files. It opens each on demand, and calls `leave` just before it closes one."""
+
     def __init__(self, open_file: Callable[[K], int], leave: Callable[[K, int], None] = lambda *_: None) -> None:
-        """`leave` is called with each file just before it is closed."""
         self._open_file, self._leave = open_file, leave
         self._descriptors: dict[K, int] = {}
 
     def __getitem__(self, file: K) -> int:
         if file not in self._descriptors:
-            if len(self._descriptors) == _MOST:
+            if len(self._descriptors) == _MAX_OPEN:
                 self._close(next(iter(self._descriptors)))
             self._descriptors[file] = self._open_file(file)
         return self._descriptors[file]

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -25,7 +25,6 @@ class Opened:
         self.name = self.manifest.checkpoint.name
         with self.leased():
             self.reader = MemoryReader(Archive(self._catalog.store, self.manifest))
-        self._extents: dict[str, tuple[list[int], list[Extent]]] = {}
 
     @contextmanager
     def leased(self) -> Iterator[None]:
@@ -43,7 +42,7 @@ class Opened:
     def window(self, path: str, backend: Backend) -> Window:
         if path not in self.reader.files:
             raise NotFound(f"{self.name} has no file {path}; it has {self.some_files()}")
-        return Window(partial(self.reader.read, backend, path), 0, self.reader.files[path].size)
+        return self.reader.window(backend, path)
 
     def some_files(self) -> str:
         names = [path or self.name for path in self.reader.files]
@@ -51,8 +50,5 @@ class Opened:
 
     def extents_between(self, path: str, start: int, end: int) -> list[Extent]:
         """They say where tensors lie without the zip's headers, each of which would cost a block's decoding."""
-        if path not in self._extents:
-            extents = self.reader.extents(path)
-            self._extents[path] = [extent.offset for extent in extents], extents
-        offsets, extents = self._extents[path]
-        return extents[bisect_right(offsets, start) : bisect_right(offsets, end)]
+        extents, offset_of = self.reader.archive.extents.get(path, []), attrgetter("offset")
+        return extents[bisect_right(extents, start, key=offset_of) : bisect_right(extents, end, key=offset_of)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from milepost.archive.chunking import BlockPlan, Family, pair_of, plain_blocks
+from milepost.archive.chunking import BlockGroup, BlockPlan, pair_of, plain_blocks
 from milepost.archive.dedup.flat_moments import cut_into_matrices
 from milepost.archive.dedup.tensors import Link, Tensor
 from milepost.format.file_tree import Tree
@@ -26,7 +26,7 @@ class _Run(NamedTuple):
     places: Sequence[_Place] = ()
 
 
-def families_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterator[Family]:
+def block_groups_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterator[BlockGroup]:
     direct: dict[Tensor, list[Link]] = {}
     for tensor in tensors:
         direct[tensor] = [piece for link in tensor.links for piece in _to_roots(link, direct[link.base])]
@@ -46,7 +46,7 @@ def families_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterat
                     yield [block, *_duplicates(block, places[1:], block.offset - start)]
 
 
-def _with_masters(places: Sequence[_Place], count: int) -> Iterator[Family]:
+def _with_masters(places: Sequence[_Place], count: int) -> Iterator[BlockGroup]:
     rounded, masters = ([place for place in places if place.tensor.width == width] for width in (2, 4))
     first, master = ((place.tensor.entry, place.tensor.offset_of(place.start)) for place in (rounded[0], masters[0]))
     for base, residual in pair_of(first, master, count):

@@ -1,32 +1,36 @@
-"""Where an archive's bytes are, and what each part gained. It reads indexes and block headers, and decodes nothing."""
+"""Breaks an archive's size down by file, content and method, for `milepost inspect`. It decodes no block."""
 
+import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar
 
 from milepost.archive.components import Component, component_of
 from milepost.archive.read.reader import Archive, Block, Pack
 from milepost.codec.block import MAX_HEADER_BYTES, Header, read_header
-from milepost.format import keys
 from milepost.format.index import Kind
 from milepost.lanes import run_lanes
 from milepost.tensorfiles.base import Extent
 
 K = TypeVar("K", bound=Hashable)
 _THREADS = 16
-# What lies between tensors, such as a zip's headers, is not worth a request to the store.
+# A block's header is not fetched if one content fills all but this share of it. The rest is mostly zip headers.
 _NEGLIGIBLE_SHARE = 1 / 256
 
 
 class Content(NamedTuple):
+    """What kind of data some bytes are."""
+
     component: Component
     dtype: str | None
 
 
 class BreakdownKey(NamedTuple):
+    """One content in one file, stored by one method: plain, residual or duplicate."""
+
     path: str
     content: Content
     method: str
@@ -34,6 +38,8 @@ class BreakdownKey(NamedTuple):
 
 @dataclass
 class ByteCounts:
+    """The size of some data before and after compression."""
+
     original: int = 0
     stored: int = 0
 
@@ -43,7 +49,7 @@ class ByteCounts:
 
 
 Breakdown = dict[BreakdownKey, ByteCounts]
-"""The stored sizes add up to the packs'."""
+"""The stored sizes add up to the size of the packs."""
 
 
 def totals(breakdown: Breakdown, key: Callable[[BreakdownKey], K]) -> dict[K, ByteCounts]:
@@ -70,7 +76,7 @@ class _Contents:
             self._contents.append(content)
 
     def within(self, start: int, length: int) -> Iterator[tuple[Content, int]]:
-        """Each run, with its length."""
+        """Yields the content and the length of each run in this range."""
         number, end = bisect_right(self._ends, start), start + length
         while start < end:
             stop = min(self._ends[number], end)
@@ -79,41 +85,32 @@ class _Contents:
 
 
 def break_down(archive: Archive) -> Breakdown:
-    # A file that several parts hold blocks of has its extents in only one of them.
-    extents = {e.path: found for i in archive.indexes for e, found in zip(i.entries, i.extents, strict=True) if found}
     name = archive.manifest.checkpoint.name
-    files = {e.path: _Contents(e.path or name, e.size, extents.get(e.path, ())) for e in archive.entries if e.size}
-    of_lanes = [defaultdict[BreakdownKey, ByteCounts](ByteCounts) for _ in range(_THREADS)]
+    files = {e.path: _Contents(e.path or name, e.size, archive.extents[e.path]) for e in archive.entries if e.size}
+    breakdown, lock = defaultdict[BreakdownKey, ByteCounts](ByteCounts), threading.Lock()
 
-    def add_pack(lane: int, pack: Pack) -> None:
-        position = 0
+    def add_pack(_: int, pack: Pack) -> None:
         for block in pack.blocks():
-            path = pack.index.entries[block.entry].path
-            for content, method, original, stored in _pieces(archive, pack, position, block, files[path]):
-                of_lanes[lane][BreakdownKey(path or name, content, method)].add(original, stored)
-            position += block.stored_length
+            path, method = pack.path_of(block), Kind(block.kind).name.lower()
+            for content, original, stored in _pieces(archive, pack, block, files[path]):
+                with lock:
+                    breakdown[BreakdownKey(path or name, content, method)].add(original, stored)
 
     run_lanes(_THREADS, archive.packs(), add_pack)
-    whole = defaultdict[BreakdownKey, ByteCounts](ByteCounts)
-    for of_lane in of_lanes:
-        for place, sizes in of_lane.items():
-            whole[place].add(sizes.original, sizes.stored)
-    return dict(whole)
+    return dict(breakdown)
 
 
-def _pieces(
-    archive: Archive, pack: Pack, position: int, block: Block, file: _Contents
-) -> Iterator[tuple[Content, str, int, int]]:
-    """What the block holds and how, with the original and the stored size of each piece."""
+def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iterator[tuple[Content, int, int]]:
+    """Yields each content in the block, with its original and its stored size."""
     runs = list(file.within(block.offset, block.length))
     segments = [(block.length, block.stored_length)]
     if block.segments > 1 and _is_mixed(runs):
-        segments = _stored_segments(_fetch_header(archive, pack, position, block), pack.index.coding.frame_bytes)
+        segments = _stored_segments(_fetch_header(archive, pack, block), pack.index.coding.frame_bytes)
     start = block.offset
     for length, stored in segments:
         runs = list(file.within(start, length))
         for (content, original), share in zip(runs, _shares(stored, [size for _, size in runs]), strict=True):
-            yield content, Kind(block.kind).name.lower(), original, share
+            yield content, original, share
         start += length
 
 
@@ -124,17 +121,16 @@ def _is_mixed(runs: list[tuple[Content, int]]) -> bool:
     return max(sizes.values()) < (1 - _NEGLIGIBLE_SHARE) * sum(sizes.values())
 
 
-def _fetch_header(archive: Archive, pack: Pack, position: int, block: Block) -> Header:
-    key = keys.pack(archive.manifest.checkpoint.id, pack.part.key, pack.number)
+def _fetch_header(archive: Archive, pack: Pack, block: Block) -> Header:
     stored = memoryview(bytearray(block.stored_length))
     head = stored[:MAX_HEADER_BYTES]
-    with archive.naming_itself(pack), archive.store.reading(key, position, len(head)) as fill:
+    with archive.labelling_errors(pack), archive.store.reading(archive.key_of(pack), block.position, len(head)) as fill:
         fill(head)
         return read_header(stored, block.length, pack.index.coding.frame_bytes)
 
 
 def _stored_segments(header: Header, frame_bytes: int) -> list[tuple[int, int]]:
-    """The original and the stored size of each. The header is shared among them."""
+    """The original and the stored size of each segment, including its share of the header."""
     frames, sizes = iter(header.frame_sizes.tolist()), []
     for segment in header.segments:
         sizes.append(sum(next(frames) for _ in range(segment.frame_count(frame_bytes))))
@@ -143,7 +139,7 @@ def _stored_segments(header: Header, frame_bytes: int) -> list[tuple[int, int]]:
 
 
 def _shares(total: int, weights: Sequence[int]) -> list[int]:
-    """In proportion, and adding up exactly."""
+    """Splits the total in proportion to the weights, into integers that add up exactly."""
     whole = sum(weights)
     edges = [total * running // whole for running in accumulate(weights, initial=0)]
-    return [edges[n + 1] - edges[n] for n in range(len(weights))]
+    return [end - start for start, end in pairwise(edges)]

@@ -1,41 +1,111 @@
-"""Restores ranges of an archive's files, for a process that is to write only some of a checkpoint."""
+"""Restores ranges of an archive's files into a directory. In a whole restore, the ranges cover everything."""
 
 import errno
 import os
 import stat
 import threading
-from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
+from milepost.archive.io_runs import io_runs_of
 from milepost.archive.open_files import OpenFiles
-from milepost.archive.read.holes import write_with_holes
-from milepost.archive.read.reader import Archive, Pack, pack_matches
-from milepost.archive.read.target import TargetCursor, TargetFile, is_local, set_attributes
+from milepost.archive.read.block_map import BlockMap
+from milepost.archive.read.reader import Archive, Batch, Block, Pack
+from milepost.archive.read.target import TargetFile, is_local, set_attributes
 from milepost.archive.shares import Share
 from milepost.codec.base import Backend
 from milepost.format.file_tree import Entry
-from milepost.format.index import origins
 from milepost.lanes import Advance, run_lanes
-from milepost.stores.files import Pieces, drop_from_page_cache, is_there, opened, sync_directory
+from milepost.stores.files import is_there, sync_directory
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
-"""The (start, end) of each file, sorted and disjoint."""
-# NFS writes whole pages back, so two nodes must never write into the same one.
+"""For each path, the (start, end) of the wanted bytes, sorted and disjoint."""
+# NFS writes whole pages back, so two nodes must never write into the same page.
 _LARGEST_PAGE = 64 << 10
-_WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-_FINISHERS = 16
+_FLUSHING_THREADS = 16
+
+
+def extract(archive: Archive, root: Path, backend: Backend, advance: Advance, only: list[Entry] | None = None) -> None:
+    """Durably writes the checkpoint as `root`, or `only` these entries, which must include their directories.
+
+    If an interrupted call left `root` behind, the bytes in it that are right are kept. A root directory gets its mode
+    from the caller, after the move into place, because a read-only directory cannot be renamed.
+    """
+    entries = archive.entries if only is None else only
+    continuing, local = is_there(root), is_local(root.parent)
+    targets = {entry.path: TargetFile(root, entry, local) for entry in entries if entry.kind == "file"}
+    if continuing:
+        _check_staged(root, entries)
+    for entry in entries:
+        if entry.kind == "directory":
+            (root / entry.path).mkdir(exist_ok=True)
+            if continuing:  # The interrupted call may already have made it read-only.
+                (root / entry.path).chmod(0o700)
+    for target in targets.values() if continuing else ():
+        target.prepare()
+    _write(archive, root, targets, backend, advance, continuing)
+    finish_tree(root, entries)
+
+
+def extract_ranges(
+    archive: Archive, root: Path, ranges: Ranges, backend: Backend, advance: Advance, continuing: bool
+) -> None:
+    """Durably writes the ranges into files of their full sizes, which other processes may be writing too.
+
+    When `continuing`, the bytes that are right already are kept. `finish_ranges` completes the restore.
+    """
+    entries = [entry for entry in archive.entries if entry.kind == "directory" or entry.path in ranges]
+    targets = {e.path: TargetFile(root, e, ranges=ranges[e.path]) for e in entries if e.kind == "file"}
+    _check_staged(root, entries)
+    for entry in entries:
+        if entry.kind == "directory":
+            (root / entry.path).mkdir(exist_ok=True)
+    for target in targets.values():
+        target.prepare(drop_cache=continuing)
+    _write(archive, root, targets, backend, advance, continuing)
+
+
+def _write(
+    archive: Archive, root: Path, targets: dict[str, TargetFile], backend: Backend, advance: Advance, continuing: bool
+) -> None:
+    """Fetches the blocks that the targets want, writes them, and finishes every target."""
+    ranges = ((path, start, end) for path, target in targets.items() for start, end in target.ranges)
+    queue = _PackQueue(BlockMap(archive).packs_for(ranges))
+
+    def restore_pack(lane: int, task: tuple[str, Pack]) -> None:
+        first_file, pack = task
+
+        def is_wanted(block: Block) -> bool:
+            target = targets.get(pack.path_of(block))
+            return target is not None and any(target.wanted_in(block.offset, block.offset + block.length))
+
+        def write(batch: Batch, data: memoryview) -> None:
+            for entry, offset, pieces in io_runs_of(batch.blocks, data):
+                if target := targets.get(pack.index.entries[entry].path):
+                    target.write(files[target], offset, pieces)
+            advance(batch.length)
+
+        if continuing and pack.matches(root, [*filter(is_wanted, pack.blocks())]):
+            advance(pack.original_bytes)
+        else:
+            with closing(OpenFiles(TargetFile.open)) as files:
+                archive.decode(backend, lane, pack, pack.batches(backend.batch_bytes), write, want_data=True)
+        queue.finished(first_file)
+
+    try:
+        run_lanes(backend.lane_count, queue, restore_pack)
+    finally:
+        for target in targets.values():
+            target.unmap()
+    unfinished = [target for target in targets.values() if not target.is_finished]
+    run_lanes(min(_FLUSHING_THREADS, len(unfinished)), unfinished, lambda _, target: target.finish())
 
 
 def ranges_of(share: Share, entries: Sequence[Entry]) -> Ranges:
-    """They depend on the files alone, so each share may come from a different copy."""
+    """The ranges that one share restores. They depend on the files alone, so each share may read a different copy."""
     total, position, ranges = sum(entry.size for entry in entries), 0, {}
     for entry in entries:
         cuts = (total * number // share.of - position for number in (share.number, share.number + 1))
@@ -46,154 +116,21 @@ def ranges_of(share: Share, entries: Sequence[Entry]) -> Ranges:
     return ranges
 
 
-def extract_ranges(
-    archive: Archive, root: Path, ranges: Ranges, backend: Backend, advance: Advance, continuing: bool
-) -> None:
-    """Durably, into files of their full sizes. When `continuing`, what is already right is kept."""
-    check_staged(root, (entry for entry in archive.entries if entry.kind == "directory" or entry.path in ranges))
-    for entry in archive.entries:
-        if entry.kind == "directory":
-            (root / entry.path).mkdir(exist_ok=True)
-        elif entry.path in ranges:
-            with suppress(FileNotFoundError):
-                os.chmod(entry.under(root), 0o600)
-            with opened(entry.under(root), _WRITE, 0o600) as descriptor:
-                os.ftruncate(descriptor, entry.size)
-                if continuing:  # After a write error, the cache can hold bytes that the disk does not.
-                    drop_from_page_cache(descriptor)
-
-    def restore_pack(lane: int, pack: Pack) -> None:
-        with closing(OpenFiles[str](lambda path: os.open(root / path, _WRITE, 0o600))) as files:
-
-            def write(path: str, offset: int, pieces: Pieces) -> None:
-                for piece in pieces:
-                    for start, end in _within(ranges.get(path, ()), offset, offset + len(piece)):
-                        write_with_holes(files[path], piece[start - offset : end - offset], start)
-                    offset += len(piece)
-
-            if continuing and pack_matches(replace(pack, table=pack.table[_wanted(pack, ranges)]), root):
-                advance(pack.original_bytes)
-            else:
-                archive.decode(backend, lane, pack, write, advance)
-
-    def flush(_: int, path: str) -> None:
-        with opened(root / path, _WRITE) as descriptor:
-            os.fsync(descriptor)
-
-    run_lanes(backend.lane_count, _narrowed(archive.packs(), ranges), restore_pack)
-    run_lanes(min(_FINISHERS, len(ranges)), ranges, flush)
-
-
 def finish_ranges(root: Path, entries: Sequence[Entry]) -> None:
-    """Once all that is wanted has been written: the empty files, the links, and every mode and time."""
+    """Creates the empty files and the links, and sets every mode and time, once all ranges have been written."""
 
-    def finish(_: int, entry: Entry) -> None:
-        file = TargetFile(root, entry, is_local=False)
-        file.reopen()
+    def finish(_: int, file: TargetFile) -> None:
+        file.prepare()
         file.finish()
 
-    check_staged(root, entries, allow_hard_links=True)  # A node links in the files that it still has.
-    files = [entry for entry in entries if entry.kind == "file"]
-    run_lanes(min(_FINISHERS, len(files)), files, finish)
+    _check_staged(root, entries, allow_hard_links=True)  # A node links in the files that it still has.
+    files = [TargetFile(root, entry) for entry in entries if entry.kind == "file"]
+    run_lanes(min(_FLUSHING_THREADS, len(files)), files, finish)
     finish_tree(root, entries)
 
 
-def differing(archive: Archive, root: Path, files: Iterable[Entry], threads: int) -> set[str]:
-    """Of files with the archive's sizes, those that have other bytes. Reads nothing from the store."""
-    found: set[str] = set()
-
-    def compare(_: int, pack: Pack) -> None:
-        if pack.first_file not in found and not pack_matches(pack, root):
-            found.add(pack.first_file)
-
-    run_lanes(threads, _by_file(archive.packs(), {file.path for file in files}), compare)
-    return found
-
-
-def _within(ranges: Sequence[tuple[int, int]], start: int, end: int) -> Iterator[tuple[int, int]]:
-    number = bisect_right(ranges, start, key=lambda found: found[1])
-    while number < len(ranges) and ranges[number][0] < end:
-        yield max(ranges[number][0], start), min(ranges[number][1], end)
-        number += 1
-
-
-def _wanted(pack: Pack, ranges: Ranges) -> NDArray[np.bool_]:
-    """Which of its blocks reach into the ranges."""
-    of_files = ((ranges.get(pack.index.entries[b.entry].path, ()), b) for b in pack.blocks())
-    return np.array([any(_within(of_file, b.offset, b.offset + b.length)) for of_file, b in of_files])
-
-
-def _narrowed(packs: Iterable[Pack], ranges: Ranges) -> Iterator[Pack]:
-    """Each run of a pack's blocks that reach into the ranges, with those that they follow from."""
-    for pack in packs:
-        needed, sizes = _wanted(pack, ranges), pack.table["stored_length"].astype(np.int64)
-        for rows in origins(pack.table):
-            needed[rows[needed]] = True
-        positions, skipped = sizes.cumsum() - sizes, (sizes * ~needed).cumsum()
-        for _, run in groupby(np.flatnonzero(needed), skipped.__getitem__):
-            chosen = list(run)
-            yield replace(pack, table=pack.table[chosen], start=int(positions[chosen[0]]))
-
-
-def _by_file(packs: Iterable[Pack], paths: set[str]) -> Iterator[Pack]:
-    """Each pack's blocks of each of these files. They can be compared with the file, but not decoded."""
-    for pack in packs:
-        for entry in sorted(set(pack.table["entry"].tolist())):
-            if pack.index.entries[entry].path in paths:
-                yield replace(pack, table=pack.table[pack.table["entry"] == entry])
-
-
-def extract(archive: Archive, root: Path, backend: Backend, advance: Advance) -> None:
-    """Write the checkpoint as `root`, durably. If an interrupted call left it, what is already right is kept.
-
-    The caller gives a directory its mode once it has moved it: a read-only one could not be renamed.
-    """
-    continuing = is_there(root)
-    if continuing:
-        check_staged(root, archive.entries)
-    directories = [entry for entry in archive.entries if entry.kind == "directory"]
-    for entry in directories:
-        (root / entry.path).mkdir(exist_ok=True)
-        if continuing:
-            (root / entry.path).chmod(0o700)
-    local = is_local(root.parent)
-    targets = {entry.path: TargetFile(root, entry, local) for entry in archive.entries if entry.kind == "file"}
-    for target in targets.values() if continuing else ():
-        target.reopen()
-    queue = _FileQueue(archive.packs())
-
-    def restore_pack(lane: int, pack: Pack) -> None:
-        if continuing and pack_matches(pack, root):
-            advance(pack.original_bytes)
-        else:
-            with closing(TargetCursor(targets)) as cursor:
-                archive.decode(backend, lane, pack, cursor.write, advance)
-        queue.finished(pack)
-
-    try:
-        run_lanes(backend.lane_count, queue, restore_pack)
-    finally:
-        for target in targets.values():
-            target.unmap()
-    unfinished = [target for target in targets.values() if not target.is_finished]
-    run_lanes(min(backend.lane_count, len(unfinished)), unfinished, lambda _, target: target.finish())
-    finish_tree(root, archive.entries)
-
-
-def check_staged(root: Path, entries: Iterable[Entry], allow_hard_links: bool = False) -> None:
-    """What is already there must not lead a write, or a change of mode, out of `root`. Parents must come first."""
-    for entry in entries:
-        try:
-            status = os.lstat(entry.under(root))
-        except FileNotFoundError:
-            continue
-        is_own_file = stat.S_ISREG(status.st_mode) and (allow_hard_links or status.st_nlink == 1)
-        if not {"file": is_own_file, "directory": stat.S_ISDIR(status.st_mode), "link": True}[entry.kind]:
-            raise OSError(errno.EEXIST, f"{entry.under(root)} is a link, or not the {entry.kind} that was staged")
-
-
 def finish_tree(root: Path, entries: Sequence[Entry]) -> None:
-    """Once the files are written: links come last, so that no write can pass through one."""
+    """Creates the links and finishes the directories. Links come after the files, so no write passes through one."""
     for entry in entries:
         if entry.kind == "link":
             link = root / entry.path
@@ -207,7 +144,32 @@ def finish_tree(root: Path, entries: Sequence[Entry]) -> None:
                 set_attributes(root / entry.path, entry)
 
 
-class _FileQueue:
+def differing(archive: Archive, root: Path, files: Iterable[Entry], threads: int) -> set[str]:
+    """The paths of those files that have the archived size but other bytes. Reads nothing from the store."""
+    paths, found = {file.path for file in files}, set[str]()
+
+    def compare(_: int, pack: Pack) -> None:
+        for path, blocks in groupby(sorted(pack.blocks(), key=pack.path_of), pack.path_of):
+            if path in paths and path not in found and not pack.matches(root, [*blocks]):
+                found.add(path)
+
+    run_lanes(threads, archive.packs(), compare)
+    return found
+
+
+def _check_staged(root: Path, entries: Iterable[Entry], allow_hard_links: bool = False) -> None:
+    """Refuses a link that would take a write or a chmod out of `root`. Directories must precede their contents."""
+    for entry in entries:
+        try:
+            status = os.lstat(entry.under(root))
+        except FileNotFoundError:
+            continue
+        is_own_file = stat.S_ISREG(status.st_mode) and (allow_hard_links or status.st_nlink == 1)
+        if not {"file": is_own_file, "directory": stat.S_ISDIR(status.st_mode), "link": True}[entry.kind]:
+            raise OSError(errno.EEXIST, f"{entry.under(root)} is a link, or not the {entry.kind} that was staged")
+
+
+class _PackQueue:
     """Hands out each file's packs in order, and spreads the lanes over as many files as it can."""
 
     _CANDIDATES = 64
@@ -215,25 +177,25 @@ class _FileQueue:
     def __init__(self, packs: Iterable[Pack]) -> None:
         by_file: dict[str, deque[Pack]] = defaultdict(deque)
         for pack in packs:
-            by_file[pack.first_file].append(pack)
-        self._waiting = sorted(by_file.values(), key=len)
+            by_file[pack.index.entries[pack.table["entry"][0]].path].append(pack)
+        self._waiting = sorted(by_file.items(), key=lambda item: len(item[1]))
         self._busy = Counter[str]()
         self._lock = threading.Lock()
 
-    def __iter__(self) -> Iterator[Pack]:
+    def __iter__(self) -> Iterator[tuple[str, Pack]]:
+        """Yields each pack with the path of its first file, which the lane passes to `finished`."""
         started: dict[str, deque[Pack]] = {}
         while self._waiting or started:
             while self._waiting and len(started) < self._CANDIDATES:
-                packs = self._waiting.pop()
-                started[packs[0].first_file] = packs
+                started.update([self._waiting.pop()])
             with self._lock:
                 path = min(started, key=lambda path: (self._busy[path], -len(started[path])))
                 self._busy[path] += 1
             pack = started[path].popleft()
             if not started[path]:
                 del started[path]
-            yield pack
+            yield path, pack
 
-    def finished(self, pack: Pack) -> None:
+    def finished(self, path: str) -> None:
         with self._lock:
-            self._busy[pack.first_file] -= 1
+            self._busy[path] -= 1

@@ -18,7 +18,7 @@ _SAMPLE_STRIDE = _MIN_HOLE_BYTES // 2
 
 
 def without_holes(descriptor: int, offset: int, pieces: Pieces) -> list[tuple[int, Pieces]]:
-    """The (offset, bytes) that must be written for the file to have these bytes. It must be open for reading too.
+    """The (offset, bytes) writes that give the file these bytes. The descriptor must be open for reading too.
 
     Zeros are left out only where the file has zeros already, since an earlier restore may have left other bytes. The
     caller gives the file its full size.
@@ -37,14 +37,14 @@ def without_holes(descriptor: int, offset: int, pieces: Pieces) -> list[tuple[in
 
 
 def write_with_holes(descriptor: int, data: memoryview, offset: int) -> None:
-    """As `write_at`, for a file that has its full size."""
+    """Like `write_at`, but leaves out long runs of zeros. The file must already have its full size."""
     for start, pieces in without_holes(descriptor, offset, [data]):
         write_at(descriptor, pieces, start)
 
 
 def _zero_runs(piece: memoryview, offset: int) -> Iterator[tuple[int, int]]:
-    """The (start, end) in the piece of each long run. `offset` tells where the file's pages begin."""
-    # Every run covers a sampled word, so the usual piece is dealt with in microseconds.
+    """The (start, end) in the piece of each long run of zeros. `offset` tells where the file's pages begin."""
+    # Any long run includes one of the sampled words, so a piece without one is ruled out in microseconds.
     if len(piece) < _MIN_HOLE_BYTES or np.ndarray(len(piece) // _SAMPLE_STRIDE, "u8", piece, 0, _SAMPLE_STRIDE).all():
         return
     edges = np.array([0, *range(-offset % _PAGE_BYTES or _PAGE_BYTES, len(piece), _PAGE_BYTES), len(piece)])
@@ -60,6 +60,6 @@ def _reads_as_zeros(descriptor: int, offset: int, length: int) -> bool:
     except OSError as error:
         if error.errno == errno.ENXIO:  # There is no data from here on.
             return True
-    # Some file systems, such as NFS before 4.2, call everything data.
+    # Some file systems, such as NFS before 4.2, report holes as data, so read the bytes.
     found = np.empty(length, np.uint8)
     return read_at(descriptor, found.data, offset) and not found.any()

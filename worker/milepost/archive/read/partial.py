@@ -1,29 +1,25 @@
 """Restores some of a checkpoint's files, or some of its tensors. Only the blocks that hold them are fetched."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from milepost.archive.read.extraction import extract_ranges, finish_ranges, finish_tree
-from milepost.archive.read.gathering import Gatherer
-from milepost.archive.read.memory_reader import MemoryReader
+from milepost.archive.read.extraction import extract
 from milepost.archive.read.reader import Archive
-from milepost.archive.read.target import set_attributes
-from milepost.archive.read.tensor_export import TensorExport
+from milepost.archive.read.tensor_export import TensorExport, holds_tensors
 from milepost.codec.base import Backend
 from milepost.errors import Invalid, NotFound
 from milepost.format.file_tree import Entry
 from milepost.lanes import Advance
-from milepost.stores.files import is_there, opened
+from milepost.stores.files import sync_directory
 
 TENSOR_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
 class PartialRestore:
-    """Globs, in which `*` also matches `/` and `.`."""
+    """Selects what to restore by globs of file paths and of tensor names. `*` also matches `/` and `.`."""
 
     include: Sequence[str] = ()
     tensors: Sequence[str] = ()
@@ -36,51 +32,28 @@ class PartialRestore:
 
 
 def extract_partial(archive: Archive, partial: PartialRestore, root: Path, backend: Backend, advance: Advance) -> None:
-    """Only without `tensors` may `root` be there already, as an interrupted call for the same excerpt has left it."""
-    reader, name = MemoryReader(archive), archive.manifest.checkpoint.name
-    gatherer, entries = Gatherer(reader, backend, advance), _included(archive.entries, partial.include, name)
+    """Writes the selected files as `root`, and the selected tensors as one safetensors file.
+
+    Without `tensors`, this continues from what an interrupted call left at `root`. With them, `root` must not exist.
+    """
+    entries, top = _included(archive.entries, partial.include, archive.manifest.checkpoint.name), archive.entries[0]
+    exported = Entry(TENSOR_FILE if top.kind == "directory" else "", "file", 0o644, top.mtime_ns)
     export = None
     if partial.tensors:
-        holders = {entry.path for entry in entries if TensorExport.holds_tensors(reader, entry.path)}
-        export = TensorExport(reader, backend, holders or set(reader.files), partial.tensors)
-        path = TENSOR_FILE if archive.entries[0].kind == "directory" else ""
-        entries = [entry for entry in entries if entry.path not in {*holders, path}]
-        exported = Entry(path, "file", 0o644, archive.entries[0].mtime_ns)
-    wanted = {parent for entry in entries for parent in _with_parents(entry.path)} | {""}
-    directories = [entry for entry in archive.entries if entry.kind == "directory" and entry.path in wanted]
-    files, links = ([entry for entry in entries if entry.kind == kind] for kind in ("file", "link"))
-    if is_there(root):
-        _continue(archive, [*directories, *files, *links], root, backend, advance)
-        return
-    for directory in directories:
-        (root / directory.path).mkdir()
-    for entry in files:
-        (root / entry.path).touch(0o600)
-        gatherer.copy(entry.path, 0, entry.size, root / entry.path, 0)
+        holders = {entry.path for entry in entries if holds_tensors(archive, entry)}
+        export = TensorExport(archive, backend, holders, partial.tensors)
+        entries = [entry for entry in entries if entry.path not in holders and entry.path != exported.path]
+    paths = {entry.path for entry in entries}
+    parents = {parent for path in paths for parent in _with_parents(path)} | {""}
+    wanted = [entry for entry in archive.entries if entry.path in (parents if entry.kind == "directory" else paths)]
+    extract(archive, root, backend, advance, wanted)
     if export:
-        export.write(root / exported.path, gatherer)
-        files.append(exported)
-    gatherer.flush()
-    for entry in files:
-        with opened(root / entry.path, os.O_WRONLY) as descriptor:
-            os.fsync(descriptor)
-            set_attributes(descriptor, entry)
-    finish_tree(root, [*directories, *links])
-
-
-def _continue(archive: Archive, entries: list[Entry], root: Path, backend: Backend, advance: Advance) -> None:
-    """Compares what is there with the archive's checksums, and fetches what is missing or wrong."""
-    ranges = {entry.path: [(0, entry.size)] for entry in entries if entry.size}
-    extract_ranges(archive, root, ranges, backend, advance, continuing=True)
-    wanted = {entry.path for entry in entries}
-    for entry in reversed(archive.entries):  # That has made every directory of the checkpoint.
-        if entry.kind == "directory" and entry.path not in wanted:
-            (root / entry.path).rmdir()
-    finish_ranges(root, entries)
+        export.write(root, exported, advance)
+        sync_directory((root / exported.path).parent)
 
 
 def _included(entries: list[Entry], patterns: Sequence[str], name: str) -> list[Entry]:
-    """A pattern that matches a directory takes all that is in it."""
+    """The entries that match any pattern. A pattern that matches a directory includes all that is in it."""
     chosen: set[str] = set()
     for given in patterns:
         pattern = given.removeprefix("./").rstrip("/")

@@ -1,20 +1,22 @@
-"""Packs to original bytes: fetch, check, decode and check again, a batch at a time."""
+"""Opens an archive and decodes its blocks. Every kind of restore, and every verification, goes through here."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from isal.isal_zlib import crc32
+from numpy.typing import NDArray
 
 from milepost.archive.chunking import grouped
-from milepost.archive.io_runs import stretches_of
 from milepost.archive.open_files import OpenFiles
 from milepost.codec import verbatim
-from milepost.codec.base import Backend, Stored, check_stored
+from milepost.codec.base import Backend, DeviceLane, Move, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format import keys
@@ -22,22 +24,21 @@ from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entrie
 from milepost.format.manifest import Manifest, Part
 from milepost.lanes import Advance, run_lanes
 from milepost.stores.base import Store
-from milepost.stores.files import READ_PLAIN_FILE, Pieces, drop_from_page_cache, read_at
+from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
+from milepost.tensorfiles.base import Extent
 
 _INDEX_THREADS = 16
-Deliver = Callable[[str, int, Pieces], None]
-"""Takes checked original bytes: the file's path in the checkpoint, the offset, and the data."""
 
 
 class DamagedCopy(Corrupt):
-    """Damage in a copy's packs or indexes, as opposed to anything else that is read or written beside it."""
+    """Damage in a copy's packs or indexes, as opposed to damage in anything else that is read or written meanwhile."""
 
     reason = "Corrupt"
     copy_id = ""
 
 
 class Block(NamedTuple):
-    """A row of the index's table."""
+    """A row of the index's table, followed by the position of the block's stored bytes in their pack."""
 
     offset: int
     entry: int
@@ -48,28 +49,43 @@ class Block(NamedTuple):
     stored_crc: int
     segments: int
     kind: int
+    position: int
 
     @property
     def stored(self) -> Stored:
         return Stored(self.length, self.stored_length, self.crc, self.stored_crc)
 
 
+class Batch(NamedTuple):
+    """Blocks of one pack that a lane decodes in one call."""
+
+    blocks: list[Block]
+    coded: list[Stored]
+    """The blocks that have stored bytes, which is all but the duplicates."""
+    length: int
+    stored_length: int
+    may_be_verbatim: bool
+
+
+Deliver = Callable[[Batch, memoryview], None]
+"""Receives a batch and the checked original bytes of its coded blocks, end to end."""
+
+
 @dataclass(frozen=True)
 class Pack:
+    """The blocks of one pack: all of them, or those that a reader needs."""
+
     part: Part
     index: Index
     number: int
     table: Blocks
-    start: int = 0
-    """Where these blocks begin, if they are not all of the pack's."""
+    positions: NDArray[np.int64]
 
     def blocks(self) -> list[Block]:
-        return [Block(*row) for row in self.table.tolist()]
+        return [Block._make((*row, at)) for row, at in zip(self.table.tolist(), self.positions.tolist(), strict=True)]
 
-    def families(self) -> list[list[Block]]:
-        blocks = self.blocks()
-        starts = [number for number, block in enumerate(blocks) if block.kind == Kind.PLAIN]
-        return [blocks[start:end] for start, end in pairwise([*starts, len(blocks)])]
+    def path_of(self, block: Block) -> str:
+        return self.index.entries[block.entry].path
 
     @property
     def original_bytes(self) -> int:
@@ -79,84 +95,130 @@ class Pack:
     def gained_nothing(self) -> bool:
         return bool((self.table["stored_length"] > self.table["length"]).all())
 
-    @property
-    def first_file(self) -> str:
-        return self.index.entries[int(self.table["entry"][0])].path
+    def batches(self, batch_bytes: int, verbatim_alone: bool = True) -> list[Batch]:
+        """Groups the blocks into batches. With `verbatim_alone`, a block that may need no decoder is its own batch.
 
+        They are planned all at once. Planning each between two transfers, with a cold CPU cache, holds the GIL longer.
+        """
 
-class _Batch(NamedTuple):
-    blocks: list[Block]
-    coded: list[Stored]
-    length: int
-    stored_length: int
-    may_be_verbatim: bool
+        def may_be_verbatim(blocks: list[Block]) -> bool:
+            return (
+                verbatim_alone and len(blocks) == 1 and verbatim.has_verbatim_size(self.index.coding, blocks[0].stored)
+            )
+
+        def load(group: list[Block]) -> tuple[int, int]:
+            if may_be_verbatim(group):
+                return batch_bytes, 1
+            coded = [block for block in group if block.kind != Kind.DUPLICATE]
+            return sum(block.length for block in coded), sum(block.segments for block in coded)
+
+        def batch_of(blocks: list[Block]) -> Batch:
+            coded = [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
+            length, stored_length = sum(block.length for block in blocks), sum(block.stored_length for block in blocks)
+            return Batch(blocks, coded, length, stored_length, may_be_verbatim(blocks))
+
+        blocks = self.blocks()
+        starts = [number for number, block in enumerate(blocks) if block.kind == Kind.PLAIN]
+        batches = grouped((blocks[start:end] for start, end in pairwise([*starts, len(blocks)])), load, batch_bytes)
+        return [batch_of([block for group in groups for block in group]) for groups in batches]
+
+    def matches(self, root: Path, blocks: Sequence[Block]) -> bool:
+        """Whether the files under `root` hold the original bytes of these blocks, going by the checksums."""
+        buffer, entries = memoryview(bytearray(max(block.length for block in blocks))), self.index.entries
+        with closing(OpenFiles[int](lambda entry: os.open(entries[entry].under(root), READ_PLAIN_FILE))) as files:
+            for block in blocks:
+                data, descriptor = buffer[: block.length], files[block.entry]
+                if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
+                    return False
+                drop_from_page_cache(descriptor, block.offset, block.length)
+        return True
 
 
 class Archive:
-    """A copy that has been opened, with its indexes checked against its manifest and against each other."""
+    """A copy that is open for reading, with its indexes checked against its manifest and against each other."""
 
     def __init__(self, store: Store, manifest: Manifest, whole: bool = True) -> None:
-        """One that is not `whole` is a writer's own parts, which can only be verified."""
+        """With `whole=False` the manifest may list only some parts, such as one share's. They can only be verified."""
         self.store, self.manifest = store, manifest
-        with self.naming_itself():
-            fetched = _fetch_indexes(store, manifest)
-            self.stored_indexes = [data for data, _ in fetched]
-            self.indexes = [index for _, index in fetched]
+        fetched: dict[str, tuple[bytes, Index]] = {}
+
+        def fetch(_: int, part: Part) -> None:
+            fetched[part.key] = fetch_index(store, manifest, part)
+
+        with self.labelling_errors():
+            # In parallel, since a trainer writes a part for each rank.
+            run_lanes(min(_INDEX_THREADS, len(manifest.parts)), manifest.parts, fetch)
+            self.stored_indexes = [fetched[part.key][0] for part in manifest.parts]
+            self.indexes = [fetched[part.key][1] for part in manifest.parts]
             self.entries = merge_entries(self.indexes) if whole else []
+
+    @cached_property
+    def extents(self) -> dict[str, list[Extent]]:
+        """Where the tensors lie in each entry, by offset. Only the part with a file's first block lists them."""
+        listed = (pair for index in self.indexes for pair in zip(index.entries, index.extents, strict=True))
+        return {entry.path: [] for entry in self.entries} | {entry.path: found for entry, found in listed if found}
 
     def packs(self) -> Iterator[Pack]:
         for part, index in zip(self.manifest.parts, self.indexes, strict=True):
-            yield from (Pack(part, index, number, table) for number, table in index.packs())
+            for number, table in index.packs():
+                lengths = table["stored_length"]
+                yield Pack(part, index, number, table, lengths.cumsum(dtype=np.int64) - lengths)
+
+    def key_of(self, pack: Pack) -> str:
+        return keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number)
 
     def stored_bytes(self, pack: Pack, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
-        """The pack as it is stored, checked, in pieces; each with the number of original bytes that it stands for."""
-        for batch, stored in self._fetch(pack, buffer, BLOCK_BYTES):
+        """Yields the pack's checked stored bytes in pieces, each with the number of original bytes that it holds."""
+        for batch, stored in self._fetch(pack, pack.batches(BLOCK_BYTES), buffer):
             offsets = accumulate((block.stored_length for block in batch.coded), initial=0)
-            with self.naming_itself(pack):
+            with self.labelling_errors(pack):
                 check_stored(batch.coded, [crc32(stored[a:b]) for a, b in pairwise(offsets)])
             yield batch.length, stored
 
-    def _fetch(self, pack: Pack, buffer: memoryview, batch_bytes: int) -> Iterator[tuple[_Batch, memoryview]]:
-        key, batches = keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number), _batches(pack, batch_bytes)
-        with self.naming_itself(), self.store.reading(key, pack.start, sum(b.stored_length for b in batches)) as fill:
-            for batch in batches:
-                if batch.stored_length > len(buffer):
-                    raise Corrupt(f"{key} has blocks of an impossible size")
-                fill(stored := buffer[: batch.stored_length])
-                yield batch, stored
-
-    def decode(self, backend: Backend, lane_number: int, pack: Pack, deliver: Deliver | None, advance: Advance) -> None:
+    def decode(
+        self, backend: Backend, lane_number: int, pack: Pack, batches: list[Batch], deliver: Deliver, want_data: bool
+    ) -> None:
+        """Fetches, checks, decodes and checks again. Without `want_data`, a GPU does not send the result back."""
         lane, coding = backend.lane(lane_number), pack.index.coding
         with backend.cpu_slot if pack.gained_nothing else nullcontext():
-            for batch, stored in self._fetch(pack, lane.buffer, backend.batch_bytes):
+            for batch, stored in self._fetch(pack, batches, lane.buffer):
                 try:
                     data = verbatim.contents(coding, batch.coded[0], stored) if batch.may_be_verbatim else None
-                    data = data or lane.decode(coding, batch.coded, deliver is not None)
+                    data = data or lane.decode(coding, batch.coded, want_data)
                 except MilepostError:
-                    with self.naming_itself(pack):
+                    with self.labelling_errors(pack):
                         raise
-                if deliver:
-                    for entry, offset, pieces in stretches_of(batch.blocks, data):
-                        deliver(pack.index.entries[entry].path, offset, pieces)
-                advance(batch.length)
+                deliver(batch, data)
+
+    def decode_on_gpu(self, lane: DeviceLane, pack: Pack, batch: Batch, moves: Sequence[Move]) -> None:
+        """Like `decode`, but the original bytes stay in the GPU's memory, and go where the moves say."""
+        for _ in self._fetch(pack, [batch], lane.buffer):
+            with self.labelling_errors(pack):
+                lane.decode_to(pack.index.coding, batch.coded, moves)
 
     def verify(self, backend: Backend, advance: Advance, packs: Iterable[Pack] | None = None) -> None:
-        packs = self.packs() if packs is None else packs
-        run_lanes(backend.lane_count, packs, lambda lane, pack: self.decode(backend, lane, pack, None, advance))
+        """Decodes these packs, or all of them, and discards the result."""
+
+        def check(lane: int, pack: Pack) -> None:
+            batches = pack.batches(backend.batch_bytes)
+            self.decode(backend, lane, pack, batches, lambda batch, _: advance(batch.length), want_data=False)
+
+        run_lanes(backend.lane_count, self.packs() if packs is None else packs, check)
 
     def matches(self, root: Path, threads: int) -> bool:
         """Whether files with the archive's names and sizes also have its bytes. Reads nothing from the store."""
         differing: list[Pack] = []
 
         def compare(_: int, pack: Pack) -> None:
-            if not differing and not pack_matches(pack, root):
+            if not differing and not pack.matches(root, pack.blocks()):
                 differing.append(pack)
 
         run_lanes(threads, self.packs(), compare)
         return not differing
 
     @contextmanager
-    def naming_itself(self, pack: Pack | None = None) -> Iterator[None]:
+    def labelling_errors(self, pack: Pack | None = None) -> Iterator[None]:
+        """Adds this copy's name to an error in its data, and turns corrupt or missing data into `DamagedCopy`."""
         what = f"{self.manifest.checkpoint.name} in {self.store.url}"
         try:
             yield
@@ -168,50 +230,29 @@ class Archive:
         except Unsupported as error:
             raise Unsupported(f"{what} cannot be read: {error}") from error
 
-
-def _fetch_indexes(store: Store, manifest: Manifest) -> list[tuple[bytes, Index]]:
-    """Side by side, since a trainer writes a part for each rank."""
-    fetched: dict[str, tuple[bytes, Index]] = {}
-
-    def fetch(_: int, part: Part) -> None:
-        fetched[part.key] = fetch_index(store, manifest, part)
-
-    run_lanes(min(_INDEX_THREADS, len(manifest.parts)), manifest.parts, fetch)
-    return [fetched[part.key] for part in manifest.parts]
-
-
-def pack_matches(pack: Pack, root: Path) -> bool:
-    """Whether the files have the bytes of these blocks, which need not be whole families."""
-    buffer = memoryview(bytearray(min(BLOCK_BYTES, pack.original_bytes)))
-    entries = pack.index.entries
-    with closing(OpenFiles[int](lambda entry: os.open(entries[entry].under(root), READ_PLAIN_FILE))) as files:
-        for block in pack.blocks():
-            data, descriptor = buffer[: block.length], files[block.entry]
-            if not read_at(descriptor, data, block.offset) or crc32(data) != block.crc:
-                return False
-            drop_from_page_cache(descriptor, block.offset, block.length)
-    return True
+    def _fetch(self, pack: Pack, batches: list[Batch], buffer: memoryview) -> Iterator[tuple[Batch, memoryview]]:
+        """Reads each batch into the buffer in turn, with one request for each run of adjacent blocks."""
+        key, runs, unread = self.key_of(pack), iter(_stored_runs(batches)), 0
+        with self.labelling_errors(), ExitStack() as request:
+            for batch in batches:
+                if batch.stored_length > len(buffer):
+                    raise Corrupt(f"{key} has blocks of an impossible size")
+                unfilled = stored = buffer[: batch.stored_length]
+                while unfilled:
+                    if not unread:
+                        request.close()
+                        position, unread = next(runs)
+                        fill = request.enter_context(self.store.reading(key, position, unread))
+                    fill(piece := unfilled[:unread])
+                    unfilled, unread = unfilled[unread:], unread - len(piece)
+                yield batch, stored
 
 
-def load_of(blocks: Iterable[Block]) -> tuple[int, int]:
-    """The bytes and segments that they add to a batch."""
-    coded = [block for block in blocks if block.kind != Kind.DUPLICATE]
-    return sum(block.length for block in coded), sum(block.segments for block in coded)
-
-
-def _batches(pack: Pack, batch_bytes: int) -> list[_Batch]:
-    """All at once: between transfers, which empty the processor's cache, this would hold the GIL for longer."""
-
-    def may_be_verbatim(blocks: list[Block]) -> bool:
-        return len(blocks) == 1 and verbatim.has_verbatim_size(pack.index.coding, blocks[0].stored)
-
-    def load(family: list[Block]) -> tuple[int, int]:
-        return (batch_bytes, 1) if may_be_verbatim(family) else load_of(family)
-
-    batches = []
-    for families in grouped(pack.families(), load, batch_bytes):
-        blocks = [block for family in families for block in family]
-        coded = [block.stored for block in blocks if block.kind != Kind.DUPLICATE]
-        length, stored_length = sum(block.length for block in blocks), sum(block.stored_length for block in blocks)
-        batches.append(_Batch(blocks, coded, length, stored_length, may_be_verbatim(blocks)))
-    return batches
+def _stored_runs(batches: list[Batch]) -> list[list[int]]:
+    """The [position, length] in the pack of each run of adjacent blocks."""
+    runs: list[list[int]] = []
+    for block in (block for batch in batches for block in batch.blocks):
+        if not runs or sum(runs[-1]) != block.position:
+            runs.append([block.position, 0])
+        runs[-1][1] += block.stored_length
+    return runs

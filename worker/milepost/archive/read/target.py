@@ -5,13 +5,14 @@ import mmap
 import os
 import stat
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from milepost.archive.open_files import OpenFiles
 from milepost.archive.read.holes import without_holes
 from milepost.format.file_tree import Entry
 from milepost.stores.files import Pieces, drop_from_page_cache, opened, write_at
@@ -21,37 +22,63 @@ _WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 _MADV_POPULATE_WRITE = 23
 # tmpfs, ext4 and XFS. On a network file system, a mapped page is fetched before it can be written.
 _LOCAL_FILE_SYSTEMS = (0x01021994, 0xEF53, 0x58465342)
-_MIN_MAPPED_BYTES = 256 << 20
-_QUEUE = 2
+MIN_MAPPED_BYTES = 256 << 20  # A smaller file is never mapped.
+MAPPING_QUEUE_LENGTH = 2  # A thread uses the mapping if it finds this many others in `write` or waiting for it.
 _FAULTING_THREADS = 4  # More only spin on the lock of the file's pages, and are slower.
 
 
 class TargetFile:
-    """A file system lets one `write` at a time into a file, but several page faults.
+    """A file that is being restored. It is flushed as soon as its last wanted byte has been written.
 
-    So a thread that finds a queue for the file writes through a mapping, where that is safe and pays.
+    A file system lets one `write` at a time into a file, but several page faults. So a thread that would have to queue
+    for a large local file writes through a mapping instead.
     """
 
-    def __init__(self, root: Path, entry: Entry, is_local: bool) -> None:
+    def __init__(
+        self, root: Path, entry: Entry, is_local: bool = False, ranges: Sequence[tuple[int, int]] | None = None
+    ) -> None:
+        """With `ranges`, only those bytes are written, and the mode and time are left for `finish_ranges` to set."""
         self._path, self._entry, self._size, self._is_local = entry.under(root), entry, entry.size, is_local
-        self._writing, self._setting_up, self._queue = threading.Lock(), threading.Lock(), list[None]()
+        self._is_whole, self.ranges = ranges is None, [(0, entry.size)] if ranges is None else ranges
+        self._writing = threading.Lock() if self._is_whole else nullcontext()
+        self._setting_up, self._queue = threading.Lock(), list[None]()
         self._faulting = threading.Semaphore(_FAULTING_THREADS)
-        self._mappable = is_local and self._size >= _MIN_MAPPED_BYTES
-        self._unwritten, self._has_its_size, self.is_finished = self._size, False, False
+        self._mappable = is_local and self._size >= MIN_MAPPED_BYTES
+        self._unwritten = sum(end - start for start, end in self.ranges)
+        self._has_its_size = self.is_finished = False
         self._map: np.ndarray | None = None
 
-    def reopen(self) -> None:
-        """Bring it to its full size, and keep what an interrupted restore wrote."""
+    def prepare(self, drop_cache: bool = True) -> None:
+        """Gives the file its full size and makes it writable, keeping whatever has been written to it."""
         with suppress(FileNotFoundError):
             os.chmod(self._path, 0o600)
         with opened(self._path, _WRITE, 0o600) as descriptor:
             os.ftruncate(descriptor, self._size)
-            drop_from_page_cache(descriptor)  # After a write error, the cache can hold bytes that the disk does not.
+            self._has_its_size = True
+            if drop_cache:  # After a write error, the page cache can hold bytes that the disk does not.
+                drop_from_page_cache(descriptor)
 
     def open(self) -> int:
         return os.open(self._path, _WRITE, 0o600)
 
+    def wanted_in(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The parts of this range that lie in the file's `ranges`."""
+        number = bisect_right(self.ranges, start, key=lambda found: found[1])
+        while number < len(self.ranges) and self.ranges[number][0] < end:
+            yield max(self.ranges[number][0], start), min(self.ranges[number][1], end)
+            number += 1
+
     def write(self, descriptor: int, offset: int, data: Pieces) -> None:
+        """Writes those of the bytes that are wanted. `descriptor` is the calling thread's own, from `open`."""
+        if self._is_whole:
+            self._write_sparse(descriptor, offset, data)
+            return
+        offsets = [*accumulate(map(len, data), initial=offset)]
+        for start, end in self.wanted_in(offset, offsets[-1]):
+            clipped = [piece[max(start - at, 0) : max(end - at, 0)] for piece, at in zip(data, offsets, strict=False)]
+            self._write_sparse(descriptor, start, clipped)
+
+    def _write_sparse(self, descriptor: int, offset: int, data: Pieces) -> None:
         writes, length = without_holes(descriptor, offset, data), sum(map(len, data))
         if not self._has_its_size and sum(len(piece) for _, pieces in writes for piece in pieces) < length:
             # Now and not at the end, or XFS would fill the holes as it allocates ahead for a file that grows.
@@ -61,12 +88,14 @@ class TargetFile:
             self._write(descriptor, start, pieces)
         with self._setting_up:
             self._unwritten -= length
-            is_whole = not self._unwritten
-        if is_whole:
+            was_last = not self._unwritten
+        if was_last:
             self._finish(descriptor)
 
     def _write(self, descriptor: int, offset: int, data: Pieces) -> None:
-        if not (self._mappable and len(self._queue) >= _QUEUE and self._write_mapped(descriptor, offset, data)):
+        if not (
+            self._mappable and len(self._queue) >= MAPPING_QUEUE_LENGTH and self._write_mapped(descriptor, offset, data)
+        ):
             self._queue.append(None)
             try:
                 with self._writing:
@@ -75,15 +104,16 @@ class TargetFile:
                 self._queue.pop()
 
     def finish(self) -> None:
-        """For one that is empty, or was written in part by an earlier restore."""
+        """Finishes a file that `write` has not: an empty one, or one that an earlier restore wrote part of."""
         with opened(self._path, _WRITE, 0o600) as descriptor:
             self._finish(descriptor)
 
     def _finish(self, descriptor: int) -> None:
         self.unmap()
-        if not self._is_local:  # Writes that are flushed later would move the mtime again.
-            os.fdatasync(descriptor)
-        set_attributes(descriptor, self._entry)
+        if self._is_whole:
+            if not self._is_local:  # Writes that are flushed later would move the mtime again.
+                os.fdatasync(descriptor)
+            set_attributes(descriptor, self._entry)
         os.fsync(descriptor)
         self.is_finished = True
 
@@ -98,24 +128,13 @@ class TargetFile:
                 _advise(self._map, 0, self._size, mmap.MADV_RANDOM)  # or each fault would read ahead
             pages, length = self._map, sum(map(len, data))
         with self._faulting:
-            # A full disk is an error here, where a plain fault would be SIGBUS. `write` then says what is wrong.
+            # On a full disk this fails, where a page fault would be SIGBUS. A plain `write` then reports why.
             if not _advise(pages, offset, length, _MADV_POPULATE_WRITE):
                 self._mappable = False
                 return False
         np.concatenate([np.frombuffer(piece, np.uint8) for piece in data], out=pages[offset : offset + length])
         _advise(pages, offset, length, mmap.MADV_DONTNEED)  # unmaps the pages; their data stays in the file
         return True
-
-
-class TargetCursor:
-    """One thread's way into the files."""
-
-    def __init__(self, files: Mapping[str, TargetFile]) -> None:
-        self._files, self._open = files, OpenFiles[str](lambda path: files[path].open())
-        self.close = self._open.close
-
-    def write(self, path: str, offset: int, data: Pieces) -> None:
-        self._files[path].write(self._open[path], offset, data)
 
 
 def set_attributes(target: Path | int, entry: Entry) -> None:

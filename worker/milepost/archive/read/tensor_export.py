@@ -6,7 +6,6 @@ import posixpath
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -14,14 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from milepost.archive.read.gathering import Gatherer
+from milepost.archive.read.holes import write_with_holes
 from milepost.archive.read.memory_reader import MemoryReader, Wanted
-from milepost.codec.base import Backend
-from milepost.codec.memory import span_of
+from milepost.archive.read.reader import Archive
+from milepost.archive.read.target import set_attributes
+from milepost.codec.base import Backend, Move
+from milepost.codec.memory import Span, span_of
 from milepost.errors import Invalid, NotFound, Unsupported
+from milepost.format.file_tree import Entry
+from milepost.lanes import Advance
 from milepost.stores.files import opened, write_at
 from milepost.tensorfiles import dcp, numpy_save, safetensors, torch_save
-from milepost.tensorfiles.base import Budget, Extent, NotUnderstood, NotWhole, Window
+from milepost.tensorfiles.base import Budget, NotUnderstood, NotWhole, Window
 from milepost.tensorfiles.tensor_views import (
     Chunk,
     Shape,
@@ -35,21 +38,23 @@ from milepost.tensorfiles.tensor_views import (
 _TENSOR_FILES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors")
 # A view with a stride of 0 repeats its elements, and so can claim any size.
 MAX_REPEATED_BYTES = 256 << 20
-# More than archiving spends on a file, since here the user has asked for what only its `.metadata` can tell.
+# The budget for parsing DCP's `.metadata`. It exceeds archiving's, since an export cannot do without the result.
 MAX_METADATA_STEPS = 100_000_000
 
 
-class _Piece(NamedTuple):
+class _StoredPiece(NamedTuple):
+    """A stored view, and the index in the whole tensor at which it begins."""
+
     path: str
     view: TensorView
     corner: Shape
 
 
-class _Tensor(NamedTuple):
+class _ExportedTensor(NamedTuple):
     name: str
     shape: Shape
     origin: str
-    pieces: list[_Piece]
+    pieces: list[_StoredPiece]
 
     @property
     def dtype(self) -> str:
@@ -64,12 +69,19 @@ class _Tensor(NamedTuple):
         return math.prod(self.shape) * self.width
 
 
+def holds_tensors(archive: Archive, entry: Entry) -> bool:
+    path = entry.path
+    return entry.kind == "file" and (_is_dcp(path) or path.endswith(_TENSOR_FILES) or bool(archive.extents[path]))
+
+
 class TensorExport:
-    def __init__(self, reader: MemoryReader, backend: Backend, files: Collection[str], patterns: Sequence[str]) -> None:
-        self._reader, self._backend, self._patterns = reader, backend, patterns
-        self._checkpoint, self._names = reader.archive.manifest.checkpoint.name, set[str]()
-        self._extents: dict[str, list[Extent]] = {}
-        self._tensors: dict[str, _Tensor] = {}
+    """The tensors whose names match the patterns, found in these files or, if none is given, in all files."""
+
+    def __init__(self, archive: Archive, backend: Backend, files: Collection[str], patterns: Sequence[str]) -> None:
+        self._reader, self._backend, self._patterns = MemoryReader(archive), backend, patterns
+        self._checkpoint, self._extents, self._names = archive.manifest.checkpoint.name, archive.extents, set[str]()
+        self._tensors: dict[str, _ExportedTensor] = {}
+        files = files or self._reader.files
         directories = {posixpath.dirname(path) for path in files if _is_dcp(path)}
         plain = (self._of_file(path) for path in sorted(files) if not _is_dcp(path))
         for tensor in chain(*plain, *map(self._of_dcp, sorted(directories))):
@@ -81,31 +93,38 @@ class TensorExport:
                     f"{self._checkpoint} has no tensor like {pattern!r}; it has {', '.join(kinds[:8]) or 'none'}"
                 )
 
-    @staticmethod
-    def holds_tensors(reader: MemoryReader, path: str) -> bool:
-        return path in reader.files and (_is_dcp(path) or path.endswith(_TENSOR_FILES) or bool(reader.extents(path)))
+    def write(self, root: Path, entry: Entry, advance: Advance) -> None:
+        """Durably writes the tensors as a new file. The widest dtypes come first, so that every tensor is aligned."""
 
-    def write(self, file: Path, gatherer: Gatherer) -> None:
-        # The widest first, so that each is aligned.
+        def write_batch(moves: list[Move], data: memoryview) -> None:
+            for start, offset, length in moves:
+                write_with_holes(descriptor, data[start : start + length], offset)
+                advance(length)
+
         tensors = sorted(self._tensors.values(), key=lambda tensor: -tensor.width)
         header = safetensors.header_for((t.name, t.dtype, t.shape, t.size) for t in tensors)
-        with opened(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
+        with opened(entry.under(root), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
             write_at(descriptor, memoryview(header), 0)
-            offset = len(header)
+            offset, ranges = len(header), []  # The "address" of each range is its offset in the new file.
             for tensor in filter(lambda tensor: tensor.size, tensors):
                 if all(_is_one_range(piece, tensor) for piece in tensor.pieces):
                     for path, view, corner in tensor.pieces:
                         source = view.storage.offset + view.start * tensor.width
-                        place = int(np.dot(corner, in_order(tensor.shape))) * tensor.width
-                        gatherer.copy(path, source, math.prod(view.shape) * tensor.width, file, offset + place)
+                        place = offset + int(np.dot(corner, in_order(tensor.shape))) * tensor.width
+                        ranges.append(Wanted(path, source, Span(None, place, math.prod(view.shape) * tensor.width)))
                 else:
                     write_at(descriptor, self._assemble(tensor), offset)
                 offset += tensor.size
+            os.ftruncate(descriptor, offset)
+            self._reader.fill(self._backend, [found for found in ranges if found.target.length], move=write_batch)
+            os.fsync(descriptor)
+            set_attributes(descriptor, entry)
 
-    def _assemble(self, tensor: _Tensor) -> memoryview:
+    def _assemble(self, tensor: _ExportedTensor) -> memoryview:
+        """Joins in memory a tensor whose pieces are strided, or are cut along any axis but the first."""
         whole = np.zeros(tensor.shape, f"u{tensor.width}")
-        for path, view, corner in filter(lambda piece: _reach(piece.view), tensor.pieces):
-            elements = np.empty(_reach(view), whole.dtype)
+        for path, view, corner in filter(lambda piece: _elements_spanned(piece.view), tensor.pieces):
+            elements = np.empty(_elements_spanned(view), whole.dtype)
             offset = view.storage.offset + view.start * tensor.width
             self._reader.fill(self._backend, [Wanted(path, offset, span_of(elements.view(np.uint8).data))])
             steps = zip(view.shape, view.strides or in_order(view.shape), strict=True)
@@ -114,7 +133,7 @@ class TensorExport:
             whole[place] = np.lib.stride_tricks.as_strided(elements, view.shape, strides)
         return whole.reshape(-1).view(np.uint8).data
 
-    def _add(self, tensor: _Tensor) -> None:
+    def _add(self, tensor: _ExportedTensor) -> None:
         what = f"the tensor {tensor.name} of {self._checkpoint}"
         if twin := self._tensors.get(tensor.name):
             raise Invalid(f"{what} is in both {twin.origin} and {tensor.origin}; choose its file with --include")
@@ -133,11 +152,10 @@ class TensorExport:
         self._names.add(name)
         return any(_matches(name, pattern) for pattern in self._patterns)
 
-    def _of_file(self, path: str) -> Iterator[_Tensor]:
-        extents, label = self._reader.extents(path), path or self._checkpoint
-        is_zip = (
-            extents and not label.endswith(".safetensors") and self._window(path).read_at(0, 4) == torch_save.ZIP_MAGIC
-        )
+    def _of_file(self, path: str) -> Iterator[_ExportedTensor]:
+        extents, label = self._extents[path], path or self._checkpoint
+        may_be_torch = bool(extents) and not label.endswith(".safetensors")
+        is_zip = may_be_torch and self._window(path).read_at(0, 4) == torch_save.ZIP_MAGIC
         try:
             views = [*(views_of_zip(self._window(path), extents) if is_zip else ())] or [*views_of_extents(extents)]
             arrays = numpy_save.arrays_in(self._window(path)) if label.endswith(".npz") else {}
@@ -146,21 +164,21 @@ class TensorExport:
         for name in sorted(arrays.keys() - {extent.name for extent in extents}):
             if self._is_wanted(name):
                 raise Unsupported(f"{name} in {label} is compressed, big-endian or not numbers; restore the file")
-        if extents and not label.endswith(".safetensors"):
+        if may_be_torch:
             is_legacy = torch_save.is_legacy(self._window(path).read_at(0, 32))
             found = {name for name, _ in views}
-            # Of these only the storages are known, and not every view of them.
+            # For a legacy file, or an extent without a view, the index has the storage but not the tensor's layout.
             for extent in extents:
                 if extent.name and (is_legacy or extent.name not in found) and self._is_wanted(extent.name):
                     raise Unsupported(f"{extent.name} in {label} is in a legacy or transposed form; restore the file")
         for name, view in views:
             if self._is_wanted(name := name or "tensor"):
-                yield _Tensor(name, view.shape, label, [_Piece(path, view, (0,) * len(view.shape))])
+                yield _ExportedTensor(name, view.shape, label, [_StoredPiece(path, view, (0,) * len(view.shape))])
 
-    def _of_dcp(self, directory: str) -> Iterator[_Tensor]:
+    def _of_dcp(self, directory: str) -> Iterator[_ExportedTensor]:
         found: dict[str, tuple[Shape, dict[Shape, Chunk]]] = {}
         try:
-            # Without collectives there is one for each rank, and a tensor that all have is saved by all.
+            # A save without collectives has a metadata file for each rank, and each lists the replicated tensors.
             for path in self._reader.files:
                 if posixpath.dirname(path) == directory and path.endswith(dcp.METADATA):
                     window = self._window(path)
@@ -170,32 +188,30 @@ class TensorExport:
             for name, (shape, by_corner) in found.items():
                 if self._is_wanted(name) and by_corner:
                     pieces = [self._piece(directory, name, chunk) for chunk in by_corner.values()]
-                    yield _Tensor(name, shape, directory or self._checkpoint, pieces)
+                    yield _ExportedTensor(name, shape, directory or self._checkpoint, pieces)
         except (NotUnderstood, NotWhole):
             where = posixpath.join(self._checkpoint, directory)
             raise Unsupported(
                 f"the tensors in {where} cannot be found, as with DCP's extensions; restore its files"
             ) from None
 
-    def _piece(self, directory: str, name: str, chunk: Chunk) -> _Piece:
+    def _piece(self, directory: str, name: str, chunk: Chunk) -> _StoredPiece:
         if (path := posixpath.join(directory, chunk.path)) not in self._reader.files:
             raise NotWhole
-        if path not in self._extents:
-            self._extents[path] = self._reader.extents(path)
         extents = self._extents[path]
         after = range(bisect_left(extents, chunk.offset, key=lambda extent: extent.offset), len(extents))
         # In DCP's safetensors form, one item holds all the file's tensors.
         named = ([extents[number]] for number in after if extents[number].name == name)
-        # They have no names if `.metadata` was too large to follow when they were archived.
+        # Extents have no names if `.metadata` was too large to parse when the checkpoint was archived.
         is_unnamed = after and not (first := extents[after[0]]).name and first.offset < chunk.offset + chunk.length
         own = [first._replace(name=name)] if is_unnamed else next(named, [])
         views = [*views_of_extents(own)] or [*views_of_zip(self._window(path).within(chunk.offset, chunk.length), own)]
         if not views:
             raise NotUnderstood
-        return _Piece(path, views[0][1], chunk.corner)
+        return _StoredPiece(path, views[0][1], chunk.corner)
 
     def _window(self, path: str) -> Window:
-        return Window(partial(self._reader.read, self._backend, path), 0, self._reader.files[path].size)
+        return self._reader.window(self._backend, path)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -206,36 +222,38 @@ def _is_dcp(path: str) -> bool:
     return path.endswith((dcp.METADATA, dcp.SHARD_SUFFIX))
 
 
-def _reach(view: TensorView) -> int:
-    """The elements of the storage from the view's first to its last."""
+def _elements_spanned(view: TensorView) -> int:
+    """The number of the storage's elements from the view's first to its last."""
     steps = zip(view.shape, view.strides or in_order(view.shape), strict=True)
     return math.prod(view.shape) and 1 + sum((length - 1) * stride for length, stride in steps)
 
 
-def _fits(piece: _Piece, tensor: _Tensor) -> bool:
+def _fits(piece: _StoredPiece, tensor: _ExportedTensor) -> bool:
     _, view, corner = piece
     if not len(corner) == len(view.shape) == len(view.strides or view.shape) == len(tensor.shape):
         return False
     inside = all(start + length <= size for start, length, size in zip(corner, view.shape, tensor.shape, strict=True))
-    is_stored = not _reach(view) or 0 <= view.start <= view.storage.length // tensor.width - _reach(view)
+    is_stored = not _elements_spanned(
+        view
+    ) or 0 <= view.start <= view.storage.length // tensor.width - _elements_spanned(view)
     return inside and is_stored and view.dtype == tensor.dtype
 
 
-def _covers(tensor: _Tensor) -> bool:
+def _covers(tensor: _ExportedTensor) -> bool:
     """Whether each element is in exactly one piece. Volumes alone would let an overlap hide a gap."""
 
-    def volume(corner: Shape, shape: Shape, stretch: Callable[[tuple[int, int]], int]) -> int:
+    def volume(corner: Shape, shape: Shape, mapping: Callable[[tuple[int, int]], int]) -> int:
         sides = enumerate(zip(corner, shape, strict=True))
-        return math.prod(stretch((axis, start + length)) - stretch((axis, start)) for axis, (start, length) in sides)
+        return math.prod(mapping((axis, start + length)) - mapping((axis, start)) for axis, (start, length) in sides)
 
-    # Pieces that tile it add up however the axes are stretched, and others fail to under an arbitrary stretch.
+    # The volumes of a true tiling add up under any mapping of the coordinates. Under a hash, others do not.
     return all(
-        sum(volume(piece.corner, piece.view.shape, stretch) for piece in tensor.pieces)
-        == volume((0,) * len(tensor.shape), tensor.shape, stretch)
-        for stretch in (itemgetter(1), hash)
+        sum(volume(piece.corner, piece.view.shape, mapping) for piece in tensor.pieces)
+        == volume((0,) * len(tensor.shape), tensor.shape, mapping)
+        for mapping in (itemgetter(1), hash)
     )
 
 
-def _is_one_range(piece: _Piece, tensor: _Tensor) -> bool:
+def _is_one_range(piece: _StoredPiece, tensor: _ExportedTensor) -> bool:
     view = piece.view
     return view.strides in (None, in_order(view.shape)) and view.shape[1:] == tensor.shape[1:]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
 from milepost.archive.chunking import BlockPlan
-from milepost.archive.io_runs import stretches_of
+from milepost.archive.io_runs import io_runs_of
 from milepost.archive.open_files import OpenFiles
 from milepost.format.file_tree import Tree, changed, reading
 from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
@@ -15,26 +15,31 @@ from milepost.stores.throttle import Throttle
 
 
 class Cursor(Protocol):
+    """One thread's access to a `BlockSource`."""
+
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
-        """Lay the blocks end to end in the buffer, and return their size."""
+        """Lays the blocks end to end in the buffer, and returns their size."""
 
     def peek(self, entry: int, offset: int, length: int) -> memoryview:
-        """A few bytes that are going to be read again."""
+        """Returns a few bytes, and leaves them in the page cache for the `read` that will follow."""
 
 
 class BlockSource(Protocol):
+    """The files that the writer archives."""
+
     tree: Tree
     version: object
     """Equal for two processes only if they read the same bytes, so that their shares fit together."""
 
-    def cursor(self) -> AbstractContextManager[Cursor]:
-        """For one thread."""
+    def cursor(self) -> AbstractContextManager[Cursor]: ...
 
     def check_unchanged(self) -> None:
         """Raises SourceChanged if the bytes have changed since the source was opened."""
 
 
 class FileSource:
+    """A `BlockSource` of files on a disk, with an optional limit on the rate of reading."""
+
     def __init__(self, tree: Tree, bytes_per_second: float | None = None) -> None:
         self.tree = tree
         self.throttle, self.check_unchanged = Throttle(bytes_per_second), tree.check_unchanged
@@ -48,7 +53,7 @@ class FileSource:
 
 
 class FileCursor:
-    """It keeps files open from batch to batch, and drops what it has read from the page cache when it moves on."""
+    """The `Cursor` of a `FileSource`. On closing a file, it drops the ranges that it read from the page cache."""
 
     def __init__(self, source: FileSource) -> None:
         self.tree, self._throttle = source.tree, source.throttle
@@ -58,7 +63,7 @@ class FileCursor:
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
         filled = 0
-        for entry, offset, pieces in stretches_of(blocks, buffer):
+        for entry, offset, pieces in io_runs_of(blocks, buffer):
             self._throttle.admit(length := sum(map(len, pieces)))
             if not read_at(self._files[entry], pieces, offset):
                 raise changed(self.tree.root)

@@ -1,37 +1,24 @@
-"""Memory to packs: writes a file that exists only as an image and the tensors that fill its holes.
+"""Archives a file that exists only in memory, as an `Image` of its headers and the tensors that fill its holes.
 
-No block crosses a tensor's edge. So a block is coded where it lies, the tensor's checksum follows from those of its
-blocks, and the bytes between the tensors, which hold those checksums, can be written last.
+No block crosses a tensor's edge. So a block is compressed where it lies, a tensor's checksum follows from the checksums
+of its blocks, and the zip headers between the tensors, which hold those checksums, can be written last.
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from isal.isal_zlib import crc32_combine
 
-from milepost.archive.chunking import (
-    BlockPlan,
-    Family,
-    blocks_of,
-    coded_in,
-    grouped,
-    load_of,
-    packs_of,
-    pair_of,
-    predicted_columns,
-    segment_of,
-)
+from milepost.archive import chunking
+from milepost.archive.chunking import BlockGroup, BlockPlan, coded_in, grouped, load_of
 from milepost.archive.dedup.in_memory import masters_among
-from milepost.archive.write.file_writer import rows_of
-from milepost.archive.write.pack_writer import finish_part
+from milepost.archive.write.pack_writer import PackPlan, PackWriter, finish_part
 from milepost.codec.base import Backend, Coding, Encoded, Stored
 from milepost.codec.memory import Span, copy_on_host, gather_on_host, span_of
-from milepost.format import keys
 from milepost.format.file_tree import Entry
-from milepost.format.index import BLOCK, Blocks, Index, Kind
+from milepost.format.index import Blocks, Index, Kind
 from milepost.format.manifest import Part
 from milepost.lanes import run_lanes
 from milepost.repository.transaction import Transaction
@@ -40,34 +27,31 @@ from milepost.tensorfiles.image import Image
 
 
 class MemoryFile(NamedTuple):
+    """A file to archive that is on no disk."""
+
     path: str
     image: Image
     extents: list[Extent]
     spans: list[Span]
-    """What fills each of the image's holes."""
+    """The memory that fills each of the image's holes."""
 
 
 class Written(NamedTuple):
+    """A `MemoryFile` that has been written as a part, and is waiting to be committed."""
+
     part: Part
     entry: Entry
     digest: str
-    """Of the checksums of all the file's original blocks."""
+    """A digest of the checksums of all the file's original blocks."""
 
 
-class _Piece(NamedTuple):
+class _Region(NamedTuple):
+    """A tensor or a run of headers: its offset in the file, and where it is in memory."""
+
     offset: int
     span: Span
     dtype: str = "uint8"
     columns: int = 0
-
-
-class _Pack(NamedTuple):
-    number: int
-    families: list[Family]
-
-    @property
-    def blocks(self) -> list[BlockPlan]:
-        return [block for family in self.families for block in family]
 
 
 def write_memory_part(
@@ -78,97 +62,92 @@ def write_memory_part(
     coding: Coding,
     others: Sequence[Entry] = (),
 ) -> Written:
-    """`others` are entries without bytes for this part to list."""
-    packs, image = _Packs(transaction, backend, coding), file.image
-    kinds = {e.offset: (e.dtype, coding.reduces and predicted_columns(file.path, e)) for e in file.extents}
-    tensors = [_Piece(h.offset, span, *kinds[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
-    image.seal(packs.write(tensors))
+    """Writes the file as a new part. `others` are entries without bytes, such as directories, for the part to list."""
+    writer, image = PackWriter(transaction), file.image
+    kinds = {e.offset: (e.dtype, coding.reduces and chunking.predicted_columns(file.path, e)) for e in file.extents}
+    tensors = [_Region(h.offset, span, *kinds[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
+    tensor_rows, checksums = _MemoryEncoder(writer, tensors, backend, coding).write()
+    image.seal(checksums)
     known = span_of(image.known).address
-    packs.write([_Piece(offset, Span(None, known + at, length)) for offset, at, length in image.known_ranges()])
-    blocks = np.concatenate([np.empty(0, BLOCK), *(packs.tables[n] for n in sorted(packs.tables))])
+    headers = [_Region(offset, Span(None, known + at, length)) for offset, at, length in image.known_ranges()]
+    header_rows, _ = _MemoryEncoder(writer, headers, backend, coding).write()
+    blocks = np.concatenate([tensor_rows, header_rows])
     entry = Entry(file.path, "file", 0o644, mtime_ns, image.size)
     index = Index(coding, [entry, *others], [file.extents, *([] for _ in others)], blocks)
     digest = hashlib.sha256(blocks["crc"][blocks["offset"].argsort()].tobytes()).hexdigest()
-    return Written(finish_part(transaction, packs.key, index), entry, digest)
+    return Written(finish_part(transaction, writer.key, index), entry, digest)
 
 
-class _Packs:
-    def __init__(self, transaction: Transaction, backend: Backend, coding: Coding) -> None:
-        self._transaction, self._backend, self._coding = transaction, backend, coding
-        self.key = transaction.new_part()
-        self.tables: dict[int, Blocks] = {}
+class _MemoryEncoder:
+    """Compresses regions into packs. Until then, a block's `entry` is its region, and its offset is within that."""
 
-    def write(self, pieces: Sequence[_Piece]) -> list[int]:
-        """Returns the CRC-32 of each piece."""
-        total, first = sum(piece.span.length for piece in pieces), len(self.tables)
-        # Each lane's first use costs a process or pinned memory, which a small state does not repay.
-        lanes = min(self._backend.lane_count, 1 + total // (8 << 20))
-        run_lanes(lanes, self._cut(pieces, total, first), lambda lane, packs: self._write_packs(lane, packs, pieces))
-        checksums, offsets = [0] * len(pieces), np.array([piece.offset for piece in pieces], np.uint64)
-        for table in map(self.tables.__getitem__, range(first, len(self.tables))):
-            for piece, crc, length in table[["entry", "crc", "length"]].tolist():
-                checksums[piece] = crc32_combine(checksums[piece], crc, length)
-            table["offset"] += offsets[table["entry"]]
-            table["entry"] = 0
-        return checksums
+    def __init__(self, writer: PackWriter, regions: Sequence[_Region], backend: Backend, coding: Coding) -> None:
+        self._writer, self._regions, self._backend, self._coding = writer, regions, backend, coding
 
-    def _cut(self, pieces: Sequence[_Piece], total: int, first: int) -> Iterator[list[_Pack]]:
-        """A lane's tasks: one pack, or as many as make a batch, with their blocks in one memory.
-
-        A block's `entry` is its piece, and its offset is within that.
-        """
-        numbers, lanes = itertools.count(first), self._backend.lane_count
-        # Planned before the lanes start, since it uses one.
-        plans = [self._families(pieces, gpu) for gpu in dict.fromkeys(piece.span.gpu for piece in pieces)]
-        packs = ((_Pack(next(numbers), of_pack) for of_pack in packs_of(plan, total, lanes)) for plan in plans)
+    def write(self) -> tuple[Blocks, list[int]]:
+        """Returns the index's rows, and the CRC-32 of each region."""
+        regions, lanes = self._regions, self._backend.lane_count
+        total = sum(region.span.length for region in regions)
+        # The search for masters uses lane 0, so it comes before the lanes start.
+        by_memory = [self._block_groups(gpu) for gpu in dict.fromkeys(region.span.gpu for region in regions)]
+        # A lane's task is one pack, or as many packs of one memory as make a batch.
         limit = min(self._backend.batch_bytes, total // lanes)
-        return (task for of_memory in packs for task in grouped(of_memory, lambda pack: load_of(pack.blocks), limit))
+        plans = (self._writer.plan(groups, total, lanes) for groups in by_memory)
+        tasks = (task for plan in plans for task in grouped(plan, lambda pack: load_of(_blocks_in(pack.groups)), limit))
+        run_lanes(chunking.lanes_for(total, lanes), tasks, self._write_packs)
+        rows, checksums = self._writer.take_rows(), [0] * len(regions)
+        for region, crc, length in rows[["entry", "crc", "length"]].tolist():
+            checksums[region] = crc32_combine(checksums[region], crc, length)
+        rows["offset"] += np.array([region.offset for region in regions], np.uint64)[rows["entry"]]
+        rows["entry"] = 0
+        return rows, checksums
 
-    def _families(self, pieces: Sequence[_Piece], gpu: int | None) -> Iterator[Family]:
-        """Of the pieces in one memory. Those with one address, such as tied weights, are duplicates."""
-        aliases: dict[object, list[int]] = {}
-        for number, piece in enumerate(pieces):
-            if piece.span.gpu == gpu:
-                aliases.setdefault(piece.span if self._coding.reduces else number, []).append(number)
-        further = {first: others for first, *others in aliases.values()}
-        tensors = {number: (pieces[number].span, pieces[number].dtype) for number in further if self._coding.reduces}
+    def _block_groups(self, gpu: int | None) -> Iterator[BlockGroup]:
+        """Plans the regions in one memory. Regions with the same span, such as tied weights, are duplicates."""
+        regions, reduces = self._regions, self._coding.reduces
+        by_span: dict[object, list[int]] = {}
+        for number, region in enumerate(regions):
+            if region.span.gpu == gpu:
+                by_span.setdefault(region.span if reduces else number, []).append(number)
+        aliases = {first: others for first, *others in by_span.values()}
+        tensors = {number: (regions[number].span, regions[number].dtype) for number in aliases if reduces}
         masters = masters_among(
             tensors, gather_on_host if gpu is None else lambda s: self._backend.lane_on(0, gpu).gather(s)
         )
         residuals = set(masters.values())
 
-        def families(number: int) -> Iterator[Family]:
-            _, span, dtype, columns = pieces[number]
+        def groups_of(number: int) -> Iterator[BlockGroup]:
+            _, span, dtype, columns = regions[number]
             if number in masters:
-                return pair_of((number, 0), (masters[number], 0), span.length // 2)
-            return ([block] for block in blocks_of(number, [segment_of(span.length, dtype, columns)]))
+                return chunking.pair_of((number, 0), (masters[number], 0), span.length // 2)
+            return ([block] for block in chunking.blocks_of(number, [chunking.segment_of(span.length, dtype, columns)]))
 
-        def with_duplicates(block: BlockPlan) -> Family:
-            return [block, *(block._replace(entry=other, kind=Kind.DUPLICATE) for other in further[block.entry])]
+        def with_duplicates(block: BlockPlan) -> BlockGroup:
+            return [block, *(block._replace(entry=other, kind=Kind.DUPLICATE) for other in aliases[block.entry])]
 
-        planned = (family for number in further if number not in residuals for family in families(number))
-        return ([each for block in family for each in with_duplicates(block)] for family in planned)
+        planned = (group for number in aliases if number not in residuals for group in groups_of(number))
+        return ([each for block in group for each in with_duplicates(block)] for group in planned)
 
-    def _write_packs(self, lane: int, packs: list[_Pack], pieces: Sequence[_Piece]) -> None:
-        batches = grouped((family for pack in packs for family in pack.families), load_of, self._backend.batch_bytes)
+    def _write_packs(self, lane: int, plans: list[PackPlan]) -> None:
+        """Writes consecutive packs. A pack may take several batches, and on a GPU a batch may fill several packs."""
+        batches = grouped((group for plan in plans for group in plan.groups), load_of, self._backend.batch_bytes)
         data, coded = memoryview(b""), list[Stored]()
-        for pack in packs:
-            stored, key = list[Stored](), keys.pack(self._transaction.checkpoint, self.key, pack.number)
-            count = len(coded_in(pack.blocks))
-            with self._transaction.catalog.store.writing(key) as append:
-                while missing := count - len(stored):
+        for plan in plans:
+            with self._writer.writing(plan.number) as pack:
+                pack.blocks.extend(_blocks_in(plan.groups))
+                count = len(coded_in(pack.blocks))
+                while missing := count - len(pack.stored):
                     if not coded:
-                        data, coded = self._encode(lane, next(batches), pieces)
+                        data, coded = self._encode(lane, coded_in(_blocks_in(next(batches))))
                     size = sum(block.stored_length for block in coded[:missing])
-                    append(data[:size])
-                    stored, data, coded = stored + coded[:missing], data[size:], coded[missing:]
-            self.tables[pack.number] = np.array(rows_of(pack.blocks, stored, pack.number), BLOCK)
+                    pack.append(data[:size])
+                    pack.stored.extend(coded[:missing])
+                    data, coded = data[size:], coded[missing:]
 
-    def _encode(self, lane_number: int, families: list[Family], pieces: Sequence[_Piece]) -> Encoded:
-        batch = coded_in(block for family in families for block in family)
-        addresses = [pieces[block.entry].span.address + block.offset for block in batch]
+    def _encode(self, lane_number: int, batch: list[BlockPlan]) -> Encoded:
+        addresses = [self._regions[block.entry].span.address + block.offset for block in batch]
         segments = [block.segments for block in batch]
-        if (gpu := pieces[batch[0].entry].span.gpu) is not None:
+        if (gpu := self._regions[batch[0].entry].span.gpu) is not None:
             return self._backend.lane_on(lane_number, gpu).encode_at(self._coding, segments, addresses)
         lane = self._backend.lane(lane_number)
         end = span_of(lane.buffer).address
@@ -176,3 +155,7 @@ class _Packs:
             copy_on_host(end, address, block.length)
             end += block.length
         return lane.encode(self._coding, segments)
+
+
+def _blocks_in(groups: list[BlockGroup]) -> list[BlockPlan]:
+    return [block for group in groups for block in group]

@@ -9,24 +9,27 @@ from milepost.archive.chunking import BlockPlan
 from milepost.archive.read.memory_reader import MemoryReader, Wanted
 from milepost.archive.read.reader import Archive
 from milepost.archive.write.block_source import FileSource
-from milepost.codec.base import Backend, Lane
+from milepost.codec.base import Backend
 from milepost.codec.memory import span_of
 from milepost.format.file_tree import Entry
 from milepost.tensorfiles.base import Extent, Window
 
 
 class Read(NamedTuple):
+    """A request to fill the target with the bytes of a file from this offset on."""
+
     path: str
     offset: int
     target: memoryview
 
 
 class RangeReader(ABC):
+    """Random access to a checkpoint from which a smaller one is being made, as for `keepWeights`."""
+
     entries: list[Entry]
     extents: dict[str, list[Extent]]
-    """Of each file."""
     version: object
-    """Equal for two processes only if they read the same."""
+    """Equal in two processes only if they read the same bytes."""
 
     @abstractmethod
     def fill(self, reads: Sequence[Read]) -> None: ...
@@ -43,6 +46,8 @@ class RangeReader(ABC):
 
 
 class DiskRangeReader(RangeReader):
+    """Reads a raw checkpoint."""
+
     def __init__(self, source: FileSource) -> None:
         tree, self._source = source.tree, source
         self.entries, self.extents = tree.entries, {path: found.extents for path, found in tree.parsed.items()}
@@ -59,37 +64,20 @@ class DiskRangeReader(RangeReader):
 
 
 class ArchiveRangeReader(RangeReader):
+    """Reads an archive. It needs a back end to itself, which not even the writer of the new checkpoint may use."""
+
     def __init__(self, archive: Archive, backend: Backend) -> None:
-        """Nothing else may use the back end meanwhile, not even the writer of what is read."""
-        self._reader, self.entries, self.version = MemoryReader(archive), archive.entries, archive.manifest.copy_id
-        self.extents = {path: self._reader.extents(path) for path in self._reader.files}
-        self._idle = LifoQueue[Backend]()
+        self.entries, self.extents, self.version = archive.entries, archive.extents, archive.manifest.copy_id
+        self._reader, self._backend, self._idle_lanes = MemoryReader(archive), backend, LifoQueue[int]()
         for number in reversed(range(backend.lane_count)):
-            self._idle.put(_OneLane(backend, number))
+            self._idle_lanes.put(number)
 
     def fill(self, reads: Sequence[Read]) -> None:
-        lane = self._idle.get()
+        lane = self._idle_lanes.get()
         try:
-            self._reader.fill(lane, [Wanted(path, offset, span_of(target)) for path, offset, target in reads])
+            self._reader.fill(self._backend, [Wanted(path, at, span_of(target)) for path, at, target in reads], lane)
         finally:
-            self._idle.put(lane)
+            self._idle_lanes.put(lane)
 
     def check_unchanged(self) -> None:
-        """Every block has been checked as it was read."""
-
-
-class _OneLane(Backend):
-    """Each `fill` of a reader begins with lane 0, so those that run side by side each need a back end."""
-
-    lane_count = 1
-
-    def __init__(self, backend: Backend, number: int) -> None:
-        super().__init__()
-        self._backend, self._number = backend, number
-        self.device, self.description, self.batch_bytes = backend.device, backend.description, backend.batch_bytes
-
-    def framing(self, algorithm: str) -> tuple[str, int]:
-        return self._backend.framing(algorithm)
-
-    def _new_lane(self, number: int) -> Lane:
-        return self._backend.lane(self._number)
+        """Does nothing, since every block has been checked as it was read."""

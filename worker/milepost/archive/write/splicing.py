@@ -1,4 +1,4 @@
-"""A source of files that exist nowhere: each is new headers, and ranges of the original file of the same name."""
+"""Presents an edited checkpoint to the archive writer without writing it to a disk."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +14,10 @@ from milepost.tensorfiles.stripping import KeptRange, Piece, length_of
 
 
 class SplicedSource:
+    """A `BlockSource` whose files are spliced from new bytes and from ranges of the original file of the same name."""
+
     def __init__(self, original: RangeReader, changes: Mapping[str, Sequence[Piece]]) -> None:
-        """A file that is changed to no pieces is left out, and so is a directory that is emptied by that."""
+        """`changes` has the pieces of each edited file. A file with none is left out, as is a directory so emptied."""
         self.original, self.version, self.check_unchanged = original, original.version, original.check_unchanged
         kept = _without(original.entries, {path for path, pieces in changes.items() if not pieces})
         self._pieces = [changes.get(entry.path, [KeptRange(0, entry.size)]) for entry in kept]
@@ -28,7 +30,7 @@ class SplicedSource:
         return [extent._replace(offset=offset) for extent, offset in self.carried_over(entry)]
 
     def carried_over(self, entry: int) -> Iterator[tuple[Extent, int]]:
-        """Each extent of the original that the file holds whole, and its offset there."""
+        """Yields each extent of the original that the new file holds in full, with its offset in the new file."""
         extents = self.original.extents.get(self.entries[entry].path, [])
         for piece, start in zip(self._pieces[entry], self._starts[entry], strict=False):
             if isinstance(piece, KeptRange):
@@ -47,7 +49,6 @@ class SplicedSource:
         return data
 
     def read(self, blocks: Sequence[BlockPlan], buffer: memoryview) -> int:
-        """Lay the blocks end to end in the buffer, and return their size."""
         reads, filled = [], 0
         for block in blocks:
             pieces, starts, offset = self._pieces[block.entry], self._starts[block.entry], block.offset
