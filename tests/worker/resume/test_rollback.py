@@ -115,7 +115,7 @@ def test_a_rollback_that_is_killed_once_it_is_recorded_is_finished_by_the_next_r
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Tiers, "spread", die)
+        patch.setattr(Tiers, "replicate", die)
         run.attempt("rollback", "--step=100").fails_with("interrupted")
     assert run("resume")["step"] == 100 and run.raw_steps() == [100]
     run.sync()
