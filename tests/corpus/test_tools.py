@@ -9,6 +9,8 @@ import pytest
 from corpus.player import TOOLS, Player
 from support.runs import LAST, lose_volume
 
+pytestmark = pytest.mark.slow
+
 KILLED = 2
 """The index of the save that is killed."""
 
@@ -29,7 +31,7 @@ def train(player, run, saves, expected):
 
 
 def differences(found, expected):
-    """Of a pointer that Milepost has aimed, only the part that names the checkpoint must be as the tool wrote it."""
+    """Of a pointer that Milepost rewrote, only the part that names the checkpoint must be as the tool wrote it."""
 
     def is_same(path):
         if path.endswith(("_tracker.json", "_status.json")) and found.get(path):
@@ -85,8 +87,9 @@ def test_a_whole_run_is_pruned_to_one_checkpoint_and_comes_back_with_its_final_m
     synced = train(player, run, range(3), expected)
     assert synced["waiting"] == [] and not [one for one in synced["leftOut"] if not one["path"].endswith(".png")]
     assert run("plan")["actions"] == [] and resumed_save(player, run, expected) == 2
+    latest_step = run("resume")["step"]
     for checkpoint in run("plan")["checkpoints"]:
-        is_older = not checkpoint["runFile"] and checkpoint["step"] != run("resume")["step"]
+        is_older = not checkpoint["runFile"] and checkpoint["step"] != latest_step
         reasons = {reason for place in checkpoint["places"] if place["tier"] for reason in place["reasons"]}
         assert not is_older or all(" points to it" in reason for reason in reasons), checkpoint
     lose_volume(run)

@@ -15,6 +15,8 @@ from support import rig, saves
 from support.saves import TRACKER, Link, pickled
 from support.saving import save
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("source", "message"),

@@ -12,6 +12,8 @@ from support.rig import REPOSITORY
 from support.runs import LAST, archives, contents, lose_volume, pt, side_by_side, st
 from support.simulation import Process, Simulation
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = REPOSITORY / "tests/golden/v1-runs"
 
 

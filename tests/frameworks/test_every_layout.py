@@ -14,6 +14,8 @@ from support.files import snapshot
 from support.saves import FRAMEWORKS, TRACKER, write
 from support.saving import save, save_into
 
+pytestmark = pytest.mark.slow
+
 CUSTOM = {"layout": "custom", "custom": {"pattern": "modèle [a=1] {step} *", "marker": "state/DONE"}}
 
 
@@ -59,7 +61,7 @@ def test_a_save_that_is_killed_anywhere_is_never_counted(tmp_path, framework):
     assert during <= before | after and max(step for _, step, _ in after) == 200
 
 
-def test_its_own_auto_resume_finds_what_milepost_picks(cli, run, framework):
+def test_a_frameworks_own_auto_resume_finds_what_milepost_picks(cli, run, framework):
     best = {"last": 1, "best": {"metric": "eval_loss", "mode": "min"}} if framework.has_metrics else {"last": 1}
     keep = None if framework.layout == "composer" else {"last": 1}
     run.policy(keep=keep, source=settings(framework), everything=None, best=best)

@@ -12,6 +12,8 @@ from support.runs import LAST, archives, contents, lose_volume, pt, st
 from support.saves import TRACKER, Link
 from support.saving import waiting
 
+pytestmark = pytest.mark.slow
+
 
 def hdf5(length, is_open=False):
     head = b"\x89HDF\r\n\x1a\n" + struct.pack(
@@ -204,7 +206,7 @@ def test_numbers_that_may_not_be_steps_get_nothing_deleted_or_moved(run, write, 
         ("latest.json", lambda root, step: json.dumps({"best_step": 40, "last_step": step, "lr": 120}).encode()),
     ],
 )
-def test_a_pointer_is_aimed_and_restored_in_its_own_form(run, write, name, text):
+def test_a_pointer_is_updated_and_restored_in_its_own_form(run, write, name, text):
     run.policy(fast=None)
     for step in (40, 80, 120):
         write({f"step_{step}/model.pt": pt(step), name: text(run.source, step)})

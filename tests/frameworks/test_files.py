@@ -12,6 +12,8 @@ from milepost.format.file_tree import scan
 from milepost.tensorfiles.torch_values import read_values
 from support.files import snapshot, weights
 
+pytestmark = pytest.mark.slow
+
 
 def parsed(path):
     return scan(path).parsed[""]

@@ -9,6 +9,8 @@ from milepost.inventory.source import SourceScanner
 from milepost.policy.source import Source
 from support import saves
 
+pytestmark = pytest.mark.slow
+
 
 def write_steps(directory, *steps):
     """Each is the letters of its files, and a `!` for one that is cut short."""
@@ -42,7 +44,7 @@ def test_a_numbered_directory_is_compared_with_its_neighbours(tmp_path, steps, e
     assert unfinished(tmp_path).keys() == expected
 
 
-def test_a_save_that_is_under_way_does_not_vouch_for_the_one_before_it(tmp_path):
+def test_a_save_that_is_under_way_does_not_show_the_one_before_it_to_be_complete(tmp_path):
     write_steps(tmp_path, "mo", "m", "m")
     for path in tmp_path.glob("step-[12]/**/"):
         for entry in (*path.iterdir(), path):
@@ -50,7 +52,7 @@ def test_a_save_that_is_under_way_does_not_vouch_for_the_one_before_it(tmp_path)
     assert unfinished(tmp_path, "1h") == dict.fromkeys((2, 3), "it lacks o.safetensors, which step-1 has")
 
 
-def test_one_that_a_later_save_follows_stays_out_of_retention_until_it_is_archived_by_hand(run):
+def test_a_cut_save_that_a_later_save_follows_stays_out_of_retention_until_it_is_archived_by_hand(run):
     write_steps(run.source, "mo", "m", "mo")
     run.policy(keep={"last": 1}, fast={"last": 2})
     assert "step-2 is not being archived: it lacks o.safetensors" in run.sync()["warnings"][0]

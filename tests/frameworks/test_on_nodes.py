@@ -9,11 +9,13 @@ import pytest
 from support import rig
 from support.saves import FRAMEWORKS, Link, write
 
+pytestmark = pytest.mark.slow
+
 OF_RANK_1 = re.compile(r"rank_0?1|_1\.p(th|kl)$|\.distcp$|mp_rank_01")
 
 
 @pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name not in ("custom", "orbax", "numpy")])
-def test_it_commits_once_it_has_ended_and_resumes_on_other_nodes(node_job, name):
+def test_a_save_commits_once_it_has_ended_and_resumes_on_other_nodes(node_job, name):
     framework, job = FRAMEWORKS[name], node_job
     job.policy({"settle": "1h", "path": "run"})
     pods = job.start()

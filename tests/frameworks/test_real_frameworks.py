@@ -9,7 +9,7 @@ import pytest
 
 from support import trainer_server
 
-pytestmark = pytest.mark.xdist_group("frameworks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 
 class Case(NamedTuple):
@@ -36,7 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_resumes_by_itself_from_the_right_checkpoint(cli, run, trainers, name):
+def test_a_framework_resumes_by_itself_from_the_right_checkpoint(cli, run, trainers, name):
     case, source, report = CASES[name], run.root / "checkpoints", run.root / "report"
     if case.layout == "orbax" and not importlib.util.find_spec("orbax"):
         pytest.skip("needs the extra dev-orbax")

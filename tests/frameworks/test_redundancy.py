@@ -5,7 +5,7 @@ import pytest
 from support.files import snapshot
 from support.trainer_server import train
 
-pytestmark = pytest.mark.xdist_group("frameworks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 PARAMETERS = 769 * 1001 + 1002 * 511 + 512 * 1024
 # How often each saves the bf16 weights.
 COPIES = {"masters_of_zero_2": 2, "masters_of_zero_3": 1, "masters_of_megatron": 1}

@@ -14,6 +14,8 @@ from support import saves
 from support.runs import LAST, archives, contents, lose_volume, pt, st
 from support.saves import Link
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("values", "steps"), [(lambda step: {"iter_num": step}, [200, 300]), (lambda _: {}, [2, 3])])
 def test_each_version_of_an_overwritten_file_is_a_checkpoint(run, write, values, steps):
@@ -218,7 +220,7 @@ def test_what_a_person_does_to_an_overwritten_checkpoint_is_no_torn_save(run, wr
     assert run.sync()["warnings"] == [] and run("resume")["name"] == "ckpt" and contents(run.source) == before
 
 
-def test_a_trainer_may_take_turns_between_two_names(run, write):
+def test_a_trainer_may_alternate_between_two_names(run, write):
     run.policy(fast=LAST)
     for step, name in enumerate(("ckpt_a.pt", "ckpt_b.pt", "ckpt_a.pt", "ckpt_b.pt")):
         write({name: pt(step, optimizer=True, step=step)})

@@ -8,7 +8,7 @@ import pytest
 
 from support import trainer_server
 
-pytestmark = pytest.mark.xdist_group("other-tools")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("other-tools")]
 
 
 class Case(NamedTuple):
@@ -70,7 +70,7 @@ def train(run, other_trainers):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_resumes_after_a_kill_and_after_losing_the_volume(cli, run, train, name):
+def test_a_tool_resumes_after_a_kill_and_after_losing_the_volume(cli, run, train, name):
     case = CASES[name]
     assert run("resume")["step"] is None
     killed = train(case.trainer, 8, die_at=(6, case.size))

@@ -12,6 +12,8 @@ from support.files import snapshot
 from support.saves import TRACKER, Link, pickled
 from support.saving import save, waiting, without
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("writes", "reason"),
@@ -50,7 +52,7 @@ def test_a_marker_or_a_tracker_alone_is_not_believed(run, writes, reason):
     assert found.startswith(reason) and run("plan")["actions"] == []
 
 
-def test_a_tracker_that_is_ahead_does_not_vouch_for_a_later_write(run):
+def test_a_tracker_that_is_ahead_does_not_confirm_a_later_write(run):
     save(run, saves.megatron(300), without(TRACKER, saves.megatron(200)))
     run.policy(fast=None)
     assert f"is newer than {TRACKER}" in waiting(run)["iter_0000200"]
@@ -100,7 +102,7 @@ def test_a_deepspeed_tag_without_a_step_is_kept_and_latest_goes_on_naming_it(run
     assert saves.by_latest(run.source) == 100
 
 
-def test_what_verls_rotation_leaves_is_not_counted_and_makes_way_for_a_restore(run):
+def test_what_verls_rotation_leaves_is_not_counted_and_is_moved_aside_by_a_restore(run):
     save(run, saves.verl(100), saves.verl(200))
     run.policy(fast=None)
     run.sync()
@@ -163,7 +165,7 @@ def test_a_last_ckpt_that_lags_stays_and_is_replaced_by_a_copy_and_never_by_a_li
     assert {archive["timeline"] for archive in run.cli("list", run.root / "fast")} == {1}
 
 
-def test_a_last_ckpt_that_is_written_after_its_twin_was_archived_starts_no_timeline(run):
+def test_a_last_ckpt_that_is_written_after_the_same_save_was_archived_starts_no_timeline(run):
     run.policy(fast=None)
     for writes in (without("last", saves.lightning(100)), without("step=", saves.lightning(100))):
         save(run, writes)

@@ -7,6 +7,8 @@ import pytest
 from support import saves
 from support.runs import LAST, archives, contents, lose_volume, pt, st
 
+pytestmark = pytest.mark.slow
+
 
 def opaque(seed):
     return repr(seed).encode().ljust(4096, b"\0")

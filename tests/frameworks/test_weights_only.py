@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from support import trainer_server
 from support.optimizers import held, tier
 
-pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 # The ranks, and the part of each name that marks what must go.
 CASES = {
     "plain_trainer": (1, "optimizer.pt"),

@@ -141,7 +141,7 @@ def manifest(data, _):
         return
     checkpoint = read.checkpoint
     json.dumps(views.archive_json(read), allow_nan=False)
-    assert views.compression(read) and views.speed(checkpoint, 1) and read.copy_id
+    assert views.compression(read) and views.speed(checkpoint.original_bytes, 1) and read.copy_id
     for name in filter(None, (checkpoint.name, checkpoint.best, *checkpoint.also_best, *checkpoint.pointers)):
         assert os.path.split(os.path.normpath(b"/root/" + os.fsencode(name))) == (b"/root", os.fsencode(name))
     [placed] = place([checkpoint], [checkpoint], [], {}, [])

@@ -269,7 +269,7 @@ def test_a_process_that_lives_on_reads_its_records_again(cli, run, fast, monkeyp
         return passes[-1]
 
     monkeypatch.setattr(Sync, "run", run_and_rot)
-    monkeypatch.setattr("milepost.cli.commands.plan_sync._WATCH_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("milepost.cli.commands.plan_sync.WATCH_INTERVAL_SECONDS", 0)
     assert "it has been repaired" in run.attempt("sync", "--watch").err and rollback.read_bytes() == sound
 
 

@@ -1,4 +1,4 @@
-"""A small language model in NumPy, trained with Adam, that saves and resumes as a real trainer does."""
+"""The trainer that `milepost demo` runs. It uses only NumPy, and knows nothing of Milepost."""
 
 import argparse
 import inspect
@@ -14,7 +14,7 @@ _SHAPES = {"embedding": (256, _EMBEDDING), "hidden": (_CONTEXT * _EMBEDDING, _HI
 
 
 class Trainer:
-    """It predicts the next byte of Python source, and knows nothing of Milepost."""
+    """A small language model that learns Python source with Adam, and saves and resumes as a real trainer does."""
 
     def __init__(self, directory: Path) -> None:
         self.directory, self.step, self.loss = directory, 0, float("nan")
@@ -55,7 +55,7 @@ class Trainer:
         return {"embedding": of_embedding, "hidden": inputs.T @ before_tanh, "output": activations.T @ error}
 
     def save(self) -> None:
-        """bf16 weights beside their fp32 masters and Adam's moments, as mixed-precision trainers save them."""
+        """Saves bf16 weights beside their fp32 masters and Adam's moments, as mixed-precision trainers do."""
         directory = self.directory / f"step-{self.step}"
         directory.mkdir(parents=True)
         weights = {name: ((self.state[f"master.{name}"].view("<u4") + 0x8000) >> 16).astype("<u2") for name in _SHAPES}

@@ -111,6 +111,7 @@ def test_damage_to_any_object_is_found(cli, archived, tmp_path, pattern, damage)
         cli.attempt("verify", archived).fails_with(str(archived))
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_in_a_manifest_or_a_block_header_is_found(cli, archived):
     for path, offsets in ((next(archived.glob("manifests/*")), range(0, 900, 7)), (packs(archived)[0], range(60))):
         for offset in (*offsets, -1):
@@ -150,7 +151,7 @@ def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_pa
     assert cli("list", tmp_path / "store") == packs(tmp_path / "store") == []
 
 
-def test_a_paused_writer_whose_data_was_swept_does_not_commit(cli, tmp_path, monkeypatch):
+def test_a_paused_writer_whose_data_was_collected_as_garbage_does_not_commit(cli, tmp_path, monkeypatch):
     new_manifest = shares.new_manifest
     monkeypatch.setattr(
         shares, "new_manifest", lambda *a: (shutil.rmtree(tmp_path / "store/data"), new_manifest(*a))[1]
@@ -167,6 +168,7 @@ def slowed(run, command, *arguments):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_sync_that_is_killed_leaves_no_archive_and_the_next_one_finishes(cli, run, how):
     run.save(1, count=25_000_000)
     store = run.root / "store"
@@ -199,6 +201,7 @@ entry_points(group="console_scripts")["milepost"].load()()
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stopped_while_it_starts_does_no_work(run):
     run.save(1)
     run.policy(store=None)
@@ -208,6 +211,7 @@ def test_a_worker_that_is_stopped_while_it_starts_does_no_work(run):
     assert not packs(run.root / "store")
 
 
+@pytest.mark.slow
 def test_a_restore_that_is_killed_goes_on_where_it_stopped(cli, run):
     original = snapshot(run.save(1, count=8_000_000))
     cli("archive", run.path(1), run.root / "store", "--threads=4")

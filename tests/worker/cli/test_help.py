@@ -48,4 +48,6 @@ def test_the_default_device_is_the_one_that_the_help_names(run, monkeypatch, com
     monkeypatch.setattr("milepost.archive.transfer.open_backend", note)
     run(command, *[run.root / "out"] * (command == "restore"))
     assert asked == ["auto" if default == "auto" else "cpu"]
-    assert f"Where to code. [default: {default}]" in " ".join(run.attempt(command, "--help").out.split())
+    assert f"Where to compress and decompress. [default: {default}]" in " ".join(
+        run.attempt(command, "--help").out.split()
+    )

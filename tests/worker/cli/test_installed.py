@@ -12,6 +12,8 @@ import pytest
 from support.files import save_weights
 from support.rig import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_demo_runs_outside_the_checkout_with_no_extras(tmp_path, origin):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -16,8 +17,33 @@ from support.files import flip_bit
 from support.rig import REPOSITORY
 
 EXAMPLE = "--bandwidth 5GB/s --interval 30m --gpu-price 4.40"
-WAYS = ("baseline", "worker", "localDisk", "save", "asyncSave")
+STRATEGIES = ("baseline", "worker", "localDisk", "save", "asyncSave")
 MODELS = (strategies.baseline, strategies.worker, strategies.local_disk, strategies.save, strategies.async_save)
+LARGE = "--size 4526GB --gpus 128"
+NVIDIAS_TABLE = [
+    ("70B: a save", "156.4 s", "--size 782GB", "baseline.stallSeconds"),
+    ("Written in a month", "1.13 PB", "--size 782GB", "writtenBytesPerMonth"),
+    ("8 idle GPUs", "$2,202", "--size 782GB", "baseline.idleCostPerMonth"),
+    ("64 idle GPUs", "$17,617", "--size 782GB --gpus 64", "baseline.idleCostPerMonth"),
+    ("405B: 128 idle GPUs", "about $204,000", LARGE, "baseline.idleCostPerMonth"),
+    ("Saved, as first published", "$56,000", f"{LARGE} --ratio 1.27 --failures-per-day 0", "save.savingsPerMonth"),
+    ("Saved, as revised", "$40,000", f"{LARGE} --ratio 1.18 --failures-per-day 0", "save.savingsPerMonth"),
+]
+SAVE_SECONDS = 0.975
+# The manual's lines, generated from cost/measured.py. `*` stands for figures that the model does not use.
+MEASURED_LINES = {
+    "benchmarks.md": [
+        f"| **Milepost, GPU** | {measured.ARCHIVE / 1e9} (*) | {measured.READ_BACK / 1e9} | {measured.RESTORE / 1e9} *",
+        f"| GPU, mixed precision | * | {measured.RATIO} |",
+        f"*first byte {measured.WORKER_START_SECONDS} s *",
+    ],
+    "torch.md": [
+        f"| **`save`** | {SAVE_SECONDS} (*) | {measured.SAVE / 1e9} | *",
+        f"| **`load`** to the GPU | * (*) | {measured.LOAD / 1e9} | *",
+        f"| `async_save`, `gpu_memory` of 1 GiB | * | {measured.STATE_BYTES / measured.ASYNC_SAVE:.2f} |",
+        f"| `async_save` with `optimizer`, `gpu_memory` of 1 GiB | {measured.STATE_BYTES / measured.ASYNC_STALL:.2f} *",
+    ],
+}
 
 
 @pytest.fixture
@@ -39,32 +65,25 @@ def test_nvidias_savings_are_those_of_compressing_in_the_trainer(cost, ratio, pu
     assert round(result["save"]["savingsPerMonth"], -3) == published
 
 
-def test_the_manuals_table_is_what_the_command_gives(cost):
-    rows = re.findall(r"\| `(--[^`]+)` \| `([\w.]+)` \| ([\d,.]+) \|", (REPOSITORY / "docs/cost.md").read_text())
-    assert len(rows) >= 7
-    for options, field, shown in rows:
-        value = cost(options)
-        for key in field.split("."):
-            value = value[key]
-        assert f"{value:,}" == shown, options
+def lines_of(page):
+    return (REPOSITORY / "docs" / page).read_text().splitlines()
 
 
-def test_each_measured_figure_is_the_one_that_the_manual_has():
-    def first_figures(page, label):
-        text = (REPOSITORY / "docs" / page).read_text()
-        row = next(line for line in text.splitlines() if line.startswith(f"| {label} |"))
-        return [float(cell.split()[0]) for cell in row.split("|")[2:-1] if re.match(r" [\d.]+ ", cell)]
+@pytest.mark.parametrize(("what", "published", "options", "field"), NVIDIAS_TABLE)
+def test_the_manual_compares_nvidias_figures_with_what_the_command_gives(cost, what, published, options, field):
+    value = cost(options)
+    for key in field.split("."):
+        value = value[key]
+    assert f"| {what} | {published} | `{options}` | `{field}` | {value:,} |" in lines_of("cost.md")
 
-    worker = [measured.ARCHIVE / 1e9, measured.READ_BACK / 1e9, measured.RESTORE / 1e9]
-    assert first_figures("benchmarks.md", "**Milepost, GPU**")[:3] == worker
-    assert first_figures("benchmarks.md", "GPU, mixed precision")[-1] == measured.RATIO
-    assert f"first byte {measured.WORKER_START_SECONDS} s" in (REPOSITORY / "docs/benchmarks.md").read_text()
-    seconds, rate, _ = first_figures("torch.md", "**`save`**")
-    assert (rate, first_figures("torch.md", "**`load`** to the GPU")[1]) == (measured.SAVE / 1e9, measured.LOAD / 1e9)
-    lost, _ = first_figures("torch.md", "`async_save` with `optimizer`, `gpu_memory` of 1 GiB")
-    durable = first_figures("torch.md", "`async_save`, `gpu_memory` of 1 GiB")[-1]
-    for size in (measured.ASYNC_STALL * lost, measured.ASYNC_SAVE * durable):
-        assert size == pytest.approx(seconds * measured.SAVE, rel=0.01)
+
+@pytest.mark.parametrize(("page", "line"), [(page, line) for page, lines in MEASURED_LINES.items() for line in lines])
+def test_the_manual_has_the_line_that_each_measured_figure_gives(page, line):
+    assert any(fnmatchcase(found, line) for found in lines_of(page))
+
+
+def test_all_rates_in_the_trainer_are_of_one_state():
+    assert pytest.approx(SAVE_SECONDS * measured.SAVE, rel=0.01) == measured.STATE_BYTES
 
 
 def test_the_defaults_in_the_help_are_the_real_ones(cli, cost):
@@ -100,9 +119,9 @@ def test_a_save_that_is_not_yet_durable_loses_more_work(cost):
     assert cost("--size 782GB")["localDisk"] is None
     result = cost("--size 782GB --local-bandwidth 20GB/s --failures-per-day 4")
     assert result["localDisk"]["stallSeconds"] == 39.1
-    for way in ("localDisk", "asyncSave"):
-        assert result[way]["idleCostPerMonth"] < result["save"]["idleCostPerMonth"]
-        assert result[way]["lostWorkCostPerMonth"] > result["save"]["lostWorkCostPerMonth"]
+    for strategy in ("localDisk", "asyncSave"):
+        assert result[strategy]["idleCostPerMonth"] < result["save"]["idleCostPerMonth"]
+        assert result[strategy]["lostWorkCostPerMonth"] > result["save"]["lostWorkCostPerMonth"]
 
 
 def test_on_fast_storage_the_coder_is_the_limit_and_saving_can_cost_more(cost):
@@ -114,16 +133,16 @@ def test_on_fast_storage_the_coder_is_the_limit_and_saving_can_cost_more(cost):
 @pytest.mark.parametrize("failures_per_day", [8, 100])
 def test_lost_work_agrees_with_a_simulation(model, failures_per_day):
     job = Scenario(782e9, local_bandwidth=20e9, interval=900, failures_per_day=failures_per_day)
-    way, lives, useful, elapsed = model(job), 2000, 0, 0
+    strategy, lives, useful, elapsed = model(job), 2000, 0, 0
     for number in range(lives):
         # One life from each quantile, so that a few thousand are enough.
         life = -math.log(1 - (number + 0.5) / lives) / job.failure_rate
         elapsed += life
-        save_starts = way.restart + job.interval - way.stall
-        while save_starts + way.durable_after <= life:
-            useful += job.interval - way.stall
+        save_starts = strategy.restart + job.interval - strategy.stall
+        while save_starts + strategy.durable_after <= life:
+            useful += job.interval - strategy.stall
             save_starts += job.interval
-    bill = monthly_bill(job, way, job.interval)
+    bill = monthly_bill(job, strategy, job.interval)
     assert 1 - (bill.idle + bill.lost_work) / (8 * 720 * 4.40) == pytest.approx(useful / elapsed, abs=0.002)
 
 
@@ -131,10 +150,10 @@ def test_lost_work_agrees_with_a_simulation(model, failures_per_day):
 @pytest.mark.parametrize("failures_per_day", [0.01, 1, 24, 100])
 def test_no_interval_that_keeps_up_is_much_cheaper_than_the_recommended(model, failures_per_day):
     job = Scenario(782e9, local_bandwidth=20e9, storage_price=0, failures_per_day=failures_per_day)
-    way = model(job)
-    best = best_interval(job, way)
-    least = min(monthly_bill(job, way, way.busy * 1.03**power).total for power in range(300))
-    assert best >= way.busy and monthly_bill(job, way, best).total <= least * 1.005
+    strategy = model(job)
+    best = best_interval(job, strategy)
+    least = min(monthly_bill(job, strategy, strategy.busy * 1.03**power).total for power in range(300))
+    assert best >= strategy.busy and monthly_bill(job, strategy, best).total <= least * 1.005
 
 
 def test_the_interval_is_youngs_when_failures_are_rare(cost):
@@ -150,7 +169,7 @@ def test_failures_that_come_faster_than_a_save_still_get_an_interval(cost):
     assert baseline["idleCostPerMonth"] + baseline["lostWorkCostPerMonth"] == pytest.approx(8 * 720 * 4.40, abs=1)
 
 
-def test_a_way_that_falls_behind_is_named(cost):
+def test_a_strategy_that_falls_behind_is_named(cost):
     [warning] = cost("--size 782GB --interval 4m")["warnings"]
     assert warning.startswith("worker Job needs 4m44s")
 
@@ -197,8 +216,8 @@ def test_durations_and_money_are_written_short():
 )
 def test_extreme_inputs_give_finite_figures(cost, extreme):
     result = cost(f"{extreme} --local-bandwidth 1kB/s")
-    assert all(math.isfinite(value) for way in WAYS for value in result[way].values())
-    assert all(result[way]["lostWorkCostPerMonth"] >= 0 for way in WAYS)
+    assert all(math.isfinite(value) for strategy in STRATEGIES for value in result[strategy].values())
+    assert all(result[strategy]["lostWorkCostPerMonth"] >= 0 for strategy in STRATEGIES)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +248,7 @@ def test_a_wrong_call_gets_one_line(cli, line, phrase):
     assert result.json["errors"][0]["reason"] == "Invalid"
 
 
+@pytest.mark.slow
 def test_other_commands_import_neither_the_model_nor_the_report():
     program = "import sys, milepost.cli; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()

@@ -27,6 +27,7 @@ def trainer_run(tmp_path_factory):
     return directory, train(directory, steps=20)[1]
 
 
+@pytest.mark.slow
 def test_trainer_resumes_bit_for_bit_after_a_kill_in_mid_save(run, trainer_run):
     shutil.copytree(trainer_run[0], run.source, dirs_exist_ok=True)
     (run.source / "checkpoint-20/trainer_state.json").unlink()
@@ -39,6 +40,7 @@ def test_trainer_resumes_bit_for_bit_after_a_kill_in_mid_save(run, trainer_run):
     assert started_from == 15 and same_weights(weights, trainer_run[1])
 
 
+@pytest.mark.slow
 def test_trainers_metrics_and_its_own_best_are_kept_and_restored(cli, run):
     train(run.source, steps=20, stop_at=15, metric_for_best_model="eval_loss", greater_is_better=True)
     state = json.loads((run.source / "checkpoint-15/trainer_state.json").read_text())
@@ -66,6 +68,7 @@ def test_trainers_metrics_and_its_own_best_are_kept_and_restored(cli, run):
         (lambda c: os.utime(c / "model.safetensors", (0, time.time() + 5)), "model.safetensors is newer than"),
     ],
 )
+@pytest.mark.slow
 def test_a_trainer_checkpoint_that_is_not_whole_is_not_archived(cli, run, trainer_run, spoil, reason):
     checkpoint = shutil.copytree(trainer_run[0] / "checkpoint-5", run.source / "checkpoint-5")
     spoil(checkpoint)
@@ -76,6 +79,7 @@ def test_a_trainer_checkpoint_that_is_not_whole_is_not_archived(cli, run, traine
     assert run("plan")["actions"] == []
 
 
+@pytest.mark.slow
 def test_files_with_one_mtime_are_not_newer_than_their_marker(run, trainer_run):
     checkpoint = shutil.copytree(trainer_run[0] / "checkpoint-5", run.source / "checkpoint-5")
     for file in checkpoint.iterdir():
@@ -84,6 +88,7 @@ def test_files_with_one_mtime_are_not_newer_than_their_marker(run, trainer_run):
     assert waiting(run) == {}
 
 
+@pytest.mark.slow
 def test_results_added_to_an_old_checkpoint_do_not_make_it_the_latest(cli, run, trainer_run):
     shutil.copytree(trainer_run[0], run.source, dirs_exist_ok=True)
     run.policy(fast=None)
@@ -95,6 +100,7 @@ def test_results_added_to_an_old_checkpoint_do_not_make_it_the_latest(cli, run, 
     assert snapshot(run.root / "out/checkpoint-5") == snapshot(run.source / "checkpoint-5")
 
 
+@pytest.mark.slow
 def test_dcp_is_compressed_and_loads_after_a_resume(cli, run):
     """tests/frameworks has it from two real ranks."""
     for step in (1, 2):
@@ -114,6 +120,7 @@ def test_dcp_is_compressed_and_loads_after_a_resume(cli, run):
     assert torch.equal(state["weight"], saved["weight"])
 
 
+@pytest.mark.slow
 def test_dcp_shards_overwritten_under_old_metadata_are_not_complete(run):
     dcp.save({"w": torch.ones(9)}, checkpoint_id=run.source / "step-1")
     dcp.save({"w": torch.zeros(9)}, checkpoint_id=run.root / "again")

@@ -74,7 +74,7 @@ def test_a_watch_follows_edits_and_deletes_nothing_while_the_file_is_broken(run,
     run.policy(far=LAST)
     run.save(1)
     edits, sleep = steps(), time.sleep
-    monkeypatch.setattr(policy_watch, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(policy_watch, "QUIET_SECONDS", 0)
     monkeypatch.setattr(time, "sleep", lambda seconds: next(edits) if seconds == 10 else sleep(seconds))
     result = run.attempt("sync", "--watch")
     assert "none is deleted" in result.err and next(edits, "ended") == "ended"

@@ -40,7 +40,7 @@ class Page:
         rows = [{cell.get("data-name"): self.text_of(cell) for cell in row} for row in self.body.iter("tr")]
         return [row for row in rows if next(iter(row)) == first_column]
 
-    def lanes(self):
+    def tracks(self):
         """The state of each mark, from left to right."""
         marks = [[m for m in lane.iter("line") if "mark" in m.get("class")] for lane in self.all("div", "lane")]
         return [
@@ -80,7 +80,7 @@ def test_a_policys_page_has_each_place_its_reasons_and_the_savings(run, cli, rep
     assert "step 400" in shown.tile("Newest save")
     assert re.search("step 300 .* verified in fast, slow behind", shown.tile("Newest archive"))
     assert "archive step-400.safetensors to fast" in shown.text
-    assert shown.lanes() == [["raw"] * 2, ["verified"] * 2, ["verified"] * 3] and len(shown.all("circle", "pin")) == 1
+    assert shown.tracks() == [["raw"] * 2, ["verified"] * 2, ["verified"] * 3] and len(shown.all("circle", "pin")) == 1
     assert [row["Checkpoints"] for row in shown.rows("Place")] == ["2", "2", "3"]
     _, third, second, first = shown.rows("Checkpoint")
     assert third["fast"].endswith("last 2") and "to be removed" in second["fast"]
@@ -104,7 +104,7 @@ def test_rollbacks_and_damage_show_in_a_store_alone(run, cli, report):
     run.sync()
     store = run.root / "fast"
     _, shown = report(store)
-    assert shown.lanes() == [["verified", "verified", "abandoned", "verified"]]
+    assert shown.tracks() == [["verified", "verified", "abandoned", "verified"]]
     assert "2026-03-01 04:00:00: the trainer went back, and saved step 300" in shown.text
 
     run("rollback", "--step=200")
@@ -113,7 +113,7 @@ def test_rollbacks_and_damage_show_in_a_store_alone(run, cli, report):
     _, shown = report(store)
     assert [item.text.split(": ")[1][:20] for item in shown.all("ol", "rollbacks")[0]][1:] == ["rollback to step 200"]
     assert ["abandoned" in row["Checkpoint"] for row in shown.rows("Checkpoint")] == [True, True, False, False]
-    assert "Damaged step-200.safetensors in store" in shown.text and "damaged" in shown.lanes()[0]
+    assert "Damaged step-200.safetensors in store" in shown.text and "damaged" in shown.tracks()[0]
     assert "step 100" in shown.tile("Newest archive")
 
 
@@ -150,7 +150,7 @@ def test_names_are_data_and_the_page_asks_for_nothing(tmp_path, cli, report):
     cli("archive", save_weights(tmp_path / "weights"), store, "--name", HOSTILE)
     _, shown = report(store)
     assert shown.rows("Checkpoint")[0]["Checkpoint"].startswith(HOSTILE)
-    assert shown.body.find(".//h1").text == HOSTILE + "\\x1b\\udcff" and shown.lanes() == [["unverified"]]
+    assert shown.body.find(".//h1").text == HOSTILE + "\\x1b\\udcff" and shown.tracks() == [["unverified"]]
     assert "default-src 'none'" in shown.html and not re.search(r"<img|<script|url\(|@import|https?:", shown.html)
 
 
@@ -172,7 +172,7 @@ def test_ten_thousand_checkpoints_make_a_small_page_that_hides_no_damage(tmp_pat
     ]
     saves[7] = replace(saves[7], places={"store": one.places["store"]._replace(state=facts.State.DAMAGED)})
     shown = Page(page.render(replace(small, runs=[replace(small.runs[0], saves=saves)]), price=0.14))
-    assert len(shown.html) < 250_000 and shown.lanes()[0].count("damaged") == 1
+    assert len(shown.html) < 250_000 and shown.tracks()[0].count("damaged") == 1
     assert [row["Step"] for row in shown.rows("Checkpoint")[-3:]] == ["9,800", "7", "9"]
     assert "Not listed: 9,798 older checkpoints" in shown.text
 
@@ -184,7 +184,7 @@ def test_axes_have_a_few_round_ticks_at_any_span():
     for span in (0, *(1.7**power for power in range(46))):
         for axis in (time_axis([start, start + span]), amount_axis(7, 7 + int(span), str)):
             assert 2 <= len(axis.ticks) <= 9, span
-            assert all(0 <= axis.share(tick) <= 1 for tick in axis.ticks)
+            assert all(0 <= axis.fraction(tick) <= 1 for tick in axis.ticks)
 
 
 def test_a_narrow_screen_keeps_the_dates():

@@ -1,4 +1,4 @@
-"""Hands this process over to the trainer, as the trainer would have found it without Milepost."""
+"""Replaces this process with the trainer for `milepost exec`, leaving no trace of Milepost in its environment."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from milepost.lifecycle import presence
 
 
 def find_program(name: str) -> str:
-    """Before a restore that may take minutes."""
+    """Finds the trainer's program. Call this first, so that a wrong name fails before a restore of minutes."""
     program = shutil.which(name)
     if program is None:
         raise Invalid(f"cannot run {name}: there is no such program, or it is not executable")
@@ -22,14 +22,14 @@ def find_program(name: str) -> str:
 
 
 def hold_presence(ticket: bytes) -> None:
-    """For as long as this process lives, whatever it becomes."""
+    """Starts a helper that holds the trainer's presence lock until this process ends, also after `exec`."""
     holder = subprocess.Popen(
         [*python_command(), "-m", presence.__name__, "follow"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=python_environment(),
-        start_new_session=True,  # A signal to the trainer's group must not end it while the trainer is still saving.
+        start_new_session=True,  # so that a signal to the trainer's group does not free the lock while it still saves
     )
     assert holder.stdin and holder.stdout
     with holder.stdin:
@@ -38,8 +38,8 @@ def hold_presence(ticket: bytes) -> None:
         raise Unavailable(f"cannot lock {os.fsdecode(ticket.splitlines()[0])}, to show that the trainer is running")
 
 
-def become(program: str, command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
-    # Not os.environ, to which Python and Milepost have added settings such as OPENBLAS_NUM_THREADS=1.
+def exec_trainer(program: str, command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    # Read the original environment. Python and Milepost have added to os.environ, such as OPENBLAS_NUM_THREADS=1.
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     environment = {name: value for name, _, value in (os.fsdecode(e).partition("=") for e in entries) if name}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

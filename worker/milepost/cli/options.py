@@ -11,6 +11,7 @@ import click
 
 from milepost.archive.shares import WHOLE, Share
 from milepost.archive.transfer import Progress, Transfer
+from milepost.cli.output import Output
 from milepost.errors import Invalid
 from milepost.inventory.runs import Runs
 from milepost.inventory.selection import Selector
@@ -25,12 +26,7 @@ from milepost.stores import open_store, parse_location
 from milepost.units import parse_time
 
 Command = Callable[..., None]
-
-
-def _apply(command: Command, *options: Callable[[Command], Command]) -> Command:
-    for option in reversed(options):
-        command = option(command)
-    return command
+_PATH = click.Path(path_type=Path)
 
 
 def open_catalog(store: str) -> Catalog:
@@ -43,24 +39,49 @@ def scan_store(store: str) -> tuple[Catalog, Contents]:
     return catalog, catalog.scan()
 
 
+class Hardware(NamedTuple):
+    """What `--device` and `--threads` ask for."""
+
+    device: Device | None
+    threads: int | None
+    progress: Progress
+
+    def transfer(self, file: "PolicyFile | None" = None) -> Transfer:
+        """Makes a Transfer. If a policy is given, it supplies the default device and the number of GPUs."""
+        if file is None:
+            return Transfer(self.device or "auto", self.threads, progress=self.progress)
+        spec = file.policy.spec
+        wanted = spec.compression.device if spec.worker.gpus else "cpu"
+        return Transfer(self.device or wanted, self.threads, max(spec.worker.gpus, 1), self.progress)
+
+
 def computing(device: Device | None) -> Callable[[Command], Command]:
-    """`device` is the default. None stands for the policy's."""
+    """Adds --device and --threads, and passes them as `hardware`. `device` is the default; None means the policy's."""
     default = device or "the policy's"
-    help_ = f"Where to code.  [default: {default}]"
-    return lambda command: _apply(
-        command,
-        click.option("--device", type=click.Choice(get_args(Device)), default=device, help=help_),
-        click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 20]"),
-    )
+    help_ = f"Where to compress and decompress.  [default: {default}]"
+
+    def decorate(command: Command) -> Command:
+        @click.option("--device", type=click.Choice(get_args(Device)), default=device, help=help_)
+        @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the CPU limit, up to 20]")
+        @wraps(command)
+        def with_hardware(output: Output, device: Device | None, threads: int | None, **rest: Any) -> None:
+            command(output, hardware=Hardware(device, threads, output.progress), **rest)
+
+        return with_hardware
+
+    return decorate
 
 
 def selecting(command: Command) -> Command:
-    """Passes `selector`."""
+    """Adds the options that pick a checkpoint, and passes them as `selector`."""
 
+    @click.option("--name", help="Pick the checkpoint with this name.")
+    @click.option("--id", "id_", help="Pick the checkpoint whose id starts with this.")
+    @click.option("--step", type=click.IntRange(0), metavar="N", help="Pick the checkpoint of this step.")
+    @click.option("--as-of", metavar="TIME", help="Pick the latest that was saved by this ISO 8601 time (UTC).")
     @wraps(command)
-    def with_selector(
-        *args: Any, name: str | None, id_: str | None, step: int | None, as_of: str | None, **rest: Any
-    ) -> None:
+    def with_selector(*args: Any, step: int | None, **rest: Any) -> None:
+        name, id_, as_of = rest.pop("name"), rest.pop("id_"), rest.pop("as_of")
         if "" in (name, id_, as_of):
             raise Invalid("--name, --id and --as-of cannot be empty")
         try:
@@ -69,17 +90,11 @@ def selecting(command: Command) -> Command:
             raise Invalid(f"--as-of {as_of}: write a time such as 2026-03-01T12:00:00Z") from None
         command(*args, selector=Selector(name.rstrip("/") if name else None, id_, step, time), **rest)
 
-    return _apply(
-        with_selector,
-        click.option("--name", help="Pick the checkpoint with this name."),
-        click.option("--id", "id_", help="Pick the checkpoint whose id starts with this."),
-        click.option("--step", type=click.IntRange(0), metavar="N", help="Pick the checkpoint of this step."),
-        click.option("--as-of", metavar="TIME", help="Pick the latest that was saved by this ISO 8601 time (UTC)."),
-    )
+    return with_selector
 
 
 def sharing(command: Command) -> Command:
-    """Passes `share`."""
+    """Adds --share, and passes it as `share`."""
 
     def parse(_: click.Context, __: click.Parameter, text: str | None) -> Share:
         number, _slash, count = (text or str(WHOLE)).partition("/")
@@ -92,34 +107,33 @@ def sharing(command: Command) -> Command:
 
 
 class PolicyFile(NamedTuple):
+    """The policy that `-f` names, with the values of --mount, --secret and --run."""
+
     policy: Policy
-    base: Path
     mounts: dict[str, Path]
     secrets: dict[str, Path]
     run_names: tuple[str, ...]
     path: Path
 
     def runs(self) -> Runs:
-        return Runs(self.policy, lambda policy: resolve(policy, self.base, self.mounts, self.secrets), self.run_names)
+        return Runs(self.policy, self._resolve, self.run_names)
 
     def resolved(self) -> ResolvedPolicy:
-        return resolve(self._one_run(), self.base, self.mounts, self.secrets)
+        return self._resolve(self._one_run())
 
     def tiers(self) -> Tiers:
         policy, source = self._one_run(), None
-        with suppress(Invalid):  # Its volume need not be mounted.
+        with suppress(Invalid):  # The source's volume need not be mounted to read the tiers.
             source = self.resolved().source
-        return Tiers(policy, resolve_tiers(policy, self.base, self.mounts, self.secrets), source)
-
-    def transfer(self, device: Device | None, threads: int | None, progress: Progress) -> Transfer:
-        spec = self.policy.spec
-        wanted = spec.compression.device if spec.worker.gpus else "cpu"
-        return Transfer(device or wanted, threads, max(spec.worker.gpus, 1), progress)
+        return Tiers(policy, resolve_tiers(policy, self.path.parent, self.mounts, self.secrets), source)
 
     def check_stays_on_its_volume(self, directory: Path) -> None:
         for claim, root in self.mounts.items():
             if directory.is_relative_to(root) and not directory.resolve().is_relative_to(root.resolve()):
                 raise Invalid(f"{directory} leads out of the volume {claim}; name the real directory")
+
+    def _resolve(self, policy: Policy) -> ResolvedPolicy:
+        return resolve(policy, self.path.parent, self.mounts, self.secrets)
 
     def _one_run(self) -> Policy:
         check_run(self.policy.spec, self.run_names[0] if len(self.run_names) == 1 else None, "--run")
@@ -127,7 +141,7 @@ class PolicyFile(NamedTuple):
 
 
 def stores_of(store: str | None, file: PolicyFile | None) -> dict[str | None, Catalog]:
-    """The one store, or by name those of the policy's tiers, which must all be in reach."""
+    """Returns {None: STORE}, or the stores of the policy's tiers by name. Raises if any tier cannot be reached."""
     if (store is None) == (file is None):
         raise Invalid("give either a STORE or -f POLICY")
     if not file:
@@ -139,45 +153,27 @@ def stores_of(store: str | None, file: PolicyFile | None) -> dict[str | None, Ca
 
 
 def with_policy(required: bool = True) -> Callable[[Command], Command]:
-    """Passes `file`, a PolicyFile."""
+    """Adds -f, --run, --mount and --secret, and passes them as `file`, a PolicyFile or None."""
+    secret_help = "Where a Secret's keys are, a file each. Without it, the usual AWS settings apply."
 
     def decorate(command: Command) -> Command:
+        @click.option(
+            "-f", "--file", "path", type=_PATH, required=required, metavar="POLICY", help="A CheckpointPolicy."
+        )
+        @click.option("--run", multiple=True, metavar="NAME", help="Which run, if the policy has source.runs.")
+        @click.option("--mount", multiple=True, metavar="CLAIM=DIR", help="Where a PVC is mounted. Repeatable.")
+        @click.option("--secret", multiple=True, metavar="NAME=DIR", help=secret_help)
         @wraps(command)
-        def with_file(
-            *args: Any,
-            path: Path | None,
-            mount: tuple[str, ...],
-            secret: tuple[str, ...],
-            run: tuple[str, ...],
-            **rest: Any,
-        ) -> None:
-            mounts, secrets = _directories("--mount", mount), _directories("--secret", secret)
-            file = (
-                PolicyFile(load_policy(path), path.absolute().parent, mounts, secrets, run, path.absolute())
-                if path
-                else None
-            )
+        def with_file(*args: Any, path: Path | None, run: tuple[str, ...], **rest: Any) -> None:
+            mounts, secrets = _directories("--mount", rest.pop("mount")), _directories("--secret", rest.pop("secret"))
+            file = PolicyFile(load_policy(path), mounts, secrets, run, path.absolute()) if path else None
             for name in run:
                 if file is None:
                     raise Invalid("--run goes with -f; without a policy, the run's store is the directory of its name")
                 check_run(file.policy.spec, name, "--run")
             command(*args, file=file, **rest)
 
-        policy = click.Path(path_type=Path)
-        return _apply(
-            with_file,
-            click.option(
-                "-f", "--file", "path", type=policy, required=required, metavar="POLICY", help="A CheckpointPolicy."
-            ),
-            click.option("--run", multiple=True, metavar="NAME", help="Which run, if the policy has source.runs."),
-            click.option("--mount", multiple=True, metavar="CLAIM=DIR", help="Where a claim's volume is. Repeatable."),
-            click.option(
-                "--secret",
-                multiple=True,
-                metavar="NAME=DIR",
-                help="Where a Secret's keys are, a file each. Without it, the usual AWS settings apply.",
-            ),
-        )
+        return with_file
 
     return decorate
 

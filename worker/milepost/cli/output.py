@@ -22,18 +22,23 @@ from milepost.units import format_table, printable
 # The operator sets this to a pod's termination message, of which Kubernetes keeps 4,096 bytes.
 RESULT_FILE_VARIABLE = "MILEPOST_RESULT_FILE"
 _RESULT_BYTES = 4000
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Interrupted(MilepostError):
+    """The command was stopped by SIGINT or SIGTERM."""
+
     reason = "Interrupted"
 
 
 class Output:
+    """What one command prints, and the summary of it that the operator reads when the command runs in a pod."""
+
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.errors: list[MilepostError] = []
         self.deletions: deque[str] = deque(maxlen=10_000)
-        """Those that no list of actions names, since the last result."""
+        """The deletions since the last result that are not among its actions, such as those of garbage collection."""
         self._lines: list[tuple[str, Kind | None]] = []
         self._warnings: list[str] = []
         self._facts: dict[str, Any] = {}
@@ -55,7 +60,7 @@ class Output:
             print(f"warning: {printable(warning)}", file=sys.stderr)
 
     def fail(self, *errors: MilepostError) -> None:
-        """Report errors that set the exit code, and go on."""
+        """Prints errors, which set the exit code. The command goes on."""
         for error in errors:
             self.errors.append(error)
             print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -87,7 +92,7 @@ class Output:
             yield lambda count: bar.advance(task, count)
 
     def finish(self) -> int:
-        """Returns the exit code."""
+        """Prints any errors that no result has, writes the operator's summary, and returns the exit code."""
         if self.errors and not self._has_result:
             self.result({"errors": [error_json(error) for error in self.errors]})
         if path := os.environ.get(RESULT_FILE_VARIABLE):
@@ -107,7 +112,8 @@ class Output:
         }
         if self.errors:
             summary["error"] = {"reason": self.errors[0].reason, "message": clipped(str(self.errors[0]))}
-        while len(data := _encoded(summary)) > _RESULT_BYTES and summary["lines"]:
+        # "replace", since a file's name need not be UTF-8.
+        while len(data := _to_json(summary).encode(errors="replace")) > _RESULT_BYTES and summary["lines"]:
             del summary["lines"][0], summary["lineActions"][0]
         return data
 
@@ -123,34 +129,21 @@ class _DeletionHandler(logging.Handler):
             self._output.say(record.getMessage(), "prune")
 
 
-@contextmanager
-def _logging_deletions(output: Output) -> Iterator[None]:
-    deletion.LOG.setLevel(logging.INFO)
-    deletion.LOG.addHandler(handler := _DeletionHandler(output))
-    try:
-        yield
-    finally:
-        deletion.LOG.removeHandler(handler)
-
-
-def _encoded(summary: dict[str, Any]) -> bytes:
-    return json.dumps(summary, ensure_ascii=False).encode(errors="replace")  # A file's name need not be UTF-8.
-
-
 def error_json(error: MilepostError) -> dict[str, str]:
     return {"reason": error.reason, "message": str(error)}
 
 
 def reporting(function: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command `--json`, and an Output as its first argument."""
+    """Adds --json, passes an Output as the first argument, and turns errors into one line and an exit code."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
     @wraps(function)
     def command(as_json: bool, **options: Any) -> None:
         output = Output(as_json)
+        deletion.LOG.setLevel(logging.INFO)
+        deletion.LOG.addHandler(handler := _DeletionHandler(output))
         try:
-            with _logging_deletions(output):
-                function(output, **options)
+            function(output, **options)
         except MilepostError as error:
             output.fail(error)
         except BrokenPipeError:
@@ -159,6 +152,8 @@ def reporting(function: Callable[..., None]) -> Callable[..., None]:
             output.fail(describe_os_error(f"use {error.filename or 'a file'}", error))
         except KeyboardInterrupt:
             output.fail(Interrupted("interrupted; nothing is lost, and the command can be run again"))
+        finally:
+            deletion.LOG.removeHandler(handler)
         sys.exit(output.finish())
 
     return command

@@ -52,8 +52,7 @@ def compression(manifest: Manifest) -> str:
     return f"{sizes} ({ratio(manifest)}, {manifest.algorithm})"
 
 
-def speed(checkpoint: Checkpoint, seconds: float, size: int | None = None) -> str:
-    size = checkpoint.original_bytes if size is None else size
+def speed(size: int, seconds: float) -> str:
     return f"{seconds:.1f} s, {format_bytes(size / max(seconds, 0.001))}/s"
 
 

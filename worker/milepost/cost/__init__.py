@@ -1,1 +1,1 @@
-"""Pure: what checkpointing costs, with and without Milepost. docs/cost.md states every assumption."""
+"""Models what checkpointing costs, with and without Milepost. It does no I/O; docs/cost.md has the assumptions."""

@@ -1,4 +1,4 @@
-"""A month's cost of one way of checkpointing, and the interval that makes it least."""
+"""Computes the monthly cost of one checkpointing strategy, and the interval at which it is lowest."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from milepost.cost.strategies import Strategy
 
 @dataclass(frozen=True)
 class Bill:
+    """A month's costs: GPUs that wait for saves, storage, training that failures undo, and the worker's GPU."""
+
     idle: float
     storage: float
     lost_work: float
@@ -19,14 +21,14 @@ class Bill:
         return self.idle + self.storage + self.lost_work + self.worker
 
 
-def monthly_bill(job: Scenario, way: Strategy, interval: float) -> Bill:
+def monthly_bill(job: Scenario, strategy: Strategy, interval: float) -> Bill:
     gpu_month = job.gpu_price * MONTH / 3600
-    idle = min(way.stall / interval, 1)
+    idle = min(strategy.stall / interval, 1)
     return Bill(
         idle=idle * job.gpus * gpu_month,
-        storage=storage_cost(way.stored_bytes, job.storage_price),
-        lost_work=(1 - idle) * (1 - _surviving(job.failure_rate, way, interval)) * job.gpus * gpu_month,
-        worker=min(way.worker / interval, 1) * gpu_month,
+        storage=storage_cost(strategy.stored_bytes, job.storage_price),
+        lost_work=(1 - idle) * (1 - _surviving(job.failure_rate, strategy, interval)) * job.gpus * gpu_month,
+        worker=min(strategy.worker / interval, 1) * gpu_month,
     )
 
 
@@ -34,24 +36,24 @@ def storage_cost(size: float, price: float) -> float:
     return size / 1e9 * price
 
 
-def _surviving(rate: float, way: Strategy, interval: float) -> float:
-    """The share of training time whose work outlives the next failure.
+def _surviving(rate: float, strategy: Strategy, interval: float) -> float:
+    """Returns the fraction of training time whose work survives the next failure.
 
-    A life's n-th save is durable at restart + n * interval - stall + durable_after, and the chances of living that
-    long are a geometric series. Unlike the usual "half an interval for each failure", this holds at any rate.
+    The n-th save after a restart is durable at restart + n * interval - stall + durable_after. The chances of running
+    that long form a geometric series. Unlike the usual "half an interval per failure", this holds at any failure rate.
     """
     if not (failures := rate * interval):
         return 1
-    first_durable = way.restart + interval - way.stall + way.durable_after
+    first_durable = strategy.restart + interval - strategy.stall + strategy.durable_after
     return math.exp(-rate * first_durable) * failures / -math.expm1(-failures)
 
 
-def best_interval(job: Scenario, way: Strategy) -> int | None:
-    """Daly's refinement of Young's, from one save's start to the next. Without failures, longer is always cheaper."""
+def best_interval(job: Scenario, strategy: Strategy) -> int | None:
+    """Returns the Young/Daly interval between the starts of saves. None without failures, when longer is cheaper."""
     if not job.failure_rate:
         return None
-    # A worker's time costs what a stall of all the GPUs would, if it were shared among them.
-    price, life = way.stall + way.worker / job.gpus, 1 / job.failure_rate
-    root = math.sqrt(price / (2 * life))
-    daly = math.sqrt(2 * price * life) * (1 + root / 3 + root**2 / 9) if root < 1 else life + price
-    return math.ceil(max(daly, way.busy))
+    # The worker holds one GPU, which costs as much as stalling all the job's GPUs for 1/gpus of that time.
+    save_cost, mtbf = strategy.stall + strategy.worker / job.gpus, 1 / job.failure_rate
+    root = math.sqrt(save_cost / (2 * mtbf))
+    daly = math.sqrt(2 * save_cost * mtbf) * (1 + root / 3 + root**2 / 9) if root < 1 else mtbf + save_cost
+    return math.ceil(max(daly, strategy.busy))

@@ -1,7 +1,7 @@
-"""Milepost's speed on one GPU, in original bytes a second. A test holds each figure to the page that it is from."""
+"""Milepost's measured speeds on one GPU, in original bytes a second. A test checks that the named pages agree."""
 
 # docs/benchmarks.md
-RATIO = 1.245  # with nothing stored twice, since a size does not say whether there are masters
+RATIO = 1.245  # of a state without fp32 masters, since a size alone does not say whether it has them
 WORKER_START_SECONDS = 2.2
 ARCHIVE = 11.2e9
 READ_BACK = 18.2e9
@@ -10,7 +10,7 @@ RESTORE = 11.1e9
 # docs/torch.md
 SAVE = 17.7e9
 LOAD = 18.0e9
-_STATE_BYTES = 17.3e9
+STATE_BYTES = 17.3e9
 # The rows with 1 GiB of GPU memory: a large model has no room there for a second copy of its state.
-ASYNC_STALL = _STATE_BYTES / 1.49
-ASYNC_SAVE = _STATE_BYTES / 1.91
+ASYNC_STALL = STATE_BYTES / 1.49
+ASYNC_SAVE = STATE_BYTES / 1.91

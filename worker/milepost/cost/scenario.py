@@ -1,4 +1,4 @@
-"""The training job that is priced. Its defaults follow NVIDIA's example."""
+"""The inputs of the cost model."""
 
 from dataclasses import dataclass
 
@@ -14,17 +14,15 @@ _FAILURES_PER_GPU_DAY = 419 / 54 / 16384
 
 @dataclass(frozen=True)
 class Scenario:
-    """In bytes and seconds. The fields have the names of the command's options."""
+    """A training job, in bytes and seconds. The fields are the command's options; the defaults are NVIDIA's example."""
 
     size: float
     bandwidth: float = 5e9
     local_bandwidth: float | None = None
     interval: float = 1800
     gpus: int = 8
-    gpu_price: float = 4.40
-    """For an hour."""
-    storage_price: float = STORAGE_PRICE
-    """For a GB-month."""
+    gpu_price: float = 4.40  # for one GPU-hour
+    storage_price: float = STORAGE_PRICE  # for one GB-month
     ratio: float = measured.RATIO
     keep: int = 96
     prune_to: int | None = None
@@ -36,9 +34,9 @@ class Scenario:
 
     @property
     def failure_rate(self) -> float:
-        """Of the whole job, for each second."""
+        """The failures of the whole job per second."""
         return (self.gpus * _FAILURES_PER_GPU_DAY if self.failures_per_day is None else self.failures_per_day) / DAY
 
     @property
-    def saves_per_month(self) -> float:
-        return MONTH / self.interval
+    def written_per_month(self) -> float:
+        return self.size * (MONTH / self.interval)

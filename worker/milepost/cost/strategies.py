@@ -1,4 +1,4 @@
-"""What one save and one restart take, in each way of checkpointing."""
+"""Models how long a save and a restart take in each checkpointing strategy."""
 
 from dataclasses import dataclass, replace
 
@@ -8,16 +8,16 @@ from milepost.cost.scenario import Scenario
 
 @dataclass(frozen=True)
 class Strategy:
-    """Times are in seconds."""
+    """The times, in seconds, and the storage that one strategy needs for one job."""
 
     stall: float
-    """What training loses to a save."""
+    """How long training waits for a save."""
     durable_after: float
-    """From a save's start until a restart could use it."""
+    """The time from a save's start until a restart could use it."""
     busy: float
     """The shortest interval at which saves do not pile up."""
     restart: float
-    """To read a checkpoint back into the trainer."""
+    """The time to read a checkpoint back into the trainer."""
     stored_bytes: float
     worker: float = 0
     """How long a save holds a worker's GPU."""
@@ -29,13 +29,13 @@ def baseline(job: Scenario) -> Strategy:
 
 
 def worker(job: Scenario) -> Strategy:
-    """The trainer saves and loads as it did, so its stall and its lost work stay, and so does its latest raw save."""
+    """A worker Job archives the trainer's own saves. The stall and the lost work stay, and so does one raw save."""
     plain, held = baseline(job), _archiving(job, job.bandwidth) + _read_back(job)
     return replace(plain, busy=max(plain.busy, held), stored_bytes=_archives(job) + job.size, worker=held)
 
 
 def local_disk(job: Scenario) -> Strategy | None:
-    """An interruption is taken to cost the disk too, so a save counts only once it is in the tier."""
+    """The trainer saves to a local disk. A failure loses that disk, so a save counts only once it is in the tier."""
     if job.local_bandwidth is None:
         return None
     on_disk, archiving = job.size / job.local_bandwidth, _archiving(job, job.local_bandwidth)
@@ -64,7 +64,7 @@ def _transfer(job: Scenario) -> float:
 
 
 def _in_trainer(job: Scenario, rate: float) -> float:
-    """Each GPU codes its own share, and all share the storage."""
+    """Returns the time for a save or load in which each GPU handles an equal part, and all share the storage."""
     return max(job.size / job.gpus / rate, _transfer(job))
 
 

@@ -69,9 +69,6 @@ def _counted_ranks(tree: Tree) -> int:
 
 def _is_first_save(path: Path) -> bool:
     """Whether this is a lone `checkpoints/checkpoint_0`, which only its path identifies until its last file exists."""
-    is_foreign = any(
-        SUFFIX.search(name) and not name.endswith((".bin", ".safetensors", ".pkl")) for name in names_in(path)
-    )
-    return (
-        path.parts[-2:] == ("checkpoints", "checkpoint_0") and names_in(path.parent) == {path.name} and not is_foreign
-    )
+    if path.parts[-2:] != ("checkpoints", "checkpoint_0") or names_in(path.parent) != {path.name}:
+        return False
+    return all(name.endswith((".bin", ".safetensors", ".pkl")) for name in names_in(path) if SUFFIX.search(name))

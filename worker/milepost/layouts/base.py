@@ -16,7 +16,6 @@ from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.format.manifest import Checkpoint, PointerKind
-from milepost.layouts.names import series
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,10 @@ class Layout(ABC):
     name: str
     trackers: tuple[str, ...] = ()
     """The names of the files beside the checkpoints, such as `latest`, that the trainer updates after each save."""
+    required_pointers: dict[str, PointerKind] = {}
+    """The pointers that auto-resume reads, which a resume writes even if the source never had them."""
+    series_pattern: str | None = None
+    """A label for the names of one run's saves. Set it if they differ in more than their numbers."""
     has_final_marker = True
     """Whether each save ends with a marker or tracker. If not, it must also have every file of the save before."""
     inspects_all_entries = False
@@ -96,10 +99,6 @@ class Layout(ABC):
         """Checks the files beside a save, such as a tracker. Returns why they do not show it to have ended, or None."""
         return None
 
-    def series(self, name: str) -> str:
-        """Returns what the names of one run's checkpoints have in common, such as `step-#.pt`."""
-        return series(name)
-
     def is_other_output(self, path: Path) -> bool:
         """Whether the framework writes this entry but not as a checkpoint: an export, for example."""
         return False
@@ -122,4 +121,4 @@ class Layout(ABC):
 
     def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
         """Returns the changes that a resume needs. By default it only updates the trainer's pointers."""
-        return ResumeChanges(pointers=context.pointers)
+        return ResumeChanges(pointers=context.pointers | self.required_pointers)

@@ -21,7 +21,7 @@ class Composer(Layout):
     """Files such as `ep1-ba500-rank0.pt` or DCP directories such as `ep1-ba500/`, then the link `latest-rank0.pt`."""
 
     name = "composer"
-    trackers = (_LATEST,)
+    trackers, series_pattern = (_LATEST,), "ep#-ba#"
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = _NAME.fullmatch(path.name)
@@ -43,9 +43,6 @@ class Composer(Layout):
                     steps[name] = int(match[1])
         link = max(steps, key=steps.__getitem__, default=_LATEST)
         return trackers.not_reached(tree, step, link, steps.get(link), [""], clock_slack)
-
-    def series(self, name: str) -> str:
-        return "ep#-ba#"
 
     def why_must_stay(self, name: str) -> str | None:
         return COMPOSER_ROTATES

@@ -20,7 +20,7 @@ class Custom(Numbered):
     name = "custom"
 
     def __init__(self, spec: CustomLayout) -> None:
-        self._spec, self.has_final_marker = spec, spec.marker is not None
+        self._spec, self.series_pattern, self.has_final_marker = spec, spec.pattern, spec.marker is not None
         self.inspects_all_entries = not self.has_final_marker
         before, after = (".*?".join(map(re.escape, part.split("*"))) for part in spec.pattern.split("{step}"))
         self._pattern = re.compile(rf"{before}(?<![0-9])([0-9]{{1,15}})(?![0-9]){after}")
@@ -38,9 +38,5 @@ class Custom(Numbered):
         if marker not in tree.files:
             return SaveInfo(saved_at(tree), f"{marker} has not been written")
         tensors = (path for path, parsed in tree.parsed.items() if parsed.extents)
-        return SaveInfo(
-            saved_at(tree, marker), broken_file(tree) or overwritten(tree, marker, tensors, clock_slack), True
-        )
-
-    def series(self, name: str) -> str:
-        return self._spec.pattern
+        flaw = broken_file(tree) or overwritten(tree, marker, tensors, clock_slack)
+        return SaveInfo(saved_at(tree, marker), flaw, was_finished=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from milepost.format.file_tree import Tree
 from milepost.format.manifest import is_file_name
 from milepost.layouts import trackers
-from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import files_in, saved_at, saved_values, whole_number
 from milepost.layouts.flaws import broken_file
 from milepost.layouts.names import directory_step, find_step
@@ -26,6 +26,7 @@ class DeepSpeed(Layout):
 
     name = "deepspeed"
     trackers = (LATEST,)
+    required_pointers = {LATEST: "name"}
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = directory_step(path.name, guessing)
@@ -55,9 +56,6 @@ class DeepSpeed(Layout):
 
     def is_other_output(self, path: Path) -> bool:
         return path.name.endswith("_universal")
-
-    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
-        return ResumeChanges(pointers=context.pointers | {LATEST: "name"})
 
 
 def _is_a_tag(name: str) -> bool:

@@ -76,10 +76,8 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         counting_steps = {path for one in others for path in one.entries}
         may_overwrite = not chosen and named in (None, NUMBERED) and (last is None or last.is_overwritten)
         if may_overwrite and (paths := overwritten_save([e for e in entries if e.path not in counting_steps], last)):
-            layout, saves = (
-                NUMBERED,
-                {paths[0].rpartition("/")[2]: SaveEntries((last and last.step) or 0, tuple(paths))},
-            )
+            name, step = paths[0].rpartition("/")[2], (last and last.step) or 0
+            layout, saves = NUMBERED, {name: SaveEntries(step, tuple(paths))}
         taken = {path for save in saves.values() for path in (*save.paths, *save.leftovers)}
         rest, elsewhere = _without_other_runs([entry for entry in entries if entry.path not in taken], others)
         pointers = find_pointers(rest, saves, names)
@@ -87,10 +85,8 @@ def discover(directory: Path, spec: Source, history: Sequence[Checkpoint] = ()) 
         run_entries, refused = find_run_files(rest, counting_steps, pointers)
     is_overwritten, is_guessed = bool(saves and not chosen), chosen and not is_in_place(chosen[0])
     subdirectory = chosen[0].example.parent if is_guessed else None
-    other_names = [name for name in names if name not in taken]
-    return Discovery(
-        layout, saves, pointers, other_names, run_entries, elsewhere + refused, is_overwritten, subdirectory
-    )
+    other_names, reported = [name for name in names if name not in taken], elsewhere + refused
+    return Discovery(layout, saves, pointers, other_names, run_entries, reported, is_overwritten, subdirectory)
 
 
 def _is_written_on_resume(entry: SourceEntry, layout: Layout | None, pointers: Pointers) -> bool:
@@ -132,9 +128,8 @@ def _saves(
         flaw = f"{leftovers[0].path} shows that the save has not finished" if leftovers else None
         if not (has_first := group[0].path in main.entries):
             flaw = f"it lacks {main.key.replace('#', '*')}"
-        saves[group[0].name] = SaveEntries(
-            steps[position], tuple(paths), flaw, tuple(entry.path for entry in leftovers), has_first
-        )
+        leftover_paths = tuple(entry.path for entry in leftovers)
+        saves[group[0].name] = SaveEntries(steps[position], tuple(paths), flaw, leftover_paths, has_first)
     return saves
 
 

@@ -38,6 +38,7 @@ class Lightning(Layout):
     """
 
     name = "lightning"
+    series_pattern = f"*{SUFFIX}"
     saves_a_step_twice = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
@@ -66,9 +67,6 @@ class Lightning(Layout):
         if flaw or _VERSION not in state:
             return SaveInfo(saved_at(tree, marker), flaw or "it has no state of Lightning's", bool(marker))
         return describe(tree, state, marker)
-
-    def series(self, name: str) -> str:
-        return f"*{SUFFIX}"
 
     def is_other_output(self, path: Path) -> bool:
         return path.suffix == SUFFIX

@@ -114,14 +114,9 @@ class Listing:
 
     def _expand(self, entry: SourceEntry, depth: int) -> list[SourceEntry]:
         """Returns the entries to list in place of a directory that holds saves. Empty for any other entry."""
-        if (
-            entry.kind != "directory"
-            or depth >= MAX_DEPTH
-            or not is_printable(entry.name)
-            or self._is_indivisible(entry)
-        ):
+        if entry.kind != "directory" or depth >= MAX_DEPTH or not is_printable(entry.name):
             return []
-        if len(names := names_in(entry.location)) > MAX_FILES:
+        if self._is_indivisible(entry) or len(names := names_in(entry.location)) > MAX_FILES:
             return []
         children = self.children(entry.path)
         inside = {child.path: self._expand(child, depth + 1) for child in children}
@@ -132,16 +127,10 @@ class Listing:
 
     def _is_indivisible(self, entry: SourceEntry) -> bool:
         name, number = entry.name, number_in(entry.name)
-        if (
-            roles.is_temporary(name)
-            or roles.BEST_OR_FINAL.search(name)
-            or roles.LAST.search(name)
-            or name.endswith(".ckpt")
-        ):
+        if roles.is_temporary(name) or roles.is_alias(name) or name.endswith(".ckpt"):
             return True
-        if number and (
-            number.has_step_word or number.is_padded or (name.isdecimal() and not _holds_named_steps(entry))
-        ):
+        is_a_step = number and (number.has_step_word or number.is_padded)
+        if is_a_step or (number and name.isdecimal() and not _holds_named_steps(entry)):
             return True
         if date_in(name) and roles.CHECKPOINT.search(name):
             return True
@@ -160,7 +149,7 @@ def _looks_like_a_save(entry: SourceEntry, is_inside_a_save: bool) -> bool:
         return entry.kind == "directory" or not is_inside_a_save or roles.may_hold_tensors(entry.name)
     if is_inside_a_save:
         return False
-    is_named = roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name) or date_in(entry.name)
+    is_named = roles.is_alias(entry.name) or date_in(entry.name)
     return number is not None or bool(is_named and entry.usage.has_model)
 
 

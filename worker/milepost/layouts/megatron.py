@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from milepost.format.file_tree import Tree
-from milepost.format.manifest import PointerKind
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.contents import saved_at, saved_values, whole_number
@@ -27,15 +26,14 @@ class Megatron(Layout):
 
     name = "megatron"
     trackers = (ITERATION, _LATEST_STATE)
+    required_pointers = {ITERATION: "step"}
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = _NAME.fullmatch(path.name)
         if not (match and path.is_dir()):
             return None
-        is_sure = (
-            not guessing or path.with_name(ITERATION).exists() or any(map(_TYPICAL_FILES.fullmatch, names_in(path)))
-        )
-        return int(match[1]) if is_sure else None
+        is_sure = not guessing or path.with_name(ITERATION).exists()
+        return int(match[1]) if is_sure or any(map(_TYPICAL_FILES.fullmatch, names_in(path))) else None
 
     def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         ranks = [entry.path for entry in tree.entries if _RANK.fullmatch(entry.path)]
@@ -56,7 +54,7 @@ class Megatron(Layout):
 
     def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
         """Makes latest_train_state.pt match the chosen checkpoint, or moves it aside: both projects read it first."""
-        pointers: dict[str, PointerKind] = {**context.pointers, ITERATION: "step"}
+        pointers = context.pointers | self.required_pointers
         state = context.directory / context.chosen.name / _STATE if context.chosen else None
         if state is None or state.is_symlink() or not state.is_file():
             return ResumeChanges(aside=[_LATEST_STATE], pointers=pointers)

@@ -83,11 +83,9 @@ def number_in(name: str) -> StepNumber | None:
     if match := _AFTER_NOUN.search(stem):
         first, second = int(match[1]), _NEXT_NUMBER.match(stem, match.end())
         # A second number that is smaller is more likely a rank than a count of updates.
-        return (
-            StepNumber(int(second[1]), True, epoch=first)
-            if second and int(second[1]) > first
-            else StepNumber(first, True)
-        )
+        if second and int(second[1]) > first:
+            return StepNumber(int(second[1]), True, epoch=first)
+        return StepNumber(first, True)
     digits = max(reversed(_BARE_NUMBER.findall(_masked(_DECIMAL, _masked(_RANK, stem)))), key=len, default=None)
     return None if digits is None else StepNumber(int(digits), False, len(digits) > 3 and digits.startswith("0"))
 

@@ -24,6 +24,7 @@ class NeMo(Layout):
     """Lightning's files or directories of shards, with a marker `<name>-unfinished` while one is saved or deleted."""
 
     name = "nemo"
+    series_pattern = "*=*"
     saves_a_step_twice = True
 
     def step(self, path: Path, guessing: bool) -> int | None:
@@ -53,9 +54,6 @@ class NeMo(Layout):
     def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         return f"{marker.name} is beside it" if (marker := _marker(tree.root)).exists() else None
 
-    def series(self, name: str) -> str:
-        return "*=*"
-
     def is_other_output(self, path: Path) -> bool:
         return path.name.endswith((SUFFIX, ".nemo", "-end", EMA))
 
@@ -79,9 +77,8 @@ class NeMo(Layout):
         markers = sorted(filter(self.is_a_marker, names_in(marker_directory)))
         links = [name for name in names if _is_last(name) and (context.directory / name).is_symlink()]
         saves = [name for name in names if name in context.known and not (chosen and name == chosen.name)]
-        same_saves = [
-            n for n in saves if chosen and _is_last(n) and lightning.is_same_save(context.complete.get(n), chosen)
-        ]
+        lasts = filter(_is_last, saves)
+        same_saves = [name for name in lasts if chosen and lightning.is_same_save(context.complete.get(name), chosen)]
         last = None if chosen is None else chosen.name if _is_last(chosen.name) else next(iter(same_saves), None)
         marked = [name for name in saves if _marker(context.directory / name).name in markers]
         # Move the markers last, so that a kill in between leaves no unfinished save without its marker.
@@ -94,9 +91,8 @@ class NeMo(Layout):
         last = stem + _LAST + chosen.name.removeprefix(stem)
         # With `save_last="link"`, each save has a link of its own name.
         if (links or pointers != context.pointers) and not chosen.entries:
-            return ResumeChanges(
-                [*(name for name in links if name != last), *aside], pointers=pointers | {last: "link"}
-            )
+            other_links = [name for name in links if name != last]
+            return ResumeChanges([*other_links, *aside], pointers=pointers | {last: "link"})
         return ResumeChanges([*links, *aside], {last: chosen.name}, pointers)
 
 

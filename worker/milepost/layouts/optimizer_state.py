@@ -100,11 +100,8 @@ def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]
     weights = [tensor for tensor in others if _may_be_a_weight(tensor)]
     if not weights and not masters:
         raise Inseparable("no weights were found in it")
-    unwanted = [
-        *moments,
-        *(masters if _are_covered_by_weights(masters, weights) else ()),
-        *_flat_state_of_weights(others),
-    ]
+    redundant_masters = masters if _are_covered_by_weights(masters, weights) else []
+    unwanted = [*moments, *redundant_masters, *_flat_state_of_weights(others)]
     if not unwanted:
         raise Inseparable("no optimizer state was found in it")
     offsets: dict[str, set[int]] = {}

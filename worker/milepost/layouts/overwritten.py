@@ -57,13 +57,8 @@ def overwritten_save(entries: Sequence[SourceEntry], last: Checkpoint | None) ->
 
 def _may_be_state(entry: SourceEntry) -> bool:
     *directories, name = entry.path.split("/")
-    is_other = (
-        roles.is_temporary(name)
-        or roles.BEST_OR_FINAL.search(name)
-        or roles.INPUT.search(name)
-        or roles.is_result(name)
-    )
-    is_other = is_other or roles.number_of_copy(name) is not None
+    is_input_or_output = roles.BEST_OR_FINAL.search(name) or roles.INPUT.search(name) or roles.is_result(name)
+    is_other = is_input_or_output or roles.is_temporary(name) or roles.number_of_copy(name) is not None
     is_in_place = all(roles.is_for_checkpoints(directory) for directory in directories)
     is_plain = entry.kind in ("file", "directory") and is_printable(entry.path)
     return is_plain and is_in_place and not is_other and (name == METADATA or not roles.is_kept_copy(name))

@@ -87,6 +87,11 @@ def number_of_copy(name: str) -> int | None:
     return int(match["number"]) if (match := _NUMBERED_COPY.search(name)) else None
 
 
+def is_alias(name: str) -> bool:
+    """Whether a name says which save it is by a word: last, latest, best or final."""
+    return bool(LAST.search(name) or BEST_OR_FINAL.search(name))
+
+
 def is_an_input(name: str) -> bool:
     """Whether a name is that of a model that training began from, such as `pretrained_model_1200000.pt`."""
     return bool(re.match(r"(pretrained|init|initial)[-_.]", name, re.IGNORECASE))

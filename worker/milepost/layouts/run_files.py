@@ -111,11 +111,7 @@ def _why_left_out(entry: SourceEntry, alike: int, is_a_save: bool) -> str | None
     if (roles.is_temporary(entry.name) and not is_a_save) or (entry.name.startswith(".") and usage.has_model):
         return "a temporary name"
     if entry.kind == "link":
-        has_step = (
-            number
-            and number.has_step_word
-            and not (roles.LAST.search(entry.name) or roles.BEST_OR_FINAL.search(entry.name))
-        )
+        has_step = number and number.has_step_word and not roles.is_alias(entry.name)
         return "a link, and what it leads to is not archived" if has_step else None
     if not usage.is_counted_in_full:
         return f"it has over {MAX_FILES:,} files, and only those were measured"
@@ -137,15 +133,10 @@ def _describe(entry: SourceEntry, counts_steps: bool, pointers: Pointers) -> Run
     is_versioned = counts_steps or bool(number and number.has_step_word and roles.BEST_OR_FINAL.search(entry.name))
     step = number.value if number and is_versioned else roles.number_of_copy(entry.name)
     is_versioned = is_versioned or step is not None
-    return RunFileEntry(
-        entry.name,
-        entry.without_ignored(),
-        series(entry.path) if is_versioned else entry.path,
-        "model" if is_versioned else _role(entry, pointers),
-        entry.kind != "link" and text_of(entry) is None and _is_a_model(entry),
-        step,
-        pointers.named.get(entry.path, ()),
-    )
+    slot, role = (series(entry.path), "model") if is_versioned else (entry.path, _role(entry, pointers))
+    has_tensors = entry.kind != "link" and text_of(entry) is None and _is_a_model(entry)
+    targets = pointers.named.get(entry.path, ())
+    return RunFileEntry(entry.name, entry.without_ignored(), slot, role, has_tensors, step, targets)
 
 
 def _role(entry: SourceEntry, pointers: Pointers) -> str:
@@ -154,12 +145,8 @@ def _role(entry: SourceEntry, pointers: Pointers) -> str:
         return "pointer"
     if (is_pointer_name(name) or roles.BOOKMARK.search(name)) and text_of(entry) is not None:
         return "file"
-    if (
-        entry.kind == "link"
-        or roles.BEST_OR_FINAL.search(name)
-        or roles.INPUT.search(name)
-        or roles.is_result(entry.path)
-    ):
+    is_input_or_output = roles.BEST_OR_FINAL.search(name) or roles.INPUT.search(name) or roles.is_result(entry.path)
+    if entry.kind == "link" or is_input_or_output:
         return "model" if entry.kind != "link" and _is_a_model(entry) else "file"
     if entry.path in pointers.named:
         return "index"

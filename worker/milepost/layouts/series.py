@@ -99,7 +99,7 @@ def _recognised(
 
     def key_of(path: str) -> str:
         parent, slash, name = path.rpartition("/")
-        return series(parent + slash) + layout.series(name)
+        return series(parent + slash) + (layout.series_pattern or series(name))
 
     # A save that has only begun has none of its framework's typical files yet.
     sure = {key_of(entry.path) for entry in entries if layout.step(entry.location, guessing) is not None}
@@ -168,9 +168,8 @@ class SeriesSelector:
             return True
         intervals = {later - earlier for earlier, later in pairwise(values)}
         is_regular = len(values) > 2 and len(intervals) == 1 and min(intervals) > 1
-        has_partner = any(
-            o is not one and o.example.usage.has_model and self._is_companion(o, one) for o in self._found
-        )
+        other_models = (other for other in self._found if other is not one and other.example.usage.has_model)
+        has_partner = any(self._is_companion(other, one) for other in other_models)
         return is_regular or has_partner or ((is_round or len(values) > 2) and one.has_optimizer)
 
     def _is_other_output(self, entry: SourceEntry) -> bool:

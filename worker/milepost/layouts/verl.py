@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milepost.format.file_tree import Tree
 from milepost.layouts import trackers
-from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
+from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import files_in, saved_at
 from milepost.layouts.flaws import NameBasedFlaw, broken_file, overwritten_shards
 from milepost.layouts.roles import is_state
@@ -25,6 +25,7 @@ class Verl(Layout):
 
     name = "verl"
     trackers = (ITERATION,)
+    required_pointers = {ITERATION: "step"}
 
     def step(self, path: Path, guessing: bool) -> int | None:
         match = _NAME.fullmatch(path.name)
@@ -45,9 +46,8 @@ class Verl(Layout):
             has_a_substitute = any(map(is_state, files_in(tree, ""))) and roles != [""]  # as in forks of verl
             return SaveInfo(saved_at(tree), NameBasedFlaw(reason) if has_a_substitute else reason)
         flaw = next(filter(None, (_missing_part(tree, role, directories) for role in roles)), None)
-        return SaveInfo(
-            saved_at(tree, marker), flaw or broken_file(tree) or overwritten_shards(tree, clock_slack), True
-        )
+        flaw = flaw or broken_file(tree) or overwritten_shards(tree, clock_slack)
+        return SaveInfo(saved_at(tree, marker), flaw, was_finished=True)
 
     def why_unconfirmed(self, tree: Tree, step: int, clock_slack: float) -> str | None:
         tracked = trackers.tracked_iteration(tree.root.parent, step)
@@ -58,9 +58,6 @@ class Verl(Layout):
         latest = tree.root.with_name(f"global_step_{tracked}")
         lost = min(_parts(latest) - _parts(tree.root), default=None)
         return lost and f"it lacks {lost}, which {latest.name} has"
-
-    def prepare_resume(self, context: ResumeContext) -> ResumeChanges:
-        return ResumeChanges(pointers=context.pointers | {ITERATION: "step"})
 
 
 def _parts(path: Path) -> set[str]:

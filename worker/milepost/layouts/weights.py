@@ -3,6 +3,7 @@
 import posixpath
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from milepost.archive.write.range_readers import RangeReader
 from milepost.archive.write.splicing import SplicedSource
@@ -65,10 +66,7 @@ class _WeightsExtractor:
             yield path, []
             return
         window, extents = self._original.window(self._files[path]), self._extents[path]
-        yield (
-            path,
-            file_without(window, extents, self._unwanted[path], lambda name: state.may_be_optimizer_state(path, name)),
-        )
+        yield path, file_without(window, extents, self._unwanted[path], partial(state.may_be_optimizer_state, path))
 
     def _of_dcp(self, metadata: str) -> Changes:
         if metadata not in self._files:
@@ -85,13 +83,11 @@ class _WeightsExtractor:
         # Drop only keys that really hold optimizer state: a key such as `opt` may hold the trainer's options instead.
         optimizers = {state.optimizer_holding(directory, name or "") for name in unwanted} - {None}
         shards = {posixpath.basename(path): (self._files[path].size, extents[path]) for path in paths}
-        rewritten, pieces = dcp_without(
-            self._original.window(self._files[metadata]),
-            shards,
-            lambda name: (
-                name not in kept and (name in unwanted or state.optimizer_holding(directory, name) in optimizers)
-            ),
-        )
+
+        def is_dropped(name: str) -> bool:
+            return name not in kept and (name in unwanted or state.optimizer_holding(directory, name) in optimizers)
+
+        rewritten, pieces = dcp_without(self._original.window(self._files[metadata]), shards, is_dropped)
         yield metadata, [rewritten]
         yield from ((posixpath.join(directory, name), of_shard) for name, of_shard in pieces.items())
 

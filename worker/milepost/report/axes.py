@@ -15,12 +15,14 @@ _MOST_TIME_TICKS, _MOST_TICKS = 8, 5
 
 
 class Axis(NamedTuple):
+    """A range of values, with the label of each tick."""
+
     low: float
     high: float
     ticks: dict[float, str]
 
-    def share(self, value: float) -> float:
-        """From 0 at the low end to 1 at the high end."""
+    def fraction(self, value: float) -> float:
+        """Returns where a value lies, from 0 at the low end to 1 at the high end."""
         return (value - self.low) / (self.high - self.low)
 
 
@@ -48,7 +50,7 @@ def _date(timestamp: float) -> datetime:
 
 
 def amount_axis(low: int, high: int, label: Callable[[int], str]) -> Axis:
-    """For whole numbers. It begins and ends on a tick."""
+    """Makes an axis for whole numbers, which begins and ends on a tick."""
     least = max((high - low) / _MOST_TICKS, 1)
     power = 10 ** int(math.log10(least))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)

@@ -20,7 +20,7 @@ from milepost.repository.contents import Copy
 
 
 class State(Enum):
-    """Of one copy, the worst first. The value is how the page says it."""
+    """The state of one copy, from worst to best. The value is the page's word for it."""
 
     DAMAGED = "damaged"
     UNVERIFIED = "not read back"
@@ -28,7 +28,9 @@ class State(Enum):
     RAW = "raw"
 
 
-class Sizes(NamedTuple):
+class CopySizes(NamedTuple):
+    """The original and stored bytes of one copy, or of several together."""
+
     original: int
     stored: int
 
@@ -37,30 +39,35 @@ class Sizes(NamedTuple):
         return self.original - self.stored
 
 
-class Holding(NamedTuple):
+class CopyFacts(NamedTuple):
+    """One checkpoint in one place, with what the plan decides for it there."""
+
     state: State
-    sizes: Sizes
+    sizes: CopySizes
     decision: Decision | None
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveFacts:
+    """One checkpoint and its copies. `places` has them by tier, with None for the source."""
+
     checkpoint: Checkpoint
     pinned: bool
     abandoned: bool
-    places: dict[str | None, Holding]
-    """By tier; None is the source."""
+    places: dict[str | None, CopyFacts]
 
     @property
-    def archives(self) -> dict[str, Holding]:
-        return {tier: holding for tier, holding in self.places.items() if tier is not None}
+    def archives(self) -> dict[str, CopyFacts]:
+        return {tier: copy for tier, copy in self.places.items() if tier is not None}
 
     @property
     def damaged(self) -> bool:
-        return any(holding.state is State.DAMAGED for holding in self.places.values())
+        return any(copy.state is State.DAMAGED for copy in self.places.values())
 
 
-class Place(NamedTuple):
+class PlaceFacts(NamedTuple):
+    """A tier, or the source if `tier` is None."""
+
     tier: str | None
     location: str
     readable: bool
@@ -72,46 +79,48 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class RunFacts:
+    """What the page shows of one run. `saves` has the oldest first."""
+
     name: Run
-    places: list[Place]
-    saves: list[Save]
-    """Oldest first."""
+    places: list[PlaceFacts]
+    saves: list[SaveFacts]
     forks: list[Fork]
     pending: list[Action]
     warnings: list[str]
     errors: list[MilepostError]
 
     @cached_property
-    def sizes(self) -> Sizes:
-        return total(holding.sizes for save in self.saves for holding in save.archives.values())
+    def sizes(self) -> CopySizes:
+        return total(copy.sizes for save in self.saves for copy in save.archives.values())
 
     @property
-    def newest_archived(self) -> Save | None:
+    def newest_archived(self) -> SaveFacts | None:
         return self.newest_in([place for place in self.places if place.tier is not None])
 
-    def newest_in(self, places: Sequence[Place]) -> Save | None:
-        """That training could go on from."""
+    def newest_in(self, places: Sequence[PlaceFacts]) -> SaveFacts | None:
+        """Returns the newest save that training could resume from, using only these places."""
         for save in reversed(self.saves):
             states = {save.places[place.tier].state for place in places if place.tier in save.places}
             if states - {State.DAMAGED} and save.checkpoint.resumable and not save.abandoned:
                 return save
         return None
 
-    def held_in(self, place: Place) -> list[Save]:
+    def held_in(self, place: PlaceFacts) -> list[SaveFacts]:
         return [save for save in self.saves if place.tier in save.places]
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportFacts:
+    """Everything that the page shows. `errors` has those that concern no single run."""
+
     title: str
     subject: str
     now: float
     runs: list[RunFacts]
     errors: list[MilepostError] = field(default_factory=list)
-    """Those of no one run."""
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> CopySizes:
         return total(run.sizes for run in self.runs)
 
     def all_warnings(self) -> list[str]:
@@ -121,51 +130,52 @@ class Report:
         return [*self.errors, *(in_run(run.name, error) for run in self.runs for error in run.errors)]
 
 
-def total(sizes: Iterable[Sizes]) -> Sizes:
+def total(sizes: Iterable[CopySizes]) -> CopySizes:
     each = [*sizes]
-    return Sizes(sum(size.original for size in each), sum(size.stored for size in each))
+    return CopySizes(sum(size.original for size in each), sum(size.stored for size in each))
 
 
-def of_store(catalog: Catalog, now: float) -> Report:
+def of_store(catalog: Catalog, now: float) -> ReportFacts:
     marker = catalog.require()
     contents, url = catalog.scan(), catalog.store.url
     inventory = Inventory(SourceState(), {"store": TierState(contents, marker=marker)})
     plan = Plan(warnings=[*map(str, contents.unreadable.values())])
-    run = _of_run(None, [Place("store", url, readable=True)], inventory, plan)
-    return Report(PurePosixPath(url).name, "Store", now, [run])
+    run = _of_run(None, [PlaceFacts("store", url, readable=True)], inventory, plan)
+    return ReportFacts(PurePosixPath(url).name, "Store", now, [run])
 
 
-def of_policy(policy: Policy, runs: Runs, now: float) -> Report:
+def of_policy(policy: Policy, runs: Runs, now: float) -> ReportFacts:
     scanners, errors = runs.find()
     found = []
     for name, scanner in scanners.items():
         if is_not_a_run(name, inventory := scanner.scan()):
             continue
         places = [
-            Place(tier, catalog.store.url, not inventory.tiers[tier].error)
+            PlaceFacts(tier, catalog.store.url, not inventory.tiers[tier].error)
             for tier, catalog in scanner.tiers.catalogs.items()
         ]
         if scanner.source:
-            places.insert(0, Place(None, str(scanner.source.workspace.directory), not inventory.source.error))
+            places.insert(0, PlaceFacts(None, str(scanner.source.workspace.directory), not inventory.source.error))
         found.append(_of_run(name, places, inventory, make_plan(scanner.spec, inventory, now)))
-    return Report(policy.owner, "Suspended policy" if policy.spec.suspend else "Policy", now, found, errors)
+    return ReportFacts(policy.owner, "Suspended policy" if policy.spec.suspend else "Policy", now, found, errors)
 
 
-def _of_run(name: Run, places: list[Place], inventory: Inventory, plan: Plan) -> RunFacts:
+def _of_run(name: Run, places: list[PlaceFacts], inventory: Inventory, plan: Plan) -> RunFacts:
     checkpoints = history.oldest_first(inventory.complete().values())
     forks, raws = inventory.forks(checkpoints), {raw.checkpoint.id for raw in inventory.source.raws}
     decisions = {(decision.checkpoint.id, decision.tier): decision for decision in plan.decisions}
     saves = []
     for c in checkpoints:
-        held: dict[str | None, Holding] = {}
+        held: dict[str | None, CopyFacts] = {}
         if c.id in raws:
-            held[None] = Holding(State.RAW, Sizes(c.original_bytes, c.original_bytes), decisions.get((c.id, None)))
+            sizes = CopySizes(c.original_bytes, c.original_bytes)
+            held[None] = CopyFacts(State.RAW, sizes, decisions.get((c.id, None)))
         for tier, state in inventory.tiers.items():
             if copy := state.contents.copies.get(c.id):
-                sizes = Sizes(c.original_bytes, copy.manifest.stored_bytes)
-                held[tier] = Holding(_state(copy), sizes, decisions.get((c.id, tier)))
+                sizes = CopySizes(c.original_bytes, copy.manifest.stored_bytes)
+                held[tier] = CopyFacts(_state(copy), sizes, decisions.get((c.id, tier)))
         pinned = c.id in inventory.pins
-        saves.append(Save(c, pinned, history.is_abandoned(c, forks), held))
+        saves.append(SaveFacts(c, pinned, history.is_abandoned(c, forks), held))
     return RunFacts(name, places, saves, forks, plan.actions, plan.warnings, inventory.errors())
 
 

@@ -9,10 +9,9 @@ from milepost import __version__
 from milepost.cost.bill import storage_cost
 from milepost.report import tables, wording
 from milepost.report.axes import time_axis
-from milepost.report.facts import Report, RunFacts, Save, Sizes, State
-from milepost.report.growth import growth
+from milepost.report.charts import bytes_over_time, timeline
+from milepost.report.facts import CopySizes, ReportFacts, RunFacts, SaveFacts, State
 from milepost.report.markup import Content, tag
-from milepost.report.timeline import timeline
 from milepost.units import format_bytes, format_money, format_price
 
 _MOST_NOTES = 6
@@ -25,17 +24,17 @@ _HEAD = Markup(
 )
 
 
-def render(report: Report, price: float) -> str:
+def render(report: ReportFacts, price: float) -> str:
     style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", f"{report.title}: Milepost report"), tag("style", style))
-    written = f"{report.subject}, as of {wording.moment(report.now)} UTC. Ages are counted to that time."
+    written = f"{report.subject}, as of {wording.format_moment(report.now)} UTC. Ages are counted to that time."
     header = tag("header", tag("h1", report.title), tag("p", written, css="note"))
     footer = tag("footer", f"Written by Milepost {__version__}", css="note")
     body = tag("body", header, tag("main", _contents(report, price)), footer)
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _contents(report: Report, price: float) -> Iterator[Content]:
+def _contents(report: ReportFacts, price: float) -> Iterator[Content]:
     yield _notes("bad", "Cannot be read", [*map(str, report.errors)])
     if not report.runs:
         yield tag("p", "No run was found.", css="empty")
@@ -65,7 +64,7 @@ def _run(run: RunFacts, now: float, price: float) -> Iterator[Content]:
         yield timeline(run, time), _rollbacks(run)
         if run.sizes.stored:
             note = "The copies in all tiers, added up by the time of their save. What has been pruned is not counted."
-            yield heading("Bytes over time", note), growth(run, time)
+            yield heading("Bytes over time", note), bytes_over_time(run, time)
     yield heading("Places"), tables.places(run, now)
     if run.saves:
         yield heading("Checkpoints"), tables.checkpoints(run)
@@ -75,7 +74,7 @@ def _tile(title: str, value: str, *details: str, css: str = "") -> Markup:
     return tag("div", tag("span", title), tag("strong", value, css=css), (tag("small", line) for line in details))
 
 
-def _save_tile(title: str, save: Save, now: float, *details: str, css: str = "") -> Markup:
+def _save_tile(title: str, save: SaveFacts, now: float, *details: str, css: str = "") -> Markup:
     c = save.checkpoint
     value = c.name if c.step is None else f"step {c.step:,}"
     return _tile(title, value, f"saved {wording.age(c.saved_at, now)}", *details, css=css)
@@ -96,19 +95,18 @@ def _newest_archive(run: RunFacts, now: float) -> Markup:
     return _save_tile("Newest archive", save, now, *details, css="warn" * is_behind)
 
 
-def _savings(sizes: Sizes, price: float) -> Content:
+def _savings(sizes: CopySizes, price: float) -> Content:
     compression = f"{format_bytes(sizes.original)} stored in {format_bytes(sizes.stored)}, {wording.ratio(sizes)}"
-    worth, bill = (format_money(storage_cost(size, price)) for size in (sizes.saved, sizes.stored))
+    worth = format_money(storage_cost(sizes.saved, price))
+    cost = f"What is stored costs {format_money(storage_cost(sizes.stored, price))}."
     return (
         _tile("Saved by compression", format_bytes(sizes.saved), compression, "Pruning is not counted."),
-        _tile(
-            "Worth a month, modelled", worth, f"at {format_price(price)} a GB-month", f"What is stored costs {bill}."
-        ),
+        _tile("Worth a month, modelled", worth, f"at {format_price(price)} a GB-month", cost),
     )
 
 
-def _damage(save: Save) -> str:
-    tiers = [tier for tier, holding in save.archives.items() if holding.state is State.DAMAGED]
+def _damage(save: SaveFacts) -> str:
+    tiers = [tier for tier, copy in save.archives.items() if copy.state is State.DAMAGED]
     return f"{save.checkpoint.label} in {', '.join(tiers)}"
 
 
@@ -116,13 +114,12 @@ def _notes(css: str, title: str, lines: Sequence[str]) -> Content:
     if not lines:
         return None
     shown = [*lines[:_MOST_NOTES], *[f"and {len(lines) - _MOST_NOTES:,} more"] * (len(lines) > _MOST_NOTES)]
-    return tag(
-        "aside", tag("b", title, css=css), tag("ul", (tag("li", line) for line in shown)), css=f"{css}-edge" * bool(css)
-    )
+    items = tag("ul", (tag("li", line) for line in shown))
+    return tag("aside", tag("b", title, css=css), items, css=f"{css}-edge" if css else "")
 
 
 def _rollbacks(run: RunFacts) -> Content:
-    items = [tag("li", f"{wording.moment(fork.at)}: {wording.going_back(fork)}") for fork in run.forks]
+    items = [tag("li", f"{wording.format_moment(fork.at)}: {wording.describe_fork(fork)}") for fork in run.forks]
     listed = tag("ol", items, css="rollbacks") if items else None
     if len(items) > _MOST_NOTES:
         return tag("details", tag("summary", wording.counted(len(items), "rollback")), listed)

@@ -5,34 +5,31 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from milepost.report import wording
-from milepost.report.facts import Holding, Place, Report, RunFacts, Save, State, total
+from milepost.report.facts import CopyFacts, PlaceFacts, ReportFacts, RunFacts, SaveFacts, State, total
 from milepost.report.markup import Content, join, tag
 from milepost.units import format_bytes
 
-_ROWS_IN_SIGHT, _MOST_ROWS = 12, 200
+_ROWS_UNFOLDED, _MOST_ROWS = 12, 200
 _FIGURES = {"Checkpoints", "Step", "Original", "Stored", "Ratio", "Saving"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Content]]) -> Markup:
     styles = ["figure" * (name in _FIGURES) for name in header]
     head = tag("tr", (tag("th", name, css=css) for name, css in zip(header, styles, strict=True)))
-    body = [
-        tag(
-            "tr",
-            (tag("td", cell, css=css, data_name=name) for cell, name, css in zip(row, header, styles, strict=True)),
-        )
-        for row in rows
-    ]
+    body = []
+    for row in rows:
+        cells = zip(row, header, styles, strict=True)
+        body.append(tag("tr", (tag("td", cell, css=css, data_name=name) for cell, name, css in cells)))
     return tag("div", tag("table", tag("thead", head), tag("tbody", body)), css="table")
 
 
-def _newest(save: Save | None, now: float) -> Content:
+def _newest(save: SaveFacts | None, now: float) -> Content:
     if save is None:
         return "none"
     return tag("div", save.checkpoint.name, tag("small", f"saved {wording.age(save.checkpoint.saved_at, now)}"))
 
 
-def runs(report: Report) -> Markup:
+def runs(report: ReportFacts) -> Markup:
     def row(number: int, run: RunFacts) -> list[Content]:
         damaged = sum(save.damaged for save in run.saves)
         counts = [
@@ -51,7 +48,7 @@ def runs(report: Report) -> Markup:
 
 
 def places(run: RunFacts, now: float) -> Markup:
-    def row(place: Place) -> list[Content]:
+    def row(place: PlaceFacts) -> list[Content]:
         name = tag("div", place.label, tag("small", place.location))
         if not place.readable:
             return [name, tag("span", "cannot be read", css="bad"), None, None, None, None]
@@ -69,8 +66,8 @@ def checkpoints(run: RunFacts) -> Markup:
     listed = newest_first[:_MOST_ROWS] + sorted(notable, key=lambda save: not save.damaged)[:_MOST_ROWS]
     header = ["Checkpoint", "Step", "Saved, UTC", "Original", *(place.label for place in run.places)]
     rows = [_checkpoint(save, run.places) for save in listed]
-    parts = [_table(header, rows[:_ROWS_IN_SIGHT])]
-    if rest := rows[_ROWS_IN_SIGHT:]:
+    parts = [_table(header, rows[:_ROWS_UNFOLDED])]
+    if rest := rows[_ROWS_UNFOLDED:]:
         parts.append(tag("details", tag("summary", f"{len(rest):,} more"), _table(header, rest)))
     if left_out := len(run.saves) - len(listed):
         more = f"Not listed: {wording.counted(left_out, 'older checkpoint')}. "
@@ -78,19 +75,19 @@ def checkpoints(run: RunFacts) -> Markup:
     return join(parts)
 
 
-def _checkpoint(save: Save, columns: Sequence[Place]) -> list[Content]:
+def _checkpoint(save: SaveFacts, columns: Sequence[PlaceFacts]) -> list[Content]:
     c = save.checkpoint
     notes = {"pinned": save.pinned, "abandoned": save.abandoned, "incomplete": c.flaw, "weights only": c.weights_of}
     chips = [(" ", tag("span", note, css="chip")) for note, applies in notes.items() if applies]
     name = tag("div", c.name, chips, tag("small", c.id + f", timeline {c.timeline}" * (c.timeline > 1), css="id"))
-    facts = "-" if c.step is None else f"{c.step:,}", tag("time", wording.moment(c.saved_at))
-    return [name, *facts, format_bytes(c.original_bytes), *(_holding(save.places.get(p.tier)) for p in columns)]
+    facts = "-" if c.step is None else f"{c.step:,}", tag("time", wording.format_moment(c.saved_at))
+    return [name, *facts, format_bytes(c.original_bytes), *(_copy_cell(save.places.get(p.tier)) for p in columns)]
 
 
-def _holding(holding: Holding | None) -> Content:
-    if holding is None:
+def _copy_cell(copy: CopyFacts | None) -> Content:
+    if copy is None:
         return None
-    state, decision = holding.state, holding.decision
-    size = "" if state is State.RAW else f", {format_bytes(holding.sizes.stored)}"
+    state, decision = copy.state, copy.decision
+    size = "" if state is State.RAW else f", {format_bytes(copy.sizes.stored)}"
     why = tag("small", "to be removed: " * (not decision.keep), ", ".join(decision.reasons)) if decision else None
     return tag("div", tag("span", tag("i", css=state.name.lower()), state.value + size, css="state"), why)

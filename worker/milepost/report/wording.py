@@ -1,7 +1,7 @@
 """Phrases that several parts of the page share."""
 
 from milepost.format.manifest import Fork
-from milepost.report.facts import Sizes
+from milepost.report.facts import CopySizes
 from milepost.units import format_duration, format_time
 
 
@@ -9,20 +9,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def moment(timestamp: float) -> str:
+def format_moment(timestamp: float) -> str:
     return format_time(timestamp).replace("T", " ").removesuffix("Z")
 
 
 def age(timestamp: float, now: float) -> str:
-    """The trainer's clock may be ahead of this one."""
-    return f"{format_duration(max(now - timestamp, 0))} ago" if timestamp <= now + 60 else f"at {moment(timestamp)}"
+    """Says how long ago a time was. One in the future, from a trainer whose clock is ahead, is shown as it is."""
+    if timestamp > now + 60:
+        return f"at {format_moment(timestamp)}"
+    return f"{format_duration(max(now - timestamp, 0))} ago"
 
 
-def ratio(sizes: Sizes) -> str:
+def ratio(sizes: CopySizes) -> str:
     return f"{sizes.original / sizes.stored:.2f}x" if sizes.stored else "-"
 
 
-def going_back(fork: Fork) -> str:
+def describe_fork(fork: Fork) -> str:
     if fork.rollback:
         return f"rollback to step {fork.step - 1:,} ({fork.rollback})"
     return f"the trainer went back, and saved step {fork.step:,}"

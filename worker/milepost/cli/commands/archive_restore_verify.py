@@ -1,4 +1,4 @@
-"""Commands that write, read and check the archives of one store."""
+"""`milepost archive`, `restore` and `verify`, which write, read and check the archives of one store."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,16 +8,25 @@ import click
 
 from milepost.archive.read.partial import PartialRestore
 from milepost.archive.shares import WHOLE, Share
-from milepost.archive.transfer import Stopwatch, Transfer
+from milepost.archive.transfer import Stopwatch
 from milepost.cli import views
-from milepost.cli.options import PolicyFile, computing, open_catalog, scan_store, selecting, sharing, with_policy
+from milepost.cli.options import (
+    Hardware,
+    PolicyFile,
+    computing,
+    open_catalog,
+    scan_store,
+    selecting,
+    sharing,
+    with_policy,
+)
 from milepost.cli.output import Output, reporting
 from milepost.errors import Corrupt, Invalid, MilepostError, Unavailable
 from milepost.format.identities import STRAY
 from milepost.inventory.selection import Selector
 from milepost.operations.archive_path import archive_path
 from milepost.planner.warnings import first_few
-from milepost.policy.models import Algorithm, Device
+from milepost.policy.models import Algorithm
 from milepost.repository import scrub
 from milepost.repository.contents import DAMAGED_RECORD_FIX
 from milepost.restore import restorer
@@ -37,17 +46,10 @@ from milepost.units import format_bytes
 )
 @computing(device="auto")
 def archive(
-    output: Output,
-    path: Path,
-    store: str,
-    name: str | None,
-    algorithm: Algorithm,
-    force: bool,
-    device: Device,
-    threads: int | None,
+    output: Output, path: Path, store: str, name: str | None, algorithm: Algorithm, force: bool, hardware: Hardware
 ) -> None:
     """Archive one file or directory."""
-    transfer = Transfer(device, threads, progress=output.progress)
+    transfer = hardware.transfer()
     result = archive_path(path, open_catalog(store), transfer, algorithm, name, force)
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
@@ -56,7 +58,7 @@ def archive(
         fix = "--force makes it one"
         output.warn(f"{path} is not known to be a save of the run that owns the store, so that will ignore it; {fix}")
     if result.is_new:
-        how = f"{views.speed(checkpoint, result.seconds)} on {transfer.backend.description}"
+        how = f"{views.speed(checkpoint.original_bytes, result.seconds)} on {transfer.backend.description}"
         output.say(f"archived {checkpoint.name} as {checkpoint.id}: {views.compression(manifest)} in {how}")
     else:
         output.say(f"{checkpoint.name} is already archived as {checkpoint.id}")
@@ -72,7 +74,7 @@ def archive(
 @click.option("--include", multiple=True, metavar="GLOB", help="Only these files or directories. Repeatable.")
 @click.option("--tensors", multiple=True, metavar="GLOB", help="Only these tensors, as safetensors. Repeatable.")
 @sharing
-@click.option("--crew", metavar="NAME", help="With --share: a name that its shares have in common, and no others.")
+@click.option("--crew", metavar="NAME", help="With --share: a name that only the shares of this restore use.")
 @computing(device="auto")
 def restore(
     output: Output,
@@ -84,8 +86,7 @@ def restore(
     tensors: tuple[str, ...],
     share: Share,
     crew: str | None,
-    device: Device,
-    threads: int | None,
+    hardware: Hardware,
 ) -> None:
     """Restore a checkpoint from STORE, or from a policy's tiers.
 
@@ -107,7 +108,7 @@ def restore(
             origins[:] = [Origin(None, catalog, wanted.pick_copy(contents, catalog.store.url))]
         return origins
 
-    transfer, directory = Transfer(device, threads, progress=output.progress), Path(places[-1])
+    transfer, directory = hardware.transfer(), Path(places[-1])
     if file:
         file.check_stays_on_its_volume(directory)
     try:
@@ -132,7 +133,7 @@ def restore(
         output.warn(f"training cannot resume from {checkpoint.name}: {checkpoint.lacks}")
     size = checkpoint.original_bytes // share.of if result.size is None else result.size
     if origin:
-        how = f"{views.speed(checkpoint, result.seconds, size)} on {transfer.backend.description}"
+        how = f"{views.speed(size, result.seconds)} on {transfer.backend.description}"
         source = f" from {origin.tier}" if origin.tier else ""
         what = f"{'the last share' if result.is_whole else f'share {share}'} of " * (share != WHOLE)
         output.say(f"restored {what}{result.path}{source}: {format_bytes(size)} in {how}")
@@ -142,13 +143,8 @@ def restore(
     if result.is_whole:
         output.tell_operator(checkpoint=views.identity(checkpoint), landed=result.path.name, **facts)
         output.tell_operator(resumable=checkpoint.resumable)
-    document = {
-        **views.archive_json((origin or origins[0]).copy.manifest),
-        "path": str(result.path),
-        "restoredBytes": size,
-        "finished": result.is_whole,
-        **facts,
-    }
+    document = views.archive_json((origin or origins[0]).copy.manifest)
+    document |= {"path": str(result.path), "restoredBytes": size, "finished": result.is_whole, **facts}
     output.result({**document, "device": transfer.backend.device if origin else None, "alreadyThere": not origin})
 
 
@@ -157,7 +153,7 @@ def restore(
 @reporting
 @selecting
 @computing(device="auto")
-def verify(output: Output, store: str, selector: Selector, device: Device, threads: int | None) -> None:
+def verify(output: Output, store: str, selector: Selector, hardware: Hardware) -> None:
     """Read back and decode every checkpoint, or a picked one.
 
     Unless one is picked, it also checks the store's records, and repairs its pins, receipts and leases.
@@ -165,17 +161,17 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
     catalog = open_catalog(store)
     catalog.require()
     contents = catalog.scan_despite_damage() if selector.is_default else catalog.scan()
-    # Before the receipts are written anew.
+    # Check the records first, since verifying a copy rewrites its receipt.
     findings = scrub.scrub_records(catalog.store) if selector.is_default else []
     findings += [
         scrub.Finding(key, Corrupt(f"{error}; {DAMAGED_RECORD_FIX}")) for key, error in contents.damaged_records.items()
     ]
-    transfer = Transfer(device, threads, progress=output.progress)
+    transfer = hardware.transfer()
     results = []
     picked = None if selector.is_default else selector.pick_copy(contents, catalog.store.url).checkpoint.id
-    for copy in (
-        c for c in views.in_order(contents) if picked is None or picked in (c.checkpoint.id, c.checkpoint.rest_of)
-    ):
+    for copy in views.in_order(contents):
+        if picked and picked not in (copy.checkpoint.id, copy.checkpoint.rest_of):
+            continue
         backend, watch, problem = transfer.backend, Stopwatch(), None
         try:
             transfer.verify(catalog, copy.manifest)
@@ -184,7 +180,7 @@ def verify(output: Output, store: str, selector: Selector, device: Device, threa
             problem = str(error)
         seconds = watch.lap()
         if not problem:
-            how = f"{views.speed(copy.checkpoint, seconds)} on {backend.description}"
+            how = f"{views.speed(copy.checkpoint.original_bytes, seconds)} on {backend.description}"
             output.say(f"{copy.checkpoint.label} is good ({how})")
             with suppress(Unavailable):  # A read-only store can be checked too.
                 catalog.record_check(copy.manifest, damage=None)

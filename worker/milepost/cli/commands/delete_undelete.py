@@ -1,4 +1,4 @@
-"""Commands that delete an archive, and bring one back."""
+"""`milepost delete` and `undelete`, which delete an archive and bring one back."""
 
 from dataclasses import replace
 
@@ -66,12 +66,9 @@ def undelete(
     documents = []
     for one in found:
         checkpoint = one.checkpoint
-        # A checkpoint's pin keeps the archives that go with it.
-        is_pinned = not no_pin and (
-            not (checkpoint.is_a_small_file or checkpoint.rest_of)
-            if everything
-            else checkpoint.id == found[0].checkpoint.id
-        )
+        # Archives that go with a checkpoint need no pin of their own, since the checkpoint's pin keeps them.
+        goes_with_another = checkpoint.is_a_small_file or checkpoint.rest_of
+        is_pinned = not no_pin and (not goes_with_another if everything else checkpoint.id == found[0].checkpoint.id)
         try:
             stored_objects(one.catalog.store, one.deleted.manifest)
             at = pinning.prepare_pin([one.catalog], checkpoint) if is_pinned else None
@@ -79,10 +76,7 @@ def undelete(
         except MilepostError as error:
             output.fail(error)
             continue
-        output.say(
-            f"brought back {views.label_with_id(checkpoint)}"
-            + f" to {one.tier}" * bool(one.tier)
-            + ", pinned" * is_pinned
-        )
+        where = f" to {one.tier}" if one.tier else ""
+        output.say(f"brought back {views.label_with_id(checkpoint)}{where}" + ", pinned" * is_pinned)
         documents.append({**views.identity(checkpoint), "tier": one.tier, "pinned": is_pinned})
     output.result(documents)

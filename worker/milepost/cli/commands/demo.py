@@ -62,12 +62,9 @@ def _run(output: Output, root: Path) -> None:
         trainer.save()
         written += _size(trainer.directory / f"step-{trainer.step}")
         output.say(f"   step {trainer.step}, loss {trainer.loss:.2f}")
-        for error in (
-            Sync(scanner, transfer, SyncScope(), on_done=lambda done: output.say(f"     {describe_done(done)}"))
-            .run()
-            .errors
-        ):
-            raise error
+        sync = Sync(scanner, transfer, SyncScope(), on_done=lambda done: output.say(f"     {describe_done(done)}"))
+        if errors := sync.run().errors:
+            raise errors[0]
 
     output.say()
     output.say("2. Lose the working directory, and run `milepost resume`:")

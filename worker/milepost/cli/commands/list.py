@@ -6,6 +6,7 @@ from milepost.cli import views
 from milepost.cli.options import scan_store
 from milepost.cli.output import Output, reporting
 from milepost.format.annotations import pins_in_force, why_inseparable
+from milepost.format.manifest import Checkpoint
 from milepost.operations.undelete import undeletable
 from milepost.planner import history
 from milepost.planner.ownership import run_filter_for
@@ -25,10 +26,8 @@ def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:
     """
     catalog, contents = scan_store(store)
     if deleted:
-        _list_deleted(
-            output,
-            [d for d in undeletable(catalog, contents) if everything or not d.manifest.checkpoint.is_a_small_file],
-        )
+        found = undeletable(catalog, contents)
+        _list_deleted(output, [d for d in found if everything or not d.manifest.checkpoint.is_a_small_file])
         return
     output.warn(*map(str, contents.unreadable.values()))
     own = run_filter_for(contents.source_records).within(contents)
@@ -51,20 +50,22 @@ def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
         sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
         notes += [f"{len(c.entries)} entries"] * (len(c.entries) > 1)
-        step = "-" if views.step_of(c) is None else str(views.step_of(c))
-        rows.append([c.id, c.name, step, format_time(c.saved_at), *sizes, manifest.algorithm, ", ".join(notes)])
+        rows.append([c.id, c.name, _step(c), format_time(c.saved_at), *sizes, manifest.algorithm, ", ".join(notes)])
     output.table(["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM", "STATE"], rows)
     if hidden := len(contents.copies) - len(shown):
         output.say(f"--all also lists {hidden} of the run's small files.")
     output.result(documents)
 
 
+def _step(checkpoint: Checkpoint) -> str:
+    return "-" if (step := views.step_of(checkpoint)) is None else str(step)
+
+
 def _list_deleted(output: Output, deleted: list[Deleted]) -> None:
     rows, documents = [], []
     for manifest, reason, at, until in deleted:
         c, times = manifest.checkpoint, {"deletedAt": format_time(at), "undoUntil": format_time(until)}
-        step = "-" if views.step_of(c) is None else str(views.step_of(c))
-        rows.append([c.id, c.label, step, format_bytes(manifest.stored_bytes), *times.values(), reason])
+        rows.append([c.id, c.label, _step(c), format_bytes(manifest.stored_bytes), *times.values(), reason])
         documents.append(views.archive_json(manifest) | times | {"reason": reason})
     output.table(["ID", "NAME", "STEP", "STORED", "DELETED", "UNDO UNTIL", "REASON"], rows)
     output.result(documents)

@@ -1,4 +1,4 @@
-"""Commands that mark or hand over what a store holds. None reads a checkpoint's bytes."""
+"""`milepost pin`, `unpin`, `annotate` and `adopt`, which change a store's records and read no checkpoint data."""
 
 import math
 import os
@@ -25,7 +25,7 @@ from milepost.units import is_printable
 
 def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selector) -> list[Origin]:
     if file and store is None:
-        # Whatever the policy says: a tier that is out of reach could keep its pin, or prune without one.
+        # Every tier must be in reach, whatever the policy says: one that is missed could keep its pin, or prune.
         return find_in_tiers(file.tiers(), Restore(), selector, None, needs_all=True)[0]
     if file or store is None:
         raise Invalid("give either a STORE or -f POLICY")
@@ -80,7 +80,7 @@ def annotate(output: Output, store: str, selector: Selector, pairs: tuple[str, .
     metrics = dict(map(_parse_metric, pairs))
     catalog, contents = scan_store(store)
     checkpoint = selector.pick_copy(contents, catalog.store.url).checkpoint
-    # Later than those before it, whatever the clocks that dated them.
+    # Date it after the earlier annotations, even if the clocks that dated them were ahead of this one.
     earlier = (found.at for found in contents.annotations if found.checkpoint == checkpoint.whole_id)
     at = max(time.time(), max(earlier, default=0) + 0.001)
     catalog.add(Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics=metrics))
@@ -114,17 +114,16 @@ def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
             catalog.initialise(file.policy.owner)
     owner = catalog.hand_over(file.policy.owner if file else None).owner
     if file and is_a_tier:
-        with suppress(Invalid):  # Its source is not mounted here, and claims the store when it next syncs.
+        with suppress(Invalid):  # The source is not mounted here. It takes the store over at its next sync.
             output.warn(*map(str, take_up_handover(InventoryScanner(file.resolved()))))
-    output.say(
-        f"{catalog.store.url} now belongs to {f'the policy {owner}' if owner else 'the next policy that syncs it'}"
-    )
+    new_owner = f"the policy {owner}" if owner else "the next policy that syncs it"
+    output.say(f"{catalog.store.url} now belongs to {new_owner}")
     output.result({"store": catalog.store.url, "owner": owner})
 
 
 def _is_a_tier(catalog: Catalog, file: PolicyFile) -> bool:
     try:
         urls = [tier.store.url for tier in file.tiers().catalogs.values()]
-    except Invalid:  # Its claims are not mounted here.
+    except Invalid:  # The tiers' volumes are not mounted here.
         return False
     return catalog.store.url in urls or os.path.realpath(catalog.store.url) in urls

@@ -1,4 +1,4 @@
-"""Commands that keep the tiers as a policy wants them."""
+"""`milepost plan` and `sync`, which show and carry out what a policy's rules ask for."""
 
 import re
 import time
@@ -9,7 +9,7 @@ import click
 
 from milepost.archive.shares import WHOLE, Share
 from milepost.cli import views
-from milepost.cli.options import PolicyFile, computing, sharing, with_policy
+from milepost.cli.options import Hardware, PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, reporting
 from milepost.cli.policy_watch import WatchedPolicy
 from milepost.errors import Invalid
@@ -21,14 +21,15 @@ from milepost.planner.actions import ROUTINE_STAGES, STAGES, Action, Decision, S
 from milepost.planner.backlog import Waiting, waiting_in
 from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out, first_few
-from milepost.policy.models import Device
 from milepost.sync.all_runs import PolicySync
 from milepost.sync.executor import DoneAction, SyncResult, SyncScope
 from milepost.sync.preview import preview
 from milepost.sync.settling import until_settled
 from milepost.units import format_bytes
 
-_WATCH_INTERVAL_SECONDS = 10
+WATCH_INTERVAL_SECONDS = 10  # between two passes of `sync --watch`
+_WATCH_HELP = "Go on until stopped, and follow edits of POLICY. With --json, each pass that acts prints one line."
+_STAGE_HELP = "Only the work for a GPU (compress), the rest (tier), or the newest save to the last tier (flush)."
 
 
 def _action_json(action: Action, run: Run) -> dict[str, Any]:
@@ -51,14 +52,8 @@ def _left_out_json(run: Run, left_out: LeftOutEntry) -> dict[str, Any]:
 def plan(output: Output, file: PolicyFile) -> None:
     """Show what sync would do and why. It changes nothing."""
     scanners, errors = (runs := file.runs()).find()
-    document: dict[str, Any] = {
-        "layout": None,
-        "actions": [],
-        "checkpoints": [],
-        "waiting": [],
-        "leftOut": [],
-        "warnings": [],
-    }
+    document: dict[str, Any] = {"layout": None}
+    document |= {key: [] for key in ("actions", "checkpoints", "waiting", "leftOut", "warnings")}
     for run, scanner in scanners.items():
         if not is_not_a_run(run, inventory := scanner.scan()) or inventory.source.others:
             if run is None:
@@ -119,19 +114,9 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
 @click.command()
 @reporting
 @with_policy()
-@click.option(
-    "--watch",
-    is_flag=True,
-    help="Go on until stopped, and follow edits of POLICY. With --json, each pass that acts prints one line.",
-)
-@click.option(
-    "--wait", is_flag=True, help="Also wait for what is still settling, and archive it. For the end of a job."
-)
-@click.option(
-    "--stage",
-    type=click.Choice(STAGES),
-    help="Only the work that wants a GPU, the rest, or the newest save to the last tier.",
-)
+@click.option("--watch", is_flag=True, help=_WATCH_HELP)
+@click.option("--wait", is_flag=True, help="Also wait for saves to settle, and archive them. For the end of a job.")
+@click.option("--stage", type=click.Choice(STAGES), help=_STAGE_HELP)
 @click.option("--only", metavar="ID", help="Write and read back no checkpoint but this one. Pruning goes on.")
 @sharing
 @computing(device=None)
@@ -143,33 +128,30 @@ def sync(
     stage: Stage | None,
     only: str | None,
     share: Share,
-    device: Device | None,
-    threads: int | None,
+    hardware: Hardware,
 ) -> None:
     """Archive, copy and prune, as a policy's rules say."""
     if only is not None and not re.fullmatch(TOKEN, only):
         raise Invalid(f"--only {only}: give a checkpoint's whole id, as `milepost plan --json` has it")
     if wait and watch:
         raise Invalid("give either --wait, which ends, or --watch, which does not")
-    syncer, watched = PolicySync(file.runs(), file.transfer(device, threads, output.progress)), WatchedPolicy(file)
+    syncer, watched = PolicySync(file.runs(), hardware.transfer(file)), WatchedPolicy(file)
 
     def one_pass() -> SyncResult:
         deletions = []
 
         def say(done: DoneAction) -> None:
             line = describe_done(done) + f" (run {done.run})" * (done.run is not None)
-            is_finished = done.action.deletes or done.manifest is not None  # Otherwise only one share is.
+            is_finished = done.action.deletes or done.manifest is not None  # Otherwise only one share is done.
             output.say(line, done.action.kind if is_finished else None)
             if done.action.deletes:
                 deletions.append(line)
 
         try:
-            scope = SyncScope(
-                [stage] if stage else ROUTINE_STAGES, only, share, lambda: watch and watched.has_changed()
-            )
-            return syncer.one_pass(scope, say)
+            stages = [stage] if stage else ROUTINE_STAGES
+            return syncer.one_pass(SyncScope(stages, only, share, lambda: watch and watched.has_changed()), say)
         except BaseException:
-            output.deletions.extend(deletions)  # There will be no list of actions to name them.
+            output.deletions.extend(deletions)  # The pass has no result whose actions would name these deletions.
             raise
         finally:
             output.tell_operator(damaged=len(syncer.transfer.damaged_copies))
@@ -187,21 +169,21 @@ def sync(
         if any(done.action.kind in ("archive", "strip") for done in outcome.done):
             output.tell_operator(device=syncer.transfer.backend.device)
         return
-    said: set[str] = set()
+    reported: set[str] = set()
     try:
         while True:
             if watched.has_changed():
                 output.say(f"{file.path} has changed")
                 file = watched.load()
-                syncer = PolicySync(file.runs(), file.transfer(device, threads, output.progress))
+                syncer = PolicySync(file.runs(), hardware.transfer(file))
             outcome = one_pass()
             outcome.errors += filter(None, [watched.error])
             complaints = {*outcome.warnings, *map(str, outcome.errors)}
-            if outcome.done or output.deletions or complaints != said:
+            if outcome.done or output.deletions or complaints != reported:
                 _report(output, outcome, one_line=True)
                 output.errors.clear()
-            said = complaints
-            time.sleep(_WATCH_INTERVAL_SECONDS)
+            reported = complaints
+            time.sleep(WATCH_INTERVAL_SECONDS)
     except KeyboardInterrupt:
         if output.deletions:
             _report(output, SyncResult(), one_line=True)
@@ -211,7 +193,7 @@ def describe_done(done: DoneAction) -> str:
     action = done.action
     if action.deletes:
         return f"{action.describe()}: {action.reason}"
-    speed = views.speed(action.checkpoint, done.seconds, action.checkpoint.original_bytes // done.share.of)
+    speed = views.speed(action.checkpoint.original_bytes // done.share.of, done.seconds)
     how = speed + f" on {done.device}" * (action.kind != "copy")
     if done.manifest is None:
         return f"did share {done.share} of: {action.describe()}, in {how}"

@@ -1,4 +1,4 @@
-"""`milepost report`. What draws the page is imported only when it runs, so that it slows no other command's start."""
+"""`milepost report`. The package milepost.report is imported only when it runs, so other commands start faster."""
 
 import time
 from pathlib import Path
@@ -43,6 +43,5 @@ def report(output: Output, store: str | None, file: PolicyFile | None, target: s
     output.warn(*warnings)
     output.fail(*errors)
     sizes = {"originalBytes": found.sizes.original, "storedBytes": found.sizes.stored}
-    output.result(
-        {"path": str(path), "checkpoints": count, **sizes, "warnings": warnings, "errors": [*map(error_json, errors)]}
-    )
+    problems = {"warnings": warnings, "errors": [*map(error_json, errors)]}
+    output.result({"path": str(path), "checkpoints": count, **sizes, **problems})

@@ -1,4 +1,4 @@
-"""Commands that get the source ready for a trainer."""
+"""`milepost resume`, `exec` and `rollback`, which prepare the source for a trainer, and the sidecar's `drain`."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ import click
 
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.cli import launching, views
-from milepost.cli.options import PolicyFile, computing, selecting, with_policy
+from milepost.cli.options import Hardware, PolicyFile, computing, selecting, with_policy
 from milepost.cli.output import Output, reporting
 from milepost.errors import Invalid
 from milepost.format.manifest import Checkpoint
@@ -23,7 +23,6 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.nodelocal.drain import Drain
 from milepost.nodelocal.gang_start import JobNode, NodeStart, Ticket
-from milepost.policy.models import Device
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.gang_start import GangStart
 from milepost.resume.membership import Member
@@ -35,7 +34,7 @@ MEMBER_VARIABLE, POD_VARIABLE, TICKET_VARIABLE = "MILEPOST_MEMBER", "MILEPOST_PO
 NODES_VARIABLE = "MILEPOST_NODES"
 
 
-def _survey_of_a_shared_source(file: PolicyFile) -> InventoryScanner:
+def _shared_source_scanner(file: PolicyFile) -> InventoryScanner:
     if file.policy.spec.pod_volume:
         fix = "label the job's pods, and to go back set spec.restore.rollback"
         raise Invalid(f"spec.source.podVolume is prepared only by the containers that the webhook adds; {fix}")
@@ -47,19 +46,15 @@ def _node(file: PolicyFile) -> JobNode:
     return JobNode(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count)
 
 
-def _resume(
-    output: Output, file: PolicyFile, device: Device | None, threads: int | None, member: Member | None
-) -> tuple[Path | None, bytes]:
-    """Returns the checkpoint's path and the member's ticket."""
-    watch, scanner = Stopwatch(), _survey_of_a_shared_source(file)
+def _resume(output: Output, file: PolicyFile, hardware: Hardware, member: Member | None) -> tuple[Path | None, bytes]:
+    """Resumes on a shared source. Returns the checkpoint's path, and the ticket for the trainer's presence lock."""
+    watch, scanner = Stopwatch(), _shared_source_scanner(file)
     pod = os.environ.get(POD_VARIABLE) or socket.gethostname()
-    starter = GangStart(scanner, file.transfer(device, threads, output.progress), output.say, member, pod)
+    starter = GangStart(scanner, hardware.transfer(file), output.say, member, pod)
     result = starter.resume()
-    output.result(_report(output, result, scanner.require_source().workspace.directory, watch.lap()))
-    return (
-        result.checkpoint.under(scanner.require_source().workspace.directory) if result.checkpoint else None,
-        starter.ticket,
-    )
+    directory = scanner.require_source().workspace.directory
+    output.result(_report(output, result, directory, watch.lap()))
+    return result.checkpoint.under(directory) if result.checkpoint else None, starter.ticket
 
 
 def _report(output: Output, result: ResumeResult, directory: Path, seconds: float) -> dict[str, Any]:
@@ -70,16 +65,14 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
     if result.run_files:
         output.say(f"restored the run's own files: {', '.join(result.run_files)}")
     if chosen is None:
-        output.say(
-            "There is no checkpoint yet" + ("." if result.run_files else "; training starts from the beginning.")
-        )
+        ending = "." if result.run_files else "; training starts from the beginning."
+        output.say(f"There is no checkpoint yet{ending}")
     elif origin:
-        how = views.speed(origin.copy.checkpoint, seconds)
+        how = views.speed(origin.copy.checkpoint.original_bytes, seconds)
         output.say(f"restored {chosen.under(directory)} from {origin.tier} in {how}")
     else:
-        output.say(
-            f"{chosen.under(directory)} is ready" + " (joining the others)" * result.joined + f" after {seconds:.1f} s"
-        )
+        joining = " (joining the others)" if result.joined else ""
+        output.say(f"{chosen.under(directory)} is ready{joining} after {seconds:.1f} s")
     if chosen and result.rollback:
         output.say(f"rolled back to step {chosen.step}")
     return {
@@ -99,17 +92,17 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
 @reporting
 @with_policy()
 @computing(device=None)
-def resume(output: Output, file: PolicyFile, device: Device | None, threads: int | None) -> None:
+def resume(output: Output, file: PolicyFile, hardware: Hardware) -> None:
     """Make the source ready for the framework's own auto-resume. Run it before the trainer."""
     ticket_file = os.environ.get(TICKET_VARIABLE)
     if ticket_file and file.policy.spec.pod_volume:
         watch, node = Stopwatch(), _node(file)
-        result, handover = NodeStart(node, file.transfer(device, threads, output.progress), output.say).resume()
+        result, handover = NodeStart(node, hardware.transfer(file), output.say).resume()
         output.result(_report(output, result, node.source.workspace.directory, watch.lap()))
         Path(ticket_file).write_bytes(os.fsencode(ticket_file) + b"\n" + handover.sealed())
         return
     member = Member.parse(os.environ.get(MEMBER_VARIABLE, "")) if ticket_file else None
-    _, ticket = _resume(output, file, device, threads, member)
+    _, ticket = _resume(output, file, hardware, member)
     if ticket_file:
         Path(ticket_file).write_bytes(ticket)
 
@@ -118,7 +111,7 @@ def resume(output: Output, file: PolicyFile, device: Device | None, threads: int
 @reporting
 @with_policy()
 def drain(output: Output, file: PolicyFile) -> None:
-    """The sidecar of a pod that saves to a local volume. It is the webhook's to start, and not public."""
+    """Run the sidecar of a pod that saves to a local volume. The webhook starts it; it is not public."""
     stopped, ticket_file = threading.Event(), os.environ[TICKET_VARIABLE]
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     ticket = read_record(Ticket, Path(ticket_file).read_bytes().partition(b"\n")[2], ticket_file)
@@ -132,9 +125,7 @@ def drain(output: Output, file: PolicyFile) -> None:
 @reporting
 @with_policy()
 @computing(device=None)
-def exec_(
-    output: Output, command: tuple[str, ...], file: PolicyFile, device: Device | None, threads: int | None
-) -> None:
+def exec_(output: Output, command: tuple[str, ...], file: PolicyFile, hardware: Hardware) -> None:
     """Resume, and then become COMMAND. Signals and the exit code are its own.
 
     MILEPOST_RESUME_PATH has the checkpoint's path, and is empty for a new run. Milepost's own output goes to standard
@@ -143,10 +134,10 @@ def exec_(
     program = launching.find_program(command[0])
     member = Member.parse(os.environ.get(MEMBER_VARIABLE, "")).child()
     with redirect_stdout(sys.stderr):
-        path, ticket = _resume(output, file, device, threads, member)
+        path, ticket = _resume(output, file, hardware, member)
     gc.collect()  # ends the helper processes, which the trainer would inherit
     launching.hold_presence(ticket)
-    launching.become(program, command, {"MILEPOST_RESUME_PATH": str(path or ""), MEMBER_VARIABLE: str(member)})
+    launching.exec_trainer(program, command, {"MILEPOST_RESUME_PATH": str(path or ""), MEMBER_VARIABLE: str(member)})
 
 
 @click.command()
@@ -155,17 +146,15 @@ def exec_(
 @selecting
 @click.option("--dry-run", is_flag=True, help="Show what it would abandon, and change nothing.")
 @computing(device=None)
-def rollback(
-    output: Output, file: PolicyFile, selector: Selector, dry_run: bool, device: Device | None, threads: int | None
-) -> None:
+def rollback(output: Output, file: PolicyFile, selector: Selector, dry_run: bool, hardware: Hardware) -> None:
     """Make an earlier checkpoint the one that training goes on from. Stop the job first.
 
     The steps after it are abandoned, not deleted, and another rollback can return to any that is archived.
     """
     if selector.is_default:
         raise Invalid("say which checkpoint to go back to, with --step, --name, --id or --as-of")
-    watch, scanner = Stopwatch(), _survey_of_a_shared_source(file)
-    transfer = file.transfer(device, threads, output.progress)
+    watch, scanner = Stopwatch(), _shared_source_scanner(file)
+    transfer = hardware.transfer(file)
     abandoned: list[Checkpoint]
     if dry_run:
         preview = Resume(scanner, transfer, scanner.scan())

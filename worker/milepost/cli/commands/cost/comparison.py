@@ -1,4 +1,4 @@
-"""Prices each way of checkpointing beside the baseline. The JSON fields are public, and can only be added to."""
+"""Prices each checkpointing strategy beside the baseline. The JSON fields are public, and can only be added to."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from milepost.cost.scenario import DAY, Scenario
 from milepost.cost.strategies import Strategy
 from milepost.units import format_bytes, format_duration, format_money, format_price
 
-_WAYS = {
+_STRATEGIES = {
     "baseline": ("without Milepost", strategies.baseline),
     "worker": ("worker Job", strategies.worker),
     "localDisk": ("local disk and worker", strategies.local_disk),
@@ -27,14 +27,14 @@ _COLUMNS = {
 
 
 def compare(output: Output, job: Scenario) -> None:
-    document: dict[str, Any] = {"inputs": _inputs_json(job), "writtenBytesPerMonth": round(_written(job))}
+    document: dict[str, Any] = {"inputs": _inputs_json(job), "writtenBytesPerMonth": round(job.written_per_month)}
     priced, warnings = {}, []
-    for key, (label, model) in _WAYS.items():
+    for key, (label, model) in _STRATEGIES.items():
         document[key] = None
-        if way := model(job):
-            document[key] = priced[label] = _way_json(job, way)
-            if way.busy > job.interval:
-                needs = f"needs {format_duration(way.busy)} for each save"
+        if strategy := model(job):
+            document[key] = priced[label] = _strategy_json(job, strategy)
+            if strategy.busy > job.interval:
+                needs = f"needs {format_duration(strategy.busy)} for each save"
                 warnings.append(f"{label} {needs}, so it falls behind at this interval, and its figures do not hold")
     for line in _describe(job):
         output.say(line)
@@ -46,12 +46,8 @@ def compare(output: Output, job: Scenario) -> None:
     output.result(document | {"warnings": warnings})
 
 
-def _written(job: Scenario) -> float:
-    return job.size * job.saves_per_month
-
-
 def _rounded(value: float) -> float:
-    """To four digits or to a whole number, whichever is finer. The model is good for no more."""
+    """Rounds to four digits or to a whole number, whichever is finer. The model is no more accurate than that."""
     return round(value) if abs(value) >= 1000 else float(f"{value:.4g}")
 
 
@@ -71,11 +67,11 @@ def _inputs_json(job: Scenario) -> dict[str, Any]:
     }
 
 
-def _way_json(job: Scenario, way: Strategy) -> dict[str, Any]:
-    bill, best = monthly_bill(job, way, job.interval), best_interval(job, way)
+def _strategy_json(job: Scenario, strategy: Strategy) -> dict[str, Any]:
+    bill, best = monthly_bill(job, strategy, job.interval), best_interval(job, strategy)
     return {
-        "stallSeconds": _rounded(way.stall),
-        "storedBytes": round(way.stored_bytes),
+        "stallSeconds": _rounded(strategy.stall),
+        "storedBytes": round(strategy.stored_bytes),
         "idleCostPerMonth": _rounded(bill.idle),
         "storageCostPerMonth": _rounded(bill.storage),
         "lostWorkCostPerMonth": _rounded(bill.lost_work),
@@ -83,12 +79,12 @@ def _way_json(job: Scenario, way: Strategy) -> dict[str, Any]:
         "totalCostPerMonth": _rounded(bill.total),
         "savingsPerMonth": _rounded(monthly_bill(job, strategies.baseline(job), job.interval).total - bill.total),
         "recommendedIntervalSeconds": best,
-        "recommendedTotalCostPerMonth": best and _rounded(monthly_bill(job, way, best).total),
+        "recommendedTotalCostPerMonth": best and _rounded(monthly_bill(job, strategy, best).total),
     }
 
 
 def _describe(job: Scenario) -> list[str]:
-    """Every input, since most of them may be defaults."""
+    """Lists every input, since most of them may be defaults that the user has not seen."""
     local = f", or {format_bytes(job.local_bandwidth)}/s to a local disk" if job.local_bandwidth else ""
     pruned = f" and prunes them to {job.kept_by_milepost:,}" * (job.kept_by_milepost < job.keep)
     failures = f"one every {format_duration(1 / job.failure_rate)}" if job.failure_rate else "none"
@@ -96,7 +92,7 @@ def _describe(job: Scenario) -> list[str]:
         failures += ", at Llama 3's rate for each GPU; count preemptions too, with --failures-per-day"
     return [
         f"Saves:     {format_bytes(job.size)} every {format_duration(job.interval)} "
-        f"({format_bytes(_written(job))} a month), at {format_bytes(job.bandwidth)}/s{local}",
+        f"({format_bytes(job.written_per_month)} a month), at {format_bytes(job.bandwidth)}/s{local}",
         f"GPUs:      {job.gpus:,} at {format_price(job.gpu_price)} an hour each",
         f"Storage:   {job.keep:,} kept at {format_price(job.storage_price)} a GB-month; "
         f"Milepost compresses them {job.ratio:.2f}x{pruned}",
@@ -105,32 +101,28 @@ def _describe(job: Scenario) -> list[str]:
 
 
 def _show_bills(output: Output, priced: dict[str, dict[str, Any]]) -> None:
-    largest = max(way["totalCostPerMonth"] for way in priced.values())
-    rows = [
-        [label, f"{way['stallSeconds']:,.2f} s", *(format_money(way[key], largest) for key in _COLUMNS.values())]
-        for label, way in priced.items()
-    ]
+    largest = max(strategy["totalCostPerMonth"] for strategy in priced.values())
+    rows = []
+    for label, strategy in priced.items():
+        costs = (format_money(strategy[key], largest) for key in _COLUMNS.values())
+        rows.append([label, f"{strategy['stallSeconds']:,.2f} s", *costs])
     _table(output, ["A MONTH, MODELLED", "STALL", *_COLUMNS], rows)
 
 
 def _show_intervals(output: Output, priced: dict[str, dict[str, Any]]) -> None:
-    if not all(way["recommendedIntervalSeconds"] for way in priced.values()):
+    if not all(strategy["recommendedIntervalSeconds"] for strategy in priced.values()):
         output.say("With no failures, a longer interval is always cheaper.")
         return
-    largest = max(way["recommendedTotalCostPerMonth"] for way in priced.values())
-    rows = [
-        [
-            label,
-            format_duration(way["recommendedIntervalSeconds"]),
-            format_money(way["recommendedTotalCostPerMonth"], largest),
-        ]
-        for label, way in priced.items()
-    ]
+    largest = max(strategy["recommendedTotalCostPerMonth"] for strategy in priced.values())
+    rows = []
+    for label, strategy in priced.items():
+        interval, total = strategy["recommendedIntervalSeconds"], strategy["recommendedTotalCostPerMonth"]
+        rows.append([label, format_duration(interval), format_money(total, largest)])
     _table(output, ["RECOMMENDED (YOUNG/DALY)", "INTERVAL", "TOTAL"], rows)
 
 
 def _table(output: Output, header: list[str], rows: list[list[str]]) -> None:
-    """With its figures aligned on the right."""
+    """Prints a table with its figures aligned on the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     first, *rest = ([row[0], *map(str.rjust, row[1:], widths[1:])] for row in (header, *rows))
     output.table(first, rest)

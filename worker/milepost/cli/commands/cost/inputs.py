@@ -13,7 +13,7 @@ from milepost.errors import Invalid, NotFound
 from milepost.inventory.selection import Selector
 from milepost.units import DURATION_PATTERN, RATE_PATTERN, bytes_per_second, format_duration, seconds
 
-# Far beyond any real job, and near enough that no product of the inputs overflows.
+# Limits on every input: far beyond any real job, yet tight enough that no product of the inputs overflows.
 _SMALLEST, _LARGEST = 1e-18, 1e18
 
 
@@ -30,34 +30,34 @@ def _parameters(text: str) -> float:
     return float(text[:-1]) * scale if scale else float(text)
 
 
-class _Kind(NamedTuple):
+class _ValueType(NamedTuple):
     parse: Callable[[str], float | None]
     least: float
     wanted: str
 
 
-_RATE = _Kind(_rate, 1, "a rate in bytes, such as 5GB/s or 1.5GiB/s")
-_COUNT = _Kind(int, 1, "a whole number, 1 or more")
-_AMOUNT = _Kind(float, 0, "a plain number, 0 or more, such as 0.25")
-_KINDS = {
-    "size": _Kind(lambda text: _rate(f"{text}/s"), 1, "a size with its unit, such as 782GB or 1.5TiB"),
-    "params": _Kind(_parameters, 1, "a number of parameters, such as 70B or 350M"),
+_RATE = _ValueType(_rate, 1, "a rate in bytes, such as 5GB/s or 1.5GiB/s")
+_COUNT = _ValueType(int, 1, "a whole number, 1 or more")
+_AMOUNT = _ValueType(float, 0, "a plain number, 0 or more, such as 0.25")
+_VALUE_TYPES = {
+    "size": _ValueType(lambda text: _rate(f"{text}/s"), 1, "a size with its unit, such as 782GB or 1.5TiB"),
+    "params": _ValueType(_parameters, 1, "a number of parameters, such as 70B or 350M"),
     "bandwidth": _RATE,
     "local_bandwidth": _RATE,
-    "interval": _Kind(_duration, 1, "a duration with its unit, such as 30m or 1h30m"),
+    "interval": _ValueType(_duration, 1, "a duration with its unit, such as 30m or 1h30m"),
     "gpus": _COUNT,
     "gpu_price": _AMOUNT,
     "storage_price": _AMOUNT,
     "failures_per_day": _AMOUNT,
-    "ratio": _Kind(float, 1, "original bytes over stored bytes, 1 or more, such as 1.25"),
+    "ratio": _ValueType(float, 1, "original bytes over stored bytes, 1 or more, such as 1.25"),
     "keep": _COUNT,
     "prune_to": _COUNT,
 }
 
 
 def read_option(name: str, text: str) -> float:
-    """Not by click's types, whose errors take several lines and leave no JSON."""
-    kind = _KINDS[name]
+    """Parses one option's value. Click's own types are not used, since their errors take several lines and no JSON."""
+    kind = _VALUE_TYPES[name]
     with suppress(ValueError):
         value = kind.parse(text)
         if value is not None and kind.least <= value <= _LARGEST and not 0 < value < _SMALLEST:
