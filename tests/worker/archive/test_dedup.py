@@ -235,4 +235,4 @@ def test_a_family_that_cannot_be_is_damage(cli, tmp_path, row, field, value):
 
     rows[row][BLOCK.names.index(field)] = value
     store = forged.write_store(tmp_path / "wrong", forged.index_of(description, rows), pack)
-    cli.attempt("restore", store, tmp_path / "never").fails_with("is damaged", "family of blocks")
+    cli.attempt("restore", store, tmp_path / "never").fails_with("is damaged", "block group")

@@ -1,4 +1,4 @@
-"""What is learnt of a checkpoint after it was archived. Each call is a record, so none is lost to a race."""
+"""Annotations: facts that are learnt about a checkpoint after its manifest was written."""
 
 from collections.abc import Collection, Iterable
 
@@ -7,21 +7,24 @@ from milepost.format.records import Record
 
 
 class Annotation(Record):
+    """New metrics for a checkpoint, a pin, an unpin, or a failed strip. None is ever edited, so writers cannot race."""
+
     token: Token
     checkpoint: Token
-    """The whole checkpoint's id, which stands for its weights too."""
+    """The id of the full checkpoint. The annotation also applies to its weights-only archive."""
     at: Time
     metrics: dict[str, float | None]
-    """None stands for a value that is not a number, and withdraws an earlier one."""
+    """None stands for a value that is not a number, and withdraws the metric's earlier value."""
     inseparable: str | None = None
-    """Why its weights could not be told from its optimizer state, so that it is not tried again and again."""
+    """Why the weights could not be separated from the optimizer state, so that sync does not try again."""
     unpins: Token | None = None
-    """The id of the archive whose pins, in every tier, are lifted if they are older than this record."""
+    """The id of an archive whose pins are lifted in every tier, if they are older than this annotation."""
     pins: Token | None = None
-    """The id of an archive that has been pinned again after that."""
+    """The id of an archive that is pinned again after an unpin."""
 
 
 def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotation]) -> list[Checkpoint]:
+    """The checkpoints with their annotated metrics. Of two values for one metric, the later counts."""
     supplied: dict[str, dict[str, float | None]] = {}
     for annotation in sorted(annotations, key=lambda annotation: annotation.at):
         supplied.setdefault(annotation.checkpoint, {}).update(annotation.metrics)
@@ -34,7 +37,7 @@ def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotatio
 
 
 def pins_in_force(pins: Iterable[tuple[str, float]], annotations: Collection[Annotation]) -> dict[str, float]:
-    """When each archive was last pinned, by id, unless it has been unpinned since."""
+    """When each archive was last pinned, by id. An archive that has been unpinned since is left out."""
     lifted = {found.unpins: found.at for found in sorted(annotations, key=lambda found: found.at) if found.unpins}
     again = ((found.pins, found.at) for found in annotations if found.pins)
     return {id_: at for id_, at in sorted((*pins, *again)) if at > lifted.get(id_, float("-inf"))}

@@ -1,4 +1,4 @@
-"""A checkpoint's files at one moment, and the digests that tell later whether they are the same."""
+"""Lists a checkpoint's files, and computes the digests that show later whether the files have changed."""
 
 import hashlib
 import os
@@ -24,12 +24,13 @@ _COARSE_CLOCKS = (100, 10**3, 10**6, 10**9)
 _SAMPLED_WHOLE_BYTES = 4 << 20
 _SAMPLED_TENSORS = 1024
 EARLIEST_TIME = -2e10
-"""That a checkpoint is said to be saved at. Its files keep any time, but a date cannot show every one."""
+"""The earliest save time that is recorded. A file's mtime can be earlier still, but could not be shown as a date."""
 
 
 class Entry(NamedTuple):
+    """A file, directory or link. `path` is relative to the checkpoint, whose own path is empty."""
+
     path: str
-    """Relative to the checkpoint, which itself is ""."""
     kind: Literal["file", "directory", "link"]
     mode: int
     mtime_ns: int
@@ -37,23 +38,26 @@ class Entry(NamedTuple):
     target: str | None = None
 
     def under(self, root: Path) -> str:
-        """Without pathlib, whose cost shows in a checkpoint of thousands of files."""
+        """The full path. It avoids pathlib, which is noticeably slow for a checkpoint of thousands of files."""
         return f"{root}/{self.path}" if self.path else str(root)
 
 
 class Inode(NamedTuple):
+    """The facts about a file that neither a copy nor a restore preserves."""
+
     number: int
     ctime_ns: int
 
 
 @dataclass(frozen=True)
 class Tree:
+    """A checkpoint's entries and their inodes at one moment. Each directory comes before what it holds."""
+
     root: Path
     entries: list[Entry]
-    """Each directory comes before what it holds."""
     inodes: list[Inode]
     members: Sequence[str] = field(default=(), kw_only=True)
-    """For a checkpoint of several entries, their paths. `root` is then the directory that they share with others."""
+    """The paths of a checkpoint that consists of several entries. `root` is then the directory that holds them."""
     special: Sequence[str] = field(default=(), kw_only=True)
     """The pipes, sockets and devices in it, which hold no data and are left out."""
 
@@ -83,7 +87,7 @@ class Tree:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names, sizes and mtimes: what a restore brings back."""
+        """A digest of the names, sizes and mtimes, all of which a restore preserves."""
         return self._fingerprint(1)
 
     @cached_property
@@ -93,17 +97,17 @@ class Tree:
 
     @cached_property
     def inode_digest(self) -> str:
-        """Adds inodes and ctimes, so it is equal only for these very files, untouched."""
+        """A digest of the fingerprint, inodes and ctimes. It changes if a file is replaced or written to at all."""
         files = (inode for entry, inode in zip(self.entries, self.inodes, strict=True) if entry.kind == "file")
         return digest_of([self.fingerprint, *(f"{inode.number} {inode.ctime_ns}" for inode in files)])
 
     @cached_property
     def sample(self) -> str:
-        """A few bytes from all over it: enough to tell a step that was saved again from one that was copied."""
+        """A digest of a few bytes from all over the files. It tells a copied save from a step that was saved again."""
         return self.sample_of(self.files)
 
     def sample_of_tensors(self, tensors: Sequence[tuple[str, Extent]]) -> str:
-        """It is the same wherever in their files they lie. Small sets of tensors are read whole."""
+        """Samples tensors, whatever their offsets in their files. Small sets of tensors are read whole."""
         if sum(e.length for _, e in tensors) <= _SAMPLED_WHOLE_BYTES:
             return self._digest((path, e.offset, e.length) for path, e in tensors)
         largest = sorted(tensors, key=lambda tensor: -tensor[1].length)[:16]
@@ -117,13 +121,13 @@ class Tree:
     def sample_of(self, paths: Collection[str]) -> str:
         largest = sorted((self.files[path] for path in paths), key=lambda entry: -entry.size)[:16]
         spots = [(entry.path, max(0, entry.size * eighth // 8 - 256)) for entry in largest for eighth in range(1, 9)]
-        # Also in the tensors, large and small alike, since most of a model may be frozen.
+        # Tensors of every size are sampled too: if most of a model is frozen, only a few small ones change.
         tensors = [(path, e.offset + e.length // 2) for path in paths for e in self.parsed[path].extents]
         spots += tensors[:: -(1 + len(tensors) // _SAMPLED_TENSORS)]
         return self._digest((path, offset, 256) for path, offset in spots)
 
     def _digest(self, spots: Iterable[tuple[str, int, int]]) -> str:
-        """Of the bytes at each (path, offset, length)."""
+        """Hashes the bytes at each (path, offset, length)."""
         digest = hashlib.sha256()
         with reading(self.root):
             for path, in_file in groupby(sorted(spots), lambda spot: spot[0]):
@@ -152,7 +156,7 @@ class Tree:
 
 
 def scan(root: Path, members: Sequence[str] = ()) -> Tree:
-    """All of `root`, or only these paths below it."""
+    """Lists all of `root`, or only the paths `members` below it."""
     found: list[tuple[Entry, Inode]] = []
     pending, special = list(members) or [""], []
     with reading(root):
@@ -181,13 +185,13 @@ def scan(root: Path, members: Sequence[str] = ()) -> Tree:
 
 
 def scan_paths(directory: Path, paths: Sequence[str]) -> Tree:
-    """A checkpoint that is one entry of the directory is a tree of its own. Any other is a part of the directory."""
+    """Lists a checkpoint. The tree's root is the checkpoint if it is a single entry, and otherwise `directory`."""
     is_one_entry = len(paths) == 1 and "/" not in paths[0] and not (directory / paths[0]).is_symlink()
     return scan(directory / paths[0]) if is_one_entry else scan(directory, paths)
 
 
 def _parents(members: Sequence[str], found: list[tuple[Entry, Inode]]) -> list[tuple[Entry, Inode]]:
-    """The directories above the members. Their real times change with every other save, so they are not used."""
+    """Entries for the directories above the members. Their times are made up, since each save changes the real ones."""
     oldest = min((entry.mtime_ns for entry, _ in found), default=0)
     paths = {"/".join(member.split("/")[:depth]) for member in members for depth in range(member.count("/") + 1)}
     return [(Entry(path, "directory", 0o755, oldest), Inode(0, oldest)) for path in paths]

@@ -7,29 +7,29 @@ from milepost.format.records import Record
 
 FOR_EVER = 1e11
 STRAY = "0" * 16
-"""In place of a claim, on a checkpoint that was archived by hand and is not known to be the run's."""
+"""The `source_id` of a checkpoint that was archived by hand and is not known to belong to the store's run."""
 
 
 class SourceRecord(Record):
-    """A source's id, and its claim on the stores. The claim with the highest number owns them."""
+    """Says that a source uses a store. The record with the highest number names the owner: see `planner.ownership`."""
 
     token: Token
     run: Token
-    """The token of the first claim in its line. A source that takes over from another has the same."""
+    """The token of the run's first source record. A source that takes over from another keeps the same `run`."""
     number: int
     host: str
     """`policy <uid>` in a cluster, and otherwise the machine's name."""
     path: str
     inode: int | None = None
     """The inode of `sources/` in the workspace, which tells a source from a copy. None if that cannot be written."""
-    at: Time
     inherits: dict[Token, Time] = {}
-    """The earlier claims whose checkpoints are this source's too, each with the time of the last such save."""
+    """For each earlier source record, by token: the time up to which its saves count as this source's."""
     keeps_inherited_until: Time = 0
+    """Until this time, the source prunes no archive that it inherited."""
     is_superseded: bool = False
-    """Whether it only says that a former owner is still in use. It has the number of the claim that replaced that."""
+    """Whether a former owner wrote this to show that it is still in use. `number` is then the new owner's."""
     handovers: list[Token] = []
-    """The tokens of the `milepost adopt` calls that this claim has used, so that each is used once."""
+    """The tokens of the `milepost adopt` calls that this record has used up, so that each works only once."""
 
     @property
     def rank(self) -> tuple[bool, int, str]:
@@ -41,7 +41,7 @@ class SourceRecord(Record):
 
 
 class UsedStore(Record):
-    """A store in which a policy has had archives."""
+    """A store in which a policy has had archives. It lets sync warn of a store that the policy has stopped using."""
 
     id: str
     policy: str
@@ -49,7 +49,7 @@ class UsedStore(Record):
     url: str
     source_id: Token | None = None
     left_at: Time | None = None
-    """When the policy was first seen to reach it no longer."""
+    """When sync first saw that no tier of the policy points at this store."""
 
     @property
     def token(self) -> str:

@@ -1,4 +1,4 @@
-"""A part's index: the entries that it holds bytes of, their extents, and a table of its blocks."""
+"""Encodes and checks a part's index, which lists the part's files, the tensors in them, and its blocks."""
 
 import hashlib
 import json
@@ -39,28 +39,29 @@ BLOCK = np.dtype(
 Blocks = NDArray[np.void]
 _MAGIC = b"MPIX"
 MAX_INDEX_BYTES, MAX_PATH_DEPTH = 256 << 20, 256
-# This bounds the sum over any number of parts by what is really stored. The writer keeps to it.
+# An index may decompress to this many times its stored size, so that many tiny indexes cannot exhaust the memory.
 MAX_RATIO = 64
 _RAW_BLOCK_BYTES = 128 << 10
 
 
 class Kind(IntEnum):
-    """A plain block and the rows up to the next one are a family, which lies in one pack."""
+    """How a block is stored. A plain block and the rows up to the next are a block group, and lie in one pack."""
 
     PLAIN = 0
     RESIDUAL = 1
-    """Decoded together with the plain block."""
+    """Decoded together with the group's plain block."""
     DUPLICATE = 2
-    """Has no stored bytes, and the same original ones as the row before it."""
+    """Stores nothing. Its original bytes are those of the row before it."""
 
 
 @dataclass(frozen=True)
 class Index:
+    """The contents of one part. `extents` has the tensors of each entry, and `blocks` is in the order of storage."""
+
     coding: Coding
     entries: list[Entry]
     extents: list[list[Extent]]
     blocks: Blocks
-    """In the order in which they are stored: by pack, and end to end within each."""
 
     @classmethod
     def of_blocks(
@@ -71,7 +72,7 @@ class Index:
         blocks: Blocks,
         is_first: bool,
     ) -> "Index":
-        """It lists those of the entries that it has blocks of, and the first part also whatever has no bytes."""
+        """Builds an index of the entries that have blocks. The first part's also lists the entries without bytes."""
         without_bytes = [number for number, entry in enumerate(entries) if is_first and not entry.size]
         listed = sorted({*without_bytes, *blocks["entry"].tolist()})  # np.unique would import all of numpy.ma
         begun_here = set(blocks["entry"][blocks["offset"] == 0].tolist())
@@ -85,7 +86,7 @@ class Index:
         return ((int(self.blocks["pack"][a]), self.blocks[a:b]) for a, b in pairwise(edges) if a < b)
 
     def serialise(self) -> bytes:
-        """Only what a reader accepts. If need be without the extents, which restoring a file does not use."""
+        """Encodes the index. To fit a reader's limits it may drop the extents, which a full restore does not use."""
         if deep := next((e.path for e in self.entries if e.path.count("/") >= MAX_PATH_DEPTH), None):
             raise Unsupported(f"{deep:.60}... is more than {MAX_PATH_DEPTH} directories deep; move it away")
         few = sum(map(len, self.extents)) * len(Extent._fields) <= MAX_VALUES
@@ -132,7 +133,7 @@ def _parse(data: bytes, part: Part) -> Index:
     body = memoryview(zstandard.decompress(frame))
     table_start = 4 + int.from_bytes(body[:4], "little")
     _require(table_start <= len(body) and is_within_limits(text := bytes(body[4:table_start])), "size of its JSON")
-    _require(text.isascii(), "text")  # as it is written; one wide character would quadruple it in memory
+    _require(text.isascii(), "text")  # One wide character would make Python store 4 bytes for every character.
     description = json.loads(text)
     frame_bytes = description["frameBytes"]
     _require(frame_bytes in [MIN_FRAME_BYTES << n for n in range(11)] and type(frame_bytes) is int, "frame size")
@@ -148,11 +149,11 @@ def _parse(data: bytes, part: Part) -> Index:
     numbers = blocks["pack"].astype(np.int64)
     _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
     _require(part.packs == (int(numbers[-1]) + 1 if len(numbers) else 0), "pack numbers")
-    _require(_has_whole_families(blocks, stored), "family of blocks")
+    _require(_has_whole_groups(blocks, stored), "block group")
     return Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks)
 
 
-def _has_whole_families(blocks: Blocks, stored: Blocks) -> bool:
+def _has_whole_groups(blocks: Blocks, stored: Blocks) -> bool:
     starts_pack = np.diff(blocks["pack"].astype(np.int64), prepend=-1) > 0
     if (blocks["kind"] > max(Kind)).any() or (blocks["kind"][starts_pack] != Kind.PLAIN).any():
         return False
@@ -167,7 +168,7 @@ def _has_whole_families(blocks: Blocks, stored: Blocks) -> bool:
 
 
 def origins(blocks: Blocks) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each row, the row that stores its bytes, and the first row of its family."""
+    """For each row, the row that stores its bytes, and the first row of its block group."""
     rows, kinds = np.arange(len(blocks)), blocks["kind"]
     return np.maximum.accumulate(rows * (kinds != Kind.DUPLICATE)), np.maximum.accumulate(rows * (kinds == Kind.PLAIN))
 
@@ -179,7 +180,7 @@ def _entry(fields: list[Any]) -> Entry:
         raise ValueError(f"impossible path {entry.path!r:.200}, which leaves the checkpoint or can name no file")
     _require(entry.path.count("/") < MAX_PATH_DEPTH, "depth of a path")
     _require(all(type(n) is int for n in (entry.mode, entry.mtime_ns, entry.size)), "number")
-    # The system counts seconds in 64 bits, and nanoseconds beside them: SMB dates a file without a time in 1601.
+    # Only the seconds must fit in 64 bits, as in the kernel. SMB dates a file in 1601, which overflows nanoseconds.
     _require(all(-(2**63) <= n < 2**63 for n in (entry.mode, entry.mtime_ns // 10**9, entry.size)), "number")
     _require(entry.kind == "file" or (entry.kind in ("directory", "link") and entry.size == 0), "kind")
     is_link = entry.kind == "link"
@@ -200,7 +201,7 @@ def _require(condition: bool, what: str) -> None:
 
 
 def merge_entries(indexes: list[Index]) -> list[Entry]:
-    """The checkpoint's entries, parents first, once it is certain that the parts' blocks make up every file."""
+    """Returns all parts' entries, parents first. Raises Corrupt unless the blocks make up every file exactly."""
     entries: dict[str, Entry] = {}
     for index in indexes:
         for entry in index.entries:
@@ -220,7 +221,7 @@ def merge_entries(indexes: list[Index]) -> list[Entry]:
 
 
 def _check_coverage(indexes: list[Index], entries: list[Entry]) -> None:
-    """With the files laid end to end, each block must start where the one before it ends."""
+    """Checks that, with the files laid end to end, each block starts where the one before it ends."""
     if sum(abs(entry.size) for entry in entries) >= 2**63:  # The sums below would wrap around.
         raise Corrupt("its blocks do not make up its files")
     sizes = np.array([entry.size for entry in entries], np.int64)

@@ -1,4 +1,4 @@
-"""Where things are in a store. Whatever else a store holds is not Milepost's, and is left alone."""
+"""The keys of a store's objects. An object with any other key is not Milepost's, and is left alone."""
 
 import re
 

@@ -1,12 +1,12 @@
-"""The root manifest: a checkpoint's frozen facts, and the parts that hold its bytes."""
+"""The manifest, which describes one archived checkpoint and lists its parts, and the records of a run's history."""
 
 import hashlib
 import os
 import secrets
 import time
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_serializer
 
 from milepost import __version__
 from milepost.errors import Unsupported
@@ -17,11 +17,11 @@ from milepost.units import is_printable
 FORMAT_VERSION = 1
 # nvCOMP's ANS bitstream is private, and may change with its major version.
 FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", "ans": "ans-nvcomp6"}
-# A reader that did not know it would resume from such an archive.
+# An archive without optimizer state. The feature stops an older reader from resuming from it.
 WEIGHTS_ONLY = "weights-only"
-# Residuals, duplicates, predictions and squeezed frames, any of which a part that is coded at all may have.
+# Residuals, duplicates, predictions and squeezed frames. Every compressed part may have them.
 REDUCTIONS = "reductions"
-# A reader that did not know it would put the entries into a directory, where the trainer cannot find them.
+# Several entries of the source. An older reader would restore them into a subdirectory, out of the trainer's sight.
 ENTRY_SET = "entry-set"
 KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET])
 OPTIMIZER_SAMPLE = "o"
@@ -34,12 +34,12 @@ def is_file_name(name: str) -> bool:
 
 
 def is_good_name(name: str) -> bool:
-    """For a checkpoint that a user names."""
+    """Whether a user may give a checkpoint this name."""
     return is_file_name(name) and is_printable(name) and len(name.encode()) <= 255
 
 
 def is_path(text: str) -> bool:
-    """Whether the system can be handed it. JSON and pickles can hold halves of surrogate pairs, and it cannot."""
+    """Whether a system call would accept this path. JSON and pickles can hold lone surrogates, which none does."""
     try:
         return 0 < len(os.fsencode(text)) <= MAX_PATH_BYTES and "\0" not in text
     except UnicodeEncodeError:
@@ -72,28 +72,28 @@ def new_token() -> str:
 
 
 def checkpoint_id(name: str, fingerprint: str) -> str:
-    """Derived and not random, so that two workers that archive one checkpoint compete for one manifest."""
+    """Derives an id from the files, so that two workers that archive one checkpoint compete for one manifest."""
     return hashlib.sha256(f"{name}\0{fingerprint}".encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def weights_id(whole: str) -> str:
-    """Of the weights of the checkpoint with this id. No fingerprint is this short, so it is no other's."""
+    """The id of a checkpoint's weights-only archive. It cannot collide, since a fingerprint is longer than an id."""
     return checkpoint_id("weights", whole)
 
 
 class Fork(Record):
-    """Training went back: from this step on, checkpoints of earlier timelines are abandoned."""
+    """The start of a timeline. Training went back, so earlier timelines' checkpoints from `step` on are abandoned."""
 
     step: Step
     at: Time
     parent: int | None = None
-    """The timeline that it leaves, where that is not the one before it."""
+    """The timeline that training went back into. None means the timeline before the new one."""
     rollback: str | None = None
-    """The id of the rollback that asked for it."""
+    """The id of the rollback that began the timeline, if one did."""
 
 
 class ObservedSave(NamedTuple):
-    """A save that has been seen, whether or not any tier wanted it. It is known again by this if it is copied."""
+    """What is needed to recognise a save after it has been copied or touched, even if no tier archived it."""
 
     step: Step
     saved_at: Time
@@ -103,14 +103,13 @@ class ObservedSave(NamedTuple):
 
 
 class Rollback(Record):
-    """A timeline that was begun on purpose, and so exists before any checkpoint is saved on it."""
+    """Records a timeline that a user began on purpose, and that therefore exists before it has a checkpoint."""
 
     forks: Annotated[list[Fork], Field(min_length=1, fail_fast=True)]
-    """As in a checkpoint. The last is its own."""
+    """How each timeline after the first began. The last fork is the rollback's own."""
     observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
-    """The saves that were in the source then."""
+    """The saves that were in the source at the time of the rollback."""
     source_id: Token | None = None
-    """As in a checkpoint."""
 
     @property
     def token(self) -> str:
@@ -118,36 +117,37 @@ class Rollback(Record):
 
 
 class Files(NamedTuple):
-    """The files of a save whose names differ only in their numbers."""
+    """Counts the files of a save whose names differ only in their numbers, such as the shards of its ranks."""
 
     found: Size
     filled: Size
-    """How many of them are not empty, nor JSON or a pickle that is cut short."""
+    """How many of them have contents: they are neither empty, nor JSON or a pickle that is cut short."""
     unchecked_bytes: Size
-    """The size of those whose format does not show whether they are whole."""
+    """The total size of the files whose format does not show whether they are complete."""
 
 
 class Outline(Record):
     """Which files a save has, so that a later one can be compared with it when only its archive is left."""
 
     files: dict[str, Files] = {}
-    """By pattern. Those in the checkpoint's first entry begin with `*`, which stands for its name."""
+    """By pattern of names. A leading `*` stands for the name of the checkpoint's first entry."""
     occasional: list[str] = []
-    """The patterns that the next save need not have: the one before lacked them, or they were written apart."""
+    """The patterns that the next save may lack: the save before lacked them, or they were written at another time."""
     has_optimizer: bool = False
 
 
 class RunFile(Record):
-    """Marks an archive as one version of something in the source that belongs to no single step."""
+    """Marks an archive as one version of a run file: something in the source that belongs to no single step."""
 
     slot: str
-    """What its versions have in common: its path, or the pattern of a numbered series."""
+    """What all versions of the file have in common: its path, or the pattern of a numbered series."""
     role: str
-    """`model`; `last` for a whole state that each save overwrites; `copy` for one that is a checkpoint's very bytes;
-    `part` for state that a checkpoint needs beside it; `index` for a list of checkpoints; `pointer`; or `file`."""
+    """`model`; `last` for a full state that each save overwrites; `copy` for a byte-for-byte copy of a checkpoint;
+    `part` for state that a checkpoint needs beside it; `index` for a list of checkpoints; `pointer`; or `file`.
+    """
     has_tensors: bool = False
     step: Step | None = None
-    """From inside it, or from its name."""
+    """The step that the file's contents or name give."""
     goes_with: Step | None = None
     """The step of the checkpoint that was saved nearest to it in time."""
     is_with_save: bool = False
@@ -157,64 +157,70 @@ class RunFile(Record):
 
 
 class Checkpoint(Record):
-    """What is known of a checkpoint when it is archived, and never changes."""
+    """What is known of a checkpoint when it is archived. It is stored in the manifest, and never changes there."""
 
+    # What was archived.
     id: Token
     name: FileName
     step: Step | None
-    saved_at: Time
+    entries: Annotated[list[RelativePath], Field(fail_fast=True)] = []
+    """Its paths in the source, unless it is the single entry `name`. The archive's root then stands for the source."""
+    layout: str | None = None
+    nodes: int | None = None
+    """How many nodes the job had, if it saved to their local volumes."""
+    is_overwritten: bool = False
+    """Whether the trainer writes every save under this same name."""
+
+    # Why training cannot resume from the archive, if one of these is set.
+    flaw: str | None = None
+    """Why it is incomplete. Such an archive can be restored, but takes no part in retention."""
+    lacks: str | None = None
+    """What earlier checkpoints have and this one does not, such as optimizer state."""
+    weights_of: Token | None = None
+    """The checkpoint that this is the weights of. The sizes and fingerprints below describe the weights alone."""
+    rest_of: Token | None = None
+    """The checkpoint whose archive lacks these entries. The two are restored together."""
+    run_file: RunFile | None = None
+
+    # The files. These let a scan compare the source with an archive without reading the archive's index or packs.
     original_bytes: Size
+    file_count: Size = 0
     fingerprints: list[str]
     inode_digest: str = Field(alias="witness")
     sample: str
-    file_count: Size = 0
     changed_at: Time = 0
-    layout: str | None = None
-    metrics: dict[str, float] = {}
-    best: FileName | None = None
-    """The checkpoint that the trainer held to be its best when it saved this one."""
-    also_best: list[FileName] = []
-    """Its best by other measures."""
-    pointers: dict[FileName, PointerKind] = {}
-    """Files beside the checkpoints through which the trainer finds its latest."""
-    flaw: str | None = None
-    """Why it is not whole. Such an archive can be restored, but takes no part in retention or resume."""
-    forks: Annotated[list[Fork], Field(fail_fast=True)] = []
-    """How each timeline after the first began, up to this checkpoint's own."""
-    seen_until: Time = 0
-    """Saves up to this time were already there when it was archived."""
-    follows: Time = 0
-    """The time of the newest save on record when it was first seen. It comes after that, whatever its own time says."""
-    observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
-    """The saves that were in the source then, and the most recent others."""
-    seen: Annotated[list[tuple[Step, Time, str]], Field(fail_fast=True)] = []
-    """What the first release wrote in place of `observed`: the step, time and sample of each."""
+    """This field and the three before it hold the `Tree` properties of the same names."""
     file_samples: list[str] = []
-    """As `sample`, for each of its largest kinds of file. They stay the same when other files are added.
-
-    Those of optimizer state come first, and begin with `OPTIMIZER_SAMPLE`.
-    """
-    source_id: Token | None = None
-    """The token of its source's claim on the store. Without one, it counts for every source."""
-    nodes: int | None = None
-    """How many nodes the job had, if it saved to their local volumes."""
-    weights_of: Token | None = None
-    """Set if this is that checkpoint without its optimizer state. The sizes and fingerprints here are its own."""
-    entries: Annotated[list[RelativePath], Field(fail_fast=True)] = []
-    """Unless it is the one entry `name`: the paths in the source that make it up. The archive's root is the source."""
+    """A sample of each of its largest kinds of file. Optimizer state comes first, marked with `OPTIMIZER_SAMPLE`."""
     outline: Outline | None = None
-    lacks: str | None = None
-    """What the checkpoints before it have and it does not, such as optimizer state. It is then not resumable."""
-    is_overwritten: bool = False
-    """Whether every save has this same name."""
     began_at: Time | None = None
     ended_at: Time | None = None
-    """When its first and its last file were written."""
+    """When its first and its last file were written. They show which run files were saved with it."""
+
+    # The rest of the source at the time. Retention and resume need these after the source has been lost.
+    metrics: dict[str, float] = {}
+    best: FileName | None = None
+    also_best: list[FileName] = []
+    """The checkpoints that the trainer counted as its best: by its main metric, and by others."""
+    pointers: dict[FileName, PointerKind] = {}
+    """The files beside the checkpoints through which the trainer finds its latest."""
     deleted: list[Token] = []
-    """The last versions of the run files that had left the source, and that a resume therefore does not bring back."""
-    rest_of: Token | None = None
-    """Set if this holds only the entries that are missing from that checkpoint's archive."""
-    run_file: RunFile | None = None
+    """The ids of the last versions of run files that had been deleted. A resume does not bring those back."""
+
+    # Its place in history, as `planner.placement` decided it. The evidence is gone once the trainer rotates its saves.
+    saved_at: Time
+    source_id: Token | None = None
+    """The token of its source's `SourceRecord`. Without one, the checkpoint counts for every source."""
+    forks: Annotated[list[Fork], Field(fail_fast=True)] = []
+    """How each timeline after the first began, up to this checkpoint's own."""
+    follows: Time = 0
+    """The time of the newest save known before this one. It keeps the two in order if the clock stepped back."""
+    seen_until: Time = 0
+    """Saves up to this time existed already, so archiving one of them later does not mean that training went back."""
+    observed: Annotated[list[ObservedSave], Field(fail_fast=True)] = []
+    """The saves that were in the source, and the most recent others. Unarchived saves are recorded nowhere else."""
+    seen: Annotated[list[tuple[Step, Time, str]], Field(fail_fast=True)] = []
+    """The step, time and sample of each save, which release 0.1.0 wrote in place of `observed`. It is only read."""
 
     @property
     def is_a_small_file(self) -> bool:
@@ -243,10 +249,13 @@ class Checkpoint(Record):
         return self.weights_of or self.id
 
     def as_weights(self) -> "Checkpoint":
-        return self.replace(id=weights_id(self.id), weights_of=self.id)
+        """Describes its weights-only archive, without the fields that no release reads from such an archive."""
+        return self.replace(id=weights_id(self.id), weights_of=self.id, best=None, also_best=[], deleted=[])
 
 
 class Part(Record):
+    """One index and its packs. A checkpoint that was written in shares, or by several nodes, has a part from each."""
+
     key: Token
     algorithm: Literal["none", "deflate", "zstd", "ans"]
     packs: Size
@@ -254,7 +263,7 @@ class Part(Record):
     index_bytes: Annotated[Size, Field(gt=0)]
     index_sha256: str
     node: str | None = None
-    """The rank whose local volume its files came from."""
+    """In a node-local run, the rank whose volume the files came from."""
 
 
 def _distinct(parts: list[Part]) -> list[Part]:
@@ -264,6 +273,8 @@ def _distinct(parts: list[Part]) -> list[Part]:
 
 
 class Manifest(Record):
+    """The record whose presence makes an archive exist. `device` and `writer` are only there for diagnosis."""
+
     format: int
     features: list[str]
     checkpoint: Checkpoint
@@ -272,9 +283,14 @@ class Manifest(Record):
     device: str
     writer: str
 
+    @field_serializer("checkpoint")
+    def _without_defaults(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Most fields apply to few archives. A default is thus a part of the format, and must never change."""
+        return checkpoint.model_dump(by_alias=True, exclude_defaults=True)
+
     @property
     def copy_id(self) -> str:
-        """Tells this copy from other copies of the checkpoint, earlier ones in the same store included."""
+        """Identifies this copy among all copies of the checkpoint, including earlier ones in the same store."""
         return hashlib.sha256(" ".join(part.key for part in self.parts).encode()).hexdigest()[:16]
 
     @property
@@ -307,7 +323,7 @@ def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Mani
 
 def read_manifest(data: bytes, what: str) -> Manifest:
     fields = unseal(data, what)
-    # These two come first, because a later format may change everything else.
+    # The format and the features are checked before parsing, because a later format may change every other field.
     check_format(fields.get("format"), what)
     features = fields.get("features")
     if isinstance(features, list) and (unknown := sorted(set(map(str, features)) - KNOWN_FEATURES)):

@@ -1,4 +1,4 @@
-"""Small stored objects: a line of JSON, then a line with its checksum."""
+"""The base of every small stored object, and its encoding: a line of JSON, then a line with its checksum."""
 
 import hashlib
 import json
@@ -17,7 +17,8 @@ _LIMITS = f"{MAX_RECORD_BYTES >> 20} MiB and {MAX_VALUES:,} values"
 
 
 class Record(BaseModel):
-    # Fields from a later release are kept, so that a copy made by this one loses nothing.
+    """An immutable stored object. Unknown fields are kept, so that copying a later release's record loses nothing."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, extra="allow", frozen=True, allow_inf_nan=False
     )
@@ -29,7 +30,7 @@ class Record(BaseModel):
         return self.model_copy(update=changes)
 
     def sealed(self) -> bytes:
-        # Not pydantic's JSON mode, which garbles a key that is a file's name and not UTF-8.
+        """The bytes to store. pydantic's JSON mode is not used, since it garbles file names that are not UTF-8."""
         body = json.dumps(self.model_dump(by_alias=True), separators=(",", ":")).encode()
         data = body + _seal(body)
         if not _is_within_limits(data):
@@ -60,7 +61,7 @@ def parse(model: type[R], fields: dict[str, Any], what: str) -> R:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        if error.error_count() > _MAX_DESCRIBED:  # pydantic describes all or none, in a kilobyte each
+        if error.error_count() > _MAX_DESCRIBED:  # `errors()` would take a kilobyte for each
             raise Corrupt(f"{what} is not valid: {error.error_count():,} of its values are wrong") from None
         problem = error.errors(include_url=False, include_context=False, include_input=False)[0]
         raise Corrupt(f"{what} is not valid: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None

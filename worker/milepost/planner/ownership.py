@@ -271,9 +271,7 @@ class Ownership:
         token = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
         place = {"host": self._place.host, "path": self._place.path}
         run = parents[0].run if parents else token
-        return SourceRecord.model_validate(
-            {"token": token, "run": run, "at": self._now, "inherits": inherits} | place | fields
-        )
+        return SourceRecord.model_validate({"token": token, "run": run, "inherits": inherits} | place | fields)
 
 
 def _age(claim: SourceRecord) -> tuple[int, bool, str]:
