@@ -509,13 +509,15 @@ def nothing(*_):
 @pytest.mark.parametrize(
     ("guards", "complaint"),
     [
-        pytest.param([(Pruning, "_hold"), (Deleter, "confirm")], r"has left \w+(,| before)", id="unverified copies"),
+        pytest.param([(Pruning, "why_held"), (Deleter, "confirm")], r"has left \w+(,| before)", id="unverified copies"),
         pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
-        pytest.param([(Pruning, "_is_blind")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
+        pytest.param([(Pruning, "has_scan_errors")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),
-        pytest.param([(DesiredState, "_wish_for_weights")], "before its weights were safe", id="weights"),
+        pytest.param([(DesiredState, "add_weights")], "before its weights were safe", id="weights"),
         # Other guards make up for this one unless a copy fails, so it takes longer.
-        pytest.param([(Pruning, "_wanted_by")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long),
+        pytest.param(
+            [(DesiredState, "copies_wanted")], r"has left \w+ before", id="other tiers", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_broken_guard_is_found_out(monkeypatch, tmp_path, guards, complaint):

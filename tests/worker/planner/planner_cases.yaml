@@ -385,7 +385,7 @@ two tiers with one store stop all deletion:
     - keep 2 in b (no keep rules, so everything stays)
 
 a former owner archives and deletes nothing:
-  standing: {why_not_delete: another source has taken over}
+  ownership: {why_not_delete: another source has taken over}
   saves: [1, 2]
   source: {keep: {last: 1}, has: [1, 2]}
   tiers: {a: {keep: {last: 1}, has: [1]}}
@@ -398,7 +398,7 @@ a former owner archives and deletes nothing:
     - warn that nothing is deleted, since another source has taken over
 
 inherited archives are held but not raw saves:
-  standing: {why_keep_inherited: their source may still be in use}
+  ownership: {why_keep_inherited: their source may still be in use}
   saves: [1, 2]
   source: {keep: {last: 1}, has: [1, 2]}
   tiers: {a: {keep: {last: 1}, has: [1, 2]}}

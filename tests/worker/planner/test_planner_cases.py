@@ -68,7 +68,7 @@ def plan_of(case):
     raws = [Raw(checkpoints[str(key)], None) for key in source.get("has", ())]
     state = SourceState(raws, pointers=Pointers(targets=source.get("pointers", {})))
     states = {name: tier_of(name, place, checkpoints) for name, place in case["tiers"].items()}
-    plan = make_plan(spec, Inventory(state, states, OwnershipStatus(**case.get("standing", {}))), NOW)
+    plan = make_plan(spec, Inventory(state, states, OwnershipStatus(**case.get("ownership", {}))), NOW)
     keys = {checkpoint.id: key for key, checkpoint in checkpoints.items()}
     return [
         *(

@@ -1,1 +1,1 @@
-"""Pure decisions: (policy, inventory, now) -> actions, each with its reason. Nothing here reads storage or a clock."""
+"""Decides what sync should do, from a policy, an inventory and the time. Nothing here reads storage or a clock."""

@@ -1,4 +1,4 @@
-"""What the planner returns."""
+"""The plan that the planner returns: the actions to carry out, and the reasons for keeping each checkpoint."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,16 +16,17 @@ _MOST_NAMED = 8
 
 @dataclass(frozen=True)
 class Action:
+    """One transfer, check or deletion, in `tier` or, if that is None, in the source."""
+
     kind: Kind
     checkpoint: Checkpoint
     reason: str
     tier: str | None = None
-    """The tier that it acts on; None for the source."""
     from_tier: str | None = None
     ready: bool = True
     """False while it depends on another action of the plan."""
     stage: Stage = "tier"
-    """`compress` is the work that a GPU is wanted for."""
+    """Which kind of worker does it. `compress` is the work that benefits from a GPU."""
     relies_on: tuple[tuple[str, str], ...] = ()
     """The (tier, id) of the verified copies that justify a deletion."""
 
@@ -52,22 +53,21 @@ class Action:
         name = "the weights of " * bool(self.checkpoint.weights_of) + "the rest of " * bool(self.checkpoint.rest_of)
         name += self.checkpoint.name
         others = [path for path in self.checkpoint.entries if path.rpartition("/")[2] != self.checkpoint.name]
-        with_others = f", with {', '.join(others[:_MOST_NAMED])}" + f" and {len(others) - _MOST_NAMED} more" * (
-            len(others) > _MOST_NAMED
-        )
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        with_others = f", with {', '.join(others[:_MOST_NAMED])}{more}" if others else ""
         return {
             "archive": f"archive {name} to {self.tier}",
             "strip": f"strip {self.checkpoint.name} of its optimizer state, for {self.tier}",
             "copy": f"copy {name} from {self.from_tier} to {self.tier}",
             "verify": f"verify {name} in {self.tier}",
             "prune": f"prune {'an older version of ' * bool(self.checkpoint.run_file)}{name} from {self.tier}",
-            "deleteRaw": f"delete {name} from the source" + with_others * bool(others),
+            "deleteRaw": f"delete {name} from the source{with_others}",
         }[self.kind]
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Whether one place holds one checkpoint once the plan has been carried out."""
+    """Whether a tier, or the source if `tier` is None, still holds a checkpoint after the plan, and why."""
 
     checkpoint: Checkpoint
     tier: str | None
@@ -77,14 +77,15 @@ class Decision:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the planner has concluded. `actions` are in the order in which to carry them out."""
+
     actions: list[Action] = field(default_factory=list)
-    """In the order in which to carry them out."""
     decisions: list[Decision] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     lineage: list[Checkpoint] = field(default_factory=list)
     """The saves that lead to the latest, oldest first."""
     flush: list[Action] = field(default_factory=list)
-    """What to do ahead of all that if training is being disrupted."""
+    """What to do before `actions` if training is being disrupted."""
 
     @property
     def latest(self) -> Checkpoint | None:

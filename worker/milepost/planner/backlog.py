@@ -1,4 +1,4 @@
-"""The saves that are waiting to be archived, and those that did not wait long enough."""
+"""Lists the saves that are waiting to be archived, and detects those that the trainer deleted first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Waiting(NamedTuple):
     reason: str
     size: int
     is_settling: bool
-    """False for a save that has settled, and is not complete."""
+    """False for a save that has stopped changing, but is not complete."""
     step: int | None
     paths: Sequence[str]
 
@@ -36,21 +36,19 @@ def waiting_in(spec: PolicySpec, source: SourceState) -> list[Waiting]:
 
 
 def backlog_of(plan: Plan) -> list[Checkpoint]:
-    from_source = (
-        action.checkpoint for action in plan.actions if action.reads_the_source and not action.checkpoint.run_file
-    )
+    from_source = (a.checkpoint for a in plan.actions if a.reads_the_source and not a.checkpoint.run_file)
     return list({checkpoint.whole_id: checkpoint for checkpoint in from_source}.values())
 
 
 class MissedSaves:
-    """Compares one run's successive views. A save that comes and goes between two of them is never known of."""
+    """Finds the saves that left the source unarchived. One that comes and goes between two scans is never seen."""
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[str, int | None], Checkpoint] = {}
 
     def since_last(self, inventory: Inventory, plan: Plan) -> list[Checkpoint]:
-        # By name and step, since one that gains a file has a new id.
-        # One that is still settling counts, since a trainer's rotation may be faster than that.
+        # Saves are tracked by name and step, since a save's id changes when it gains a file.
+        # A save that is still settling counts too, since the trainer may delete it before it has settled.
         settling = (raw.checkpoint for raw in inventory.source.raws if not raw.settled and raw.checkpoint.resumable)
         self._waiting |= {(c.name, c.step): c for c in (*backlog_of(plan), *settling)}
         if not self._waiting or inventory.errors():

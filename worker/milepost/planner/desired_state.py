@@ -1,11 +1,12 @@
-"""Which checkpoints each place should hold, by its rules over the merged inventory."""
+"""Works out which checkpoints the source and each tier should hold."""
 
 from collections.abc import Collection
 
+from milepost.format.annotations import why_inseparable
 from milepost.format.manifest import Checkpoint, weights_id
 from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
-from milepost.planner.inventory import Inventory, inseparable_in
+from milepost.planner.inventory import Inventory, annotations_in
 from milepost.planner.protections import IN_DOUBT, TRAINERS_BEST, Protections
 from milepost.planner.retention import Reasons, select
 from milepost.planner.run_files import Versions, file_of
@@ -15,107 +16,114 @@ from milepost.policy.tier import Tier
 
 
 class DesiredState:
-    """A checkpoint's weights are a checkpoint of their own here, with another id, so neither is taken for the other."""
+    """What each place should hold: `source` and `tiers` give the reasons for each wanted checkpoint, by id.
+
+    The rules of every place apply to the checkpoints of all places. A weights-only archive has an id of its own.
+    """
 
     def __init__(self, spec: PolicySpec, inventory: Inventory, now: float) -> None:
         self.spec, self.inventory, self.now = spec, inventory, now
         self.checkpoints = inventory.checkpoints() | inventory.run_files()
-        """Also the versions of the run's own files, and the weights-only ones that are yet to be made."""
-        self.raw_ids = {
-            raw.checkpoint.id for raw in (*inventory.source.raws, *inventory.source.run_files) if raw.settled
-        }
-        sound = {id_ for tier in inventory.tiers.values() for id_, c in tier.contents.copies.items() if not c.damaged}
-        self.lost = self.checkpoints.keys() - sound - self.raw_ids
-        """Those with nothing but damaged copies. They must not push a good one out."""
-        self.forks = inventory.forks(self.checkpoints.values())
-        if history.has_one_name(self.checkpoints.values(), self.forks):
-            self.forks = []
-        usable = [c for c in self.checkpoints.values() if c.id not in self.lost]
+        """By id, including the versions of run files, and weights-only archives that are yet to be made."""
+        source = inventory.source
+        self.raw_ids = {raw.checkpoint.id for raw in (*source.raws, *source.run_files) if raw.settled}
+        self.lost = {id_ for id_ in self.checkpoints.keys() - self.raw_ids if not inventory.sound_copies(id_)}
+        """The ids that have only damaged copies. The rules ignore them, so that they displace no good checkpoint."""
+        self._usable = usable = [c for c in self.checkpoints.values() if c.id not in self.lost]
+        forks = inventory.forks(self.checkpoints.values())
+        self.forks = [] if history.has_one_name(self.checkpoints.values(), forks) else forks
         saves, ids = history.saves(usable, self.forks), {c.id for c in usable}
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
-        self.in_doubt = history.in_doubt(self.lineage)
-        doubted = {c.id for c in self.in_doubt}
+        self._in_doubt = history.in_doubt(self.lineage)
+        doubted = {c.id for c in self._in_doubt}
         self._certain = [c for c in self.lineage if c.id not in doubted] if doubted else []
-        """The latest's own line, while there is another. Neither may push the other out."""
+        """The lineage without the saves in doubt, if any. The rules apply to both, so neither displaces the other."""
         whole = {history.position(c) for c in self.lineage}
         self._lacking = [c for c in saves if c.lacks and not c.weights_of and history.position(c) not in whole]
         self.lacking = history.lacking_since(saves)
         self.versions = Versions([c for c in usable if c.run_file], self.forks, self.latest)
-        self.tiers: dict[str, Reasons] = {tier.name: self._selected(tier.keep, usable) for tier in spec.tiers}
-        # Resume restores these too, so they must outlive the source whatever the rules say.
-        linked = {name: link.name for link in self._links() for name in file_of(link).targets}
+        asked = spec.restore.rollback
+        self.rollback = asked if asked and all(fork.rollback != asked.id for fork in self.forks) else None
+        """The policy's rollback, until it has been carried out."""
+        linked, step = self._linked(), self.rollback.step if self.rollback else None
+        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
+        self.source: Reasons = {}
+        for series in (saves, [c for c in saves if not c.lacks], self._certain):
+            self.source |= select(spec.raw_keep, [c for c in series if c.id in self.raw_ids], now)
+        self.tiers = {tier.name: self._select(tier.keep) for tier in spec.tiers}
+        self.kept_whole: dict[str, str] = {}
+        """For each checkpoint that only keepWeights selects, but whose weights cannot be extracted: the reason."""
+        self._add_protected(linked)
+        self._add_companions()
+        self.add_weights()
+        to_transfer = (c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw)
+        self.newest_first = history.oldest_first(to_transfer)[::-1]
+
+    def _linked(self) -> dict[str, str]:
+        """The names of the checkpoints that run files link to, each with the link's name."""
+        source = self.inventory.source
+        # An archived link counts only if the source has lost it. Where checkpoints remain, it was removed on purpose.
+        lost = (v for v in self.versions.current() if not source.raws or file_of(v).slot in source.cut_run_files)
+        links = (*(raw.checkpoint for raw in source.run_files), *lost)
+        return {name: link.name for link in links for name in file_of(link).targets}
+
+    def _select(self, keep: Keep | None) -> Reasons:
+        """What a tier's rules select. They may keep a save that lacks state, but it displaces no resumable one."""
+        usable, lacking = self._usable, self._lacking
+        everything = history.oldest_first(c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
+        by_all = select(keep, history.oldest_first([*self.lineage, *lacking]), self.now) if lacking else {}
+        selected = {self.lacking.id: ["the newest save"]} if self.lacking else {}
+        selected |= {c.id: by_all[c.id] for c in lacking if c.id in by_all}
+        stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
+        selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
+        selected |= select(keep, self._certain, self.now) | {c.id: [IN_DOUBT] for c in self._in_doubt[-1:]}
+        if keep and keep.within and self.latest:  # `within` would miss the latest if the trainer's clock is behind.
+            selected.setdefault(self.latest.id, ["latest"])
+        return selected | select(keep, self.lineage if keep else everything, self.now)
+
+    def _add_protected(self, linked: dict[str, str]) -> None:
+        """Has the last tier hold the pinned checkpoints, and the best and linked ones, which a resume restores."""
+        wanted = self.tiers[self.spec.tiers[-1].name]
         best = dict.fromkeys((self.latest.best, *self.latest.also_best) if self.latest else (), TRAINERS_BEST)
         last_saved_as = {checkpoint.name: history.position(checkpoint) for checkpoint in self.lineage}
         for c in (c for c in self.lineage if last_saved_as[c.name] == history.position(c)):
             if reason := best.get(c.name) or (c.name in linked and f"{linked[c.name]} points to it"):
-                self.tiers[spec.tiers[-1].name].setdefault(c.id, [reason])
-        asked, done = spec.restore.rollback, {fork.rollback for fork in self.forks}
-        self.rollback = asked if asked and asked.id not in done else None
-        """The policy's rollback, until it has been carried out."""
-        step = self.rollback.step if self.rollback else None
-        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
-        for c in (c for c in usable if self.protections.is_pinned(c) and not c.flaw):
-            self.tiers[spec.tiers[-1].name].setdefault(c.id, ["pinned"])
-        for tier in spec.tiers:
-            wanted = self.tiers[tier.name]
-            wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.id in wanted], now)
-        raws = [c for c in saves if c.id in self.raw_ids]
-        self.source = select(spec.raw_keep, raws, now) | select(spec.raw_keep, [c for c in raws if not c.lacks], now)
-        self.source |= select(spec.raw_keep, [c for c in self._certain if c.id in self.raw_ids], now)
-        for rest in (c for c in self.lineage if c.rest_of):  # A pin keeps a checkpoint that no rule selects.
-            for name, state in inventory.tiers.items():
-                if rest.rest_of in state.contents.copies and (reasons := self.protections.of(rest)):
-                    self.tiers[name].setdefault(rest.id, reasons)
-        self.kept_whole: dict[str, str] = {}
-        """Why, for each that only keepWeights selects and whose weights cannot be told from its optimizer state."""
-        self._wish_for_weights(sound)
-        self.newest_first = history.oldest_first(
-            c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw
-        )[::-1]
+                wanted.setdefault(c.id, [reason])
+        for c in (c for c in self._usable if self.protections.is_pinned(c) and not c.flaw):
+            wanted.setdefault(c.id, ["pinned"])
 
-    def _links(self) -> list[Checkpoint]:
-        """In a source that has its checkpoints, a link that is missing has been removed, and not lost."""
-        source = self.inventory.source
-        lost = (v for v in self.versions.current() if not source.raws or file_of(v).slot in source.cut_run_files)
-        return [*(raw.checkpoint for raw in source.run_files), *lost]
-
-    def _selected(self, keep: Keep | None, usable: list[Checkpoint]) -> Reasons:
-        """What a tier's rules select. They keep a save that is not resumable, but it displaces none that is."""
-        lacking = self._lacking
-        everything = history.oldest_first(c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
-        by_all = select(keep, history.oldest_first([*self.lineage, *lacking]), self.now) if lacking else {}
-        selected = {c.id: by_all[c.id] for c in lacking if c.id in by_all}
-        selected = {self.lacking.id: ["the newest save"]} | selected if self.lacking else selected
-        stepless = (c for c in usable if c.step is None and not (c.flaw or c.run_file))
-        selected |= {c.id: ["it has no step, so no rule applies"] for c in stepless}
-        selected |= select(keep, self._certain, self.now) | {c.id: [IN_DOUBT] for c in self.in_doubt[-1:]}
-        if keep and keep.within and self.latest:  # Its time may be by a clock that is far behind.
-            selected.setdefault(self.latest.id, ["latest"])
-        return selected | select(keep, self.lineage if keep else everything, self.now)
+    def _add_companions(self) -> None:
+        """Has each tier hold the run files, and the other entries of any protected checkpoint that is in the tier."""
+        for tier in self.spec.tiers:
+            wanted, copies = self.tiers[tier.name], self.inventory.tiers[tier.name].contents.copies
+            wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.id in wanted], self.now)
+            for rest in (c for c in self.lineage if c.rest_of in copies):
+                if reasons := self.protections.of(rest):
+                    wanted.setdefault(rest.id, reasons)
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
-        """The (tier, id) of each copy that is wanted of it, or of its weights."""
+        """The (tier, id) of each wanted copy of the checkpoint or its weights. A deletion waits for all of them."""
         ids = checkpoint.id, weights_id(checkpoint.id)
         return [(name, id_) for name, wanted in self.tiers.items() for id_ in ids if id_ in wanted]
 
-    def _wish_for_weights(self, sound: set[str]) -> None:
+    def add_weights(self) -> None:
+        """Applies each tier's keepWeights. The tier wants the full checkpoint instead if stripping it is not safe."""
         selected = {t.name: select(t.keep_weights, self.saves, self.now) for t in self.spec.tiers if t.keep_weights}
-        newest, inseparable = self._newest_to_resume_from(selected.values()), inseparable_in(self.inventory.tiers)
+        newest = self._newest_to_resume_from(selected.values())
+        inseparable = why_inseparable(annotations_in(self.inventory.tiers))
         for tier in self.spec.tiers:
             wanted, by_rules = self.tiers[tier.name], selected.get(tier.name, {})
             wanted |= self._existing_weights(tier, by_rules)
-            if tier.keep_weights and self._lacking:  # Such a save is weights only as it is.
+            if tier.keep_weights and self._lacking:  # A save that lacks its optimizer state needs no stripping.
                 by_all = select(tier.keep_weights, history.oldest_first([*self.saves, *self._lacking]), self.now)
-                wanted |= {
-                    c.id: [_reason(by_all[c.id])] for c in self._lacking if c.id in by_all and c.id not in wanted
-                }
-            for checkpoint in [
-                c for c in self.lineage if c.id in by_rules and c.id not in wanted and not _is_only_state(c)
-            ]:
+                for checkpoint in (c for c in self._lacking if c.id in by_all):
+                    wanted.setdefault(checkpoint.id, [_reason(by_all[checkpoint.id])])
+            to_strip = [c for c in self.lineage if c.id in by_rules and c.id not in wanted and not _is_only_state(c)]
+            for checkpoint in to_strip:
                 weights, reason = weights_id(checkpoint.id), _reason(by_rules[checkpoint.id])
-                if checkpoint.id in inseparable and weights not in sound:
+                if checkpoint.id in inseparable and not self.inventory.sound_copies(weights):
                     self.kept_whole[checkpoint.id] = inseparable[checkpoint.id]
                 why = None if weights in wanted else self._why_whole(tier, checkpoint)
                 if why := why or ("no tier has a newer one to resume from" if checkpoint.id in newest else None):
@@ -123,16 +131,16 @@ class DesiredState:
                 elif weights not in wanted:
                     wanted[weights] = [reason]
                     self.checkpoints.setdefault(weights, checkpoint.as_weights())
-                    self.lost.discard(weights)  # They can be made again.
+                    self.lost.discard(weights)  # Damaged weights can be extracted again from the full checkpoint.
 
     def _newest_to_resume_from(self, by_keep_weights: Collection[Reasons]) -> set[str]:
-        """The newest save that any tier wants, unless one wants it whole. Losing the source must not end the run."""
+        """The newest wanted save, if no tier wants it in full. It is not stripped, so that the run can still resume."""
         in_full = {id_ for wanted in self.tiers.values() for id_ in wanted}
         stored = [c for c in self.lineage if c.id in in_full or any(c.id in ids for ids in by_keep_weights)]
         return {c.id for c in stored if history.position(c) == history.position(stored[-1])} - in_full
 
     def _existing_weights(self, tier: Tier, by_keep_weights: Reasons) -> Reasons:
-        """Those that the tier has, or that are all that is left of their save. So `keep` speaks for them too."""
+        """Applies `keep` and `keepWeights` to the weights that the tier has, or whose full checkpoint is gone."""
         copies, whole = self.inventory.tiers[tier.name].contents.copies, {c.id for c in self.lineage}
         ids = [c.id for c in self.saves if c.weights_of and (c.id in copies or c.weights_of not in whole)]
         by_keep = select(tier.keep, self.saves, self.now) if ids else {}

@@ -1,4 +1,4 @@
-"""The shortest way to get the newest complete checkpoint into the last tier, with no GPU."""
+"""Plans a flush: the quickest way to get the newest complete checkpoint into the last tier without a GPU."""
 
 from milepost.format.manifest import Checkpoint
 from milepost.planner import history
@@ -19,7 +19,7 @@ def plan_flush(desired: DesiredState) -> list[Action]:
         return []
     newest = lineage[-1]
     rest = [c for c in usable if c.rest_of == newest.id]
-    # The source may not outlive the disruption, so whatever else a resume reads goes too, settled or not.
+    # The source may be lost in the disruption, so the run files that a resume reads go too, settled or not.
     versions = [raw.checkpoint for raw in inventory.source.run_files]
     needed = [version for version in versions if file_of(version).role != "model"]
     in_source = raws.keys() | {version.id for version in needed}
@@ -27,11 +27,9 @@ def plan_flush(desired: DesiredState) -> list[Action]:
 
 
 def _to_tier(inventory: Inventory, checkpoint: Checkpoint, last: str, is_in_source: bool) -> list[Action]:
-    copies = {name: tier.contents.copies.get(checkpoint.id) for name, tier in inventory.tiers.items()}
-    sound = {name: copy.manifest for name, copy in copies.items() if copy and not copy.damaged}
+    sound = inventory.sound_copies(checkpoint.id)
     if last in sound or checkpoint.id in inventory.tiers[last].contents.unreadable:
         return []
-    origin = next((name for name, manifest in sound.items() if not manifest.needs_gpu), None)
-    if origin:
+    if origin := next((name for name, copy in sound.items() if not copy.manifest.needs_gpu), None):
         return [Action("copy", checkpoint, _REASON, last, origin, stage="flush")]
     return [Action("archive", checkpoint, _REASON, last, stage="flush")] if is_in_source else []

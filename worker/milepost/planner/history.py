@@ -1,4 +1,4 @@
-"""Timelines. Training that goes back to an earlier step starts a new one, and abandons the steps that it repeats."""
+"""Orders checkpoints by timeline. Going back to an earlier step starts a timeline, and abandons the later steps."""
 
 import heapq
 from collections.abc import Collection, Iterable, Sequence
@@ -11,14 +11,14 @@ def in_history(checkpoint: Checkpoint) -> bool:
 
 
 def position(checkpoint: Checkpoint) -> tuple[int, int]:
-    """Checkpoints with the same position are variants of one save: files were added to it, or removed, afterwards."""
+    """The timeline and step. Checkpoints with the same position are variants of one save, with more or fewer files."""
     return checkpoint.timeline, checkpoint.step or 0
 
 
 def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """By timeline and step, the fullest variant last. Those without a step fit in by their save time.
+    """Sorts by timeline and step, with a save's fullest variant last. Flawed or stepless saves fit in by time.
 
-    The run's own files come before all of them, so that the last is still the latest checkpoint.
+    Run files come first, so that the last item is never a run file if there is a checkpoint.
     """
     ordered = sorted(
         checkpoints,
@@ -35,7 +35,7 @@ def current_forks(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollbac
 
 
 def abandoned_by(checkpoint: Checkpoint, forks: Sequence[Fork]) -> Fork | None:
-    """The fork since which it has not led to the newest timeline, if it does not."""
+    """The fork that cut the checkpoint off from the newest timeline, or None if it still leads there."""
     culprit = None
     for count in range(len(forks), len(checkpoint.forks), -1):
         if _leads_to(checkpoint, forks[:count]):
@@ -59,9 +59,9 @@ def _leads_to(checkpoint: Checkpoint, forks: Sequence[Fork]) -> bool:
 
 
 def has_one_name(checkpoints: Iterable[Checkpoint], forks: Sequence[Fork]) -> bool:
-    """Whether the trainer only ever saves one step, under one name, as with `G_2333333.pth`.
+    """Whether the trainer only ever saves one step under one name, as with `G_2333333.pth`.
 
-    Its saves are then versions of one checkpoint, to which the keep rules apply, and not returns to an earlier step.
+    Each save then looks like a return to that step, but the keep rules should treat the saves as one series.
     """
     names = {(c.name, c.step) for c in checkpoints if in_history(c)}
     steps = {*(step for _, step in names), *(fork.step for fork in forks)}
@@ -69,24 +69,24 @@ def has_one_name(checkpoints: Iterable[Checkpoint], forks: Sequence[Fork]) -> bo
 
 
 def saves(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
-    """Those that lead to the latest one, oldest first, whether they are whole or weights only."""
+    """The checkpoints that are not abandoned, oldest first, including those that cannot be resumed from."""
     return oldest_first(c for c in checkpoints if in_history(c) and not abandoned_by(c, forks))
 
 
 def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
-    """Those of the saves that can be resumed from."""
+    """The checkpoints that are not abandoned and can be resumed from, oldest first."""
     return [checkpoint for checkpoint in saves(checkpoints, forks) if checkpoint.resumable]
 
 
 def lacking_since(saves: Sequence[Checkpoint]) -> Checkpoint | None:
-    """The trainer's newest save, if that lacks state, such as the optimizer's, and so is not the latest checkpoint."""
+    """The newest save after the latest checkpoint that lacks state, such as the optimizer's, if there is one."""
     latest = next((c for c in reversed(saves) if c.resumable), None)
     later = (c for c in saves if latest is None or _comes_after(c, latest))
     return max((c for c in later if c.lacks and not c.weights_of), key=lambda c: c.saved_at, default=None)
 
 
 def _comes_after(save: Checkpoint, other: Checkpoint) -> bool:
-    if save.is_overwritten:  # Its step may be in a file that the save did not reach.
+    if save.is_overwritten:  # The step may be in a file that the interrupted save did not get to rewrite.
         return position(save) >= position(other) and save.changed_at > other.changed_at
     return position(save) > position(other) and save.saved_at >= other.saved_at
 
@@ -97,24 +97,21 @@ def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
 
 
 def is_same_bytes(one: ObservedSave | Checkpoint, other: ObservedSave | Checkpoint) -> bool:
-    """As far as their samples show. A save of the first release, or from `milepost.torch`, has no file samples."""
+    """Whether two saves' samples agree. Saves from release 0.1.0 or from `milepost.torch` have no file samples."""
     has_both = one.file_samples and other.file_samples
     return one.sample == other.sample and (not has_both or is_same_files(one.file_samples, other.file_samples))
 
 
 def repeated_since(latest: Checkpoint) -> Fork | None:
-    """The rollback that began its timeline, if it has the very bytes of a save that this abandoned."""
-    fork = latest.forks[-1] if latest.forks else None
-    earlier = (s for s in latest.observed if s.timeline < latest.timeline)
-    return (
-        fork
-        if fork and fork.rollback and any(s.step == latest.step and is_same_bytes(s, latest) for s in earlier)
-        else None
-    )
+    """The rollback that began the latest's timeline, if the latest has the same bytes as a save from before it."""
+    if not (latest.forks and latest.forks[-1].rollback):
+        return None
+    earlier = (s for s in latest.observed if s.timeline < latest.timeline and s.step == latest.step)
+    return latest.forks[-1] if any(is_same_bytes(save, latest) for save in earlier) else None
 
 
 def in_doubt(lineage: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The saves that are newer than the latest and have lower steps, with nothing to show that training went back."""
+    """The saves that are newer than the latest but have lower steps, where nothing shows that training went back."""
     if not lineage:
         return []
     latest = lineage[-1]

@@ -1,4 +1,4 @@
-"""What the source and the tiers hold at one moment."""
+"""The planner's input: what the source and the tiers hold at one moment."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from milepost.errors import Conflict, MilepostError
-from milepost.format.annotations import Annotation, annotated, pins_in_force, why_inseparable
+from milepost.format.annotations import Annotation, annotated, pins_in_force
 from milepost.format.file_tree import Tree
 from milepost.format.identities import UsedStore
 from milepost.format.manifest import Checkpoint, Fork, Rollback
@@ -16,7 +16,7 @@ from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.history import current_forks
 from milepost.planner.ownership import OwnershipStatus, RunFilter
 from milepost.repository.catalog import Marker
-from milepost.repository.contents import Contents
+from milepost.repository.contents import Contents, Copy
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Raw:
     tree: Tree
     settled: bool = True
     sealed: bool = True
-    """Whether a marker or the file's own format shows that the save has ended. Settling is then a precaution."""
+    """Whether a marker or the file's own format shows that the save has ended. A flush then need not let it settle."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ class Unfinished:
     step: int
     reason: str
     was_finished: bool = False
+    """Whether a marker shows that the trainer finished the save, so that the flaw is not just from a kill."""
     error: MilepostError | None = None
-    """Set when it could not be read, and so may well be whole."""
+    """Set if it could not be read, in which case it may well be complete."""
     settled: bool = True
     paths: Sequence[str] = ()
     """Its entries in the source, if they are not just its name."""
@@ -48,11 +49,13 @@ class Unfinished:
     is_archived: bool = False
     """Whether it is what the trainer's rotation has left of a checkpoint that has an archive."""
     is_overtaken: bool = False
-    """Whether a later save has been archived, so that this one is no longer being written."""
+    """Whether a later save has been archived, which shows that the trainer has stopped writing this one."""
 
 
 @dataclass(frozen=True)
 class SourceState:
+    """What a scan found in the source."""
+
     raws: list[Raw] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     pointers: Pointers = field(default_factory=Pointers)
@@ -69,22 +72,24 @@ class SourceState:
     """The raw checkpoints that the framework needs to find where they are, and why."""
     run_files: list[Raw] = field(default_factory=list)
     cut_run_files: frozenset[str] = frozenset()
-    """The slots of those that are half-written."""
+    """The slots of the run files that are half-written."""
     doubt: str | None = None
-    """Why the layout that the saves seem to have is not believed."""
+    """Why the saves are not treated as the framework's layout that they resemble."""
     subdirectory: str | None = None
-    """Where the checkpoints are, if the policy names a directory above that."""
+    """The directory that holds the checkpoints, if the policy names one above it."""
 
     def raw(self, id_: str) -> Raw:
         return next(found for found in (*self.raws, *self.run_files) if found.checkpoint.id == id_)
 
     def settling(self) -> list[Raw]:
-        """What is whole, and waits for `source.settle`."""
+        """The checkpoints and run files that are complete, but have changed within `source.settle`."""
         return [found for found in (*self.raws, *self.run_files) if not found.settled]
 
 
 @dataclass(frozen=True)
 class TierState:
+    """What a scan found in a tier, or the error that stopped the scan."""
+
     contents: Contents = field(default_factory=Contents)
     error: MilepostError | None = None
     marker: Marker | None = None
@@ -97,18 +102,24 @@ class TierState:
 
     @property
     def whole(self) -> "TierState":
-        """With the archives of other sources."""
+        """The tier's state including the archives of other sources."""
         return self.unfiltered or self
 
-    def as_seen_in(self, view: RunFilter) -> "TierState":
-        return replace(self, contents=view.within(self.contents), unfiltered=self)
+    def as_seen_in(self, run_filter: RunFilter) -> "TierState":
+        return replace(self, contents=run_filter.within(self.contents), unfiltered=self)
+
+    def hidden(self) -> list[Checkpoint]:
+        """The checkpoints in the tier that belong to other sources."""
+        copies = {} if self.error else self.whole.contents.copies
+        return [copy.checkpoint for id_, copy in copies.items() if id_ not in self.contents.copies]
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """The source and the tiers of one policy. `tiers` is nearest first, and shows only this source's run."""
+
     source: SourceState
     tiers: dict[str, TierState]
-    """By name, nearest first. They show only the archives of this source's run."""
     ownership: OwnershipStatus = field(default_factory=OwnershipStatus)
     used_stores: list[UsedStore] = field(default_factory=list)
     """Every store that the policy is known to have had archives in."""
@@ -120,7 +131,7 @@ class Inventory:
         return pins_in_force(pins, annotations_in(self.tiers))
 
     def former_stores(self) -> list[UsedStore]:
-        """The stores that no tier leads to any longer, unless a tier that cannot be read might."""
+        """The used stores that no tier points at. Empty while a tier cannot be read, since it might point at any."""
         reached = {fact for tier in self.tiers.values() for fact in (tier.url, tier.marker and tier.marker.id)}
         ours = (store for store in self.used_stores if self.ownership.run_filter.has_all_of(store.source_id))
         stores = {store.id: store for store in sorted(ours, key=lambda store: store.left_at or 0)}
@@ -136,11 +147,12 @@ class Inventory:
         unreadable = (unfinished.error for unfinished in self.source.unfinished)
         errors = (self.source.error, *unreadable, *(tier.error for tier in self.tiers.values()))
         fix = "nothing is pruned until each has a directory or prefix of its own"
-        aliased_tiers = (
-            Conflict(f"the tiers {first} and {second} reach the same store; {fix}")
-            for first, second in self.aliased_tiers()
-        )
-        return [*filter(None, errors), *aliased_tiers]
+        aliased = (Conflict(f"the tiers {a} and {b} reach the same store; {fix}") for a, b in self.aliased_tiers())
+        return [*filter(None, errors), *aliased]
+
+    def sound_copies(self, id_: str) -> dict[str, Copy]:
+        """A checkpoint's copies that are not known to be damaged, by tier."""
+        return {name: c for name, tier in self.tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         """Every checkpoint that is archived or could be, by id."""
@@ -156,11 +168,11 @@ class Inventory:
         return raws | {version.id: version for version in copies if version.run_file}
 
     def complete(self) -> dict[str, Checkpoint]:
-        """Also those that are still settling."""
+        """The same as `checkpoints`, plus the raw checkpoints that are still settling."""
         return {raw.checkpoint.id: raw.checkpoint for raw in self.source.raws} | self.checkpoints()
 
     def whole_ids(self) -> set[str]:
-        """What annotations can be about."""
+        """The ids of the full checkpoints, which are what annotations refer to."""
         return {checkpoint.whole_id for checkpoint in self.complete().values()}
 
     def rollbacks(self) -> list[Rollback]:
@@ -177,10 +189,6 @@ def rollbacks_in(tiers: dict[str, TierState], others: Iterable[Rollback] = ()) -
 
 def annotations_in(tiers: dict[str, TierState]) -> list[Annotation]:
     return list({found.token: found for tier in tiers.values() for found in tier.contents.annotations}.values())
-
-
-def inseparable_in(tiers: dict[str, TierState]) -> dict[str, str]:
-    return why_inseparable(annotations_in(tiers))
 
 
 def archived(tiers: dict[str, TierState]) -> dict[str, Checkpoint]:

@@ -1,8 +1,8 @@
-"""Decides whether a source owns its stores, and which of their archives are its run's.
+"""Decides whether a source owns its stores, and which of their archives belong to its run.
 
-A source claims its stores when it first syncs, and its archives carry that claim. Another source takes over only if
-it goes on with the same run: it has one of the run's saves, or a resume is about to fill it. It inherits what was
-archived until then. From there on neither sees the other's new archives, and the former owner deletes nothing.
+At its first sync a source writes a `SourceRecord` to its stores and its workspace, and its archives carry the token.
+Another source takes over only if it continues the same run: it has one of the run's saves, or a resume is about to
+fill it. It inherits the earlier archives. Neither then sees the other's new ones, and the former owner deletes nothing.
 """
 
 import hashlib
@@ -16,34 +16,34 @@ from milepost.planner.history import is_same_bytes
 from milepost.repository.contents import Contents
 from milepost.units import format_time
 
-# Time for a former owner that is still in use to notice the takeover, and to say so.
-_PROBATION_SECONDS = 24 * 3600
+# After a takeover, inherited archives stay this long, so that a former owner that is still in use can say so.
+_GRACE_SECONDS = 24 * 3600
 ADOPT = "`milepost adopt STORE -f POLICY`"
 
 
 class SourceAddress(NamedTuple):
-    """Where a source is. The fields are those of a claim."""
+    """Where a source is, in the terms of a `SourceRecord`."""
 
     host: str
     path: str
     inode: int | None = None
 
-    def is_that_of(self, claim: SourceRecord) -> bool:
-        return claim.path == self.path and claim.host in (self.host, "")
+    def is_that_of(self, record: SourceRecord) -> bool:
+        return record.path == self.path and record.host in (self.host, "")
 
 
 @dataclass(frozen=True)
 class RunFilter:
-    """The archives and rollbacks that a source takes for its run's. One without a known claim counts for all."""
+    """Selects the archives and rollbacks of one source's run. Those of an unknown source count for every source."""
 
     until: Mapping[str, float] = field(default_factory=dict)
-    """By claim, the time of the last save that counts."""
+    """For each source record's token, the time up to which its saves count."""
 
     @classmethod
     def of(cls, own: Iterable[SourceRecord], everyone: Iterable[SourceRecord]) -> "RunFilter":
-        until = dict.fromkeys((STRAY, *(claim.token for claim in everyone)), -FOR_EVER)
-        for claim in own:
-            for token, limit in (claim.inherits | {claim.token: FOR_EVER}).items():
+        until = dict.fromkeys((STRAY, *(record.token for record in everyone)), -FOR_EVER)
+        for record in own:
+            for token, limit in (record.inherits | {record.token: FOR_EVER}).items():
                 until[token] = max(limit, until.get(token, limit))
         return cls(until)
 
@@ -51,7 +51,7 @@ class RunFilter:
         return _time_of(record) <= self.until.get(record.source_id or "", FOR_EVER)
 
     def has_all_of(self, source_id: str | None) -> bool:
-        """False for a source elsewhere, even one that this took over from."""
+        """Whether that source's future saves count too. They do not if this source took over from it elsewhere."""
         return self.until.get(source_id or "", FOR_EVER) == FOR_EVER
 
     def within(self, contents: Contents) -> Contents:
@@ -65,13 +65,13 @@ class OwnershipStatus:
 
     run_filter: RunFilter = field(default_factory=RunFilter)
     own: Sequence[SourceRecord] = ()
-    """Oldest first. The last goes into each new archive."""
+    """The source's own records, oldest first. New archives get the token of the last."""
     pending: SourceRecord | None = None
-    """A claim that must be recorded before anything else is written."""
+    """A new source record, which must be stored before anything else is written."""
     refused: Mapping[str, str] = field(default_factory=dict)
-    """Why, for each tier that is another run's."""
+    """For each tier that holds another run, the message that refuses it."""
     is_undecided: bool = False
-    """Whether the source is new and has no save yet, so that nothing shows whose it is."""
+    """Whether the source is new and has no save yet, so that nothing shows which run it belongs to."""
     why_not_delete: str | None = None
     why_keep_inherited: str | None = None
 
@@ -80,31 +80,31 @@ class OwnershipStatus:
         return self.own[-1].token if self.own else None
 
     def has_inherited(self, checkpoint: Checkpoint) -> bool:
-        return all(checkpoint.source_id != claim.token for claim in self.own)
+        return all(checkpoint.source_id != record.token for record in self.own)
 
 
 class Evidence(NamedTuple):
-    """What is known of a source that has no claim of its own."""
+    """What is known of a source that has no source record of its own."""
 
     saves: Sequence[Checkpoint]
     is_resuming: bool
     open_tiers: Collection[str]
-    """Those in which archives without a claim need no proof: the source has used them, or they have no owner."""
+    """The tiers that the source has used, or that no policy owns. It may use one that has no source record."""
 
 
 def owner_of(source_records: Iterable[SourceRecord]) -> SourceRecord | None:
-    return max(source_records, key=lambda claim: claim.rank, default=None)
+    return max(source_records, key=lambda record: record.rank, default=None)
 
 
 def run_filter_for(source_records: Collection[SourceRecord], place: SourceAddress | None = None) -> RunFilter:
-    """For a reader that does not scan a source: that of the claim which was made at this place, or else the owner's."""
+    """The filter for a reader that scans no source: that of the source at `place`, or else that of the owner."""
     here = [c for c in source_records if place and c.host == place.host and place.path in ("", c.path)]
-    claim = max(here, key=_age, default=None) or owner_of(source_records)
-    return RunFilter.of([claim] if claim else [], source_records)
+    record = max(here, key=_age, default=None) or owner_of(source_records)
+    return RunFilter.of([record] if record else [], source_records)
 
 
 class Ownership:
-    """`recorded` has the claims in the source's workspace. The stores' contents and `handovers` are by tier."""
+    """Works out an `OwnershipStatus`. `recorded` is from the workspace, and `handovers` has `adopt` tokens by tier."""
 
     def __init__(
         self,
@@ -115,113 +115,106 @@ class Ownership:
         now: float,
     ) -> None:
         self._place, self._recorded, self._tiers, self._now = place, recorded, tiers, now
-        done = {
-            token
-            for held in (recorded, *(t.source_records for t in tiers.values()))
-            for c in held
-            for token in c.handovers
-        }
-        self._handovers = {name: token for name, token in handovers.items() if token not in done}
-        self._set_aside(())
+        used = {token for record in self._every_copy_of_records() for token in record.handovers}
+        self._handovers = {name: token for name, token in handovers.items() if token not in used}
         self.own = sorted(filter(self._is_own, self.source_records), key=_age)
-        """Oldest first."""
         if recorded and self.own and _age(self.own[-1]) < max(map(_age, recorded)):
-            self.own = []  # The volume has been claimed from elsewhere since, and has come back.
+            self.own = []  # The volume has since served as a source elsewhere, so it counts as new here.
+
+    @property
+    def source_records(self) -> list[SourceRecord]:
+        """The source records in the workspace and in the tiers that have not been refused."""
+        return list({record.token: record for record in self._every_copy_of_records()}.values())
 
     def of_known_source(self, still_there: Collection[SourceRecord]) -> OwnershipStatus:
-        """`still_there` has the other claims whose sources can be seen from here."""
-        mine, runs = self.own[-1], {claim.run for claim in self.own}
-        others = (name for name, held in self._tiers.items() if runs.isdisjoint(c.run for c in held.source_records))
-        refused = self._set_aside(
-            [name for name in others if self._tiers[name].source_records and self._is_taken(name)]
-        )
-        owner = owner_of(self.source_records) or mine
-        ownership = OwnershipStatus(RunFilter.of(self.own, self.source_records), self.own, refused=refused)
+        """The status of a source with a record. `still_there` has the former owners whose directories still exist."""
+        mine, runs = self.own[-1], {record.run for record in self.own}
+        others = (name for name, held in self._tiers.items() if runs.isdisjoint(r.run for r in held.source_records))
+        refused = self._refuse([name for name in others if self._tiers[name].source_records and self._is_taken(name)])
         if self._handovers:
-            unrelated = owner_of(claim for claim in self.source_records if claim.run not in runs)
-            return self._taking_over([*self.own, *filter(None, [unrelated])], FOR_EVER, 0, refused)
+            unrelated = owner_of(record for record in self.source_records if record.run not in runs)
+            return self._take_over([*self.own, *filter(None, [unrelated])], FOR_EVER, 0, refused)
+        owner = owner_of(self.source_records) or mine
+        status = OwnershipStatus(RunFilter.of(self.own, self.source_records), self.own, refused=refused)
         if owner in self.own or owner.is_superseded:
-            return replace(ownership, why_keep_inherited=self._why_keep_inherited(mine, still_there))
+            return replace(status, why_keep_inherited=self._why_keep_inherited(mine, still_there))
         reason = f"the source {owner.where} has taken over the stores; to take them back, run {ADOPT} here"
-        ownership = replace(ownership, why_not_delete=reason)
-        if mine.is_superseded and mine.number >= owner.number:
-            return ownership
-        claim = self._new_claim(self.own, FOR_EVER, number=owner.number, is_superseded=True)
-        return replace(ownership, pending=claim)
+        # The former owner writes one more record, which tells the new owner that it is still in use.
+        has_told = mine.is_superseded and mine.number >= owner.number
+        notice = None if has_told else self._new_record(self.own, FOR_EVER, owner.number, is_superseded=True)
+        return replace(status, why_not_delete=reason, pending=notice)
 
     def of_new_source(self, evidence: Evidence) -> OwnershipStatus:
-        """For a source without a claim. It is refused, or left undecided, or takes over from its likeliest parent."""
-        known = self._newest_known(evidence.saves)
-        parent = max(self.source_records, key=lambda claim: self._likeness(claim, known), default=None)
+        """The status of a source without a record: refused, undecided, or the successor of its likeliest parent."""
+        known = self._matching_archive(evidence.saves)
+        parent = max(self.source_records, key=lambda record: self._likelihood(record, known), default=None)
         is_here = parent is not None and self._place.is_that_of(parent)
         is_its_volume = parent is not None and parent in self._recorded and parent.path == self._place.path
-        goes_on = bool(known) or is_its_volume or (evidence.is_resuming and not evidence.saves)
-        taken = [
-            n
-            for n, held in self._tiers.items()
-            if self._is_taken(n) and (held.source_records or n not in evidence.open_tiers)
-        ]
-        if evidence.saves and taken and not (goes_on or is_here or self._handovers):
-            refused = self._set_aside(taken)
-            return self._taking_over([], FOR_EVER, 0, refused) if self._tiers else OwnershipStatus(refused=refused)
-        if (parent or taken) and not (evidence.saves or goes_on or self._handovers or (is_here and not taken)):
-            reason = f"this source is new and empty; a resume or {ADOPT} makes it the owner of the stores"
-            may_delete = (
-                is_here and parent == owner_of(self.source_records) and not self._why_keep_inherited(parent, ())
-            )
-            view = RunFilter.of([parent] if parent else [], self.source_records)
-            return OwnershipStatus(view, is_undecided=True, why_not_delete=None if may_delete else reason)
+        continues_run = bool(known) or is_its_volume or (evidence.is_resuming and not evidence.saves)
+        guarded = (name for name, held in self._tiers.items() if held.source_records or name not in evidence.open_tiers)
+        taken = list(filter(self._is_taken, guarded))
+        if evidence.saves and taken and not (continues_run or is_here or self._handovers):
+            refused = self._refuse(taken)
+            return self._take_over([], FOR_EVER, 0, refused) if self._tiers else OwnershipStatus(refused=refused)
+        if (parent or taken) and not (evidence.saves or continues_run or self._handovers or (is_here and not taken)):
+            return self._undecided(parent, is_here)
         keep_until = 0.0
         if taken and not self._handovers:
-            keep_until = FOR_EVER if not goes_on else 0 if is_here else self._now + _PROBATION_SECONDS
+            keep_until = FOR_EVER if not continues_run else 0 if is_here else self._now + _GRACE_SECONDS
             keep_until = max(keep_until, parent.keeps_inherited_until if parent else 0)
-        parents = [claim for claim in self.source_records if claim == parent or (parent and _is_twin(claim, parent))]
-        # A source that is elsewhere may still be saving, and what it saves from now on is not this one's.
-        view = RunFilter.of(parents, self.source_records)
-        until = FOR_EVER if is_here else max(map(_time_of, filter(view.has, self._records())), default=0)
-        return self._taking_over(parents, until, keep_until, {})
+        parents = [record for record in self.source_records if parent and _is_same_source(record, parent)]
+        # A parent that is elsewhere may still be saving, so only what it has saved so far is inherited.
+        inherited = filter(RunFilter.of(parents, self.source_records).has, self._history())
+        until = FOR_EVER if is_here else max(map(_time_of, inherited), default=0)
+        return self._take_over(parents, until, keep_until, {})
 
-    def _likeness(self, claim: SourceRecord, known: Checkpoint | None) -> tuple[object, ...]:
-        """The parent has the source's newest known save. Of several, it is the last here, or the last to archive."""
-        view = RunFilter.of([claim], self.source_records)
-        if self._place.is_that_of(claim) or claim in self._recorded:
-            return known is not None and view.has(known), True, _age(claim)
-        copies = (copy for held in self._tiers.values() for copy in held.copies.values() if view.has(copy.checkpoint))
+    def _undecided(self, parent: SourceRecord | None, is_here: bool) -> OwnershipStatus:
+        """An empty source sees its parent's run. It may prune only if it is where the owner was."""
+        reason = f"this source is new and empty; a resume or {ADOPT} makes it the owner of the stores"
+        may_delete = is_here and parent == owner_of(self.source_records) and not self._why_keep_inherited(parent, ())
+        run_filter = RunFilter.of([parent] if parent else [], self.source_records)
+        return OwnershipStatus(run_filter, is_undecided=True, why_not_delete=None if may_delete else reason)
+
+    def _likelihood(self, record: SourceRecord, known: Checkpoint | None) -> tuple[object, ...]:
+        """Ranks a possible parent: by whether its run has `known`, then by being here, then by how recent it is."""
+        has = RunFilter.of([record], self.source_records).has
+        if self._place.is_that_of(record) or record in self._recorded:
+            return known is not None and has(known), True, _age(record)
+        copies = (copy for held in self._tiers.values() for copy in held.copies.values() if has(copy.checkpoint))
         archived_at = max((copy.manifest.archived_at for copy in copies if copy.checkpoint.resumable), default=0)
-        return known is not None and view.has(known), False, archived_at, claim.rank
+        return known is not None and has(known), False, archived_at, record.rank
 
-    def _is_own(self, claim: SourceRecord) -> bool:
-        if claim.inode is None:
-            return self._place.is_that_of(claim)
-        return claim in self._recorded and (claim.inode == self._place.inode or self._place.is_that_of(claim))
+    def _is_own(self, record: SourceRecord) -> bool:
+        if record.inode is None:
+            return self._place.is_that_of(record)
+        return record in self._recorded and (record.inode == self._place.inode or self._place.is_that_of(record))
 
     def _is_taken(self, tier: str) -> bool:
-        """Whether it holds a source's checkpoints, and has not been handed over."""
+        """Whether the tier holds some source's checkpoints, and has not been handed over with `adopt`."""
         held = self._tiers[tier]
         real = (copy.checkpoint for copy in held.copies.values() if not copy.checkpoint.is_a_small_file)
         return any(c.source_id or not held.source_records for c in real) and tier not in self._handovers
 
-    def _set_aside(self, names: Collection[str]) -> dict[str, str]:
-        """Leaves these tiers out of all that follows, and gives the reason for each."""
+    def _refuse(self, names: Collection[str]) -> dict[str, str]:
+        """Leaves these tiers out of every later decision, and returns the message for each."""
         owners = {name: owner_of(self._tiers[name].source_records) for name in names}
         self._tiers = {name: held for name, held in self._tiers.items() if name not in names}
-        stored = (claim for held in self._tiers.values() for claim in held.source_records)
-        self.source_records = list({claim.token: claim for claim in (*stored, *self._recorded)}.values())
         fix = f"give this one a path or prefix of its own, or if it is the same run, hand the store over with {ADOPT}"
         return {
             name: f"holds the checkpoints of another source{f', {owner.where}' if owner else ''}; {fix}"
             for name, owner in owners.items()
         }
 
-    def _records(self) -> list[Checkpoint | Rollback]:
-        stores = self._tiers.values()
-        return [
-            *(c.checkpoint for held in stores for c in held.copies.values()),
-            *(r for h in stores for r in h.rollbacks),
-        ]
+    def _every_copy_of_records(self) -> list[SourceRecord]:
+        return [*(record for held in self._tiers.values() for record in held.source_records), *self._recorded]
 
-    def _newest_known(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:
-        """The archive of one of these saves, or else one that has seen it. Many runs may have the same step 0."""
+    def _history(self) -> list[Checkpoint | Rollback]:
+        checkpoints = (copy.checkpoint for held in self._tiers.values() for copy in held.copies.values())
+        return [*checkpoints, *(rollback for held in self._tiers.values() for rollback in held.rollbacks)]
+
+    def _matching_archive(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:
+        """The newest archive of one of these saves, or else the oldest archive that has observed one of them."""
+        # Contents prove nothing at step 0, where many runs have the same weights.
         ids, by_step = {save.id for save in saves}, {save.step: save for save in saves if save.step}
 
         def is_there(known: Checkpoint | ObservedSave) -> bool:
@@ -230,16 +223,15 @@ class Ownership:
         def has_seen(archive: Checkpoint) -> bool:
             return any(map(is_there, (*archive.observed, *(ObservedSave(*save, 1, []) for save in archive.seen))))
 
-        archived = [c for c in self._records() if isinstance(c, Checkpoint) and c.source_id != STRAY]
+        archived = [c for c in self._history() if isinstance(c, Checkpoint) and c.source_id != STRAY]
         same, have_seen = [c for c in archived if c.id in ids or is_there(c)], filter(has_seen, archived)
         return max(same, key=_time_of, default=None) or min(have_seen, key=_time_of, default=None)
 
     def _why_keep_inherited(self, mine: SourceRecord | None, still_there: Collection[SourceRecord]) -> str | None:
-        since = max((claim.number for claim in self.source_records if claim.handovers), default=0)
-        line = mine.inherits if mine else {}
-        rivals = [c for c in self.source_records if c.is_superseded and c.number >= since and c.token not in line]
-        rivals += [claim for claim in still_there if claim.number >= since]
-        if rivals:
+        adopted = max((record.number for record in self.source_records if record.handovers), default=0)
+        ancestors = mine.inherits if mine else {}
+        superseded = (r for r in self.source_records if r.is_superseded and r.token not in ancestors)
+        if rivals := [record for record in (*superseded, *still_there) if record.number >= adopted]:
             return f"the source {rivals[-1].where} still has this run; if it is no longer used, run {ADOPT} here"
         if mine is None or self._now >= mine.keeps_inherited_until:
             return None
@@ -247,42 +239,39 @@ class Ownership:
             return f"nothing shows that this source goes on from them; if it does, run {ADOPT}"
         return f"their source may still be in use; that ends at {format_time(mine.keeps_inherited_until)}"
 
-    def _taking_over(
-        self,
-        parents: Sequence[SourceRecord],
-        until: float,
-        keep_until: float,
-        refused: Mapping[str, str],
+    def _take_over(
+        self, parents: Sequence[SourceRecord], until: float, keep_until: float, refused: Mapping[str, str]
     ) -> OwnershipStatus:
-        number = 1 + max((claim.number for claim in self.source_records), default=0)
-        claim = self._new_claim(
-            parents, until, number=number, keeps_inherited_until=keep_until, handovers=[*self._handovers.values()]
-        )
-        reason = self._why_keep_inherited(claim, ()) if not self._handovers else None
-        return OwnershipStatus(
-            RunFilter.of([claim], self.source_records), [claim], claim, refused, why_keep_inherited=reason
-        )
+        """Makes this source the owner. It inherits its parents' saves up to `until`."""
+        number = 1 + max((record.number for record in self.source_records), default=0)
+        record = self._new_record(parents, until, number, is_superseded=False)
+        record = record.replace(keeps_inherited_until=keep_until, handovers=[*self._handovers.values()])
+        reason = None if self._handovers else self._why_keep_inherited(record, ())
+        run_filter = RunFilter.of([record], self.source_records)
+        return OwnershipStatus(run_filter, [record], record, refused, why_keep_inherited=reason)
 
-    def _new_claim(self, parents: Sequence[SourceRecord], until: float, **fields: object) -> SourceRecord:
-        """Its token follows from the facts, so that workers which start together make the same claim."""
-        inherited = RunFilter.of(parents, ()).until
+    def _new_record(
+        self, parents: Sequence[SourceRecord], until: float, number: int, is_superseded: bool
+    ) -> SourceRecord:
+        """Derives the token from the facts, so that workers that start together write the same record."""
+        inherited, (host, path, _) = RunFilter.of(parents, ()).until, self._place
         inherits = {token: min(limit, until) for token, limit in inherited.items() if token != STRAY}
-        facts = self._place.host, self._place.path, fields["number"], "is_superseded" in fields, sorted(inherits)
-        token = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        place = {"host": self._place.host, "path": self._place.path}
+        token = hashlib.sha256(ascii((host, path, number, is_superseded, sorted(inherits))).encode()).hexdigest()[:16]
         run = parents[0].run if parents else token
-        return SourceRecord.model_validate({"token": token, "run": run, "inherits": inherits} | place | fields)
+        return SourceRecord(
+            token=token, run=run, number=number, host=host, path=path, inherits=inherits, is_superseded=is_superseded
+        )
 
 
-def _age(claim: SourceRecord) -> tuple[int, bool, str]:
-    """Orders one source's claims, oldest first."""
-    return claim.number, claim.is_superseded, claim.token
+def _age(record: SourceRecord) -> tuple[int, bool, str]:
+    """A key that sorts one source's records, oldest first."""
+    return record.number, record.is_superseded, record.token
 
 
-def _is_twin(claim: SourceRecord, other: SourceRecord) -> bool:
-    """Workers on two machines can make a claim each for one source at the same moment."""
-    is_same_directory = claim.inode is not None and (claim.inode, claim.path) == (other.inode, other.path)
-    return is_same_directory and claim.number == other.number
+def _is_same_source(record: SourceRecord, other: SourceRecord) -> bool:
+    """Whether they are one record, or two that workers on different machines wrote for one directory at once."""
+    is_same_directory = record.inode is not None and (record.inode, record.path) == (other.inode, other.path)
+    return record == other or (is_same_directory and record.number == other.number)
 
 
 def _time_of(record: Checkpoint | Rollback) -> float:

@@ -1,15 +1,15 @@
-"""Gives each new save its timeline. Contents and steps decide, since anyone can change a file's time.
+"""Assigns each new save to a timeline. Contents and steps decide, since anyone can change a file's time.
 
-1. A save that has been seen before keeps its time and its timeline, however it has been copied, touched or edited.
-2. A save with a higher step than the latest goes on from that, unless it is a copy of an older one.
-3. Any other starts a timeline only if it is newer than the latest and the trainer has evidently gone back: it has
-   saved a known step with other contents, or the latest has been removed or overwritten in the source.
+1. A save that has been seen before keeps its time and its timeline, even if it was copied, touched or edited since.
+2. A save with a higher step than the latest continues the timeline, unless it is a renamed copy of an older save.
+3. Any other save starts a timeline only if it is newer than the latest and training has evidently gone back: a known
+   step was saved again with other contents, or the latest was removed or overwritten in the source.
 """
 
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from milepost.format.identities import FOR_EVER
 from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Fork, ObservedSave, Rollback, checkpoint_id
@@ -19,7 +19,7 @@ from milepost.planner import history
 from milepost.planner.history import is_same_bytes, is_same_files
 
 _RECENT_SAVES, _MOST_SAVES = 32, 128
-"""A manifest records this many of the newest saves, and those in the source up to the second number."""
+"""A manifest's `observed` has the 32 newest saves and those that are in the source, but at most 128."""
 _MANIFESTS_READ, _FILES_COMPARED = 8, 4
 
 
@@ -30,32 +30,26 @@ def place(
     file_times: Mapping[str, Collection[float]],
     in_source: Collection[Checkpoint],
 ) -> list[Checkpoint]:
-    """For the saves that a source has and no tier does. `in_source` has the others there, and `file_times` is by id."""
+    """Places the `new` saves, which no tier has. `in_source` has the source's others, and `file_times` is by id."""
     if not new:
         return []
-    placement = _Placement(archived, rollbacks, history.current_forks(archived, rollbacks))
-    return placement.place(new, file_times, in_source, is_asked_for=False)
+    forks = history.current_forks(archived, rollbacks)
+    return _Placement(archived, rollbacks, forks, is_explicit=False).place(new, file_times, in_source)
 
 
 def place_alone(
-    save: Checkpoint,
-    archived: Collection[Checkpoint],
-    rollbacks: Collection[Rollback],
-    file_times: Collection[float],
+    save: Checkpoint, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], file_times: Collection[float]
 ) -> Checkpoint:
-    """For a save that is written straight into a store. It is compared with the saves of its own series.
+    """Places a save that a user or a trainer writes straight into a store, by the saves of its own series of names.
 
-    The first of a series is compared with the earlier steps of any, unless it is named as a result, such as `best`.
-    Since the save is handed over on purpose, a lower step is evidence enough that training went back.
+    The first save of a series is compared with the other steps of every series, unless its name is like `best`.
     """
     alike = [checkpoint for checkpoint in archived if _series(checkpoint.name) == _series(save.name)]
     forks = history.current_forks(archived, rollbacks)
     if not (history.saves(alike, forks) or _is_a_result(save.name)):
         of_its_rank = [c for c in archived if ranks_in(c.name) == ranks_in(save.name) and not _is_a_result(c.name)]
         alike = [checkpoint for checkpoint in of_its_rank if checkpoint.step != save.step]
-    placement = _Placement(alike, rollbacks, forks)
-    placement.since = placement.latest.seen_until if placement.latest else 0
-    return placement.place([save], {save.id: file_times}, (), is_asked_for=True)[0]
+    return _Placement(alike, rollbacks, forks, is_explicit=True).place([save], {save.id: file_times}, ())[0]
 
 
 def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
@@ -67,7 +61,7 @@ def observed(checkpoints: Iterable[Checkpoint]) -> list[ObservedSave]:
 
 
 def _is_alike(known: ObservedSave, save: ObservedSave | Checkpoint) -> bool:
-    """Whether it is the known save, even if converted: training would have changed the optimizer's state."""
+    """Whether `save` is the known save, perhaps converted. More training would have changed the optimizer state."""
     earlier, later = known.file_samples, save.file_samples
     before, after = ({s for s in samples if s.startswith(OPTIMIZER_SAMPLE)} for samples in (earlier, later))
     is_converted = bool(before and later) and (before <= after or not after)
@@ -86,115 +80,130 @@ def on_record(archived: Collection[Checkpoint], rollbacks: Collection[Rollback])
 
 
 class _Placement:
-    def __init__(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], forks: list[Fork]) -> None:
-        self._forks, self._record = forks, on_record(archived, rollbacks)
+    """Places one batch of saves. With `is_explicit`, a lower step alone shows that training went back."""
+
+    def __init__(
+        self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], forks: list[Fork], is_explicit: bool
+    ) -> None:
+        self._forks, self._known, self._is_explicit = forks, on_record(archived, rollbacks), is_explicit
         self._by_step: dict[int, list[ObservedSave]] = defaultdict(list)
-        for save in self._record:
+        for save in self._known:
             self._by_step[save.step].append(save)
-        self.latest = next((c for c in reversed(history.saves(archived, forks)) if not c.lacks), None)
-        self.since = 0.0
-        """A save that is older than this, or than the latest, was there already."""
+        self._latest = next((c for c in reversed(history.saves(archived, forks)) if not c.lacks), None)
+        self._seen_until = self._latest.seen_until if self._latest and is_explicit else 0
 
     def place(
-        self,
-        new: Sequence[Checkpoint],
-        file_times: Mapping[str, Collection[float]],
-        in_source: Collection[Checkpoint],
-        is_asked_for: bool,
+        self, new: Sequence[Checkpoint], file_times: Mapping[str, Collection[float]], in_source: Collection[Checkpoint]
     ) -> list[Checkpoint]:
-        placed = {save.id: save for save in new if not history.in_history(save)}
         # If the source has nothing as far on as the latest, a save that turns up there may be the trainer's newest.
-        steps = [save.step or 0 for save in (*in_source, *new) if history.in_history(save)]
-        is_behind = not is_asked_for and self.latest and max(steps, default=0) < (self.latest.step or 0)
-        not_before = _just_after(self.latest) if self.latest and is_behind else -FOR_EVER
-        for save in (save for save in new if save.id not in placed):
-            if original := None if is_asked_for else self._original_of(save):
+        highest = max((save.step or 0 for save in (*in_source, *new) if history.in_history(save)), default=0)
+        is_behind = bool(not self._is_explicit and self._latest and highest < (self._latest.step or 0))
+        placed = {save.id: save for save in new if not history.in_history(save)}
+        placed |= dict(self._place_known(new, file_times, is_behind))
+        present = {history.position(save) for save in (*in_source, *placed.values())}
+        placed |= dict(self._place_unknown([save for save in new if save.id not in placed], present, is_behind))
+        return self._with_observed([placed[save.id] for save in new], in_source)
+
+    def _place_known(
+        self, new: Sequence[Checkpoint], file_times: Mapping[str, Collection[float]], is_behind: bool
+    ) -> Iterator[tuple[str, Checkpoint]]:
+        """Places the saves that have been seen before, and renamed copies of those. Yields each with its former id."""
+        not_before = _just_after(self._latest) if self._latest and is_behind else -FOR_EVER
+        for save in filter(history.in_history, new):
+            times = file_times.get(save.id, ())
+            if original := self._original_of(save):
                 lacks = f"it is a copy of step {original.step}; to go back there, roll back"
                 copy = save.replace(lacks=lacks, id=checkpoint_id(save.id, "lacks"))
-                placed[save.id] = self._put(copy, _timeline_of(save.step or 0, self._forks), save.changed_at)
-            elif known := self._recognise(save, file_times.get(save.id, ()), new):
-                is_untouched = known.saved_at in file_times.get(save.id, ())
-                at = known.saved_at if is_untouched else max(known.saved_at, not_before)
-                placed[save.id] = self._put(save, known.timeline, at)
-        present = {history.position(save) for save in (*in_source, *placed.values())}
-        unknown = sorted((save for save in new if save.id not in placed), key=lambda save: save.saved_at)
-        # A step is only saved again if training had passed it before these saves, and if their times can be believed.
-        passed, passed_at = (self.latest.step or 0, self.latest.saved_at) if self.latest else (-1, 0)
-        has_clock_stepped = any((save.step or 0) > passed and save.saved_at < passed_at for save in unknown)
-        for save in unknown:
-            step, at, latest = save.step or 0, save.saved_at, self.latest
-            if latest and step <= (latest.step or 0) and not (save.lacks or self._copied_by(save)):
-                is_saved_again = step <= passed and any(map(self._is_on_the_line, self._by_step[step]))
-                is_a_version = save.is_overwritten and step == latest.step
-                has_lost_its_lead = history.position(latest) not in present and self._would_be_known(step)
-                has_gone_back = is_asked_for or is_saved_again or has_lost_its_lead or save.name == latest.name
-                if has_gone_back and at > max(latest.saved_at, self.since) and not (is_a_version or has_clock_stepped):
-                    self._forks, self.latest = [*self._forks, Fork(step=step, at=at)], None
-                elif is_saved_again or is_behind or save.name == latest.name:  # It is newer, whatever its time says.
+                yield save.id, self._put(copy, _timeline_of(save.step or 0, self._forks), save.changed_at)
+            elif known := self._recognise(save, times, new):
+                at = known.saved_at if known.saved_at in times else max(known.saved_at, not_before)
+                yield save.id, self._put(save, known.timeline, at)
+
+    def _place_unknown(
+        self, saves: Sequence[Checkpoint], present: set[tuple[int, int]], is_behind: bool
+    ) -> Iterator[tuple[str, Checkpoint]]:
+        """Places the saves that are really new, oldest first. `present` has the positions that are in the source."""
+        passed, passed_at = (self._latest.step or 0, self._latest.saved_at) if self._latest else (-1, 0)
+        # A higher step with an earlier time shows that the clock stepped back, so no time here can start a timeline.
+        has_clock_stepped = any((save.step or 0) > passed and save.saved_at < passed_at for save in saves)
+        for save in sorted(saves, key=lambda save: save.saved_at):
+            step, at, latest = save.step or 0, save.saved_at, self._latest
+            if latest and step <= (latest.step or 0) and not (save.lacks or self._with_same_bytes(save)):
+                is_known_step = step <= passed and any(map(self._is_in_lineage, self._by_step[step]))
+                is_saved_again = is_known_step or save.name == latest.name
+                if not has_clock_stepped and self._starts_timeline(save, latest, is_saved_again, present):
+                    self._forks, self._latest = [*self._forks, Fork(step=step, at=at)], None
+                elif is_saved_again or is_behind:  # The save is newer than the latest, whatever its time says.
                     at = max(at, _just_after(latest))
-            placed[save.id] = self._put(save, _timeline_of(step, self._forks), at)
-            present.add(history.position(placed[save.id]))
-        return self._with_the_record([placed[save.id] for save in new], in_source)
+            yield save.id, (placed := self._put(save, _timeline_of(step, self._forks), at))
+            present.add(history.position(placed))
+
+    def _starts_timeline(
+        self, save: Checkpoint, latest: Checkpoint, is_saved_again: bool, present: set[tuple[int, int]]
+    ) -> bool:
+        """Whether a new save whose step is not above the latest's shows that training went back."""
+        is_a_version = save.is_overwritten and save.step == latest.step
+        if is_a_version or save.saved_at <= max(latest.saved_at, self._seen_until):
+            return False
+        is_latest_gone = history.position(latest) not in present and self._would_be_known(save.step or 0)
+        return self._is_explicit or is_saved_again or is_latest_gone
 
     def _original_of(self, save: Checkpoint) -> ObservedSave | None:
-        """The save that this is a copy of under a higher number, if training has gone on from that."""
-        latest = self.latest
+        """The save from before the latest that `save` is a copy of, if the copy has a step above the latest's."""
+        latest = None if self._is_explicit else self._latest
         if latest is None or save.lacks or save.is_overwritten or (save.step or 0) <= (latest.step or 0):
             return None
-        older = (s for s in self._copied_by(save) if s.file_samples and s.step < (latest.step or 0))
+        older = (s for s in self._with_same_bytes(save) if s.file_samples and s.step < (latest.step or 0))
         return None if is_same_bytes(latest, save) else next(older, None)
 
-    def _copied_by(self, save: Checkpoint) -> list[ObservedSave]:
-        return [known for known in self._record if is_same_bytes(known, save)]
+    def _with_same_bytes(self, save: Checkpoint) -> list[ObservedSave]:
+        return [known for known in self._known if is_same_bytes(known, save)]
 
     def _may_be_repeated(self, known: ObservedSave, new: Sequence[Checkpoint]) -> bool:
-        """Training that is deterministic saves the very same bytes again after a rollback, until it diverges."""
-        forks = [fork for fork in self._forks[known.timeline - 1 :] if fork.rollback]
-        if self._is_on_the_line(known) or not forks:
+        """Whether deterministic training may have produced this abandoned save again after a rollback.
+
+        It may if every save since the last fork, up to this step, matches a save of an earlier timeline.
+        """
+        forks = self._forks
+        if self._is_in_lineage(known) or not any(fork.rollback for fork in forks[known.timeline - 1 :]):
             return False
-        since = [*(s for s in self._record if s.timeline == len(self._forks) + 1), *observed(new)]
+        since = [*(s for s in self._known if s.timeline == len(forks) + 1), *observed(new)]
         return all(
-            any(
-                _is_alike(earlier, save) for earlier in self._by_step[save.step] if earlier.timeline <= len(self._forks)
-            )
+            any(_is_alike(earlier, save) for earlier in self._by_step[save.step] if earlier.timeline <= len(forks))
             for save in since
-            if self._forks[-1].step <= save.step <= known.step
+            if forks[-1].step <= save.step <= known.step
         )
 
-    def _recognise(
-        self, save: Checkpoint, file_times: Collection[float], new: Sequence[Checkpoint]
-    ) -> ObservedSave | None:
-        for known in reversed(self._by_step[save.step or 0]):
-            if known.saved_at in file_times or (_is_alike(known, save) and not self._may_be_repeated(known, new)):
-                same = (
-                    s for s in self._by_step[known.step] if (s.timeline, s.sample) == (known.timeline, known.sample)
-                )
+    def _recognise(self, save: Checkpoint, times: Collection[float], new: Sequence[Checkpoint]) -> ObservedSave | None:
+        """The first observation of this save. It is recognised by one of its files' `times`, or by its contents."""
+        of_step = self._by_step[save.step or 0]
+        for known in reversed(of_step):
+            if known.saved_at in times or (_is_alike(known, save) and not self._may_be_repeated(known, new)):
+                same = (s for s in of_step if (s.timeline, s.sample) == (known.timeline, known.sample))
                 return min(same, key=lambda one: one.saved_at)
         return None
 
     def _put(self, save: Checkpoint, timeline: int, at: float) -> Checkpoint:
         save = save.replace(forks=self._forks[: timeline - 1], saved_at=at)
-        is_ahead = self.latest is None or history.position(save) > history.position(self.latest)
+        is_ahead = self._latest is None or history.position(save) > history.position(self._latest)
         if is_ahead and not save.lacks and not history.abandoned_by(save, self._forks):
-            self.latest = save
+            self._latest = save
         return save
 
-    def _is_on_the_line(self, save: ObservedSave) -> bool:
+    def _is_in_lineage(self, save: ObservedSave) -> bool:
         return save.timeline == _timeline_of(save.step, self._forks)
 
     def _would_be_known(self, step: int) -> bool:
-        """Whether the record reaches back to this step, so that a save there cannot be a copy of a forgotten one."""
-        recent = heapq.nlargest(_RECENT_SAVES, {save.step for save in self._record if self._is_on_the_line(save)})
+        """Whether the known saves reach back past this step, so a save there cannot be a copy of a forgotten one."""
+        recent = heapq.nlargest(_RECENT_SAVES, {save.step for save in self._known if self._is_in_lineage(save)})
         return bool(recent) and step > recent[-1]
 
-    def _with_the_record(self, placed: list[Checkpoint], in_source: Collection[Checkpoint]) -> list[Checkpoint]:
-        saves = _distinct([*self._record[-_RECENT_SAVES:], *observed(in_source), *observed(placed)])
-        facts = {
-            "observed": saves[-_MOST_SAVES:],
-            "follows": max((save.saved_at for save in self._record), default=0),
-            "seen_until": max(max(save.saved_at, save.seen_until) for save in placed),
-        }
-        return [save.replace(**facts) for save in placed]
+    def _with_observed(self, placed: list[Checkpoint], in_source: Collection[Checkpoint]) -> list[Checkpoint]:
+        """Adds what later placements will need to know of the saves so far."""
+        saves = _distinct([*self._known[-_RECENT_SAVES:], *observed(in_source), *observed(placed)])[-_MOST_SAVES:]
+        follows = max((save.saved_at for save in self._known), default=0)
+        seen_until = max(max(save.saved_at, save.seen_until) for save in placed)
+        return [save.replace(observed=saves, follows=follows, seen_until=seen_until) for save in placed]
 
 
 def _just_after(latest: Checkpoint) -> float:
@@ -202,7 +211,7 @@ def _just_after(latest: Checkpoint) -> float:
 
 
 def _timeline_of(step: int, forks: Sequence[Fork]) -> int:
-    """The timeline on which the newest one passed this step."""
+    """The timeline to which this step belongs in the history that leads to the newest timeline."""
     timeline = len(forks) + 1
     while timeline > 1 and step < (fork := forks[timeline - 2]).step:
         timeline = max(1, min(fork.parent or timeline, timeline - 1))
@@ -219,5 +228,5 @@ def _is_a_result(name: str) -> bool:
 
 
 def _series(name: str) -> tuple[str, list[str], bool]:
-    """Each rank's files are a series of their own. Lightning adds `-v1` to a name that is taken."""
+    """A key for the save's series. Each rank's files are one series, and Lightning's `-v1` suffix is ignored."""
     return series(re.sub(r"-v\d+(?=\.ckpt$)", "", name)), ranks_in(name), _is_a_result(name)

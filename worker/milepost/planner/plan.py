@@ -1,4 +1,4 @@
-"""Puts transfers and pruning together."""
+"""The planner's entry point, which combines transfers and deletions into one ordered plan."""
 
 from collections.abc import Collection
 
@@ -7,8 +7,7 @@ from milepost.planner.desired_state import DesiredState
 from milepost.planner.flush import plan_flush
 from milepost.planner.inventory import Inventory
 from milepost.planner.pruning import Pruning
-from milepost.planner.transfers import copy_states, plan_transfers
-from milepost.planner.upkeep import plan_upkeep
+from milepost.planner.transfers import TransferPlanner, copy_states
 from milepost.planner.warnings import warnings_about
 from milepost.policy.models import PolicySpec
 
@@ -16,14 +15,14 @@ from milepost.policy.models import PolicySpec
 def make_plan(
     spec: PolicySpec, inventory: Inventory, now: float, failed: Collection[tuple[str | None, str]] = ()
 ) -> Plan:
-    """`failed` has the (tier, id) that could not be written or read just now. The other tiers do not wait."""
+    """Plans a sync. `failed` has the (tier, id) pairs that have just failed, so that the other tiers can go on."""
     desired = DesiredState(spec, inventory, now)
-    before = copy_states(desired)
-    transfers, after = ([], before) if spec.suspend else plan_transfers(desired, failed)
-    eventual = Pruning(desired, after)
+    planner = TransferPlanner(desired, failed)
+    transfers = [] if spec.suspend else planner.for_wanted()
+    eventual = Pruning(desired, planner.after)
     decisions = list(eventual.decisions())
     # A deletion is ready only if what is stored and verified now justifies it, whatever becomes of the transfers.
-    present = Pruning(desired, before) if transfers else eventual
+    present = Pruning(desired, copy_states(desired)) if transfers else eventual
     allowed = {(d.checkpoint.id, d.tier) for d in (present.decisions() if transfers else decisions) if not d.keep}
     deletions = [
         Action(
@@ -38,15 +37,10 @@ def make_plan(
         for decision in decisions
         if not decision.keep
     ]
-    transfers += [] if spec.suspend else plan_upkeep(desired, decisions, failed)
-    # Deletions come first, since the transfers may need the room; but not those that a transfer could prove wrong.
+    transfers += [] if spec.suspend else planner.for_others_kept(decisions)
+    # Deletions come first, to make room. One waits if a transfer reads its copy, or a copy that it relies on.
     to_be_read = {transfer.reads for transfer in transfers}
     early = {d.key for d in deletions if d.ready and to_be_read.isdisjoint((*d.relies_on, (d.tier, d.checkpoint.id)))}
     actions = [*(d for d in deletions if d.key in early), *transfers, *(d for d in deletions if d.key not in early)]
-    return Plan(
-        actions,
-        decisions,
-        list(warnings_about(desired, decisions)),
-        [c for c in desired.lineage if not c.rest_of],
-        plan_flush(desired),
-    )
+    lineage = [c for c in desired.lineage if not c.rest_of]
+    return Plan(actions, decisions, list(warnings_about(desired, decisions)), lineage, plan_flush(desired))

@@ -1,4 +1,4 @@
-"""Why a checkpoint stays as it is, whatever the rules say."""
+"""The reasons for which a checkpoint is never pruned or stripped, whatever the keep rules say."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -12,6 +12,8 @@ IN_DOUBT = "saved after the latest, with a lower step"
 
 
 class Protections:
+    """Finds a checkpoint's protections. `linked` maps a checkpoint's name to the run file that links to it."""
+
     def __init__(
         self,
         inventory: Inventory,
@@ -20,7 +22,6 @@ class Protections:
         rollback_step: int | None,
         linked: Mapping[str, str],
     ) -> None:
-        """`linked` has the checkpoints that the run's archived links lead to, each with the link's name."""
         raws = inventory.source.raws
         self._pointers, self._rollback_step = {**linked, **inventory.source.pointers.targets}, rollback_step
         self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
@@ -32,14 +33,14 @@ class Protections:
         self._in_doubt = {c.id for c in history.in_doubt(lineage)}
         before = next((c for c in reversed(lineage) if history.position(c) != self._latest), None)
         self._fuller = history.position(before) if before and _has_more(before, lineage[-1]) else None
-        # As the latest checkpoint records it, and as any save that is still settling does.
+        # The trainer's best is read from the latest checkpoint, and from any save that is still settling.
         settling = [raw.checkpoint for raw in raws if not raw.settled]
         self._best = {name for c in (*lineage[-1:], *settling) for name in (c.best, *c.also_best)}
-        # A name such as best.ckpt is saved again and again, and then means the last of those saves.
+        # A name such as best.ckpt is reused by many saves. A pointer to that name protects only the last of them.
         self._last_saved_as = {c.name: history.position(c) for c in (*history.oldest_first(checkpoints), *lineage)}
 
     def is_pinned(self, checkpoint: Checkpoint) -> bool:
-        """A pin holds for all the variants of a save, such as the one that a merged model has been added to."""
+        """Whether it or a variant of the same save is pinned, such as one to which a merged model was added."""
         is_a_variant = history.in_history(checkpoint) and save_of(checkpoint) in self._pinned_saves
         return checkpoint.id in self._pinned or checkpoint.rest_of in self._pinned or is_a_variant
 
@@ -61,12 +62,12 @@ class Protections:
 
 
 def save_of(checkpoint: Checkpoint) -> tuple[object, ...]:
-    """What the variants of one save have in common. Its weights alone are another thing."""
+    """A key that the variants of one save share. The save's weights-only archive has another."""
     return history.position(checkpoint), checkpoint.name, checkpoint.weights_of is None
 
 
 def _has_more(before: Checkpoint, latest: Checkpoint) -> bool:
-    """Whether the latest lacks weights or state that every save used to have. The next save will show if it matters."""
+    """Whether `before` has tensor files that the latest lacks. It is then kept until the next save is there."""
     if not (before.outline and latest.outline):
         return False
     missing = before.outline.files.keys() - latest.outline.files.keys() - set(before.outline.occasional)

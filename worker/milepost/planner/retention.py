@@ -1,4 +1,4 @@
-"""The keep rules. Each selects saves and says why; a place keeps their union."""
+"""Applies the keep rules. Each rule selects saves and says why, and a save is kept if any rule selects it."""
 
 import time
 from collections import defaultdict
@@ -23,7 +23,7 @@ def select(keep: Keep | None, lineage: Sequence[Checkpoint], now: float) -> Reas
     # The variants of a save count once, and stay or go together.
     saves: dict[tuple[int, int], Checkpoint] = {}
     for variant in lineage:
-        # Lightning's last.ckpt, for one, lacks the metrics of the file that was saved with it.
+        # Metrics are merged, since Lightning's last.ckpt lacks those of the numbered file that was saved with it.
         if (earlier := saves.get(position(variant))) and earlier.metrics:
             variant = variant.replace(metrics=earlier.metrics | variant.metrics)
         saves[position(variant)] = variant
@@ -51,7 +51,7 @@ def _apply(keep: Keep, saves: list[Checkpoint], now: float) -> Selected:
 
 
 def _every(interval: int, saves: list[Checkpoint]) -> Selected:
-    """Not only exact multiples: a trainer that saves by the clock may never hit one."""
+    """Selects the first save at or after each multiple, since a trainer that saves by time may never hit one."""
     previous = 0
     for save in saves:
         multiple, beyond = divmod(save.step or 0, interval)
@@ -63,7 +63,7 @@ def _every(interval: int, saves: list[Checkpoint]) -> Selected:
 def _best(rule: Best, saves: list[Checkpoint], now: float) -> Selected:
     scored = [save for save in reversed(saves) if rule.metric in save.metrics]
     if not scored:
-        # The name may be misspelt, and then any of them could be the best.
+        # The metric's name may be misspelt, and then any save could be the best.
         yield from ((save, f"best {rule.metric}, which no checkpoint reports") for save in saves)
     for save in saves[saves.index(scored[0]) + 1 :] if scored else ():
         if now - save.saved_at < seconds(rule.wait):

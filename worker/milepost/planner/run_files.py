@@ -1,4 +1,4 @@
-"""Which versions of the run's own files each tier should hold, and which one belongs with a checkpoint."""
+"""Decides which versions of the run files each tier should hold, and which version belongs with a checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -31,12 +31,14 @@ def by_slot(versions: Iterable[Checkpoint]) -> dict[str, list[Checkpoint]]:
 
 
 class Versions:
+    """The known versions of a run's run files. `slots` has each file's versions, oldest first."""
+
     def __init__(self, versions: Collection[Checkpoint], forks: Sequence[Fork], latest: Checkpoint | None) -> None:
         self.slots, self._forks = by_slot(versions), forks
         self._deleted = set(latest.deleted if latest else ())
 
     def abandoned_by(self, version: Checkpoint) -> Fork | None:
-        """The fork that left behind the step that it goes with, if one did."""
+        """The fork that abandoned the step with which this version was saved, if any."""
         step = file_of(version).goes_with
         return None if step is None else history.abandoned_by(version.replace(step=step), self._forks)
 
@@ -45,15 +47,14 @@ class Versions:
 
     def current(self) -> list[Checkpoint]:
         """The newest version of each run file that the source had when it was last seen."""
-        # A trainer removes a pointer only to make it again.
-        slots = (
-            s for s, vs in self.slots.items() if vs[-1].id not in self._deleted or file_of(vs[-1]).role == "pointer"
-        )
-        # A final or best model that training has gone back behind is still the run's own.
+        # A deleted pointer still counts, since a trainer removes a pointer only to make it again.
+        newest = (versions[-1] for versions in self.slots.values())
+        slots = (file_of(v).slot for v in newest if v.id not in self._deleted or file_of(v).role == "pointer")
+        # If every version is abandoned, such as a final model after a rollback, the newest still belongs to the run.
         return [(self.usable(slot) or self.slots[slot])[-1] for slot in slots]
 
     def saved_with(self, slot: str, checkpoint: Checkpoint) -> Checkpoint | None:
-        """The version that was written as part of that save, or as near to it as any."""
+        """The version that goes with the checkpoint's step. Of several, it is the one nearest to it in time."""
         alike = [
             version
             for version in self.slots.get(slot, ())
@@ -63,14 +64,14 @@ class Versions:
         return min(alike, key=lambda version: abs(version.saved_at - checkpoint.saved_at), default=None)
 
     def going_with(self, checkpoints: Iterable[Checkpoint]) -> Reasons:
-        """The versions that were saved with these checkpoints. A plain copy of one can be made again."""
+        """The versions saved with these checkpoints, apart from plain copies, which a resume can make again."""
         newest = (versions[-1] for versions in self.slots.values())
         slots = [file_of(v).slot for v in newest if file_of(v).role in SHARED or file_of(v).targets or is_numbered(v)]
         found = ((self.saved_with(slot, checkpoint), checkpoint) for checkpoint in checkpoints for slot in slots)
         return {v.id: [f"saved with {c.name}"] for v, c in found if v and file_of(v).role != "copy"}
 
     def wanted(self, keep: Keep | None, checkpoints: Iterable[Checkpoint], now: float) -> Reasons:
-        """For a tier with these rules, which wants these checkpoints."""
+        """The versions that a tier should hold, given its keep rules and the checkpoints that it should hold."""
         reasons = self.going_with(checkpoints)
         for slot, versions in self.slots.items():
             usable = self.usable(slot)
@@ -82,7 +83,7 @@ class Versions:
 
 
 def _numbered(versions: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """As a series of checkpoints, for the keep rules."""
+    """Gives the versions rising steps on one timeline, so that the keep rules can be applied to them."""
     numbered, step = [], 0
     for version in versions:
         step = max(step + 1, file_of(version).step or 0)

@@ -1,20 +1,21 @@
-"""Plans what must be written or read back, so that each tier holds what it should."""
+"""Plans the archives, copies, checks and repairs that bring each tier to its desired state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from milepost.format.manifest import Checkpoint
-from milepost.planner.actions import Action, Stage
+from milepost.planner.actions import Action, Decision, Stage
 from milepost.planner.desired_state import DesiredState
 from milepost.policy.tier import Tier
 from milepost.repository.contents import Copy
 from milepost.units import seconds
 
-DAMAGED = "its copy there is damaged"
+_DAMAGED = "its copy there is damaged"
+_SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 600, 24 * 3600
 
 
 class CopyState(NamedTuple):
-    """All that pruning needs to know of a copy, whether it exists or is only planned."""
+    """All that pruning needs to know of a copy, whether the copy exists or is only planned."""
 
     verified: bool
     needs_gpu: bool
@@ -24,87 +25,117 @@ CopyStates = dict[str, dict[str, CopyState]]
 
 
 def is_long_lived(checkpoint: Checkpoint) -> bool:
-    """Such an archive outlives the run, so it is never written with `ans`, which only a GPU's library reads."""
+    """Whether the archive is meant to outlive the run. It is then never written with `ans`, which needs a GPU."""
     return bool(checkpoint.weights_of or checkpoint.run_file)
 
 
 def copy_states(desired: DesiredState) -> CopyStates:
+    """The copies that exist at present, by tier and id."""
     return {
         name: {id_: CopyState(copy.verified, copy.manifest.needs_gpu) for id_, copy in tier.contents.copies.items()}
         for name, tier in desired.inventory.tiers.items()
     }
 
 
-def plan_transfers(
-    desired: DesiredState, failed: Collection[tuple[str | None, str]]
-) -> tuple[list[Action], CopyStates]:
-    """The actions, and what the tiers hold after them. `failed` has the (tier, id) that are not to be tried again."""
-    after = copy_states(desired)
-    actions = [action for c in desired.newest_first for action in _for_checkpoint(desired, c, failed, after)]
-    # The latest goes everywhere first. Then come the raw ones, which the trainer's own rotation may soon delete.
-    actions.sort(key=lambda a: (a.checkpoint is not desired.latest, not a.reads_the_source, not a.checkpoint.resumable))
-    return actions, after
+class TransferPlanner:
+    """Plans transfers. `failed` has the (tier, id) pairs that have just failed, and are not to be tried again."""
 
+    def __init__(self, desired: DesiredState, failed: Collection[tuple[str | None, str]]) -> None:
+        self._desired, self._failed, self._tiers = desired, failed, desired.inventory.tiers
+        self.after = copy_states(desired)
+        """What the tiers will hold once the actions of `for_wanted` are done."""
 
-def _for_checkpoint(
-    desired: DesiredState, checkpoint: Checkpoint, failed: Collection[tuple[str | None, str]], after: CopyStates
-) -> Iterator[Action]:
-    id_, tiers = checkpoint.id, desired.inventory.tiers
-    sound = {name: c for name, tier in tiers.items() if (c := tier.contents.copies.get(id_)) and not c.damaged}
-    origin = best_origin(desired, id_, failed)
-    is_ans = desired.spec.compression.algorithm == "ans" and not is_long_lived(checkpoint)
-    needs_gpu = sound[origin].manifest.needs_gpu if origin else is_ans
-    for tier in desired.spec.tiers:
-        name, state = tier.name, tiers[tier.name]
-        unreadable = state.contents.unreadable.get(id_)
-        if state.error or (name, id_) in failed or (unreadable and unreadable.reason != "Corrupt"):
-            continue
-        if copy := sound.get(name):
-            if id_ in desired.tiers[name] and (is_due(tier, copy, desired.now) or not copy.verified):
-                yield verification(checkpoint, name, copy)
-                after[name][id_] = CopyState(True, copy.manifest.needs_gpu)
-        elif reasons := desired.tiers[name].get(id_):
-            why = DAMAGED if unreadable or id_ in state.contents.copies else ", ".join(reasons)
-            if origin:
-                yield Action("copy", checkpoint, why, name, origin, ready=origin in sound, stage=stage_for(needs_gpu))
-            elif first := _first_copy(desired, checkpoint, why, name, failed):
-                yield first
-                origin = name
-            else:
+    def for_wanted(self) -> list[Action]:
+        """Gives each tier a verified copy of every checkpoint that it should hold."""
+        actions, latest = [a for c in self._desired.newest_first for a in self._for_checkpoint(c)], self._desired.latest
+        # The latest goes everywhere first. Then come raw checkpoints, which the trainer's rotation may soon delete.
+        actions.sort(key=lambda a: (a.checkpoint is not latest, not a.reads_the_source, not a.checkpoint.resumable))
+        return actions
+
+    def for_others_kept(self, decisions: Iterable[Decision]) -> Iterator[Action]:
+        """Checks and repairs the copies that stay although no rule selects them, such as abandoned ones."""
+        desired, kept = self._desired, {(d.tier, d.checkpoint.id) for d in decisions if d.keep}
+        for tier in desired.spec.tiers:
+            name, contents = tier.name, self._tiers[tier.name].contents
+            # A copy with a damaged manifest is always repaired, since only a readable copy can be pruned.
+            ids = [id_ for id_, error in contents.unreadable.items() if error.reason == "Corrupt"]
+            for id_ in (*ids, *(id_ for id_ in contents.copies if (name, id_) in kept)):
+                checkpoint, copy = desired.checkpoints.get(id_), contents.copies.get(id_)
+                if checkpoint is None or id_ in desired.tiers[name] or (name, id_) in self._failed:
+                    continue
+                if copy and not copy.damaged:
+                    if _is_check_due(tier, copy, desired.now):
+                        yield _verification(checkpoint, name, copy)
+                elif origin := self._best_origin(id_):
+                    needs_gpu = self._tiers[origin].contents.copies[id_].manifest.needs_gpu
+                    yield Action("copy", checkpoint, _DAMAGED, name, origin, stage=_stage(needs_gpu))
+                elif id_ in desired.raw_ids:
+                    yield Action("archive", checkpoint, _DAMAGED, name, stage="compress")
+                elif copy and _is_recheck_due(tier, copy, desired.now):
+                    why = "it failed its last check, and there is nothing to repair it from"
+                    yield Action("verify", checkpoint, why, name, stage=_stage(copy.manifest.needs_gpu))
+
+    def _for_checkpoint(self, checkpoint: Checkpoint) -> Iterator[Action]:
+        desired, id_ = self._desired, checkpoint.id
+        sound, origin = desired.inventory.sound_copies(id_), self._best_origin(id_)
+        is_ans = desired.spec.compression.algorithm == "ans" and not is_long_lived(checkpoint)
+        needs_gpu = sound[origin].manifest.needs_gpu if origin else is_ans
+        for tier in desired.spec.tiers:
+            name, state = tier.name, self._tiers[tier.name]
+            unreadable = state.contents.unreadable.get(id_)
+            if state.error or (name, id_) in self._failed or (unreadable and unreadable.reason != "Corrupt"):
                 continue
-            after[name][id_] = CopyState(True, needs_gpu)
+            if copy := sound.get(name):
+                if id_ in desired.tiers[name] and (_is_check_due(tier, copy, desired.now) or not copy.verified):
+                    yield _verification(checkpoint, name, copy)
+                    self.after[name][id_] = CopyState(True, copy.manifest.needs_gpu)
+            elif reasons := desired.tiers[name].get(id_):
+                why = _DAMAGED if unreadable or id_ in state.contents.copies else ", ".join(reasons)
+                if origin:
+                    yield Action("copy", checkpoint, why, name, origin, ready=origin in sound, stage=_stage(needs_gpu))
+                elif first := self._first_copy(checkpoint, why, name):
+                    yield first
+                    origin = name
+                else:
+                    continue
+                self.after[name][id_] = CopyState(True, needs_gpu)
+
+    def _first_copy(self, checkpoint: Checkpoint, why: str, tier: str) -> Action | None:
+        if checkpoint.id in self._desired.raw_ids or not checkpoint.weights_of:
+            return Action("archive", checkpoint, why, tier, stage=_stage(not checkpoint.is_a_small_file))
+        origin = self._best_origin(checkpoint.weights_of)
+        if origin or checkpoint.weights_of in self._desired.raw_ids:
+            return Action("strip", checkpoint, why, tier, origin, stage="compress")
+        return None
+
+    def _best_origin(self, id_: str) -> str | None:
+        """The tier to copy from, if any. A copy that has just failed is used only if the source lacks the files."""
+        ranks = {
+            name: ((name, id_) in self._failed, copy.manifest.needs_gpu, not copy.verified)
+            for name, copy in self._desired.inventory.sound_copies(id_).items()
+            if (name, id_) not in self._failed or id_ not in self._desired.raw_ids
+        }
+        return min(ranks, key=ranks.__getitem__, default=None)
 
 
-def _first_copy(
-    desired: DesiredState, checkpoint: Checkpoint, why: str, tier: str, failed: Collection[tuple[str | None, str]]
-) -> Action | None:
-    if checkpoint.id in desired.raw_ids or not checkpoint.weights_of:
-        return Action("archive", checkpoint, why, tier, stage=stage_for(not checkpoint.is_a_small_file))
-    origin = best_origin(desired, checkpoint.weights_of, failed)
-    if origin or checkpoint.weights_of in desired.raw_ids:
-        return Action("strip", checkpoint, why, tier, origin, stage="compress")
-    return None
-
-
-def best_origin(desired: DesiredState, id_: str, failed: Collection[tuple[str | None, str]]) -> str | None:
-    """The tier to copy a checkpoint from. None if there is none, or if the source's own files serve better."""
-    ranks = {
-        name: ((name, id_) in failed, copy.manifest.needs_gpu, not copy.verified)
-        for name, tier in desired.inventory.tiers.items()
-        if (copy := tier.contents.copies.get(id_)) and not copy.damaged
-        if (name, id_) not in failed or id_ not in desired.raw_ids
-    }
-    return min(ranks, key=ranks.__getitem__, default=None)
-
-
-def is_due(tier: Tier, copy: Copy, now: float) -> bool:
+def _is_check_due(tier: Tier, copy: Copy, now: float) -> bool:
     return tier.verify is not None and now - (copy.verified_at or 0) >= seconds(tier.verify.every)
 
 
-def verification(checkpoint: Checkpoint, tier: str, copy: Copy) -> Action:
+def _is_recheck_due(tier: Tier, copy: Copy, now: float) -> bool:
+    """Whether to read a damaged copy again, in case the fault was in a reader, a proxy or a file server.
+
+    The wait is the copy's age at its last failure. So it doubles with each failure, and is shortest for new copies.
+    """
+    failed_at = copy.damaged_at or now
+    wait = min(max(failed_at - copy.committed_at, _SOONEST_RECHECK_SECONDS), _LATEST_RECHECK_SECONDS)
+    return now - failed_at >= (min(wait, seconds(tier.verify.every)) if tier.verify else wait)
+
+
+def _verification(checkpoint: Checkpoint, tier: str, copy: Copy) -> Action:
     why = "its last check is too old" if copy.verified else "it has not been read back yet"
-    return Action("verify", checkpoint, why, tier, stage=stage_for(copy.manifest.needs_gpu))
+    return Action("verify", checkpoint, why, tier, stage=_stage(copy.manifest.needs_gpu))
 
 
-def stage_for(needs_gpu: bool) -> Stage:
+def _stage(needs_gpu: bool) -> Stage:
     return "compress" if needs_gpu else "tier"

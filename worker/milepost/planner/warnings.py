@@ -1,4 +1,4 @@
-"""What a person should know about a run, although it stops no work."""
+"""Words the warnings about a run: what a person should know, although it stops no work."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,11 +34,8 @@ def describe_left_out(left_out: Sequence[LeftOutEntry]) -> str:
 
 
 def further_elsewhere(inventory: Inventory, chosen: Checkpoint | None) -> Iterator[str]:
-    """For a resume: whether another source has gone further with the run than this one."""
-    stores = (tier for tier in inventory.tiers.values() if not tier.error)
-    hidden = [
-        c.checkpoint for t in stores for id_, c in t.whole.contents.copies.items() if id_ not in t.contents.copies
-    ]
+    """Warns a resume if another source has saved a later step of the run than the chosen checkpoint."""
+    hidden = (checkpoint for tier in inventory.tiers.values() for checkpoint in tier.hidden())
     found = max((c for c in hidden if c.resumable and c.source_id != STRAY), key=lambda c: c.step or 0, default=None)
     if found and (found.step or 0) > (chosen.step or 0 if chosen else 0):
         fix = f"to go on from that, first run `milepost restore STORE DIR --id {found.id}` with the source as DIR"
@@ -53,7 +50,7 @@ def removed_tiers(inventory: Inventory, now: float) -> Iterator[str]:
 
 
 def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
-    """Not for another kind of save, such as `best_step100.pt`, which is often written late."""
+    """Warns of newer saves with lower steps, but not in another series: `best_step100.pt` is often written late."""
     doubted = [c for c in history.in_doubt(lineage) if pattern_of(c.name) == pattern_of(lineage[-1].name)]
     if lineage and (fork := history.repeated_since(lineage[-1])):
         what = f"{lineage[-1].name} has the very bytes of a save that the rollback to step {fork.step - 1} abandoned"
@@ -72,17 +69,11 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
     if held := list(dict.fromkeys(d.checkpoint.name for d in decisions if INHERITED in d.reasons)):
         yield f"inherited archives are not pruned ({first_few(held)}), since {ownership.why_keep_inherited}"
     for name, tier in inventory.tiers.items():
-        everything = {} if tier.error else tier.whole.contents.copies
-        hidden = [
-            everything[id_].checkpoint for id_ in everything.keys() - tier.contents.copies - inventory.pins.keys()
-        ]
+        hidden = history.oldest_first(c for c in tier.hidden() if c.id not in inventory.pins and not c.is_a_small_file)
         for whose, is_stray in (("were archived by hand", True), ("another source saved", False)):
-            found = [
-                c for c in history.oldest_first(hidden) if (c.source_id == STRAY) == is_stray and not c.is_a_small_file
-            ]
-            if found:
+            if names := [c.name for c in hidden if (c.source_id == STRAY) == is_stray]:
                 fate = "they are neither resumed from nor pruned; delete or pin them, or restore one into the source"
-                yield f"tier {name} has checkpoints that {whose} ({first_few([c.name for c in found])}); {fate}"
+                yield f"tier {name} has checkpoints that {whose} ({first_few(names)}); {fate}"
 
 
 def _damage(desired: DesiredState) -> Iterator[str]:
@@ -101,16 +92,14 @@ def _kept_whole(desired: DesiredState) -> Iterator[str]:
 
 
 def _unfinished(desired: DesiredState) -> Iterator[str]:
-    is_patient = desired.spec.source and seconds(desired.spec.source.settle)
+    # With `settle: 0s`, a save counts as settled even while it is written, so its age decides whether it has ended.
+    has_settle_time = desired.spec.source and seconds(desired.spec.source.settle)
     lines = []
-    for unfinished in desired.inventory.source.unfinished:
-        is_old = 0 < unfinished.written_at < desired.now - seconds(DEFAULT_SETTLE)
-        is_at_rest = unfinished.settled and (is_patient or is_old)
-        has_ended = unfinished.was_finished or is_at_rest or unfinished.is_overtaken
-        if has_ended and not unfinished.is_archived:
-            lines.append(
-                f"{unfinished.name} is not being archived: {unfinished.reason} ({format_bytes(unfinished.size)})"
-            )
+    for save in desired.inventory.source.unfinished:
+        is_old = 0 < save.written_at < desired.now - seconds(DEFAULT_SETTLE)
+        has_ended = save.was_finished or save.is_overtaken or (save.settled and (has_settle_time or is_old))
+        if has_ended and not save.is_archived:
+            lines.append(f"{save.name} is not being archived: {save.reason} ({format_bytes(save.size)})")
     yield from lines[-_MOST_LISTED:]
     if len(lines) > _MOST_LISTED:
         yield f"{len(lines) - _MOST_LISTED} older saves are not being archived either; `milepost plan` lists them"

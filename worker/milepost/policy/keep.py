@@ -3,6 +3,7 @@
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
 
 from milepost.policy.fields import (
     EMPTY_KEEP,
@@ -63,8 +64,9 @@ class Keep(Model):
     @property
     def empty_rules(self) -> list[str]:
         """The rules that are given without a value, as an unset template variable leaves them."""
-        given = self.model_dump(by_alias=True, exclude_unset=True)
-        return [rule for rule in _RULES if given.get(rule, ...) is None]
+        # Not cached, since `model_copy` would copy the cached value along with rules that it changes.
+        empty = {to_camel(name) for name in self.model_fields_set if getattr(self, name) is None}
+        return [rule for rule in _RULES if rule in empty]
 
 
 class KeepWeights(Keep):
