@@ -64,6 +64,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What is asked for.
             required:
             - tiers
             type: object
@@ -325,6 +326,7 @@ spec:
               tiers:
                 description: 'Where archives are kept: one to eight places, nearest first.'
                 items:
+                  description: 'A place that keeps archives: a directory or a bucket.'
                   required:
                   - name
                   type: object
@@ -854,7 +856,6 @@ spec:
                 description: 'true: write nothing to any tier. Resume and restore still work.'
                 default: false
                 type: boolean
-            description: What is asked for.
           status:
             type: object
             properties:

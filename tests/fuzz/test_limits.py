@@ -21,8 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from milepost.format import index
 from milepost.format.file_tree import scan
-from milepost.tensorfiles import bounded_json, dcp, torch_values
-from milepost.tensorfiles.base import Budget
+from milepost.tensorfiles import base, bounded_json, dcp, torch_values
 from support import forged, large_dcp, saves
 from support.files import snapshot
 from support.forged import ROOT
@@ -202,7 +201,7 @@ def test_a_file_of_100_000_tensors_is_within_the_limits(tmp_path, kind, monkeypa
     """Unless the run is long, it is 1/400 of the tensors under 1/400 of the limit."""
     scale, path = 1 if IS_LONG else 400, tmp_path / f"model.{kind}"
     count = 100_000 // scale
-    monkeypatch.setattr(Budget.__init__, "__defaults__", (Budget(2**40).steps // scale,))
+    monkeypatch.setattr(base, "MAX_STEPS", base.MAX_STEPS // scale)
     state = {f"model.layers.{n}.self_attn.q_proj.weight": torch.ones(2, 4) for n in range(count)}
     if kind == "dcp":
         large_dcp.save(path, 1, count)

@@ -1,4 +1,4 @@
-"""Typed bytes to blocks of frames and back, on CPUs or on GPUs."""
+"""The codec: compresses tensors' bytes into stored blocks and decodes them again, on CPUs or on GPUs."""
 
 import math
 import os
@@ -31,7 +31,7 @@ def open_backend(device: str, threads: int, gpus: int = 1) -> Backend:
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The container's CPU limit where it has one: a pod on a DGX sees hundreds of cores that it may not use."""
+    """The number of cores, cut to the container's CPU limit: a pod on a DGX sees hundreds that it may not use."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no such file, or the quota is "max"

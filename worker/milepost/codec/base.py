@@ -1,4 +1,4 @@
-"""What a back end offers to the pipelines."""
+"""The interface between the pipelines and the codec's back ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,14 +14,16 @@ MAX_BATCH_SEGMENTS = 256
 
 
 class Coding(NamedTuple):
+    """How the blocks of one part are coded."""
+
     algorithm: str
     frame_bytes: int
     reduces: bool = False
-    """Whether a writer looks for constants, copies and predictions. A reader need not know."""
+    """Whether the writer looks for constant cells, duplicates, residuals and predictions. Readers ignore this."""
 
 
 class Stored(NamedTuple):
-    """A block's size and CRC-32, as it was and as it is stored."""
+    """A block's size and CRC-32, before and after coding."""
 
     length: int
     stored_length: int
@@ -30,8 +32,9 @@ class Stored(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """A coded batch: the stored blocks end to end, and the sizes and checksums of each."""
+
     data: memoryview
-    """The stored blocks, end to end."""
     blocks: list[Stored]
 
 
@@ -46,13 +49,13 @@ def check_original(blocks: Sequence[Stored], checksums: list[int]) -> None:
 
 
 def batch_buffer_bytes(batch_bytes: int) -> int:
-    """The stored size of a batch that did not compress at all."""
+    """The size of a lane's buffer, which must hold even a batch that did not compress at all."""
     size = max_stored_size(max(batch_bytes, BLOCK_GROUP_BYTES)) + batch_bytes // 512 + 64 * MAX_BATCH_SEGMENTS
     return size + -size % 4096
 
 
 class Lane(ABC):
-    """One thread's buffers. Fill `buffer` with a batch of blocks, end to end, and then code it.
+    """One thread's coder and buffers. Fill `buffer` with a batch of blocks, end to end, then encode or decode it.
 
     A result is valid until the buffer is filled again. Coding may change what the buffer holds.
     """
@@ -64,11 +67,11 @@ class Lane(ABC):
 
     @abstractmethod
     def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
-        """Checks the stored bytes before any decoder sees them, and the original bytes afterwards."""
+        """Decode the batch. Checks the stored bytes before any decoder sees them, and the result afterwards."""
 
 
 class Move(NamedTuple):
-    """Bytes of a decoded batch, and the address at which they are wanted."""
+    """A range of a decoded batch, and the address to copy it to."""
 
     start: int
     address: int
@@ -76,43 +79,45 @@ class Move(NamedTuple):
 
 
 class DeviceLane(Lane):
-    """Also codes bytes that lie in its GPU's memory, so that only stored bytes cross the bus."""
+    """A lane that can also code bytes where they lie in its GPU's memory, so that only stored bytes cross the bus."""
 
     @abstractmethod
     def encode_at(self, coding: Coding, blocks: Sequence[Sequence[Segment]], addresses: Sequence[int]) -> Encoded:
-        """As `encode`, for blocks that start at these addresses."""
+        """Encode blocks that start at these GPU addresses, and not in the buffer."""
 
     @abstractmethod
     def decode_to(self, coding: Coding, blocks: Sequence[Stored], moves: Sequence[Move]) -> None:
-        """As `decode`. Nothing is moved unless the whole batch is right."""
+        """Decode the batch and copy ranges of it to GPU addresses. Nothing is copied unless every check passes."""
 
     @abstractmethod
     def gather(self, spans: Sequence[Span]) -> memoryview:
-        """Fetch small pieces, end to end, into the buffer."""
+        """Copy small ranges of GPU memory into the buffer, end to end."""
 
 
 class Backend(ABC):
+    """The CPUs or GPUs that do the coding, offered as numbered lanes."""
+
     device: Literal["cpu", "cuda"]
     description: str
     lane_count: int
     batch_bytes: int
-    """A residual and its base may exceed it."""
+    """The limit on a batch's original bytes. A residual and its base form one batch even if they exceed it."""
     reduces = True
-    """Off only to measure what it costs."""
+    """Sets `Coding.reduces`. Only benchmarks turn it off."""
     cpu_slot: AbstractContextManager[object] = nullcontext()
-    """Held for bytes that go around the coder. That never sleeps, so more lanes than cores would slow each other."""
+    """Held while a lane copies verbatim blocks. That never sleeps, so more lanes than cores would slow each other."""
 
     def __init__(self) -> None:
         self._lanes: dict[int, Lane] = {}
 
     def lane(self, number: int) -> Lane:
-        """Lanes are made on first use and then kept."""
+        """The lane of this number, which is made on first use and then kept."""
         if number not in self._lanes:
             self._lanes[number] = self._new_lane(number)
         return self._lanes[number]
 
     def lane_on(self, number: int, gpu: int) -> DeviceLane:
-        """The lane, working on the memory of this GPU."""
+        """The lane of this number, set to work on the memory of the given GPU."""
         raise Unsupported(f"the memory of GPU {gpu} cannot be reached from {self.description}")
 
     @property
@@ -125,7 +130,7 @@ class Backend(ABC):
 
     @abstractmethod
     def framing(self, algorithm: str) -> tuple[str, int]:
-        """The algorithm that this back end writes for that one, and the size of its frames."""
+        """The algorithm that this back end writes when asked for `algorithm`, and the size of its frames."""
 
     @abstractmethod
     def _new_lane(self, number: int) -> Lane: ...

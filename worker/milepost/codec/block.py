@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 
 from milepost.errors import Corrupt
 
+Bytes = NDArray[np.uint8]
 IntOrArray = TypeVar("IntOrArray", int, NDArray[np.int64])
 BLOCK_BYTES = 4 << 20
 BLOCK_GROUP_BYTES = BLOCK_BYTES + BLOCK_BYTES // 2
-"""A residual and its base, which are coded in one batch."""
+"""The most original bytes in a block group: an fp32 residual and its bf16 base, which are coded in one batch."""
 MAX_SEGMENTS = 64
 MIN_FRAME_BYTES = 4 << 10
 MAX_HEADER_BYTES = 4 + 8 * MAX_SEGMENTS + 4 * (2 * BLOCK_BYTES // MIN_FRAME_BYTES + 3 * MAX_SEGMENTS)
-# A predicted segment is at least this large both ways, so that its profile adds at most a 32nd to it.
+# A predicted segment has at least this many rows and columns, so that its profile adds at most 1/32 to its size.
 MIN_SIDE = 32
 MAX_COLUMNS = BLOCK_BYTES // 4 // MIN_SIDE
 CELL_BYTES = 64
-# In frames up to this size, the stored size leaves room in its word for the number of cells that were left out.
+# For frames up to this size, a header word has the stored size in its low bits, and the cells left out in the rest.
 MAX_SQUEEZED_FRAME_BYTES, SIZE_BITS = 256 << 10, 19
 
 
@@ -37,17 +38,19 @@ class Transform(IntEnum):
     FLOAT32 = 4
     FLOAT64 = 8
     RESIDUAL = 0x14
-    """fp32 against the bf16 in the block before. It is its block's only segment."""
+    """fp32 as its difference from the bf16 in the block before. A residual is its block's only segment."""
 
 
 _TRANSFORMS = frozenset(Transform)
 
 
 class Segment(NamedTuple):
+    """A range of a block whose elements all have one type."""
+
     length: int
     transform: int
     columns: int = 0
-    """If not 0, it is whole rows of a matrix of fp32, which are predicted."""
+    """If not 0, the segment is whole rows of an fp32 matrix of this width, and is predicted. See `prediction`."""
 
     @property
     def width(self) -> int:
@@ -55,9 +58,9 @@ class Segment(NamedTuple):
 
     @property
     def planes(self) -> tuple[int, int, int]:
-        """The sizes of the three planes: the elements' low bytes, their top mantissa and sign, their exponent.
+        """The sizes of the three planes: the elements' low bytes, their top mantissa bits and sign, their exponent.
 
-        A prediction's profile follows the low bytes.
+        In a predicted segment, the first plane also holds the profile.
         """
         if self.transform == Transform.BYTES:
             return self.length, 0, 0
@@ -79,6 +82,8 @@ class Segment(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A stored block's header, parsed and checked. `length` is the header's own size."""
+
     segments: list[Segment]
     frame_sizes: NDArray[np.uint32]
     left_out: NDArray[np.uint32]
@@ -87,18 +92,19 @@ class Header(NamedTuple):
 
 
 def max_stored_size(length: IntOrArray) -> IntOrArray:
-    """For a block of this length."""
+    """The most bytes that a block of this original length can take when stored."""
     return length + length // MIN_SIDE + MAX_HEADER_BYTES
 
 
 def squeezed_size(plain_size: IntOrArray, left_out: IntOrArray) -> IntOrArray:
+    """A frame's size once `left_out` constant cells have been squeezed out of it. See `constant_runs`."""
     cells = plain_size // CELL_BYTES
     bitmap = (cells + 7) // 8 * (left_out < cells)
     return plain_size + (left_out > 0) * (bitmap + 2 - CELL_BYTES * left_out)
 
 
 def max_coded_size(plain_size: IntOrArray) -> IntOrArray:
-    """The largest stored size that repays decoding. A frame that would be larger is stored as it is."""
+    """The largest coded size that is worth the time to decode. A frame that comes out larger is stored uncoded."""
     return plain_size - plain_size // 32 - 1
 
 
@@ -117,7 +123,7 @@ def write_header(out: memoryview, segments: Sequence[Segment], frame_words: Sequ
 
 
 def read_header(stored: memoryview, original_bytes: int, frame_bytes: int) -> Header:
-    """Checks every size, since they become addresses in GPU memory."""
+    """Parses a stored block's header. Every size is checked, since sizes become addresses in GPU memory."""
     count = int.from_bytes(stored[:4], "little")
     if not 0 < count <= MAX_SEGMENTS or header_length(count, 0) > len(stored):
         raise Corrupt("a block has an impossible number of segments")

@@ -1,19 +1,18 @@
-"""Squeezes constant cells out of a frame, since an entropy coder would still spend a bit on each of their bytes.
+"""Squeezes constant 64-byte cells out of a frame, since an entropy coder would still spend a bit on each byte.
 
-What is left is the other cells, the bytes after the last whole cell, a bitmap of the cells that were left out, and the
-two bytes that fill those. If all were left out there is no bitmap.
+A squeezed frame holds the other cells, the bytes after the last whole cell, a bitmap of the cells that were left out,
+and the fill: the two bytes that those cells repeat. If every cell was left out, there is no bitmap.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.block import CELL_BYTES, max_coded_size, squeezed_size
+from milepost.codec.block import CELL_BYTES, Bytes, max_coded_size, squeezed_size
 from milepost.errors import Corrupt
 
-Bytes = NDArray[np.uint8]
 _CELL = np.dtype((np.void, CELL_BYTES))
 _SAMPLED_CELLS = 64
-_LONGEST_STRIDE = 61  # a prime, so that it does not keep step with a tensor's rows
+_LONGEST_STRIDE = 61  # a prime, so that the samples do not all fall in one column of a tensor
 _FOUR_TIMES = 0x0001_0001_0001_0001
 
 
@@ -23,12 +22,12 @@ def may_have_constants(plane: Bytes) -> bool:
 
 
 def squeeze(frame: Bytes) -> tuple[Bytes, int]:
-    """What is left, and how many cells were left out: the frame itself and none, if that would not pay."""
+    """The squeezed frame and the number of cells left out, or the frame itself and 0 if too little would be saved."""
     sample = _sample(frame)
     candidates = sample[:, 0][sample[:, 0] == sample[:, -1]]
     if 32 * len(candidates) <= len(sample):
         return frame, 0
-    # The least, because that is zero if there is any.
+    # The smallest candidate becomes the fill, so zero wins whenever it is among them.
     fill, words = int(candidates.min()) & 0xFFFF, _words(frame)
     is_constant = (words != np.uint64(fill * _FOUR_TIMES)).view("<u8").ravel() == 0
     left_out = int(np.count_nonzero(is_constant))
@@ -56,7 +55,7 @@ def expand(squeezed: Bytes, left_out: int, frame: Bytes) -> None:
 
 
 def _words(data: Bytes) -> NDArray[np.uint64]:
-    """A row for each whole cell."""
+    """The whole cells, each as a row of eight words."""
     return data[: len(data) - len(data) % CELL_BYTES].view("<u8").reshape(-1, CELL_BYTES // 8)
 
 

@@ -14,6 +14,8 @@ _FRAME_BYTES = {"zstd": 256 << 10, "deflate": 64 << 10, "none": BLOCK_BYTES}
 
 
 class CpuBackend(Backend):
+    """Codes on CPUs: lane 0 in this process, and on Linux every other lane in a helper process."""
+
     device = "cpu"
     batch_bytes = BLOCK_BYTES
 

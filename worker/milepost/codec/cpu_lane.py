@@ -13,6 +13,7 @@ from milepost.codec.block import (
     BLOCK_BYTES,
     CELL_BYTES,
     SIZE_BITS,
+    Bytes,
     Segment,
     Transform,
     check_base,
@@ -27,15 +28,16 @@ from milepost.codec.block import (
 )
 from milepost.codec.constant_runs import expand, may_have_constants, squeeze
 from milepost.codec.frames import FrameCoder
-from milepost.codec.planes import Bytes, Planes, Splitter
+from milepost.codec.planes import Planes, Splitter
 
 _SAMPLE_RUNS, _SAMPLE_RUN_BYTES = 64, 64
 _SMALLEST_SAMPLED_PLANE = 256
 
 
 class CpuLane(Lane):
+    """Codes in the calling thread. The first half of `memory` takes the input, and the second half the output."""
+
     def __init__(self, memory: memoryview) -> None:
-        """The first half of the memory takes the input, and the second the output."""
         self._input, self._output = np.frombuffer(memory, np.uint8).reshape(2, -1)
         self.buffer = self._input.data
         self._decoded = np.empty(max_stored_size(BLOCK_BYTES), np.uint8)
@@ -61,28 +63,30 @@ class CpuLane(Lane):
         for segment in segments:
             data, original = original[: segment.length], original[segment.length :]
             untyped = segment.transform == Transform.BYTES
-            # Planes are made where they would be stored if none gained, so those that do not are often in place.
+            # Split straight into the output, so that a plane which stays uncoded often needs no further copy.
             planes, offset = _planes_in(out[end:], segment), end
             if untyped:
                 planes.low[:] = data
             else:
                 self._splitter.split(data, segment, planes)
-            # One look at all the planes mostly spares the look at each.
+            # One sample of all the planes usually rules constants out, which saves sampling each plane.
             has_constants = coding.reduces and may_have_constants(out[end : end + sum(segment.planes)])
             for plane in planes[:1] if untyped else planes:
                 squeezes = has_constants and may_have_constants(plane)
-                # The exponent nearly always gains, and untyped bytes may have repeats that a sample would miss.
+                # Exponents nearly always compress, and untyped bytes may have repeats that a sample would miss.
                 codes = coding.algorithm != "none" and (
-                    untyped or plane is planes.exponent or self._sample_gains(plane)
+                    untyped or plane is planes.exponent or self._sample_compresses(plane)
                 )
                 if squeezes or codes:
                     for frame, left_out in self._stored_frames(coding, plane, squeezes, codes, untyped):
-                        out.data[end : end + len(frame)] = frame  # This never overtakes the frames still to come.
+                        out.data[end : end + len(frame)] = frame  # Frames never grow, so no unread one is hit.
                         frame_words.append(len(frame) | left_out << SIZE_BITS)
                         end += len(frame)
                 else:
                     frame_words += frame_lengths(len(plane), coding.frame_bytes)
-                    end = _shift(out.data, offset, len(plane), end)
+                    if end != offset:
+                        out.data[end : end + len(plane)] = plane.data
+                    end += len(plane)
                 offset += len(plane)
         write_header(out.data, segments, frame_words)
         return end
@@ -90,14 +94,14 @@ class CpuLane(Lane):
     def _stored_frames(
         self, coding: Coding, plane: Bytes, squeezes: bool, codes: bool, has_repeats: bool
     ) -> Iterator[tuple[bytes | memoryview, int]]:
-        """Each with the number of cells that were left out of it."""
+        """Each frame of the plane as it will be stored, with the number of cells that were left out of it."""
         for start in range(0, len(plane), coding.frame_bytes):
             frame = plane[start : start + coding.frame_bytes]
             frame, left_out = squeeze(frame) if squeezes else (frame, 0)
             coded = self._coder.compress(coding.algorithm, frame.data, has_repeats) if codes else frame.data
             yield coded if len(coded) <= max_coded_size(len(frame)) else frame.data, left_out
 
-    def _sample_gains(self, plane: Bytes) -> bool:
+    def _sample_compresses(self, plane: Bytes) -> bool:
         if len(plane) < _SMALLEST_SAMPLED_PLANE:
             return False
         runs = plane[: len(plane) - len(plane) % _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, -1)
@@ -139,21 +143,21 @@ class CpuLane(Lane):
     def _load_plane(
         self, coding: Coding, stored: Bytes, of_block: Iterator[tuple[int, int]], out: Bytes
     ) -> tuple[Bytes, int]:
-        """The plane and its stored size. One that was stored as it is gets used in place."""
+        """Returns the decoded plane and its stored size. A plane that was stored unchanged is not copied to `out`."""
         plain_sizes = frame_lengths(len(out), coding.frame_bytes)
         frames = [_Frame(plain, *next(of_block)) for plain in plain_sizes]
-        if all(frame.is_as_it_was for frame in frames):
+        if all(frame.is_unchanged for frame in frames):
             return stored[: len(out)], len(out)
         check_frame_sizes(all(frame.is_possible for frame in frames))
         read = written = 0
-        # Neighbours that were only coded, or not even that, are dealt with in one call.
-        for _, group in groupby(enumerate(frames), lambda f: (f[1].left_out and 1 + f[0], f[1].is_as_it_was)):
+        # Consecutive coded frames take one call, and so do consecutive uncoded ones. A squeezed frame goes alone.
+        for _, group in groupby(enumerate(frames), lambda f: (f[1].left_out and 1 + f[0], f[1].is_unchanged)):
             run = [frame for _, frame in group]
             sizes = [frame.stored for frame in run]
             source, target = stored[read : read + sum(sizes)], out[written : written + sum(f.plain for f in run)]
             if run[0].left_out:
                 self._load_squeezed(coding, source, run[0].left_out, target)
-            elif run[0].is_as_it_was:
+            elif run[0].is_unchanged:
                 target[:] = source
             else:
                 self._coder.decompress(coding.algorithm, source.data, sizes, target.data)
@@ -174,7 +178,7 @@ class _Frame(NamedTuple):
     left_out: int
 
     @property
-    def is_as_it_was(self) -> bool:
+    def is_unchanged(self) -> bool:
         return self.stored == self.plain and not self.left_out
 
     @property
@@ -186,9 +190,3 @@ class _Frame(NamedTuple):
 def _planes_in(memory: Bytes, segment: Segment) -> Planes:
     low, rest, exponent = segment.planes
     return Planes(memory[:low], memory[low : low + rest], memory[low + rest : low + rest + exponent])
-
-
-def _shift(memory: memoryview, offset: int, length: int, to: int) -> int:
-    if to != offset:
-        memory[to : to + length] = memory[offset : offset + length]
-    return to + length

@@ -1,4 +1,4 @@
-"""Standard Deflate and Zstandard frames on a CPU."""
+"""Compresses and decompresses standard Deflate and Zstandard frames on a CPU."""
 
 import sys
 import zlib
@@ -17,7 +17,7 @@ else:
 _PARAMETER = zstd.CompressionParameter
 _LITERAL_COMPRESSION_MODE = 1002  # ZSTD_c_literalCompressionMode, which has no name in Python
 # Planes have no repeats to find. So let the match finder skip ahead, and keep the Huffman coder that libzstd would
-# then turn off. Only this binding can set that, and only `zstandard` can decode into a buffer: hence the two.
+# then turn off. Two bindings are needed: only `zstd` can set that mode, and only `zstandard` decodes into a buffer.
 _ENTROPY_ONLY = {
     _PARAMETER.strategy: zstd.Strategy.fast,
     _PARAMETER.hash_log: 6,
@@ -28,7 +28,7 @@ _ENTROPY_ONLY = {
 
 
 class FrameCoder:
-    """Not thread-safe: each lane has its own."""
+    """The compressors and the decompressor of one lane. Not thread-safe."""
 
     def __init__(self) -> None:
         self._entropy = zstd.ZstdCompressor(options=_ENTROPY_ONLY)

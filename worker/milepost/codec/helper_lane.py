@@ -24,13 +24,15 @@ _ERRORS = {kind.reason: kind for kind in (errors.Corrupt, errors.Unsupported)}  
 
 
 class HelperLane(Lane):
+    """Sends each batch to a `CpuLane` in a child process, which is started on first use."""
+
     def __init__(self, buffer_bytes: int) -> None:
         self._descriptor = os.memfd_create("milepost-lane")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, 2 * buffer_bytes)
         shared = memoryview(mmap.mmap(self._descriptor, 0))
         self.buffer, self._output = shared[:buffer_bytes], shared[buffer_bytes:]
-        self._is_started = False  # Bytes that would gain nothing need only the buffer.
+        self._is_started = False  # A lane that only copies verbatim blocks needs its buffer, but no process.
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -54,7 +56,7 @@ class HelperLane(Lane):
         if not self._is_started:
             self._start()
         line = self._send(request)
-        if not line:  # A scheduler may signal every process of a job, just when its last save matters most.
+        if not line:  # Restart once: a scheduler may signal every process of a job just as it makes its last save.
             self._end()
             self._start()
             line = self._send(request)
@@ -74,12 +76,13 @@ class HelperLane(Lane):
 
 
 def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
-    if os.getpid() == owner:  # A forked child has this too, but the helper is still its parent's.
+    if os.getpid() == owner:  # A forked child inherits this finalizer, but must leave its parent's helper alone.
         process.kill()
         process.communicate()
 
 
 def serve(descriptor: int) -> None:
+    """The helper's main loop: answers each line of JSON on standard input with one on standard output."""
     lane = CpuLane(memoryview(mmap.mmap(descriptor, 0)))
     for line in sys.stdin:
         verb, coding, blocks = json.loads(line)

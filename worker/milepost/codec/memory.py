@@ -1,4 +1,4 @@
-"""Bytes by their address, in the memory of the host or of a GPU. Whoever passes an address keeps its owner alive."""
+"""Copies and compares bytes by their address. Whoever passes an address must keep the memory's owner alive."""
 
 import ctypes
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Getting the GIL back costs more than copying this much.
-_WORTH_THE_GIL = 256 << 10
+# Smaller copies keep the GIL, since getting it back would take longer than the copy.
+_RELEASE_GIL_BYTES = 256 << 10
 _memmove_with_gil = ctypes.PyDLL(None).memmove
 _memmove_with_gil.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _memcmp = ctypes.CDLL(None).memcmp
@@ -15,8 +15,9 @@ _memcmp.argtypes = _memmove_with_gil.argtypes
 
 
 class Span(NamedTuple):
+    """A range of bytes in the memory of a GPU, or of the host if `gpu` is None."""
+
     gpu: int | None
-    """None is the host."""
     address: int
     length: int
 
@@ -26,7 +27,7 @@ def span_of(buffer: bytearray | memoryview) -> Span:
 
 
 def copy_on_host(target: int, source: int, length: int) -> None:
-    (ctypes.memmove if length >= _WORTH_THE_GIL else _memmove_with_gil)(target, source, length)
+    (ctypes.memmove if length >= _RELEASE_GIL_BYTES else _memmove_with_gil)(target, source, length)
 
 
 def gather_on_host(spans: Iterable[Span]) -> memoryview:
@@ -34,5 +35,5 @@ def gather_on_host(spans: Iterable[Span]) -> memoryview:
 
 
 def are_same(one: memoryview, other: memoryview) -> bool:
-    """Python's own comparison of views goes byte by byte, and holds the GIL."""
+    """Compares with memcmp, since Python's own comparison of views goes byte by byte and holds the GIL."""
     return len(one) == len(other) and not _memcmp(span_of(one).address, span_of(other).address, len(one))

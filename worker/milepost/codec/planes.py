@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from milepost.codec.block import Segment
+from milepost.codec.block import Bytes, Segment
 from milepost.codec.prediction import Halves, Prediction
 
-Bytes = NDArray[np.uint8]
 TILE_ELEMENTS = 128 << 10
 _1, _7, _8, _16 = np.uint16(1), np.uint16(7), np.uint16(8), np.uint32(16)
 # NumPy multiplies 16-bit words four times as fast as it shifts them left.
@@ -22,12 +20,16 @@ _TIMES_256, _TO_THE_TOP = np.uint16(1 << 8), np.uint16(1 << 15)
 
 
 class Planes(NamedTuple):
+    """A segment's three planes. `rest` has each element's top mantissa bits and its sign."""
+
     low: Bytes
     rest: Bytes
     exponent: Bytes
 
 
 class Splitter:
+    """Converts between floats and planes, in scratch arrays that it reuses. Not thread-safe."""
+
     def __init__(self) -> None:
         self._a, self._b = np.empty((2, TILE_ELEMENTS), "<u2")
         self._wide = np.empty(TILE_ELEMENTS, "<u4")
@@ -40,7 +42,7 @@ class Splitter:
             top = data
             if width == 4:
                 low[:] = data.view("<u4")
-                # Read one half further on, each element's top half is where the cast takes it from.
+                # In a view that starts two bytes later, each top half is a word's low half, which the cast keeps.
                 a[:-1], a[-1], top = data[1:-1].view("<u4"), data[-1], a
             elif width == 8:
                 low.reshape(-1, 3)[:] = data.reshape(-1, 4)[:, :3]

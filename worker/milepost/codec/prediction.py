@@ -1,7 +1,7 @@
-"""Predicts a matrix of Adam's second moments from its rows and columns.
+"""Predicts a matrix of Adam's second moments from its rows and columns, so that only the errors are stored.
 
-A gradient is an outer product, so its mean square is close to a row's factor times a column's. The top half of a float
-is close to its logarithm, which makes that a sum of two integers. The profile holds one for each row and column.
+A gradient is an outer product, so its mean square is close to a row's factor times a column's. The top 16 bits of a
+float are close to its logarithm, which makes that a sum of two integers. The profile has one for each row and column.
 """
 
 import numpy as np
@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 
 Halves = NDArray[np.uint16]
 _SAMPLED_COLUMNS, _SAMPLED_ROWS = 128, 64
-# Errors then lie in the low 12 bits, of which the rotation puts the upper 8 into a plane of their own.
+# Centred on this, errors lie in the low 12 bits. The rotation moves the upper 8 of those into the exponent plane.
 _CENTRE = 0x800
 _ROTATION = 3
 
 
 class Prediction:
+    """One segment's profile, and the conversion between its elements' top 16 bits and their prediction errors."""
+
     def __init__(self, profile: Halves, columns: int) -> None:
         self._rows, self._columns = profile[:-columns], profile[-columns:]
 
     def fit(self, halves: Halves) -> None:
-        """To the fp32 values that these are the halves of. Zeros are left out: they stay zeros."""
+        """Computes the profile from fp32 values, viewed as 16-bit halves. Zeros are ignored, since they stay zeros."""
         tops = halves[1::2].reshape(len(self._rows), -1)
         left = tops[:, :_SAMPLED_COLUMNS].astype(np.int32)
         rows = left.sum(1, np.int32) // np.maximum(1, (left != 0).sum(1, np.int32))
@@ -33,7 +35,7 @@ class Prediction:
         self._columns[:] = sample.sum(0, np.int32) // np.maximum(1, counts.sum(0, np.int32))
 
     def subtract(self, tops: Halves, start: int, scratch: Halves) -> None:
-        """In place, for whole rows from element `start` on."""
+        """Turns top halves into errors, in place. `tops` is whole rows, beginning at element `start`."""
         self._predict(start, scratch)
         _swap_with_zero(tops, scratch)
         tops -= scratch
@@ -51,7 +53,7 @@ class Prediction:
 
 
 def _swap_with_zero(tops: Halves, predicted: Halves) -> None:
-    """So that a zero's error is zero, and an unused row is as constant afterwards as it was before."""
+    """Swaps zero and the predicted value, so that a zero's error is zero and an unused row stays constant."""
     if not tops.min() or (tops == predicted).any():
         tops ^= predicted * ((tops == 0) | (tops == predicted))
 

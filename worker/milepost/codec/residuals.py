@@ -1,4 +1,4 @@
-"""An fp32 master as its difference from the bf16 that was rounded from it.
+"""Stores an fp32 master weight as its residual: its difference from the bf16 weight that was rounded from it.
 
 The arithmetic is on the bits and wraps around, so any two values come back exactly, however they are related.
 """
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.planes import TILE_ELEMENTS, Bytes
+from milepost.codec.block import Bytes
+from milepost.codec.planes import TILE_ELEMENTS
 
-# With this, the top half of the difference is 1 for every value that was rounded to nearest, but for half of the ties.
+# The bias makes a residual's top 16 bits 1 wherever the master was rounded to nearest, except in half of the ties.
 _BIAS, _16 = np.uint32(0x18000), np.uint32(16)
 
 

@@ -1,7 +1,7 @@
-"""Blocks of untyped bytes that would gain nothing, such as those that Orbax has already compressed.
+"""A fast path for untyped blocks that would not compress, such as those that Orbax has already compressed.
 
-A lane would store such a block as a header and its own bytes. Doing the same here, one block at a time, keeps it in the
-processor's cache, off the GPU's bus, and down to one pass for both checksums.
+A lane would store such a block as a header followed by the original bytes. Doing the same here, one block at a time,
+keeps the block in the processor's cache and off the GPU's bus, and takes one pass for both checksums.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def is_candidate(segments: Sequence[Segment]) -> bool:
 
 
 def may_gain(coding: Coding, data: memoryview, compressor: zstandard.ZstdCompressor) -> bool:
-    """By one call on a sample. Counting its bytes with NumPy made 16 threads queue for the GIL."""
+    """Whether a sample compresses. Counting its bytes with NumPy would make many threads queue for the GIL."""
     if coding.algorithm == "none":
         return False
     sample = b"".join(_sampler(len(data))(data))
@@ -45,7 +45,7 @@ def _header_of(length: int, frame_bytes: int) -> tuple[bytes, int]:
 
 
 def describe(coding: Coding, data: memoryview) -> tuple[memoryview, Stored]:
-    """The header that goes before these bytes, and the block that the two make."""
+    """The header to store before these bytes, and the sizes and checksums of the resulting block."""
     length, crc = len(data), crc32(data)
     header, header_crc = _header_of(length, coding.frame_bytes)
     return memoryview(header), Stored(length, len(header) + length, crc, crc32_combine(header_crc, crc, length))
@@ -57,7 +57,7 @@ def has_verbatim_size(coding: Coding, block: Stored) -> bool:
 
 
 def contents(coding: Coding, block: Stored, stored: memoryview) -> memoryview | None:
-    """The checked bytes of a block that has the size. None if it takes a lane to decode it."""
+    """The checked bytes of a block that `has_verbatim_size`, or None if its header shows that it needs a lane."""
     header, header_crc = _header_of(block.length, coding.frame_bytes)
     if stored[: len(header)].tobytes() != header:
         return None

@@ -42,7 +42,7 @@ class Model(BaseModel):
 
 
 class FieldError(ValueError):
-    """A model's complaint about one field below it."""
+    """A validation error that names the field at fault, relative to the model that raises it."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -67,6 +67,7 @@ def _text(pattern: str, max_length: int, fix: str) -> tuple[BeforeValidator, Wit
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _NAME_FIX = "use lower-case letters, digits and '-'"
+_RUN_PATTERN_FIX = "give a glob for the runs' directories, such as * or ft-*/checkpoints"
 
 Duration = Annotated[str, *_text(DURATION_PATTERN, 32, "write a duration with its unit, such as 90s, 1h30m or 7d")]
 Rate = Annotated[str, *_text(RATE_PATTERN, 32, "write a rate in bytes, such as 500MB/s or 1.5GiB/s")]
@@ -79,14 +80,7 @@ ExtendedResource = Annotated[
     str, *_text("^[a-z0-9][-a-z0-9.]*/[A-Za-z0-9][-A-Za-z0-9_.]*$", 253, "give a resource such as nvidia.com/gpu")
 ]
 RunName = Annotated[str, *_text("^[^./][^/]*$", 255, "give the name of the run's directory")]
-RunPattern = Annotated[
-    str,
-    *_text(
-        "^[^./][^/]*(/[^./*?[][^/*?[]*)*/?$",
-        255,
-        "give a glob for the runs' directories, such as * or ft-*/checkpoints",
-    ),
-]
+RunPattern = Annotated[str, *_text("^[^./][^/]*(/[^./*?[][^/*?[]*)*/?$", 255, _RUN_PATTERN_FIX)]
 Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]
 Natural = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 Flag = Annotated[bool, Field(strict=True)]

@@ -5,20 +5,15 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from milepost.policy.fields import (
-    EMPTY_KEEP,
-    EMPTY_KEEP_WEIGHTS,
-    Count,
-    Duration,
-    Model,
-    cel,
-)
+from milepost.policy.fields import EMPTY_KEEP, EMPTY_KEEP_WEIGHTS, Count, Duration, Model, cel
 
 _RULES = ("last", "within", "everySteps", "hourly", "daily", "weekly", "monthly", "best")
 _HAS_A_RULE = " || ".join(f"has(self.{rule})" for rule in _RULES)
 
 
 class Best(Model):
+    """The keep rule that selects checkpoints by a metric."""
+
     metric: Annotated[str, Field(min_length=1, max_length=253)]
     """A metric that the trainer records in its checkpoints, such as eval_loss."""
     mode: Literal["min", "max"]
@@ -30,6 +25,8 @@ class Best(Model):
 
 
 class Keep(Model):
+    """The rules that select which checkpoints stay. A checkpoint stays if any rule selects it."""
+
     model_config = ConfigDict(json_schema_extra=cel((_HAS_A_RULE, EMPTY_KEEP)))
     _if_empty: ClassVar[str] = EMPTY_KEEP
 
@@ -70,6 +67,8 @@ class Keep(Model):
 
 
 class KeepWeights(Keep):
+    """The rules that select which checkpoints stay without their optimizer state."""
+
     model_config = ConfigDict(json_schema_extra=cel((_HAS_A_RULE, EMPTY_KEEP_WEIGHTS)))
     _if_empty: ClassVar[str] = EMPTY_KEEP_WEIGHTS
 

@@ -1,4 +1,4 @@
-"""Reads a policy from YAML, and words what is wrong with one as `field: problem; fix`."""
+"""Reads a policy from YAML, and reports each mistake in it as `field: problem; fix`."""
 
 import difflib
 import re
@@ -15,7 +15,7 @@ from milepost.policy.fields import FieldError
 from milepost.policy.models import Policy
 
 M = TypeVar("M", bound=BaseModel)
-# All that Kubernetes has, since `kubectl get -o yaml` prints them.
+# Every metadata field that Kubernetes has is accepted, since `kubectl get -o yaml` prints them.
 _METADATA = (
     *("name", "namespace", "labels", "annotations", "finalizers", "generateName", "generation", "managedFields", "uid"),
     *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "ownerReferences", "resourceVersion"),
@@ -46,7 +46,10 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 def load_policy(path: Path) -> Policy:
     try:
-        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+        _check_metadata(document := _the_policy(list(yaml.load_all(path.read_bytes(), _Loader))))
+        return validate(Policy, document)
+    except Invalid as error:
+        raise Invalid(f"{path}: {error}") from error
     except OSError as error:
         raise Invalid(f"cannot read the policy {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -64,13 +67,6 @@ def load_policy(path: Path) -> Policy:
         raise Invalid(f"{path} is nested too deeply to be a policy") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Invalid(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from error
-    try:
-        _check_metadata(document := _the_policy(documents))
-        return validate(Policy, document)
-    except Invalid as error:
-        raise Invalid(f"{path}: {error}") from error
-    except RecursionError:
-        raise Invalid(f"{path} is nested too deeply to be a policy") from None
 
 
 def _the_policy(documents: list[Any]) -> Any:
@@ -87,14 +83,13 @@ def _the_policy(documents: list[Any]) -> Any:
 
 
 def _check_metadata(document: dict[Any, Any]) -> None:
-    """The model reads only a few of its fields, and a misspelt namespace would change who owns the stores."""
+    """Refuses unknown fields, which `Metadata` would ignore. A misspelt namespace would change the stores' owner."""
     metadata = document.get("metadata")
     for name in metadata if isinstance(metadata, dict) else ():
         if name not in _METADATA:
             close = difflib.get_close_matches(str(name), _METADATA, n=1)
-            raise Invalid(
-                f"metadata.{name}: unknown field; " + (f"did you mean {close[0]!r}?" if close else "remove it")
-            )
+            fix = f"did you mean {close[0]!r}?" if close else "remove it"
+            raise Invalid(f"metadata.{name}: unknown field; {fix}")
 
 
 def validate(model: type[M], data: Any) -> M:
@@ -123,7 +118,7 @@ def _explain(problem: ErrorDetails) -> str:
 
 
 def _quoting(problem: ErrorDetails) -> str:
-    """In YAML the quotes decide a value's type."""
+    """Advice to add or remove quotes, if they are what gave a YAML value the wrong type."""
     value = problem["input"]
     if problem["type"] == "string_type" and not isinstance(value, list | None):
         return "; put it in quotes"

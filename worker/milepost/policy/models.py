@@ -6,16 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from milepost.policy.fields import (
-    FieldError,
-    Flag,
-    Model,
-    Natural,
-    ResourceName,
-    RunName,
-    ShortName,
-    cel,
-)
+from milepost.policy.fields import FieldError, Flag, Model, Natural, ResourceName, RunName, ShortName, cel
 from milepost.policy.keep import Keep
 from milepost.policy.source import Source
 from milepost.policy.tier import Tier
@@ -26,9 +17,12 @@ Device = Literal["auto", "cuda", "cpu"]
 
 _ANS_ON_CPU = "ans runs only on a GPU: use algorithm auto, or device auto"
 _OVERLAP = "are the same place, or one is inside the other: give each a directory or prefix of its own"
+_UNIQUE_NAMES_RULE = ("self.all(a, self.exists_one(b, a.name == b.name))", "give each tier a name of its own")
 
 
 class Compression(Model):
+    """The policy's `compression` section."""
+
     model_config = ConfigDict(json_schema_extra=cel(("self.algorithm != 'ans' || self.device != 'cpu'", _ANS_ON_CPU)))
 
     algorithm: Algorithm = "auto"
@@ -44,6 +38,8 @@ class Compression(Model):
 
 
 class RollbackRequest(Model):
+    """A request to resume from an earlier checkpoint, once."""
+
     id: ShortName
     """Any name. Each is carried out once, so the rollback can stay in the policy."""
     step: Natural
@@ -53,6 +49,8 @@ class RollbackRequest(Model):
 
 
 class Restore(Model):
+    """The policy's `restore` section: how training resumes."""
+
     required: Flag = False
     """Whether finding nothing to resume from is an error."""
     on_unreachable_tier: Literal["Fail", "UseAvailable"] = "Fail"
@@ -62,11 +60,10 @@ class Restore(Model):
 
 
 def address(place: Source | Tier) -> PurePosixPath:
-    """Names a place as the policy writes it, the same in every pod and on every machine."""
+    """Identifies the source or a tier by what the policy says, and so alike in every pod and on every machine."""
     if isinstance(place, Tier) and place.s3:
-        return PurePosixPath("s3", (place.s3.endpoint or "aws").rstrip("/").split("//")[-1], place.s3.bucket).joinpath(
-            place.s3.prefix.strip("/")
-        )
+        server = (place.s3.endpoint or "aws").rstrip("/").split("//")[-1]
+        return PurePosixPath("s3", server, place.s3.bucket, place.s3.prefix.strip("/"))
     volume = f"claim/{place.claim_name}" if place.claim_name else "local"
     return PurePosixPath(volume, str(place.path).lstrip("/"))
 
@@ -78,20 +75,13 @@ def check_apart(places: dict[str, PurePosixPath]) -> None:
 
 
 class PolicySpec(Model):
+    """The `spec` of a CheckpointPolicy."""
+
     source: Source | None = None
     """Where the trainer saves. Leave it out for one that writes archives into the first tier, with milepost.torch."""
     compression: Compression = Field(default_factory=Compression)
     """How checkpoints are compressed."""
-    tiers: Annotated[
-        list[Tier],
-        Field(
-            min_length=1,
-            max_length=8,
-            json_schema_extra=cel(
-                ("self.all(a, self.exists_one(b, a.name == b.name))", "give each tier a name of its own")
-            ),
-        ),
-    ]
+    tiers: Annotated[list[Tier], Field(min_length=1, max_length=8, json_schema_extra=cel(_UNIQUE_NAMES_RULE))]
     """Where archives are kept: one to eight places, nearest first."""
     restore: Restore = Field(default_factory=Restore)
     """How training resumes."""
@@ -111,9 +101,8 @@ class PolicySpec(Model):
         if self.compression.device == "cuda" and self.worker.gpus == 0:
             raise FieldError("worker.gpus", "device cuda needs a GPU: set gpus to 1 or more, or use device auto")
         if self.restore.rollback and not self.source:
-            raise FieldError(
-                "restore.rollback", "needs spec.source; without one, have the trainer load the earlier step"
-            )
+            fix = "without one, have the trainer load the earlier step"
+            raise FieldError("restore.rollback", f"needs spec.source; {fix}")
         if self.restore.rollback and bool(self.restore.rollback.run) != bool(self.runs):
             raise FieldError("restore.rollback.run", "is needed with spec.source.runs, and only with it")
         if self.pod_volume in self.claims():
@@ -140,16 +129,14 @@ class PolicySpec(Model):
 
     @property
     def empty_rules(self) -> dict[str | None, str]:
-        """The field of a keep rule or `undo` without a value, by the tier that has one. None stands for the source."""
+        """For each tier with a keep rule or `undo` that has no value, that field's path. The source's key is None."""
         rules: list[tuple[str | None, str, Keep | None]] = [(None, "source.keep", self.raw_keep)]
+        undo: dict[str | None, str] = {}
         for n, tier in enumerate(self.tiers):
-            rules += [
-                (tier.name, f"tiers[{n}].keep", tier.keep),
-                (tier.name, f"tiers[{n}].keepWeights", tier.keep_weights),
-            ]
-        undo = {
-            t.name: f"tiers[{n}].undo" for n, t in enumerate(self.tiers) if "undo" in t.model_fields_set and not t.undo
-        }
+            rules.append((tier.name, f"tiers[{n}].keep", tier.keep))
+            rules.append((tier.name, f"tiers[{n}].keepWeights", tier.keep_weights))
+            if "undo" in tier.model_fields_set and not tier.undo:
+                undo[tier.name] = f"tiers[{n}].undo"
         fields = {name: f"{field}.{keep.empty_rules[0]}" for name, field, keep in rules if keep and keep.empty_rules}
         return {name: f"spec.{field}" for name, field in (undo | fields).items()}
 
@@ -165,13 +152,17 @@ def _is_local(place: Source | Tier) -> bool:
 
 
 class Metadata(BaseModel):
+    """The fields of a policy's Kubernetes metadata that Milepost uses."""
+
     name: ResourceName
     namespace: ShortName | None = None
     uid: str | None = None
-    """Tells this policy from one of the same name in another cluster."""
+    """Distinguishes this policy from one of the same name in another cluster."""
 
 
 class Policy(Model):
+    """A whole CheckpointPolicy resource."""
+
     api_version: Literal["milepost.dev/v1alpha1"]
     kind: Literal["CheckpointPolicy"]
     metadata: Metadata
@@ -180,11 +171,11 @@ class Policy(Model):
 
     @property
     def owner(self) -> str:
-        """What a store's marker calls this policy."""
+        """The name of this policy in a store's marker: `namespace/name`, or the name alone."""
         return "/".join(filter(None, (self.metadata.namespace, self.metadata.name)))
 
     def owns(self, owner: str) -> bool:
-        """A file often leaves the namespace to `kubectl -n`, so a missing one matches any."""
+        """Whether a marker's owner is this policy. No namespace matches any, since files leave it to `kubectl -n`."""
         namespace, _, name = owner.rpartition("/")
         mine = self.metadata
         return name == mine.name and (not namespace or not mine.namespace or namespace == mine.namespace)

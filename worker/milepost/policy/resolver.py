@@ -1,4 +1,4 @@
-"""Turns a policy's claims into directories, and its Secrets into each tier's credentials."""
+"""Resolves a policy's volume claims to directories, and its Secrets to each tier's credentials."""
 
 import hashlib
 import os
@@ -17,12 +17,14 @@ _REQUIRED_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 @dataclass(frozen=True)
 class Bucket:
+    """The location of an S3 tier, with the place of its credentials."""
+
     settings: S3
     secret: Path | None = None
     """A directory with one file for each key of the Secret. Without it, the usual AWS settings apply."""
 
     def credentials(self) -> dict[str, str]:
-        """Read on every call, because the kubelet rewrites the files when the Secret changes."""
+        """The Secret's keys for boto3, read on every call, since the kubelet rewrites the files when it changes."""
         if self.secret is None:
             return {}
         with os_errors(f"read the Secret {self.settings.secret_name}"):
@@ -39,6 +41,8 @@ Location = Path | Bucket
 
 @dataclass(frozen=True)
 class ResolvedTier:
+    """A tier, with its directory or bucket on this machine."""
+
     spec: Tier
     location: Location
 
@@ -48,19 +52,21 @@ class ResolvedTier:
 
     @property
     def key(self) -> str:
-        """Remembers that this tier has held a store. A tier that is renamed or moved starts afresh."""
+        """The key of the record that this tier has held a store. A renamed or moved tier gets a new key."""
         return f"{self.name}.{hashlib.sha256(str(address(self.spec)).encode()).hexdigest()[:12]}"
 
 
 @dataclass(frozen=True)
 class ResolvedPolicy:
+    """A policy, with the locations of its source and its tiers on this machine."""
+
     policy: Policy
     source: Path | None
     tiers: tuple[ResolvedTier, ...]
 
 
 def resolve(policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path]) -> ResolvedPolicy:
-    """`base` is the directory that local paths are relative to."""
+    """Finds the source and the tiers on this machine. Local paths are relative to `base`."""
     spec = policy.spec.source
     # Outside the training pods, a policy with a pod volume has only its tiers.
     is_here = spec and (not spec.pod_volume or spec.pod_volume in mounts)

@@ -1,4 +1,4 @@
-"""A policy with `source.runs` stands for one policy for each run, with a directory of its own in every tier."""
+"""Expands a policy with `source.runs` into one policy for each run, which has its own directory in every tier."""
 
 from fnmatch import fnmatchcase
 from posixpath import join
@@ -15,7 +15,7 @@ def is_run(spec: PolicySpec, name: str) -> bool:
 
 
 def check_run(spec: PolicySpec, name: str | None, option: str) -> None:
-    """`option` is how a run is named where this is asked."""
+    """Refuses a missing or wrong run name. `option` is how the user gave it, such as `--run`, for the message."""
     if spec.runs and name is None:
         raise Invalid(f"the policy has several runs (spec.source.runs); name one with {option}")
     if name is not None and not is_run(spec, name):
@@ -27,12 +27,11 @@ def policy_of_run(policy: Policy, name: str) -> Policy:
     spec, rollback = policy.spec, policy.spec.restore.rollback
     assert spec.source and spec.runs
     path = join(spec.source.path, name, spec.runs.partition("/")[2])
+    rollback = rollback if rollback and rollback.run == name else None
     changes = {
         "source": spec.source.model_copy(update={"path": path, "runs": None}),
         "tiers": [_tier_of_run(tier, name) for tier in spec.tiers],
-        "restore": spec.restore.model_copy(
-            update={"rollback": rollback if rollback and rollback.run == name else None}
-        ),
+        "restore": spec.restore.model_copy(update={"rollback": rollback}),
     }
     return policy.model_copy(update={"spec": spec.model_copy(update=changes)})
 

@@ -56,6 +56,8 @@ _BAD_MARKER = r"^/|/$|//|[*{}]|(^|/)[.][.]?(/|$)"
 
 
 class CustomLayout(Model):
+    """How a trainer that Milepost does not know names its checkpoints and marks them complete."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (f"self.pattern.matches(r'{_PATTERN}')", _PATTERN_FIX),
@@ -78,6 +80,8 @@ class CustomLayout(Model):
 
 
 class Source(Model):
+    """The directory that the trainer saves to."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             ("has(self.claimName) || has(self.podVolume)", NEEDS_CLAIM),

@@ -29,6 +29,8 @@ _KMS_KEY = "kmsKeyId is for SSE-KMS: set encryption to aws:kms"
 
 
 class S3(Model):
+    """The bucket of a tier, and how to reach it."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(("!has(self.kmsKeyId) || has(self.encryption) && self.encryption == 'aws:kms'", _KMS_KEY))
     )
@@ -68,6 +70,8 @@ class S3(Model):
 
 
 class Verify(Model):
+    """How often a tier's copies are scrubbed."""
+
     every: Duration
     """Read back and decode each copy again after this time."""
 
@@ -79,6 +83,8 @@ class Verify(Model):
 
 
 class Tier(Model):
+    """A place that keeps archives: a directory or a bucket."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             ("has(self.claimName) || has(self.s3)", NEEDS_CLAIM),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
 from milepost.policy.fields import Duration, ExtendedResource, Model, Natural, ObjectName
 
@@ -12,6 +12,8 @@ UnixId = Annotated[int, Field(strict=True, ge=0, le=2**31 - 1)]
 
 
 class Resources(Model):
+    """The CPU and memory of a worker's container."""
+
     requests: dict[str, Quantity] | None = None
     """As in a container."""
     limits: dict[str, Quantity] | None = None
@@ -19,7 +21,7 @@ class Resources(Model):
 
 
 class Toleration(Model):
-    model_config = ConfigDict(json_schema_extra={"description": "A toleration, as in a pod."})
+    """A toleration, as in a pod."""
 
     key: str | None = None
     """The taint's key."""
@@ -34,6 +36,8 @@ class Toleration(Model):
 
 
 class Worker(Model):
+    """The settings of the Jobs and the watcher that Milepost runs for a policy."""
+
     gpus: Annotated[int, Field(strict=True, ge=0, le=16)] = 1
     """GPUs for a Job that compresses. With 0 it runs on CPUs."""
     gpu_resource: ExtendedResource = GPU_RESOURCE

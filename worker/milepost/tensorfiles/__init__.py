@@ -1,4 +1,4 @@
-"""Finds the typed extents of a checkpoint's files, and whether they are whole. Never unpickles, and needs no torch."""
+"""Parses tensor files, to find where their tensors lie and whether they are whole. Never unpickles; needs no torch."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -9,14 +9,14 @@ from milepost.stores.files import READ_PLAIN_FILE, opened
 from milepost.tensorfiles import dcp, hdf5, numpy_save, safetensors, torch_save
 from milepost.tensorfiles.base import MAX_NAME_LENGTH, BeyondLimit, Extent, NotUnderstood, NotWhole, Parsed, Window
 
-_NEVER_TINY = (".pt", ".pth", ".ckpt", ".npz", ".keras", ".zip")
+_ZIP_SUFFIXES = (".pt", ".pth", ".ckpt", ".npz", ".keras", ".zip")
 _MAX_DTYPE_LENGTH = 64
 
 
 def parse_files(root: Path, sizes: Mapping[str, int], whole: bool = True) -> dict[str, Parsed]:
     """Parse the files of one checkpoint, given by path below `root`; "" is `root` itself.
 
-    Unless they are the `whole` of it, a shard that is not among them may be on another node.
+    Pass `whole=False` for one node's files. A DCP shard that is missing is then no flaw, as another node may have it.
     """
     results: dict[str, Parsed] = {}
     items: dict[str, list[dcp.Item]] = {}
@@ -41,7 +41,7 @@ def parse_files(root: Path, sizes: Mapping[str, int], whole: bool = True) -> dic
         if path not in results:
             file = f"{root}/{path}" if path else str(root)  # pathlib would double the time for small files
             results[path] = _parse(file, size, partial(_by_content, os.path.splitext(file)[1], items.get(path)))
-    for directory in too_large:  # Without its items, nothing says how long a shard should be.
+    for directory in too_large:  # Its .metadata was not parsed, so only a shard's own end shows whether it is whole.
         shards = [path for path in sizes if path.endswith(dcp.SHARD_SUFFIX) and PurePosixPath(path).parent == directory]
         if any(results[path].extents for path in shards):
             for path in (path for path in shards if results[path] == Parsed()):
@@ -63,7 +63,7 @@ def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> li
         return torch_save.parse_legacy(window)
     if suffix == ".safetensors" or safetensors.looks_like(head):
         return safetensors.parse(window)
-    if suffix in _NEVER_TINY and torch_save.ZIP_MAGIC.startswith(head):
+    if suffix in _ZIP_SUFFIXES and torch_save.ZIP_MAGIC.startswith(head):
         raise NotWhole("it is empty")
     return []
 
@@ -86,5 +86,5 @@ def _parse(path: str, size: int, parser: Callable[[Window], list[Extent]]) -> Pa
 
 
 def _shortened(extent: Extent) -> Extent:
-    """A pickle can give one long name to any number of tensors, and the index would repeat it for each."""
+    """Truncates the name and dtype: a pickle can give many tensors one long name, which the index would repeat."""
     return extent._replace(name=extent.name and extent.name[:MAX_NAME_LENGTH], dtype=extent.dtype[:_MAX_DTYPE_LENGTH])

@@ -14,7 +14,7 @@ _STEPS_PER_READ = 4
 
 
 class Extent(NamedTuple):
-    """A run of a file's bytes that holds elements of one type, which has the name that torch gives it."""
+    """A range of a file that holds elements of one type. `dtype` is torch's name for the type, such as bfloat16."""
 
     offset: int
     length: int
@@ -25,7 +25,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Parsed:
-    """Extents only steer compression: a file with none, or with wrong ones, is still archived exactly."""
+    """What a parser found. Extents only steer compression: a file with none, or wrong ones, is archived exactly."""
 
     extents: list[Extent] = field(default_factory=list)
     flaw: str | None = None
@@ -41,17 +41,17 @@ class NotUnderstood(Exception):
 
 
 class BeyondLimit(NotUnderstood):
-    """Following it would take more time or memory than a file is given."""
+    """Parsing the file would take more time or memory than its budget allows."""
 
 
 class Budget:
-    """The work that one file may cause, however often its parts refer to each other.
+    """Limits the work of parsing one file, however often its parts refer to each other.
 
-    A step takes about a microsecond and at most about 64 bytes. A small file gets few, so that many cannot add up.
+    A step takes about a microsecond and at most about 64 bytes. Small files get few steps, so many of them stay cheap.
     """
 
-    def __init__(self, size: int, max_steps: int = MAX_STEPS) -> None:
-        self.steps = min(max_steps, 50_000 + 8 * size)
+    def __init__(self, size: int, max_steps: int | None = None) -> None:
+        self.steps = min(max_steps or MAX_STEPS, 50_000 + 8 * size)
         self._bytes = min(MAX_HEADER_BYTES, 50_000 + 8 * size)
 
     def spend(self, steps: int, bytes_read: int = 0) -> None:
@@ -70,15 +70,14 @@ def is_shape(value: Any) -> bool:
 
 
 class Window:
-    """A range of an open file, as the file object that `zipfile` expects. No read goes beyond it, or its budget."""
+    """A range of a file. No read goes beyond the range, or exceeds the budget."""
 
     def __init__(
         self, file: int | Callable[[int, int], bytes], start: int, size: int, budget: Budget | None = None
     ) -> None:
-        """`file` is a descriptor, or a function of the count and the offset."""
+        """`file` is a descriptor, or a function that takes a count and an offset, as `os.pread` does."""
         self._pread = partial(os.pread, file) if isinstance(file, int) else file
         self.start, self.size, self.budget = start, size, budget or Budget(size)
-        self._position = 0
 
     def within(self, offset: int, size: int) -> "Window":
         inside = max(0, min(size, self.size - offset)) if offset >= 0 else 0
@@ -90,21 +89,6 @@ class Window:
         return self._pread(count, self.start + offset) if count else b""
 
     def pieces(self, size: int, overlap: int) -> Iterator[bytes]:
-        """All of it, once through, which needs no budget."""
+        """Reads the whole range in overlapping pieces. One pass is bounded work, so it is not charged to the budget."""
         for offset in range(0, self.size, size):
             yield self._pread(min(size + overlap, self.size - offset), self.start + offset)
-
-    def read(self, count: int = -1) -> bytes:
-        data = self.read_at(self._position, self.size if count < 0 else count)
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def seekable(self) -> bool:
-        return True

@@ -1,4 +1,4 @@
-"""JSON that someone else wrote. Parsed, it can take thirty times its size, so it is measured first."""
+"""Limits on untrusted JSON. Parsed JSON can take thirty times its size in memory, so it is measured first."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ def is_within_limits(text: bytes) -> bool:
 
 
 def count_values(text: bytes) -> int:
-    """At least as many as it holds: the commas and brackets inside strings count too."""
+    """An upper bound on the number of values in the text: commas and brackets inside strings count too."""
     return 1 + text.count(b",") + text.count(b"[") + text.count(b"{")
 
 

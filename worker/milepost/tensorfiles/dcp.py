@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint: `.metadata` says where each item lies in the `.distcp` shards.
+"""Parses torch.distributed.checkpoint (DCP), whose `.metadata` says where each item lies in the `.distcp` shards.
 
 An item is a whole torch.save zip, or a safetensors image that several tensors share.
 """
@@ -15,7 +15,7 @@ from milepost.tensorfiles.pickles import CutShort, PickleNode, walk
 
 METADATA = ".metadata"
 SHARD_SUFFIX = ".distcp"
-MAX_METADATA_BYTES = 64 << 20  # A real one has used up its steps before this, so there is no need to begin.
+MAX_METADATA_BYTES = 64 << 20  # Any real `.metadata` of this size would exceed its budget, so do not begin.
 _STEPS_PER_ITEM = 320  # a little more than a tensor's zip takes
 _ZIP64_MAGIC = b"PK\x06\x06"
 _ZIP64_END = struct.Struct("<4s36xQQ")  # signature, then the central directory's size and offset
@@ -24,6 +24,8 @@ _SHARD_NAME = re.compile(rb"__\d{1,9}_\d{1,9}\.distcp")
 
 
 class Item(NamedTuple):
+    """Where one tensor chunk or pickled object lies in its shard."""
+
     offset: int
     length: int
     name: str | None
@@ -34,7 +36,7 @@ def parse_metadata(window: Window) -> dict[str, list[Item]]:
     if window.size > MAX_METADATA_BYTES:
         raise BeyondLimit
     try:
-        root = walk(io.BytesIO(window.read()), window.budget).root
+        root = walk(io.BytesIO(window.read_at(0, window.size)), window.budget).root
     except CutShort as error:
         raise NotWhole("it is cut short") from error
     shards: dict[str, list[Item]] = {}
@@ -44,7 +46,7 @@ def parse_metadata(window: Window) -> dict[str, list[Item]]:
 
 
 def items_in(root: Any, budget: Budget) -> Iterator[tuple[str, Item, Any]]:
-    """Of the pickle in `.metadata`: each item's shard, the item, and what it gives as its corner in the tensor."""
+    """Each item in the parsed `.metadata`: its shard's path, the item, and its unchecked offset in the tensor."""
     storage = root.attributes(budget).get("storage_data") if isinstance(root, PickleNode) else None
     if not isinstance(storage, PickleNode):
         raise NotUnderstood
@@ -59,13 +61,13 @@ def items_in(root: Any, budget: Budget) -> Iterator[tuple[str, Item, Any]]:
 
 
 def shards_named_in(window: Window) -> Iterator[str]:
-    """For a `.metadata` that is too large to follow. A name may come more than once."""
+    """Searches a `.metadata` that is too large to parse for the names of shards. A name may come more than once."""
     for piece in window.pieces(1 << 20, overlap=32):
         yield from (name.decode() for name in dict.fromkeys(_SHARD_NAME.findall(piece)))
 
 
 def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
-    """`items` come from `.metadata`. Without it, the shard's zips are found from its end."""
+    """A shard's extents. `items` come from `.metadata`; without them, the zips are found from the shard's end."""
     if any(item.offset + item.length > window.size for item in items or ()):
         raise NotWhole("it is shorter than .metadata says")
     extents: list[Extent] = []
@@ -77,7 +79,7 @@ def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
             except NotUnderstood:
                 continue
             extents += [extent._replace(name=item.name) for extent in found]
-            # The number of items is limited already, and an ordinary one leaves next to nothing in memory.
+            # Refund an ordinary item's steps. It leaves next to nothing in memory, and their number is limited.
             window.budget.steps = min(steps, window.budget.steps + _STEPS_PER_ITEM * (len(found) == 1))
         elif safetensors.looks_like(head):
             extents += safetensors.parse(window.within(item.offset, window.size))
@@ -85,7 +87,7 @@ def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
 
 
 def check_ends_with_zip(window: Window) -> list[Extent]:
-    """For a shard whose neighbours show that tensors are saved as zips, which come last."""
+    """Raises NotWhole if a shard starts with a zip but does not end with one, since DCP writes tensors' zips last."""
     is_zip = window.read_at(0, len(torch_save.ZIP_MAGIC)) == torch_save.ZIP_MAGIC
     if is_zip and window.read_at(window.size - _ZIP_TAIL_BYTES, len(_ZIP64_MAGIC)) != _ZIP64_MAGIC:
         raise NotWhole("it is cut short: the zip directory at its end is missing")

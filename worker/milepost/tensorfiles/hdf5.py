@@ -1,9 +1,9 @@
-"""HDF5, as Keras writes it. Only its superblock is read, which records the length of the whole file."""
+"""Checks that an HDF5 file, as Keras writes it, is whole. Only its superblock is read, which has the file's length."""
 
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole, Window
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-# By the superblock's version: where it gives the size of an address, and where its addresses begin.
+# For each version of the superblock: the offset of its size of an address, and the offset of its first address.
 _SUPERBLOCKS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
 _LONGEST_SUPERBLOCK, _OPEN_FOR_WRITING = 96, 1
 

@@ -1,4 +1,4 @@
-"""Lays out the zips of torch.save around tensors whose bytes stay where they are."""
+"""Lays out torch.save zips without copying the tensors: it builds the headers, and leaves holes for the tensors."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,14 +16,15 @@ _LOCAL_CRC, _CENTRAL_CRC = 14, 16
 
 
 class Hole(NamedTuple):
+    """A range of an image that a tensor will fill. Its CRC-32 belongs at `crc_positions` in `Image.known`."""
+
     offset: int
     length: int
     crc_positions: tuple[int, int]
-    """Where the known bytes want its checksum."""
 
 
 class Image:
-    """A file: its known bytes end to end, and the holes between them."""
+    """A file that is not yet written: its known bytes end to end, and the holes between them."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -48,7 +49,7 @@ class Image:
                 struct.pack_into("<I", self.known, position, checksum)
 
     def known_ranges(self) -> Iterator[tuple[int, int, int]]:
-        """Each run of known bytes: its offset in the file, its position in `known`, and its length."""
+        """Each range of known bytes: its offset in the file, its position in `known`, and its length."""
         offset = position = 0
         for start, length, _ in (*self.holes, Hole(self.size, 0, (0, 0))):
             if start > offset:
@@ -57,7 +58,7 @@ class Image:
 
 
 def torch_zip(pickled: bytes, storages: Iterable[bytes | int]) -> tuple[Image, list[int]]:
-    """Each storage is its bytes, or the length of its hole. Also returns the offset of each."""
+    """The image of a torch.save zip, and each storage's offset. A storage is its bytes, or the length of a hole."""
     records: list[tuple[str, bytes | int]] = [("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")]
     fixed = len(records)
     records += [(f"data/{key}", storage) for key, storage in enumerate(storages)]

@@ -1,4 +1,4 @@
-"""NumPy's `.npy`, a header and one array, and `.npz`, a zip of those."""
+"""Parses NumPy's files: `.npy` is a header and one array, and `.npz` is a zip of those."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _HEADER = re.compile(
     rb"\{'descr': '([<>|])([biufc])(\d{1,2})', 'fortran_order': (True|False), "
     rb"'shape': \(((?:\d{1,18}, ?){0,63}(?:\d{1,18},?)?)\)"
 )
-_LONGEST_HEADER = 2048  # of those that can match
+_LONGEST_HEADER = 2048  # No header that _HEADER matches is longer.
 _KINDS = {b"i": "int", b"u": "uint", b"f": "float", b"c": "complex"}
 
 
@@ -37,7 +37,7 @@ def parse_array(window: Window, name: str | None = None) -> list[Extent]:
 
 
 def arrays_in(window: Window) -> dict[str, zipfile.ZipInfo]:
-    """Of an `.npz`, by name."""
+    """The members of an `.npz`, by the name of their array."""
     members = members_of(window)
     return {member.filename.removesuffix(".npy"): member for member in members if member.filename.endswith(".npy")}
 

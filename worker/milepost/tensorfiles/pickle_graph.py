@@ -1,6 +1,6 @@
-"""A pickle as a graph of its own opcodes, from which entries can be cut. Nothing that it names is looked up or called.
+"""Edits a pickle as a graph of its own opcodes. Nothing that the pickle names is looked up or called.
 
-Cutting its bytes would not do: what is cut may be the first mention of something that the rest refers back to.
+Cutting bytes out would not work: they may hold the first mention of an object that later opcodes refer back to.
 """
 
 import pickletools
@@ -13,13 +13,13 @@ from milepost.tensorfiles.base import MAX_NAME_LENGTH, Budget, NotUnderstood
 _MARK, _STOP, _PUT, _GET, _UNICODE, _LONG = b"(", b".", b"r", b"j", b"X", b"\x8a"
 _PUTS, _GETS = ("BINPUT", "LONG_BINPUT", "MEMOIZE"), ("BINGET", "LONG_BINGET")
 _SETS, _ADDS = ("SETITEM", "SETITEMS"), ("APPEND", "APPENDS", "ADDITEMS")
-# Text protocols, values that contain themselves other than through a container, and buffers that lie elsewhere.
+# These occur only in text protocols, in tuples that contain themselves, and with out-of-band buffers.
 _REFUSED = ("PUT", "GET", "POP", "POP_MARK", "DUP", "NEXT_BUFFER", "READONLY_BUFFER")
 _STEPS_PER_OPCODE, _MAX_FIELDS = 2, 32
 
 
 class Change(NamedTuple):
-    """An opcode that fills a value which already exists."""
+    """An opcode that fills a value which already exists, such as SETITEMS or BUILD."""
 
     opcode: pickletools.OpcodeInfo
     operands: list["Value"]
@@ -27,8 +27,9 @@ class Change(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """One object of a pickle: the opcode that makes it, its operands, and the changes that fill it afterwards."""
+
     code: bytes
-    """The opcode that makes it, with its argument."""
     plain: str | int | None = None
     operands: Sequence["Value"] = ()
     is_marked: bool = False
@@ -59,7 +60,7 @@ class Value:
         return (item for opcode, operands in self.changes if opcode.name in _ADDS for item in operands)
 
     def cut(self, is_unwanted: Callable[["Value", "Value"], bool]) -> None:
-        """Remove entries of a dict, by their keys and values."""
+        """Remove the entries of a dict for which `is_unwanted(key, value)` is true."""
         for opcode, operands in self.changes:
             if opcode.name in _SETS:
                 pairs = zip(operands[::2], operands[1::2], strict=False)
@@ -82,7 +83,7 @@ class Value:
         return place
 
     def _fields(self) -> dict[str | int | None, tuple[list["Value"], int]]:
-        """An object's state is a dict, or two of them if its class has slots. Only its first fields are looked at."""
+        """Where the values of an object's first fields lie. Its state is a dict, or two if its class has slots."""
         built = (operands[0] for opcode, operands in self.changes[-1:] if opcode.name == "BUILD")
         return {
             operands[position].plain: (operands, position + 1)
@@ -101,6 +102,8 @@ def literal(plain: str | int) -> Value:
 
 
 class Graph:
+    """A parsed pickle, whose `root` can be edited and then dumped."""
+
     def __init__(self, data: bytes, budget: Budget) -> None:
         self._head = data[:2]
         self._stack: list[Value] = []
@@ -122,7 +125,7 @@ class Graph:
     def _step(self, opcode: pickletools.OpcodeInfo, argument: Any, code: bytes) -> None:
         name, stack = opcode.name, self._stack
         if name in _PUTS:
-            if name != "MEMOIZE" and argument != len(self._memo):  # Picklers count up.
+            if name != "MEMOIZE" and argument != len(self._memo):  # Picklers number their memo in order.
                 raise NotUnderstood
             self._memo.append(stack[-1])
             stack[-1].is_memoized = True
@@ -149,7 +152,7 @@ class Graph:
         return operands
 
     def dump(self, on_persistent: Callable[[Value], None] = lambda _: None) -> bytes:
-        """`on_persistent` may change each reference to something outside the pickle just before it is written."""
+        """The edited pickle. `on_persistent` may change each reference to a storage just before it is written."""
         out, memo, written = bytearray(self._head), dict[Value, int](), set[Value]()
 
         def write_all(values: Sequence[Value], is_marked: bool, code: bytes) -> None:
@@ -163,7 +166,7 @@ class Graph:
                 out.extend(_GET + memo[value].to_bytes(4, "little"))
                 return
             if value.operands:
-                if value in written:  # It contains itself, through something that was first mentioned in a cut.
+                if value in written:  # A cycle, which the pickle used to enter through an entry that was cut.
                     raise NotUnderstood
                 written.add(value)
             if value.is_persistent:

@@ -12,13 +12,15 @@ _LONGEST_STRING = 4096
 
 
 class Global(NamedTuple):
+    """A class or function that a pickle names."""
+
     module: str
     name: str
 
 
 @dataclass(eq=False, slots=True)
 class PickleNode:
-    """A dict, a list, a set, or a call that was not made. Its keys are never hashed."""
+    """A dict, list or set, or a call that is recorded and not made. A dict's keys are never hashed."""
 
     function: Any = None
     arguments: Any = ()
@@ -51,6 +53,8 @@ class CutShort(NotUnderstood):
 
 
 class ParsedPickle(NamedTuple):
+    """A pickle's top object, and all its references to storages."""
+
     root: Any
     persistent: list[Persistent]
 
@@ -70,9 +74,9 @@ _UNSET = object()
 
 
 def walk(stream: io.BytesIO, budget: Budget | None = None) -> ParsedPickle:
-    """Follow one pickle, and leave the stream just after it.
+    """Parse one pickle, and leave the stream just after it.
 
-    What can be no name, path or size becomes None: bytes, long strings, and integers of more than 64 bits.
+    Values that cannot be a name, path or size become None: bytes, long strings, and integers of more than 64 bits.
     """
     machine, budget = _Machine(), budget or Budget(len(stream.getvalue()))
     stack, memo, steps = machine.stack, list[Any](), 0
@@ -92,7 +96,7 @@ def walk(stream: io.BytesIO, budget: Budget | None = None) -> ParsedPickle:
             elif name in ("BINPUT", "LONG_BINPUT", "PUT"):
                 if not 0 <= value < len(memo) + budget.steps - steps:
                     raise KeyError(name)
-                # Picklers count up. A list, since a dict would let a file choose keys that all collide.
+                # Picklers number their memo in order. It is a list, since a file could make a dict's keys collide.
                 if (gap := value + 1 - len(memo)) > 0:
                     memo += [_UNSET] * gap
                     steps += gap - 1

@@ -1,4 +1,4 @@
-"""safetensors: a length, a JSON header, and the tensors end to end."""
+"""Parses and writes safetensors headers. A file is a length, a JSON header, and the tensors end to end."""
 
 import json
 import re
@@ -25,13 +25,13 @@ _WRITTEN = {name: code for code, name in _DTYPES.items()} | {"bool": "BOOL"}
 
 
 def element_bytes(dtype: str) -> int | None:
-    """None if the format has no such type."""
-    bits = re.search(r"\d+", _WRITTEN[dtype]) if dtype in _WRITTEN else None
-    return None if dtype not in _WRITTEN else int(bits[0]) // 8 if bits else 1
+    """The size of one element of a torch dtype, or None if safetensors has no such type."""
+    bits = re.search(r"\d+", _WRITTEN.get(dtype, ""))
+    return int(bits[0]) // 8 if bits else {"bool": 1}.get(dtype)
 
 
 def header_for(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
-    """For tensors (name, dtype, shape, bytes) that will follow it in this order."""
+    """The header for tensors (name, dtype, shape, bytes) that will follow it in this order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape, size in tensors:
@@ -41,6 +41,7 @@ def header_for(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> byte
 
 
 def framed(header: dict[str, object]) -> bytes:
+    """A header as a file holds it: its length, and then its JSON, padded to eight bytes."""
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

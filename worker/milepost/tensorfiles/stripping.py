@@ -1,6 +1,6 @@
-"""Lays a file out again without some of its tensors, as new headers and ranges of the old file.
+"""Strips tensors from a file, by describing the new file as new headers and ranges of the old one.
 
-The result is an ordinary file of its format. Each function raises NotUnderstood unless it is sure of that.
+The result is an ordinary file of its format. Each function raises NotUnderstood if it cannot be sure of that.
 """
 
 import json
@@ -16,18 +16,20 @@ from milepost.tensorfiles.pickle_graph import Graph, Value, literal
 from milepost.tensorfiles.zips import read_member
 
 _TORCH_RECORDS = {"data.pkl", "byteorder", "version", ".data/serialization_id", ".format_version", ".storage_alignment"}
-# Megatron's ranks each add a few small objects to their optimizer's tensors.
+# A DCP item that is no tensor is removed only up to this size. Megatron's ranks add such items to the optimizer's.
 SMALL_ITEM_BYTES = 256 << 10
 
 
 class KeptRange(NamedTuple):
+    """A range of the old file that is copied into the new one."""
+
     offset: int
     length: int
 
 
 Piece = bytes | KeptRange
 IsRemovable = Callable[[str], bool]
-"""Whether what has this dotted name may go along with the tensors in it."""
+"""Whether the entry with this dotted name may be removed together with the tensors in it."""
 
 
 def length_of(piece: Piece) -> int:
@@ -37,7 +39,7 @@ def length_of(piece: Piece) -> int:
 def file_without(
     window: Window, extents: Sequence[Extent], unwanted: Collection[int], is_removable: IsRemovable
 ) -> list[Piece]:
-    """`unwanted` has the offsets of some of the extents."""
+    """The pieces of a torch.save or safetensors file without the extents whose offsets are in `unwanted`."""
     head = window.read_at(0, 32)
     if head.startswith(torch_save.ZIP_MAGIC):
         return _TorchFile(window, extents, unwanted, is_removable).pieces()
@@ -68,7 +70,7 @@ class _TorchFile:
             raise NotUnderstood
         self._storages = torch_save.extents_of_members(self._members, extents)
         self._unwanted = {key for key, extent in self._storages.items() if extent.offset in unwanted}
-        # One that has its first name elsewhere stays for that name, as the mesh that all DTensors share does.
+        # A storage first named outside the removable entries, such as the mesh that DTensors share, blocks no removal.
         others = {key for key, extent in self._storages.items() if not extent.name or is_removable(extent.name)}
         self._wanted = others - self._unwanted
         self._graph = Graph(self._read("data.pkl"), window.budget)
@@ -103,9 +105,9 @@ class _TorchFile:
         return str(fields[2])
 
     def _cut(self, value: Value, path: str) -> None:
-        """Each entry that may go, as high up as holds nothing that is wanted."""
+        """Removes each dict entry below `value` that is removable, and holds an unwanted storage but no wanted one."""
 
-        def goes(key: Value, entry: Value) -> bool:
+        def is_removed(key: Value, entry: Value) -> bool:
             keys, name = self._keys_in(entry), f"{path}{key.plain}"[:MAX_NAME_LENGTH]
             if keys.isdisjoint(self._unwanted):
                 return False
@@ -115,7 +117,7 @@ class _TorchFile:
             return False
 
         self._window.budget.spend(1 + len(value.changes))
-        value.cut(goes)
+        value.cut(is_removed)
         for number, item in enumerate(value.items()):
             self._cut(item, f"{path}{number}.")
 
@@ -136,7 +138,7 @@ class _TorchFile:
 def dcp_without(
     metadata: Window, shards: Mapping[str, tuple[int, Sequence[Extent]]], is_removable: IsRemovable
 ) -> tuple[bytes, dict[str, list[Piece]]]:
-    """The new `.metadata`, and each shard that it named. `shards` has their sizes and extents."""
+    """Strips a DCP checkpoint. Returns the new `.metadata` and each shard's pieces, given their sizes and extents."""
     if metadata.size > MAX_METADATA_BYTES:
         raise NotUnderstood
     graph, items = (
@@ -158,7 +160,7 @@ def dcp_without(
     pieces: dict[str, list[Piece]] = {}
     for path, in_shard in items.items():
         in_shard.sort(key=lambda item: item[0])
-        # In its safetensors form the items share a header, and so cannot be moved one by one.
+        # The items must fill the shard. In DCP's safetensors form they share a header, so they cannot be moved singly.
         edges = [KeptRange(0, 0), *(found for found, _ in in_shard), KeptRange(shards[path][0], 0)]
         if any(before.offset + before.length != after.offset for before, after in pairwise(edges)):
             raise NotUnderstood

@@ -1,4 +1,4 @@
-"""Where a checkpoint's tensors lie, by name: as views of its files, in one piece or in the chunks of many ranks."""
+"""Finds a checkpoint's tensors by name: as views of its files, in one piece or in the chunks of many ranks."""
 
 import io
 import math
@@ -15,18 +15,17 @@ Shape = tuple[int, ...]
 
 
 class TensorView(NamedTuple):
-    """`start` and the strides count elements of the storage, which is the extent."""
+    """A tensor as a view of a storage. `start` and `strides` count elements; no strides means row-major order."""
 
     storage: Extent
     dtype: str
     shape: Shape
     start: int = 0
     strides: Shape | None = None
-    """None means that the elements are in order."""
 
 
 class Chunk(NamedTuple):
-    """One rank's share of a DCP tensor: the item that holds it, and its corner in the whole."""
+    """One rank's piece of a DCP tensor: the item that holds it, and the index of its first element in the whole."""
 
     path: str
     offset: int
@@ -35,6 +34,7 @@ class Chunk(NamedTuple):
 
 
 def in_order(shape: Shape) -> Shape:
+    """The strides of a row-major tensor of this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -43,7 +43,7 @@ def views_of_extents(extents: Sequence[Extent]) -> Iterator[tuple[str, TensorVie
 
 
 def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[str, TensorView]]:
-    """Of a torch.save file, whose storages are among these extents. Only its pickle and its directory are read."""
+    """The tensors of a torch.save zip whose storages are these extents. Reads only its pickle and its directory."""
     members, offsets = torch_save.zip_members(window), [extent.offset for extent in extents]
     if "data.pkl" not in members:
         return
@@ -59,16 +59,16 @@ def views_of_zip(window: Window, extents: Sequence[Extent]) -> Iterator[tuple[st
         if after == len(offsets) or offsets[after] > header + torch_save.LONGEST_HEADER:
             raise NotUnderstood
         own = [value.name for value in rest[2:3] if isinstance(value, Global)]
-        # Beyond that come flags that a view is conjugated or negated, which its bytes do not show.
+        # A later argument may flag the view as conjugated or negated, which its bytes do not show.
         is_lazy = any(isinstance(value, PickleNode) and value.pairs for value in rest[2:])
         dtype = "a conjugated or negated view" if is_lazy else (*own, extents[after].dtype)[0]
         yield name, TensorView(extents[after], dtype, _shape(shape, budget), start, _shape(strides, budget))
 
 
 def chunks_of_dcp(window: Window) -> dict[str, tuple[Shape, list[Chunk]]]:
-    """From `.metadata`: each tensor's whole shape, and its chunks."""
+    """Each tensor's whole shape and its chunks, from a DCP `.metadata`."""
     budget, tensors = window.budget, dict[str, tuple[Shape, list[Chunk]]]()
-    root = walk(io.BytesIO(window.read()), budget).root
+    root = walk(io.BytesIO(window.read_at(0, window.size)), budget).root
     described = root.attributes(budget).get("state_dict_metadata") if isinstance(root, PickleNode) else None
     if not isinstance(described, PickleNode):
         raise NotUnderstood

@@ -1,4 +1,4 @@
-"""torch.save, in its zip and its legacy form. Storages become extents, since several tensors can share one."""
+"""Parses torch.save's zip and legacy forms. Each extent is a storage, not a tensor, since tensors can share one."""
 
 import io
 import math
@@ -25,10 +25,10 @@ from milepost.tensorfiles.zips import payload_offset as payload_offset
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 MAX_DEPTH = 1000
-# A zip's local header is its name and padding, so its bytes come no later than this.
+# A member's bytes begin at most this far after the start of its local header, which holds its name and padding.
 LONGEST_HEADER = 8 << 10
 _MAX_ARGUMENTS, _STEPS_PER_TENSOR = 16, 8
-# Each is read from the start, so together they are all that a file's budget has.
+# How much to read in search of a legacy file's pickles. Each try starts again, so the sum must fit the file's budget.
 _LEGACY_TRIES = (1 << 20, 16 << 20, MAX_HEADER_BYTES - (18 << 20))
 _STORAGES = {
     "DoubleStorage": ("float64", 8),
@@ -63,12 +63,12 @@ def is_legacy(head: bytes) -> bool:
 
 
 def zip_members(window: Window) -> dict[str, zipfile.ZipInfo]:
-    """By their names below the zip's one directory."""
+    """A torch.save zip's members, by their names below its one top directory."""
     return {member.filename.partition("/")[2]: member for member in members_of(window)}
 
 
 def extents_of_members(members: dict[str, zipfile.ZipInfo], extents: Sequence[Extent]) -> dict[str, Extent]:
-    """Each storage that has bytes, by its key. This reads no local header, which may cost the decoding of a block."""
+    """The extent of each non-empty storage, by key. Reads no local header, which could mean decoding a block."""
     storages = sorted((m.header_offset, name, m) for name, m in members.items() if name.startswith("data/"))
     filled = [(name, member) for _, name, member in storages if member.file_size]
     extents = [extent for extent in extents if extent.length]
@@ -117,7 +117,7 @@ def parse_legacy(window: Window) -> list[Extent]:
 
 
 def _legacy_pickles(window: Window) -> tuple[ParsedPickle, Sequence[Any], int]:
-    """The saved object, its storages' keys, and where their bytes start. Nothing says how long the pickles are."""
+    """The saved object, its storages' keys, and the offset of their bytes. No header gives the pickles' length."""
     for size in _LEGACY_TRIES:
         stream = io.BytesIO(window.read_at(0, size))
         try:
@@ -147,7 +147,7 @@ def _storages(contents: ParsedPickle, budget: Budget) -> dict[str, _Storage]:
         _, _, key, _, count = arguments[0].id[:5]
         if key not in named:
             named.add(key)
-            # Newer dtypes, such as fp8, have untyped storages and name themselves here.
+            # Newer dtypes, such as fp8, have untyped storages. The tensor's seventh argument then names the dtype.
             own = arguments[6].name if len(arguments) > 6 and isinstance(arguments[6], Global) else None
             shape = _shape_if_whole(arguments, count)
             budget.spend(len(shape or ()))
@@ -171,8 +171,8 @@ def _shape_if_whole(arguments: tuple[Any, ...], count: int) -> tuple[int, ...] |
 def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each tensor's dotted path, and the arguments that would rebuild it.
 
-    What is saved under several keys is found under the first, and what lies too deep is passed over, unless
-    `every_name` is set.
+    By default, a container that is saved under several keys is searched only under the first, and one that is nested
+    too deeply is skipped. With `every_name`, it is searched under each key, and too much nesting is an error.
     """
     above: list[tuple[str, int, Iterator[tuple[Any, Any]]]] = [("", 0, iter([(None, root)]))]
     seen = set[int]()

@@ -14,22 +14,19 @@ from milepost.tensorfiles.torch_save import zip_members
 from milepost.tensorfiles.zips import ZIP_MAGIC, payload_offset
 
 _MAX_DEPTH = 4
-MAX_VALUES = 100_000  # They stay in the cache.
+MAX_VALUES = 100_000  # for each key, since the results stay in a cache
 _NUMBERS = {"FloatStorage": "<f", "DoubleStorage": "<d", "HalfStorage": "<e", "LongStorage": "<q", "IntStorage": "<i"}
 
 
 def read_values(path: Path, *keys: str) -> dict[str, Any]:
-    """Those of the keys that the saved dict has; none if the file is missing, cut short or of another format.
+    """The saved dict's values for these keys. Empty if the file is missing, cut short or of another format.
 
-    Objects become dicts, a tensor of one element a number, and lists and other tensors None. Raises OSError.
+    Objects become dicts, one-element tensors become numbers, and lists and other tensors become None. Raises OSError.
     """
     try:
         status = path.lstat()
-        return (
-            _read(path, keys, (status.st_ino, status.st_size, status.st_ctime_ns))
-            if stat.S_ISREG(status.st_mode)
-            else {}
-        )
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        return _read(path, keys, version) if stat.S_ISREG(status.st_mode) else {}
     except (FileNotFoundError, NotADirectoryError):
         return {}
 
@@ -63,7 +60,7 @@ class _ValueReader:
         return payload.read_at(offset, payload.size if count is None else count)
 
     def bounded(self, value: Any) -> Any:
-        """None if it is too large, so that the step is still found beside a callback that keeps a whole model."""
+        """The plain value, or None if it is too large. So a callback that holds a model does not hide the step."""
         self._count = 0
         try:
             return self._plain(value, _MAX_DEPTH)

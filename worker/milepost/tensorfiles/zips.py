@@ -1,8 +1,8 @@
-"""The directory of a zip, and where its members' bytes lie. Nothing is ever inflated."""
+"""Reads a zip's directory, and finds its members' bytes. Compressed members are never inflated."""
 
+import io
 import struct
 import zipfile
-from typing import cast
 
 from milepost.tensorfiles.base import BeyondLimit, NotUnderstood, NotWhole, Window
 
@@ -11,24 +11,30 @@ MAX_DIRECTORY_BYTES = 32 << 20
 _DIRECTORY_BYTES_PER_STEP = 4
 
 
-class _Directory:
-    """What `zipfile` reads through. It takes the whole directory in one read, which is the time to refuse it."""
+class _DirectoryReader(io.RawIOBase):
+    """A window as a file for `zipfile`, which takes the directory in one read. Refuses one that is too large."""
 
     def __init__(self, window: Window) -> None:
-        self._window, self.seek, self.tell, self.seekable = window, window.seek, window.tell, window.seekable
+        self._window, self._position = window, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._window.size)[whence])
+        return self._position
 
     def read(self, count: int = -1) -> bytes:
-        left = self._window.size - self.tell()
+        left = self._window.size - self._position
         count = max(0, left if count < 0 else min(count, left))
         if count > MAX_DIRECTORY_BYTES:
             raise BeyondLimit
         self._window.budget.spend(count // _DIRECTORY_BYTES_PER_STEP)
-        return self._window.read(count)
+        data = self._window.read_at(self._position, count)
+        self._position += len(data)
+        return data
 
 
 def members_of(window: Window) -> list[zipfile.ZipInfo]:
     try:
-        return zipfile.ZipFile(cast(Window, _Directory(window))).infolist()
+        return zipfile.ZipFile(_DirectoryReader(window)).infolist()
     except zipfile.BadZipFile as error:
         raise NotWhole("it is cut short: the zip directory at its end is missing") from error
     except (ValueError, NotImplementedError, struct.error) as error:

@@ -65,6 +65,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What is asked for.
             required:
             - tiers
             type: object
@@ -326,6 +327,7 @@ spec:
               tiers:
                 description: 'Where archives are kept: one to eight places, nearest first.'
                 items:
+                  description: 'A place that keeps archives: a directory or a bucket.'
                   required:
                   - name
                   type: object
@@ -855,7 +857,6 @@ spec:
                 description: 'true: write nothing to any tier. Resume and restore still work.'
                 default: false
                 type: boolean
-            description: What is asked for.
           status:
             type: object
             properties:

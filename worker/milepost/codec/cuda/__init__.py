@@ -24,7 +24,7 @@ def open_cuda(threads: int, gpus: int) -> Backend:
 
 @contextmanager
 def starting_cuda() -> Iterator[None]:
-    """Raises Unavailable, with the reason, where there is no GPU that works."""
+    """Surrounds the first use of CUDA. Raises Unavailable, with the reason, if there is no GPU that works."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

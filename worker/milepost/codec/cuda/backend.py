@@ -11,13 +11,15 @@ from milepost.codec.cuda.lane import CudaLane
 from milepost.codec.cuda.pinned import pinned
 from milepost.codec.cuda.stream import Gpu
 
-# ANS spends about 2 KiB on each frame's states, so it needs large frames. Zstd's time goes with its frames' size.
+# ANS spends about 2 KiB on each frame's states, so it needs large frames. Zstd is faster on small ones.
 FRAME_BYTES = {"deflate": 64 << 10, "zstd": 32 << 10, "ans": 256 << 10, "none": 256 << 10}
-# Each batch holds the GIL for about 1.5 ms, so smaller ones would cap the rate.
+# Each batch holds the GIL for about 1.5 ms, so smaller batches would limit the throughput.
 BATCH_BYTES = 64 << 20
 
 
 class CudaBackend(Backend):
+    """Codes on GPUs that the worker has to itself. Each lane has a pinned buffer."""
+
     device = "cuda"
 
     def __init__(self, threads: int, gpus: int) -> None:

@@ -1,5 +1,5 @@
-// Whole frames: constant cells out and in again as in constants.py, a look at what is left, and moves.
-// It follows planes.cu. A frame starts at a multiple of 16, and has a block of threads to itself.
+// Kernels that squeeze and expand frames as constant_runs.py does, estimate whether they compress, and copy bytes.
+// This file is appended to planes.cu. A frame starts at a multiple of 16, and has a block of threads to itself.
 struct Move { const u8 *from; u8 *to; u64 count; };
 struct Squeezed { u8 *frame; u64 size; u64 left_out; };
 struct Cell { uint4 quarters[4]; };
@@ -30,7 +30,7 @@ __device__ bool is_filled_with(const Cell *cell, unsigned fill) {
     return true;
 }
 
-// The least fill among a sample of the cells, if enough of them are constant.
+// The smallest fill among a sample of the cells, or NO_FILL if too few of them are constant.
 __device__ unsigned sampled_fill(const Cell *cells, unsigned count) {
     __shared__ unsigned least;
     if (threadIdx.x == 0) least = NO_FILL;
@@ -42,7 +42,7 @@ __device__ unsigned sampled_fill(const Cell *cells, unsigned count) {
     return __syncthreads_count(is_constant) > THREADS / 32 ? least : NO_FILL;
 }
 
-// In place. Returns how many cells were left out.
+// Squeezes the constant cells out of a frame, in place. Returns how many cells were left out.
 __device__ unsigned squeeze(u8 *frame, unsigned size) {
     __shared__ Bitmap bitmap;
     Cell *cells = (Cell *)frame;
@@ -74,8 +74,8 @@ __device__ unsigned squeeze(u8 *frame, unsigned size) {
     return left_out;
 }
 
-// Most frames hold mantissas, on which an entropy coder would spend most of its time for nothing. So this
-// says whether a sample of one looks any better than random. The first thread's answer counts.
+// Whether a sample of the frame has less entropy than random bytes. Most frames hold mantissas, on which an entropy
+// coder would waste its time. The caller uses only the first thread's result.
 __device__ bool is_promising(const u8 *frame, unsigned size) {
     const unsigned SAMPLE = THREADS * 16;
     // A frame must come under 7.75 bits a byte to be stored coded. A sample of random bytes shows 7.95.
@@ -102,7 +102,7 @@ KERNEL scan_frames(u8 *const *frames, const u64 *sizes, u64 squeezes, u8 *promis
     if (threadIdx.x == 0) promising[blockIdx.x] = promises, cells_left_out[blockIdx.x] = left_out;
 }
 
-// In place, and so from the last cell to the first. The host has checked the sizes, but not the bitmap.
+// Undoes squeeze in place, working back from the last cell. The host has checked the sizes, but not the bitmap.
 KERNEL expand_frames(const Squeezed *frames, u8 *failed) {
     __shared__ Bitmap bitmap;
     const Squeezed s = frames[blockIdx.x];
@@ -127,7 +127,7 @@ KERNEL expand_frames(const Squeezed *frames, u8 *failed) {
     }
 }
 
-// Whole words of the target, each from the two aligned words of the source that hold it, and the two ends by the byte.
+// Copies at any alignment. Each aligned target word comes from two aligned source words; both ends go byte by byte.
 KERNEL move_bytes(const Move *moves) {
     const Move m = moves[blockIdx.x];
     const unsigned count = m.count, head = min(count, (unsigned)(-(u64)m.to % 4)), words = (count - head) / 4;

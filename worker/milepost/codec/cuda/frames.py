@@ -1,4 +1,4 @@
-"""From a batch's planes to its stored frames and back, in GPU memory."""
+"""Compresses a batch's planes into stored frames, and decompresses them, in GPU memory."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,12 @@ CODERS = {algorithm: Coder(algorithm) for algorithm in ("deflate", "zstd", "ans"
 
 
 def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tuple[Ints, Ints, Ints]:
-    """The address and size of each frame as it will be stored, and how many cells were left out of it."""
+    """Returns three arrays: each stored frame's address, its size, and the number of cells left out of it."""
     coder, sources = CODERS.get(coding.algorithm), planes + shape.frame_offsets
     if coder is None:
         return sources, shape.frame_sizes, np.zeros_like(sources)
     promising, left_out = _scan(stream, sources, shape.frame_sizes, coding.reduces)
-    if coding.algorithm == "zstd":  # It also finds repeats, so a sample cannot speak for it.
+    if coding.algorithm == "zstd":  # Zstd also finds repeats, which a sample's entropy does not show.
         promising = shape.is_last_plane
     sizes = squeezed_size(shape.frame_sizes, left_out) if left_out.any() else shape.frame_sizes.copy()
     tried = np.flatnonzero((sizes >= _SMALLEST_CODED_FRAME) & promising)
@@ -46,7 +46,7 @@ def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tu
 
 
 def _scan(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple[NDArray[np.bool_], Ints]:
-    """Whether each frame promises to compress, and how many cells have been squeezed out of it."""
+    """Squeezes the frames if asked. Returns whether each looks compressible, and how many cells were left out."""
     results = stream.reserve(len(sizes), np.bool_), stream.reserve(len(sizes), np.int64)
     tables = stream.share(addresses), stream.share(sizes)
     stream.run("scan_frames", (len(sizes),), *tables, squeezes, *(result.address for result in results))
@@ -57,7 +57,7 @@ def _scan(stream: Stream, addresses: Ints, sizes: Ints, squeezes: bool) -> tuple
 def decompress(
     stream: Stream, coding: Coding, shape: Geometry, headers: Sequence[Header], data: int, planes: int
 ) -> list[Result]:
-    """From the stored blocks at `data` to their planes. Returns the statuses."""
+    """Queues the decoding of the stored blocks at `data` into `planes`. Returns statuses, which are 0 for success."""
     sizes = np.concatenate([header.frame_sizes for header in headers], dtype=np.int64)
     left_out = np.concatenate([header.left_out for header in headers], dtype=np.int64)
     plain_sizes, frames, squeezed = shape.frame_sizes, planes + shape.frame_offsets, np.flatnonzero(left_out)

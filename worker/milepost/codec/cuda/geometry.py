@@ -1,4 +1,4 @@
-"""Where a batch's segments, planes and frames lie in GPU memory. Whole-array arithmetic keeps the GIL free."""
+"""Computes where a batch's segments, planes and frames lie, with whole-array arithmetic that keeps the GIL free."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -21,11 +21,13 @@ def aligned(sizes: Ints, alignment: int) -> Ints:
 
 
 def geometry_of(blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> "Geometry":
-    """Batches inside large tensors are all alike, so most are found in the cache."""
+    """A batch's geometry, usually from a cache, since the batches inside large tensors are all alike."""
     return _cached(tuple(map(tuple, blocks)), frame_bytes, alignment)
 
 
 class Geometry:
+    """The offsets and sizes of one batch's blocks, planes and frames in GPU memory."""
+
     def __init__(self, blocks: Sequence[Sequence[Segment]], frame_bytes: int, alignment: int) -> None:
         self._segments = np.array([(s.length, s.width, s.columns, *s.planes) for b in blocks for s in b], np.int64)
         segment_counts = np.array([len(segments) for segments in blocks], np.int64)
@@ -71,7 +73,7 @@ class Geometry:
         return table
 
     def stored_offsets(self, stored_sizes: Ints) -> Ints:
-        """Where each frame lies among the stored blocks."""
+        """The offset of each frame in the stored batch, which has each block's header before its frames."""
         return starts(stored_sizes) + self._headers_before
 
 

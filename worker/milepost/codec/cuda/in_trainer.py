@@ -15,11 +15,13 @@ from milepost.codec.cuda.pinned import pinned
 from milepost.codec.cuda.stream import Allocate, Gpu, with_slack
 from milepost.codec.memory import Span
 
-# A frame is coded by one thread block, so the time for which a batch is in the trainer's way goes with this.
+# A frame is coded by one thread block, so smaller frames shorten the time that a batch holds up the trainer.
 DEFLATE_FRAME_BYTES = 32 << 10
 
 
 class TrainerGpu(Gpu):
+    """A GPU that is shared with the trainer, whose allocator provides the memory."""
+
     def __init__(self, number: int, allocate: Allocate) -> None:
         nvcomp.library()
         super().__init__(number, allocate)
@@ -29,7 +31,7 @@ class TrainerGpu(Gpu):
             self.copy_stream: int = self._copier.ptr
 
     def needs(self, batch_bytes: int) -> dict[str, int]:
-        """What one stream needs, by purpose."""
+        """The bytes of GPU memory that one stream needs for batches of this size, by purpose."""
         if batch_bytes not in self._needs:
             with self.current():
                 room = batch_buffer_bytes(batch_bytes)
@@ -40,12 +42,12 @@ class TrainerGpu(Gpu):
         return sum(map(with_slack, self.needs(batch_bytes).values()))
 
     def pinned(self, size: int) -> NDArray[np.uint8]:
-        # A thread that has chosen no GPU would make a context on the first, which is another rank's.
+        # Without a current GPU, this thread would create a context on GPU 0, which may be another rank's.
         with self.current():
             return pinned(size)
 
     def copy(self, pairs: Iterable[tuple[Span, Span]]) -> None:
-        """Queue copies from each first span to its second on `copy_stream`."""
+        """Queue a copy for each (source, target) pair on `copy_stream`."""
         with self.current():
             for source, target in pairs:
                 kind = runtime.memcpyDeviceToHost if target.gpu is None else runtime.memcpyDeviceToDevice
@@ -53,12 +55,13 @@ class TrainerGpu(Gpu):
 
 
 class TrainerBackend(Backend):
+    """Codes on a trainer's GPUs. `buffers` keeps the lanes' pinned memory between saves, since pinning is slow."""
+
     device = "cuda"
 
     def __init__(
         self, gpus: Mapping[int, TrainerGpu], threads: int, batch_bytes: int, buffers: dict[int, NDArray[np.uint8]]
     ) -> None:
-        """`buffers` keeps the lanes' pinned memory from one back end to the next, since pinning is slow."""
         super().__init__()
         self._gpus, self.batch_bytes, self._buffers = gpus, batch_bytes, buffers
         self.lane_count = threads + 1 + threads // 16

@@ -29,6 +29,8 @@ _MOVES_AT_ONCE = 16 << 10
 
 
 class CudaLane(DeviceLane):
+    """A pinned host buffer, whose batches are coded on a stream that is borrowed from one GPU."""
+
     def __init__(self, gpu: Gpu, pinned: NDArray[np.uint8]) -> None:
         self._gpu, self._host, self.buffer = gpu, pinned.ctypes.data, pinned.data
 
@@ -51,7 +53,7 @@ class CudaLane(DeviceLane):
             payloads = np.add.reduceat(sizes, shape.first_frames)
             stored_sizes = payloads + shape.header_lengths
             offsets, total = starts(stored_sizes), int(stored_sizes.sum())
-            # The original bytes are done with, so the stored blocks take their place on both sides of the bus.
+            # The original bytes have been read, so the stored blocks overwrite them, on the GPU and on the host.
             move(stream, sources, data + shape.stored_offsets(sizes), sizes)
             of_payloads = _checksums(stream, data + offsets + shape.header_lengths, payloads)
             stream.download(self._host, data, total)
@@ -91,7 +93,7 @@ class CudaLane(DeviceLane):
         return self.buffer[:total]
 
     def _decode(self, stream: Stream, coding: Coding, blocks: Sequence[Stored], download: bool) -> int:
-        """Returns the address of the original bytes, which have been checked."""
+        """Decodes and checks the batch in the buffer. Returns the GPU address of the original bytes."""
         stored_sizes = np.array([block.stored_length for block in blocks], np.int64)
         offsets = starts(stored_sizes)
         data = stream.memory("data", len(self.buffer))
@@ -121,7 +123,7 @@ class CudaLane(DeviceLane):
         return data
 
     def _planes(self, stream: Stream, shape: Geometry) -> int:
-        # Never less than a whole batch, since growing it would wait for every stream of the GPU.
+        # Ask for a whole batch's room at once, since enlarging the area later would wait for all the GPU's streams.
         return stream.memory("planes", max(len(self.buffer), shape.planes_bytes))
 
 

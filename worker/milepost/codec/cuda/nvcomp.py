@@ -1,4 +1,4 @@
-"""nvCOMP's batched C API through ctypes. It writes raw bitstreams, where its high-level API adds a container."""
+"""Calls nvCOMP's batched C API through ctypes. That API writes raw bitstreams; the high-level one adds a container."""
 
 import ctypes
 import struct
@@ -54,6 +54,8 @@ def _size(function: str, before: tuple[Any, ...], after: tuple[Any, ...] = ()) -
 
 
 class Coder:
+    """One of nvCOMP's algorithms. `compress` and `decompress` only queue their work on the stream."""
+
     def __init__(self, algorithm: str) -> None:
         self._prefix = "nvcompBatched" + {"deflate": "Deflate", "zstd": "Zstd", "ans": "ANS"}[algorithm]
         # All zeros asks for entropy-only Deflate, the default Zstd, and ANS on bytes.
@@ -117,7 +119,7 @@ class Coder:
 
 
 def crc32(messages: Chunks, count: int, results: int, stream: int) -> None:
-    """zlib's CRC-32 of each message, so that a CPU can check it."""
+    """Queues the CRC-32 of each message. It is zlib's CRC, so that a CPU can check it."""
     if count not in _crc_options:
         tuning = ctypes.create_string_buffer(32)
         _call(

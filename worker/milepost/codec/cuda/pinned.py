@@ -1,4 +1,4 @@
-"""Host memory that a GPU can reach."""
+"""Allocates pinned memory: host memory that a GPU can read and write directly."""
 
 import mmap
 import weakref
@@ -26,5 +26,5 @@ def pinned(size: int) -> NDArray[np.uint8]:
 
 
 def _unpin(address: int, memory: mmap.mmap) -> None:
-    """`memory` is passed only to keep it mapped until now."""
+    """Unpins the memory. `memory` is passed only to keep it mapped until this has run."""
     runtime.hostUnregister(address)

@@ -1,6 +1,6 @@
-// From elements to planes and back. planes.py, residuals.py and prediction.py do the same on a CPU, and say why.
-// Every address is absolute. Tensors start at any offset of a file, so each kernel can also go by the byte.
-// On a GPU that is training, their time is taken from the trainer: hence the wide paths.
+// Kernels that split elements into planes and join them. planes.py, residuals.py and prediction.py explain the steps.
+// Every address is absolute. Tensors start at any offset of a file, so each kernel can also work byte by byte.
+// A trainer that shares the GPU loses the time that a save takes, so aligned input is split four elements at once.
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned long long u64;
@@ -8,7 +8,7 @@ typedef unsigned long long u64;
 // A predicted segment has columns, and a residual has a base.
 struct Segment { u8 *data; u64 count; u64 width; u8 *low; u8 *rest; u8 *exponent; u64 columns; const u8 *base; };
 
-// Each runs in blocks of 256 threads.
+// Every kernel runs in blocks of 256 threads.
 #define KERNEL extern "C" __global__ void
 // One row of the grid per segment; its threads stride over the elements.
 #define FOR_EACH(i, count) \
@@ -21,7 +21,7 @@ __device__ unsigned word_at(const u8 *address) { return half_at(address) | half_
 __device__ u16 *row_profile(const Segment &s) { return (u16 *)s.low + s.count; }
 __device__ u16 *column_profile(const Segment &s) { return row_profile(s) + (unsigned)s.count / (unsigned)s.columns; }
 
-// A warp for each row.
+// Computes the rows' half of a prediction's profile, with one warp for each row.
 KERNEL fit_rows(const Segment *segments) {
     const Segment s = segments[blockIdx.x];
     const unsigned columns = s.columns;
@@ -63,7 +63,7 @@ __device__ unsigned with_error(unsigned word, u16 prediction) {
     return (unsigned)(u16)(error << 3 | error >> 13) << 16 | (word & 0xffff);
 }
 
-// Each argument holds the top halves of two elements.
+// Splits four elements into their rest and exponent bytes. `a` and `b` each hold the top halves of two elements.
 __device__ void split_four(unsigned a, unsigned b, unsigned *rest, unsigned *exponent) {
     a = (a << 1 & 0xfffefffe) | (a >> 15 & 0x10001);
     b = (b << 1 & 0xfffefffe) | (b >> 15 & 0x10001);
@@ -146,7 +146,7 @@ KERNEL join_planes(const Segment *segments) {
     }
 }
 
-// For residuals, once they and their bases have been joined.
+// Turns residuals back into fp32 values. Runs after join_planes has joined both the residuals and their bases.
 KERNEL add_bases(const Segment *segments) {
     const Segment s = segments[blockIdx.x];
     FOR_EACH(i, s.count) {

@@ -21,10 +21,10 @@ from milepost.errors import MilepostError, Unavailable
 
 STREAMS = 6
 _TABLE_BYTES, _RESULT_BYTES = 1536 << 10, 512 << 10
-# Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the streams take turns with one area.
+# Zstd can ask for a gigabyte of scratch memory for one batch. Above this size, the streams share one area.
 _MAX_OWN_SCRATCH = 256 << 20
-# A batch takes a hundred short calls that each give up the GIL. Lanes that made them at once would spend longer
-# handing it over than on the calls, so they take turns, except while they wait for the GPU.
+# A batch takes a hundred short CUDA calls, and each releases the GIL. Concurrent lanes would spend longer passing the
+# GIL around than on the calls. So a lane holds this lock for its whole batch, except while it waits for the GPU.
 _calling = threading.Lock()
 
 Allocate = Callable[[int, int], tuple[int, object]]
@@ -61,6 +61,8 @@ class _Memory:
 
 
 class Gpu:
+    """One GPU: its compiled kernels, and a pool of streams for lanes to borrow."""
+
     def __init__(self, number: int, allocate: Allocate = _from_driver) -> None:
         self.number, self.allocate = number, allocate
         with self.current():
@@ -103,7 +105,7 @@ class Gpu:
 
     @contextmanager
     def stream(self) -> Iterator["Stream"]:
-        """For one batch."""
+        """Lends a stream for one batch, waiting until one is idle."""
         stream = self._idle.get()
         try:
             with _calling, self.current():
@@ -118,6 +120,8 @@ class Gpu:
 
 
 class Stream:
+    """A CUDA stream with its device memory, a pinned area for kernels' input tables, and one for their results."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -137,7 +141,7 @@ class Stream:
 
     @contextmanager
     def scratch(self, size: int) -> Iterator[tuple[int, int]]:
-        """An address and the size, for work that is queued inside the block."""
+        """Yields the address and size of scratch memory, for work that is queued inside the `with` block."""
         if size <= _MAX_OWN_SCRATCH:
             yield self.memory("scratch", size), size
             return
@@ -157,7 +161,7 @@ class Stream:
         runtime.memcpyAsync(host, device, size, runtime.memcpyDeviceToHost, self.handle)
 
     def share(self, table: NDArray[np.int64]) -> int:
-        """An address at which kernels can read the table. It stays in pinned memory, which saves a copy's call."""
+        """Returns an address at which kernels can read the table. They read pinned memory, which saves an upload."""
         start, self._words_used = self._words_used, self._words_used + table.size
         _check_room(self._words_used <= len(self._tables))
         self._tables[start : self._words_used].reshape(table.shape)[:] = table
@@ -170,7 +174,7 @@ class Stream:
         return Result(self._device_results + start, length, dtype)
 
     def receive(self, *results: Result) -> list[NDArray[Any]]:
-        """Wait for the stream, and fetch these. They are valid until it is given back."""
+        """Wait for the stream, and fetch these results. They are valid until the lane gives the stream back."""
         self.download(self._host_results, self._device_results, self._results_used)
         self.wait()
         return [np.frombuffer(self._results, r.dtype, r.length, r.address - self._device_results) for r in results]
