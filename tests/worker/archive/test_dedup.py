@@ -98,7 +98,7 @@ def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
 def test_many_experts_of_one_size_even_if_few_are_compared_at_first(
     round_trip, tmp_path, monkeypatch, count, shape, at_first
 ):
-    monkeypatch.setattr(search, "_ALWAYS_COMPARED", at_first or search._ALWAYS_COMPARED)
+    monkeypatch.setattr(search, "ALWAYS_COMPARED", at_first or search.ALWAYS_COMPARED)
     experts = dict(enumerate(weights(count * np.prod(shape)).reshape(count, *shape)))
     save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(full) for n, full in experts.items()})
     save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": full for n, full in experts.items()})
@@ -106,7 +106,7 @@ def test_many_experts_of_one_size_even_if_few_are_compared_at_first(
 
 
 def test_pairs_that_were_easy_to_find_do_not_pay_for_searching_every_flat_tensor(round_trip, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_ALLOWANCE", 0)
+    monkeypatch.setattr(search, "BASE_BUDGET_BYTES", 0)
     full = dict(enumerate(weights(12 << 19).reshape(12, -1)))
     save_tensors(tmp_path / "step-1/model.safetensors", {f"{n}": rounded(master) for n, master in full.items()})
     save_tensors(tmp_path / "step-1/optimizer.safetensors", {f"{n}.master": master for n, master in full.items()})
@@ -154,7 +154,7 @@ def test_any_overlaps_between_tensors_come_back(round_trip, tmp_path, tensors):
     round_trip(tmp_path / "step-1")
 
 
-def test_a_partial_restore_fetches_what_its_files_follow_from(cli, tmp_path, store):
+def test_a_partial_restore_fetches_the_blocks_that_its_files_depend_on(cli, tmp_path, store):
     checkpoint = save_sharded(tmp_path / "step-1")
     cli("archive", checkpoint, store)
     for name in ("optimizer-1.safetensors", "replica.safetensors"):
@@ -189,7 +189,7 @@ def test_shares_store_no_more_than_one_worker_and_restore_it(run, cli, tmp_path)
     assert snapshot(tmp_path / "back/step-1") == snapshot(checkpoint)
 
 
-def test_an_interrupted_restore_goes_on_and_mends_a_duplicate(cli, tmp_path, monkeypatch):
+def test_an_interrupted_restore_continues_and_repairs_a_duplicate(cli, tmp_path, monkeypatch):
     checkpoint, decode, decoded = save_sharded(tmp_path / "step-1"), Archive.decode, []
     monkeypatch.setattr("milepost.archive.chunking.PACK_BYTES", 4 << 20)
     cli("archive", checkpoint, tmp_path / "store")
@@ -226,7 +226,7 @@ def test_the_manifest_names_what_a_reader_needs(cli, tmp_path):
     [(0, "kind", Kind.DUPLICATE), (1, "crc", 1), (1, "stored_length", 1), (2, "kind", 3), (2, "kind", Kind.RESIDUAL)],
     ids=["first in its pack", "other bytes", "stored bytes", "unknown kind", "a residual of the wrong size"],
 )
-def test_a_family_that_cannot_be_is_damage(cli, tmp_path, row, field, value):
+def test_an_impossible_block_group_is_damage(cli, tmp_path, row, field, value):
     entries = [forged.ROOT, *(forged.file(name, 4) for name in "abc")]
     description, rows, pack = forged.contents(entries, {"a": b"same", "c": b"else"})
     rows.insert(1, [0, 2, 0, 4, 0, rows[0][5], 0, 0, Kind.DUPLICATE])

@@ -292,16 +292,18 @@ def test_a_step_that_a_cuda_graph_may_replay_is_not_overlapped_with():
 
 def test_saves_outlast_a_killed_helper_a_forked_child_and_the_start_of_exit(cli, tmp_path):
     script = f"""
-import atexit, multiprocessing, os, sys, torch, milepost.torch as mt
-from milepost.torch.devices import devices
+import atexit, multiprocessing, os, subprocess, sys, torch, milepost.torch as mt
 
+started, start = [], subprocess.Popen
+subprocess.Popen = lambda *arguments, **options: started.append(start(*arguments, **options)) or started[-1]
 state, store = torch.rand(6_000_000), "{tmp_path}/store"
 mt.save(state, store, "step-1.pt", threads=2)
 if not os.fork():
     sys.exit()
 os.wait()
 mt.save(state, store, "step-2.pt", threads=2)
-devices()._cpu.lane(1)._process.terminate()
+[helper] = [process for process in started if process.poll() is None]
+helper.terminate()
 mt.save(state, store, "step-3.pt", threads=2)
 child = multiprocessing.get_context("fork").Process(target=mt.async_save, args=(1, "/dev/null/store", "step-4.pt"))
 child.start()

@@ -1,19 +1,17 @@
-"""Makes what a trainer has written a checkpoint of its store, and finds one there again."""
+"""Commits the parts that a trainer has written as a checkpoint in its store."""
 
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from milepost.archive.write.memory_writer import Written
-from milepost.errors import Conflict, Corrupt, Unavailable
+from milepost.errors import Conflict
 from milepost.format.file_tree import Entry, Tree, digest_of
-from milepost.format.manifest import Checkpoint, Manifest, Outline, new_manifest
-from milepost.inventory.selection import Selector
+from milepost.format.manifest import Checkpoint, Outline, new_manifest
 from milepost.layouts import NUMBERED
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.dcp import Dcp
@@ -40,7 +38,7 @@ class Saved:
 
 
 class _SharedCatalog(Catalog):
-    """Kept from save to save, so that each manifest is read once."""
+    """A catalog that all threads share and that outlives each save, so that each manifest is read only once."""
 
     def __init__(self, store: str) -> None:
         super().__init__(open_store(parse_location(store)))
@@ -66,7 +64,7 @@ def directory_entry(mtime_ns: int) -> Entry:
 
 
 def step_of(name: str, is_directory: bool) -> int | None:
-    """Not just any number: taking model_fp16.pt for step 16 would abandon every later step."""
+    """The step in a name. Not every number is one: taking model_fp16.pt for step 16 would abandon all later steps."""
     stem = name if is_directory else Path(name).stem
     match = find_step(stem, guessing=not _PLAINLY_NUMBERED.fullmatch(stem))
     return int(match[1]) if match else None
@@ -75,7 +73,7 @@ def step_of(name: str, is_directory: bool) -> int | None:
 def commit(
     transaction: Transaction, name: str, files: Sequence[Written], device: str, scores: SaveInfo | None = None
 ) -> Saved:
-    """All the files have one mtime, which is the time of the save."""
+    """Writes the manifest for these files. They must all have the same mtime, which is the time of the save."""
     ordered = sorted(files, key=lambda file: file.entry.path)
     mtime_ns, is_directory = files[0].entry.mtime_ns, bool(files[0].entry.path)
     tree = Tree(Path(name), [directory_entry(mtime_ns)] * is_directory + [file.entry for file in ordered], [])
@@ -92,7 +90,7 @@ def commit(
         original_bytes=tree.size,
         file_count=len(files),
         fingerprints=tree.fingerprints,
-        # No files have this, so any are compared by their bytes.
+        # No files on a disk have this digest, so a raw checkpoint is always compared with the archive by its bytes.
         inode_digest=digest_of([tree.fingerprint, transaction.checkpoint]),
         sample=contents[:16],
         metrics=scores.metrics if scores else {},
@@ -111,21 +109,3 @@ def commit(
     if transaction.commit(ours).copy_id != ours.copy_id:
         raise Conflict(f"{transaction.catalog.store.url} already has a checkpoint {checkpoint.id}; save {name} again")
     return Saved(checkpoint.id, name, step, tree.size, ours.stored_bytes)
-
-
-def pick(catalog: Catalog, name: str | None, id_: str | None = None) -> Manifest:
-    catalog.require()
-    return Selector(name, id_).pick_copy(catalog.scan(), catalog.store.url).manifest
-
-
-@contextmanager
-def reading(catalog: Catalog, manifest: Manifest) -> Iterator[None]:
-    """Any damage that turns up is recorded, so that a policy repairs it."""
-    with catalog.reading(manifest):
-        try:
-            yield
-        except Corrupt as error:
-            if not manifest.checkpoint.flaw:
-                with suppress(Unavailable):
-                    catalog.record_check(manifest, damage=str(error))
-            raise

@@ -23,19 +23,19 @@ from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.dcp import METADATA
 from milepost.tensorfiles.tensor_views import in_order
 from milepost.torch.devices import devices, wait_for_trainer
-from milepost.torch.opened import Opened
+from milepost.torch.loading import OpenCheckpoint
 from milepost.torch.options import Options, StoreName, checked_store
-from milepost.torch.save_lock import turn
-from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
+from milepost.torch.save_lock import save_lock
+from milepost.torch.tensors import gpu_of, is_addressable, is_plain, span_of_tensor
 
 # Items that cannot be decoded in place are read this much at a time.
 _ROUND_BYTES = 1 << 30
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
-    """For `dcp.load`, of the newest checkpoint of this name, or else the latest.
+    """A storage reader for `dcp.load`. It reads the newest checkpoint of this name, or without a name the latest.
 
-    It picks the checkpoint when it is made. `path` is the directory that DCP wrote, if that is inside the checkpoint.
+    The constructor picks the checkpoint. `path` is the directory that DCP wrote, if that is inside the checkpoint.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
         self._open(name)
 
     def _open(self, name: str | None) -> None:
-        with turn().taken():
-            self._opened = opened = Opened(self._store, name)
+        with save_lock().held():
+            self._opened = opened = OpenCheckpoint(self._store, name)
         if "" in opened.reader.files:
             raise Invalid(f"{opened.name} is one file, and not DCP's directory; use milepost.torch.load")
         if not any(f"{self._prefix}{file}" in opened.reader.files for file in (METADATA, f"__0{METADATA}")):
@@ -66,7 +66,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
         # DCP asks again with a rank if there is no common file, as after a save without collectives.
         path = self._prefix + (METADATA if kwargs.get("rank") is None else f"__{kwargs['rank']}{METADATA}")
         opened = self._opened
-        with turn().taken(), opened.leased(), opened.decoding(set(), 1) as (backend, _):
+        with save_lock().held(), opened.leased(), opened.decoding(set(), 1) as (backend, _):
             data = opened.reader.read(backend, path, opened.window(path, backend).size, 0)
         metadata: Metadata = pickle.loads(data)
         metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
@@ -86,10 +86,10 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        # Any other planner may make a new tensor for each item, which it does not expect to be asked for all at once.
+        # A custom planner may allocate a tensor for each item, so its items count towards _ROUND_BYTES too.
         hooks = ("resolve_tensor", "transform_tensor", "lookup_tensor")
         is_default = all(getattr(type(planner), hook, None) is getattr(DefaultLoadPlanner, hook) for hook in hooks)
-        with turn().taken(), self._opened.leased():
+        with save_lock().held(), self._opened.leased():
             reads, held = [], 0
             for item in plan.items:
                 reads.append(read := self._plan(item, planner))
@@ -102,30 +102,30 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
         done.set_result(None)
         return done
 
-    def _plan(self, item: ReadItem, planner: LoadPlanner) -> "_Read":
+    def _plan(self, item: ReadItem, planner: LoadPlanner) -> "_ItemRead":
         place = self._places[item.storage_index]
         if getattr(place, "transform_descriptors", None):
             raise Unsupported(f"{self._opened.name} was written with DCP's extensions; `milepost restore` it first")
-        read = _Read(item, self._prefix + place.relative_path, place.offset, place.length)
+        read = _ItemRead(item, self._prefix + place.relative_path, place.offset, place.length)
         if item.type != LoadItemType.BYTE_IO:
-            read.aim(planner.resolve_tensor(item).detach())
+            read.set_target(planner.resolve_tensor(item).detach())
             extents = self._opened.extents_between(read.path, place.offset, place.offset + place.length)
             if len(extents) == 1:
                 read.narrow_to(extents[0])
         return read
 
-    def _read(self, reads: list["_Read"], planner: LoadPlanner) -> None:
+    def _read(self, reads: list["_ItemRead"], planner: LoadPlanner) -> None:
         gpus = {gpu for read in reads if read.is_direct and (gpu := gpu_of(read.target.device)) is not None}
-        with self._opened.decoding(gpus, self._options.thread_count()) as (backend, reach):
-            wanted = [Wanted(read.path, read.offset, read.destination(reach)) for read in reads]
-            wait_for_trainer(reach)
+        with self._opened.decoding(gpus, self._options.thread_count()) as (backend, usable_gpus):
+            wanted = [Wanted(read.path, read.offset, read.destination(usable_gpus)) for read in reads]
+            wait_for_trainer(usable_gpus)
             self._opened.reader.fill(backend, wanted)
         for read in reads:
             read.finish(planner)
 
 
-class _Read:
-    """One item: at first all its bytes, and only the elements that are wanted once it is known where those lie."""
+class _ItemRead:
+    """The bytes to read for one item of a plan: the whole item, until `narrow_to` finds the wanted elements in it."""
 
     target: torch.Tensor
 
@@ -135,7 +135,7 @@ class _Read:
         self._buffer: torch.Tensor | None = None
         self.is_direct = False
 
-    def aim(self, target: torch.Tensor) -> None:
+    def set_target(self, target: torch.Tensor) -> None:
         if target.shape != self._item.lengths:
             name, sizes = self._item.storage_index.fqn, tuple(self._item.lengths)
             raise Invalid(f"{name} has the shape {sizes} in the checkpoint, and {tuple(target.shape)} here")
@@ -155,11 +155,11 @@ class _Read:
         self.offset, self.length = extent.offset + first * dtype.itemsize, count * dtype.itemsize
         self._elements = dtype, strides
         gpu = gpu_of(target.device)
-        can_reach = target.device.type == "cpu" or (gpu is not None and devices().get(gpu) is not None)
-        self.is_direct = can_reach and count == target.numel() and dtype == target.dtype and target.is_contiguous()
+        is_usable = target.device.type == "cpu" or (gpu is not None and devices().get(gpu) is not None)
+        self.is_direct = is_usable and count == target.numel() and dtype == target.dtype and target.is_contiguous()
 
-    def destination(self, reach: set[int]) -> Span:
-        if self.is_direct and is_within_reach(self.target.device, reach):
+    def destination(self, usable_gpus: set[int]) -> Span:
+        if self.is_direct and is_addressable(self.target.device, usable_gpus):
             return span_of_tensor(self.target)
         self._buffer = torch.empty(self.length, dtype=torch.uint8, device="cpu")
         return span_of_tensor(self._buffer)

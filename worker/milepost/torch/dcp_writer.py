@@ -34,18 +34,18 @@ from milepost.torch.checkpoints import catalog_of, commit, directory_entry
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
 from milepost.torch.pickling import dtype_name, pickled
-from milepost.torch.save_lock import turn
-from milepost.torch.staging import Staged
-from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, span_of_tensor
+from milepost.torch.save_lock import save_lock
+from milepost.torch.staging import StagedState
+from milepost.torch.tensors import gpu_of, is_addressable, is_plain, span_of_tensor
 
 _received = threading.local()
 
 
 class _Ticket:
-    """The coordinator's id and time for one save.
+    """The checkpoint id and the time that the coordinator has chosen for one save.
 
-    It travels in the plans, but a planner that caches them passes on those of an earlier save. So it also makes itself
-    known in the thread in which it is made or unpickled.
+    A ticket travels to the ranks inside their plans, but a planner that caches plans hands the writer those of an
+    earlier save. So a ticket also stores itself in `_received`, in the thread that creates or unpickles it.
     """
 
     def __init__(self, checkpoint: str, mtime_ns: int) -> None:
@@ -57,14 +57,14 @@ class _Ticket:
 
 
 class _Shard(NamedTuple):
-    """What a rank tells the coordinator."""
+    """What a rank reports to the coordinator once it has written its part."""
 
     written: Written
     device: str
 
 
 class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-defined,misc]
-    """For `dcp.save` and `dcp.async_save`. The options are those of `milepost.torch.async_save`.
+    """A storage writer for `dcp.save` and `dcp.async_save`, with the options of `milepost.torch.async_save`.
 
     The name may instead come as DCP's `checkpoint_id`.
     """
@@ -83,8 +83,8 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         self._store, self._options = checked_store(store), Options(threads, gpu_memory, optimizer)
         self._name = name if name is None else checked_name(name)
         self._rank = 0
-        self._staged: Staged | None = None
-        self._in_hand: Staged | None = None
+        self._staged: StagedState | None = None
+        self._active: StagedState | None = None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -95,18 +95,18 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         return is_good_name(os.fspath(checkpoint_id))
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        staged = Staged(self._options)
+        staged = StagedState(self._options)
         state_dict = staged.stage(state_dict)
         self._staged = staged
         return state_dict
 
     def close(self) -> None:
-        """Nothing is left to close: a snapshot is released when its save ends."""
+        """Does nothing, since a snapshot is released when its save ends."""
 
     def storage_meta(self) -> StorageMeta:
-        # This is the first that a writer hears of a save, before the planner looks at any tensor.
+        # This is DCP's first call to the writer in a save. It comes before the planner looks at any tensor.
         staged, self._staged = self._staged, None
-        self._in_hand = staged if staged and staged.arrive() else None
+        self._active = staged if staged and staged.take_over() else None
         return StorageMeta(checkpoint_id=self._name)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -133,11 +133,14 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         values = [planner.resolve_data(item) for item in plan.items]
         gpus = {gpu for v in values if isinstance(v, torch.Tensor) and (gpu := gpu_of(v.device)) is not None}
         shard, results = _ShardFile(f"__{self._rank}_0{SHARD_SUFFIX}"), []
-        with self._coding(gpus) as (backend, reach), begin(catalog_of(self._store), ticket.checkpoint) as transaction:
+        with (
+            self._coding(gpus) as (backend, usable_gpus),
+            begin(catalog_of(self._store), ticket.checkpoint) as transaction,
+        ):
             for item, value in zip(plan.items, values, strict=True):
-                place = shard.add(item.index.fqn, value, reach)
+                place = shard.add(item.index.fqn, value, usable_gpus)
                 results.append(WriteResult(item.index, place.length, (place, None)))
-            wait_for_trainer(gpus & reach)
+            wait_for_trainer(gpus & usable_gpus)
             written = write_memory_part(transaction, shard.file, ticket.mtime_ns, backend, backend.coding("auto"))
             transaction.hand_over()
         results[0] = dataclasses.replace(
@@ -147,10 +150,10 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
 
     @contextmanager
     def _coding(self, gpus: set[int]) -> Iterator[tuple[Backend, set[int]]]:
-        if self._in_hand:
-            yield self._in_hand.snapshot.backend(), self._in_hand.snapshot.reach
+        if self._active:
+            yield self._active.snapshot.backend(), self._active.snapshot.usable_gpus
         else:
-            with turn().taken(), devices().coding_on(gpus, self._options.thread_count()) as found:
+            with save_lock().held(), devices().coding_on(gpus, self._options.thread_count()) as found:
                 yield found
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -174,22 +177,22 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
             self._staged = None
             staged.abandon()
             raise Invalid("a snapshot cannot go to another process; leave async_checkpointer_type as THREAD")
-        return vars(self) | {"_options": Options(self._options.threads), "_in_hand": None}
+        return vars(self) | {"_options": Options(self._options.threads), "_active": None}
 
 
 class _ShardFile:
-    """Items end to end, as DCP's own writer lays them: each tensor is a torch.save file of its own."""
+    """One rank's file, laid out as by DCP's own writer: items end to end, with each tensor as a torch.save file."""
 
     def __init__(self, path: str) -> None:
         self.file = MemoryFile(path, Image(), [], [])
         self._owners: list[torch.Tensor] = []
 
-    def add(self, name: str, value: torch.Tensor | io.BytesIO, reach: set[int]) -> _StorageInfo:
+    def add(self, name: str, value: torch.Tensor | io.BytesIO, usable_gpus: set[int]) -> _StorageInfo:
         image, start = self.file.image, self.file.image.size
         if isinstance(value, io.BytesIO):
             image.add(value.getbuffer())
         elif is_plain(value) or is_plain(value := value.detach().resolve_conj().resolve_neg()):
-            tensor = _contiguous(value if is_within_reach(value.device, reach) else value.detach().cpu())
+            tensor = _contiguous(value if is_addressable(value.device, usable_gpus) else value.detach().cpu())
             item, offset = _item(tensor.dtype, tensor.shape)
             image.extend(item)
             self.file.extents.append(
@@ -205,7 +208,7 @@ class _ShardFile:
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """Rearranged on the host, since torch would take GPU memory for that."""
+    """Makes the tensor contiguous on the host, since doing so on the GPU would take memory there."""
     if tensor.is_contiguous():
         return tensor
     flat = tensor.detach().as_strided((span_of_tensor(tensor).length // tensor.itemsize,), (1,))
@@ -214,7 +217,7 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 @lru_cache(1024)
 def _item(dtype: torch.dtype, shape: torch.Size) -> tuple[Image, int]:
-    """The zip of any such tensor, and the offset of its bytes. The memory here is never touched."""
+    """The zip for any tensor of this dtype and shape, and the offset of its bytes. The storage is never touched."""
     storage = torch.UntypedStorage(shape.numel() * dtype.itemsize)  # type: ignore[no-untyped-call]
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
     image, [offset] = torch_zip(pickled(tensor).data, [tensor.nbytes or b""])

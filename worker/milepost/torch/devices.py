@@ -1,4 +1,4 @@
-"""The trainer's GPUs and cores, and what is kept on them from one save to the next."""
+"""Manages the GPUs, CPU lanes and host memory that saves and loads borrow from the trainer."""
 
 import os
 import warnings
@@ -20,8 +20,8 @@ _MARGIN_BYTES = 1 << 30
 BATCH_BYTES = PACK_BYTES
 
 
-class Device:
-    """One GPU. Memory comes from torch's allocator, which takes it back from its cache when the trainer needs it."""
+class GpuDevice:
+    """One of the trainer's GPUs. Memory comes from torch's allocator, so the trainer can reuse it after a save."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -33,7 +33,7 @@ class Device:
         self._cached_bytes = self._releases = 0
 
     def storage(self, size: int, stream: int) -> torch.UntypedStorage:
-        """torch caches by stream, so this takes nothing that the trainer has cached for its next step."""
+        """Allocates on this stream. torch caches by stream, so this takes nothing that is cached for the trainer."""
         try:
             with torch.cuda.device(self.index), torch.cuda.stream(torch.cuda.ExternalStream(stream, self.index)):  # type: ignore[no-untyped-call]
                 return torch.UntypedStorage(size, device=torch.device("cuda", self.index))  # type: ignore[no-untyped-call]
@@ -45,7 +45,7 @@ class Device:
         return storage.data_ptr(), storage
 
     def spare_bytes(self) -> int:
-        """What the trainer has never needed at once. Wherever that is in doubt, this is too low."""
+        """The GPU memory that the trainer has not needed even at its peak. The estimate errs on the low side."""
         free, total = torch.cuda.mem_get_info(self.index)
         stats = torch.cuda.memory_stats_as_nested_dict(self.index)
         if stats.get("num_device_free") != self._releases:
@@ -55,7 +55,7 @@ class Device:
         return max(0, int(limit - reserved["peak"] + self._cached_bytes - _MARGIN_BYTES))
 
     def streams_that_fit(self) -> int:
-        """While the trainer waits. Each gets twice its share, since other algorithms need more than Deflate does."""
+        """How many streams fit in the free memory. Each counts double, as other algorithms need more than Deflate."""
         each = self.stream_bytes(BATCH_BYTES)
 
         def count() -> int:
@@ -66,8 +66,8 @@ class Device:
                 torch.cuda.empty_cache()
         return count()
 
-    def furnish(self, streams: int, batch_bytes: int) -> bool:
-        """Take the memory to code in. False if there is no room for even one stream."""
+    def reserve_memory(self, streams: int, batch_bytes: int) -> bool:
+        """Allocates the working memory of up to this many streams. Returns False if not even one fits."""
         with torch.cuda.device(self.index):
             return self.gpu.reserve_memory(streams, self.gpu.needs(batch_bytes)) > 0
 
@@ -76,26 +76,26 @@ class Device:
             return self.gpu.stream_bytes(batch_bytes)
 
     def note_taken(self, size: int) -> None:
-        """It stays in torch's cache after the save, and is spare again unless torch empties that."""
+        """Records what a save has allocated. It stays in torch's cache, and counts as spare until that is emptied."""
         releases = torch.cuda.memory_stats_as_nested_dict(self.index).get("num_device_free", 0)
         self._cached_bytes = max(size, self._cached_bytes * (releases == self._releases))
         self._releases = releases
 
 
 class Devices:
-    """Only for whoever holds the turn."""
+    """The GPUs, CPU lanes and host memory that a process keeps between saves. Use it only under the save lock."""
 
     def __init__(self) -> None:
-        self._devices: dict[int, Device | None] = {}
+        self._devices: dict[int, GpuDevice | None] = {}
         self._cpu = CpuBackend(1)
         self._lane_buffers: dict[int, NDArray[np.uint8]] = {}
         self._host, self._host_is_pinned = np.empty(0, np.uint8), False
 
-    def get(self, index: int) -> Device | None:
-        """None if nothing can be coded there."""
+    def get(self, index: int) -> GpuDevice | None:
+        """Returns the GPU, or warns once and returns None if Milepost's codec cannot run on it."""
         if index not in self._devices:
             try:
-                self._devices[index] = Device(index)
+                self._devices[index] = GpuDevice(index)
             except Unavailable as error:
                 self._devices[index] = None
                 warnings.warn(
@@ -103,8 +103,8 @@ class Devices:
                 )
         return self._devices[index]
 
-    def backend(self, furnished: Iterable[Device], threads: int, batch_bytes: int) -> Backend:
-        if gpus := {device.index: device.gpu for device in furnished}:
+    def backend(self, usable: Iterable[GpuDevice], threads: int, batch_bytes: int) -> Backend:
+        if gpus := {device.index: device.gpu for device in usable}:
             from milepost.codec.cuda.in_trainer import TrainerBackend
 
             return TrainerBackend(gpus, threads, batch_bytes, self._lane_buffers)
@@ -117,14 +117,14 @@ class Devices:
 
     @contextmanager
     def coding_on(self, gpus: Iterable[int], threads: int) -> Iterator[tuple[Backend, set[int]]]:
-        """For while the trainer waits. Yields a back end, and those of the GPUs whose memory it can reach."""
+        """Yields a back end for a call that blocks the trainer, and which of the GPUs the back end can use."""
         try:
-            furnished = [d for d in map(self.get, gpus) if d and d.furnish(d.streams_that_fit(), BATCH_BYTES)]
-            yield self.backend(furnished, threads, BATCH_BYTES), {device.index for device in furnished}
+            usable = [d for d in map(self.get, gpus) if d and d.reserve_memory(d.streams_that_fit(), BATCH_BYTES)]
+            yield self.backend(usable, threads, BATCH_BYTES), {device.index for device in usable}
         finally:
             self.release()
 
-    def host_memory(self, size: int, pinned_by: Device | None) -> NDArray[np.uint8]:
+    def host_memory(self, size: int, pinned_by: GpuDevice | None) -> NDArray[np.uint8]:
         if len(self._host) < size or (pinned_by and not self._host_is_pinned):
             self.drop_host_memory()
             room = size + size // 64 + 4096  # so that a state that grows a little is not pinned again
@@ -139,7 +139,7 @@ class Devices:
         self._host, self._host_is_pinned = np.empty(0, np.uint8), False
 
 
-# By process: a forked child can use none of its parent's, and must not clean them up either.
+# By process id: a forked child cannot use its parent's devices, and must not clean them up either.
 _devices: dict[int, Devices] = {}
 
 
@@ -150,6 +150,6 @@ def devices() -> Devices:
 
 
 def wait_for_trainer(gpus: Iterable[int]) -> None:
-    """Lanes have streams of their own, which know nothing of the kernels that the caller has queued."""
+    """Waits for the kernels that the caller has queued, since the lanes' own streams would not."""
     for index in gpus:
         torch.cuda.current_stream(index).synchronize()

@@ -1,7 +1,7 @@
 """A Lightning plug-in that saves into a Milepost store.
 
-Lightning names, finds and rotates checkpoints by looking at files. So each of its paths gets a stub, which says which
-archive stands for it.
+Lightning names, finds and rotates checkpoints by looking at files. So each of its paths gets a stub: a small file that
+names the archive.
 """
 
 import inspect
@@ -20,17 +20,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import _weights_only_unpickler
 
-from milepost.archive.read.reader import Archive
+from milepost.archive import damage
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailable
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.lightning import scored
 from milepost.repository import deletion
 from milepost.repository.deletion import log_deletion
-from milepost.torch.checkpoints import Saved, catalog_of, reading
+from milepost.torch.checkpoints import Saved, catalog_of
 from milepost.torch.loading import latest
 from milepost.torch.options import Options, StoreName, checked_name, checked_store
-from milepost.torch.saving import Target, save_in_background, save_now
+from milepost.torch.saving import SaveTarget, save_in_background, save_now
 from milepost.torch.stubs import Stub, StubFile, parse_stub
 
 if TYPE_CHECKING or find_spec("lightning"):
@@ -47,19 +47,19 @@ _MAX_BACKLOG = 8
 
 
 class CheckpointIO(TorchCheckpointIO):
-    """`Trainer(plugins=[CheckpointIO(store)])`. A checkpoint is named by the last part of Lightning's path for it."""
+    """A plug-in for `Trainer(plugins=[CheckpointIO(store)])`. It names each checkpoint by its path's last part."""
 
     def __init__(
         self, store: StoreName, *, asynchronous: bool = True, gpu_memory: int | None = None, threads: int | None = None
     ) -> None:
         self._store, self._options = checked_store(store), Options(threads, gpu_memory)
         self._asynchronous = asynchronous
-        self._newest: _Save | None = None
+        self._newest: _PendingSave | None = None
         self._saving: Future[Saved] | None = None
         self._damage: list[Corrupt] = []
-        """What read-backs have found, until it is raised."""
+        """Damage that read-backs have found, and that has not been raised yet."""
         self._cleanups: dict[str, threading.Thread] = {}
-        """By path, oldest first. Each waits for the one before it."""
+        """The thread that finishes or removes each path, oldest first. Each waits for the one before it."""
         if twin := sys.modules.get("lightning_fabric.plugins"):  # pytorch_lightning has classes of its own
             twin.CheckpointIO.register(CheckpointIO)
 
@@ -69,7 +69,7 @@ class CheckpointIO(TorchCheckpointIO):
             return
         if storage_options is not None:
             raise Invalid("Milepost's CheckpointIO takes no storage_options")
-        file, target = StubFile(path), Target(self._store, checked_name(name), _scores(checkpoint, path))
+        file, target = StubFile(path), SaveTarget(self._store, checked_name(name), _scores(checkpoint, path))
         self._wait_for({file.path, *[*self._cleanups][:-_MAX_BACKLOG]})
         earlier, is_taken = file.read_own(), file.exists()
         save = self._begin(checkpoint, target)
@@ -85,20 +85,20 @@ class CheckpointIO(TorchCheckpointIO):
             file.write(Stub(store=self._store, name=name, ids=ids, is_first=is_first, saving_since=time.time()))
         self._clean_up(file.path, finish)
         if is_taken and not earlier:
-            # An ordinary checkpoint stays until the new one is read back, and a reader would meanwhile get the old one.
+            # The path holds an ordinary checkpoint, which stays until the read-back. Wait, or a load would get it.
             self.teardown()
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
-        """An ordinary checkpoint is read as ever. Where there is no file at all, the name is looked up in the store."""
+        """Loads a stub's archive or an ordinary checkpoint. If there is no file, looks the name up in the store."""
         self.teardown()
         file, name = StubFile(path), checked_name(os.path.basename(path))
         stub = file.read()
         if not stub and file.exists():
             return super().load_checkpoint(path, map_location, weights_only)
-        # The plug-in's store comes before the stub's, since it may be mounted elsewhere now, or be another tier.
+        # The plug-in's store overrides the stub's, since the store may be mounted elsewhere, or be another tier.
         stub = (stub or Stub(store="", name=name, ids=[], is_first=True)).model_copy(update={"store": self._store})
         if name.startswith("last") and file.exists() and stub.is_lost() and (newest := latest(self._store)):
-            # `ckpt_path="last"` picks it all the same, and Lightning has already moved `save_last="link"` to it.
+            # `ckpt_path="last"` picks an unfinished save too, and `save_last="link"` already points at it.
             warnings.warn(f"the save to {path} never finished, so {newest} is loaded instead", stacklevel=1)
             stub = Stub(store=self._store, name=newest, ids=[], is_first=True)
         state: dict[str, Any] = stub.load(map_location, weights_only is not False, self._options)
@@ -121,17 +121,17 @@ class CheckpointIO(TorchCheckpointIO):
     def teardown(self) -> None:
         self._wait_for([*self._cleanups])
 
-    def _begin(self, checkpoint: dict[str, Any], target: Target) -> "_Save":
+    def _begin(self, checkpoint: dict[str, Any], target: SaveTarget) -> "_PendingSave":
         if self._asynchronous:
             saving = save_in_background(checkpoint, target, self._options)
         else:
             (saving := Future[Saved]()).set_result(save_now(checkpoint, target, self._options))
         self._saving = saving
-        self._newest = _Save(target, saving, self._options.thread_count(beside_training=True), self._damage)
+        self._newest = _PendingSave(target, saving, self._options.thread_count(beside_training=True), self._damage)
         return self._newest
 
     def _wait_for(self, paths: Iterable[str]) -> None:
-        """Wait for the save under way and for the clean-up of these paths, and raise what has failed."""
+        """Waits for the save under way and for the clean-up of these paths, and raises any failure."""
         for path in paths:
             if cleanup := self._cleanups.get(path):
                 cleanup.join()
@@ -147,7 +147,7 @@ class CheckpointIO(TorchCheckpointIO):
             _delete(self._store, id_, "Lightning removed this checkpoint")
 
     def _clean_up(self, path: str, action: Callable[[], None]) -> None:
-        """Run the action in the background, after those before it."""
+        """Runs the action in the background, after all earlier ones."""
         earlier = next(reversed(self._cleanups.values()), None)
 
         def run() -> None:
@@ -166,19 +166,19 @@ class CheckpointIO(TorchCheckpointIO):
         return vars(self) | {"_newest": None, "_saving": None, "_damage": [], "_cleanups": {}}
 
 
-class _Save:
+class _PendingSave:
     """A save that may replace earlier checkpoints. Only the clean-up threads ask about it, one at a time."""
 
-    def __init__(self, target: Target, saving: Future[Saved], threads: int, damage: list[Corrupt]) -> None:
-        self._target, self._saving, self._threads, self._damage = target, saving, threads, damage
+    def __init__(self, target: SaveTarget, saving: Future[Saved], threads: int, errors: list[Corrupt]) -> None:
+        self._target, self._saving, self._threads, self._damage = target, saving, threads, errors
         self._is_good: bool | None = None
 
     def is_durable(self) -> bool:
-        # Not `exception()`, which would count as the caller having seen a failure.
+        # The base class's method, since the future's own would mark a failure as seen by the trainer.
         return not Future.exception(self._saving)
 
     def is_read_back(self) -> bool:
-        """Whether all of it can be fetched and decoded. One that is damaged is a failed save, and is removed."""
+        """Whether the whole archive can be fetched and decoded. A damaged archive is a failed save, and is removed."""
         if self._is_good is None and self.is_durable():
             try:
                 self._read_back()
@@ -191,12 +191,12 @@ class _Save:
         return bool(self._is_good)
 
     def _read_back(self) -> None:
-        """On CPUs of its own and without the turn, so that the trainer's next save does not wait for it."""
+        """Verifies the archive on CPU lanes of its own, without the save lock, so the next save need not wait."""
         catalog = catalog_of(self._target.store)
         if not (manifest := catalog.manifest(self._target.id)):
             raise NotFound(f"{self._target.name}, which replaces it, has left {catalog.store.url}")
-        with reading(catalog, manifest):
-            Archive(catalog.store, manifest).verify(CpuBackend(self._threads), lambda _: None)
+        with damage.opened(catalog, manifest) as archive:
+            archive.verify(CpuBackend(self._threads), lambda _: None)
         with suppress(Unavailable):  # A full store needs the deletion more than it needs the receipt.
             catalog.record_check(manifest, damage=None)
 
@@ -209,7 +209,7 @@ def _delete(store: str, id_: str, reason: str) -> None:
 
 
 def _scores(checkpoint: dict[str, Any], path: Any) -> SaveInfo:
-    """What a worker would read from the file. Scores are tensors here, so only this path's are made numbers."""
+    """The metrics that a worker would read from the file. Scores are tensors, so only this path's are converted."""
     callbacks, path = checkpoint.get("callbacks"), os.fspath(path)
     plain = {}
     for key, callback in callbacks.items() if isinstance(callbacks, dict) else ():
@@ -221,9 +221,9 @@ def _scores(checkpoint: dict[str, Any], path: Any) -> SaveInfo:
 
 
 def load_from_store(stub: str) -> Any:
-    """What `torch.load` calls when it is given a stub. Stubs on disk have this function's name, so it must stay here.
+    """Loads a stub's archive, when `torch.load` unpickles the stub. Stubs name this function, so it must not move.
 
-    torch hands an unpickled call none of its own arguments, so `map_location` and `weights_only` come from its frame.
+    `torch.load` does not pass its arguments on, so `map_location` and `weights_only` are read from its stack frame.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code is not torch.serialization._legacy_load.__code__:

@@ -4,38 +4,83 @@ import io
 import pickle
 import re
 import zipfile
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import _weights_only_unpickler
 
-from milepost.archive.read.memory_reader import Wanted
+from milepost.archive import damage
+from milepost.archive.read.memory_reader import MemoryReader, Wanted
+from milepost.codec.base import Backend
 from milepost.errors import Corrupt, Invalid, NotFound
+from milepost.format.manifest import Manifest
+from milepost.inventory.selection import Selector
+from milepost.repository.catalog import Catalog
 from milepost.tensorfiles import torch_save
-from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window
+from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole, Window
 from milepost.tensorfiles.dcp import METADATA
 from milepost.tensorfiles.pickles import walk
-from milepost.torch.checkpoints import catalog_of, pick
-from milepost.torch.devices import wait_for_trainer
-from milepost.torch.opened import Opened
-from milepost.torch.options import Options, StoreName, checked_store
-from milepost.torch.save_lock import turn
+from milepost.torch.checkpoints import catalog_of
+from milepost.torch.devices import devices, wait_for_trainer
+from milepost.torch.options import Options, StoreName, checked_name, checked_store
+from milepost.torch.save_lock import save_lock
 from milepost.torch.shards import check_own
-from milepost.torch.tensors import gpu_of, is_within_reach, span_of_tensor
+from milepost.torch.tensors import gpu_of, is_addressable, span_of_tensor
 
 MapLocation = str | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
 _RECORDS = ("data.pkl", "byteorder")
 _GPU = re.compile(r"cuda(?::(\d+))?")
 
 
+class OpenCheckpoint:
+    """A checkpoint that has been picked from a store, and opened for reading into memory."""
+
+    def __init__(self, store: str, name: str | None, id_: str | None = None) -> None:
+        self._catalog = catalog_of(store)
+        self.manifest = _pick(self._catalog, name if name is None else checked_name(name), id_)
+        self.name = self.manifest.checkpoint.name
+        with damage.opened(self._catalog, self.manifest) as archive:
+            self.reader = MemoryReader(archive)
+
+    def leased(self) -> AbstractContextManager[None]:
+        return damage.leased_for_reading(self._catalog, self.manifest)
+
+    def decoding(self, gpus: set[int], threads: int) -> AbstractContextManager[tuple[Backend, set[int]]]:
+        """Like `Devices.coding_on`, but adds the current GPU if none is given and only a GPU can decode the archive."""
+        if self.manifest.needs_gpu and not gpus and torch.cuda.is_available():
+            gpus = {torch.cuda.current_device()}
+        return devices().coding_on(gpus, threads)
+
+    def window(self, path: str, backend: Backend) -> Window:
+        if path not in self.reader.files:
+            raise NotFound(f"{self.name} has no file {path}; it has {self.some_files()}")
+        return self.reader.window(backend, path)
+
+    def some_files(self) -> str:
+        names = [path or self.name for path in self.reader.files]
+        return ", ".join(names[:5] or ["none"]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+    def extents_between(self, path: str, start: int, end: int) -> list[Extent]:
+        """The tensors that begin in this range, from the index. Reading a zip header instead would decode a block."""
+        extents, offset_of = self.reader.archive.extents.get(path, []), attrgetter("offset")
+        return extents[bisect_right(extents, start, key=offset_of) : bisect_right(extents, end, key=offset_of)]
+
+
+def _pick(catalog: Catalog, name: str | None, id_: str | None = None) -> Manifest:
+    catalog.require()
+    return Selector(name, id_).pick_copy(catalog.scan(), catalog.store.url).manifest
+
+
 def latest(store: StoreName) -> str | None:
     """The name of the checkpoint that `load` would pick, or None if the store is new or empty."""
     catalog = catalog_of(checked_store(store))
-    with turn().taken():
+    with save_lock().held():
         try:
-            return pick(catalog, None).checkpoint.name
+            return _pick(catalog, None).checkpoint.name
         except NotFound:
             return None
 
@@ -49,7 +94,7 @@ def load(
     weights_only: bool = True,
     threads: int | None = None,
 ) -> Any:
-    """As `torch.load`, for the newest checkpoint of this name, or else the latest.
+    """Loads the newest checkpoint of this name, or without a name the latest, as `torch.load` would.
 
     `path` is the file to read, if the checkpoint is a directory.
     """
@@ -65,8 +110,8 @@ def load_by_id(
     weights_only: bool,
     options: Options,
 ) -> Any:
-    with turn().taken():
-        opened = Opened(store, name, id_)
+    with save_lock().held():
+        opened = OpenCheckpoint(store, name, id_)
         what = f"{opened.name}/{path}".rstrip("/")
         if not path and "" not in opened.reader.files:
             fix = "use StorageReader" if METADATA in opened.reader.files else f"give a path: {opened.some_files()}"
@@ -83,7 +128,7 @@ def load_by_id(
     return state
 
 
-def _unpickled(contents: "_Records | io.BytesIO", what: str, map_location: MapLocation, weights_only: bool) -> Any:
+def _unpickled(contents: "_ZipRecords | io.BytesIO", what: str, map_location: MapLocation, weights_only: bool) -> Any:
     try:
         if isinstance(contents, io.BytesIO):
             return torch.load(contents, map_location, weights_only=weights_only)
@@ -97,8 +142,8 @@ def _unpickled(contents: "_Records | io.BytesIO", what: str, map_location: MapLo
         raise Invalid(f"{what} holds more than weights: {cause:.200}; {fix}") from None
 
 
-class _Records:
-    """What torch's loader asks of a zip. Its storages are already where the loader would move them."""
+class _ZipRecords:
+    """Stands in for the zip reader of `torch.load`. Its storages are already on the devices that they are meant for."""
 
     def __init__(self, records: dict[str, bytes], offsets: dict[str, int], storages: dict[str, torch.Tensor]) -> None:
         self.has_record, self.get_record = records.__contains__, records.__getitem__
@@ -113,14 +158,14 @@ class _Records:
         return ""
 
 
-def _read(opened: Opened, path: str, map_location: MapLocation, threads: int) -> _Records | io.BytesIO:
+def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads: int) -> _ZipRecords | io.BytesIO:
     with opened.decoding(set(), threads) as (backend, _):
         window = opened.window(path, backend)
         head = window.read_at(0, 32)
         if torch_save.is_legacy(head):
             return io.BytesIO(opened.reader.read(backend, path, window.size, 0))
         members = torch_save.zip_members(window) if head.startswith(torch_save.ZIP_MAGIC) else {}
-        if "data.pkl" not in members or "constants.pkl" in members:  # The second is TorchScript.
+        if "data.pkl" not in members or "constants.pkl" in members:  # constants.pkl means TorchScript.
             raise NotUnderstood
         records = {
             name: opened.reader.read(backend, path, member.file_size, torch_save.payload_offset(window, member))
@@ -131,20 +176,20 @@ def _read(opened: Opened, path: str, map_location: MapLocation, threads: int) ->
     places = _places(records["data.pkl"], offsets, map_location)
     storages = {name: torch.empty(members[name].file_size, dtype=torch.uint8, device=places[name]) for name in offsets}
     gpus = {gpu for storage in storages.values() if (gpu := gpu_of(storage.device)) is not None}
-    with opened.decoding(gpus, threads) as (backend, reach):
+    with opened.decoding(gpus, threads) as (backend, usable_gpus):
         wanted = []
         for name, storage in storages.items():
             if not storage.is_meta:
-                if not is_within_reach(storage.device, reach):
+                if not is_addressable(storage.device, usable_gpus):
                     storage = storages[name] = torch.empty_like(storage, device="cpu")
                 wanted.append(Wanted(path, offsets[name], span_of_tensor(storage)))
-        wait_for_trainer(reach)  # Its kernels may still be using the memory that torch has just handed out.
+        wait_for_trainer(usable_gpus)  # Queued kernels may still use the memory that torch has just handed out.
         opened.reader.fill(backend, wanted)
-    return _Records(records, offsets, storages)
+    return _ZipRecords(records, offsets, storages)
 
 
-def _offset(opened: Opened, path: str, window: Window, member: zipfile.ZipInfo) -> int:
-    """Where the member's bytes are, from the index if that agrees with the zip's directory."""
+def _offset(opened: OpenCheckpoint, path: str, window: Window, member: zipfile.ZipInfo) -> int:
+    """The offset of the member's bytes. It comes from the index if the index agrees with the zip's directory."""
     if member.compress_type == zipfile.ZIP_STORED:
         start = member.header_offset
         for extent in opened.extents_between(path, start, start + torch_save.LONGEST_HEADER)[:1]:
@@ -154,7 +199,7 @@ def _offset(opened: Opened, path: str, window: Window, member: zipfile.ZipInfo) 
 
 
 def _places(pickled: bytes, names: Iterable[str], map_location: MapLocation) -> dict[str, torch.device]:
-    """Where torch will want each storage. One that is left on the CPU, torch moves or refuses as it always does."""
+    """The device on which torch will want each storage. In doubt it is the CPU, and torch does the rest as usual."""
     if isinstance(map_location, str | torch.device):
         return dict.fromkeys(names, _device(str(map_location)))
     locations = dict.fromkeys(names, "cpu")

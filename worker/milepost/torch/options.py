@@ -16,7 +16,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
 def checked_store(store: StoreName) -> str:
-    """Absolute, since the working directory may change before a save ends."""
+    """Validates a store. A directory is made absolute, since the working directory may change before a save ends."""
     if not isinstance(store, str | os.PathLike):
         raise Invalid(f"a store is a directory or s3://bucket/prefix, not {type(store).__name__}")
     text = os.fsdecode(store)
@@ -34,6 +34,8 @@ def checked_name(name: object) -> str:
 
 @dataclass(frozen=True)
 class Options:
+    """The validated keyword arguments of a save or a load."""
+
     threads: int | None = None
     gpu_memory: int | None = None
     optimizer: Optimizers = None
@@ -51,7 +53,7 @@ class Options:
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        """Those whose steps can be made to wait. One that is replayed from a CUDA graph runs no hook."""
+        """The optimizers whose steps can be made to wait. A step that is replayed from a CUDA graph runs no hook."""
         return [o for o in self._given() if not any(group.get("capturable") for group in o.param_groups)]
 
     def _given(self) -> Sequence[Optimizer]:
@@ -60,7 +62,7 @@ class Options:
         return self.optimizer if isinstance(self.optimizer, Sequence) else [self.optimizer]
 
     def thread_count(self, beside_training: bool = False) -> int:
-        """By default this rank's share of the node's cores, or half of that while the trainer needs them too."""
+        """The threads to use: by default this rank's share of the node's cores, or half of that during training."""
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         share = usable_cpus() // (max(int(ranks), 1) if ranks.isdecimal() else 1)
         return self.threads or max(1, min(share, MAX_DEFAULT_THREADS) // (1 + beside_training))

@@ -18,20 +18,23 @@ from milepost.tensorfiles.image import torch_zip
 from milepost.torch.shards import DISTRIBUTED_TYPES
 from milepost.torch.tensors import is_plain, leaves_of, tensors_in
 
-# Such as Adam's step counts: less than a block of their own would cost.
+# Smaller storages on the host, such as Adam's step counts, go in with the zip's headers. A block would cost more.
 _INLINE_BYTES = 1024
+_OF_INTEREST = (torch.TypedStorage, torch.UntypedStorage, *DISTRIBUTED_TYPES)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-class Found(NamedTuple):
-    """A storage, and the first tensor in it."""
+class NamedStorage(NamedTuple):
+    """A storage, with the first tensor that uses it and that tensor's dotted name."""
 
     name: str
     tensor: torch.Tensor
     storage: torch.UntypedStorage
 
 
-class Label(NamedTuple):
+class StorageLabel(NamedTuple):
+    """What the index says about a storage."""
+
     dtype: str
     name: str | None = None
     shape: tuple[int, ...] | None = None
@@ -39,28 +42,28 @@ class Label(NamedTuple):
 
 @dataclass
 class Pickled:
+    """A pickled state, and the storages that the pickle refers to."""
+
     data: bytes
     storages: list[torch.UntypedStorage]
-    labels: list[Label]
+    labels: list[StorageLabel]
     distributed: list[torch.Tensor]
     """Every DTensor and ShardedTensor in the state, however deep it lies."""
 
     def as_file(self, spans: Sequence[Span]) -> MemoryFile:
-        """The spans hold the storages' bytes."""
-        contents = [content_of(span) for span in spans]
+        """Lays out the torch.save file. `spans` says where each storage's bytes are."""
+        contents = [_content_of(span) for span in spans]
         image, offsets = torch_zip(self.data, contents)
         extents = [Extent(at, span.length, *label) for at, span, label in zip(offsets, spans, self.labels, strict=True)]
         holes = [span for span, content in zip(spans, contents, strict=True) if isinstance(content, int)]
         return MemoryFile("", image, extents, holes)
 
 
-def content_of(span: Span) -> bytes | int:
-    """A storage as `torch_zip` takes it."""
-    if not span.length:
-        return b""
-    return (
-        ctypes.string_at(span.address, span.length) if span.gpu is None and span.length < _INLINE_BYTES else span.length
-    )
+def _content_of(span: Span) -> bytes | int:
+    """A storage as `torch_zip` takes it: its bytes if it is tiny, and otherwise the length of a hole for it."""
+    if span.length >= _INLINE_BYTES or (span.length and span.gpu is not None):
+        return span.length
+    return ctypes.string_at(span.address, span.length) if span.length else b""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -80,9 +83,7 @@ class _Pickler(pickle.Pickler):
         # This runs for every object in the state, and `isinstance` is slow on storage classes.
         kind = type(value)
         if kind not in self._is_of_interest:
-            self._is_of_interest[kind] = issubclass(
-                kind, (torch.TypedStorage, torch.UntypedStorage, *DISTRIBUTED_TYPES)
-            )
+            self._is_of_interest[kind] = issubclass(kind, _OF_INTEREST)
         if not self._is_of_interest[kind]:
             return None
         if issubclass(kind, DISTRIBUTED_TYPES):
@@ -94,11 +95,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.UntypedStorage):
             storage, dtype, stored_as = value, torch.uint8, torch.UntypedStorage
         else:
-            storage, dtype, stored_as = (
-                value._untyped_storage,
-                value.dtype,
-                getattr(torch, value._pickle_storage_type()),
-            )
+            storage, dtype = value._untyped_storage, value.dtype
+            stored_as = getattr(torch, value._pickle_storage_type())
         number = self._numbers.setdefault(storage._cdata, len(self.storages))
         if number == len(self.storages):
             self.storages.append(storage)
@@ -112,8 +110,8 @@ class _Pickler(pickle.Pickler):
         return "storage", stored_as, str(number), location, storage.nbytes() // dtype.itemsize
 
 
-def pickled(state: object, in_sight: Mapping[int, Found] | None = None) -> Pickled:
-    """`in_sight` is what `storages_in_sight` found, which gives the index its names and shapes."""
+def pickled(state: object, named: Mapping[int, NamedStorage] | None = None) -> Pickled:
+    """Pickles the state as `torch.save` would. `named`, from `named_storages`, gives the index names and shapes."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -121,25 +119,25 @@ def pickled(state: object, in_sight: Mapping[int, Found] | None = None) -> Pickl
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise Invalid(f"the state cannot be pickled: {error}") from error
     labels = [
-        _label(found) if (found := (in_sight or {}).get(storage._cdata)) else Label(dtype_name(dtype))
+        _label(found) if (found := (named or {}).get(storage._cdata)) else StorageLabel(dtype_name(dtype))
         for storage, dtype in zip(pickler.storages, pickler.dtypes, strict=True)
     ]
     return Pickled(file.getvalue(), pickler.storages, labels, pickler.distributed)
 
 
-def _label(found: Found) -> Label:
+def _label(found: NamedStorage) -> StorageLabel:
     name, tensor, storage = found
     is_whole = tensor.nbytes == storage.nbytes() and tensor.is_contiguous() and is_plain(tensor)
-    return Label(dtype_name(tensor.dtype), name or None, tuple(tensor.shape) if is_whole else None)
+    return StorageLabel(dtype_name(tensor.dtype), name or None, tuple(tensor.shape) if is_whole else None)
 
 
-def storages_in_sight(state: object) -> dict[int, Found]:
-    """By their identity, those that dicts, lists and tuples lead to. That is most often all, and far quicker."""
-    found: dict[int, Found] = {}
+def named_storages(state: object) -> dict[int, NamedStorage]:
+    """The storages in nested dicts, lists and tuples, by identity. Pickling may find more, but is far slower."""
+    found: dict[int, NamedStorage] = {}
     for path, tensor in tensors_in(state):
         for leaf in leaves_of(tensor):
             if type(leaf) in _ORDINARY and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_meta):
                 storage = leaf.untyped_storage()
                 if storage.data_ptr():
-                    found.setdefault(storage._cdata, Found(path, leaf, storage))
+                    found.setdefault(storage._cdata, NamedStorage(path, leaf, storage))
     return found

@@ -1,4 +1,4 @@
-"""A process does one save or load at a time. That bounds its memory, and keeps its saves in order."""
+"""Lets a process do one save or load at a time, which bounds its memory and keeps its saves in order."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before the one below.
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _Outcome(Future[T]):
-    """Knows whether anyone has asked how it ended."""
+    """A future that records whether anyone has asked for its result."""
 
     is_seen = False
 
@@ -32,16 +32,18 @@ class _Outcome(Future[T]):
         return error
 
 
-class Turn:
+class SaveLock:
+    """A lock that can be handed to a background thread, and that reports that thread's failure to the next holder."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holder: int | None = None
         self.is_exiting = False
-        """Whether it is too late for a thread that nobody would wait for."""
+        """Whether the process has begun to exit, and so would not wait for a new background thread."""
         self._failure: tuple[_Outcome[object], MilepostError] | None = None
 
-    def take(self) -> None:
-        """Wait for the turn. Raises the failure of an earlier save instead, if nobody has seen it."""
+    def acquire(self) -> None:
+        """Waits for the lock. If an earlier save has failed and nobody has seen that, raises its error instead."""
         if self._holder == threading.get_ident():
             raise Conflict("this thread is in the middle of a save or load; in a signal handler, only set a flag")
         self._lock.acquire()
@@ -50,33 +52,33 @@ class Turn:
             raise failure
         self._holder = threading.get_ident()
 
-    def give(self) -> None:
+    def release(self) -> None:
         self._holder = None
         self._lock.release()
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
-        self.take()
+    def held(self) -> Iterator[None]:
+        self.acquire()
         try:
             yield
         finally:
-            self.give()
+            self.release()
 
     @contextmanager
-    def taken_for_later(self, undo: Callable[[], None]) -> Iterator[None]:
-        """The turn is kept after the block, unless that fails."""
-        self.take()
+    def held_for_background(self, undo: Callable[[], None]) -> Iterator[None]:
+        """Acquires the lock and keeps it after the `with` block. If the block fails, calls `undo` and releases it."""
+        self.acquire()
         try:
             yield
         except BaseException:
             try:
                 undo()
             finally:
-                self.give()
+                self.release()
             raise
 
     def finish_in_background(self, what: str, work: Callable[[], T]) -> Future[T]:
-        """Pass the turn, which the caller holds, to a thread that gives it back after the work."""
+        """Hands the lock, which the caller holds, to a new thread that does the work and then releases it."""
         outcome = _Outcome[T]()
         outcome.set_running_or_notify_cancel()
 
@@ -88,10 +90,10 @@ class Turn:
                 failure = kind(f"{what} failed in the background: {error}")
                 failure.__cause__ = error
                 self._failure = outcome, failure  # type: ignore[assignment]
-                self.give()  # first, since a callback of the future may save again
+                self.release()  # first, since a callback of the future may save again
                 outcome.set_exception(error)
             else:
-                self.give()
+                self.release()
                 outcome.set_result(result)
 
         self._holder = None
@@ -107,17 +109,17 @@ class Turn:
         return failure[1] if failure and not failure[0].is_seen else None
 
 
-# By process, since a forked child has none of its parent's threads.
-_turns: dict[int, Turn] = {}
+# By process id, since a forked child has none of its parent's threads.
+_locks: dict[int, SaveLock] = {}
 
 
-def turn() -> Turn:
-    return _turns.setdefault(os.getpid(), Turn())
+def save_lock() -> SaveLock:
+    return _locks.setdefault(os.getpid(), SaveLock())
 
 
 def _fail_the_process() -> None:
-    """A job whose last checkpoint is missing must not look as if it succeeded."""
-    if failure := turn().unseen_failure():
+    """Exits with status 1 if a save has failed unseen. A job without its last checkpoint must not seem to succeed."""
+    if failure := save_lock().unseen_failure():
         with suppress(OSError, ValueError):
             logging.shutdown()
             sys.stdout.flush()
@@ -126,11 +128,11 @@ def _fail_the_process() -> None:
 
 
 def _before_exit() -> None:
-    turn().wait_to_exit()
-    if multiprocessing.parent_process():  # A forked one never runs `atexit`.
+    save_lock().wait_to_exit()
+    if multiprocessing.parent_process():  # A forked child never runs `atexit`.
         _fail_the_process()
 
 
-# By the time of `atexit`, thread pools take no more work, and a save needs them. This is the hook that they use.
+# By the time of `atexit`, thread pools take no more work, but a save needs them. This hook runs before they stop.
 threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
 atexit.register(_fail_the_process)

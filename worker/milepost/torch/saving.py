@@ -1,4 +1,4 @@
-"""`save` and `async_save`: one file that `torch.load` reads."""
+"""`save` and `async_save`: they archive a state as one file in the format of `torch.save`."""
 
 import time
 from collections.abc import Sequence
@@ -16,25 +16,25 @@ from milepost.repository.transaction import begin
 from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
-from milepost.torch.pickling import Pickled, pickled, storages_in_sight
-from milepost.torch.save_lock import turn
+from milepost.torch.pickling import Pickled, named_storages, pickled
+from milepost.torch.save_lock import save_lock
 from milepost.torch.shards import check_whole
 from milepost.torch.snapshot import Snapshot
-from milepost.torch.tensors import gpu_of, is_within_reach, span_of_storage
+from milepost.torch.tensors import gpu_of, is_addressable, span_of_storage
 
-# Tensors that only pickling finds are copied one by one up to this, and beyond it the snapshot is begun again.
-_FEW_BYTES = 16 << 20
+# Tensors that only pickling finds, as inside a module, are cloned up to this total. Beyond it, the snapshot restarts.
+_MAX_CLONED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Target:
+class SaveTarget:
     """The archive that a save is to become."""
 
     store: str
     name: str
     scores: SaveInfo | None = None
     id: str = field(default_factory=new_token)
-    """Random, since no other process can be writing this very save."""
+    """Random, and not derived from the contents, since no other process can be writing the same save."""
 
 
 def save(state: object, store: StoreName, name: str, *, threads: int | None = None) -> Saved:
@@ -42,15 +42,18 @@ def save(state: object, store: StoreName, name: str, *, threads: int | None = No
 
     The step is the number in the name, as in `step-1000.pt`. A state that is sharded over ranks needs `StorageWriter`.
     """
-    return save_now(state, Target(checked_store(store), checked_name(name)), Options(threads))
+    return save_now(state, SaveTarget(checked_store(store), checked_name(name)), Options(threads))
 
 
-def save_now(state: object, target: Target, options: Options) -> Saved:
-    contents = pickled(state, storages_in_sight(state))
+def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
+    contents = pickled(state, named_storages(state))
     check_whole(state, contents.distributed, target.store, target.name)
-    with turn().taken(), devices().coding_on(_gpus(contents.storages), options.thread_count()) as (backend, reach):
-        storages = _within_reach(contents.storages, reach)
-        wait_for_trainer(reach)
+    with (
+        save_lock().held(),
+        devices().coding_on(_gpus(contents.storages), options.thread_count()) as (backend, usable_gpus),
+    ):
+        storages = _addressable(contents.storages, usable_gpus)
+        wait_for_trainer(usable_gpus)
         return _write(target, time.time_ns(), contents, [*map(span_of_storage, storages)], backend)
 
 
@@ -63,28 +66,28 @@ def async_save(
     optimizer: Optimizers = None,
     threads: int | None = None,
 ) -> Future[Saved]:
-    """As `save`, but return once the state has been copied. It first waits for the save before it.
+    """Like `save`, but return once the state has been copied. It first waits for the save before it.
 
     `gpu_memory` limits the bytes taken on each GPU; what does not fit goes to pinned host memory. With `optimizer`, its
     parameters and state are copied during the next forward and backward pass, and its next step waits for that.
     """
-    target = Target(checked_store(store), checked_name(name))
+    target = SaveTarget(checked_store(store), checked_name(name))
     return save_in_background(state, target, Options(threads, gpu_memory, optimizer))
 
 
-def save_in_background(state: object, target: Target, options: Options) -> Future[Saved]:
-    if turn().is_exiting:
+def save_in_background(state: object, target: SaveTarget, options: Options) -> Future[Saved]:
+    if save_lock().is_exiting:
         (done := Future[Saved]()).set_result(save_now(state, target, options))
         return done
-    snapshot, in_sight = Snapshot(options), storages_in_sight(state)
-    with turn().taken_for_later(undo=snapshot.release):
+    snapshot, named = Snapshot(options), named_storages(state)
+    with save_lock().held_for_background(undo=snapshot.release):
         mtime_ns = time.time_ns()
-        # The copy runs while the state is pickled, which may turn up more.
-        copies = _copy(snapshot, [found.storage for found in in_sight.values()])
-        contents = pickled(state, in_sight)
+        # The copy runs while the state is pickled, which may find more storages.
+        copies = _copy(snapshot, [found.storage for found in named.values()])
+        contents = pickled(state, named)
         check_whole(state, contents.distributed, target.store, target.name)
         hidden = {storage._cdata: storage for storage in contents.storages if storage._cdata not in copies}
-        if sum(storage.nbytes() for storage in hidden.values()) > _FEW_BYTES:
+        if sum(storage.nbytes() for storage in hidden.values()) > _MAX_CLONED_BYTES:
             snapshot.release()
             copies, hidden = _copy(snapshot, contents.storages), {}
         clones = {key: s.clone() if s.device.type == "cpu" else s.cpu() for key, s in hidden.items()}  # type: ignore[no-untyped-call]
@@ -99,12 +102,12 @@ def save_in_background(state: object, target: Target, options: Options) -> Futur
         finally:
             snapshot.release()
 
-    return turn().finish_in_background(f"the save of {target.name}", finish)
+    return save_lock().finish_in_background(f"the save of {target.name}", finish)
 
 
 def _copy(snapshot: Snapshot, storages: list[UntypedStorage]) -> dict[int, Span]:
-    """Where the copy of each will be, by its identity."""
-    reachable = _within_reach(storages, {gpu for gpu in _gpus(storages) if devices().get(gpu)})
+    """Starts to copy the storages into the snapshot. Returns where each copy will be, by the storage's identity."""
+    reachable = _addressable(storages, {gpu for gpu in _gpus(storages) if devices().get(gpu)})
     sources = [*map(span_of_storage, reachable)]
     snapshot.take(sources, [source.address for source in sources], owners=(storages, reachable))
     return {storage._cdata: copy for storage, copy in zip(storages, snapshot.copies, strict=True)}
@@ -114,11 +117,11 @@ def _gpus(storages: list[UntypedStorage]) -> set[int]:
     return {gpu for storage in storages if (gpu := gpu_of(storage.device)) is not None}
 
 
-def _within_reach(storages: list[UntypedStorage], gpus: set[int]) -> list[UntypedStorage]:
-    return [s if is_within_reach(s.device, gpus) else s.cpu() for s in storages]  # type: ignore[no-untyped-call]
+def _addressable(storages: list[UntypedStorage], gpus: set[int]) -> list[UntypedStorage]:
+    return [s if is_addressable(s.device, gpus) else s.cpu() for s in storages]  # type: ignore[no-untyped-call]
 
 
-def _write(target: Target, mtime_ns: int, contents: Pickled, spans: Sequence[Span], backend: Backend) -> Saved:
+def _write(target: SaveTarget, mtime_ns: int, contents: Pickled, spans: Sequence[Span], backend: Backend) -> Saved:
     catalog = catalog_of(target.store)
     catalog.initialise()
     with begin(catalog, target.id) as transaction:

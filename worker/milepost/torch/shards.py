@@ -1,7 +1,7 @@
 """Keeps one rank's shard of a tensor from being taken for the whole tensor, or for another rank's shard.
 
 `save` writes only what its own process holds. For a sharded tensor that is right only if each rank saves to a place of
-its own, and since `save` is no collective, the name or the store has to show that.
+its own, and since `save` does not talk to other ranks, the name or the store must show that.
 """
 
 import os
@@ -65,7 +65,7 @@ def _split_dimensions(tensor: DTensor) -> list[int]:
 
 
 def _is_of_this_rank(tensor: DTensor) -> bool:
-    """An unpickled mesh still has the coordinate of the rank that saved it."""
+    """Whether this rank's shard is the one that was saved. An unpickled mesh has the saving rank's coordinate."""
     saved_by = tensor.device_mesh.get_coordinate()
     try:
         here = (tensor.device_mesh.mesh == dist.get_rank()).nonzero().tolist()
@@ -77,7 +77,7 @@ def _is_of_this_rank(tensor: DTensor) -> bool:
 
 
 def _ranks_named(store: str, name: str) -> set[int]:
-    """As in `step-3-rank1.pt`, `shard_1.pt`, `/run/rank1/store` and `/run/1`. Not `/mnt/gpu1/store`."""
+    """The ranks in `step-3-rank1.pt`, `shard_1.pt`, `/run/rank1/store` or `/run/1`, but not in `/mnt/gpu1/store`."""
     directory = os.path.basename(store.rstrip("/"))
     words = [*_RANK.findall(f"{store} {name}"), *ranks_in(f"{directory} {name}"), directory * directory.isdecimal()]
     return {int(number[0]) for word in words if (number := re.search(r"\d+", word))}

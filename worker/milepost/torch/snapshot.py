@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span, copy_on_host
 from milepost.lanes import run_lanes
-from milepost.torch.devices import BATCH_BYTES, Device, devices
+from milepost.torch.devices import BATCH_BYTES, GpuDevice, devices
 from milepost.torch.options import Options
 from milepost.torch.tensors import is_plain, leaves_of
 
@@ -25,21 +25,21 @@ _awaited: WeakKeyDictionary[Optimizer, dict[int, torch.cuda.Event]] = WeakKeyDic
 
 
 class Snapshot:
-    """Needs the turn from `take` to `release`. It also holds the GPU memory in which it will be coded."""
+    """A copy of tensors, and the GPU memory for compressing it. Hold the save lock from `take` to `release`."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._furnished: dict[Device, int] = {}
-        """With the size of batch that each has room for."""
+        self._batch_bytes: dict[GpuDevice, int] = {}
+        """The GPUs that have working memory reserved, with the size of batch that it allows."""
         self._events: list[torch.cuda.Event] = []
         self._copied: dict[int, tuple[torch.cuda.Event, torch.cuda.Event]] = {}
-        """For each GPU: all but the optimizers' tensors have been copied; and those too."""
+        """Two events for each GPU: all but the optimizers' tensors have been copied, and everything has."""
         self._owners: object = None
         self.arenas: dict[int | None, torch.Tensor] = {}
         self.copies: list[Span] = []
 
     def take(self, sources: Sequence[Span], storages: Sequence[int], owners: object) -> None:
-        """Begin to copy the sources, given the address of the storage that each is in. `owners` keeps them alive."""
+        """Starts to copy the sources. `storages` has the address of each one's storage. `owners` keeps them alive."""
         self._owners = owners
         on_gpus = {
             gpu: device for gpu in {s.gpu for s in sources} if gpu is not None and (device := devices().get(gpu))
@@ -60,7 +60,7 @@ class Snapshot:
         self._copy_on_host([pair for pair in zip(sources, self.copies, strict=True) if pair[0].gpu is None])
 
     def protect(self) -> None:
-        """Return once the caller can no longer spoil the copy."""
+        """Makes it safe for training to go on: waits for the copy, or makes the trainer's stream and steps wait."""
         if not self._options.optimizers:
             self.wait()
             return
@@ -68,7 +68,7 @@ class Snapshot:
             torch.cuda.current_stream(gpu).wait_event(at_once)
             for optimizer in self._options.optimizers:
                 if optimizer not in _awaited:
-                    # It stays for good, since taking a hook away while a step runs the hooks is an error.
+                    # The hook is never removed, since removing one while a step is running its hooks is an error.
                     optimizer.register_step_pre_hook(_before_step)
                 _awaited.setdefault(optimizer, {})[gpu] = in_all
 
@@ -80,14 +80,14 @@ class Snapshot:
 
     def backend(self) -> Backend:
         threads = self._options.thread_count(beside_training=True)
-        return devices().backend(self._furnished, threads, min(self._furnished.values(), default=BATCH_BYTES))
+        return devices().backend(self._batch_bytes, threads, min(self._batch_bytes.values(), default=BATCH_BYTES))
 
     @property
-    def reach(self) -> set[int]:
-        return {device.index for device in self._furnished}
+    def usable_gpus(self) -> set[int]:
+        return {device.index for device in self._batch_bytes}
 
     def release(self, is_unused: bool = True) -> None:
-        """If something may still read the copy, its memory is left to that and is not used again."""
+        """Frees the memory. Unless `is_unused`, someone may still read the copy, so it is neither freed nor reused."""
         try:
             self.wait()
         finally:
@@ -96,14 +96,14 @@ class Snapshot:
                     arena.untyped_storage().resize_(0)  # A traceback or a cycle may hold views of it for long.
             if not is_unused:
                 devices().drop_host_memory()
-            self.arenas, self.copies, self._furnished, self._events, self._copied = {}, [], {}, [], {}
+            self.arenas, self.copies, self._batch_bytes, self._events, self._copied = {}, [], {}, [], {}
             devices().release()
 
-    def _place(self, sources: Sequence[Span], may_wait: Sequence[bool], on_gpus: dict[int, Device]) -> None:
+    def _place(self, sources: Sequence[Span], may_wait: Sequence[bool], on_gpus: dict[int, GpuDevice]) -> None:
         sizes = [source.length + -source.length % _ALIGNMENT for source in sources]
         places: list[int | None] = [None] * len(sources)
         for gpu, device in on_gpus.items():
-            # What the next forward pass has to wait for gets the fast memory first.
+            # Tensors that the next forward pass must wait for get GPU memory first, since that copy is faster.
             here = sorted((n for n, source in enumerate(sources) if source.gpu == gpu), key=may_wait.__getitem__)
             for number in self._reserve(device, here, sizes):
                 places[number] = gpu
@@ -115,15 +115,15 @@ class Snapshot:
             self.copies.append(Span(place, ends[place], source.length))
             ends[place] += size
 
-    def _reserve(self, device: Device, candidates: list[int], sizes: list[int]) -> list[int]:
-        """Take memory for coding, and then for as many of the candidates as fit. Returns those."""
+    def _reserve(self, device: GpuDevice, candidates: list[int], sizes: list[int]) -> list[int]:
+        """Allocates working memory, and then room for as many candidates as fit. Returns the ones that fit."""
         spare, limit = device.spare_bytes(), self._options.gpu_memory
-        # The trainer's peak so far is only a guide, so without the caller's word half is left alone.
+        # The trainer's peak so far is only a guide, so without `gpu_memory` half of the spare memory is left.
         room = max(0, (spare // 2 if limit is None else min(limit, spare)) - _ROUNDING_BYTES)
         streams, batch_bytes = _working_space(device, room, sum(sizes[number] for number in candidates))
-        if not device.furnish(streams, batch_bytes):
+        if not device.reserve_memory(streams, batch_bytes):
             return []
-        self._furnished[device] = batch_bytes
+        self._batch_bytes[device] = batch_bytes
         working = streams * device.stream_bytes(batch_bytes)
         chosen, size = [], 0
         for number in candidates:
@@ -152,10 +152,10 @@ class Snapshot:
                 copy_on_host(*piece)
 
 
-def _working_space(device: Device, room: int, state_bytes: int) -> tuple[int, int]:
+def _working_space(device: GpuDevice, room: int, state_bytes: int) -> tuple[int, int]:
     """How many streams to code on, and the size of a batch."""
     small, large = device.stream_bytes(BATCH_BYTES), device.stream_bytes(_LARGE_BATCH_BYTES)
-    # If the state fits, coding gets what it leaves. If not, the trainer waits for the bus in any case.
+    # If the state fits, compression gets the rest. If not, the trainer waits for a copy to the host in any case.
     free = room - state_bytes if room - state_bytes >= small else room
     if state_bytes >= 8 * _LARGE_BATCH_BYTES and free >= large:
         return min(_STREAMS, free // large), _LARGE_BATCH_BYTES
@@ -170,7 +170,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _storages_of(optimizers: Sequence[Optimizer]) -> set[int]:
-    """The addresses of what only a step changes. A forward pass may change anything else, such as running means."""
+    """The addresses of the storages that only a step changes. A forward pass may change others, as in batch norm."""
     owned = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
     owned += [v for o in optimizers for state in o.state.values() if isinstance(state, dict) for v in state.values()]
     return {leaf.untyped_storage().data_ptr() for value in owned for leaf in leaves_of(value) if is_plain(leaf)}

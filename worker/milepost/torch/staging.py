@@ -1,4 +1,4 @@
-"""A copy of a state dict for `dcp.async_save`, whose tensors lie in a snapshot."""
+"""Copies a state dict for `dcp.async_save`, with its tensors in a snapshot."""
 
 import copy
 import threading
@@ -12,39 +12,39 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from milepost.torch.devices import devices
 from milepost.torch.options import Options
-from milepost.torch.save_lock import turn
+from milepost.torch.save_lock import save_lock
 from milepost.torch.snapshot import Snapshot
-from milepost.torch.tensors import gpu_of, is_plain, is_within_reach, leaves_of, span_of_tensor
+from milepost.torch.tensors import gpu_of, is_addressable, is_plain, leaves_of, span_of_tensor
 
 _DCP_THREAD = "AsyncCheckpointExecutor"
-_PATIENCE_SECONDS = 60
+_DCP_START_TIMEOUT_SECONDS = 60
 
 
-class Staged:
-    """Holds the turn until DCP's thread ends, since DCP does not tell a writer when a save has failed."""
+class StagedState:
+    """The snapshot of one save. DCP tells writers of no failure, so this holds the save lock until its thread ends."""
 
     def __init__(self, options: Options) -> None:
         self.snapshot = Snapshot(options)
         self._saver = Future[threading.Thread | None]()
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        with turn().taken_for_later(undo=self.snapshot.release):
+        with save_lock().held_for_background(undo=self.snapshot.release):
             staged = _copy(state_dict, self.snapshot)
             self.snapshot.protect()
-        turn().finish_in_background("the release of a snapshot", self._hold)
+        save_lock().finish_in_background("the release of a snapshot", self._hold)
         return staged
 
-    def arrive(self) -> bool:
-        """Call from the thread that saves. Returns once the copy is whole, and says whether the turn is now its own."""
+    def take_over(self) -> bool:
+        """Waits for the copy, and returns whether the calling thread, which saves, may use the held save lock."""
         thread = threading.current_thread()
-        is_dcp = thread.name.startswith(_DCP_THREAD)  # Any other may live on after the save.
+        is_dcp = thread.name.startswith(_DCP_THREAD)  # Any other thread may live on after the save.
         self.snapshot.wait()
-        return self._settle(thread if is_dcp else None) and is_dcp
+        return self._set_saver(thread if is_dcp else None) and is_dcp
 
     def abandon(self) -> None:
-        self._settle(None)
+        self._set_saver(None)
 
-    def _settle(self, saver: threading.Thread | None) -> bool:
+    def _set_saver(self, saver: threading.Thread | None) -> bool:
         with suppress(InvalidStateError):
             self._saver.set_result(saver)
             return True
@@ -52,7 +52,7 @@ class Staged:
 
     def _hold(self) -> None:
         with suppress(TimeoutError):
-            self._saver.result(_PATIENCE_SECONDS)
+            self._saver.result(_DCP_START_TIMEOUT_SECONDS)
         self.abandon()
         if saver := self._saver.result():
             saver.join()
@@ -63,11 +63,11 @@ def _copy(state_dict: dict[str, Any], snapshot: Snapshot) -> dict[str, Any]:
     tensors = {id(tensor): tensor for tensor in _tensors_in(state_dict)}
     leaves = {id(leaf): leaf for tensor in tensors.values() for leaf in _leaves(tensor)}
     gpus = {gpu_of(device) for device in {leaf.device for leaf in leaves.values()}}
-    reach = {gpu for gpu in gpus if gpu is not None and devices().get(gpu)}
+    usable_gpus = {gpu for gpu in gpus if gpu is not None and devices().get(gpu)}
     copies: dict[int, Any] = {}
     plain = []
     for key, leaf in leaves.items():
-        if is_plain(leaf) and is_within_reach(leaf.device, reach):
+        if is_plain(leaf) and is_addressable(leaf.device, usable_gpus):
             plain.append(leaf)
         else:
             copies[key] = leaf if leaf.is_meta else leaf.detach().to("cpu", copy=True)
@@ -81,7 +81,7 @@ def _copy(state_dict: dict[str, Any], snapshot: Snapshot) -> dict[str, Any]:
             typed[gpu, leaf.dtype] = snapshot.arenas[gpu].view(leaf.dtype)
         arena = typed[gpu, leaf.dtype]
         copies[id(leaf)] = arena.as_strided(leaf.shape, leaf.stride(), (address - arena.data_ptr()) // arena.itemsize)
-    # With these as its memo, deepcopy takes the tensors as copied, and copies all that is around them.
+    # With the copies as its memo, deepcopy skips the tensors and copies everything around them.
     return copy.deepcopy(state_dict, {key: _rebuilt(tensor, copies) for key, tensor in tensors.items()})
 
 

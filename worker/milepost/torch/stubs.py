@@ -24,14 +24,14 @@ from milepost.repository.leases import leased
 from milepost.torch.checkpoints import catalog_of
 from milepost.torch.loading import MapLocation, load_by_id
 from milepost.torch.options import Options
-from milepost.torch.save_lock import turn
+from milepost.torch.save_lock import save_lock
 
 _PREAMBLE = pickle.dumps(MAGIC_NUMBER, 2) + pickle.dumps(PROTOCOL_VERSION, 2) + pickle.dumps({}, 2)
 _HEAD = _PREAMBLE + pickle.PROTO + b"\2" + pickle.GLOBAL + b"milepost.torch.lightning\nload_from_store\n"
 _TAIL = pickle.TUPLE1 + pickle.REDUCE + pickle.STOP + pickle.dumps([], 2)
 _STRING = struct.Struct("<cI")
 _MAX_BYTES = 1 << 16
-# What earlier releases wrote.
+# Earlier releases wrote a stub as this line of text.
 _LINE = re.compile(rf"Milepost checkpoint (?:({TOKEN})|pending) in (.*)".encode())
 _PROCESS_BEGAN_AT = time.time()
 # A background save takes its lease within this time of its start.
@@ -40,40 +40,42 @@ _POLL_SECONDS = 0.2
 
 
 class Stub(BaseModel):
+    """The contents of a stub: the archives that hold the checkpoint of one path."""
+
     store: str
     name: str
     ids: list[Token]
     """Newest first. A save adds its id at once, and drops the earlier ones when it has been read back."""
     is_first: bool = False
-    """Whether no save to this path has finished yet. The newest archive of the same name then stands in."""
+    """Whether no save to this path has finished yet. The newest archive of the same name is then used."""
     saving_since: float | None = None
 
     def load(self, map_location: MapLocation, weights_only: bool, options: Options) -> Any:
-        """The newest of its archives that was committed. A save that this job has under way is waited for."""
+        """Loads the newest of the archives that was committed, after waiting for a save that this job has under way."""
         id_ = self._committed() or (None if self.is_first else self.ids[0])
         return load_by_id(self.store, None if id_ else self.name, id_, map_location, "", weights_only, options)
 
     def is_lost(self) -> bool:
-        """Whether the first save to this path was cut off, and no archive of its name can stand in."""
+        """Whether the first save to this path was cut off, and the store has no other archive of its name."""
         if not self.is_first or self._committed():
             return False
         return all(copy.checkpoint.name != self.name for copy in catalog_of(self.store).scan().copies.values())
 
     def _committed(self) -> str | None:
-        with turn().taken():  # which waits for this process's own save
+        with save_lock().held():  # which waits for this process's own save
             while self._is_being_saved_by_another_rank():
                 time.sleep(_POLL_SECONDS)
         return next(filter(catalog_of(self.store).manifest, self.ids), None)
 
     def _is_being_saved_by_another_rank(self) -> bool:
-        """Only rank 0 saves, and the others may ask for the checkpoint as soon as its call returns.
+        """Whether rank 0 is still saving this path. Other ranks may ask for it as soon as rank 0's call returns.
 
         A save from before this process began was cut off by a crash, though its lease may not have expired.
         """
         began_at, catalog = self.saving_since or 0, catalog_of(self.store)
         if not (dist.is_initialized() and dist.get_rank() and began_at > _PROCESS_BEGAN_AT):
             return False
-        # The lease first, since it is released after the commit.
+        # Look at the lease before the manifest, since the lease is released after the commit.
         is_live = time.time() < began_at + _LEASE_DELAY_SECONDS or self.ids[0] in leased(catalog.store, writing=True)
         return is_live and not catalog.manifest(self.ids[0])
 
@@ -95,7 +97,7 @@ class StubFile:
         return bool(self._files.exists(self.path))
 
     def read(self) -> Stub | None:
-        """None if it is missing, or is something else."""
+        """Returns the stub at this path, or None if the path is missing or holds something else."""
         with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             data = self._files.cat_file(self.path, 0, _MAX_BYTES)
             if data.startswith(_HEAD):
@@ -106,7 +108,7 @@ class StubFile:
         return None
 
     def read_own(self) -> Stub | None:
-        """None also if it cannot be read, or is a link, which only stands for another path's archive."""
+        """Like `read`, but also returns None for an unreadable stub, and for a link, which owns no archive."""
         with suppress(Corrupt, OSError):
             return None if os.path.islink(self.path) else self.read()
         return None

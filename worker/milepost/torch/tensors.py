@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie."""
+"""Finds the tensors in a state, and where their bytes lie."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ def span_of_storage(storage: torch.UntypedStorage) -> Span:
 
 
 def span_of_tensor(tensor: torch.Tensor) -> Span:
-    """From its first element to its last."""
+    """The memory from the tensor's first element to its last."""
     length = tensor.nbytes
     if length and not tensor.is_contiguous():
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -27,7 +27,7 @@ def span_of_tensor(tensor: torch.Tensor) -> Span:
     return Span(gpu_of(tensor.device), tensor.data_ptr(), length)
 
 
-def is_within_reach(device: torch.device, gpus: set[int]) -> bool:
+def is_addressable(device: torch.device, gpus: set[int]) -> bool:
     return device.type == "cpu" or gpu_of(device) in gpus
 
 
@@ -38,7 +38,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def tensors_in(state: object) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that dicts, lists and tuples lead to, each with its path, such as `model.0.weight`."""
+    """The tensors in nested dicts, lists and tuples, each with its path, such as `model.0.weight`."""
     pending, seen = [("", state)], set()
     while pending:
         path, value = pending.pop()

@@ -1,7 +1,7 @@
 """Finds the matrices inside a flat buffer of second moments, so that they can be predicted.
 
-Such a buffer is laid out like the masters beside it, and those are linked to weights that have shapes. A wrong guess
-costs a few bytes at most.
+Such a buffer has the same layout as the flat master weights in its file, and the masters are linked to bf16 weights
+whose shapes are known. A wrong guess costs a few bytes at most.
 """
 
 from bisect import bisect_right
@@ -16,36 +16,36 @@ from milepost.tensorfiles.base import Extent
 
 
 class _Rows(NamedTuple):
-    """Elements that are part of a matrix."""
+    """A range of a tensor's elements that is part of a matrix."""
 
     start: int
     end: int
     origin: int
-    """Where its first element is, or would be."""
+    """Where the matrix's first element is, or would be if the tensor held all of the matrix."""
     columns: int
 
 
-def cut_into_matrices(direct: Mapping[Tensor, list[Link]]) -> dict[tuple[int, int, int], list[Extent]]:
-    """The pieces of each such buffer, by its entry, offset and length. Each tensor's links must lead to the roots."""
+def cut_into_matrices(root_links: Mapping[Tensor, list[Link]]) -> dict[tuple[int, int, int], list[Extent]]:
+    """Cuts each flat buffer of second moments into extents with shapes. The key is its (entry, offset, length)."""
     masters, moments = (defaultdict[tuple[int, int], list[Tensor]](list) for _ in range(2))
-    for tensor, links in direct.items():
+    for tensor, links in root_links.items():
         if tensor.extent.dtype == "float32" and not columns_of(tensor.extent):
             if any(link.base.width == 2 for link in links):
                 masters[tensor.entry, tensor.count].append(tensor)
             elif component_of(tensor.path, tensor.extent.name or "") == Component.SECOND_MOMENT:
                 moments[tensor.entry, tensor.count].append(tensor)
     pairs = [pair for key in masters for pair in zip(masters[key], moments[key], strict=False)]
-    in_roots = _matrices_in_roots(direct) if pairs else {}
+    in_roots = _matrices_in_roots(root_links) if pairs else {}
     return {
-        (moment.entry, *moment.extent[:2]): [*_pieces(moment, _matrices_in(direct[master], in_roots))]
+        (moment.entry, *moment.extent[:2]): [*_pieces(moment, _matrices_in(root_links[master], in_roots))]
         for master, moment in pairs
     }
 
 
-def _matrices_in_roots(direct: Mapping[Tensor, list[Link]]) -> dict[Tensor, list[_Rows]]:
-    """A root may be a flat buffer too, of which only a copy has shapes."""
+def _matrices_in_roots(root_links: Mapping[Tensor, list[Link]]) -> dict[Tensor, list[_Rows]]:
+    """The matrices in each tensor that links point at. If it is a flat buffer too, the shapes come from its copies."""
     found = defaultdict[Tensor, list[_Rows]](list)
-    for tensor, links in direct.items():
+    for tensor, links in root_links.items():
         if tensor.width == 2 and (columns := columns_of(tensor.extent)):
             for start, end, root, root_start in links or [Link(0, tensor.count, tensor, 0)]:
                 found[root].append(_Rows(root_start, root_start + end - start, root_start - start, columns))

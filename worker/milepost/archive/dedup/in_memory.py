@@ -1,4 +1,4 @@
-"""Pairs whole bf16 tensors with their masters in a trainer's memory, with one look at it."""
+"""Pairs whole bf16 tensors with their fp32 masters in a trainer's memory, from one batch of samples."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +10,12 @@ from milepost.archive.dedup.tensors import MIN_ELEMENTS
 from milepost.codec.memory import Span
 
 Gather = Callable[[Sequence[Span]], memoryview]
-"""Lays the bytes end to end on the host."""
+"""Copies the spans to the host, end to end."""
 _SAMPLES, _MOST_TENSORS = 4, 4096
 
 
 def masters_among(tensors: Mapping[int, tuple[Span, str]], gather: Gather) -> dict[int, int]:
-    """The number of each bf16 tensor's master, given the span and dtype of each by its number."""
+    """Maps the number of each bf16 tensor to that of its master. `tensors` has each number's span and dtype."""
     by_count = defaultdict[int, list[tuple[int, int]]](list)
     for number, (span, dtype) in tensors.items():
         if dtype in ("bfloat16", "float32") and span.length >= WIDTHS[dtype] * MIN_ELEMENTS:

@@ -1,9 +1,11 @@
-"""Links the runs of a checkpoint that hold the same values, by content, with a few small reads of each tensor.
+"""Finds the ranges of a checkpoint's tensors that hold the same values, with a few small reads of each tensor.
 
-A frontier is a place where such a run may begin: the start of a tensor, or the end of a run that has been found. Two
-frontiers with the same key are followed for as long as they agree, which makes two new ones. That finds its way
-through flat buffers and across ranks. Where padding or a small tensor breaks the chain, a window after the frontier is
-searched for any key that is known. Every process finds the same links, so shares can each plan by themselves.
+A frontier is a place where a repeated range may begin: the start of a tensor, or the end of a range that has been
+found. Two frontiers with the same key (see `similarity.key_of`) are compared for as long as they agree, and the two
+ends become new frontiers. This walks through flat buffers and across ranks. Where padding or a small tensor breaks the
+chain, the frontier is stalled, and a window after it is searched for any known key.
+
+The search is deterministic, so the workers of a shared job each find the same links without talking to each other.
 """
 
 import hashlib
@@ -12,6 +14,7 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 
 from milepost.archive.dedup.similarity import KEY_ELEMENTS, Elements, KeyFilter, agreeing, are_comparable, key_of
 from milepost.archive.dedup.tensors import Link, Tensor, tensors_of
@@ -22,13 +25,14 @@ _MIN_LINK, _PROBE, _LAST_PROBE = 1024, 256, 4096
 _WINDOWS = (4 << 10, 32 << 10, 256 << 10, 1 << 20)
 _CANDIDATES, _THREADS = 4, 8
 _QUICK_SECONDS, _TRIAL_READS = 2e-4, 20
-# The search is counted in bytes read. It has a small allowance, and earns more with what it finds.
-_COST_OF_A_READ, _ALLOWANCE, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND = 4 << 10, 16 << 20, 1 / 2048, 1 / 8
-# Windows cost the most, and what was found without them is little sign that they will find more.
+# The search has a budget of bytes to read: a base amount, a share of the checkpoint, and a share of what it finds.
+BASE_BUDGET_BYTES, _SHARE_OF_CHECKPOINT, _SHARE_OF_FOUND, _COST_OF_A_READ = 16 << 20, 1 / 2048, 1 / 8, 4 << 10
+# Windows cost the most, so they have a budget of their own. Matches that needed no window add only this share to it.
 _SHARE_FOR_WINDOWS = 1 / 2048
-# Comparing a tensor takes as long as a GPU does for a megabyte. So a large checkpoint has one compared for this many of
-# its bytes, the largest first, and another for this many that are found.
-_ALWAYS_COMPARED, _BYTES_PER_TENSOR, _FOUND_PER_TENSOR = 2048, 8 << 20, 1 << 20
+# Comparing a tensor takes as long as a GPU needs to compress a megabyte. So only the largest are compared: one for each
+# 8 MiB of the checkpoint but at least ALWAYS_COMPARED, and one more for each MiB of repeats that is found.
+ALWAYS_COMPARED, _BYTES_PER_TENSOR, _FOUND_PER_TENSOR = 2048, 8 << 20, 1 << 20
+_order = attrgetter("order")
 
 
 @dataclass(eq=False)
@@ -36,35 +40,31 @@ class _Frontier:
     tensor: Tensor
     start: int
     anchor: int
-    """Where its key was taken: later than `start`, if that is in a constant range."""
+    """The element at which the key was taken. It is after `start` if the values there are constant."""
     head: Elements
     key: int
     searched: tuple[int, int] = (0, 0)
-    """How many keys were known at its last search, and the window."""
-    is_settled: bool = False
+    """How many keys were known at its last search, and the size of that search's window."""
+    is_matched: bool = False
 
 
 def find_links(source: BlockSource) -> list[Tensor]:
-    """The tensors that were compared, by rank, with their links."""
+    """Returns the tensors that were compared, sorted by `order`, with their links."""
     tensors, done = sorted(tensors_of(source.tree), key=_precedence), 0
     if len(tensors) < 2:
         return []
-    unearned = max(_ALWAYS_COMPARED, source.tree.size // _BYTES_PER_TENSOR)
+    unearned = max(ALWAYS_COMPARED, source.tree.size // _BYTES_PER_TENSOR)
     with source.cursor() as cursor:
         search = _Search(cursor, source.tree.size)
         while further := tensors[done : unearned + search.tensors_earned]:
-            search.run(_first_frontiers(source, cursor, sorted(further, key=_rank)))
+            search.run(_first_frontiers(source, cursor, sorted(further, key=_order)))
             done += len(further)
-    return sorted(tensors[:done], key=_rank)
+    return sorted(tensors[:done], key=_order)
 
 
 def _precedence(tensor: Tensor) -> tuple[int, bytes]:
-    """Those of one size, such as experts, are shuffled, so that the first of them include some pairs."""
-    return -tensor.count, hashlib.blake2s(b"%d" % tensor.rank).digest()
-
-
-def _rank(tensor: Tensor) -> int:
-    return tensor.rank
+    """Sorts the largest first. Tensors of one size, such as experts, are shuffled, so the first few include pairs."""
+    return -tensor.count, hashlib.blake2s(b"%d" % tensor.order).digest()
 
 
 def _first_frontiers(source: BlockSource, cursor: Cursor, tensors: list[Tensor]) -> list[_Frontier]:
@@ -74,7 +74,7 @@ def _first_frontiers(source: BlockSource, cursor: Cursor, tensors: list[Tensor])
         with source.cursor() as own:
             found.update({tensor: _frontier(own, tensor, 0) for tensor in of_file})
 
-    # Side by side once the reads turn out to be waits, as on a network. From memory, threads only queue for the GIL.
+    # Threads are used only once the reads prove slow, as over a network. From memory, they would queue for the GIL.
     files = deque(list(of_file) for _, of_file in groupby(tensors, lambda tensor: tensor.entry))
     start = time.perf_counter()
     while files and time.perf_counter() - start < _QUICK_SECONDS * (_TRIAL_READS + len(found)):
@@ -95,7 +95,7 @@ def _frontier(cursor: Cursor, tensor: Tensor, start: int) -> _Frontier | None:
 
 class _Search:
     def __init__(self, cursor: Cursor, checkpoint_bytes: int) -> None:
-        self._cursor, self._budget = cursor, _ALLOWANCE + checkpoint_bytes * _SHARE_OF_CHECKPOINT
+        self._cursor, self._budget = cursor, BASE_BUDGET_BYTES + checkpoint_bytes * _SHARE_OF_CHECKPOINT
         self._for_windows = self._budget
         self._by_key = defaultdict[int, list[_Frontier]](list)
         self._known = KeyFilter()
@@ -110,39 +110,44 @@ class _Search:
 
     def run(self, frontiers: list[_Frontier]) -> None:
         self._arriving += frontiers
-        self._for_windows += self._meet() * _SHARE_FOR_WINDOWS
+        self._for_windows += self._match_arrivals() * _SHARE_FOR_WINDOWS
         while any(self._search_stalled(window) for window in _WINDOWS):
             pass
 
-    def _meet(self) -> int:
-        """Follow each frontier that arrives with one of the same key. Returns the bytes that were found."""
+    def _match_arrivals(self) -> int:
+        """Compares each new frontier with the known ones that have its key. Returns the repeated bytes found."""
         stalled, before = [], self._found_bytes
         while self._arriving and self._budget > 0:
             frontier = self._arriving.popleft()
             known = self._by_key[frontier.key]
             any(self._follow(frontier, other) for other in known)
-            known[:] = [other for other in (*known, frontier) if _room(other.tensor, other.anchor)][:_CANDIDATES]
+            known[:] = [other for other in (*known, frontier) if _unlinked_count(other.tensor, other.anchor)][
+                :_CANDIDATES
+            ]
             self._known.add(frontier.key)
-            if not frontier.is_settled and frontier.tensor.may_hold_many:
+            if not frontier.is_matched and frontier.tensor.may_hold_many:
                 stalled.append(frontier)
         self._stalled.extendleft(reversed(stalled))
         return self._found_bytes - before
 
     def _search_stalled(self, window: int) -> bool:
-        """Each buffer as far as it goes, in the order of the ranks, since a rank's slices follow the one's before."""
+        """Searches a window after each stalled frontier, and returns whether any matched.
+
+        It finishes one buffer before the next, in `order`, since each rank's slices continue the previous rank's.
+        """
         tried, found = [], False
         while self._stalled and min(self._budget, self._for_windows) > 0:
             before = self._budget
             frontier = self._stalled.popleft()
-            if frontier.is_settled:
+            if frontier.is_matched:
                 continue
             if frontier.searched < (len(self._by_key), window) and self._search(frontier, window):
                 found = True
-                self._meet()
+                self._match_arrivals()
             else:
                 tried.append(frontier)
             self._for_windows += self._budget - before
-        self._stalled = deque(sorted(tried, key=lambda frontier: frontier.tensor.rank))
+        self._stalled = deque(sorted(tried, key=lambda frontier: frontier.tensor.order))
         return found
 
     def _search(self, frontier: _Frontier, window: int) -> bool:
@@ -160,30 +165,30 @@ class _Search:
         return False
 
     def _follow(self, one: _Frontier, other: _Frontier) -> bool:
-        base, follower = sorted((one, other), key=lambda frontier: frontier.tensor.rank)
+        base, follower = sorted((one, other), key=lambda frontier: frontier.tensor.order)
         if base.tensor is follower.tensor or not are_comparable(base.tensor.extent.dtype, follower.tensor.extent.dtype):
             return False
         lead = min(base.anchor - base.start, follower.anchor - follower.start)
         start, base_start = follower.anchor - lead, base.anchor - lead
-        most = min(_room(follower.tensor, start), base.tensor.count - base_start) - lead
+        most = min(_unlinked_count(follower.tensor, start), base.tensor.count - base_start) - lead
         if most < KEY_ELEMENTS or agreeing(base.head, follower.head) < KEY_ELEMENTS - 1:
             return False
         length = lead + self._agreement(base, follower, most)
         if (follower.tensor, start + length) in self._visited and length < _MIN_LINK:
             return False
-        self._last_length[base.tensor], follower.is_settled = length - lead, True
-        # A flat buffer that masters were matched with may still have to be searched for copies of its tensors.
-        base.is_settled |= base.tensor.width == follower.tensor.width
+        self._last_length[base.tensor], follower.is_matched = length - lead, True
+        # A flat bf16 buffer that has only matched fp32 masters must still be searched for bf16 copies of its tensors.
+        base.is_matched |= base.tensor.width == follower.tensor.width
         if length >= _MIN_LINK:
             links = follower.tensor.links
             links.insert(_link_after(links, start), Link(start, start + length, base.tensor, base_start))
             self._found_bytes += length * follower.tensor.width
             self._budget += length * follower.tensor.width * _SHARE_OF_FOUND
-        self._reach(follower.tensor, start + length)
-        self._reach(base.tensor, base_start + length)
+        self._add_frontier(follower.tensor, start + length)
+        self._add_frontier(base.tensor, base_start + length)
         return True
 
-    def _reach(self, tensor: Tensor, start: int) -> None:
+    def _add_frontier(self, tensor: Tensor, start: int) -> None:
         if (tensor, start) not in self._visited:
             self._visited.add((tensor, start))
             if frontier := _frontier(self._cursor, tensor, start):
@@ -191,9 +196,9 @@ class _Search:
                 self._arriving.append(frontier)
 
     def _agreement(self, base: _Frontier, follower: _Frontier, most: int) -> int:
-        """For how many elements from their anchors they agree, by bisection."""
+        """Finds by bisection how many elements, counted from the two anchors, agree."""
         low, high = KEY_ELEMENTS - 1, most
-        # Most agree to the end, and a tensor that is cut across ranks is cut into equal slices.
+        # Try two likely answers first: the tensor's end, and the last match's length, since ranks hold equal slices.
         guesses = [self._last_length.get(base.tensor, 0) - _PROBE // 2, most - _PROBE]
         while low < high:
             at = guesses.pop() if guesses else low if high - low <= _LAST_PROBE else (low + high) // 2
@@ -219,7 +224,7 @@ def _link_after(links: list[Link], position: int) -> int:
     return bisect_right(links, position, key=lambda link: link.end)
 
 
-def _room(tensor: Tensor, start: int) -> int:
-    """How many elements from here on have no link yet."""
+def _unlinked_count(tensor: Tensor, start: int) -> int:
+    """The number of elements from `start` to the tensor's next link, or to its end."""
     number = _link_after(tensor.links, start)
     return max(0, (tensor.links[number].start if number < len(tensor.links) else tensor.count) - start)

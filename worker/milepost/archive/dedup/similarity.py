@@ -1,6 +1,6 @@
-"""Tells from a few elements whether two runs of a checkpoint hold the same values, or one the other's roundings.
+"""Tells from a few elements whether two ranges hold the same values, or fp32 values and their bf16 roundings.
 
-Elements are unsigned integers of their width. A wrong answer can only cost bytes: the writer does not rely on it.
+Elements are read as unsigned integers. A wrong answer only costs space, since the writer loses no data by it.
 """
 
 import zlib
@@ -21,7 +21,10 @@ def are_comparable(dtype: str, other: str) -> bool:
 
 
 def key_of(head: Elements) -> int | None:
-    """The signs, which no kind of rounding changes; where they say too little, the values. None for a constant."""
+    """A fingerprint of `KEY_ELEMENTS` elements that is the same for fp32 values and their bf16 roundings.
+
+    It is their sign bits, or a checksum of the values if nearly all signs are equal. Constant values have no key.
+    """
     signs = int(head.tobytes()[:: -head.itemsize].translate(_SIGN_DIGITS), 2)  # NumPy takes several times as long
     if 8 <= signs.bit_count() <= KEY_ELEMENTS - 8:
         return signs
@@ -33,9 +36,9 @@ def key_of(head: Elements) -> int | None:
 
 
 class KeyFilter:
-    """Finds known keys of signs anywhere in a window, with one look for each eight elements.
+    """Finds known keys of sign bits at any position in a window, with one table look-up for every eight elements.
 
-    Wherever a key begins, one of its first eight signs begins a byte of the window's. So it is entered eight times.
+    The window's signs are packed into bytes, and a key can begin at any bit. So each key is entered at eight shifts.
     """
 
     _MASK = (1 << 22) - 1
@@ -48,7 +51,7 @@ class KeyFilter:
             self._shifts[key >> shift & self._MASK] |= 1 << shift
 
     def candidates(self, window: Elements) -> list[tuple[int, int]]:
-        """In order, the positions that may have a key which was added, and the keys there."""
+        """The (position, key) of each place in the window that may hold a known key, in order."""
         signs = np.packbits(_signs(window), bitorder="little").tobytes()
         words = np.ndarray(len(signs) - 3, "<u4", signs, strides=1)
         shifts = np.frombuffer(self._shifts, np.uint8).take(words & self._MASK)
@@ -62,7 +65,7 @@ class KeyFilter:
 
 
 def agreeing(one: Elements, other: Elements) -> int:
-    """How many elements agree from the start on. A lone exception, such as a NaN, does not end that."""
+    """How many elements agree from the start on. A single mismatch, such as a NaN, is ignored."""
     if one.itemsize == other.itemsize:
         differs = one != other
     else:

@@ -18,7 +18,7 @@ _ELEMENTS = {width: np.dtype(f"<u{width}") for width in (1, *WIDTHS.values())}
 
 
 class Link(NamedTuple):
-    """These elements of a tensor follow from those of an earlier one."""
+    """A range of a tensor's elements that repeats, or is the master of, those of `base` from `base_start` on."""
 
     start: int
     end: int
@@ -28,14 +28,16 @@ class Link(NamedTuple):
 
 @dataclass(eq=False)
 class Tensor:
+    """A tensor in a checkpoint's file, with `count` elements of `width` bytes."""
+
     entry: int
     path: str
     extent: Extent
     width: int
     count: int
-    rank: int = 0
+    order: int = 0
     links: list[Link] = field(default_factory=list)
-    """Sorted and disjoint. Each leads to a tensor of lower rank."""
+    """Sorted and disjoint. Each points at a tensor with a lower `order`."""
 
     @property
     def may_hold_many(self) -> bool:
@@ -53,7 +55,7 @@ class Tensor:
 
 
 def tensors_of(tree: Tree) -> list[Tensor]:
-    """By rank: bf16 before fp32, and the files of a trainer's ranks in the order of their numbers."""
+    """The large enough tensors, in `order`: bf16 before fp32, and numbered files by their numbers (2 before 10)."""
     tensors = []
     for number, entry in enumerate(tree.entries):
         if entry.size >= MIN_ELEMENTS:
@@ -63,6 +65,6 @@ def tensors_of(tree: Tree) -> list[Tensor]:
                     tensors.append(Tensor(number, entry.path, extent, width, extent.length // width))
     paths = {path: re.sub(r"\d+", lambda digits: digits[0].zfill(8), path) for path in {t.path for t in tensors}}
     tensors.sort(key=lambda tensor: (tensor.width, paths[tensor.path]))
-    for rank, tensor in enumerate(tensors):
-        tensor.rank = rank
+    for order, tensor in enumerate(tensors):
+        tensor.order = order
     return tensors

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from milepost.stores.files import Pieces, read_at, write_at
+from milepost.stores.files import Pieces, read_at
 
 _PAGE_BYTES = 4096
 # Shorter holes would save little, and each one cuts the file into more extents and a write into more calls.
@@ -34,12 +34,6 @@ def without_holes(descriptor: int, offset: int, pieces: Pieces) -> list[tuple[in
         writes[-1][1].append(piece[done:])
         offset += len(piece)
     return [(start, data) for start, data in writes if any(data)]
-
-
-def write_with_holes(descriptor: int, data: memoryview, offset: int) -> None:
-    """Like `write_at`, but leaves out long runs of zeros. The file must already have its full size."""
-    for start, pieces in without_holes(descriptor, offset, [data]):
-        write_at(descriptor, pieces, start)
 
 
 def _zero_runs(piece: memoryview, offset: int) -> Iterator[tuple[int, int]]:

@@ -69,7 +69,7 @@ class TargetFile:
             number += 1
 
     def write(self, descriptor: int, offset: int, data: Pieces) -> None:
-        """Writes those of the bytes that are wanted. `descriptor` is the calling thread's own, from `open`."""
+        """Writes those of the bytes that are wanted. The descriptor must be open for reading too, as from `open`."""
         if self._is_whole:
             self._write_sparse(descriptor, offset, data)
             return

@@ -13,27 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from milepost.archive.read.holes import write_with_holes
 from milepost.archive.read.memory_reader import MemoryReader, Wanted
 from milepost.archive.read.reader import Archive
-from milepost.archive.read.target import set_attributes
+from milepost.archive.read.target import TargetFile
 from milepost.codec.base import Backend, Move
 from milepost.codec.memory import Span, span_of
 from milepost.errors import Invalid, NotFound, Unsupported
 from milepost.format.file_tree import Entry
 from milepost.lanes import Advance
-from milepost.stores.files import opened, write_at
-from milepost.tensorfiles import dcp, numpy_save, safetensors, torch_save
+from milepost.stores.files import opened
+from milepost.tensorfiles import dcp, numpy_save, safetensors, tensor_views, torch_save
 from milepost.tensorfiles.base import Budget, NotUnderstood, NotWhole, Window
-from milepost.tensorfiles.tensor_views import (
-    Chunk,
-    Shape,
-    TensorView,
-    chunks_of_dcp,
-    in_order,
-    views_of_extents,
-    views_of_zip,
-)
+from milepost.tensorfiles.tensor_views import Chunk, Shape, TensorView, in_order, views_of_extents, views_of_zip
 
 _TENSOR_FILES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors")
 # A view with a stride of 0 repeats its elements, and so can claim any size.
@@ -98,13 +89,14 @@ class TensorExport:
 
         def write_batch(moves: list[Move], data: memoryview) -> None:
             for start, offset, length in moves:
-                write_with_holes(descriptor, data[start : start + length], offset)
+                file.write(descriptor, offset, [data[start : start + length]])
                 advance(length)
 
         tensors = sorted(self._tensors.values(), key=lambda tensor: -tensor.width)
         header = safetensors.header_for((t.name, t.dtype, t.shape, t.size) for t in tensors)
+        file = TargetFile(root, entry._replace(size=len(header) + sum(tensor.size for tensor in tensors)))
         with opened(entry.under(root), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
-            write_at(descriptor, memoryview(header), 0)
+            file.write(descriptor, 0, [memoryview(header)])
             offset, ranges = len(header), []  # The "address" of each range is its offset in the new file.
             for tensor in filter(lambda tensor: tensor.size, tensors):
                 if all(_is_one_range(piece, tensor) for piece in tensor.pieces):
@@ -113,12 +105,9 @@ class TensorExport:
                         place = offset + int(np.dot(corner, in_order(tensor.shape))) * tensor.width
                         ranges.append(Wanted(path, source, Span(None, place, math.prod(view.shape) * tensor.width)))
                 else:
-                    write_at(descriptor, self._assemble(tensor), offset)
+                    file.write(descriptor, offset, [self._assemble(tensor)])
                 offset += tensor.size
-            os.ftruncate(descriptor, offset)
             self._reader.fill(self._backend, [found for found in ranges if found.target.length], move=write_batch)
-            os.fsync(descriptor)
-            set_attributes(descriptor, entry)
 
     def _assemble(self, tensor: _ExportedTensor) -> memoryview:
         """Joins in memory a tensor whose pieces are strided, or are cut along any axis but the first."""
@@ -183,7 +172,7 @@ class TensorExport:
                 if posixpath.dirname(path) == directory and path.endswith(dcp.METADATA):
                     window = self._window(path)
                     window.budget = Budget(window.size, MAX_METADATA_STEPS)
-                    for name, (shape, chunks) in chunks_of_dcp(window).items():
+                    for name, (shape, chunks) in tensor_views.chunks_of_dcp(window).items():
                         found.setdefault(name, (shape, {}))[1].update({chunk.corner: chunk for chunk in chunks})
             for name, (shape, by_corner) in found.items():
                 if self._is_wanted(name) and by_corner:
