@@ -19,7 +19,6 @@ import torch
 import zstandard
 from safetensors.torch import load_file, save_file
 
-from milepost.format import index
 from milepost.format.file_tree import scan
 from milepost.tensorfiles import base, bounded_json, dcp, torch_values
 from support import forged, large_dcp, saves
@@ -51,6 +50,16 @@ def zipped(pickled, method=zipfile.ZIP_STORED):
 
 def with_length(header):
     return len(header).to_bytes(8, "little") + header
+
+
+def uncompressed_index(text):
+    """An index in a Zstandard frame of raw blocks, which passes the reader's limit on the compression ratio."""
+    body, step = struct.pack("<I", len(text)) + text, zstandard.BLOCKSIZE_MAX
+    frame = bytearray(zstandard.FRAME_HEADER + b"\xa0" + struct.pack("<I", len(body)))
+    for start in range(0, len(body), step):
+        block, is_last = body[start : start + step], start + step >= len(body)
+        frame += (len(block) << 3 | is_last).to_bytes(3, "little") + block
+    return b"MPIX" + frame
 
 
 def sparse(path, head, size, tail=b""):
@@ -98,7 +107,7 @@ def invalid_stores(root):
     def with_index(name, stored):
         return forged.write_store(root / name, stored)
 
-    def stretched(name, key):
+    def with_huge_object(name, key):
         sparse(with_index(name, plain) / key, b"", 2**36)
         return root / name
 
@@ -107,25 +116,23 @@ def invalid_stores(root):
     deep = [ROOT, *(forged.directory("/".join("a" * n)) for n in range(1, 300))]
     description = json.dumps(forged.contents(deep)[0]).encode()
 
-    def uncompressed(text):
-        return b"MPIX" + index._raw_frame(struct.pack("<I", len(text)) + text)
-
-    yield stretched("huge-manifest", f"manifests/{forged.ID}.json"), "a record holds at most"
-    yield stretched("huge-marker", "milepost-store.json"), "larger than any record"
-    yield stretched("huge-index", f"data/{forged.ID}/{forged.PART}/index"), "larger than any record"
+    yield with_huge_object("huge-manifest", f"manifests/{forged.ID}.json"), "a record holds at most"
+    yield with_huge_object("huge-marker", "milepost-store.json"), "larger than any record"
+    yield with_huge_object("huge-index", f"data/{forged.ID}/{forged.PART}/index"), "larger than any record"
     yield with_manifest("many-values", b'{"a":[' + b"[]," * 10**6 + b"[]]}"), "a record holds at most"
     yield with_manifest("many-faults", forged.manifest_of(plain, fingerprints=[1] * 900_000)), "900,000 of its values"
-    yield with_index("wide", uncompressed('"\U0001f600"'.encode())), "impossible text"
+    yield with_index("wide", uncompressed_index('"\U0001f600"'.encode())), "impossible text"
     yield with_manifest("deep-manifest", b'{"a":' * 40 + b"1" + b"}" * 40), "nested too deeply"
     yield with_manifest("deeper-manifest", b"[" * 100_000), "nested too deeply"
     yield with_index("claimed-size", b"MPIX" + claim), "impossible size"
     yield with_index("inflating", forged.index_of(b" " * (20 << 20))), "impossible size"
-    yield with_index("many-in-index", uncompressed(many)), "impossible size of its JSON"
-    yield with_index("deep-index", uncompressed(b"[" * 100_000)), "not a valid index"
-    yield with_index("deep-path", uncompressed(description)), "impossible depth of a path"
+    yield with_index("many-in-index", uncompressed_index(many)), "impossible size of its JSON"
+    yield with_index("deep-index", uncompressed_index(b"[" * 100_000)), "not a valid index"
+    yield with_index("deep-path", uncompressed_index(description)), "impossible depth of a path"
     yield forged.forge(root / "huge-file", [ROOT, forged.file("a", 2**62)]), "do not make up its files"
 
 
+@pytest.mark.slow
 def test_bad_input_under_a_memory_cap(tmp_path):
     files = tmp_path / "files"
     for name, content in unparsable_files():
@@ -189,8 +196,7 @@ def test_files_that_use_up_the_limits_fit_a_workers_memory(tmp_path):
         (tmp_path / name).write_bytes(content)
     commands = {name: ["archive", tmp_path / name, tmp_path / "store"] for name in files}
     text = b"[" + b'{"a":[]},' * 2_600_000 + b'"\\ud83d\\ude00' + b"a" * 10**8 + b'"]'
-    stored = b"MPIX" + index._raw_frame(struct.pack("<I", len(text)) + text)
-    commands["index"] = ["verify", forged.write_store(tmp_path / "index", stored)]
+    commands["index"] = ["verify", forged.write_store(tmp_path / "index", uncompressed_index(text))]
     results = capped(1900, 600, commands)
     assert "not a valid index" in results.pop("index")[1]
     assert results == dict.fromkeys(files, (0, ""))
@@ -293,6 +299,7 @@ def test_the_writer_keeps_to_the_readers_limits(cli, tmp_path, monkeypatch):
     assert cli("list", tmp_path / "other") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [-11_644_473_600, -(10**12), 10**12], ids=["1601", "far past", "far future"])
 def test_any_mtime_comes_back(cli, small_disk, seconds):
     disk = small_disk("disk", "1m")  # ext4 would round it to its own range

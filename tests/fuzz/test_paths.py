@@ -14,8 +14,12 @@ from support.saving import save, save_into
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J\r\nerror: \u202e"
 NOT_UTF8 = os.fsdecode(b"\xff\xfe")
-# The options of each restore that it takes.
-WAYS = {"whole": [[]], "include": [["--include=*"]], "shares": [[f"--share={n}/2", "--crew=a"] for n in range(2)]}
+# For each mode, the options of the one or more restore commands that it takes.
+RESTORE_MODES = {
+    "whole": [[]],
+    "include": [["--include=*"]],
+    "shares": [[f"--share={n}/2", "--crew=a"] for n in range(2)],
+}
 
 
 @pytest.fixture
@@ -32,7 +36,7 @@ def is_inert(text):
     return text.replace("\n", "").isprintable() and "\nerror: \u202e" not in text
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", RESTORE_MODES)
 @pytest.mark.parametrize(
     ("entries", "reason"),
     [
@@ -48,9 +52,9 @@ def is_inert(text):
         (lambda to: [link("", to), file("secret")], "has no root"),
     ],
 )
-def test_an_index_cannot_lead_out_of_the_target(cli, tmp_path, outside, entries, reason, way):
+def test_an_index_cannot_write_outside_the_target(cli, tmp_path, outside, entries, reason, mode):
     store = forged.forge(tmp_path / "store", entries(outside))
-    for options in WAYS[way]:
+    for options in RESTORE_MODES[mode]:
         cli.attempt("restore", store, tmp_path / "out", *options).fails_with(reason)
     assert not (tmp_path / "out/step-1").exists()
 
@@ -70,8 +74,8 @@ def test_a_manifest_names_no_object_outside_its_own_data(cli, tmp_path):
     cli.attempt("restore", store, tmp_path / "out").fails_with("is not valid: parts.0.key")
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_links_come_back_as_links_and_are_never_followed(cli, tmp_path, outside, way):
+@pytest.mark.parametrize("mode", RESTORE_MODES)
+def test_links_come_back_as_links_and_are_never_followed(cli, tmp_path, outside, mode):
     root = save_weights(tmp_path / "step-1/model.safetensors", 10).parent
     for name, to in {
         "directory": outside,
@@ -81,7 +85,7 @@ def test_links_come_back_as_links_and_are_never_followed(cli, tmp_path, outside,
     }.items():
         (root / name).symlink_to(to)
     assert cli("archive", root, tmp_path / "store")["originalBytes"] == (root / "model.safetensors").stat().st_size
-    for options in WAYS[way]:
+    for options in RESTORE_MODES[mode]:
         cli("restore", tmp_path / "store", tmp_path / "out", *options)
     assert snapshot(tmp_path / "out/step-1") == snapshot(root)
 
@@ -104,13 +108,13 @@ def test_a_link_in_what_an_earlier_restore_staged_is_not_written_through(cli, tm
     cli.attempt("restore", store, tmp_path / "out").fails_with("is a link")
 
 
-def test_an_archive_with_the_name_of_the_workspace_cannot_lead_the_next_restore_out(cli, tmp_path, outside):
+def test_an_archive_with_the_name_of_the_workspace_cannot_redirect_the_next_restore(cli, tmp_path, outside):
     first = forged.forge(tmp_path / "first", [ROOT, link("staging", outside)], name=".milepost")
     cli.attempt("restore", first, tmp_path / "out")
     cli.attempt("restore", forged.forge(tmp_path / "second", [ROOT]), tmp_path / "out").fails_with("is a link")
 
 
-def test_pruning_removes_a_link_and_not_what_it_leads_to(run, outside):
+def test_pruning_removes_a_link_and_not_its_target(run, outside):
     run.policy(keep={"last": 1}, fast={"last": 1})
     save(run, saves.huggingface(100), [("checkpoint-100/data", Link(outside))], saves.huggingface(200))
     (run.source / "checkpoint-50").symlink_to(outside)
@@ -130,7 +134,7 @@ def test_a_tracker_that_is_a_link_out_of_the_source_is_neither_read_nor_written(
 
 
 @pytest.mark.parametrize("pointer", [b"../outside", Link("../outside"), Link("../outside/global_step100")])
-def test_resume_aims_a_pointer_that_leads_out_back_at_the_checkpoint(run, outside, pointer):
+def test_resume_points_a_pointer_out_of_the_source_back_at_the_checkpoint(run, outside, pointer):
     run.policy(fast=None)
     save(run, saves.deepspeed(100))
     run.sync()

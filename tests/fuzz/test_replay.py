@@ -13,6 +13,7 @@ MUTATIONS = int(os.environ.get("MILEPOST_MUTATIONS", 60))
 FINDINGS = sorted(HERE.glob("findings/*/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_seeds_and_their_mutations(name, tmp_path):
     seeds, generator = [path.read_bytes() for path in sorted((HERE / "seeds" / name).iterdir())], random.Random(name)

@@ -10,9 +10,9 @@ import click
 import yaml
 
 from milepost.errors import Invalid, Unavailable
-from milepost.policy.fields import NEEDS_CLAIM
 from milepost.policy.loading import load_policy
 from milepost.policy.models import Policy
+from milepost.policy.paths import NEEDS_CLAIM
 from milepost.policy.source import Source
 from milepost.units import format_table, printable
 from milepost_operator.kube import Object

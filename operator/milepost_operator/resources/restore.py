@@ -4,17 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from milepost.policy.fields import (
-    INSIDE_CLAIM_RULE,
-    Model,
-    Natural,
-    ObjectName,
-    PathText,
-    ResourceName,
-    RunName,
-    ShortName,
-    cel,
-)
+from milepost.policy.fields import Model, Natural, ObjectName, ResourceName, RunName, ShortName, cel
+from milepost.policy.paths import INSIDE_CLAIM_RULE, PathText
 from milepost_operator.resources.status import Attempts, Conditioned, Identity, Time
 
 Globs = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(min_length=1, max_length=64)]

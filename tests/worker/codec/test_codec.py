@@ -46,10 +46,11 @@ def test_the_sign_plane_of_second_moments_is_coded_too():
     assert sizes[1] - sizes[0] > 0.9 * len(squares) / 8
 
 
-def test_residuals_predictions_and_constants_gain():
+def test_residuals_predictions_and_constants_save_space():
     check_gains(CPU)
 
 
+@pytest.mark.slow
 @settings(max_examples=600, deadline=None, derandomize=True)
 @given(st.sampled_from(["zstd", "deflate"]), st.integers(0, 2), st.integers(0, 3000), st.integers(1, 255))
 def test_a_malformed_block_with_a_right_checksum_is_refused(algorithm, number, offset, mask):

@@ -1,4 +1,4 @@
-"""Bytes that would gain nothing go around the coder, and those that would do not."""
+"""Untyped blocks that would not compress bypass the lanes. All others are coded."""
 
 import threading
 import time
@@ -53,7 +53,7 @@ def test_compressed_floats_are_stored_as_a_lane_would_without_one(round_trip, tm
         pytest.param(weights(1 << 20).tobytes(), 0.95, id="floats of no known format"),
     ],
 )
-def test_what_gains_is_still_coded(round_trip, data, most):
+def test_what_compresses_is_still_coded(round_trip, data, most):
     assert round_trip(data) < most
 
 
@@ -72,7 +72,8 @@ def test_damage_is_found_in_the_header_and_in_the_bytes(cli, round_trip, tmp_pat
     assert not (tmp_path / "again/step-1").exists()
 
 
-def test_such_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(cli, run, bucket, tmp_path):
+@pytest.mark.slow
+def test_verbatim_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(cli, run, bucket, tmp_path):
     run.policy(fast=None, far={"s3": {"bucket": bucket}})
     checkpoint = save_weights(run.source / "step-1/model.safetensors").parent
     (checkpoint / "packed.bin").write_bytes(data := noise(5 * BLOCK_BYTES + 1_500_001))
@@ -86,7 +87,8 @@ def test_such_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(cli,
     assert (tmp_path / "part/step-1/packed.bin").read_bytes() == data
 
 
-def test_lanes_beyond_the_cores_wait_their_turn(cli, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_no_more_lanes_copy_verbatim_blocks_than_there_are_cores(cli, tmp_path, monkeypatch):
     inside, most, crc32 = [], [], file_writer.verbatim.crc32
 
     def slowly(data):

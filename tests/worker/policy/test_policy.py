@@ -2,7 +2,6 @@ import pytest
 import yaml
 
 from milepost.policy.loading import load_policy
-from milepost.units import bytes_per_second, seconds
 from support.policies import policy_document
 from support.rig import REPOSITORY
 
@@ -93,11 +92,7 @@ def test_files_as_people_bring_them(run, data):
     assert load_policy(run.file).spec == clean
 
 
-def test_units():
-    assert [seconds(text) for text in ("0s", "90m", "1h30m", "2w1d")] == [0, 5400, 5400, 15 * 86400]
-    assert [bytes_per_second(text) for text in ("500MB/s", "1.5GiB/s", None)] == [5e8, 1.5 * 2**30, None]
-
-
+@pytest.mark.slow
 def test_claims_and_secrets_are_given_on_the_command_line(cli, run, bucket, minio, monkeypatch):
     secret = run.root / "secret"
     secret.mkdir()

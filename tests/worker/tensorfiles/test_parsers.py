@@ -141,6 +141,7 @@ def test_nothing_in_a_pickle_is_run(tmp_path):
     assert list(found(tmp_path / "files")) == ["w"] and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy", "dcp"])
 def test_damaged_files_never_crash_a_parser(tmp_path, kind):
     if kind == "dcp":

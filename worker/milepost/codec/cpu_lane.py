@@ -79,7 +79,7 @@ class CpuLane(Lane):
                 )
                 if squeezes or codes:
                     for frame, left_out in self._stored_frames(coding, plane, squeezes, codes, untyped):
-                        out.data[end : end + len(frame)] = frame  # Frames never grow, so no unread one is hit.
+                        out.data[end : end + len(frame)] = frame  # No frame grows, so later ones stay intact.
                         frame_words.append(len(frame) | left_out << SIZE_BITS)
                         end += len(frame)
                 else:

@@ -2,18 +2,16 @@
 
 import difflib
 import re
-from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
-from milepost.units import DURATION_PATTERN, RATE_PATTERN, is_printable
+from milepost.units import DURATION_PATTERN, RATE_PATTERN
 
 GROUP = "milepost.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
-NEEDS_CLAIM = "set claimName to a PersistentVolumeClaim; a local path works only with the command line"
 EMPTY_KEEP = "keep has no rule: add one, such as 'last: 3', or remove keep to keep everything"
 EMPTY_KEEP_WEIGHTS = "keepWeights has no rule: add one, such as 'everySteps: 500', or remove it"
 
@@ -84,20 +82,3 @@ RunPattern = Annotated[str, *_text("^[^./][^/]*(/[^./*?[][^/*?[]*)*/?$", 255, _R
 Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]
 Natural = Annotated[int, Field(strict=True, ge=0, le=2**53)]
 Flag = Annotated[bool, Field(strict=True)]
-
-
-def _path(text: str) -> str:
-    if "://" in text or not is_printable(text):
-        raise ValueError(f"{text!r} is not a directory's path; for a bucket, use s3 in place of path")
-    return str(PurePosixPath(text))
-
-
-PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path)]
-
-INSIDE_CLAIM = "path is relative to the volume's root: remove the leading '/' and any '..'"
-INSIDE_CLAIM_RULE = ("!has(self.path) || !self.path.matches(r'^/|(^|/)[.][.](/|$)')", INSIDE_CLAIM)
-
-
-def check_inside_claim(path: str) -> None:
-    if path.startswith("/") or ".." in path.split("/"):
-        raise FieldError("path", INSIDE_CLAIM)

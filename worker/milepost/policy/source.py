@@ -5,21 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from milepost.policy.fields import (
-    INSIDE_CLAIM_RULE,
-    NEEDS_CLAIM,
-    Duration,
-    FieldError,
-    Model,
-    ObjectName,
-    PathText,
-    Rate,
-    RunPattern,
-    ShortName,
-    cel,
-    check_inside_claim,
-)
+from milepost.policy.fields import Duration, FieldError, Model, ObjectName, Rate, RunPattern, ShortName, cel
 from milepost.policy.keep import Keep
+from milepost.policy.paths import INSIDE_CLAIM_RULE, NEEDS_CLAIM, PathText, check_inside_claim
 
 LayoutName = Literal[
     "auto",
@@ -125,7 +113,7 @@ class Source(Model):
     """The most that one worker reads from the source to archive it, such as 2GB/s."""
 
     @model_validator(mode="after")
-    def _has_a_place(self) -> Self:
+    def _is_usable(self) -> Self:
         if self.claim_name and self.pod_volume:
             raise FieldError("podVolume", _ONE_VOLUME)
         if self.fetch and not self.pod_volume:
@@ -134,10 +122,6 @@ class Source(Model):
             check_inside_claim(self.path)
         elif "path" not in self.model_fields_set:
             raise FieldError("path", "is required; name the directory that the trainer saves to")
-        return self
-
-    @model_validator(mode="after")
-    def _suits_the_layout(self) -> Self:
         if (self.layout == "custom") != (self.custom is not None):
             raise FieldError("custom", _CUSTOM)
         if self.layout == "composer" and self.keep:

@@ -4,23 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from milepost.policy.fields import (
-    INSIDE_CLAIM_RULE,
-    NEEDS_CLAIM,
-    BucketName,
-    Duration,
-    FieldError,
-    Flag,
-    Model,
-    ObjectName,
-    PathText,
-    Rate,
-    ShortName,
-    Url,
-    cel,
-    check_inside_claim,
-)
+from milepost.policy.fields import BucketName, Duration, FieldError, Flag, Model, ObjectName, Rate, ShortName, Url, cel
 from milepost.policy.keep import Keep, KeepWeights
+from milepost.policy.paths import INSIDE_CLAIM_RULE, NEEDS_CLAIM, PathText, check_inside_claim
 from milepost.units import seconds
 
 _ONE_PLACE = "a tier is a directory (claimName and path) or a bucket (s3): give exactly one"
@@ -114,15 +100,11 @@ class Tier(Model):
     """The most that one worker reads from and writes to this tier, together, such as 500MB/s."""
 
     @model_validator(mode="after")
-    def _has_one_place(self) -> Self:
+    def _is_usable(self) -> Self:
         if (self.s3 is None) == (self.path is None) or (self.s3 and self.claim_name):
             raise ValueError(_ONE_PLACE)
         if self.claim_name and self.path:
             check_inside_claim(self.path)
-        return self
-
-    @model_validator(mode="after")
-    def _keeps_some_whole(self) -> Self:
         if self.keep_weights and not self.keep:
             raise FieldError("keepWeights", _NEEDS_KEEP)
         return self
