@@ -129,7 +129,7 @@ class PolicySpec(Model):
 
     @property
     def empty_rules(self) -> dict[str | None, str]:
-        """For each tier with a keep rule or `undo` that has no value, that field's path. The source's key is None."""
+        """Maps a tier's name to the path of a keep rule or `undo` there that has no value. None is the source."""
         rules: list[tuple[str | None, str, Keep | None]] = [(None, "source.keep", self.raw_keep)]
         undo: dict[str | None, str] = {}
         for n, tier in enumerate(self.tiers):

@@ -92,7 +92,7 @@ def names_in(directory: Path) -> set[str]:
 
 
 def make_directories(path: Path) -> None:
-    """`mkdir -p`, durably."""
+    """Creates a directory and its missing parents, durably."""
     if not path.is_dir():
         make_directories(path.parent)
         path.mkdir(exist_ok=True)

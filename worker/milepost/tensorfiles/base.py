@@ -75,7 +75,7 @@ class Window:
     def __init__(
         self, file: int | Callable[[int, int], bytes], start: int, size: int, budget: Budget | None = None
     ) -> None:
-        """`file` is a descriptor, or a function that takes a count and an offset, as `os.pread` does."""
+        """Reads from `file`: a descriptor, or a function that takes a count and an offset."""
         self._pread = partial(os.pread, file) if isinstance(file, int) else file
         self.start, self.size, self.budget = start, size, budget or Budget(size)
 
