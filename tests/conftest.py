@@ -10,7 +10,6 @@ import pytest
 from click.testing import CliRunner
 
 from milepost.cli import milepost as command_line
-from milepost.nodelocal import drain, gang_start
 from milepost.stores.s3_timing import S3Timing
 from support import lifetime, rig
 from support.minio import KEYS, new_bucket, running_minio
@@ -186,11 +185,8 @@ def write(run):
 
 
 @pytest.fixture
-def node_job(tmp_path, cli, monkeypatch):
+def node_job(tmp_path, cli):
     """A job of two nodes that save to local volumes, with sidecars that look often."""
-    for name in ("_BUSY_SECONDS", "_LOCAL_SECONDS", "_IDLE_SECONDS", "_PRUNE_SECONDS", "_FIRST_RETRY_SECONDS"):
-        monkeypatch.setattr(drain, name, 0.05)
-    monkeypatch.setattr(gang_start, "_POLL_SECONDS", 0.05)
     job = Job(tmp_path, cli)
     yield job
     for pod in job.pods:

@@ -10,7 +10,8 @@ import yaml
 from milepost.archive.transfer import Transfer
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.drain import Drain
-from milepost.nodelocal.gang_start import JobNode, NodeStart
+from milepost.nodelocal.gang_start import NodeStart
+from milepost.nodelocal.node import JobNode, Timing
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.resume.membership import Member
@@ -58,9 +59,9 @@ class Pod:
         self.start()
 
     def start(self):
-        """A second time, only the sidecar starts, and remembers nothing."""
+        """Starts the pod. A second call restarts only the sidecar, which remembers nothing."""
         scanner = InventoryScanner(resolve(load_policy(self._job.file), self._job.root, {"nvme": self._disk}, {}))
-        self.node = JobNode(scanner, self._member, self._name, self._job.count)
+        self.node = JobNode(scanner, self._member, self._name, self._job.count, self._job.timing)
         self._stopped, self.is_dead = threading.Event(), False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -112,7 +113,12 @@ class Job:
     def __init__(self, root, cli, count=2):
         self.root, self.cli, self.count, self.file, self.pods = root, cli, count, root / "policy.yaml", []
         self.store = root / "fast"
+        self.timing = Timing(poll=0.05, busy_poll=0.05, idle_poll=0.05, prune=0.05, first_retry=0.05)
         self.policy()
+
+    def set_timing(self, **intervals):
+        """Applies to the pods that start from here on."""
+        self.timing = self.timing._replace(**intervals)
 
     def policy(self, source=None, tiers=None, **spec):
         source = {"podVolume": "nvme", "path": "run", "settle": "0s", **(source or {})}
@@ -141,14 +147,14 @@ class Job:
         return self.pods[0].node.log.reports()
 
     def warns(self, phrase):
-        """In the policy's status."""
+        """Waits for a warning in the reports from which the policy's status is made."""
         return eventually(lambda: [w for report in self.reports() for w in report.warnings if phrase in w], phrase)
 
     def has_seen_a_save(self, rank):
         eventually(lambda: list(self.store.glob(f"gang/seats/*r{rank}*.saved.json")), "the sidecar to see the save")
 
     def go_silent(self, pod):
-        """As a node that is lost: its seat stays, and grows old."""
+        """Loses the pod's node: its registration stays, and grows old."""
         pod.kill()
         os.utime(self.store / pod.node.membership.mine.key("here"), (0, 0))
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from milepost.errors import Corrupt, Invalid, Unavailable
-from milepost.nodelocal import drain, drain_round, membership
+from milepost.nodelocal import drain, drain_round
 from milepost.workspace import raw_deletion
 from support.files import flip_bit, packs, save_weights
 from support.mixed_precision import save_sharded
@@ -118,9 +118,7 @@ def test_a_checkpoint_with_a_part_missing_is_never_resumed_from(job, monkeypatch
         save(pods, 2)
     else:
         deliver = drain_round.DrainRound.deliver
-        monkeypatch.setattr(
-            drain_round.DrainRound, "deliver", lambda self, *a: self._rank == "r0" and deliver(self, *a)
-        )
+        monkeypatch.setattr(drain_round.DrainRound, "deliver", lambda self, *a: self.rank == "r0" and deliver(self, *a))
         save(pods, 2)
         eventually(lambda: sum("drained" in line for line in pods[0].said) == 2)
     job.go_silent(pods[1])
@@ -156,7 +154,7 @@ def test_a_pod_with_nothing_to_drain_goes_at_once_and_is_not_waited_for(job):
     assert job.steps() == [1]
 
 
-def test_without_a_marker_a_node_that_left_empty_handed_makes_the_save_incomplete(job):
+def test_without_a_marker_a_node_that_left_without_files_makes_the_save_incomplete(job):
     job.policy()
     pods = job.start()
     job.end(pods[1])
@@ -199,8 +197,8 @@ def test_of_a_frameworks_small_file_that_differs_one_is_stored_with_a_warning(jo
 
 def test_a_slow_sidecar_takes_the_newest_first_and_reports_what_it_missed(job, monkeypatch):
     pods, held = job.start(), [True]
-    may_call = drain.Drain._may_call
-    monkeypatch.setattr(drain.Drain, "_may_call", lambda *a: not held and may_call(*a))
+    may_call = drain.Drain.may_call
+    monkeypatch.setattr(drain.Drain, "may_call", lambda *a: not held and may_call(*a))
     for step in (1, 2, 3):
         save(pods, step)
     log = pods[0].node.log
@@ -323,8 +321,8 @@ def test_a_wrong_count_and_a_first_tier_that_is_gone_are_refused(job):
         job.start()
 
 
-def test_a_pod_that_was_taken_for_gone_before_its_sidecar_began_catches_up(job, monkeypatch):
-    monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 3600)
+def test_a_pod_that_was_taken_for_gone_before_its_sidecar_began_catches_up(job):
+    job.set_timing(heartbeat=3600)
     first = job.pod(0)
     assert first.step is None
     os.utime(job.store / first.node.membership.mine.key("here"), (0, 0))

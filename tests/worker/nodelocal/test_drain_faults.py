@@ -44,7 +44,7 @@ def test_adding_to_a_save_of_an_earlier_start_makes_no_checkpoint_of_what_is_lef
     assert pods[0].says("step-2 is not archived")
 
 
-def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_own_version(monkeypatch):
+def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_own_version(monkeypatch, tmp_path):
     class LaterPortion(coordination_log.Portion):
         added: int = 0
 
@@ -52,8 +52,9 @@ def test_a_sidecar_looks_for_shares_where_the_first_release_does_whatever_its_ow
     monkeypatch.setattr("milepost.archive.shares.__version__", "9.0.0", raising=False)
     portions = [LaterPortion(rank=f"r{rank}", inode_digest="w", files=[f"rank-{rank}", "it's"]) for rank in range(2)]
     plan = SimpleNamespace(checkpoint=SimpleNamespace(id="0" * 16), portions=portions)
-    task = drain_round.DrainRound._task(SimpleNamespace(_node=SimpleNamespace(catalog=open_catalog("unused"))), plan)
-    assert task._key(1) == "shares/0000000000000000/b641ac769ae680bb/1.json"  # as release 0.1.0 has it
+    catalog = open_catalog(str(tmp_path))
+    catalog.store.put("shares/0000000000000000/b641ac769ae680bb/1.json", b"")  # as release 0.1.0 has it
+    assert drain_round.drain_task(catalog, plan).delivered() == {1}
 
 
 def test_the_step_that_was_resumed_from_can_be_saved_again_in_place(job):
@@ -126,22 +127,22 @@ def test_a_save_that_was_never_drained_is_kept_and_warned_of(job):
 
 @pytest.mark.parametrize("fault", ["still being written", "Input/output error"])
 def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypatch, fault):
-    has_settled, write = drain.Drain._has_settled, drain_round.DrainRound._write
+    has_settled, write = drain.Drain.has_settled, drain_round.DrainRound.write_portion
 
     def never_still(self, save, *arguments):
-        return (self._node.membership.rank, save.step) != ("r1", 1) and has_settled(self, save, *arguments)
+        return save.tree.root != pods[1].directory / "step-1" and has_settled(self, save, *arguments)
 
-    def failing(self, attempt, plan, number, save):
+    def failing(self, plan, number, save, transaction):
         if (number, save.step) == (1, 1):
             raise Unavailable(fault)
-        return write(self, attempt, plan, number, save)
+        return write(self, plan, number, save, transaction)
 
-    pods = job.start()
     if fault == "still being written":
-        monkeypatch.setattr(drain, "_PATIENCE_SECONDS", 0)
-        monkeypatch.setattr(drain.Drain, "_has_settled", never_still)
+        job.set_timing(patience=0)
+        monkeypatch.setattr(drain.Drain, "has_settled", never_still)
     else:
-        monkeypatch.setattr(drain_round.DrainRound, "_write", failing)
+        monkeypatch.setattr(drain_round.DrainRound, "write_portion", failing)
+    pods = job.start()
     save(pods, 1)
     job.warns(fault)
     save(pods, 2)
@@ -153,16 +154,16 @@ def test_a_save_that_one_node_cannot_give_holds_no_later_one_back(job, monkeypat
 
 def test_a_delivery_that_fails_is_tried_again_after_longer_and_longer_pauses(job, monkeypatch):
     def full(self, *arguments):
-        if self._rank == "r1":
+        if self.rank == "r1":
             tries.append(time.monotonic())
             raise Unavailable("no space left")
         return write(self, *arguments)
 
-    tries, write = [], drain_round.DrainRound._write
-    monkeypatch.setattr(drain_round.DrainRound, "_write", full)
+    tries, write = [], drain_round.DrainRound.write_portion
+    monkeypatch.setattr(drain_round.DrainRound, "write_portion", full)
     save(job.start(), 1)
     eventually(lambda: len(tries) >= 5)
-    assert all(tries[n + 1] - tries[n] >= drain._LOCAL_SECONDS * 2**n for n in range(4))
+    assert all(tries[n + 1] - tries[n] >= job.timing.poll * 2**n for n in range(4))
 
 
 def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest(tmp_path):
@@ -181,15 +182,15 @@ def test_a_pipe_that_takes_a_files_place_after_the_scan_does_not_hang_its_digest
 
 
 def test_a_save_that_comes_and_goes_during_a_slow_delivery_is_reported(job, monkeypatch):
-    begun, may_go_on, write = threading.Event(), threading.Event(), drain_round.DrainRound._write
+    begun, may_go_on, write = threading.Event(), threading.Event(), drain_round.DrainRound.write_portion
 
     def slow(self, *arguments):
-        if self._rank == "r0":
+        if self.rank == "r0":
             begun.set()
             assert may_go_on.wait(120)
         return write(self, *arguments)
 
-    monkeypatch.setattr(drain_round.DrainRound, "_write", slow)
+    monkeypatch.setattr(drain_round.DrainRound, "write_portion", slow)
     pods = job.start()
     save(pods, 1)
     assert begun.wait(120)
@@ -202,8 +203,8 @@ def test_a_save_that_comes_and_goes_during_a_slow_delivery_is_reported(job, monk
     job.wait_for(1)
 
 
-def test_what_an_old_save_left_behind_holds_no_pod_up(job, monkeypatch):
-    monkeypatch.setattr(drain, "_UNCLAIMED_SECONDS", 0)
+def test_what_an_old_save_left_behind_holds_no_pod_up(job):
+    job.set_timing(stale=0)
     pods = job.start()
     shard(pods[1], 1, 1)
     save(pods, 2)
@@ -216,7 +217,7 @@ def test_a_sidecar_that_comes_back_after_it_has_left_is_waited_for_again(job):
     pods = job.start()
     job.end(pods[1])
     pods[1].start()
-    eventually(lambda: not list(job.store.glob("gang/seats/*.gone.json")), "it to take its seat")
+    eventually(lambda: not list(job.store.glob("gang/seats/*.gone.json")), "it to register")
     original = save(pods, 1)
     job.end(*pods)
     assert files_of(job.start("a", "b", step=1)[1].directory / "step-1") == original
@@ -236,16 +237,16 @@ def test_a_restarted_sidecar_knows_which_saves_it_has_lost(job):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_sidecar_that_is_killed_in_its_delivery_finishes_it_after_a_restart(job, monkeypatch, rank):
-    write, victims = drain_round.DrainRound._write, {f"r{rank}"}
+    write, victims = drain_round.DrainRound.write_portion, {f"r{rank}"}
 
     def dying(self, *arguments):
         parts = write(self, *arguments)
-        if self._rank in victims:
+        if self.rank in victims:
             victims.clear()
             raise Killed
         return parts
 
-    monkeypatch.setattr(drain_round.DrainRound, "_write", dying)
+    monkeypatch.setattr(drain_round.DrainRound, "write_portion", dying)
     pods = job.start()
     save(pods, 1)
     pods[rank].join()

@@ -60,6 +60,8 @@ class Tree:
     """The paths of a checkpoint that consists of several entries. `root` is then the directory that holds them."""
     special: Sequence[str] = field(default=(), kw_only=True)
     """The pipes, sockets and devices in it, which hold no data and are left out."""
+    is_partial: bool = field(default=False, kw_only=True)
+    """Whether these are only one node's files, so that a file may refer to others that are not here."""
 
     @property
     def locations(self) -> list[Path]:
@@ -77,7 +79,7 @@ class Tree:
     @cached_property
     def parsed(self) -> dict[str, Parsed]:
         with reading(self.root):
-            return parse_files(self.root, {path: entry.size for path, entry in self.files.items()})
+            return parse_files(self.root, {path: entry.size for path, entry in self.files.items()}, not self.is_partial)
 
     @cached_property
     def changed_at(self) -> float:

@@ -1,4 +1,4 @@
-"""One node's directory, in which each save is only a piece of a checkpoint."""
+"""Scans one node's local volume. Each save there is only a piece of a checkpoint: the files of that node's ranks."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from milepost.errors import Corrupt, Invalid, MilepostError, SourceChanged, os_errors
-from milepost.format.file_tree import Entry, Inode, Tree, reading, scan
+from milepost.format.file_tree import Entry, Inode, Tree, scan
 from milepost.format.manifest import Checkpoint, Rollback
 from milepost.format.records import Record, read_record
 from milepost.layouts import Discovery, discover
@@ -20,7 +20,6 @@ from milepost.planner import history
 from milepost.planner.inventory import Raw, SourceState, Unfinished
 from milepost.policy.source import Source
 from milepost.stores.files import names_in
-from milepost.tensorfiles import parse_files
 from milepost.tensorfiles.base import Parsed
 from milepost.workspace.directory import Workspace
 
@@ -30,32 +29,24 @@ _NO_ARCHIVE = "this node has files of it, but no tier has it; to begin again, mo
 
 
 class Piece(Record):
-    """These very files need no draining."""
+    """Records in the node's workspace that a save's files need no draining, as long as `inode_digest` matches."""
 
     inode_digest: str = Field(alias="witness")
     checkpoint: str | None = None
-    """The id of the archive that has their bytes. Without one, they were left by an earlier start."""
+    """The id of the archive that has the files. None if they were only left behind by an earlier start."""
     committed: Checkpoint | None = None
-    """That archive, once it is known to have existed."""
+    """That archive's facts, once it has been committed. They let the node prune the files after the archive is gone."""
     inherited: list[Entry] = []
-    """The files that were there before this start. They may have holes, and other nodes may have lost the rest."""
+    """The files from before this start. They are never drained: they may have holes, or lack other nodes' files."""
     fetched: str | None = None
-    """For a restored one, which of the files were fetched."""
+    """If the files were restored: whether `all` were fetched, or only one rank's."""
     round: tuple[int, int] | None = None
-    """The generation and the round in which it was delivered, which may yet fail."""
-
-
-@dataclass(frozen=True)
-class PartialTree(Tree):
-    @cached_property
-    def parsed(self) -> dict[str, Parsed]:
-        with reading(self.root):
-            return parse_files(self.root, {path: entry.size for path, entry in self.files.items()}, whole=False)
+    """The generation and the round in which the files were delivered. That round may still fail."""
 
 
 @dataclass(frozen=True)
 class ListedTree(Tree):
-    """Its files need not be on this node."""
+    """A tree that is built from a listing, so that its files need not be on this node."""
 
     known: dict[str, Parsed]
 
@@ -70,44 +61,46 @@ class ListedTree(Tree):
 
 
 class NodeSave(NamedTuple):
+    """One node's files of a save. `piece` is their last record, which is out of date unless `is_recorded`."""
+
     step: int
     tree: Tree
     piece: Piece | None
-    """Also if the files have changed since it was recorded."""
 
     @property
     def is_recorded(self) -> bool:
         return self.piece is not None and self.piece.inode_digest == self.tree.inode_digest
 
-    def as_committed(self) -> Raw | None:
-        checkpoint = self.piece.committed if self.piece and self.is_recorded else None
-        return self.as_piece_of(checkpoint) if checkpoint else None
+    @property
+    def inherited(self) -> list[Entry]:
+        return self.piece.inherited if self.piece else []
 
     def as_piece_of(self, checkpoint: Checkpoint) -> Raw:
         return Raw(checkpoint.replace(inode_digest=self.tree.inode_digest), self.tree)
 
-    def own(self) -> PartialTree:
-        """What has been written since this start."""
-        inherited = {(entry.path, entry.size, entry.mtime_ns) for entry in (self.piece.inherited if self.piece else ())}
+    def own(self) -> Tree:
+        """The files that have been written since this start."""
+        inherited = {(entry.path, entry.size, entry.mtime_ns) for entry in self.inherited}
         numbers = [n for n, e in enumerate(self.tree.entries) if (e.path, e.size, e.mtime_ns) not in inherited]
         entries, inodes = [self.tree.entries[n] for n in numbers], [self.tree.inodes[n] for n in numbers]
-        return PartialTree(self.tree.root, entries, inodes)
+        return Tree(self.tree.root, entries, inodes, is_partial=True)
 
 
 class VolumeScan(NamedTuple):
+    """The saves on a volume by name, and the reason for each save that could not be read."""
+
     found: Discovery
     saves: dict[str, NodeSave]
     unreadable: dict[str, str]
-    """The reasons, by name."""
 
 
 def pattern_of(path: str) -> str:
-    """What one file of a save has in common with its counterparts in other ranks and steps."""
+    """The path with each number replaced by `#`, which matches the same file of other ranks and steps."""
     return re.sub(r"\d+", "#", path)
 
 
 def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
-    """The nodes agree on a save by its one name, so they drain nothing else, and report the rest as left out."""
+    """Keeps only each save's first entry, since the nodes agree on a save by one name. The rest is left out."""
     saves = {name: save for name, save in found.saves.items() if save.paths[0] == name and not found.is_overwritten}
     saves = {name: save for name, save in saves.items() if save.has_first_entry}
     for name, save in saves.items():
@@ -124,26 +117,29 @@ def _of_single_entries(directory: Path, found: Discovery) -> Discovery:
 
 
 class NodeVolume:
+    """Lists the saves on one node's volume, and keeps their `Piece` records."""
+
     def __init__(self, workspace: Workspace, spec: Source) -> None:
         self._workspace, self._spec = workspace, spec
 
-    def look(self, archived: Sequence[Checkpoint]) -> VolumeScan:
-        """`archived` leads to the newest archive. A save that is changing under the scan is in the discovery alone."""
+    def list_saves(self, archived: Sequence[Checkpoint]) -> VolumeScan:
+        """Lists the saves, given the archived history. A save that changes during the scan is only in `found`."""
         directory = self._workspace.directory
-        view = VolumeScan(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
-        for name, step in view.found.steps.items():
+        result = VolumeScan(_of_single_entries(directory, discover(directory, self._spec, archived)), {}, {})
+        for name, step in result.found.steps.items():
             try:
-                view.saves[name] = NodeSave(step, scan(self._workspace.directory / name), self.piece(name))
+                result.saves[name] = NodeSave(step, scan(directory / name), self.piece(name))
             except SourceChanged:
                 pass
             except MilepostError as error:
-                view.unreadable[name] = str(error)
-        return view
+                result.unreadable[name] = str(error)
+        return result
 
     def scan(self, archived: Collection[Checkpoint], rollbacks: Collection[Rollback], now: float) -> SourceState:
-        """For the planner, only a piece of an archive is a raw checkpoint: no node can archive one alone."""
+        """The planner's view. Only pieces of archives count as raw checkpoints, since no node can archive alone."""
+        in_order = history.saves(archived, history.current_forks(archived, rollbacks))
         try:
-            found, saves, unreadable = self.look(history.saves(archived, history.current_forks(archived, rollbacks)))
+            found, saves, unreadable = self.list_saves(in_order)
         except MilepostError as error:
             return SourceState(error=error)
         by_id, raws = {checkpoint.id: checkpoint for checkpoint in archived}, []
@@ -164,12 +160,12 @@ class NodeVolume:
             return read_record(Piece, path.read_bytes(), str(path))
         return None
 
-    def replace(self, name: str, piece: Piece) -> None:
-        with os_errors(f"write to {self._workspace.path}"), self._workspace.locked():
-            self.record(name, piece)
-
     def record(self, name: str, piece: Piece) -> None:
-        """With the workspace locked. Raises OSError."""
+        with os_errors(f"write to {self._workspace.path}"), self._workspace.locked():
+            self.write_piece(name, piece)
+
+    def write_piece(self, name: str, piece: Piece) -> None:
+        """Writes the record and removes those of deleted saves. Needs the workspace's lock, and raises OSError."""
         for gone in names_in(self._workspace.path / _PIECES) - names_in(self._workspace.directory) - {name}:
             (self._workspace.path / _PIECES / gone).unlink()
         self._workspace.write(_PIECES, name, piece.sealed())

@@ -1,1 +1,1 @@
-"""Checkpoints on node-local volumes. Each node has some of the files, and they agree through the first tier."""
+"""Archives and restores checkpoints on node-local volumes. The nodes coordinate through the first tier."""

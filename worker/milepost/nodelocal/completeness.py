@@ -1,4 +1,4 @@
-"""Puts the nodes' answers together, and asks the layout whether they make one complete checkpoint."""
+"""Merges the nodes' listings of a save, and decides whether they make one complete checkpoint."""
 
 import hashlib
 from collections import defaultdict
@@ -21,10 +21,14 @@ _OWN_NAMES = "each rank's files need names of their own, in one directory for th
 
 
 class Incomplete(MilepostError):
+    """The nodes' files do not make a complete checkpoint."""
+
     reason = "Incomplete"
 
 
-class Uncompared(Exception):
+class DigestsNeeded(Exception):
+    """Several nodes have these paths, so the round must be repeated with a request for their digests."""
+
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths
 
@@ -52,10 +56,10 @@ def answer_for(rank: str, save: NodeSave, layout: Layout | None, compare: Collec
     )
 
 
-def judge(
-    call: Call, layout: Layout, save: NodeSave, answers: Sequence[Answer], lack: Callable[[Tree], str | None]
+def plan_commit(
+    call: Call, layout: Layout, save: NodeSave, answers: Sequence[Answer], missing: Callable[[Tree], str | None]
 ) -> tuple[CommitPlan, list[str]]:
-    """The first answer is the caller's, for its `save`. The checkpoint has no timeline yet. Also returns warnings."""
+    """Returns the commit plan, still without a timeline, and warnings. The first answer is the caller's, for `save`."""
     _check_answers(layout, answers)
     own, (entries, holders) = save.own(), _merge(answers)
     if old := sorted(save.tree.files.keys() - entries.keys()):
@@ -70,7 +74,7 @@ def judge(
     except SourceChanged:
         own.check_unchanged()
         raise Incomplete("the files that describe it are on several nodes") from None
-    if flaw := flaw or lack(tree):
+    if flaw := flaw or missing(tree):
         raise Incomplete(flaw)
     warnings = _compare(call, layout, holders)
     sample = digest_of(sorted(answer.sample for answer in answers))[:16]
@@ -79,14 +83,10 @@ def judge(
     for path, owner in owners.items():
         if entries[path].size:
             files.setdefault(owner.rank, []).append(path)
-    plan = CommitPlan(
-        checkpoint=checkpoint.replace(nodes=len(answers)),
-        portions=[
-            Portion(rank=a.rank, inode_digest=a.inode_digest, files=files[a.rank]) for a in answers if a.rank in files
-        ],
-        bare=[entry for entry in ordered if not entry.size],
-    )
-    return plan, warnings
+    givers = (answer for answer in answers if answer.rank in files)
+    portions = [Portion(rank=a.rank, inode_digest=a.inode_digest, files=files[a.rank]) for a in givers]
+    bare = [entry for entry in ordered if not entry.size]
+    return CommitPlan(checkpoint=checkpoint.replace(nodes=len(answers)), portions=portions, bare=bare), warnings
 
 
 def _check_answers(layout: Layout, answers: Sequence[Answer]) -> None:
@@ -94,13 +94,13 @@ def _check_answers(layout: Layout, answers: Sequence[Answer]) -> None:
     for answer in answers:
         if answer.problem:
             raise Incomplete(f"rank {answer.rank}: {answer.problem}")
-        # Under `auto`, a node may take its few files of a framework's for a plain directory, which needs no marker.
+        # With `layout: auto`, the caller may have mistaken its part of a framework's save for a plain directory.
         if answer.layout in order and layout.name in order and order.index(answer.layout) < order.index(layout.name):
             raise Incomplete(f"it is a checkpoint of {answer.layout}, whose marker is on another node")
 
 
 def _merge(answers: Sequence[Answer]) -> tuple[dict[str, Entry], dict[str, list[Answer]]]:
-    """The entries by path, and who has each file. One that several nodes have is taken from the first."""
+    """The entries by path, and the nodes that have each file. The first of those nodes supplies the file."""
     entries: dict[str, Entry] = {}
     holders = defaultdict(list)
     for answer in answers:
@@ -114,10 +114,10 @@ def _merge(answers: Sequence[Answer]) -> tuple[dict[str, Entry], dict[str, list[
 
 
 def _compare(call: Call, layout: Layout, holders: dict[str, list[Answer]]) -> list[str]:
-    """A framework may write its small files on each node, with that node's timings. Only one of each is kept."""
+    """Checks the files that several nodes have. Only a framework's files without tensors may differ, as timings do."""
     shared, warnings = {path: found for path, found in holders.items() if len(found) > 1}, []
     if shared.keys() - call.compare:
-        raise Uncompared([*shared])
+        raise DigestsNeeded([*shared])
     for path, found in shared.items():
         if len({answer.digests[path] for answer in found}) > 1:
             if layout is NUMBERED or layout.name not in LAYOUTS or any(path in a.with_tensors for a in found):
@@ -148,5 +148,5 @@ def _shards(own: Tree, metadata: str) -> Mapping[str, list[dcp.Item]]:
             return dcp.parse_metadata(Window(descriptor, 0, size))
         except BeyondLimit:  # The names alone still show a shard that is missing.
             return {name: [dcp.Item(0, 0, None)] for name in dcp.shards_named_in(Window(descriptor, 0, size))}
-        except (NotUnderstood, NotWhole):  # The second is among the file's own flaws.
+        except (NotUnderstood, NotWhole):  # NotWhole is already reported as the file's own flaw.
             return {}

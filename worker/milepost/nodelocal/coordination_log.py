@@ -1,6 +1,10 @@
-"""The records that a job's nodes leave for each other in the first tier. All of them can be lost with the job."""
+"""The records through which a job's nodes agree on starts and drain rounds, under `gang/` in the first tier.
+
+Nothing here is needed after the job. Sidecars of two releases may share the log, so keys and fields must not change.
+"""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,7 +27,7 @@ _KEPT_ROUNDS, _READERS, _MAX_REPORTS = 10, 16, 8
 
 
 class StartDecision(Record):
-    """What all nodes of one start resume from. Each start is a generation, whose saves never mix with another's."""
+    """What all nodes of one start resume from. `generation` numbers the starts, whose saves are never mixed."""
 
     generation: int
     nodes: int
@@ -33,21 +37,23 @@ class StartDecision(Record):
 
 
 class Call(Record):
-    """Opens a round: the node that has a save's marker asks the others what they have of it."""
+    """Opens a round. The caller, a node that has seen a save end, asks all nodes for their files of that save."""
 
     name: FileName
     step: int
     caller: str
-    """Its pod's id."""
+    """The id of the caller's pod."""
     has_marker: bool
-    """Whether the caller's own files show that no other node has more to write: a marker, or one whole file."""
+    """Whether the caller's files show that no node has more to write: they have a marker, or the save is one file."""
     has_settled: bool
-    """Whether they had been still for all of `source.settle`."""
+    """Whether the caller's files had been unchanged for all of `source.settle`."""
     compare: list[str] = []
-    """The files that it wants digests of."""
+    """The paths for which each answer is to have a digest."""
 
 
 class Answer(Record):
+    """One node's reply to a `Call`: the files that it has of the save."""
+
     rank: str
     entries: list[Entry] = []
     inode_digest: str = Field("", alias="witness")
@@ -57,19 +63,21 @@ class Answer(Record):
     with_tensors: list[str] = []
     digests: dict[str, str] = {}
     has_stopped: bool = False
-    """Whether its trainer has ended."""
+    """Whether the node's trainer has ended."""
     problem: str | None = None
-    """Why the node cannot give what it has, or had, of this save."""
+    """Why the node cannot supply the files that it has, or had, of this save."""
 
 
 class Portion(Record):
+    """The files that one node is to deliver."""
+
     rank: str
     inode_digest: str = Field(alias="witness")
     files: list[str]
 
 
 class CommitPlan(Record):
-    """The answers make a complete checkpoint. The first portion is the caller's, and takes what has no bytes."""
+    """Says who delivers what of a complete save. The caller has the first portion, and the `bare` (empty) entries."""
 
     checkpoint: Checkpoint
     portions: list[Portion]
@@ -77,11 +85,12 @@ class CommitPlan(Record):
 
 
 class RoundEnd(Record):
+    """Closes a round with a failure, with the committed checkpoint, or with a request for digests."""
+
     failure: str | None = None
     checkpoint: Checkpoint | None = None
-    """What it committed."""
     compare: list[str] = []
-    """The files that several nodes have. The caller is to call again, and ask for their digests."""
+    """The paths that several nodes have. The next call is to ask for their digests."""
 
 
 class SidecarReport(Record):
@@ -92,7 +101,7 @@ class SidecarReport(Record):
     missed: dict[str, int] = {}
     warnings: list[str] = []
     unprotected: str | None = None
-    """A model or a part of a save on its volume that is never drained."""
+    """Describes a model, or a part of a save, that is on the node's volume and is never drained."""
 
 
 _ROUND_RECORDS = {Call: "call", CommitPlan: "verdict", RoundEnd: "end"}
@@ -100,6 +109,8 @@ _ROUND_RECORDS = {Call: "call", CommitPlan: "verdict", RoundEnd: "end"}
 
 
 class Round(NamedTuple):
+    """The records of one round so far. `plan` is not read once the round has ended."""
+
     number: int
     call: Call
     plan: CommitPlan | None
@@ -107,42 +118,40 @@ class Round(NamedTuple):
 
 
 class CoordinationLog:
+    """Reads and writes the log. All records but reports are created once, so the first writer wins."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._settled: dict[str, Record] = {}
+        self._cache: dict[str, Record] = {}
 
     def decision(self) -> StartDecision | None:
         keys = self._starts("decision")
         return self._read(StartDecision, keys[-1]) if keys else None
 
     def decide(self, decision: StartDecision) -> StartDecision:
-        """Returns the one that stands."""
+        """Proposes a decision, and returns the one that counts: this one, unless another node was first."""
         key = f"{_STARTS}/{decision.generation:09}.decision.json"
         if not self.store.create(key, decision.sealed()):
             return self._read(StartDecision, key)
-        self._forget(_STARTS, decision.generation - KEPT_STARTS + 1)
+        self._delete_old(_STARTS, decision.generation - KEPT_STARTS + 1)
         for directory in (_ROUNDS, _ANSWERS, _REPORTS):
-            self._forget(directory, decision.generation - 1)
+            self._delete_old(directory, decision.generation - 1)
         return decision
 
     def starts(self) -> list[Start]:
-        found = []
-        for key in self._starts("start"):
-            with suppress(NotFound, Corrupt):
-                found.append(self._read(Start, key))
-        return found
+        return self._fetch_readable(Start, self._starts("start"))
 
     def record_start(self, generation: int, start: Start) -> None:
         self.store.create(f"{_STARTS}/{generation:09}.start.json", start.sealed())
 
     def rounds(self, generation: int) -> list[Round]:
-        """The last few, oldest first. Only the last can be open."""
+        """The last few rounds, oldest first. Only the last can be open."""
         keys: dict[int, dict[str, str]] = {}
         for found in self.store.list(_ROUNDS):
             if (match := _ROUND_KEY.fullmatch(found.key)) and int(match[1]) == generation:
                 keys.setdefault(int(match[2]), {})[match[3]] = found.key
         wanted = {key for of_round in keys.values() for key in of_round.values()}
-        self._settled = {key: record for key, record in self._settled.items() if key in wanted}
+        self._cache = {key: record for key, record in self._cache.items() if key in wanted}
         return [
             Round(
                 number,
@@ -154,13 +163,12 @@ class CoordinationLog:
             if "call" in found
         ]
 
-    def post(self, generation: int, number: int, record: Call | CommitPlan | RoundEnd) -> bool:
-        """False if another node was first."""
+    def post(self, generation: int, number: int, record: Call | CommitPlan | RoundEnd) -> None:
+        """Adds a record to a round, unless another node was first. A new call also deletes old rounds."""
         key = f"{_ROUNDS}/{generation}.{number:09}.{_ROUND_RECORDS[type(record)]}.json"
-        if (is_first := self.store.create(key, record.sealed())) and isinstance(record, Call):
-            self._forget(_ROUNDS, generation - 1, (generation, number - _KEPT_ROUNDS))
-            self._forget(_ANSWERS, generation - 1, (generation, number))
-        return is_first
+        if self.store.create(key, record.sealed()) and isinstance(record, Call):
+            self._delete_old(_ROUNDS, generation - 1, (generation, number - _KEPT_ROUNDS))
+            self._delete_old(_ANSWERS, generation - 1, (generation, number))
 
     def answer(self, generation: int, number: int, answer: Answer) -> None:
         self.store.create(f"{_ANSWERS}/{generation}.{number}.{answer.rank}.json", answer.sealed())
@@ -187,19 +195,17 @@ class CoordinationLog:
             self.store.put(key, report.sealed())
 
     def reports(self) -> list[SidecarReport]:
-        """Of a few nodes of the newest generation."""
-        decision, found = self.decision(), []
+        """The reports of the first few nodes of the newest generation."""
+        decision = self.decision()
         prefix = f"{_REPORTS}/{decision.generation if decision else 0}."
-        for key in [found.key for found in self.store.list(_REPORTS) if found.key.startswith(prefix)][:_MAX_REPORTS]:
-            with suppress(NotFound, Corrupt):
-                found.append(self._fetch(SidecarReport, key))
-        return found
+        keys = [found.key for found in self.store.list(_REPORTS) if found.key.startswith(prefix)]
+        return self._fetch_readable(SidecarReport, keys[:_MAX_REPORTS])
 
     def _starts(self, kind: str) -> list[str]:
         matches = (_START_KEY.fullmatch(found.key) for found in self.store.list(_STARTS))
         return [match[0] for match in matches if match and match[2] == kind]
 
-    def _forget(self, directory: str, before_generation: int, before_round: tuple[int, int] | None = None) -> None:
+    def _delete_old(self, directory: str, before_generation: int, before_round: tuple[int, int] | None = None) -> None:
         old = []
         for found in self.store.list(directory):
             if match := _OF_A_GENERATION.fullmatch(found.key):
@@ -209,10 +215,17 @@ class CoordinationLog:
         self.store.delete(old)
 
     def _read(self, model: type[R], key: str) -> R:
-        """For one that never changes."""
-        if not isinstance(record := self._settled.get(key), model):
-            record = self._settled[key] = self._fetch(model, key)
+        """Reads a record that never changes, through the cache."""
+        if not isinstance(record := self._cache.get(key), model):
+            record = self._cache[key] = self._fetch(model, key)
         return record
+
+    def _fetch_readable(self, model: type[R], keys: Iterable[str]) -> list[R]:
+        found = []
+        for key in keys:
+            with suppress(NotFound, Corrupt):
+                found.append(self._fetch(model, key))
+        return found
 
     def _fetch(self, model: type[R], key: str) -> R:
         try:

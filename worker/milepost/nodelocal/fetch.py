@@ -1,4 +1,4 @@
-"""Puts on one node what its ranks will read of a checkpoint, and keeps the files that it still has."""
+"""Restores a checkpoint to one node: fetches what its ranks will read, and reuses the files that it still has."""
 
 import os
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ from milepost.workspace.directory import Workspace, move, remove
 
 
 class Fetch:
-    """For one use, with the workspace locked. Methods raise OSError."""
+    """One restore to a node's volume. The caller holds the workspace's lock, and handles OSError."""
 
-    def __init__(self, workspace: Workspace, pieces: NodeVolume, transfer: Transfer, rank: str, only_own: bool) -> None:
-        self._workspace, self._pieces, self._transfer, self._rank = workspace, pieces, transfer, rank
+    def __init__(self, workspace: Workspace, volume: NodeVolume, transfer: Transfer, rank: str, only_own: bool) -> None:
+        self._workspace, self._volume, self._transfer, self._rank = workspace, volume, transfer, rank
         self._only_own, self._selection = only_own, f"{rank}'s" if only_own else "all"
         self._own: set[str] = set()
         self._kept: set[str] = set()
@@ -35,25 +35,22 @@ class Fetch:
         self.moved_aside: list[Path] = []
 
     def put_in_place(self, origins: Sequence[Origin], warnings: list[str]) -> Origin | None:
-        """None if the node had all that it needs."""
+        """Restores the checkpoint and returns the copy that was read, or None if nothing had to be fetched."""
         checkpoint = origins[0].copy.checkpoint
-        path, piece = self._workspace.directory / checkpoint.name, self._pieces.piece(checkpoint.name)
+        path, piece = self._workspace.directory / checkpoint.name, self._volume.piece(checkpoint.name)
         old = None
         with suppress(MilepostError):  # It is not there, or cannot be read.
             old = scan(path)
-        vouched = (
-            piece
-            if old and piece and (piece.inode_digest, piece.checkpoint) == (old.inode_digest, checkpoint.id)
-            else None
-        )
-        if vouched and vouched.fetched == self._selection:
+        is_unchanged = old and piece and (piece.inode_digest, piece.checkpoint) == (old.inode_digest, checkpoint.id)
+        verified = piece if is_unchanged else None
+        if verified and verified.fetched == self._selection:
             return None
 
         def write(archive: Archive, staging: Path, advance: Advance) -> None:
-            self._write(archive, staging, advance, old, vouched)
+            self._write(archive, staging, advance, old, verified)
 
         staged = stage_with(write, origins, self._workspace, self._transfer, warnings)
-        if old and (vouched or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
+        if old and (verified or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
             move(path, discarded := staged.path.with_name("replaced"))
             remove(discarded)
         elif is_there(path):
@@ -62,19 +59,19 @@ class Fetch:
         tree = scan(path)
         files, selection = [*tree.files.values()], self._selection
         piece = Piece(inode_digest=tree.inode_digest, checkpoint=checkpoint.id, inherited=files, fetched=selection)
-        self._pieces.record(checkpoint.name, piece)
+        self._volume.write_piece(checkpoint.name, piece)
         return staged.origin if self._has_fetched else None
 
     def _write(
-        self, archive: Archive, staging: Path, advance: Advance, old: Tree | None, vouched: Piece | None
+        self, archive: Archive, staging: Path, advance: Advance, old: Tree | None, verified: Piece | None
     ) -> None:
         parts = zip(archive.manifest.parts, archive.indexes, strict=True)
         self._own = {entry.path for part, index in parts if part.node == self._rank for entry in index.entries}
         ranges = _wanted(archive, self._own if self._only_own else set(), self._transfer.backend)
-        self._kept = self._still_there(archive, old, vouched) if old else set()
+        self._kept = self._still_there(archive, old, verified) if old else set()
         continuing = staging.exists()
         for entry in scan(staging).files.values() if continuing else ():
-            # One that an interrupted restore had linked is the trainer's own file, and must not be written to.
+            # A staged file with several links is the trainer's own, from an interrupted restore. Never write to it.
             if os.lstat(entry.under(staging)).st_nlink > 1 or entry.path not in ranges:
                 os.unlink(entry.under(staging))
         missing = {path: found for path, found in ranges.items() if path not in self._kept}
@@ -85,10 +82,10 @@ class Fetch:
             os.link(self._workspace.directory / archive.manifest.checkpoint.name / path, staging / path)
         finish_ranges(staging, [e for e in archive.entries if not e.size or e.path in ranges or e.path in self._kept])
 
-    def _still_there(self, archive: Archive, old: Tree, vouched: Piece | None) -> set[str]:
+    def _still_there(self, archive: Archive, old: Tree, verified: Piece | None) -> set[str]:
         alike = [e for e in archive.entries if (found := old.files.get(e.path)) and _same_listing(found, e)]
-        # What was fetched for another rank may have holes.
-        doubtful = [entry for entry in alike if not vouched or vouched.fetched or entry.path not in self._own]
+        # Only the files that this rank drained itself skip the comparison. Fetched files may have holes.
+        doubtful = [entry for entry in alike if not verified or verified.fetched or entry.path not in self._own]
         return {entry.path for entry in alike} - differing(archive, old.root, doubtful, self._transfer.threads)
 
 
@@ -97,7 +94,7 @@ def _same_listing(found: Entry, archived: Entry) -> bool:
 
 
 def _wanted(archive: Archive, own: set[str], backend: Backend) -> Ranges:
-    """All but those files and DCP tensors of other nodes that have a counterpart among the `own` files."""
+    """The byte ranges to fetch: all but other nodes' files and DCP tensors that have a counterpart in `own`."""
     files = [entry for entry in archive.entries if entry.size]
     patterns = set(map(pattern_of, own))
     ranges: dict[str, list[tuple[int, int]]] = {

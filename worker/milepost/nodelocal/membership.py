@@ -1,9 +1,9 @@
-"""Which pods of a job are there. Each renews a record in the first tier, whose key says all that the others need."""
+"""Tracks which pods of a job are alive. Each pod has one object in the first tier for each of its flags."""
 
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple, get_args
 
@@ -12,47 +12,54 @@ from milepost.format.keys import GANG
 from milepost.format.records import Record, read_record
 from milepost.stores.base import Store
 
-HEARTBEAT_SECONDS, SILENT_SECONDS = 10, 45
-_SEATS, _CLOCK = f"{GANG}/seats", f"{GANG}/seats/clock.json"
-_KEY = re.compile(rf"{_SEATS}/(\d+)\.([\w-]*)\.([\w-]*)\.(\w+)\.json")
+_SILENT_SECONDS = 45  # A pod that has not renewed its registration for this long counts as lost.
+_MEMBERS, _CLOCK = f"{GANG}/seats", f"{GANG}/seats/clock.json"
+_KEY = re.compile(rf"{_MEMBERS}/(\d+)\.([\w-]*)\.([\w-]*)\.(\w+)\.json")
 Flag = Literal["here", "saved", "leaving", "idle", "gone"]
-"""`idle`: its trainer has ended, and it will open no more rounds. `gone` is all that remains of one that has left."""
+"""`here` is the heartbeat. `saved`: the pod has had files of a save. `leaving`: it is being deleted.
+`idle`: its trainer has ended, and it will open no more rounds. `gone`: it has deregistered.
+"""
 
 
 class MemberRecord(Record):
+    """The contents of a flag's object. For `saved` and `gone`, it lists the saves that the pod has had files of."""
+
     pod: str = ""
     saves: list[str] = []
-    """In `saved` and `gone`: every save that it ever had files of."""
 
 
 class Registration(NamedTuple):
+    """One pod's membership of one generation. It is all in the keys, so that one listing shows every member."""
+
     generation: int
     rank: str
     pod_id: str
 
     def key(self, flag: str) -> str:
-        return f"{_SEATS}/{self.generation}.{self.rank}.{self.pod_id}.{flag}.json"
+        return f"{_MEMBERS}/{self.generation}.{self.rank}.{self.pod_id}.{flag}.json"
 
 
 class Members(NamedTuple):
+    """The live pods with their flags, the pods that have left, and the generations that no pod may join any more."""
+
     live: dict[Registration, set[str]]
-    """Each with its flags."""
     gone: list[Registration]
     closed: set[int]
-    """The generations that nobody may join any more."""
 
 
 class Membership:
-    def __init__(self, store: Store, rank: str, pod_id: str, pod: str) -> None:
-        self._store, self.rank, self.pod_id, self._note = store, rank, pod_id, MemberRecord(pod=pod)
+    """Registers one pod, keeps its registration alive, and lists the others."""
+
+    def __init__(self, store: Store, rank: str, pod_id: str, pod: str, heartbeat: float) -> None:
+        self._store, self.rank, self.pod_id, self._pod, self._heartbeat = store, rank, pod_id, pod, heartbeat
         self.mine: Registration | None = None
         self._flags: set[Flag] = set()
         self._lock = threading.RLock()
 
     def members(self) -> Members:
-        self._store.put(_CLOCK, MemberRecord().sealed())  # Ages are told by the store's own clock.
-        listing = self._store.list(_SEATS)
-        oldest = max(found.modified for found in listing) - SILENT_SECONDS
+        self._store.put(_CLOCK, MemberRecord().sealed())  # Its mtime tells the time by the store's own clock.
+        listing = self._store.list(_MEMBERS)
+        oldest = max(found.modified for found in listing) - _SILENT_SECONDS
         flags: dict[Registration, set[str]] = {}
         for found in listing:
             if (match := _KEY.fullmatch(found.key)) and (match[4] != "here" or found.modified > oldest):
@@ -63,12 +70,12 @@ class Membership:
             {member.generation for member, found in flags.items() if "closed" in found},
         )
 
-    def note_of(self, member: Registration, flag: str) -> MemberRecord:
+    def record_of(self, member: Registration, flag: str) -> MemberRecord:
         return read_record(MemberRecord, self._store.get(member.key(flag)), f"{self._store.url}/{member.key(flag)}")
 
     def name_of(self, member: Registration) -> str:
         with suppress(MilepostError):
-            return self.note_of(member, "here").pod
+            return self.record_of(member, "here").pod
         return "another pod"
 
     def register(self, generation: int) -> None:
@@ -76,51 +83,51 @@ class Membership:
             if self.mine and self.mine.generation != generation:
                 self.deregister()
             self.mine = Registration(generation, self.rank, self.pod_id)
-            self._store.put(self.mine.key("here"), self._note.sealed())
+            self._put(self.mine, "here")
 
-    def come_back(self, generation: int) -> tuple[Registration, list[str]]:
-        """Sits, where this pod last sat if its sidecar has been restarted. Returns the saves that it had files of."""
-        matches = (_KEY.fullmatch(found.key) for found in self._store.list(_SEATS))
+    def reregister(self, generation: int) -> tuple[Registration, list[str]]:
+        """Registers a sidecar, in its pod's newest generation. Also returns the saves recorded before a restart."""
+        matches = (_KEY.fullmatch(found.key) for found in self._store.list(_MEMBERS))
         left = [(int(match[1]), match[4]) for match in matches if match and match[3] == self.pod_id]
         member, saves = Registration(max([generation, *(found for found, _ in left)]), self.rank, self.pod_id), []
         for flag in ("saved", "gone"):
-            saves += self.note_of(member, flag).saves if (member.generation, flag) in left else []
+            saves += self.record_of(member, flag).saves if (member.generation, flag) in left else []
         if saves:
-            self._store.put(member.key("saved"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
-        self._store.put(member.key("here"), self._note.sealed())
+            self._put(member, "saved", saves)
+        self._put(member, "here")
         self._store.delete(member.key(flag) for flag in ("idle", "gone") if (member.generation, flag) in left)
         self.mine = member
         return member, saves
 
-    def note_saves(self, saves: list[str]) -> None:
+    def record_saves(self, saves: list[str]) -> None:
         assert self.mine
-        self._store.put(self.mine.key("saved"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
+        self._put(self.mine, "saved", saves)
 
-    def raise_flag(self, flag: Flag) -> None:
+    def set_flag(self, flag: Flag) -> None:
         with self._lock:
             if self.mine and flag not in self._flags:
-                self._store.put(self.mine.key(flag), self._note.sealed())
+                self._put(self.mine, flag)
                 self._flags.add(flag)
 
     def deregister(self, saves: list[str] | None = None) -> None:
-        """With `saves`, it leaves word that it has no files of any other."""
+        """Removes the registration. With `saves`, it leaves a `gone` record of the only saves that it had files of."""
         with self._lock:
             if member := self.mine:
                 if saves is not None:
-                    self._store.put(member.key("gone"), MemberRecord(pod=self._note.pod, saves=saves).sealed())
+                    self._put(member, "gone", saves)
                 self._store.delete(member.key(flag) for flag in get_args(Flag) if flag != "gone")
                 self.mine, self._flags = None, set()
 
     def close(self, generation: int) -> None:
-        self._store.put(Registration(generation, "", "").key("closed"), self._note.sealed())
+        self._put(Registration(generation, "", ""), "closed")
 
-    def forget_before(self, generation: int) -> None:
-        matches = (_KEY.fullmatch(found.key) for found in self._store.list(_SEATS))
+    def delete_before(self, generation: int) -> None:
+        matches = (_KEY.fullmatch(found.key) for found in self._store.list(_MEMBERS))
         self._store.delete([match[0] for match in matches if match and int(match[1]) < generation])
 
     @contextmanager
-    def kept(self, is_leaving: Callable[[], bool] = lambda: False) -> Iterator[None]:
-        """In a thread of its own, since a transfer may take minutes."""
+    def heartbeat(self, is_leaving: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Renews the registration during the block. It does so in a thread, since a transfer may take minutes."""
         released = threading.Event()
 
         def renew() -> None:
@@ -128,8 +135,8 @@ class Membership:
             while not released.wait(0.5):
                 with self._lock, suppress(MilepostError):
                     if is_leaving():
-                        self.raise_flag("leaving")
-                    if self.mine and time.monotonic() - beat >= HEARTBEAT_SECONDS:
+                        self.set_flag("leaving")
+                    if self.mine and time.monotonic() - beat >= self._heartbeat:
                         self.register(self.mine.generation)
                         beat = time.monotonic()
 
@@ -138,3 +145,6 @@ class Membership:
             yield
         finally:
             released.set()
+
+    def _put(self, member: Registration, flag: str, saves: Sequence[str] = ()) -> None:
+        self._store.put(member.key(flag), MemberRecord(pod=self._pod, saves=list(saves)).sealed())

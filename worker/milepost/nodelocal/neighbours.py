@@ -1,4 +1,4 @@
-"""Tells a save that lacks a node's files, where its layout cannot, by the archives of the steps around it."""
+"""Detects that a save lacks a node's files, by comparing it with the archives of the nearest steps."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from milepost.inventory.node_volume import ListedTree, pattern_of
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import ReferenceSave, missing_files, outline_of
 from milepost.nodelocal.coordination_log import Answer, Call
-from milepost.nodelocal.gang_start import JobNode
+from milepost.nodelocal.node import JobNode
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.restore.origins import origins_in
@@ -25,29 +25,29 @@ class _Neighbour(NamedTuple):
     checkpoint: Checkpoint
     tree: Tree
     ranks: set[str | None]
-    """Those that had a part in it."""
+    """The ranks that delivered files of it."""
 
 
 class Neighbours:
+    """Compares saves with archives, which catches the gaps that a layout cannot see in the save alone."""
+
     def __init__(self, node: JobNode) -> None:
         self._node = node
         self._refused: dict[int, Counter[str]] = {}
         """The kinds of file in each of the last few saves that lacked some, by step."""
 
-    def lack(
-        self, inventory: Inventory, call: Call, layout: Layout, tree: Tree, answers: Sequence[Answer]
+    def why_incomplete(
+        self, inventory: Inventory, call: Call, layout: Layout, answers: Sequence[Answer], tree: Tree
     ) -> str | None:
         checkpoints = list(inventory.checkpoints().values())
         lineage = history.lineage(checkpoints, inventory.forks(checkpoints))
-        # A job of another size has other files, unless this is the very step that it has archived.
+        # A job with another number of nodes writes other files, so only its archive of the same step is comparable.
         alike = [c for c in lineage if c.nodes == self._node.count or c.step == call.step]
-        before, after = (
-            [c for c in alike if (c.step or 0) <= call.step],
-            [c for c in alike if (c.step or 0) > call.step],
-        )
+        before = [c for c in alike if (c.step or 0) <= call.step]
+        after = [c for c in alike if (c.step or 0) > call.step]
         nearest = self._read(inventory, before[-1:] or after[:1])
-        empty_handed = [answer for answer in answers if not any(entry.size for entry in answer.entries)]
-        for answer in () if call.has_marker else empty_handed:
+        without_files = [answer for answer in answers if not any(entry.size for entry in answer.entries)]
+        for answer in () if call.has_marker else without_files:
             may_be_late = answer.has_stopped or not call.has_settled
             if may_be_late and (nearest is None or answer.rank in nearest.ranks):
                 return f"it has no marker, and rank {answer.rank} may have been stopped before it could save"
@@ -57,11 +57,11 @@ class Neighbours:
         outline, expected = (outline_of(one, one.root.name, can_read=False) for one in (tree, nearest.tree))
         missing = missing_files(outline, ReferenceSave(nearest.checkpoint.name, expected), layout.has_final_marker)
         reason = missing.reason if missing else None
-        if ours < theirs and (absent := [answer.rank for answer in empty_handed if answer.rank in nearest.ranks]):
+        if ours < theirs and (absent := [answer.rank for answer in without_files if answer.rank in nearest.ranks]):
             reason = reason or f"rank {absent[0]} has nothing of it, but had a part of {nearest.checkpoint.name}"
         if not reason or nearest.checkpoint.step == call.step:
             return reason
-        # Two saves in a row that lack the same show that the trainer now writes fewer files.
+        # If two saves in a row lack the same files, the trainer has stopped writing those, and both are complete.
         since = (before[-1].step or 0) if before else -1
         others = [kinds for step, kinds in self._refused.items() if since < step != call.step]
         if before and (later := self._read(inventory, after[:1])):

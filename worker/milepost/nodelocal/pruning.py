@@ -8,7 +8,7 @@ from dataclasses import replace
 from milepost.archive.transfer import Transfer
 from milepost.errors import SourceChanged
 from milepost.inventory.node_volume import NodeSave
-from milepost.nodelocal.gang_start import JobNode
+from milepost.nodelocal.node import JobNode
 from milepost.planner.actions import Action
 from milepost.planner.backlog import backlog_of
 from milepost.planner.inventory import Inventory, Raw
@@ -18,11 +18,11 @@ from milepost.sync.deleter import CopyNotConfirmed, Deleter
 
 
 def prune(node: JobNode, transfer: Transfer, saves: Collection[NodeSave]) -> Iterator[Action]:
-    """Yields each deletion once it is done."""
-    scanner = node.scanner
-    keep, committed = scanner.spec.raw_keep, [found for save in saves if (found := save.as_committed())]
-    if keep and sum(save.is_recorded for save in saves) > (keep.last or 1):
-        inventory = _with_outlived(scanner.spec, scanner.scan(), committed)
+    """Deletes the node's pieces that no rule keeps, and yields each deletion once it is done."""
+    scanner, keep, recorded = node.scanner, node.scanner.spec.raw_keep, [save for save in saves if save.is_recorded]
+    if keep and len(recorded) > (keep.last or 1):
+        committed = [save.as_piece_of(save.piece.committed) for save in recorded if save.piece and save.piece.committed]
+        inventory = _with_pruned(scanner.spec, scanner.scan(), committed)
         deleter = Deleter(scanner, transfer, inventory, lambda catalog, copy: transfer.verify(catalog, copy.manifest))
         for action in make_plan(scanner.spec, inventory, time.time()).ready(["tier"]):
             with suppress(CopyNotConfirmed, SourceChanged):
@@ -30,16 +30,16 @@ def prune(node: JobNode, transfer: Transfer, saves: Collection[NodeSave]) -> Ite
                     yield action
 
 
-def _with_outlived(spec: PolicySpec, inventory: Inventory, committed: list[Raw]) -> Inventory:
-    """Adds the pieces whose archives have been pruned since, which would otherwise fill the volume."""
+def _with_pruned(spec: PolicySpec, inventory: Inventory, committed: list[Raw]) -> Inventory:
+    """Adds the pieces whose archives have been pruned as raw checkpoints, since they would otherwise stay for ever."""
 
     def adding(raws: list[Raw]) -> Inventory:
         return replace(inventory, source=replace(inventory.source, raws=[*inventory.source.raws, *raws]))
 
     known = inventory.checkpoints()
-    if not (outlived := [found for found in committed if found.checkpoint.id not in known]):
+    if not (pruned := [found for found in committed if found.checkpoint.id not in known]):
         return inventory
-    # One that a tier still wants has lost its archive in another way. It stays, and must not hold the others back.
-    plan = make_plan(spec, adding(outlived), time.time())
+    # If a tier still wants a piece, its archive was lost, not pruned. Leaving it out keeps it, and blocks no deletion.
+    plan = make_plan(spec, adding(pruned), time.time())
     wanted = {checkpoint.whole_id for checkpoint in backlog_of(plan)}
-    return adding([found for found in outlived if found.checkpoint.id not in wanted])
+    return adding([found for found in pruned if found.checkpoint.id not in wanted])

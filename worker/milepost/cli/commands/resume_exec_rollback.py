@@ -22,7 +22,8 @@ from milepost.format.records import read_record
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.nodelocal.drain import Drain
-from milepost.nodelocal.gang_start import JobNode, NodeStart, Ticket
+from milepost.nodelocal.gang_start import NodeStart, Ticket
+from milepost.nodelocal.node import JobNode, Timing
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.gang_start import GangStart
 from milepost.resume.membership import Member
@@ -43,7 +44,7 @@ def _shared_source_scanner(file: PolicyFile) -> InventoryScanner:
 
 def _node(file: PolicyFile) -> JobNode:
     member, count = Member.parse(os.environ[MEMBER_VARIABLE]), int(os.environ[NODES_VARIABLE])
-    return JobNode(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count)
+    return JobNode(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count, Timing())
 
 
 def _resume(output: Output, file: PolicyFile, hardware: Hardware, member: Member | None) -> tuple[Path | None, bytes]:

@@ -1,0 +1,33 @@
+"""What a pod's resume and its sidecar both work with."""
+
+from typing import NamedTuple
+
+from milepost.inventory.node_volume import NodeVolume
+from milepost.inventory.scanner import InventoryScanner
+from milepost.nodelocal.coordination_log import CoordinationLog
+from milepost.nodelocal.membership import Membership
+from milepost.resume.membership import Member
+
+
+class Timing(NamedTuple):
+    """The intervals of a pod's resume and its sidecar, in seconds."""
+
+    heartbeat: float = 10
+    poll: float = 1  # between scans of the volume, and between attempts to join a start
+    busy_poll: float = 0.25  # between steps of the sidecar during a round
+    idle_poll: float = 5  # between reads of the coordination log while the node has nothing new
+    prune: float = 30
+    first_retry: float = 5  # before a failed round is opened again; it doubles with each failure
+    patience: float = 60  # how long a round waits for a node's files to settle, beyond `source.settle`
+    stale: float = 600  # until a settled save that no node has seen end is reported
+
+
+class JobNode:
+    """One pod of a job that saves to local volumes: its volume, and its access to the other pods in the first tier."""
+
+    def __init__(self, scanner: InventoryScanner, member: Member, pod: str, count: int, timing: Timing) -> None:
+        self.scanner, self.source = scanner, scanner.require_source()
+        self.pod, self.rank, self.count, self.timing = pod, member.rank or "only", count, timing
+        self.tier, self.catalog = next(iter(scanner.tiers.catalogs.items()))
+        self.log, self.volume = CoordinationLog(self.catalog.store), NodeVolume(self.source.workspace, self.source.spec)
+        self.membership = Membership(self.catalog.store, self.rank, member.pod_id, pod, timing.heartbeat)
