@@ -22,6 +22,7 @@ def job(node_job):
     return node_job
 
 
+@pytest.mark.slow
 def test_a_second_cluster_neither_prunes_nor_feeds_the_first(job, cli):
     def train(uid, resumes_from, step):
         policy = yaml.safe_load(job.file.read_text())
@@ -39,6 +40,7 @@ def test_a_second_cluster_neither_prunes_nor_feeds_the_first(job, cli):
     assert [archive["step"] for archive in cli("list", job.root / "fast")] == [1, 2, 50]
 
 
+@pytest.mark.slow
 def test_every_node_gets_the_checkpoint_back_and_keeps_what_it_has(job, cli, store, tmp_path):
     job.store = store
     job.policy(CUSTOM, tiers=[{"name": "fast", **place_of(store)}])
@@ -89,6 +91,7 @@ def test_a_kept_file_with_other_bytes_is_fetched_and_the_old_one_moved_aside(job
     assert files_of(pods[1].directory / "step-1") == original and len(pods[1].result.moved_aside) == 1
 
 
+@pytest.mark.slow
 def test_each_node_stores_its_weights_once_and_gets_a_lost_file_of_them_back(job, cli, tmp_path):
     pods, original = job.start(), {}
     for rank, pod in enumerate(pods):
@@ -109,6 +112,7 @@ def test_each_node_stores_its_weights_once_and_gets_a_lost_file_of_them_back(job
 
 
 @pytest.mark.parametrize("lost_while", ["saving", "draining"])
+@pytest.mark.slow
 def test_a_checkpoint_with_a_part_missing_is_never_resumed_from(job, monkeypatch, lost_while):
     pods = job.start()
     save(pods, 1)
@@ -195,6 +199,7 @@ def test_of_a_frameworks_small_file_that_differs_one_is_stored_with_a_warning(jo
     assert job.steps() == [1] and "trainer_state.json differs between the nodes" in str([pod.said for pod in pods])
 
 
+@pytest.mark.slow
 def test_a_slow_sidecar_takes_the_newest_first_and_reports_what_it_missed(job, monkeypatch):
     pods, held = job.start(), [True]
     may_call = drain.Drain.may_call
@@ -222,6 +227,7 @@ def test_a_node_that_has_lost_its_files_of_a_save_spoils_it(job):
     assert job.steps() == [] and pods[0].says("removed before they were drained")
 
 
+@pytest.mark.slow
 def test_local_saves_go_only_once_every_tier_has_them(job, cli):
     job.policy(CUSTOM | {"keep": {"last": 1}}, tiers=[{"name": name, "path": name} for name in ("fast", "slow")])
     pods = job.start()
@@ -250,6 +256,7 @@ def test_a_sidecar_says_once_what_it_cannot_clear_away(job, monkeypatch):
     assert "Permission denied" in warning
 
 
+@pytest.mark.slow
 def test_local_saves_go_even_if_the_tier_has_pruned_their_archives_first(job, cli):
     job.policy(CUSTOM | {"keep": {"last": 2}}, tiers=[{"name": "fast", "path": "fast", "keep": {"last": 1}}])
     pods = job.start()
@@ -260,6 +267,7 @@ def test_local_saves_go_even_if_the_tier_has_pruned_their_archives_first(job, cl
     eventually(lambda: [sorted(os.listdir(pod.directory)) for pod in pods] == [["step-2", "step-3"]] * 2)
 
 
+@pytest.mark.slow
 def test_a_local_save_stays_if_a_tier_wants_it_and_has_lost_it(job, cli):
     job.policy(CUSTOM | {"keep": {"last": 2}})
     pods = job.start()
@@ -282,6 +290,7 @@ def test_a_suspended_policy_drains_nothing_and_says_so(job):
     assert job.steps() == []
 
 
+@pytest.mark.slow
 def test_a_rollback_is_carried_out_once_for_all_nodes(job, cli):
     pods = job.start()
     for step in (1, 2):
@@ -297,6 +306,7 @@ def test_a_rollback_is_carried_out_once_for_all_nodes(job, cli):
     cli.attempt("rollback", "-f", job.file, "--step", 1).fails_with("set spec.restore.rollback", code=2)
 
 
+@pytest.mark.slow
 def test_damage_takes_all_nodes_to_the_checkpoint_before_and_never_to_zero(job, cli):
     pods = job.start()
     for step in (1, 2):

@@ -16,6 +16,7 @@ from milepost.nodelocal import coordination_log, drain, drain_round
 from milepost.nodelocal.completeness import answer_for
 from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
 
+pytestmark = pytest.mark.slow
 # Without a marker, and drained only once the trainers have ended.
 PLAIN = {"layout": "numbered", "settle": "1h"}
 

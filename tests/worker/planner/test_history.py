@@ -72,6 +72,7 @@ def test_both_lines_are_kept_while_nothing_shows_that_training_went_back(run):
     assert run.sync()["warnings"] == [] and run.steps("fast") == [1000]
 
 
+@pytest.mark.slow
 def test_a_tier_that_comes_back_with_later_steps_displaces_nothing_until_they_are_saved_again(run):
     spec = {"restore": {"onUnreachableTier": "UseAvailable"}}
     run.policy(spec=spec, near={"everySteps": 100_000, "last": 1}, far={"last": 2})
@@ -216,6 +217,7 @@ def test_going_back_is_said_once(run):
     assert "training has gone back to step 100" in run.sync()["warnings"][0] and run.sync()["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_backup_that_is_copied_in_does_not_undo_a_rollback(run):
     run.policy({"last": 1}, fast={"last": 2, "everySteps": 400})
     run.save(400, 500, 600)
