@@ -3,12 +3,13 @@
 import os
 import shutil
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from milepost.archive.io_runs import io_runs_of
 from milepost.archive.read.reader import Archive
 from milepost.archive.shares import WHOLE
 from milepost.archive.transfer import Transfer
@@ -287,12 +288,14 @@ class World:
         objects = {key: sizes.get(key) for key in keys_of(manifest)} if sizes is not None else {}
         assert None not in objects.values(), f"{store.url}/{key} was committed without its data"
 
-        def take(path, offset, pieces):
-            files[path] = files.get(path, b"")[:offset] + b"".join(pieces)
+        def take(pack, batch, data):
+            for entry, offset, pieces in io_runs_of(batch.blocks, data):
+                path = pack.index.entries[entry].path
+                files[path] = files.get(path, b"")[:offset] + b"".join(pieces)
 
-        archive = Archive(store, manifest)
+        archive, backend = Archive(store, manifest), self._transfer.backend
         for pack in archive.packs():
-            archive.decode(self._transfer.backend, 0, pack, take, lambda _: None)
+            archive.decode(backend, 0, pack, pack.batches(backend.batch_bytes), partial(take, pack), want_data=True)
         save = save_in(files, "weights-only" in manifest.features)
         assert save, f"{store.url}/{key} is not of a complete save"
         return save, manifest, objects
