@@ -14,7 +14,7 @@ from surface.options import root_command
 
 _PUBLIC_MODULES = ("milepost.torch", "milepost.torch.lightning")
 # These are always caught, so no output has their reasons.
-_INTERNAL_ERRORS = {"Incomplete", "_StagedFileRemoved"}
+_INTERNAL_ERRORS = {"Incomplete"}
 
 
 def signatures(tree):

@@ -3,11 +3,12 @@
 import os
 import shutil
 import time
+from contextlib import suppress
 
 import pytest
 
 from milepost.cli.options import open_catalog
-from milepost.errors import NotFound
+from milepost.errors import MilepostError, NotFound
 from milepost.repository import deletion
 from milepost.repository.undo import deleted_in
 from support.files import snapshot
@@ -123,3 +124,40 @@ def test_the_shared_files_of_a_save_come_back_with_it(run):
 @pytest.mark.parametrize("arguments", [[], ["--all", "--step=1"]])
 def test_it_must_be_said_what_to_bring_back(run, arguments):
     run.cli.attempt("undelete", run.root / "far", *arguments).fails_with("say what to bring back", code=2)
+
+
+def unmounted_until(store, monkeypatch, operation, count):
+    """The store's volume is away from its next deletion on, and back for the `count`th `operation` after that."""
+    delete, real, away, calls = store.delete, getattr(store, operation), store.root.with_name("away"), []
+
+    def delete_while_away(keys):
+        monkeypatch.setattr(store, "delete", delete)
+        store.root.rename(away)
+        delete(keys)
+
+    def maybe_back(*arguments):
+        if away.exists():
+            calls.append(arguments)
+            if len(calls) == count:
+                away.rename(store.root)
+        return real(*arguments)
+
+    monkeypatch.setattr(store, "delete", delete_while_away)
+    monkeypatch.setattr(store, operation, maybe_back)
+    return lambda: away.exists() and away.rename(store.root)
+
+
+@pytest.mark.parametrize("count", range(1, 6))
+@pytest.mark.parametrize("verb", ["delete", "purge"])
+def test_an_archive_keeps_its_data_if_its_volume_is_away_for_a_moment(run, far, monkeypatch, verb, count):
+    catalog = open_catalog(str(far))
+    manifest = deleted_in(catalog.store)[0].manifest
+    deletion.undelete(catalog, manifest, None)
+    mount_again = unmounted_until(catalog.store, monkeypatch, "list", count)
+    with suppress(MilepostError):
+        if verb == "purge":
+            deletion.purge(catalog, manifest)
+        else:
+            deletion.delete(catalog, manifest.checkpoint.id, manifest)
+    mount_again()
+    assert [result["ok"] for result in run.cli("verify", far)] == [True, True]

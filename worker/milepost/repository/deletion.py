@@ -44,6 +44,8 @@ def delete(
     if checkpoint in leased(store, writing=False) or checkpoint in catalog.pinned():
         store.create(keys.manifest(checkpoint), manifest.sealed())
         raise Conflict(f"{name} was pinned or opened just now, so it stays")
+    if _still_has(catalog, manifest):
+        raise Conflict(f"{name} is still in {store.url}, or is back; try again")
     if undo_seconds:
         _discard_receipts(store, manifest)
     else:
@@ -69,11 +71,17 @@ def purge(catalog: Catalog, manifest: Manifest) -> bool:
     store, checkpoint = catalog.store, manifest.checkpoint.id
     store.delete([undo.key_of(manifest)])
     is_in_use = checkpoint in leased(store, writing=True) | leased(store, writing=False)
-    existing = catalog.manifest(checkpoint)
-    if is_in_use or (existing.copy_id == manifest.copy_id if existing else checkpoint in catalog.pinned()):
+    awaits_its_manifest = checkpoint in catalog.pinned() and not catalog.manifest(checkpoint)
+    if is_in_use or awaits_its_manifest or _still_has(catalog, manifest):
         return False  # If no archive needs the data after all, garbage collection removes it.
     discard(store, manifest)
     return True
+
+
+def _still_has(catalog: Catalog, manifest: Manifest) -> bool:
+    """Whether the store has this manifest. Raises NotFound if its volume is unmounted, where every key seems gone."""
+    catalog.require()
+    return catalog.holds(manifest)
 
 
 def discard(store: Store, manifest: Manifest) -> None:

@@ -35,7 +35,9 @@ class SharedRestore(Record):
 
 
 class _StagedFileRemoved(Conflict):
-    reason = "_Emptied"
+    """A file of a finished share has gone, so the restore must begin again."""
+
+    reason = "Conflict"
 
 
 def restore_share(
