@@ -57,6 +57,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What is asked for.
             required:
             - policyName
             - target
@@ -156,7 +157,6 @@ spec:
             x-kubernetes-validations:
             - message: a restore is carried out once; create a new CheckpointRestore
               rule: self == oldSelf
-            description: What is asked for.
           status:
             type: object
             properties:

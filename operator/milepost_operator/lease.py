@@ -1,13 +1,12 @@
 """The Lease by which the operator shows that it serves a namespace.
 
-Only the operator keeps a policy's conditions up to date, so without it they would stay green for ever.
+Only the operator keeps a policy's conditions up to date. Without the Lease, they would stay true after it had gone.
 """
 
 from datetime import UTC, datetime
 
 from milepost.units import format_duration, parse_time
-from milepost_operator.builders.metadata import MANAGED_BY, MANAGER
-from milepost_operator.kube import KINDS, Object
+from milepost_operator.objects import KINDS, MANAGED_BY, MANAGER, Object
 
 NAME = "milepost-operator"
 RENEW_SECONDS, DURATION_SECONDS = 10, 60
@@ -15,23 +14,19 @@ OPERATOR_DOWN = "the operator is not running, or no longer serves this namespace
 
 
 def lease_for(namespace: str, owner: Object, holder: str, now: float) -> Object:
-    """`owner` is one of the namespace's policies, so the Lease goes with the last. An empty holder releases it."""
+    """A renewed Lease, or a released one if `holder` is empty. A policy owns it, so it is gone after the last one."""
     renewed = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-    return {
-        "apiVersion": KINDS["Lease"][0],
-        "kind": "Lease",
-        "metadata": {"namespace": namespace, "name": NAME, "labels": {MANAGED_BY: MANAGER}, "ownerReferences": [owner]},
-        "spec": {"holderIdentity": holder, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renewed},
-    }
+    metadata = {"namespace": namespace, "name": NAME, "labels": {MANAGED_BY: MANAGER}, "ownerReferences": [owner]}
+    spec = {"holderIdentity": holder, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renewed}
+    return {"apiVersion": KINDS["Lease"][0], "kind": "Lease", "metadata": metadata, "spec": spec}
 
 
 def duration_of(lease: Object) -> int:
-    """For how many seconds a renewal holds."""
     return int(lease.get("spec", {}).get("leaseDurationSeconds", DURATION_SECONDS))
 
 
 def why_lapsed(lease: Object, now: float) -> str | None:
-    """None while an operator holds it."""
+    """A message that the operator is down, or None while an operator holds the Lease."""
     spec = lease.get("spec", {})
     silence = max(0, now - parse_time(spec.get("renewTime") or lease["metadata"]["creationTimestamp"]))
     if spec.get("holderIdentity") and silence <= duration_of(lease):

@@ -1,4 +1,4 @@
-"""What the operator shows Prometheus. Gauges follow each policy's status, and counters the Jobs that it sees end."""
+"""The operator's Prometheus metrics. Gauges follow each policy's status, and counters the Jobs that it sees end."""
 
 import itertools
 import time
@@ -65,7 +65,7 @@ RESTORE_SECONDS = Histogram(
 _LABELS[RESTORE_SECONDS] = ("kind",)
 
 
-class _Statuses(Collector):
+class _StatusCollector(Collector):
     def __init__(self) -> None:
         self.of: dict[tuple[str, str], PolicyStatus] = {}
 
@@ -79,7 +79,7 @@ class _Statuses(Collector):
             "milepost_missed_checkpoints", "Saves that left the source before they were archived.", labels=_POLICY
         )
         for policy, status in list(self.of.items()):
-            with suppress(ValueError):  # A tenant can write a status, and must not spoil the scrape with a time in it.
+            with suppress(ValueError):  # A tenant can write a malformed time, which must not fail the whole scrape.
                 for name, value in _values(status):
                     gauges[name].add_metric(policy, value)
             missed.add_metric(policy, status.missed_reported)
@@ -96,19 +96,20 @@ def _values(status: PolicyStatus) -> Iterator[tuple[str, float]]:
         yield "policy_protected", not inventory.unprotected
         if not inventory.errors:
             yield "backlog_checkpoints", inventory.backlog.checkpoints
-        exposed = inventory.not_durable_since
-        yield "durable_checkpoint_lag_seconds", max(0, time.time() - parse_time(exposed)) if exposed else 0
+        since = inventory.not_durable_since
+        yield "durable_checkpoint_lag_seconds", max(0, time.time() - parse_time(since)) if since else 0
         if inventory.tiers and (saved := inventory.tiers[-1].latest_saved_at):
             yield "durable_checkpoint_age_seconds", time.time() - parse_time(saved)
 
 
-REGISTRY.register(_statuses := _Statuses())
+REGISTRY.register(_statuses := _StatusCollector())
 
 
 def follow(namespace: str, policy: str, status: PolicyStatus | None) -> None:
-    """None once the policy is gone. Each series starts at zero, or `increase` would overlook its first event."""
-    is_news = (status is None) == ((namespace, policy) in _statuses.of)
-    for metric, labels in _LABELS.items() if is_news else ():
+    """Exports a policy's latest status, or with None removes its series."""
+    has_come_or_gone = (status is None) == ((namespace, policy) in _statuses.of)
+    # Each series is created at zero, or Prometheus's `increase` would overlook its first event.
+    for metric, labels in _LABELS.items() if has_come_or_gone else ():
         for values in itertools.product(*map(_CHOICES.__getitem__, labels)):
             with suppress(KeyError):
                 (metric.labels if status else metric.remove)(namespace, policy, *values)

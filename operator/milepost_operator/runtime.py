@@ -1,6 +1,6 @@
 """`python -m milepost_operator.runtime DIRECTORY` copies Milepost there, in a form that runs in any Linux image.
 
-That is this Python with its packages, its C library and its loader, so the other image need have none of them.
+It copies this Python with its packages, C library and loader, so the trainer's image needs none of them.
 """
 
 import shutil
@@ -13,32 +13,20 @@ import milepost
 from milepost.interpreter import LOADER
 
 PYTHON, LAUNCHER = "python", "launch.py"
+# Packages that `milepost exec` does not import, by the start of their names.
 _UNUSED_PACKAGES = (
-    "pip",
-    "setuptools",
-    "kopf",
-    "aiohttp",
-    "prometheus",
-    "nvidia",
-    "cupy",
-    "cuda",
-    "pygments",
-    "milepost_operator",
+    *("pip", "setuptools", "pygments", "nvidia", "cupy", "cuda", "milepost_operator", "kopf", "aiohttp", "prometheus"),
+    *("kubernetes", "certifi", "charset_normalizer", "durationpy", "oauthlib", "requests", "websocket"),
 )
 _UNUSED_MODULES = ("site-packages", "test", "idlelib", "tkinter", "ensurepip", "lib2to3", "config-*", "_tkinter*")
 _AWS_SERVICES = ("s3", "sts")
 # What a cluster gives a pod for workload identity. The trainer's other AWS settings are not meant for Milepost.
 IDENTITY_VARIABLES = (
-    "AWS_ROLE_ARN",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-    "AWS_STS_REGIONAL_ENDPOINTS",
-    "AWS_ENDPOINT_URL_STS",
-    "AWS_REGION",
-    "AWS_DEFAULT_REGION",
+    *("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_STS_REGIONAL_ENDPOINTS", "AWS_ENDPOINT_URL_STS"),
+    *("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION"),
 )
-# The trainer gets the container's own environment, so none of this reaches it.
+# The script that starts Milepost. `milepost exec` gives the trainer the container's environment, without these changes.
 _LAUNCH = f"""\
 import os
 
@@ -53,7 +41,7 @@ main()
 
 
 def install(target: Path) -> None:
-    for stale in target.iterdir():  # from before the pod's node restarted
+    for stale in target.iterdir():  # An init container runs again after its node has restarted.
         shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
     shutil.copy(sys.executable, target / PYTHON)
     unused = shutil.ignore_patterns(*_UNUSED_MODULES)
@@ -62,10 +50,8 @@ def install(target: Path) -> None:
     (target / f"{PYTHON}._pth").write_text("stdlib\nstdlib/lib-dynload\npackages\n")
     (target / LAUNCHER).write_text(_LAUNCH)
     listing = subprocess.run(["ldd", sys.executable, *target.rglob("*.so")], capture_output=True, text=True).stdout
-    needed = {
-        Path(word) for line in listing.splitlines() if line[0].isspace() for word in line.split() if word[0] == "/"
-    }
-    for library in needed:
+    words = {word for line in listing.splitlines() if line[0].isspace() for word in line.split()}
+    for library in (Path(word) for word in words if word.startswith("/")):
         if not library.is_relative_to(target):
             shutil.copy(library, target / library.name)
             if library.name.startswith("ld-"):

@@ -86,6 +86,14 @@ def test_the_operator_and_the_watcher_have_few_rights(team):
     ]
 
 
+SLIM_IMAGE_CHECK = """
+import pathlib, tempfile
+from milepost_operator import runtime
+assert not find_spec("cupy") and find_spec("kubernetes") and not find_spec("kubernetes.aio")
+runtime.install(copy := pathlib.Path(tempfile.mkdtemp()))
+copied = {path.name for path in (copy / "packages").iterdir()}
+assert "milepost" in copied and not copied & {"kubernetes", "requests", "oauthlib", "websocket", "aiohttp"}, copied
+"""
 GPU_IMAGE_CHECK = """
 from cupy_backends.cuda.libs import nvrtc
 from milepost.codec.cuda import backend, kernel_source, nvcomp
@@ -95,9 +103,7 @@ assert b"split_planes" in nvrtc.getCUBIN(program) and nvcomp.Coder("deflate").ma
 """
 
 
-@pytest.mark.parametrize(
-    ("tag", "check"), [("slim", "assert not find_spec('cupy')"), ("gpu", GPU_IMAGE_CHECK)], ids=["slim", "gpu"]
-)
+@pytest.mark.parametrize(("tag", "check"), [("slim", SLIM_IMAGE_CHECK), ("gpu", GPU_IMAGE_CHECK)], ids=["slim", "gpu"])
 def test_the_images_hold_what_they_need_and_no_torch(cluster, tag, check):
     script = f"from importlib.util import find_spec\nassert not find_spec('torch')\n{check}\nprint('checked')"
     inside(

@@ -181,15 +181,15 @@ def test_archives_that_a_trainer_saves_into_the_first_tier_need_no_source_and_no
 
 
 @pytest.mark.long
-def test_litter_gets_a_job_although_nothing_else_is_pending(team, cli, tmp_path):
+def test_garbage_gets_a_job_although_nothing_else_is_pending(team, cli, tmp_path):
     scratch = team.claim("scratch")
     cli("archive", save(tmp_path, 1), scratch / "fast")
     cli("verify", scratch / "fast")
-    (litter := scratch / "fast/data" / ("0" * 16) / ("1" * 16) / "0.pack").parent.mkdir(parents=True)
-    litter.write_bytes(b"of a worker that was killed")
-    os.utime(litter, (0, 0))
+    (garbage := scratch / "fast/data" / ("0" * 16) / ("1" * 16) / "0.pack").parent.mkdir(parents=True)
+    garbage.write_bytes(b"of a worker that was killed")
+    os.utime(garbage, (0, 0))
     subprocess.run(["chown", "-R", f"{TRAINER_UID}:{TRAINER_UID}", scratch], check=True)
     team.policy(tiers=[{"name": "fast", "claimName": "scratch", "path": "fast"}])
-    team.event("JobStarted", "clear up, and write missing records")
+    team.event("JobStarted", "collect garbage, and write missing records")
     team.wait_for_places({1: "fast"})
-    assert not litter.exists() and len(team.get("jobs")) == 1 and not team.events("JobFailed")
+    assert not garbage.exists() and len(team.get("jobs")) == 1 and not team.events("JobFailed")

@@ -1,6 +1,6 @@
 """Stands in for the API server, for a real watcher of real storage."""
 
-from milepost_operator.kube import ApiError
+from milepost_operator.api import ApiError
 from milepost_operator.resources.status import PolicyStatus
 from milepost_operator.watcher.loop import Watcher
 

@@ -1,186 +1,163 @@
-"""Worker Jobs. They run the ordinary command line, and have no Kubernetes credentials."""
+"""Builds worker Jobs. They run the ordinary `milepost` command, and have no Kubernetes credentials."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from milepost.planner.actions import Stage
 from milepost.policy.fields import GROUP
-from milepost.policy.models import PolicySpec
 from milepost.policy.tier import Tier
 from milepost.policy.worker import GPU_RESOURCE
-from milepost_operator.builders.metadata import INDEX, OWNER_UID, ROLE, child, child_name, labels, reference_to
-from milepost_operator.builders.pods import (
-    POLICY_DOCUMENT,
-    POLICY_FILE,
-    RESULT_VARIABLE,
-    SECRETS,
-    VOLUMES,
-    anchor_pod,
-    anchored_to,
-    field_variable,
-    literal,
-    pod_spec,
-    policy_document,
-    policy_volume,
-)
-from milepost_operator.kube import Object
+from milepost_operator import objects
+from milepost_operator.builders import pods
+from milepost_operator.objects import INDEX, OWNER_UID, ROLE, Object, annotation
+from milepost_operator.policy import EffectivePolicy
 from milepost_operator.resources.restore import RestoreSpec
-from milepost_operator.settings import Settings
-from milepost_operator.volumes import Anchor
 
 _GENERATION, _SETTINGS, _GPUS = f"{GROUP}/policy-generation", f"{GROUP}/settings", f"{GROUP}/gpus"
 _POLICY_DIRECTORY = "/etc/milepost"
 _KEEP_FINISHED_SECONDS, _RETRIES_OF_AN_INDEX = 3600, 2
 
 
-def job_name(owner: Object, component: str, number: int) -> str:
-    """The UID keeps it apart from the Jobs of an earlier resource with the same name."""
-    return child_name(owner, f"{component}-{owner['metadata']['uid'][:4]}-{number}")
-
-
-class Work(NamedTuple):
-    """What a Job is limited to. Pods that plan for themselves at different times could otherwise never meet."""
+class JobScope(NamedTuple):
+    """What a sync Job is limited to. Each pod plans for itself, so the pods of one Job must be told the checkpoint."""
 
     runs: Sequence[str] = ()
     only: str | None = None
     shares: int = 1
 
 
+class _Task(NamedTuple):
+    """The arguments of one `milepost` command, and what its pods need."""
+
+    arguments: list[str]
+    claims: Sequence[str]
+    gpus: int = 0
+    shares: int = 1
+    read_only: bool = False
+
+
 @dataclass(frozen=True)
-class Jobs:
-    policy: Object
-    spec: PolicySpec
-    settings: Settings
-    anchor: Anchor | None = None
-    ends_with: Object | None = None
-    """The watcher's Job, where that gives way to a trainer on another node. Workers are then collected with it."""
+class JobBuilder:
+    """Builds the Jobs of one policy."""
 
-    def sync(self, stage: Stage, number: int, gpus: int, work: Work) -> Object:
-        device = self.spec.compression.device if gpus else "cpu"
-        arguments = ["sync", f"--stage={stage}", f"--device={device}", *(f"--run={run}" for run in work.runs)]
-        arguments += [f"--only={work.only}"] if work.only else []
-        return self._job(self.policy, stage, number, arguments, self.spec.claims(), gpus, work.shares)
+    policy: EffectivePolicy
+    placement: pods.Placement | None = None
+    watcher_job: Object | None = None
+    """With ReadWriteOnce volumes, the watcher's Job owns the workers, so they end when it frees those for a trainer."""
 
-    def command(self, arguments: list[str], number: int) -> Object:
-        """One that needs only the tiers."""
-        claims = sorted({tier.claim_name for tier in self.spec.tiers if tier.claim_name})
-        return self._job(self.policy, arguments[0], number, arguments, claims, 0, 1)
+    def sync(self, stage: Stage, number: int, gpus: int, scope: JobScope) -> Object:
+        device = self.policy.spec.compression.device if gpus else "cpu"
+        arguments = ["sync", f"--stage={stage}", f"--device={device}", *(f"--run={run}" for run in scope.runs)]
+        arguments += [f"--only={scope.only}"] if scope.only else []
+        task = _Task(arguments, self.policy.spec.claims(), gpus, scope.shares)
+        return self._job(self.policy.resource, stage, number, task)
 
-    def query(self, arguments: list[str], number: int) -> Object:
-        """A command that only reads. It gets the source and the tiers, mounted read-only."""
-        return self._job(self.policy, arguments[0], number, arguments, self.spec.claims(), 0, 1, read_only=True)
+    def command(self, arguments: list[str], number: int, read_only: bool) -> Object:
+        """A Job for the plugin. If it only reads, it mounts the source and the tiers, and otherwise only the tiers."""
+        spec = self.policy.spec
+        claims = spec.claims() if read_only else sorted({tier.claim_name for tier in spec.tiers if tier.claim_name})
+        return self._job(self.policy.resource, arguments[0], number, _Task(arguments, claims, read_only=read_only))
 
     def restore(self, restore: Object, request: RestoreSpec, number: int) -> Object:
-        device = request.device or ("cuda" if self.spec.compression.algorithm == "ans" else "cpu")
-        picked = request.checkpoint
-        options = {
-            "name": picked.name,
-            "id": picked.id,
-            "step": picked.step,
-            "as-of": picked.as_of,
-            "tier": request.tier,
-            "run": request.run,
-        }
+        device = request.device or ("cuda" if self.policy.spec.compression.algorithm == "ans" else "cpu")
+        wanted = request.checkpoint
+        options = {"name": wanted.name, "id": wanted.id, "step": wanted.step, "as-of": wanted.as_of}
+        options |= {"tier": request.tier, "run": request.run}
         arguments = ["restore", f"--device={device}", *(f"--{k}={v}" for k, v in options.items() if v is not None)]
         arguments += [f"--include={glob}" for glob in request.include or ()]
         arguments += [f"--tensors={glob}" for glob in request.tensors or ()]
-        arguments.append(str(VOLUMES / request.target.claim_name / request.target.path))
-        narrowed = replace(self, spec=self.spec.model_copy(update={"tiers": self._tiers_for(request)}))
-        shares = 1 if request.include or request.tensors else self.spec.worker.parallelism
+        arguments.append(str(pods.VOLUMES / request.target.claim_name / request.target.path))
+        shares = 1 if request.include or request.tensors else self.policy.spec.worker.parallelism
         arguments += [f"--crew={restore['metadata']['uid']}"] * (shares > 1)
-        claims = self.claims_for(request)
-        return narrowed._job(restore, "restore", number, arguments, claims, int(device == "cuda"), shares)
+        task = _Task(arguments, self.claims_for(request), int(device == "cuda"), shares)
+        narrowed = replace(self, policy=self.policy.with_spec(tiers=self._tiers_for(request)))
+        return narrowed._job(restore, "restore", number, task)
 
     def claims_for(self, request: RestoreSpec) -> list[str]:
-        """Only what it will read: the source's claim, or another tier's, may be the very thing that was lost."""
+        """The claims that a restore uses. It mounts no other, since that may be the very volume that was lost."""
         return sorted({request.target.claim_name, *(t.claim_name for t in self._tiers_for(request) if t.claim_name)})
 
     def _tiers_for(self, request: RestoreSpec) -> list[Tier]:
-        return [tier for tier in self.spec.tiers if request.tier == tier.name] or self.spec.tiers
+        return [tier for tier in self.policy.spec.tiers if request.tier == tier.name] or self.policy.spec.tiers
 
     def is_outdated(self, job: Object, is_running: bool) -> bool:
-        """A running Job would prune by rules that no longer hold; one that cannot start may need the new settings."""
-        built_from = job["metadata"].get("annotations", {})
-        return any(
-            built_from.get(key) != self._versions()[key] for key in ([_GENERATION] if is_running else self._versions())
-        )
+        """Whether the policy has changed since the Job was built, or the chart has and the Job is not running yet.
+
+        A running Job would prune by the old rules. A Job that cannot start may need the chart's new settings.
+        """
+        versions = self._versions()
+        return any(annotation(job, key) != versions[key] for key in ([_GENERATION] if is_running else versions))
 
     def is_misplaced(self, job: Object) -> bool:
-        return self.anchor is not None and anchored_to(job) != self.anchor.node
+        return self.placement is not None and pods.required_node(job) != self.placement.node
 
     def _versions(self) -> dict[str, str]:
-        settings = hashlib.sha256(self.settings.model_dump_json().encode()).hexdigest()[:16]
-        return {_GENERATION: str(self.policy["metadata"]["generation"]), _SETTINGS: settings}
+        generation = self.policy.resource["metadata"]["generation"]
+        return {_GENERATION: str(generation), _SETTINGS: objects.digest(self.policy.chart.model_dump_json())}
 
-    def _job(
-        self,
-        owner: Object,
-        component: str,
-        number: int,
-        arguments: list[str],
-        claims: Sequence[str],
-        gpus: int,
-        shares: int,
-        read_only: bool = False,
-    ) -> Object:
-        worker, settings = self.spec.worker, self.settings
-        gpus = min(gpus, settings.max_gpus or gpus)
-        arguments = [*arguments, f"--file={_POLICY_DIRECTORY}/{POLICY_FILE}"]
-        arguments += [f"--mount={claim}={VOLUMES / claim}" for claim in claims]
-        arguments += [f"--secret={secret}={SECRETS / secret}" for secret in self.spec.secrets()]
-        container = {
-            "name": "worker",
-            "image": settings.gpu_image if gpus else settings.image,
-            "command": [*literal(["milepost", *arguments]), *[f"--share=$(SHARE)/{shares}"] * (shares > 1)],
-            "env": [RESULT_VARIABLE, *[field_variable("SHARE", f"metadata.annotations['{INDEX}']")] * (shares > 1)],
-            "resources": self._resources(gpus),
-            "volumeMounts": [{"name": "policy", "mountPath": _POLICY_DIRECTORY, "readOnly": True}],
-        }
-        pod = pod_spec(self.spec, settings, container, claims, read_only)
-        pod["volumes"].append(policy_volume("policy"))
-        if self.anchor:
-            anchor_pod(pod, self.anchor)
-        pod |= {"restartPolicy": "Never", "automountServiceAccountToken": False}
-        if priority := worker.priority_class_name or settings.priority_class_name:
-            pod["priorityClassName"] = priority
-        if worker.service_account_name:
-            pod["serviceAccountName"] = worker.service_account_name
-        if worker.scheduler_name:
-            pod["schedulerName"] = worker.scheduler_name
-        if gpus:
-            for key in dict.fromkeys((GPU_RESOURCE, worker.gpu_resource)):
-                pod["tolerations"].append({"key": key, "operator": "Exists", "effect": "NoSchedule"})
-            if worker.runtime_class_name:
-                pod["runtimeClassName"] = worker.runtime_class_name
-        all_labels = (worker.labels or {}) | labels(owner, component)
-        annotations = (worker.annotations or {}) | {POLICY_DOCUMENT: policy_document(self.policy, self.spec)}
-        template = {"metadata": {"labels": all_labels | {ROLE: "worker"}, "annotations": annotations}, "spec": pod}
-        spec = {**self._retries(gpus, shares), "ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS, "template": template}
-        job = child(owner, "Job", job_name(owner, component, number), component, spec=spec)
-        job["metadata"] |= {
-            "labels": all_labels,
-            "annotations": self._versions() | {OWNER_UID: owner["metadata"]["uid"], _GPUS: str(gpus)},
-        }
-        if self.ends_with:
-            job["metadata"]["ownerReferences"] = [reference_to(self.ends_with)]
+    def _job(self, owner: Object, component: str, number: int, task: _Task) -> Object:
+        worker, uid = self.policy.spec.worker, owner["metadata"]["uid"]
+        task = task._replace(gpus=min(task.gpus, self.policy.chart.max_gpus or task.gpus))
+        labels = (worker.labels or {}) | objects.child_labels(owner, component)
+        annotations = (worker.annotations or {}) | pods.policy_annotation(self.policy)
+        metadata = {"labels": labels | {ROLE: "worker"}, "annotations": annotations}
+        spec = self._completions(task) | {"ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS}
+        spec["template"] = {"metadata": metadata, "spec": self._pod_spec(task)}
+        # The UID keeps the name apart from those of an earlier resource with the same name.
+        name = objects.child_name(owner, f"{component}-{uid[:4]}-{number}")
+        job = objects.child(owner, "Job", name, component, spec=spec)
+        job["metadata"] |= {"labels": labels, "annotations": self._versions() | {OWNER_UID: uid, _GPUS: str(task.gpus)}}
+        if self.watcher_job:
+            job["metadata"]["ownerReferences"] = [objects.reference_to(self.watcher_job)]
         return job
 
-    def _retries(self, gpus: int, shares: int) -> Object:
-        """The operator retries a Job, since only it can tell a preemption from a failure and report the cause."""
-        if shares == 1:
+    def _pod_spec(self, task: _Task) -> Object:
+        policy, worker = self.policy, self.policy.spec.worker
+        arguments = [*task.arguments, f"--file={_POLICY_DIRECTORY}/{pods.POLICY_FILE}"]
+        arguments += [f"--mount={claim}={pods.VOLUMES / claim}" for claim in task.claims]
+        arguments += [f"--secret={secret}={pods.SECRETS / secret}" for secret in policy.spec.secrets()]
+        container: Object = {
+            "name": "worker",
+            "image": policy.chart.gpu_image if task.gpus else policy.chart.image,
+            "command": pods.escaped(["milepost", *arguments]),
+            "env": [pods.RESULT_VARIABLE],
+            "resources": self._resources(task.gpus),
+            "volumeMounts": [{"name": "policy", "mountPath": _POLICY_DIRECTORY, "readOnly": True}],
+        }
+        if task.shares > 1:
+            container["command"].append(f"--share=$(SHARE)/{task.shares}")
+            container["env"].append(pods.field_variable("SHARE", f"metadata.annotations['{INDEX}']"))
+        pod = pods.pod_spec(policy, container, task.claims, task.read_only)
+        pod["volumes"].append(pods.policy_volume("policy"))
+        if self.placement:
+            self.placement.apply_to(pod)
+        for key in dict.fromkeys((GPU_RESOURCE, worker.gpu_resource)) if task.gpus else ():
+            pod["tolerations"].append({"key": key, "operator": "Exists", "effect": "NoSchedule"})
+        optional = {
+            "priorityClassName": policy.priority_class_name,
+            "serviceAccountName": worker.service_account_name,
+            "schedulerName": worker.scheduler_name,
+            "runtimeClassName": worker.runtime_class_name if task.gpus else None,
+        }
+        pod |= {key: value for key, value in optional.items() if value}
+        return pod | {"restartPolicy": "Never", "automountServiceAccountToken": False}
+
+    def _completions(self, task: _Task) -> Object:
+        """The fields of a Job's spec that say how many pods it has, and how often Kubernetes retries them."""
+        if task.shares == 1:  # The operator retries, since only it can tell a preemption from a failure.
             return {"backoffLimit": 0}
-        # No share waits for another, so fewer pods can take them in turns.
-        most_with_gpus = self.settings.max_gpus // gpus if gpus and self.settings.max_gpus else shares
-        at_once = min(shares, self.settings.max_workers or shares, most_with_gpus)
+        # No share waits for another, so under the chart's caps the pods can run one after another.
+        chart, shares = self.policy.chart, task.shares
+        most_with_gpus = chart.max_gpus // task.gpus if task.gpus and chart.max_gpus else shares
+        at_once = min(shares, chart.max_workers or shares, most_with_gpus)
         # With a podFailurePolicy, an index would not be replaced until its pod on a dead node had gone.
         indexed = {"completionMode": "Indexed", "completions": shares, "parallelism": at_once}
         return indexed | {"backoffLimitPerIndex": _RETRIES_OF_AN_INDEX}
 
     def _resources(self, gpus: int) -> Object:
-        own, gpu = self.spec.worker.resources, self.spec.worker.gpu_resource
-        given = own.model_dump(exclude_none=True) if own else self.settings.worker_resources
+        """The worker's resources, with this number of GPUs in place of any that the policy or the chart lists."""
+        given, gpu = self.policy.worker_resources, self.policy.spec.worker.gpu_resource
         resources = {
             kind: {k: v for k, v in given.get(kind, {}).items() if k not in (gpu, GPU_RESOURCE)}
             for kind in ("requests", "limits")
@@ -191,6 +168,6 @@ class Jobs:
 
 
 def gpus_of(job: Object) -> int:
-    """Those of each of its pods."""
-    count = job["metadata"].get("annotations", {}).get(_GPUS, "")
+    """How many GPUs each pod of a worker Job has."""
+    count = annotation(job, _GPUS) or ""
     return int(count) if count.isdecimal() else 0

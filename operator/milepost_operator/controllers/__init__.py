@@ -1,1 +1,1 @@
-"""Level-triggered reconcilers: each reads the current state, acts on it, and says when to look again."""
+"""Level-triggered reconcilers: each reads the current state, acts on it, and says when to run again."""

@@ -1,4 +1,4 @@
-"""Notices that a training pod is being stopped. Only hints are taken from this: the operator may be down when it is."""
+"""Reads from a training pod that it is being stopped. That is only a hint, since the operator may be down by then."""
 
 import threading
 from collections import defaultdict
@@ -6,76 +6,69 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from milepost.units import format_time, parse_time
-from milepost_operator.builders.metadata import POD_WARNINGS, RUN_ANNOTATION
-from milepost_operator.controllers.job_state import parse_result, true_conditions
-from milepost_operator.kube import Object
+from milepost_operator.job_state import parse_result
+from milepost_operator.objects import POD_WARNINGS, RUN_ANNOTATION, Object, annotation, true_conditions
+from milepost_operator.reasons import Reason
 from milepost_operator.resources.status import Disruption
 from milepost_operator.webhook.injection import RESUME_CONTAINER
 
-DELETED, FAILED, RESUME_FAILED = "Deleted", "Failed", "ResumeFailed"
-ADMITTED_WITH_WARNING = "PodWarning"
 _MAX_KEPT = 1000
 
 
-def signs_of(pod: Object) -> list[Disruption]:
-    metadata = pod["metadata"]
-    # They have to do with the pod's template, so one that has been running for long has nothing new to say.
-    warnings = (
-        metadata.get("annotations", {}).get(POD_WARNINGS, "") if pod.get("status", {}).get("phase") == "Pending" else ""
-    )
-    at, name = metadata["creationTimestamp"], metadata["name"]
-    signs = [
-        Disruption(at=at, pod=name, reason=ADMITTED_WITH_WARNING, message=line[:600]) for line in warnings.splitlines()
-    ]
-    return [*signs[:5], *filter(None, [sign_of(pod)])]
+def notices_of(pod: Object) -> list[Disruption]:
+    """What a pod's policy should record: the webhook's warnings, with the reason PodWarning, and any disruption."""
+    # The warnings are about the pod's template, which may have been corrected since a running pod was created.
+    is_new = pod.get("status", {}).get("phase") == "Pending"
+    warnings = (annotation(pod, POD_WARNINGS) or "").splitlines()[:5] if is_new else []
+    at, name = pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]
+    notices = [Disruption(at=at, pod=name, reason=Reason.POD_WARNING, message=line[:600]) for line in warnings]
+    return [*notices, *filter(None, [disruption_of(pod)])]
 
 
-def sign_of(pod: Object) -> Disruption | None:
-    """Each has the time at which it happened, so that an old pod is not taken for news."""
-    metadata, status = pod["metadata"], pod.get("status", {})
+def disruption_of(pod: Object) -> Disruption | None:
+    """Why the pod has stopped or is stopping. The time is the pod's own, so an old pod is not taken for a new event."""
+    metadata, status, run = pod["metadata"], pod.get("status", {}), annotation(pod, RUN_ANNOTATION)
 
-    run = metadata.get("annotations", {}).get(RUN_ANNOTATION)
-
-    def sign(at: str, reason: str, message: str) -> Disruption:
+    def disruption(at: str, reason: str, message: str) -> Disruption:
         return Disruption(at=at, pod=metadata["name"], run=run, reason=reason, message=message[:600])
 
     if target := true_conditions(pod).get("DisruptionTarget"):
-        return sign(target["lastTransitionTime"], target.get("reason", DELETED), target.get("message", ""))
+        return disruption(target["lastTransitionTime"], target.get("reason", Reason.DELETED), target.get("message", ""))
     if "deletionTimestamp" in metadata:
-        asked = parse_time(metadata["deletionTimestamp"]) - metadata.get("deletionGracePeriodSeconds", 0)
-        return sign(format_time(asked), DELETED, "the pod was deleted") if status.get("phase") == "Running" else None
+        at = format_time(parse_time(metadata["deletionTimestamp"]) - metadata.get("deletionGracePeriodSeconds", 0))
+        return disruption(at, Reason.DELETED, "the pod was deleted") if status.get("phase") == "Running" else None
     resume = [found for found in status.get("initContainerStatuses", ()) if found["name"] == RESUME_CONTAINER]
     for container in (*status.get("containerStatuses", ()), *resume):
         ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
-        if not (ended and ended.get("exitCode") and ended.get("finishedAt")):
+        if not (ended and ended.get("exitCode") and (at := ended.get("finishedAt"))):
             continue
         if container in resume:
             error = parse_result(ended.get("message", "")).get("error", {}).get("message")
-            return sign(ended["finishedAt"], RESUME_FAILED, str(error or ended.get("message") or ended.get("reason")))
+            return disruption(at, Reason.RESUME_FAILED, str(error or ended.get("message") or ended.get("reason")))
         how = f"the container {container['name']} ended with exit code {ended['exitCode']}"
-        return sign(ended["finishedAt"], "OOMKilled" if ended.get("reason") == "OOMKilled" else FAILED, how)
+        return disruption(at, Reason.OOM_KILLED if ended.get("reason") == "OOMKilled" else Reason.FAILED, how)
     return None
 
 
-class Signs:
-    """Keeps signs from the pod's event until its policy is reconciled, by when the pod may be gone."""
+class PodNotices:
+    """Keeps the notices from a pod's event until its policy is reconciled, by when the pod may be gone."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: dict[tuple[str, str], list[Disruption]] = defaultdict(list)
 
-    def add(self, namespace: str, policy: str, sign: Disruption) -> None:
+    def add(self, namespace: str, policy: str, notice: Disruption) -> None:
         with self._lock:
-            self._waiting[namespace, policy].append(sign)
+            self._waiting[namespace, policy].append(notice)
 
     @contextmanager
     def taken(self, namespace: str, policy: str) -> Iterator[list[Disruption]]:
-        """They are put back for the next try if this one fails."""
+        """Takes out a policy's notices, and puts them back for the next try if the block raises."""
         with self._lock:
-            signs = self._waiting.pop((namespace, policy), [])
+            notices = self._waiting.pop((namespace, policy), [])
         try:
-            yield signs
+            yield notices
         except Exception:
             with self._lock:
-                self._waiting[namespace, policy][:0] = signs[:_MAX_KEPT]
+                self._waiting[namespace, policy][:0] = notices[:_MAX_KEPT]
             raise

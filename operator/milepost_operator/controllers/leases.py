@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from milepost_operator import lease
-from milepost_operator.builders.metadata import reference_to
-from milepost_operator.kube import ApiError, Kube, Object
+from milepost_operator.api import ApiError, Kube
+from milepost_operator.objects import Object, reference_to
 
 log = logging.getLogger("milepost")
 
@@ -24,17 +24,17 @@ class Leases:
         self._thread.start()
 
     def follow(self, namespace: str, name: str, policy: Object | None) -> None:
-        """`policy` is None once it is gone."""
+        """Notes that a policy exists, or with None that it is gone. A namespace's first gets its Lease at once."""
         if policy is None:
             self._policies.pop((namespace, name), None)
             return
-        is_first = (namespace, name) not in self._policies and namespace not in self._owners()
+        is_first = namespace not in self._owners()
         self._policies[namespace, name] = reference_to(policy)
         if is_first:
             self._write(namespace, reference_to(policy), socket.gethostname())
 
     def release(self) -> None:
-        """Lets the plugin tell at once that the operator has stopped."""
+        """Releases every Lease, so that the plugin can tell at once that the operator has stopped."""
         self._stopping.set()
         self._thread.join()
         for namespace, owner in self._owners().items():

@@ -1,5 +1,4 @@
-"""A work queue. kopf's timers would put a finalizer on every resource, and then nothing could be deleted while the
-operator is down."""
+"""The queue of resources to reconcile. kopf's timers would add finalizers, which block deletion during an outage."""
 
 import logging
 import threading
@@ -14,7 +13,7 @@ _STUCK_SECONDS = 600
 
 
 class WorkQueue(Generic[K]):
-    """Each key is handled by one thread at a time. `handle` returns the seconds until its next turn, or None."""
+    """Calls `handle` for queued keys, never twice at once for one key. `handle` may return a delay to be requeued."""
 
     def __init__(self, handle: Callable[[K], float | None], threads: int = 4) -> None:
         self._handle = handle

@@ -1,96 +1,94 @@
-"""Tells the story of each recovery in a policy's status and events, and says when a flush is called for."""
-
-import hashlib
+"""Records disruptions and recoveries in a policy's status and events, and says which checkpoints need a flush."""
 
 from milepost.inventory.runs import Run, with_run_name
 from milepost.units import parse_time
 from milepost.workspace.journal import KEPT_STARTS
 from milepost_operator import metrics
-from milepost_operator.controllers.disruptions import ADMITTED_WITH_WARNING, DELETED, FAILED, RESUME_FAILED
-from milepost_operator.controllers.reconciliation import Reconciliation
-from milepost_operator.resources.status import Disruption, NextAction, Pending, PolicyStatus, Recovery
+from milepost_operator.controllers.context import ReconcileContext
+from milepost_operator.objects import JOB_NAME, digest
+from milepost_operator.reasons import Reason
+from milepost_operator.resources.status import Disruption, NextAction, PendingWork, PolicyStatus, Recovery
 
-# Signs this close together are one disruption, and a save that follows a sign this soon is flushed.
-_EPISODE_SECONDS = 15 * 60
+# Pods that stop within this time count as one disruption. For as long, the run's newest checkpoint is flushed.
+_DISRUPTION_SECONDS = 15 * 60
 _MAX_DISRUPTIONS = 100
-# When one rank is preempted, the others are deleted or fail. That is not the cause.
-_TELLS_LESS = {DELETED: 1, FAILED: 2}
+# When one rank is preempted, the others are deleted or fail. So any other reason is a likelier cause than these.
+_VAGUENESS: dict[str, int] = {Reason.DELETED: 1, Reason.FAILED: 2}
 
 
-def note_signs(run: Reconciliation, status: PolicyStatus, signs: list[Disruption]) -> None:
-    for sign in sorted(signs, key=lambda sign: sign.at):
-        if sign.reason == ADMITTED_WITH_WARNING:
-            if sign.message not in status.pod_warnings:
-                status.pod_warnings = [*status.pod_warnings, sign.message][-KEPT_STARTS:]
-                run.event(sign.reason, f"{sign.pod}: {sign.message}", warning=True)
-        elif sign.at <= _resumed_at(status, sign.run) or sign.at < run.resource["metadata"]["creationTimestamp"]:
+def record_notices(ctx: ReconcileContext, status: PolicyStatus, notices: list[Disruption]) -> None:
+    for notice in sorted(notices, key=lambda notice: notice.at):
+        if notice.reason == Reason.POD_WARNING:
+            if notice.message not in status.pod_warnings:
+                status.pod_warnings = [*status.pod_warnings, notice.message][-KEPT_STARTS:]
+                ctx.warn(Reason.POD_WARNING, f"{notice.pod}: {notice.message}")
+        elif notice.at <= _resumed_at(status, notice.run) or notice.at < ctx.resource["metadata"]["creationTimestamp"]:
             continue
-        elif sign.reason != RESUME_FAILED:
-            _note_disruption(run, status, sign)
-        elif not status.failed_resume or status.failed_resume.at < sign.at:
-            status.failed_resume = sign
-            run.measure(metrics.RESTORES, "resume", "failed")
-            run.event(RESUME_FAILED, f"{sign.pod} could not resume: {sign.message}", warning=True)
+        elif notice.reason != Reason.RESUME_FAILED:
+            _record_disruption(ctx, status, notice)
+        elif not status.failed_resume or status.failed_resume.at < notice.at:
+            status.failed_resume = notice
+            ctx.measure(metrics.RESTORES, "resume", "failed")
+            ctx.warn(Reason.RESUME_FAILED, f"{notice.pod} could not resume: {notice.message}")
 
 
-def _note_disruption(run: Reconciliation, status: PolicyStatus, sign: Disruption) -> None:
-    current = next((known for known in status.disruptions if known.run == sign.run), None)
-    gap = parse_time(sign.at) - parse_time(current.at) if current else float("inf")
-    tells_more = current and _TELLS_LESS.get(sign.reason, 0) < _TELLS_LESS.get(current.reason, 0)
-    if gap > _EPISODE_SECONDS or (tells_more and gap > -_EPISODE_SECONDS):
-        if sign.reason == DELETED and _is_suspended(run, sign):
-            sign = sign.model_copy(update={"reason": "Suspended", "message": "its Job was suspended"})
-        status.disruptions = [*(known for known in status.disruptions if known is not current), sign][
-            -_MAX_DISRUPTIONS:
-        ]
-        run.event("TrainingDisrupted", f"{sign.pod}: {sign.reason}: {sign.message}", warning=True)
+def _record_disruption(ctx: ReconcileContext, status: PolicyStatus, new: Disruption) -> None:
+    """Makes `new` its run's disruption, unless the status already has as precise a cause for the same one."""
+    current = next((known for known in status.disruptions if known.run == new.run), None)
+    gap = parse_time(new.at) - parse_time(current.at) if current else float("inf")
+    is_more_precise = current and _VAGUENESS.get(new.reason, 0) < _VAGUENESS.get(current.reason, 0)
+    if gap > _DISRUPTION_SECONDS or (is_more_precise and gap > -_DISRUPTION_SECONDS):
+        if new.reason == Reason.DELETED and _is_job_suspended(ctx, new.pod):
+            new = new.model_copy(update={"reason": Reason.SUSPENDED.value, "message": "its Job was suspended"})
+        others = [known for known in status.disruptions if known is not current]
+        status.disruptions = [*others, new][-_MAX_DISRUPTIONS:]
+        ctx.warn(Reason.TRAINING_DISRUPTED, f"{new.pod}: {new.reason}: {new.message}")
 
 
-def _resumed_at(status: PolicyStatus, name: Run) -> str:
-    """Where that has been forgotten, the latest that it can have been."""
-    horizon = status.recoveries[0].at if len(status.recoveries) == KEPT_STARTS else ""
-    return max((recovery.at for recovery in status.recoveries if recovery.run == name), default=horizon)
+def _resumed_at(status: PolicyStatus, run: Run) -> str:
+    """When the run last resumed. If the full list of recoveries lacks the run, the time of the oldest one there."""
+    oldest = status.recoveries[0].at if len(status.recoveries) == KEPT_STARTS else ""
+    return max((recovery.at for recovery in status.recoveries if recovery.run == run), default=oldest)
 
 
-def note_starts(run: Reconciliation, status: PolicyStatus) -> None:
+def record_starts(ctx: ReconcileContext, status: PolicyStatus) -> None:
+    """Records each new start as a recovery, if it resumed from a checkpoint or followed a disruption."""
     for start in status.inventory.starts if status.inventory else ():
         cause = next((known for known in status.disruptions if known.run == start.run and known.at <= start.at), None)
         is_known = any(known.id == start.id for known in status.recoveries)
-        is_forgotten = len(status.recoveries) == KEPT_STARTS and start.at <= status.recoveries[0].at
-        if is_known or is_forgotten or not (start.checkpoint or cause):
+        is_too_old = len(status.recoveries) == KEPT_STARTS and start.at <= status.recoveries[0].at
+        if is_known or is_too_old or not (start.checkpoint or cause):
             continue
         recovery = start.model_copy(update={"cause": cause})
         status.recoveries = [*status.recoveries, recovery][-KEPT_STARTS:]
         status.disruptions = [known for known in status.disruptions if known is not cause]
-        if recovery.at >= run.resource["metadata"]["creationTimestamp"]:
-            run.event(
-                "RolledBack" if recovery.rollback else "Recovered", with_run_name(recovery.run, _describe(recovery))
-            )
-            run.measure(metrics.RESTORES, "resume", "succeeded")
-            run.measure(metrics.RESTORE_SECONDS, "resume", amount=recovery.seconds)
+        if recovery.at >= ctx.resource["metadata"]["creationTimestamp"]:
+            reason = Reason.ROLLED_BACK if start.rollback else Reason.RECOVERED
+            ctx.event(reason, with_run_name(start.run, _describe(recovery)))
+            ctx.measure(metrics.RESTORES, "resume", "succeeded")
+            ctx.measure(metrics.RESTORE_SECONDS, "resume", amount=recovery.seconds)
             for warning in recovery.warnings or ():
-                run.event("ResumeWarning", with_run_name(recovery.run, warning), warning=True)
+                ctx.warn(Reason.RESUME_WARNING, with_run_name(recovery.run, warning))
 
 
-def flush_wanted(run: Reconciliation, status: PolicyStatus, pending: Pending) -> Pending:
-    """What is left of it for disrupted runs. Once one is back, only the checkpoint that it came back from is urgent."""
+def urgent_flush(status: PolicyStatus, pending: PendingWork, now: float) -> PendingWork:
+    """Narrows the planned flush to recently disrupted runs, and for a run that has resumed, to what it resumed from."""
 
-    def is_recent(sign: Disruption | None) -> bool:
-        return sign is not None and run.now - parse_time(sign.at) < _EPISODE_SECONDS
+    def is_recent(disruption: Disruption | None) -> bool:
+        return disruption is not None and now - parse_time(disruption.at) < _DISRUPTION_SECONDS
 
-    down = {sign.run or "" for sign in status.disruptions if is_recent(sign)}
-    back = {(r.run or "", r.checkpoint.id) for r in status.recoveries if r.checkpoint and is_recent(r.cause)}
-    urgent = {name: id_ for name, id_ in (pending.checkpoints or {}).items() if name in down or (name, id_) in back}
-    digest = hashlib.sha256(repr(urgent).encode()).hexdigest()[:16]
-    first = next((NextAction(id=id_, run=name or None) for name, id_ in urgent.items()), None)
-    changes = {"actions": len(urgent), "checkpoints": urgent, "digest": digest, "first": first}
+    down = {disruption.run or "" for disruption in status.disruptions if is_recent(disruption)}
+    resumed = {(r.run or "", r.checkpoint.id) for r in status.recoveries if r.checkpoint and is_recent(r.cause)}
+    urgent = {run: id_ for run, id_ in (pending.checkpoints or {}).items() if run in down or (run, id_) in resumed}
+    first = next((NextAction(id=id_, run=run or None) for run, id_ in urgent.items()), None)
+    changes = {"actions": len(urgent), "checkpoints": urgent, "digest": digest(repr(urgent)), "first": first}
     return pending.model_copy(update=changes | {"next": "take the newest checkpoint to the last tier"})
 
 
-def _is_suspended(run: Reconciliation, sign: Disruption) -> bool:
-    pod = run.kube.get("Pod", run.namespace, sign.pod)
-    name = pod and pod["metadata"].get("labels", {}).get("batch.kubernetes.io/job-name")
-    job = run.kube.get("Job", run.namespace, name) if name else None
+def _is_job_suspended(ctx: ReconcileContext, pod_name: str) -> bool:
+    pod = ctx.kube.get("Pod", ctx.namespace, pod_name)
+    name = pod and pod["metadata"].get("labels", {}).get(JOB_NAME)
+    job = ctx.kube.get("Job", ctx.namespace, name) if name else None
     return bool(job and job["spec"].get("suspend"))
 
 

@@ -1,158 +1,144 @@
-"""Turns one stage's pending work into Jobs, one at a time, and none when there is none."""
+"""Turns the pending work of one stage of a policy into worker Jobs."""
 
 from milepost.planner.actions import Stage
 from milepost.units import seconds
 from milepost_operator import metrics
-from milepost_operator.builders.jobs import Jobs, Work, gpus_of
-from milepost_operator.controllers.job_state import PATIENCE_SECONDS, JobState, observe_job
-from milepost_operator.controllers.reconciliation import Reconciliation
-from milepost_operator.kube import Object
-from milepost_operator.resources.status import Pending, Problem, WorkerStatus
+from milepost_operator.builders.jobs import JobBuilder, JobScope, gpus_of
+from milepost_operator.controllers.context import STARTUP_SECONDS, ReconcileContext
+from milepost_operator.job_state import JobState, reported_lines
+from milepost_operator.objects import Object
+from milepost_operator.reasons import ACTION_REASONS, Reason
+from milepost_operator.resources.status import PendingWork, Problem, WorkerStatus
 
-# The fault may be the GPU's or its node's, so after this many failures in a row the CPUs get a turn.
+# The fault may be the GPU's or its node's, so after this many failures in a row, every other Job runs on CPUs.
 _GPU_FAILURES = 2
-_EVENT_REASONS = {
-    "archive": "Archived",
-    "strip": "Stripped",
-    "copy": "Copied",
-    "verify": "Verified",
-    "prune": "Pruned",
-    "delete": "Pruned",
-}
 
 
 class StageController:
-    def __init__(self, run: Reconciliation, jobs: Jobs, stage: Stage, status: WorkerStatus) -> None:
-        self._run, self._jobs, self._stage, self._status = run, jobs, stage, status
-        self._may_use_cpus = jobs.spec.compression.device != "cuda"
+    """Runs one Job at a time for a stage, and none while the stage has no work."""
 
-    def advance(self, pending: Pending | None) -> Problem | None:
-        """Returns what is keeping the work from being done, if anything."""
-        stuck = self._follow(self._status.job, pending) if self._status.job else None
-        # What the watcher saw before the last Job ended may be done by now.
+    def __init__(self, ctx: ReconcileContext, builder: JobBuilder, stage: Stage, status: WorkerStatus) -> None:
+        self._ctx, self._builder, self._stage, self._status = ctx, builder, stage, status
+        self._spec = builder.policy.spec
+        self._may_use_cpus = self._spec.compression.device != "cuda"
+
+    def advance(self, pending: PendingWork | None) -> Problem | None:
+        """Checks the current Job, and starts the next if it is due. Returns what blocks the work, if anything."""
+        stuck = self._check_job(self._status.job, pending) if self._status.job else None
+        # Work that the watcher saw before the last Job ended may be done by now.
         if not self._status.job and pending and pending.after_jobs == self._status.started:
-            self._consider(pending)
+            self._start_if_due(pending)
         return stuck or self._status.error
 
-    def _consider(self, pending: Pending) -> None:
-        run, status = self._run, self._status
-        if not pending.actions or self._jobs.spec.suspend:
+    def _start_if_due(self, pending: PendingWork) -> None:
+        ctx, status, spec = self._ctx, self._status, self._spec
+        if not pending.actions or spec.suspend:
             status.clear_failures()
-            status.fruitless = status.waiting = None
-            run.capacity.withdraw(run.owner, self._stage)
+            status.no_progress_digest = status.waiting = None
+            ctx.capacity.withdraw(ctx.key, self._stage)
             return
-        if status.fruitless == pending.digest:
-            status.failed, status.fruitless = status.fruitless, None
+        if status.no_progress_digest == pending.digest:
+            status.failed, status.no_progress_digest = status.no_progress_digest, None
             message = f"the watcher wants to {pending.next}, but the worker found nothing to do; see its log"
-            run.record_failure(status, Problem(reason="NoProgress", message=message))
-        if self._jobs.spec.runs and status.failed not in (None, pending.digest):
-            status.retry_at = None  # The new work may be that of a run with nothing wrong.
-        if run.may_start(status):
-            more = f", and {pending.actions - 1} more" * (
-                pending.actions > 1 and self._jobs.spec.worker.parallelism == 1
-            )
-            wants_gpus = self._stage == "compress" and self._jobs.spec.compression.device != "cpu"
-            gpus = self._jobs.spec.worker.gpus * wants_gpus
-            fallback = self._reason_for_cpus() if gpus and self._may_use_cpus else None
+            ctx.record_failure(status, Problem(reason=Reason.NO_PROGRESS, message=message))
+        if spec.runs and status.failed not in (None, pending.digest):
+            status.retry_at = None  # The new work may belong to another run than the one that failed.
+        if ctx.may_start(status):
+            more = f", and {pending.actions - 1} more" if pending.actions > 1 and spec.worker.parallelism == 1 else ""
+            gpus = spec.worker.gpus if self._stage == "compress" and spec.compression.device != "cpu" else 0
+            fallback = self._cause_of_cpu_fallback() if gpus and self._may_use_cpus else None
             self._start(0 if fallback else gpus, f"to {pending.next}{more}", pending, fallback)
 
-    def _reason_for_cpus(self) -> str | None:
-        run, failures = self._run, self._status.failures
+    def _cause_of_cpu_fallback(self) -> str | None:
+        ctx, failures = self._ctx, self._status.failures
         if failures >= _GPU_FAILURES and failures % 2 == 0:
             return "failed"
-        waited = run.capacity.seconds_waited(run.owner, self._stage) if self._jobs.settings.max_gpus else 0
-        return "waited" if waited > seconds(self._jobs.spec.worker.gpu_wait_timeout) else None
+        waited = ctx.capacity.seconds_waited(ctx.key, self._stage) if ctx.chart.max_gpus else 0
+        return "waited" if waited > seconds(self._spec.worker.gpu_wait_timeout) else None
 
-    def _start(self, gpus: int, purpose: str, pending: Pending, fallback: str | None) -> None:
-        work, shares = Work([name for name in pending.checkpoints or () if name]), self._jobs.spec.worker.parallelism
+    def _start(self, gpus: int, purpose: str, pending: PendingWork, fallback: str | None) -> None:
+        scope, shares = JobScope([run for run in pending.checkpoints or () if run]), self._spec.worker.parallelism
         if shares > 1 and (first := pending.first):
-            work = Work([first.run] if first.run else [], first.id, 1 if first.deletes else shares)
-        job = self._jobs.sync(self._stage, self._status.started + 1, gpus, work)
-        if self._run.start(self._status, job):
+            scope = JobScope([first.run] if first.run else [], first.id, 1 if first.deletes else shares)
+        job = self._builder.sync(self._stage, self._status.started + 1, gpus, scope)
+        if self._ctx.start(self._status, job):
             device = f"{gpus_of(job)} GPU{'s' * (gpus_of(job) > 1)}" if gpus else "CPUs"
-            device += f" in each of {work.shares} pods" * (work.shares > 1)
-            self._run.event("JobStarted", f"started the Job {self._status.job} on {device} {purpose}")
-            self._run.measure(metrics.JOBS, self._stage, "cuda" if gpus else "cpu")
+            device += f" in each of {scope.shares} pods" * (scope.shares > 1)
+            self._ctx.event(Reason.JOB_STARTED, f"started the Job {self._status.job} on {device} {purpose}")
+            self._ctx.measure(metrics.JOBS, self._stage, "cuda" if gpus else "cpu")
             if fallback:
-                self._run.measure(metrics.CPU_FALLBACKS, fallback)
-            self._status.fruitless = pending.digest
-            self._run.look_again(1)
+                self._ctx.measure(metrics.CPU_FALLBACKS, fallback)
+            self._status.no_progress_digest = pending.digest
+            self._ctx.requeue(1)
 
-    def _follow(self, name: str, pending: Pending | None) -> Problem | None:
-        run, status = self._run, self._status
-        job = run.job(name)
-        state = observe_job(run.kube, job, run.now) if job else None
-        status.waiting = state.waiting if state else None
-        if job is None or state is None:
-            status.job = status.fruitless = None
-        elif state.phase in ("succeeded", "failed", "disrupted"):
+    def _stop(self) -> None:
+        self._ctx.stop(self._status)
+        self._status.no_progress_digest = None
+
+    def _check_job(self, name: str, pending: PendingWork | None) -> Problem | None:
+        if (job := self._ctx.own_job(name)) is None:
+            self._status.job = self._status.waiting = self._status.no_progress_digest = None
+            return None
+        state = self._ctx.observe(job)
+        self._status.waiting = state.waiting
+        if state.phase in ("succeeded", "failed", "disrupted"):
             self._measure(job, state)
             self._finish(name, state)
-        elif self._jobs.is_outdated(job, is_running=state.phase == "running"):
-            run.stop(status)
-            status.fruitless = None
-            run.event(
-                "JobStopped", f"stopped the Job {name}, because the policy or the operator's settings have changed"
-            )
+        elif self._builder.is_outdated(job, is_running=state.phase == "running"):
+            self._stop()
+            why = "because the policy or the operator's settings have changed"
+            self._ctx.event(Reason.JOB_STOPPED, f"stopped the Job {name}, {why}")
         elif state.phase != "running":
-            return self._wait(job, state, pending)
+            return self._check_waiting_job(job, state, pending)
         return None
 
-    def _wait(self, job: Object, state: JobState, pending: Pending | None) -> Problem | None:
-        run, name, timeout = self._run, job["metadata"]["name"], self._jobs.spec.worker.gpu_wait_timeout
-        patience = PATIENCE_SECONDS
+    def _check_waiting_job(self, job: Object, state: JobState, pending: PendingWork | None) -> Problem | None:
+        ctx, name, timeout = self._ctx, job["metadata"]["name"], self._spec.worker.gpu_wait_timeout
+        limit = STARTUP_SECONDS
         if gpus_of(job):
-            patience = max(seconds(timeout), 1 if state.phase == "unscheduled" else PATIENCE_SECONDS)
-            # A pod that has its GPU and is merely pulling a large image has no reason for waiting.
-            if state.age >= patience and self._may_use_cpus and (state.phase == "unscheduled" or state.waiting):
-                run.stop(self._status)
+            limit = max(seconds(timeout), 1 if state.phase == "unscheduled" else STARTUP_SECONDS)
+            # A pod that has its GPU and is only pulling a large image has no `waiting`, and is left to go on.
+            if state.age >= limit and self._may_use_cpus and (state.phase == "unscheduled" or state.waiting):
+                self._stop()
                 cause = state.waiting or "it has no pod"
-                run.event(
-                    "GpuWaitTimedOut", f"the Job {name} did not start on a GPU within {timeout}: {cause}", warning=True
-                )
-                self._status.fruitless = None
+                ctx.warn(Reason.GPU_WAIT_TIMED_OUT, f"the Job {name} did not start on a GPU within {timeout}: {cause}")
                 if pending and pending.actions:
                     self._start(0, f"in place of {name}", pending, "waited")
                 return None
-        if run.is_in_the_way(state):
-            problem = Problem(reason="WorkerNotRunning", message=f"the Job {name} cannot start: {state.waiting}")
-            run.stop(self._status)
-            self._status.fruitless = None
-            run.record_failure(self._status, problem)
-            run.event("JobStopped", f"stopped the Job {name}, which could not start while others were waiting")
+        problem = Problem(reason=Reason.WORKER_NOT_RUNNING, message=f"the Job {name} cannot start: {state.waiting}")
+        if ctx.blocks_others(state):
+            self._stop()
+            ctx.record_failure(self._status, problem)
+            ctx.event(Reason.JOB_STOPPED, f"stopped the Job {name}, which could not start while others were waiting")
             return problem
-        run.look_again(min(patience - state.age, PATIENCE_SECONDS) if state.age < patience else PATIENCE_SECONDS)
-        if state.age >= patience and state.waiting:
-            return Problem(reason="WorkerNotRunning", message=f"the Job {name} cannot start: {state.waiting}")
-        return None
+        ctx.requeue(min(limit - state.age, STARTUP_SECONDS) if state.age < limit else STARTUP_SECONDS)
+        return problem if state.age >= limit and state.waiting else None
 
     def _measure(self, job: Object, state: JobState) -> None:
-        run, result = self._run, state.result
-        for action, (size, length) in result.get("moved", {}).items():
-            run.measure(metrics.TRANSFERRED, action, amount=size)
-            run.measure(metrics.TRANSFER_SECONDS, action, amount=length)
-        run.measure(metrics.FAILED_VERIFICATIONS, amount=result.get("damaged", 0))
-        run.measure(metrics.CPU_FALLBACKS, "unusable", amount=bool(gpus_of(job)) and result.get("device") == "cpu")
-        run.measure(metrics.JOB_FAILURES, self._stage, amount=state.phase == "failed")
+        ctx, result = self._ctx, state.result
+        for action, (size, duration) in result.get("moved", {}).items():
+            ctx.measure(metrics.TRANSFERRED, action, amount=size)
+            ctx.measure(metrics.TRANSFER_SECONDS, action, amount=duration)
+        ctx.measure(metrics.FAILED_VERIFICATIONS, amount=result.get("damaged", 0))
+        ctx.measure(metrics.CPU_FALLBACKS, "unusable", amount=bool(gpus_of(job)) and result.get("device") == "cpu")
+        ctx.measure(metrics.JOB_FAILURES, self._stage, amount=state.phase == "failed")
 
     def _finish(self, name: str, state: JobState) -> None:
-        run, status = self._run, self._status
+        ctx, status = self._ctx, self._status
         status.job = None
-        for line in state.result.get("lines", ()):
-            if reason := _EVENT_REASONS.get(line.partition(" ")[0]):
-                run.event(reason, line)
+        for line, action in reported_lines(state.result):
+            if action in ACTION_REASONS:
+                ctx.event(ACTION_REASONS[action], line)
         for warning in state.result.get("warnings", ()):
-            run.event("WorkerWarning", warning, warning=True)
+            ctx.warn(Reason.WORKER_WARNING, warning)
         if state.problem is None:
             if state.result.get("actions"):
                 status.clear_failures()
-                status.fruitless = None
+                status.no_progress_digest = None
             return
-        status.failed, status.fruitless = status.fruitless, None
-        if state.phase == "disrupted" and run.forgive(status):
-            run.event("JobDisrupted", f"the Job {name} will be run again: {state.problem.message}")
+        status.failed, status.no_progress_digest = status.no_progress_digest, None
+        if state.phase == "disrupted" and ctx.record_disruption(status):
+            ctx.event(Reason.JOB_DISRUPTED, f"the Job {name} will be run again: {state.problem.message}")
         else:
-            delay = run.record_failure(status, state.problem)
-            run.event(
-                "JobFailed", f"the Job {name} failed: {state.problem.message}; next try in {delay} s", warning=True
-            )
+            delay = ctx.record_failure(status, state.problem)
+            ctx.warn(Reason.JOB_FAILED, f"the Job {name} failed: {state.problem.message}; next try in {delay} s")

@@ -7,10 +7,10 @@ import click
 from click.shell_completion import ShellComplete
 
 from milepost import __version__
-from milepost_operator.plugin import initial, pins, plan, restore, rollback, status
+from milepost_operator.plugin import init_policy, pins, plan, restore, rollback, status
 
 _NAME = "kubectl milepost"
-_NO_FILE_NAMES = ":4"  # Cobra's directive
+_NO_FILE_NAMES = ":4"  # Tells kubectl's completion not to offer file names.
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -22,7 +22,7 @@ def plugin() -> None:
     """
 
 
-for command in (status.status, plan.plan, restore.restore, pins.pin, pins.unpin, rollback.rollback, initial.init):
+for command in (status.status, plan.plan, restore.restore, pins.pin, pins.unpin, rollback.rollback, init_policy.init):
     plugin.add_command(command)
 
 
@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def complete() -> None:
-    """kubectl runs this as kubectl_complete-milepost, with the words so far."""
+    """Prints shell completions. kubectl runs this as kubectl_complete-milepost, with the words typed so far."""
     *words, incomplete = sys.argv[1:] or [""]
     with suppress(click.ClickException):
         for item in ShellComplete(plugin, {}, _NAME, "").get_completions(words, incomplete):

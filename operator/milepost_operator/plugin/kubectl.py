@@ -12,7 +12,7 @@ import click
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.policy.fields import GROUP
 from milepost.units import printable
-from milepost_operator.kube import Object
+from milepost_operator.objects import Object
 
 POLICIES, CHECKPOINTS, RESTORES = (f"checkpoint{plural}.{GROUP}" for plural in ("policies", "s", "restores"))
 _SCOPE = ("namespace", "context", "kubeconfig")
@@ -20,12 +20,14 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 class Kubectl:
+    """Runs kubectl in one cluster and namespace, and prints a command's result."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._scope = {name: options[name] for name in _SCOPE if options.get(name)}
         self.as_json = options.get("output") == "json"
 
     def use_namespace(self, namespace: str | None) -> None:
-        """Go by a manifest's own namespace, as `kubectl apply` does."""
+        """Uses a manifest's own namespace, as `kubectl apply` does."""
         if namespace and (given := self._scope.setdefault("namespace", namespace)) != namespace:
             raise Invalid(f"the file has the namespace {namespace}, and --namespace says {given}")
 
@@ -46,12 +48,11 @@ class Kubectl:
         return found
 
     def items(self, kind: str, selector: str = "") -> list[Object]:
-        found: list[Object] = json.loads(self.run("get", kind, f"--selector={selector}", "--output=json"))["items"]
-        return found
+        # kubectl fetches a list in pages by itself.
+        return list(json.loads(self.run("get", kind, f"--selector={selector}", "--output=json"))["items"])
 
     def create(self, document: Object) -> Object:
-        created: Object = json.loads(self.run("create", "--filename=-", "--output=json", document=document))
-        return created
+        return dict(json.loads(self.run("create", "--filename=-", "--output=json", document=document)))
 
     def policy(self, name: str | None) -> Object:
         policies = [self.get(POLICIES, name)] if name else self.items(POLICIES)
@@ -66,6 +67,8 @@ class Kubectl:
 
 
 def names_of(*command: str) -> Completer:
+    """A shell completion that offers the names which this kubectl command lists."""
+
     def complete(context: click.Context, _: click.Parameter, start: str) -> list[str]:
         with suppress(MilepostError):
             lines = Kubectl(context.params).run(*command, "--output=name", "--request-timeout=3s").split()

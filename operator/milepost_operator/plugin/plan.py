@@ -15,9 +15,10 @@ from milepost.policy.models import Policy
 from milepost.policy.paths import NEEDS_CLAIM
 from milepost.policy.source import Source
 from milepost.units import format_table, printable
-from milepost_operator.kube import Object
-from milepost_operator.plugin.commands import finished_job
+from milepost_operator.objects import Object
+from milepost_operator.plugin.jobs import finished_job
 from milepost_operator.plugin.kubectl import POLICIES, Kubectl, with_kubectl
+from milepost_operator.policy import effective_policy
 
 _DELETING = ("prune", "deleteRaw")
 _OCTAL = re.compile(r"\+?0[0-7_]+")
@@ -30,21 +31,21 @@ _OCTAL = re.compile(r"\+?0[0-7_]+")
 @with_kubectl
 def plan(kubectl: Kubectl, file: BinaryIO) -> None:
     """Show what an edited policy would delete, before it is applied. It changes nothing."""
-    policy = read_manifest(file.read(), getattr(file, "name", "<stdin>"))
-    kubectl.use_namespace(policy.metadata.namespace)
-    resource = kubectl.get(POLICIES, policy.metadata.name)
+    edited = read_manifest(file.read(), getattr(file, "name", "<stdin>"))
+    kubectl.use_namespace(edited.metadata.namespace)
+    policy = effective_policy(kubectl.get(POLICIES, edited.metadata.name), edited=edited.spec)
     for claim in policy.spec.claims():
         kubectl.get("persistentvolumeclaims", claim)  # The Job would wait for ever for one that is mistyped.
-    with finished_job(kubectl, resource, policy.spec, ["plan", "--json"], read_only=True) as (job, _):
-        result = _json_in(kubectl.run("logs", f"jobs/{job['metadata']['name']}", "--container=worker"))
+    with finished_job(kubectl, policy, ["plan", "--json"], read_only=True) as (job, _):
+        result = _json_in(kubectl.run("logs", f"jobs/{job}", "--container=worker"))
     deletions = [action for action in result["actions"] if action["action"] in _DELETING]
     warnings = result["warnings"]
     if policy.spec.pod_volume and policy.spec.raw_keep:
         warnings.append("what source.keep deletes from the pods' own volumes is not shown")
     for warning in warnings:
         click.echo(f"warning: {printable(warning)}", err=True)
-    document = {"policy": policy.metadata.name, "deletions": deletions, "warnings": warnings}
-    kubectl.report(document, *_describe(policy, deletions))
+    document = {"policy": edited.metadata.name, "deletions": deletions, "warnings": warnings}
+    kubectl.report(document, *_describe(policy.model, deletions))
 
 
 def read_manifest(data: bytes, name: str) -> Policy:
@@ -65,11 +66,11 @@ def read_manifest(data: bytes, name: str) -> Policy:
 
 
 def _refuse_octal(document: yaml.Node, name: str) -> None:
-    """kubectl turns 0001000 into 512 before the cluster sees it, so only the file can show that mistake."""
+    """Refuses a number such as 0001000, which kubectl would read as octal and send to the cluster as 512."""
     pending, seen = [(document, False)], set[tuple[int, bool]]()
     while pending:
         node, is_in_policy = pending.pop()
-        if (id(node), is_in_policy) in seen:  # an alias
+        if (id(node), is_in_policy) in seen:  # A YAML alias repeats a node, and may contain itself.
             continue
         seen.add((id(node), is_in_policy))
         if isinstance(node, yaml.MappingNode):
@@ -85,12 +86,11 @@ def _refuse_octal(document: yaml.Node, name: str) -> None:
 
 
 def _json_in(log: str) -> Object:
-    """A pod's log has the lines of standard error among those of the JSON document."""
+    """The JSON document in a pod's log, where its lines are mixed with those of standard error."""
     try:
-        document: Object = json.loads("".join(line for line in log.splitlines() if line.startswith(("{", " ", "}"))))
+        return dict(json.loads("".join(line for line in log.splitlines() if line.startswith(("{", " ", "}")))))
     except ValueError:
         raise Unavailable("the Job's log does not hold a whole plan; it may be too long for the node") from None
-    return document
 
 
 def _describe(policy: Policy, deletions: list[Object]) -> list[str]:

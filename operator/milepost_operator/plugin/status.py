@@ -1,4 +1,4 @@
-"""Is the run safe, how much work would be lost now, and what is kept where."""
+"""`kubectl milepost status`: whether the run is safe, how much work would be lost now, and what is kept where."""
 
 import time
 from collections.abc import Iterator
@@ -6,25 +6,23 @@ from contextlib import suppress
 
 import click
 
-from milepost.errors import MilepostError
+from milepost.errors import Invalid, MilepostError
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.warnings import first_few
 from milepost.units import format_bytes, format_duration, format_table, parse_time, printable
 from milepost_operator import lease
-from milepost_operator.builders.metadata import POLICY_LABEL
-from milepost_operator.kube import Object
+from milepost_operator.objects import POLICY_LABEL, Object
 from milepost_operator.plugin.kubectl import CHECKPOINTS, Kubectl, policy_argument, with_kubectl
+from milepost_operator.policy import effective_policy
 from milepost_operator.resources.status import InventoryReport, PolicyStatus
 
 _NOT_SEEN = "the operator has not seen this version of the policy yet; if that lasts, it is not running"
 
 
 def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> list[Object]:
-    """The spec and the status of each, as one. Oldest first."""
-    found = [
-        c["spec"] | c["status"] for c in kubectl.items(CHECKPOINTS, f"{POLICY_LABEL}={policy['metadata']['name']}")
-    ]
-    found = [checkpoint for checkpoint in found if run in (None, checkpoint.get("run"))]
+    """The policy's Checkpoint objects, oldest first, each with its spec and status merged into one dictionary."""
+    items = kubectl.items(CHECKPOINTS, f"{POLICY_LABEL}={policy['metadata']['name']}")
+    found = [item["spec"] | item["status"] for item in items if run in (None, item["spec"].get("run"))]
     return sorted(found, key=lambda c: (c.get("run", ""), c["timeline"], c.get("step", -1), c["savedAt"]))
 
 
@@ -36,18 +34,20 @@ def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> 
 def status(kubectl: Kubectl, name: str | None, run: str | None, check: bool) -> None:
     """Show whether the run is safe, and what each tier keeps and why."""
     policy = kubectl.policy(name)
+    with suppress(Invalid):  # An invalid policy has a status too, and is shown with its spec as it was written.
+        policy["spec"] = effective_policy(policy).document()["spec"]
     state, checkpoints = PolicyStatus.model_validate(policy.get("status", {})), checkpoints_of(kubectl, policy, run)
     inventory = state.inventory or InventoryReport(generation=0)
     operator_down = _why_the_operator_is_down(kubectl)
     holds = {found.type for found in state.conditions if found.status == "True" and not operator_down}
-    # The operator writes the condition from what the watcher reports, and so a little later.
+    # The condition Synced lags behind the watcher's inventory, so the inventory is checked too.
     is_pending = any(found.actions for stage, found in inventory.pending.items() if stage in ROUTINE_STAGES)
     is_synced = "Synced" in holds and not (is_pending or inventory.unprotected or inventory.unarchived_runs)
     risk = operator_down or next(_risks(policy, state, inventory, is_synced), None)
     if run and not risk and not any(copy["verified"] for found in checkpoints for copy in found["copies"]):
         risk = f"the run {run} has no archive"
     problems = [problem for problem in _problems(policy, state, inventory) if problem not in (operator_down or "")]
-    durable = inventory.tiers[-1] if inventory.tiers else None
+    last = inventory.tiers[-1] if inventory.tiers else None
     document = {
         "policy": policy["metadata"]["name"],
         "namespace": policy["metadata"]["namespace"],
@@ -55,30 +55,21 @@ def status(kubectl: Kubectl, name: str | None, run: str | None, check: bool) -> 
         "synced": is_synced,
         "safe": not risk,
         "latest": inventory.latest and inventory.latest.document(),
-        "durable": durable.latest.document() | {"savedAt": durable.latest_saved_at}
-        if durable and durable.latest
-        else None,
+        "durable": last.latest.document() | {"savedAt": last.latest_saved_at} if last and last.latest else None,
         "tiers": [tier.document() for tier in inventory.tiers],
         "pending": list(_pending(state, inventory)),
         "problems": list(dict.fromkeys(filter(None, (operator_down, *problems)))),
         "checkpoints": checkpoints,
     }
     headline = "synced" if is_synced else "NOT PROTECTED" if inventory.unprotected else "ready"
-    lines = [
-        f"{document['namespace']}/{document['policy']}: {headline if 'Ready' in holds else 'NOT READY'}",
-        *_summary(inventory, "runs" in policy["spec"].get("source", {})),
-    ]
-    lines += [
-        f"{label + ':':<9} {text}"
-        for label, key in (("Pending", "pending"), ("Problem", "problems"))
-        for text in document[key]
-    ]
+    lines = [f"{document['namespace']}/{document['policy']}: {headline if 'Ready' in holds else 'NOT READY'}"]
+    lines += _summary(inventory, "runs" in policy["spec"].get("source", {}))
+    lines += [f"Pending:  {text}" for text in document["pending"]]
+    lines += [f"Problem:  {text}" for text in document["problems"]]
     if checkpoints:
         lines += ["", *_table(policy, checkpoints)]
-    if not run and inventory.checkpoints > len(checkpoints):
-        lines.append(
-            f"These are the newest {len(checkpoints)} of {inventory.checkpoints}; `milepost list` has the rest."
-        )
+    if not run and inventory.checkpoints > (shown := len(checkpoints)):
+        lines.append(f"These are the newest {shown} of {inventory.checkpoints}; `milepost list` has the rest.")
     kubectl.report(document, *lines)
     if check and risk:
         click.echo(f"not safe: {printable(risk)}", err=True)
@@ -86,7 +77,7 @@ def status(kubectl: Kubectl, name: str | None, run: str | None, check: bool) -> 
 
 
 def _why_the_operator_is_down(kubectl: Kubectl) -> str | None:
-    """A user who may not read its Lease learns it from the conditions, which the watcher changes a minute later."""
+    """Checks the operator's Lease. A user who may not read it sees an outage in the conditions, a minute later."""
     with suppress(MilepostError):
         found = kubectl.get("leases.coordination.k8s.io", lease.NAME)
         return lease.why_lapsed(found, time.time()) if found else None
@@ -117,12 +108,10 @@ def _summary(inventory: InventoryReport, has_runs: bool) -> Iterator[str]:
     yield f"Latest:   {inventory.latest.name}" + ", of all runs" * has_runs
     if last.latest and last.latest_saved_at:
         yield f"Durable:  {last.latest.name} is verified in {last.name}, and was saved {_ago(last.latest_saved_at)} ago"
+    elif last.error:
+        yield f"Durable:  unknown, since {last.name} cannot be read"
     else:
-        yield (
-            f"Durable:  unknown, since {last.name} cannot be read"
-            if last.error
-            else f"Durable:  NOTHING is verified in {last.name} yet"
-        )
+        yield f"Durable:  NOTHING is verified in {last.name} yet"
     if stored := sum(tier.stored_bytes for tier in inventory.tiers):
         original = sum(tier.original_bytes for tier in inventory.tiers)
         each = ", ".join(f"{tier.name} {format_bytes(tier.stored_bytes)}" for tier in inventory.tiers)
@@ -156,8 +145,8 @@ def _problems(policy: Object, state: PolicyStatus, inventory: InventoryReport) -
     resumed = state.recoveries[-1].at if state.recoveries else ""
     if (failed := state.failed_resume) and failed.at > resumed:
         yield f"{failed.pod} could not resume: {failed.message}"
-    for sign in state.disruptions[-3:] if "source" in policy["spec"] else ():  # Otherwise no start is recorded.
-        yield f"training has not resumed since {sign.pod} stopped ({sign.reason})"
+    for stop in state.disruptions[-3:] if "source" in policy["spec"] else ():  # Only a source records resumes.
+        yield f"training has not resumed since {stop.pod} stopped ({stop.reason})"
 
 
 def _table(policy: Object, checkpoints: list[Object]) -> list[str]:

@@ -1,9 +1,11 @@
-"""The Checkpoint resource. It is output only: storage is the truth."""
+"""The Checkpoint resource. It only shows what is in storage, and changing it has no effect."""
 
-from milepost_operator.resources.status import Identity, Report, Time
+from milepost_operator.resources.status import ApiModel, Identity, Time
 
 
 class CheckpointSpec(Identity):
+    """The facts of a checkpoint that never change."""
+
     policy_name: str
     """The CheckpointPolicy that it belongs to."""
     run: str | None = None
@@ -20,7 +22,9 @@ class CheckpointSpec(Identity):
     """What the trainer logged at this step."""
 
 
-class CopyReport(Report):
+class CopyReport(ApiModel):
+    """One copy of a checkpoint in a tier."""
+
     tier: str
     """The tier's name."""
     stored_bytes: int
@@ -37,7 +41,9 @@ class CopyReport(Report):
     """Why the tier keeps it, or is about to prune it."""
 
 
-class CheckpointStatus(Report):
+class CheckpointStatus(ApiModel):
+    """Where a checkpoint is kept, and why."""
+
     in_source: bool
     """Whether the raw checkpoint is in the trainer's directory."""
     source_reasons: list[str] | None = None

@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import yaml
 from pydantic import BaseModel
@@ -10,129 +9,103 @@ from pydantic import BaseModel
 from milepost.policy.fields import GROUP, VERSION, cel
 from milepost.policy.keep import Keep, KeepWeights
 from milepost.policy.models import PolicySpec
+from milepost_operator.objects import KINDS, Object
 from milepost_operator.resources.checkpoint import CheckpointSpec, CheckpointStatus
 from milepost_operator.resources.manual import fields_page
 from milepost_operator.resources.restore import RestoreSpec, RestoreStatus
 from milepost_operator.resources.status import PolicyStatus
 
-Schema = dict[str, Any]
 _HEADER = "# Generated from the models by `make generate`. Do not edit.\n"
-_RULES = "x-kubernetes-validations"
+_LAST_KEYS = ("properties", "x-kubernetes-validations")
 
 
-def _condition(kind: str, field: str) -> str:
-    return f'.status.conditions[?(@.type=="{kind}")].{field}'
-
-
-def _column(name: str, path: str, kind: str = "string", wide: bool = False) -> Schema:
+def _column(name: str, path: str, kind: str = "string", wide: bool = False) -> Object:
     return {"name": name, "type": kind, "jsonPath": path, **({"priority": 1} if wide else {})}
 
 
-_AGE = _column("Age", ".metadata.creationTimestamp", "date")
+_READY = _column("Ready", '.status.conditions[?(@.type=="Ready")].status')
+_MESSAGE = _column("Status", '.status.conditions[?(@.type=="Ready")].message')
+_POLICY, _AGE = _column("Policy", ".spec.policyName"), _column("Age", ".metadata.creationTimestamp", "date")
+_COLUMNS = {
+    "CheckpointPolicy": [
+        _READY,
+        _column("Synced", '.status.conditions[?(@.type=="Synced")].status'),
+        _column("Latest", ".status.inventory.latest.step", "integer"),
+        _column("Checkpoints", ".status.inventory.checkpoints", "integer"),
+        _column("Stored", ".status.inventory.stored"),
+        _column("Layout", ".status.inventory.layout", wide=True),
+        _AGE,
+        _MESSAGE,
+    ],
+    "Checkpoint": [
+        _POLICY,
+        _column("Run", ".spec.run"),
+        _column("Step", ".spec.step", "integer"),
+        _column("Size", ".status.size"),
+        _column("Ratio", ".status.ratio"),
+        _column("Places", ".status.places"),
+        _column("Pinned", ".status.pinned", "boolean"),
+        _column("Resumable", ".spec.resumable", "boolean"),
+        _column("Abandoned", ".status.abandoned", "boolean"),
+        _column("Saved", ".spec.savedAt", "date"),
+        _column("ID", ".spec.id", wide=True),
+        _column("Timeline", ".spec.timeline", "integer", wide=True),
+    ],
+    "CheckpointRestore": [
+        _POLICY,
+        _READY,
+        _column("Checkpoint", ".status.checkpoint.name"),
+        _column("Tier", ".status.tier"),
+        _AGE,
+        _MESSAGE,
+    ],
+}
+_DESCRIPTIONS = {
+    "CheckpointPolicy": "Says where a training run saves its checkpoints, which tiers keep them, and for how long.",
+    "Checkpoint": "One checkpoint, as Milepost sees it in storage. Changing or deleting this object changes nothing "
+    "there.",
+    "CheckpointRestore": "Restores one checkpoint of a policy to a volume, once.",
+}
 
 
-def definitions() -> list[Schema]:
+def definitions() -> list[Object]:
     return [
-        _definition(
-            ("CheckpointPolicy", "checkpointpolicies", "ckptpolicy"),
-            "Says where a training run saves its checkpoints, which tiers keep them, and for how long.",
-            (PolicySpec, PolicyStatus),
-            [
-                _column("Ready", _condition("Ready", "status")),
-                _column("Synced", _condition("Synced", "status")),
-                _column("Latest", ".status.inventory.latest.step", "integer"),
-                _column("Checkpoints", ".status.inventory.checkpoints", "integer"),
-                _column("Stored", ".status.inventory.stored"),
-                _column("Layout", ".status.inventory.layout", wide=True),
-                _AGE,
-                _column("Status", _condition("Ready", "message")),
-            ],
-        ),
-        _definition(
-            ("Checkpoint", "checkpoints", "ckpt"),
-            "One checkpoint, as Milepost sees it in storage. Changing or deleting this object changes nothing there.",
-            (CheckpointSpec, CheckpointStatus),
-            [
-                _column("Policy", ".spec.policyName"),
-                _column("Run", ".spec.run"),
-                _column("Step", ".spec.step", "integer"),
-                _column("Size", ".status.size"),
-                _column("Ratio", ".status.ratio"),
-                _column("Places", ".status.places"),
-                _column("Pinned", ".status.pinned", "boolean"),
-                _column("Resumable", ".spec.resumable", "boolean"),
-                _column("Abandoned", ".status.abandoned", "boolean"),
-                _column("Saved", ".spec.savedAt", "date"),
-                _column("ID", ".spec.id", wide=True),
-                _column("Timeline", ".spec.timeline", "integer", wide=True),
-            ],
-        ),
-        _definition(
-            ("CheckpointRestore", "checkpointrestores", "ckptrestore"),
-            "Restores one checkpoint of a policy to a volume, once.",
-            (RestoreSpec, RestoreStatus),
-            [
-                _column("Policy", ".spec.policyName"),
-                _column("Ready", _condition("Ready", "status")),
-                _column("Checkpoint", ".status.checkpoint.name"),
-                _column("Tier", ".status.tier"),
-                _AGE,
-                _column("Status", _condition("Ready", "message")),
-            ],
-        ),
+        _definition("CheckpointPolicy", "ckptpolicy", PolicySpec, PolicyStatus),
+        _definition("Checkpoint", "ckpt", CheckpointSpec, CheckpointStatus),
+        _definition("CheckpointRestore", "ckptrestore", RestoreSpec, RestoreStatus),
     ]
 
 
-def _definition(
-    names: tuple[str, str, str],
-    description: str,
-    models: tuple[type[BaseModel], type[BaseModel]],
-    columns: list[Schema],
-) -> Schema:
-    kind, plural, short_name = names
-    spec, status = structural(models[0], defaults=True), structural(models[1], defaults=False)
-    schema: Schema = {
-        "type": "object",
-        "description": description,
-        "required": ["spec"],
-        "properties": {
-            "apiVersion": {"type": "string", "description": "The group and version of this schema."},
-            "kind": {"type": "string", "description": "The kind of resource."},
-            "metadata": {"type": "object"},
-            "spec": {
-                **spec,
-                "description": "What is asked for." if kind != "Checkpoint" else "Facts that never change.",
-            },
-            "status": {**status, "description": "What Milepost has observed."},
-        },
+def _definition(kind: str, short_name: str, spec: type[BaseModel], status: type[BaseModel]) -> Object:
+    about_spec = "Facts that never change." if kind == "Checkpoint" else "What is asked for."
+    properties: Object = {
+        "apiVersion": {"type": "string", "description": "The group and version of this schema."},
+        "kind": {"type": "string", "description": "The kind of resource."},
+        "metadata": {"type": "object"},
+        "spec": {**structural(spec, defaults=True), "description": about_spec},
+        "status": {**structural(status, defaults=False), "description": "What Milepost has observed."},
     }
-    version = {"name": VERSION, "served": True, "storage": True, "additionalPrinterColumns": columns}
+    schema: Object = {"type": "object", "description": _DESCRIPTIONS[kind], "required": ["spec"]}
+    schema["properties"] = properties
+    version = {"name": VERSION, "served": True, "storage": True, "additionalPrinterColumns": _COLUMNS[kind]}
     if kind != "Checkpoint":
         # kstatus takes a resource without a status for finished, so a new one says that nothing has seen it yet.
-        schema["properties"]["status"]["default"] = {"observedGeneration": -1}
+        properties["status"]["default"] = {"observedGeneration": -1}
         schema |= cel(("size(self.metadata.name) <= 63", "the name becomes a label, so use 63 characters at most"))
         version["subresources"] = {"status": {}}
+    version["schema"], plural = {"openAPIV3Schema": schema}, KINDS[kind][1]
+    names: Object = {"kind": kind, "plural": plural, "singular": kind.lower()}
+    names |= {"shortNames": [short_name], "categories": ["milepost"]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         # Removing a CRD would remove every policy of the cluster with it.
         "metadata": {"name": f"{plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
-        "spec": {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {
-                "kind": kind,
-                "plural": plural,
-                "singular": kind.lower(),
-                "shortNames": [short_name],
-                "categories": ["milepost"],
-            },
-            "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
-        },
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
     }
 
 
-def structural(model: type[BaseModel], defaults: bool) -> Schema:
+def structural(model: type[BaseModel], defaults: bool) -> Object:
     """Pydantic's JSON Schema in the form that Kubernetes takes: no references, no null types and no titles."""
     root = model.model_json_schema()
     models = root.pop("$defs", {})
@@ -141,7 +114,7 @@ def structural(model: type[BaseModel], defaults: bool) -> Schema:
         for rule in models[keep]["properties"].values():
             rule["nullable"] = True
 
-    def convert(node: Schema) -> Schema:
+    def convert(node: Object) -> Object:
         node = dict(node)
         if "anyOf" in node:
             [inner] = (choice for choice in node.pop("anyOf") if choice.get("type") != "null")
@@ -161,15 +134,13 @@ def structural(model: type[BaseModel], defaults: bool) -> Schema:
                 node[key] = convert(node[key])
         if node.get("type") == "integer":
             node["format"] = "int64"
-        return dict(
-            sorted(node.items(), key=lambda item: (item[0] != "description", item[0] in ("properties", _RULES)))
-        )
+        return {key: node[key] for key in sorted(node, key=lambda key: (key != "description", key in _LAST_KEYS))}
 
     return convert(root)
 
 
 def generated_files() -> dict[str, str]:
-    """Their contents, by path in the repository."""
+    """The contents of each generated file, by its path in the repository."""
     files = {"docs/fields.md": fields_page(definitions())}
     for definition in definitions():
         name = f"{definition['spec']['names']['plural']}.yaml"
@@ -181,7 +152,7 @@ def generated_files() -> dict[str, str]:
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 

@@ -1,11 +1,11 @@
-"""The manual's page of fields, from the CRDs' own schemas."""
+"""Generates docs/fields.md from the CRDs' schemas."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
-Schema = dict[str, Any]
+from milepost_operator.objects import Object
+
 _INTRODUCTION = """\
 <!-- Generated from the models by `make generate`. Do not edit. -->
 # Fields
@@ -13,26 +13,23 @@ _INTRODUCTION = """\
 Every field of [the resources](resources.md), as `kubectl explain` also shows it.
 `[]` is an item of a list, and `*` a key of a map.
 """
-# These are as everywhere in Kubernetes.
+# The fields inside these are Kubernetes' own, and are not listed.
 _NOT_EXPANDED = ("conditions", "tolerations")
 
 
-def fields_page(definitions: list[Schema]) -> str:
+def fields_page(definitions: list[Object]) -> str:
     lines = [_INTRODUCTION]
     for definition in definitions:
         schema, seen = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"], dict[str, str]()
         lines += [f"## {definition['spec']['names']['kind']}\n", f"{schema['description']}\n"]
         for section in ("spec", "status"):
-            lines += [
-                f"| `{section}` | Value | |",
-                "|---|---|---|",
-                *_rows(schema["properties"][section], "", seen),
-                "",
-            ]
+            rows = _rows(schema["properties"][section], "", seen)
+            lines += [f"| `{section}` | Value | |", "|---|---|---|", *rows, ""]
     return "\n".join(lines)
 
 
-def _rows(schema: Schema, prefix: str, seen: dict[str, str]) -> Iterator[str]:
+def _rows(schema: Object, prefix: str, seen: dict[str, str]) -> Iterator[str]:
+    """The table rows of an object's fields. `seen` has where each shape was first listed, which repeats refer to."""
     for name, field in schema.get("properties", {}).items():
         text = re.sub(r"([*|<])", r"\\\1", field["description"])
         if text.startswith("Internal"):
@@ -48,7 +45,7 @@ def _rows(schema: Schema, prefix: str, seen: dict[str, str]) -> Iterator[str]:
             yield from _rows(inner, f"{path}{suffix}.", seen)
 
 
-def _value(field: Schema) -> str:
+def _value(field: Object) -> str:
     kind = "map" if "additionalProperties" in field else str(field["type"]).replace("array", "list")
     choices = ", ".join(f"`{choice}`" for choice in field.get("enum", ())) or kind
     default = json.dumps(field.get("default")).strip('"')

@@ -6,12 +6,15 @@ from pydantic import ConfigDict, Field
 
 from milepost.policy.fields import Model, Natural, ObjectName, ResourceName, RunName, ShortName, cel
 from milepost.policy.paths import INSIDE_CLAIM_RULE, PathText
-from milepost_operator.resources.status import Attempts, Conditioned, Identity, Time
+from milepost_operator.resources.status import Attempts, Identity, ResourceStatus, Time
 
 Globs = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(min_length=1, max_length=64)]
+_IMMUTABLE_RULE = ("self == oldSelf", "a restore is carried out once; create a new CheckpointRestore")
 
 
 class Selection(Model):
+    """Selects the checkpoint to restore."""
+
     name: Annotated[str, Field(min_length=1, max_length=255)] | None = None
     """The name of its file or directory, such as checkpoint-1000."""
     id: Annotated[str, Field(pattern="^[0-9a-f]{1,16}$")] | None = None
@@ -22,7 +25,9 @@ class Selection(Model):
     """The latest that was saved by this time."""
 
 
-class Target(Model):
+class RestoreTarget(Model):
+    """The directory to restore into."""
+
     model_config = ConfigDict(json_schema_extra=cel(INSIDE_CLAIM_RULE))
 
     claim_name: ObjectName
@@ -32,9 +37,9 @@ class Target(Model):
 
 
 class RestoreSpec(Model):
-    model_config = ConfigDict(
-        json_schema_extra=cel(("self == oldSelf", "a restore is carried out once; create a new CheckpointRestore"))
-    )
+    """A request to restore one checkpoint."""
+
+    model_config = ConfigDict(json_schema_extra=cel(_IMMUTABLE_RULE))
 
     policy_name: ResourceName
     """The CheckpointPolicy in this namespace whose tiers hold the checkpoint. The restore waits for it to exist."""
@@ -48,13 +53,15 @@ class RestoreSpec(Model):
     """Only the files and directories that match."""
     tensors: Globs | None = None
     """Only the tensors that match, written as safetensors."""
-    target: Target
+    target: RestoreTarget
     """Where to put it. Nothing is overwritten."""
     device: Literal["cpu", "cuda"] | None = None
     """cuda requests a GPU. Left out, it is cpu unless the policy's algorithm is ans."""
 
 
-class RestoreStatus(Conditioned):
+class RestoreStatus(ResourceStatus):
+    """How a restore is going, and what it restored."""
+
     attempts: Attempts | None = None
     """The Jobs that carry it out."""
     checkpoint: Identity | None = None

@@ -1,23 +1,32 @@
-"""What the operator and the watcher report."""
+"""The models of what the operator and the watcher write in a resource's status."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from milepost.errors import MilepostError
+from milepost.units import format_time, printable
+from milepost_operator.objects import Object
+
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+_KEYED_BY_TYPE = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True, protected_namespaces=()
-    )
+class ApiModel(BaseModel):
+    """A part of a Kubernetes object. The docstrings of its fields become the descriptions in the CRD."""
 
-    def document(self) -> dict[str, Any]:
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True)
+    # A class's own docstring is for developers, and stays out of the CRD.
+    model_config["json_schema_extra"] = lambda schema: schema.pop("description", None)
+
+    def document(self) -> Object:
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
-class Condition(Report):
+class Condition(ApiModel):
+    """A status condition."""
+
     type: str
     """Ready, Reconciling or Stalled, as kstatus defines them; or Synced."""
     status: Literal["True", "False", "Unknown"]
@@ -31,15 +40,31 @@ class Condition(Report):
     observed_generation: int
     """The generation of the spec that it is about."""
 
+    @classmethod
+    def of(cls, resource: Object, kind: str, holds: bool, reason: str, message: str, now: float) -> Self:
+        """A condition for the resource. It keeps the resource's transition time if its status has not changed."""
+        status, before = str(holds), resource.get("status", {}).get("conditions", ())
+        times = (found["lastTransitionTime"] for found in before if (found["type"], found["status"]) == (kind, status))
+        fields = {"type": kind, "status": status, "lastTransitionTime": next(times, format_time(now))}
+        return cls(**fields, reason=reason, message=message, observed_generation=resource["metadata"]["generation"])
 
-class Problem(Report):
+
+class Problem(ApiModel):
+    """A failure, or something that blocks work."""
+
     reason: str
     """The kind of failure, for programs."""
     message: str
     """What failed, and the fix where one is known."""
 
+    @classmethod
+    def of(cls, error: MilepostError) -> Self:
+        return cls(reason=error.reason, message=printable(str(error)))
 
-class Identity(Report):
+
+class Identity(ApiModel):
+    """The id, name and step of a checkpoint."""
+
     id: str
     """The checkpoint's immutable id."""
     name: str
@@ -48,17 +73,16 @@ class Identity(Report):
     """Its training step."""
 
 
-class Conditioned(Report):
+class ResourceStatus(ApiModel):
+    """The status fields that a policy and a restore have in common."""
+
     observed_generation: int = -1
     """The generation of the spec that the operator last acted on."""
-    conditions: Annotated[
-        list[Condition],
-        Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
-    ] = []
+    conditions: Annotated[list[Condition], _KEYED_BY_TYPE] = []
     """The state in brief."""
 
 
-class Attempts(Report):
+class Attempts(ApiModel):
     """A series of Jobs, one at a time."""
 
     started: int = 0
@@ -81,13 +105,17 @@ class Attempts(Report):
 
 
 class WorkerStatus(Attempts):
-    fruitless: str | None = None
+    """The Jobs of one stage of a policy."""
+
+    no_progress_digest: str | None = Field(default=None, alias="fruitless")
     """Internal, and may change: the digest of the work that a Job was started for, until one does something."""
     failed: str | None = None
     """Internal, and may change: the digest of the work that the last failed Job was started for."""
 
 
-class NextAction(Report):
+class NextAction(ApiModel):
+    """The first pending action of a stage."""
+
     id: str
     """Its checkpoint."""
     run: str | None = None
@@ -96,7 +124,9 @@ class NextAction(Report):
     """Whether it is a deletion."""
 
 
-class Backlog(Report):
+class BacklogReport(ApiModel):
+    """The saves that are waiting to be archived."""
+
     checkpoints: int = 0
     """How many complete saves a tier wants, and none has yet."""
     bytes: int | None = None
@@ -105,7 +135,9 @@ class Backlog(Report):
     """When the oldest of them was saved."""
 
 
-class Missed(Report):
+class MissedSave(ApiModel):
+    """A save that left the source before it could be archived."""
+
     name: str
     """The name of its file or directory."""
     step: int | None = None
@@ -114,7 +146,9 @@ class Missed(Report):
     """Its run, if the policy has source.runs."""
 
 
-class LeftOut(Report):
+class LeftOutReport(ApiModel):
+    """A file or directory in the source that is neither archived nor ignored."""
+
     path: str
     """Its path in the source. A `*` stands for the numbers in several alike."""
     bytes: int
@@ -125,7 +159,9 @@ class LeftOut(Report):
     """Its run, if the policy has source.runs."""
 
 
-class Pending(Report):
+class PendingWork(ApiModel):
+    """The actions that the watcher has found for one stage."""
+
     actions: int
     """How many actions are ready to be carried out."""
     next: str | None = None
@@ -140,7 +176,9 @@ class Pending(Report):
     """Internal, and may change: how many Jobs of this stage had ended when the watcher looked."""
 
 
-class Disruption(Report):
+class Disruption(ApiModel):
+    """The stopping of a training pod."""
+
     at: Time
     """When it began."""
     pod: str
@@ -153,7 +191,9 @@ class Disruption(Report):
     """The same, for people."""
 
 
-class Recovery(Report):
+class Recovery(ApiModel):
+    """One start at which training resumed."""
+
     id: str
     """Tells it from the others."""
     at: Time
@@ -178,7 +218,9 @@ class Recovery(Report):
     """Such as a damaged copy that was passed over."""
 
 
-class TierReport(Report):
+class TierReport(ApiModel):
+    """What one tier holds, of all runs together."""
+
     name: str
     """The tier's name."""
     checkpoints: int
@@ -197,7 +239,9 @@ class TierReport(Report):
     """Why the tier cannot be used."""
 
 
-class RunReport(Report):
+class RunReport(ApiModel):
+    """A summary of one of a policy's runs."""
+
     name: str
     """The name of its directory."""
     checkpoints: int
@@ -208,7 +252,9 @@ class RunReport(Report):
     """The first thing that could not be read."""
 
 
-class InventoryReport(Report):
+class InventoryReport(ApiModel):
+    """What the watcher has found in a policy's source and tiers."""
+
     generation: int
     """The generation of the spec that the watcher used."""
     layout: str | None = None
@@ -223,7 +269,7 @@ class InventoryReport(Report):
     """How many saves and models in the source are complete, but have not been unchanged for long enough."""
     unfinished: int = 0
     """How many saves in the source are not complete."""
-    left_out: list[LeftOut] = []
+    left_out: list[LeftOutReport] = []
     """The twenty largest things in the source that are neither archived nor ignored, or not yet."""
     unprotected: str | None = None
     """Set while a run has models or saves that no archive has, and that waiting will not archive."""
@@ -231,11 +277,11 @@ class InventoryReport(Report):
     """The first twenty runs that have begun and have no archive, if the policy has source.runs."""
     not_durable_since: Time | None = None
     """When the oldest checkpoint that the last tier is waiting for was saved, of those newer than any it has."""
-    backlog: Backlog = Backlog()
+    backlog: BacklogReport = BacklogReport()
     """What is waiting to be archived."""
     missed: int = 0
     """How many saves that a tier wanted have left the source before they could be archived."""
-    last_missed: list[Missed] = []
+    last_missed: list[MissedSave] = []
     """The last ten of them."""
     missed_by_nodes: dict[str, int] | None = None
     """Internal, and may change: how many of those the sidecars of each run's current start have reported."""
@@ -243,7 +289,7 @@ class InventoryReport(Report):
     """What each tier holds."""
     runs: list[RunReport] | None = None
     """The first 200, if the policy has source.runs."""
-    pending: dict[str, Pending] = {}
+    pending: dict[str, PendingWork] = {}
     """The work to be done, by stage: `compress`, which wants a GPU, `tier`, and `flush` in case of a disruption."""
     starts: list[Recovery] = []
     """Internal, and may change: the starts that the source has a record of."""
@@ -253,7 +299,9 @@ class InventoryReport(Report):
     """What needs a person's attention, but stops nothing."""
 
 
-class PolicyStatus(Conditioned):
+class PolicyStatus(ResourceStatus):
+    """A CheckpointPolicy's status. The watcher writes `inventory` and `knownStores`, and the operator the rest."""
+
     inventory: InventoryReport | None = None
     """What the watcher sees in storage."""
     known_stores: list[str] = []

@@ -1,1 +1,1 @@
-"""The watcher: one small pod for each policy, which sees its storage and publishes what is there and to do."""
+"""The watcher: one small pod for each policy, which scans its storage and publishes the inventory and the plan."""

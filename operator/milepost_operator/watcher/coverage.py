@@ -19,12 +19,12 @@ from milepost_operator.watcher.report import Gaps, RunView
 
 
 class Coverage:
-    """One lasts as long as a version of the policy, since it remembers where it has seen trainers at work."""
+    """Finds unprotected runs. It remembers where trainers have run, so keep it until the policy changes."""
 
     def __init__(self, policy: Policy, volumes: Path) -> None:
         self._spec, source = policy.spec, policy.spec.source
         self._strays: StraySaves | None = None
-        if source and not source.pod_volume:  # Otherwise the sidecars look, since only they see the volume.
+        if source and not source.pod_volume:  # Only the sidecars can search a podVolume.
             volume = Path(os.path.realpath(volumes / (source.claim_name or "")))
             self._root = Path(os.path.realpath(volume / source.path))
             self._strays = StraySaves(volume, self._root, policy.metadata.name)
@@ -50,7 +50,7 @@ class Coverage:
         return gaps
 
     def _run_directories(self) -> set[str]:
-        """Not those that `source.ignore` names, nor a directory of logs that the glob happens to match."""
+        """The names in the source's root, without those that `source.ignore` names, or such as `logs`."""
         if self._strays and self._spec.source and self._spec.runs:
             with suppress(MilepostError):
                 listing = Listing(self._root, self._spec.source.ignore, lambda _: False)
@@ -58,13 +58,13 @@ class Coverage:
         return set()
 
     def _has_begun(self, view: RunView) -> bool:
-        """An empty directory that no pod has started in has nothing to lose."""
+        """Whether a pod has started in the run's directory, or the directory has files."""
         if view.starts:
             return not self._strays or (self._root / str(view.run)).is_dir()
         return bool(names_in(self._root / str(view.run)))
 
     def _saves_elsewhere(self, view: RunView, source: Path, is_a_run: bool) -> str | None:
-        """Says where the run's checkpoints are, if its source gets none: after a pod's start, or ever."""
+        """Says where the trainer seems to save, if the source has had no save since a pod started, or none ever."""
         if self._strays is None:
             return None
         saved_at, volume, now = _last_saved_at(view.inventory), self._strays.volume, time.time()
@@ -78,7 +78,7 @@ class Coverage:
         return None
 
     def _selects_nothing(self, view: RunView) -> str | None:
-        """For a run with no archive: says so if it has checkpoints, and the plan archives none of them."""
+        """Says that no keep rule selects anything, if the run has checkpoints and the plan archives none of them."""
         is_planned = any(action.reads_the_source and not action.checkpoint.run_file for action in view.plan.actions)
         if view.plan.latest and not (is_planned or self._spec.suspend):
             return f"nothing is archived, since no tier's keep rules select {view.plan.latest.name}; add `last: 1`"
@@ -86,7 +86,7 @@ class Coverage:
 
 
 def _has_archive(inventory: Inventory) -> bool:
-    """Of a checkpoint or a model. One of a run's small files alone does not count."""
+    """Whether any tier has a checkpoint or a model. A run file without tensors does not count."""
     archived = (copy.checkpoint for tier in inventory.tiers.values() for copy in tier.contents.copies.values())
     return any(not checkpoint.run_file or file_of(checkpoint).has_tensors for checkpoint in archived)
 

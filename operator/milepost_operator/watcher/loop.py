@@ -16,63 +16,64 @@ from milepost.planner.plan import make_plan
 from milepost.policy.resolver import resolve
 from milepost.sync.gc_schedule import GcSchedule
 from milepost.workspace.journal import Start
-from milepost_operator.builders.metadata import POLICY_LABEL
+from milepost_operator.api import ApiError, Kube
 from milepost_operator.builders.pods import SECRETS, VOLUMES
-from milepost_operator.kube import ApiError, Kube, Object
-from milepost_operator.resources.policy import parse_policy
+from milepost_operator.objects import POLICY_LABEL, Object
+from milepost_operator.policy import effective_policy
 from milepost_operator.resources.status import InventoryReport, PolicyStatus, Problem
+from milepost_operator.watcher.checkpoint_objects import checkpoint_objects
 from milepost_operator.watcher.coverage import Coverage
-from milepost_operator.watcher.mirror import checkpoint_objects
-from milepost_operator.watcher.report import RunView, count_missed, inventory_report, keep_exposure
+from milepost_operator.watcher.report import RunView, count_missed, inventory_report, keep_durability_lag
 
-# A bucket charges for each listing, so tiers are looked at less often than the source, unless there is a reason.
-_TIER_SCAN_SECONDS, _URGENT_TIER_SCAN_SECONDS = 60, 10
-_TIDYING = {"actions": 1, "next": "clear up, and write missing records", "digest": "litter"}
+# A bucket charges for each listing, so tiers are scanned less often than the source, unless something has changed.
+TIER_SCAN_SECONDS, URGENT_TIER_SCAN_SECONDS = 60, 10
+_GC_WORK = {"actions": 1, "next": "collect garbage, and write missing records", "digest": "garbage"}
 
 
 class _RunWatcher:
+    """Scans one run, and reuses the last listing of its tiers for as long as it can."""
+
     def __init__(self, scanner: InventoryScanner) -> None:
         self.scanner, self._gc, self._missed_saves = scanner, GcSchedule(scanner), MissedSaves()
         self._tiers: dict[str, TierState] | None = None
         self._tiers_expire = 0.0
         self._seen: object = None
         self._had_work = True
-        self._board = (
-            CoordinationLog(next(iter(scanner.tiers.catalogs.values())).store) if scanner.spec.pod_volume else None
-        )
+        stores = (catalog.store for catalog in scanner.tiers.catalogs.values())
+        self._log = CoordinationLog(next(stores)) if scanner.spec.pod_volume else None
         self._starts: list[Start] = []
         self._reports: list[SidecarReport] = []
         self._nodes_expire = 0.0
-        self._untidy_after_jobs: int | None = None
+        self._garbage_after_jobs: int | None = None
         self.missed: list[Checkpoint] = []
-        """Those that the policy's status does not have yet."""
+        """The missed saves that are not in the policy's status yet."""
 
-    def take(self, jobs_ended: dict[str, int]) -> tuple[Inventory, Plan]:
+    def scan(self, jobs_ended: dict[str, int]) -> tuple[Inventory, Plan]:
         inventory = self.scanner.scan(self._tiers) if self._tiers and time.monotonic() < self._tiers_expire else None
-        # A Job that has ended was for other runs, if this one had nothing to do.
+        # List the tiers again if the checkpoints have changed, or if a Job has ended and this run had work for it.
         if not inventory or self._seen != (jobs_ended if self._had_work else None, inventory.checkpoints().keys()):
             inventory = self.scanner.scan()
-            # Without a source, it is in the first tier that new saves appear.
+            # Without a source, new saves appear in the first tier.
             is_urgent = not self.scanner.source or any(tier.error for tier in inventory.tiers.values())
             self._tiers = inventory.tiers
-            self._tiers_expire = time.monotonic() + (_URGENT_TIER_SCAN_SECONDS if is_urgent else _TIER_SCAN_SECONDS)
+            self._tiers_expire = time.monotonic() + (URGENT_TIER_SCAN_SECONDS if is_urgent else TIER_SCAN_SECONDS)
         plan = make_plan(self.scanner.spec, inventory, time.time())
         self._had_work = bool(plan.actions or plan.flush or not self.scanner.is_one_of_many)
         self._seen = jobs_ended if self._had_work else None, set(inventory.checkpoints())
         return inventory, plan
 
-    def wants_tidying(self, inventory: Inventory, tier_jobs_ended: int) -> bool:
-        """Each look asks for one Job, so litter that cannot be removed costs one an hour."""
+    def wants_gc(self, inventory: Inventory, tier_jobs_ended: int) -> bool:
+        """Whether to ask for a Job that collects garbage. It asks once per check, so at most once an hour."""
         if self._gc.is_due():
-            self._untidy_after_jobs = tier_jobs_ended if self._gc.has_work(inventory) else None
-        return self._untidy_after_jobs == tier_jobs_ended
+            self._garbage_after_jobs = tier_jobs_ended if self._gc.has_work(inventory) else None
+        return self._garbage_after_jobs == tier_jobs_ended
 
     def view(self, run: Run, inventory: Inventory, plan: Plan) -> RunView:
         scanner = self.scanner
         with suppress(MilepostError):  # The inventory has the error of that tier or source.
-            if self._board and self._nodes_expire != self._tiers_expire:
+            if self._log and self._nodes_expire != self._tiers_expire:
                 self._nodes_expire = self._tiers_expire
-                self._starts, self._reports = self._board.starts(), self._board.reports()
+                self._starts, self._reports = self._log.starts(), self._log.reports()
             if scanner.source:
                 self._starts = scanner.source.journal.starts()
         self.missed += self._missed_saves.since_last(inventory, plan)
@@ -80,12 +81,14 @@ class _RunWatcher:
 
 
 class Watcher:
+    """Scans all runs of one policy, and keeps the policy's inventory and its Checkpoint objects up to date."""
+
     def __init__(self, kube: Kube, namespace: str, name: str) -> None:
         self._kube, self._namespace, self._name = kube, namespace, name
         self._runs: tuple[tuple[str, str], Runs, Coverage] | None = None
         self._watchers: dict[InventoryScanner, _RunWatcher] = {}
         self._next_listing = 0.0
-        self._mirrored: list[Object] | None = None
+        self._published: list[Object] | None = None
 
     def scan(self) -> None:
         resource = self._kube.get("CheckpointPolicy", self._namespace, self._name)
@@ -95,42 +98,42 @@ class Watcher:
         try:
             opened = self._open(resource)
         except MilepostError as error:
-            report = InventoryReport(generation=generation, errors=[Problem(reason=error.reason, message=str(error))])
+            report = InventoryReport(generation=generation, errors=[Problem.of(error)])
             count_missed(report, [], status.inventory)
-            keep_exposure(report, [], status.inventory, time.time())
+            keep_durability_lag(report, [], status.inventory, time.time())
             self._kube.set_status(resource, {"inventory": report.document()})
             return
         if opened is None:
             return
         runs, coverage = opened
-        # Counted before storage is read, so that the operator knows whose work this scan has seen.
+        # Counted before storage is read, so that the operator knows which Jobs' work this scan includes.
         jobs_ended = {stage: worker.started - bool(worker.job) for stage, worker in status.workers.items()}
         if is_due := time.monotonic() > self._next_listing:
-            self._next_listing = time.monotonic() + _TIER_SCAN_SECONDS
-            self._mirrored = None  # Also puts right whatever someone has done to the objects.
+            self._next_listing = time.monotonic() + TIER_SCAN_SECONDS
+            self._published = None  # Compare the Checkpoint objects again, in case someone has changed them.
         scanners, errors = runs.find(list_tiers=is_due)
         if errors:
-            self._next_listing = min(self._next_listing, time.monotonic() + _URGENT_TIER_SCAN_SECONDS)
+            self._next_listing = min(self._next_listing, time.monotonic() + URGENT_TIER_SCAN_SECONDS)
         self._watchers = {scanner: self._watchers.get(scanner) or _RunWatcher(scanner) for scanner in scanners.values()}
-        # A run that cannot be found now may be one whose stores are out of reach.
+        # With several runs, keep every known store: a run that is not found now may only be unreachable.
         views, known = [], set() if None in scanners else set(status.known_stores)
         has_garbage = False
         for run, scanner in scanners.items():
             scanner.tiers.known.update(status.known_stores)
-            inventory, plan = self._watchers[scanner].take(jobs_ended)
+            inventory, plan = self._watchers[scanner].scan(jobs_ended)
             known |= scanner.tiers.known_keys()
-            has_garbage |= self._watchers[scanner].wants_tidying(inventory, jobs_ended.get("tier", 0))
+            has_garbage |= self._watchers[scanner].wants_gc(inventory, jobs_ended.get("tier", 0))
             views.append(self._watchers[scanner].view(run, inventory, plan))
         gaps = coverage.gaps(scanners, views)
         shown = {*gaps.unarchived_runs, *(view.run for view in views if view.plan.warnings)}
         views = [view for view in views if view.run in shown or not is_not_a_run(view.run, view.inventory)]
         report = inventory_report(generation, views, errors, jobs_ended, runs.left_out(), gaps)
-        if has_garbage and not report.pending["tier"].actions:  # Any tier Job sweeps.
-            report.pending["tier"] = report.pending["tier"].model_copy(update=_TIDYING)
+        if has_garbage and not report.pending["tier"].actions:  # Any tier Job also collects garbage.
+            report.pending["tier"] = report.pending["tier"].model_copy(update=_GC_WORK)
         count_missed(report, views, status.inventory)
-        keep_exposure(report, views, status.inventory, time.time())
+        keep_durability_lag(report, views, status.inventory, time.time())
         try:
-            self._mirror(checkpoint_objects(resource, views))
+            self._publish_objects(checkpoint_objects(resource, views))
         except ApiError as error:
             # The objects are only a view. Archiving must not stop because a quota refuses one.
             if not error.is_refusal:
@@ -141,9 +144,9 @@ class Watcher:
             watcher.missed = []
 
     def _open(self, resource: Object) -> tuple[Runs, Coverage] | None:
-        """None if the policy needs volumes that this pod lacks, and so the pod is about to be replaced."""
-        policy = parse_policy(resource)
-        # Not the generation, which stays the same when `kubectl apply` adds or removes an empty keep rule.
+        """Opens the policy's storage. Returns None if this pod lacks a volume, and so is about to be replaced."""
+        policy = effective_policy(resource).model
+        # The generation would not do: it stays the same when `kubectl apply` adds or removes an empty keep rule.
         version = resource["metadata"]["uid"], policy.spec.model_dump_json(exclude_unset=True)
         if self._runs is None or self._runs[0] != version:
             mounts = {claim: VOLUMES / claim for claim in policy.spec.claims()}
@@ -155,8 +158,8 @@ class Watcher:
             self._next_listing = 0
         return self._runs[1:]
 
-    def _mirror(self, wanted: list[Object]) -> None:
-        if wanted == self._mirrored:
+    def _publish_objects(self, wanted: list[Object]) -> None:
+        if wanted == self._published:
             return
         listed = self._kube.list("Checkpoint", self._namespace, labelSelector=f"{POLICY_LABEL}={self._name}")
         existing = {found["metadata"]["name"]: found for found in listed}
@@ -168,4 +171,4 @@ class Watcher:
                 self._kube.create(checkpoint)
             elif any(current.get(section) != checkpoint[section] for section in ("spec", "status")):
                 self._kube.replace({**checkpoint, "metadata": current["metadata"]})
-        self._mirrored = wanted
+        self._published = wanted

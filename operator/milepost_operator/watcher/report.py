@@ -1,6 +1,5 @@
-"""Puts each run's inventory and plan into the form of a policy's status."""
+"""Summarises the inventories and plans of a policy's runs for the policy's status."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -16,36 +15,28 @@ from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out
 from milepost.units import format_bytes, format_time, printable
 from milepost.workspace.journal import ChosenCheckpoint, Start
-from milepost_operator.resources.status import (
-    Backlog,
-    Identity,
-    InventoryReport,
-    LeftOut,
-    Missed,
-    NextAction,
-    Pending,
-    Problem,
-    Recovery,
-    RunReport,
-    TierReport,
-)
+from milepost_operator.objects import digest
+from milepost_operator.resources import status
+from milepost_operator.resources.status import Identity, InventoryReport, LeftOutReport, MissedSave
 
 _MAX_MESSAGES, _MAX_STARTS, _MAX_RUNS, _MAX_LEFT_OUT = 10, 100, 200, 20
 
 
 class RunView(NamedTuple):
+    """What one scan has found of one run."""
+
     run: Run
     inventory: Inventory
     plan: Plan
     starts: list[Start]
     missed: Sequence[Checkpoint] = ()
-    """Since the last view."""
+    """The saves that were missed since the status was last written."""
     nodes: Sequence[SidecarReport] = ()
     """What the sidecars of a podVolume say."""
 
 
 class Gaps(NamedTuple):
-    """What a policy does not protect, beyond what its sources leave out."""
+    """Why runs are unprotected, other than by files that are left out, and which runs have no archive."""
 
     reasons: list[str]
     unarchived_runs: list[str]
@@ -59,13 +50,13 @@ def inventory_report(
     beside: Sequence[run_files.LeftOutEntry] = (),
     gaps: Gaps | None = None,
 ) -> InventoryReport:
-    """`errors` are those of no run in particular, and `beside` has what lies beside several runs."""
+    """Builds the report. `errors` belong to no run, and `beside` has the files outside every run's directory."""
     errors = [*errors, *(in_run(view.run, error) for view in views for error in view.inventory.errors())]
     reasons, unarchived = gaps or Gaps([], [])
     warnings = [*reasons, *(with_run_name(view.run, warning) for view in views for warning in _warnings(view))]
     warnings += [describe_left_out(beside)] if beside else []
     count, sources = sum(len(view.inventory.checkpoints()) for view in views), [view.inventory.source for view in views]
-    # A policy is often applied before its trainer has made the directory. With history, a missing one is trouble.
+    # A policy is often applied before its trainer has made the directory. That is an error only once it has history.
     if errors and isinstance(errors[0], NotFound) and not count:
         errors, warnings = errors[1:], [f"{errors[0]} if training has begun", *warnings]
     tiers = [_tier(name, views) for name in (views[0].inventory.tiers if views else ())]
@@ -78,7 +69,7 @@ def inventory_report(
         not_durable_since=min(filter(None, map(_not_durable_since, views)), default=None),
         checkpoints=count,
         stored=format_bytes(sum(tier.stored_bytes for tier in tiers)),
-        # A small file of the run's own may change more often than it could settle.
+        # A small run file, such as a log, may change so often that it never settles.
         settling=sum(not raw.checkpoint.is_a_small_file for source in sources for raw in source.settling()),
         left_out=_left_out(views, beside),
         unprotected=next(filter(None, (*map(printable, reasons), *map(_unprotected, views), *models)), None),
@@ -89,51 +80,50 @@ def inventory_report(
         runs=[_run(view) for view in views[:_MAX_RUNS] if view.run] or None,
         pending={stage: _pending(stage, views, jobs_ended.get(stage, 0)) for stage in STAGES},
         starts=[_recovery(*found) for found in starts[-_MAX_STARTS:]],
-        errors=[Problem(reason=e.reason, message=printable(str(e))) for e in errors[:_MAX_MESSAGES]],
+        errors=[status.Problem.of(error) for error in errors[:_MAX_MESSAGES]],
         warnings=[*map(printable, warnings[:_MAX_MESSAGES])],
     )
 
 
 def count_missed(report: InventoryReport, views: Sequence[RunView], before: InventoryReport | None) -> None:
-    """Storage has no trace of them, so the count goes on from the policy's own status."""
+    """Adds newly missed saves to the count in the previous report, since storage has no trace of them."""
     before = before or InventoryReport(generation=0)
-    new = [Missed(name=c.name, step=c.step, run=view.run) for view in views for c in view.missed]
+    new = [MissedSave(name=c.name, step=c.step, run=view.run) for view in views for c in view.missed]
     counted = dict(before.missed_by_nodes or {})
     for view in views:
         if of_nodes := {name: step for node in view.nodes for name, step in node.missed.items()}:
             run, start = f"{view.run or ''}/", view.starts[-1].id if view.starts else ""
-            new += [Missed(name=n, step=s, run=view.run) for n, s in of_nodes.items()][counted.get(run + start, 0) :]
-            known = max(len(of_nodes), counted.get(run + start, 0))
+            known = counted.get(run + start, 0)  # Sidecars list all that they have missed since the run's last start.
+            new += [MissedSave(name=name, step=step, run=view.run) for name, step in of_nodes.items()][known:]
+            known = max(len(of_nodes), known)
             counted = {key: count for key, count in counted.items() if not key.startswith(run)} | {run + start: known}
     report.missed, report.missed_by_nodes = before.missed + len(new), counted or None
     report.last_missed = [*before.last_missed, *new][-_MAX_MESSAGES:]
 
 
-def keep_exposure(
+def keep_durability_lag(
     report: InventoryReport, views: Sequence[RunView], before: InventoryReport | None, now: float
 ) -> None:
-    """What cannot be read neither makes a save durable, nor loses those that were. A new one meanwhile is exposed."""
+    """Carries `not_durable_since` over while storage cannot be read, and sets it if a new save appears meanwhile."""
     if report.errors and before:
-        # A broken run has its own error, and must not keep the others' exposure from ending.
-        is_blind = all(view.inventory.errors() for view in views)
+        # A broken run has its own error, and must not keep the lag of the other runs from ending.
+        is_unreadable = all(view.inventory.errors() for view in views)
         has_saved = report.latest and before.latest and report.latest.id != before.latest.id
-        kept = (before.not_durable_since or (format_time(now) if has_saved else None)) if is_blind else None
+        kept = (before.not_durable_since or (format_time(now) if has_saved else None)) if is_unreadable else None
         report.not_durable_since = min(filter(None, (kept, report.not_durable_since)), default=None)
 
 
-def _left_out(views: Sequence[RunView], beside: Sequence[run_files.LeftOutEntry]) -> list[LeftOut]:
-    found = [LeftOut(path=printable(one.path), bytes=one.size, reason=one.reason) for one in beside]
+def _left_out(views: Sequence[RunView], beside: Sequence[run_files.LeftOutEntry]) -> list[LeftOutReport]:
+    found = [LeftOutReport(path=printable(one.path), bytes=one.size, reason=one.reason) for one in beside]
     for view in views:
         source = view.inventory.source
         rows = [(one.path, one.size, one.reason) for one in source.left_out]
-        rows += [
-            (u.name, u.size, f"not complete: {u.reason}") for u in source.unfinished if u.settled and not u.is_archived
-        ]
+        incomplete = (save for save in source.unfinished if save.settled and not save.is_archived)
+        rows += [(save.name, save.size, f"not complete: {save.reason}") for save in incomplete]
         settling = (raw for raw in source.settling() if not raw.checkpoint.is_a_small_file)
         rows += [(raw.checkpoint.paths[0], raw.tree.size, "it is still settling") for raw in settling]
-        found += [
-            LeftOut(path=printable(p), bytes=size, reason=printable(why)[:300], run=view.run) for p, size, why in rows
-        ]
+        for path, size, why in rows:
+            found.append(LeftOutReport(path=printable(path), bytes=size, reason=printable(why)[:300], run=view.run))
     return sorted(found, key=lambda one: -one.bytes)[:_MAX_LEFT_OUT]
 
 
@@ -150,35 +140,35 @@ def _warnings(view: RunView) -> list[str]:
     return [*view.plan.warnings, *(warning for node in view.nodes for warning in node.warnings)]
 
 
-def _backlog(views: Sequence[RunView]) -> Backlog:
+def _backlog(views: Sequence[RunView]) -> status.BacklogReport:
     if on_nodes := {(view.run, name) for view in views for node in view.nodes for name in node.backlog}:
-        return Backlog(checkpoints=len(on_nodes))
+        return status.BacklogReport(checkpoints=len(on_nodes))
     waiting = [checkpoint for view in views for checkpoint in backlog_of(view.plan)]
     oldest = format_time(min(checkpoint.saved_at for checkpoint in waiting)) if waiting else None
-    return Backlog(checkpoints=len(waiting), bytes=sum(c.original_bytes for c in waiting), oldest=oldest)
+    return status.BacklogReport(checkpoints=len(waiting), bytes=sum(c.original_bytes for c in waiting), oldest=oldest)
 
 
-def _pending(stage: Stage, views: Sequence[RunView], jobs_ended: int) -> Pending:
+def _pending(stage: Stage, views: Sequence[RunView], jobs_ended: int) -> status.PendingWork:
     actions = [(view.run, action) for view in views for action in view.plan.ready([stage])]
     run, first = min(actions, key=lambda found: found[1].deletes, default=(None, None))
-    return Pending(
+    return status.PendingWork(
         actions=len(actions),
         next=first and printable(first.describe()) + f" (run {run})" * bool(run),
-        first=first and NextAction(id=first.checkpoint.id, run=run, deletes=first.deletes),
+        first=first and status.NextAction(id=first.checkpoint.id, run=run, deletes=first.deletes),
         checkpoints={run or "": action.checkpoint.id for run, action in actions} if stage == "flush" else None,
-        digest=hashlib.sha256(repr([(run, action.key) for run, action in actions]).encode()).hexdigest()[:16],
+        digest=digest(repr([(run, action.key) for run, action in actions])),
         after_jobs=jobs_ended,
     )
 
 
-def _run(view: RunView) -> RunReport:
+def _run(view: RunView) -> status.RunReport:
     error = next((printable(str(error))[:300] for error in view.inventory.errors()), None)
     latest, count = _identity(view.plan.latest), len(view.inventory.checkpoints())
-    return RunReport(name=str(view.run), latest=latest, checkpoints=count, error=error)
+    return status.RunReport(name=str(view.run), latest=latest, checkpoints=count, error=error)
 
 
-def _recovery(start: Start, run: Run) -> Recovery:
-    return Recovery(
+def _recovery(start: Start, run: Run) -> status.Recovery:
+    return status.Recovery(
         **start.model_dump(include={"id", "pod", "tier", "seconds", "rollback"}),
         run=run,
         at=format_time(start.at),
@@ -188,25 +178,23 @@ def _recovery(start: Start, run: Run) -> Recovery:
     )
 
 
-def _tier(name: str, views: Sequence[RunView]) -> TierReport:
+def _tier(name: str, views: Sequence[RunView]) -> status.TierReport:
     copies, newest = [], list[Checkpoint | None]()
     for view in views:
         copies += (held := list(view.inventory.tiers[name].contents.copies.values()))
         verified = {copy.checkpoint.id for copy in held if copy.verified}
         newest.append(next((c for c in reversed(view.plan.lineage) if c.id in verified), None))
-    errors = (view.inventory.tiers[name].error for view in views)
-    unreadable = (
-        [e for e in v.inventory.tiers[name].contents.unreadable.values() if isinstance(e, Corrupt)] for v in views
-    )
-    return TierReport(
+    tiers = [view.inventory.tiers[name] for view in views]
+    corrupt = sum(isinstance(error, Corrupt) for tier in tiers for error in tier.contents.unreadable.values())
+    return status.TierReport(
         name=name,
         checkpoints=sum(not copy.checkpoint.run_file for copy in copies),
         original_bytes=sum(copy.checkpoint.original_bytes for copy in copies),
         stored_bytes=sum(copy.manifest.stored_bytes for copy in copies),
         latest=_identity(latest := _last_saved(newest)),
         latest_saved_at=latest and format_time(latest.saved_at),
-        damaged_checkpoints=sum(copy.damaged for copy in copies) + sum(map(len, unreadable)),
-        error=next((printable(str(error)) for error in errors if error), None),
+        damaged_checkpoints=sum(copy.damaged for copy in copies) + corrupt,
+        error=next((printable(str(tier.error)) for tier in tiers if tier.error), None),
     )
 
 

@@ -1,70 +1,57 @@
-"""Answers an AdmissionReview for a pod that has the label. Whatever cannot be made to resume is refused."""
+"""Answers an AdmissionReview for a pod that names a policy. A pod that cannot be made to resume is refused."""
 
 import base64
 import json
 
 from milepost.errors import Invalid
 from milepost.policy.runs import check_run
-from milepost_operator.builders.metadata import (
-    MANAGED_BY,
-    MANAGER,
-    POD_WARNINGS,
-    ROLE,
-    RUN_ANNOTATION,
-    TRAINER_LABEL,
-    TRAINER_ROLE,
-)
-from milepost_operator.kube import ApiError, Kube, Object
-from milepost_operator.resources.policy import parse_policy
-from milepost_operator.settings import Settings
+from milepost_operator import objects
+from milepost_operator.api import ApiError, Kube
+from milepost_operator.objects import MANAGED_BY, MANAGER, RUN_ANNOTATION, TRAINER_LABEL, Object
+from milepost_operator.policy import ChartSettings, effective_policy
 from milepost_operator.volumes import check_access, look_up_claims
 from milepost_operator.webhook.gangs import count_nodes
 from milepost_operator.webhook.injection import RESUME_CONTAINER, Injection
 
 
-def review(kube: Kube, settings: Settings, request: Object) -> Object:
+def review(kube: Kube, chart: ChartSettings, request: Object) -> Object:
+    response = {"uid": request["uid"], "allowed": False}
     try:
-        response = {"allowed": True, **_admit(kube, settings, request["namespace"], request["object"])}
+        response |= {"allowed": True, **_admit(kube, chart, request["namespace"], request["object"])}
     except Invalid as error:
-        response = {"allowed": False, "status": {"code": 403, "message": str(error)}}
+        response["status"] = {"code": 403, "message": str(error)}
     except ApiError as error:
-        response = {"allowed": False, "status": {"code": 503, "message": f"the policy cannot be read now: {error}"}}
-    return {
-        "apiVersion": "admission.k8s.io/v1",
-        "kind": "AdmissionReview",
-        "response": {"uid": request["uid"], **response},
-    }
+        response["status"] = {"code": 503, "message": f"the policy cannot be read now: {error}"}
+    return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
 
 
-def _admit(kube: Kube, settings: Settings, namespace: str, pod: Object) -> Object:
+def _admit(kube: Kube, chart: ChartSettings, namespace: str, pod: Object) -> Object:
     labels = pod["metadata"]["labels"]
-    is_done = any(container["name"] == RESUME_CONTAINER for container in pod["spec"].get("initContainers", ()))
-    if is_done or labels.get(MANAGED_BY) == MANAGER:  # A policy's worker.labels may include this one.
+    is_injected = any(container["name"] == RESUME_CONTAINER for container in pod["spec"].get("initContainers", ()))
+    if is_injected or labels.get(MANAGED_BY) == MANAGER:  # A worker can get the trainers' label from worker.labels.
         return {}
-    policy = _find_policy(kube, settings, namespace, labels[TRAINER_LABEL])
+    resource = _find_policy(kube, chart, namespace, labels[TRAINER_LABEL])
     try:
-        spec = parse_policy(policy).spec
-        check_access(spec, claims := look_up_claims(kube, namespace, spec.claims()))
+        policy = effective_policy(resource, chart)
+        check_access(policy.spec, claims := look_up_claims(kube, namespace, policy.spec.claims()))
     except Invalid as error:
         raise Invalid(f"the CheckpointPolicy {labels[TRAINER_LABEL]} is wrong: {error}") from None
-    check_run(spec, pod["metadata"].get("annotations", {}).get(RUN_ANNOTATION), f"the annotation {RUN_ANNOTATION}")
-    labels[ROLE], warnings = TRAINER_ROLE, []
-    if spec.source:  # Without one, the trainer resumes by itself, and the label only calls for a flush.
-        nodes = count_nodes(kube, namespace, pod) if spec.pod_volume else None
-        injection = Injection(pod, policy, spec, settings, nodes)
+    check_run(policy.spec, objects.annotation(pod, RUN_ANNOTATION), f"the annotation {RUN_ANNOTATION}")
+    labels[objects.ROLE], warnings = objects.TRAINER_ROLE, []
+    if policy.spec.source:  # Without a source, the trainer resumes by itself, and the label only enables flushes.
+        injection = Injection(pod, policy, count_nodes(kube, namespace, pod) if policy.spec.pod_volume else None)
         pod, warnings = injection.apply([name for name, claim in claims.items() if claim.is_bound]), injection.warnings
-    if warnings:  # The reply's warnings reach only the workload's controller, so the operator tells people.
-        pod["metadata"]["annotations"][POD_WARNINGS] = "\n".join(warnings)
+    if warnings:  # The reply's warnings reach only the workload's controller, so the operator posts them as events.
+        pod["metadata"]["annotations"][objects.POD_WARNINGS] = "\n".join(warnings)
     patch = [{"op": "replace", "path": f"/{section}", "value": pod[section]} for section in ("metadata", "spec")]
     encoded = base64.b64encode(json.dumps(patch).encode()).decode()
     return {"patchType": "JSONPatch", "patch": encoded, "warnings": warnings}
 
 
-def _find_policy(kube: Kube, settings: Settings, namespace: str, name: str) -> Object:
-    if settings.namespaces and namespace not in settings.namespaces:
+def _find_policy(kube: Kube, chart: ChartSettings, namespace: str, name: str) -> Object:
+    if chart.namespaces and namespace not in chart.namespaces:
         raise Invalid(f"Milepost does not serve the namespace {namespace}; add it to the chart's watchNamespaces")
-    policy = kube.get("CheckpointPolicy", namespace, name) if name else None
-    if policy is None:
+    if (policy := kube.get("CheckpointPolicy", namespace, name)) is None:
         others = ", ".join(found["metadata"]["name"] for found in kube.list("CheckpointPolicy", namespace)[:10])
         fix = f"it has {others}" if others else "apply the policy first"
         raise Invalid(f"the label {TRAINER_LABEL}={name} names no CheckpointPolicy in the namespace {namespace}; {fix}")

@@ -1,19 +1,20 @@
-"""Which job a pod belongs to, and which rank of it the pod is, by the labels of each kind of workload."""
+"""Works out a training pod's job, its rank and the size of its gang, from the labels of each kind of workload."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from milepost.errors import Invalid
 from milepost.policy.fields import GROUP
-from milepost_operator.builders.metadata import INDEX
-from milepost_operator.kube import Kube, Object
+from milepost_operator.api import Kube
+from milepost_operator.objects import INDEX, JOB_NAME, Object, annotation, digest
 
 NODES_ANNOTATION = f"{GROUP}/nodes"
-_JOBSET_REPLICAS = "jobset.sigs.k8s.io/replicatedjob-replicas"
+_JOBSET, _KUBEFLOW = "jobset.sigs.k8s.io", "training.kubeflow.org"
 
 
 class _Labels(NamedTuple):
+    """The labels in which one kind of workload gives a pod's job, rank and attempt."""
+
     job: str
     rank: tuple[str, ...]
     attempt: str = ""
@@ -22,20 +23,18 @@ class _Labels(NamedTuple):
 # A JobSet's pods have a Job's labels too, so it comes first. A TrainJob runs as a JobSet.
 _WORKLOADS = (
     _Labels(
-        "jobset.sigs.k8s.io/jobset-name",
-        ("jobset.sigs.k8s.io/replicatedjob-name", "jobset.sigs.k8s.io/job-index", INDEX),
-        "jobset.sigs.k8s.io/restart-attempt",
+        f"{_JOBSET}/jobset-name",
+        (f"{_JOBSET}/replicatedjob-name", f"{_JOBSET}/job-index", INDEX),
+        f"{_JOBSET}/restart-attempt",
     ),
-    _Labels(
-        "training.kubeflow.org/job-name", ("training.kubeflow.org/replica-type", "training.kubeflow.org/replica-index")
-    ),
+    _Labels(f"{_KUBEFLOW}/job-name", (f"{_KUBEFLOW}/replica-type", f"{_KUBEFLOW}/replica-index")),
     _Labels("volcano.sh/job-name", ("volcano.sh/task-spec", "volcano.sh/task-index")),
-    _Labels("batch.kubernetes.io/job-name", (INDEX,)),
+    _Labels(JOB_NAME, (INDEX,)),
 )
 
 
 def place_in_gang(labels: Mapping[str, str]) -> tuple[str, str, str]:
-    """Tokens for the job, its attempt and the rank. Each is empty where it is not known."""
+    """Digests of the pod's job, that job's attempt and the pod's rank. Each is empty where it is not known."""
     workload = next((workload for workload in _WORKLOADS if workload.job in labels), None)
     if workload is None:
         return "", "", ""
@@ -45,7 +44,7 @@ def place_in_gang(labels: Mapping[str, str]) -> tuple[str, str, str]:
 
 def count_nodes(kube: Kube, namespace: str, pod: Object) -> int:
     """How many labelled pods the pod's job has. Each must have a rank that its replacement gets too."""
-    labels, given = pod["metadata"]["labels"], pod["metadata"].get("annotations", {}).get(NODES_ANNOTATION)
+    labels, given = pod["metadata"]["labels"], annotation(pod, NODES_ANNOTATION)
     if given is not None and not (given.isdecimal() and int(given)):
         raise Invalid(f"the annotation {NODES_ANNOTATION} is a number of pods, not {given!r}")
     count = int(given) if given else _count_of_its_workload(kube, namespace, pod)
@@ -60,16 +59,15 @@ def count_nodes(kube: Kube, namespace: str, pod: Object) -> int:
 
 def _count_of_its_workload(kube: Kube, namespace: str, pod: Object) -> int | None:
     labels = pod["metadata"]["labels"]
-    if name := labels.get("batch.kubernetes.io/job-name"):
-        job, replicas = kube.get("Job", namespace, name), labels.get(_JOBSET_REPLICAS, "1")
+    if name := labels.get(JOB_NAME):
+        job, replicas = kube.get("Job", namespace, name), labels.get(f"{_JOBSET}/replicatedjob-replicas", "1")
         pods = job and (job["spec"].get("completions") or job["spec"].get("parallelism"))
         return pods * int(replicas) if pods and replicas.isdecimal() else None
-    # A PyTorchJob's controller sets this for torchrun. An elastic one has a range.
-    values = (
-        v.get("value", "") for c in pod["spec"]["containers"] for v in c.get("env", ()) if v["name"] == "PET_NNODES"
-    )
+    # A PyTorchJob's controller sets PET_NNODES for torchrun. In an elastic job it is a range, which gives no count.
+    variables = (variable for container in pod["spec"]["containers"] for variable in container.get("env", ()))
+    values = (variable.get("value", "") for variable in variables if variable["name"] == "PET_NNODES")
     return next((int(value) for value in values if value.isdecimal() and int(value)), None)
 
 
 def _token(*values: str) -> str:
-    return hashlib.sha256(" ".join(values).encode()).hexdigest()[:12] if all(values) else ""
+    return digest(" ".join(values), 12) if all(values) else ""

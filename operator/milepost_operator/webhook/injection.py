@@ -1,4 +1,4 @@
-"""Gives a training pod its `resume` init container, a sidecar that shows that it is there or drains it, and `exec`."""
+"""Adds to a training pod the `resume` init container, a heartbeat or drain sidecar, and if asked `milepost exec`."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -8,13 +8,10 @@ from milepost.errors import Invalid
 from milepost.interpreter import LOADER
 from milepost.lifecycle import presence
 from milepost.policy.fields import GROUP
-from milepost.policy.models import PolicySpec
 from milepost_operator import runtime
 from milepost_operator.builders import pods
-from milepost_operator.builders.metadata import RUN_ANNOTATION
-from milepost_operator.kube import Object
-from milepost_operator.settings import Settings
-from milepost_operator.volumes import claim_of
+from milepost_operator.objects import RUN_ANNOTATION, Object, claim_of
+from milepost_operator.policy import EffectivePolicy
 from milepost_operator.webhook.gangs import place_in_gang
 
 RESUME_CONTAINER, DRAIN_CONTAINER = "milepost-resume", "milepost-drain"
@@ -24,42 +21,41 @@ _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _ROOT = PurePosixPath("/milepost")
 _RUNTIME, _TICKET = _ROOT / "runtime", "/tmp/ticket"
 _SCRATCH = {"name": "milepost-scratch", "mountPath": "/tmp"}
-# A volume that the trainer has below one of these would hide part of Milepost's own image.
+# A volume that is mounted below one of these directories would hide part of Milepost's own image.
 _OUR_IMAGE = ("bin", "dev", "etc", "lib", "lib64", "milepost", "proc", "sbin", "sys", "tmp", "usr")
 _FILE_CAPABILITIES = ("DAC_OVERRIDE", "FOWNER")
 _INHERITED = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "seccompProfile", "appArmorProfile")
 
 
 class Injection:
-    def __init__(
-        self, pod: Object, policy: Object, spec: PolicySpec, settings: Settings, nodes: int | None = None
-    ) -> None:
-        """`nodes` is the number of the job's pods, if they save to a volume of their own."""
-        self._pod, self._policy, self._spec, self._settings = deepcopy(pod), policy, spec, settings
+    """Changes a copy of one training pod. `nodes` is the number of the job's pods, if the source is a podVolume."""
+
+    def __init__(self, pod: Object, policy: EffectivePolicy, nodes: int | None = None) -> None:
+        self._pod, self._policy, self._spec, self._chart = deepcopy(pod), policy, policy.spec, policy.chart
         self._annotations = self._pod["metadata"].setdefault("annotations", {})
         self._volumes: list[Object] = self._pod["spec"].setdefault("volumes", [])
-        self._source, self._nodes = str(spec.source and spec.source.volume), nodes
+        self._source, self._nodes = str(self._spec.source and self._spec.source.volume), nodes
         self._trainer = self._find_trainer()
         self.warnings: list[str] = []
 
     def apply(self, bound_claims: Collection[str]) -> Object:
         spec, wants_exec = self._pod["spec"], self._wants_exec()
-        self._annotations[pods.POLICY_DOCUMENT] = pods.policy_document(self._policy, self._spec)
+        self._annotations |= pods.policy_annotation(self._policy)
         self._volumes += [pods.policy_volume("milepost-policy"), {"name": _SCRATCH["name"], "emptyDir": {}}]
         claims = {claim: self._mount_claim(claim, claim in bound_claims) for claim in self._spec.claims()}
         if self._nodes:
             self._check_can_drain(wants_exec)
             claims[self._source] = self._mount(self._source, self._source)
         mounts, options = self._storage(claims)
-        member, security, (identity, tokens) = self._member(), self._security(), self._identity()
+        member, security, (identity, tokens) = self._member_variables(), self._security(), self._workload_identity()
         self._trainer["env"] = [*self._trainer.get("env", ()), *member]
 
         may_use_gpus = self._flag(GPU_ANNOTATION, True) and self._spec.compression.device != "cpu"
         resources, without_gpus = self._resources(may_use_gpus), self._resources(False)
         device = "cpu" if resources == without_gpus else "auto"
         common = {
-            "image": self._settings.image if device == "cpu" else self._settings.gpu_image,
-            "imagePullPolicy": self._settings.image_pull_policy,
+            "image": self._chart.image if device == "cpu" else self._chart.gpu_image,
+            "imagePullPolicy": self._chart.image_pull_policy,
             "securityContext": security,
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
@@ -67,13 +63,8 @@ class Injection:
         variables |= {"MILEPOST_NODES": str(self._nodes)} if self._nodes else {}
         resume = {
             "name": RESUME_CONTAINER,
-            "command": pods.literal(["milepost", "resume", f"--device={device}", *options]),
-            "env": [
-                *pods.variables(variables),
-                pods.RESULT_VARIABLE,
-                *member,
-                *identity,
-            ],
+            "command": pods.escaped(["milepost", "resume", f"--device={device}", *options]),
+            "env": [*pods.variables(variables), pods.RESULT_VARIABLE, *member, *identity],
             "volumeMounts": [*mounts, *tokens, _SCRATCH],
             "resources": resources,
         }
@@ -81,10 +72,10 @@ class Injection:
         if self._nodes:
             sidecar |= {
                 "name": DRAIN_CONTAINER,
-                "command": pods.literal(["milepost", "drain", *options]),
-                # Where NVIDIA's runtime is the default, this is what keeps every GPU from it.
+                "command": pods.escaped(["milepost", "drain", *options]),
+                # Where NVIDIA's runtime is the default, the sidecar would otherwise see every GPU of the node.
                 "env": [*pods.variables(variables | {"NVIDIA_VISIBLE_DEVICES": "void"}), *member, *identity],
-                "resources": self._settings.drain_resources,
+                "resources": self._chart.drain_resources,
                 "volumeMounts": resume["volumeMounts"],
             }
         added = [common | resume, common | sidecar]
@@ -93,13 +84,14 @@ class Injection:
         elif spec.get("restartPolicy", "Always") != "Never":
             fix = f'set restartPolicy: Never, or the annotation {EXEC_ANNOTATION}: "true"'
             self.warnings.append(f"a trainer that restarts in place does not resume through Milepost; {fix}")
-        # After the pod's own, which may be what prepares the volume.
+        # The pod's own init containers run first, since they may prepare the volume.
         spec["initContainers"] = [*spec.get("initContainers", ()), *added]
         secrets = spec.get("imagePullSecrets", [])
-        spec["imagePullSecrets"] = secrets + [s for s in self._settings.image_pull_secrets if s not in secrets]
+        spec["imagePullSecrets"] = secrets + [s for s in self._chart.image_pull_secrets if s not in secrets]
         return self._pod
 
     def _find_trainer(self) -> Object:
+        """The container that can write to the source. Of several, it is the pod's default one, or else the first."""
         volumes = (v for v in self._volumes if (v["name"] if self._nodes else claim_of(v)) == self._source)
         writable = {v["name"] for v in volumes if not v.get("persistentVolumeClaim", {}).get("readOnly")}
         users: list[Object] = [
@@ -134,7 +126,7 @@ class Injection:
         return wanted
 
     def _resources(self, with_gpus: bool) -> Object:
-        """The trainer's own, with which an init container changes neither the pod's size nor its QoS class."""
+        """The trainer's resources. With the same, an init container changes neither the pod's size nor QoS class."""
         own, wanted = self._trainer.get("resources", {}), ("cpu", "memory", *["nvidia.com/"] * with_gpus)
         resources = {
             kind: {name: amount for name, amount in own.get(kind, {}).items() if name.startswith(wanted)}
@@ -146,14 +138,14 @@ class Injection:
         # A pod that names one claim in two volumes never starts.
         volume = next((volume for volume in self._volumes if claim_of(volume) == claim), None)
         if volume is None:
-            # An empty directory stands for a tier that is out of reach, so restore.onUnreachableTier decides.
+            # In an empty directory, `resume` finds the tier unreachable, and restore.onUnreachableTier applies.
             source = {"persistentVolumeClaim": {"claimName": claim}} if exists else {"emptyDir": {}}
             self._volumes.append(volume := {"name": f"milepost-claim-{len(self._volumes)}", **source})
             self.warnings += [f"the claim {claim} has no volume, so its tier is out of reach"] * (not exists)
         return self._mount(volume["name"], claim)
 
     def _mount(self, volume: str, known_as: str) -> Object:
-        """The whole volume, and where the trainer has it if it can be."""
+        """A mount of the whole volume, at the same path as in the trainer if that is possible."""
         for mount in self._trainer["volumeMounts"]:
             is_whole = not any(mount.get(key) for key in ("subPath", "subPathExpr", "readOnly"))
             top = PurePosixPath("/", mount["mountPath"]).parts[1:2]
@@ -174,8 +166,8 @@ class Injection:
             options.append(f"--secret={secret}={path}")
         return mounts, options
 
-    def _member(self) -> list[Object]:
-        """A pod has no name or UID yet when it is admitted."""
+    def _member_variables(self) -> list[Object]:
+        """The variables that identify the pod in its gang. The kubelet fills in the name and UID, still unknown."""
         member = "+".join([*place_in_gang(self._pod["metadata"]["labels"]), "$(MILEPOST_POD_UID)"])
         return [
             pods.field_variable("MILEPOST_POD", "metadata.name"),
@@ -183,7 +175,7 @@ class Injection:
             *pods.variables({"MILEPOST_MEMBER": member}),
         ]
 
-    def _identity(self) -> tuple[list[Object], list[Object]]:
+    def _workload_identity(self) -> tuple[list[Object], list[Object]]:
         """The trainer's variables and tokens for workload identity, if it got them before this webhook ran."""
         if all(tier.s3 is None or tier.s3.secret_name for tier in self._spec.tiers):
             return [], []
@@ -194,39 +186,39 @@ class Injection:
         return variables, [mount for mount in mounts if any(file.is_relative_to(mount["mountPath"]) for file in files)]
 
     def _security(self) -> Object:
-        """The trainer's, without its privileges. So it owns what is restored, and passes where the trainer does."""
+        """The trainer's securityContext without its privileges, so that the trainer owns the restored files."""
         own = self._trainer.get("securityContext", {})
         security = {key: own[key] for key in _INHERITED if key in own}
         if capabilities := own.get("capabilities"):
             for_files = [name for name in capabilities.get("add", ()) if name in _FILE_CAPABILITIES]
             security["capabilities"] = capabilities | {"add": for_files}
         if "runAsUser" not in (given := self._pod["spec"].get("securityContext", {}) | own):
-            security |= {key: given.get(key, value) for key, value in pods.identity(self._spec).items()}
+            security |= {key: given.get(key, value) for key, value in self._policy.pod_user.items()}
             if self._spec.worker.run_as_user is None:
                 fix = "if the trainer's image has another, set runAsUser in the pod or in the policy's worker"
                 self.warnings.append(f"Milepost resumes as user {security['runAsUser']}; {fix}")
-        return security | {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True}
+        return security | pods.HARDENED
 
     def _sidecar(self, source: Object) -> Object:
-        """It ends after the trainer, but its preStop hook runs as soon as the pod is told to stop."""
+        """The heartbeat sidecar. It outlives the trainer, but its preStop hook runs once the pod is told to stop."""
         command = ["python", "-m", presence.__name__]
         return {
             "name": "milepost-presence",
             "restartPolicy": "Always",
             "command": [*command, "hold", _TICKET],
             "lifecycle": {"preStop": {"exec": {"command": [*command, "leave", _TICKET]}}},
-            "resources": self._settings.sidecar_resources,
+            "resources": self._chart.sidecar_resources,
             "volumeMounts": [source, _SCRATCH],
         }
 
     def _wrap_trainer(self, mounts: list[Object], options: list[str]) -> Object:
-        """Returns the init container that brings Milepost into the trainer's image."""
+        """Puts `milepost exec` before the trainer's command. Returns the init container that copies Milepost in."""
         trainer, shared = self._trainer, {"name": "milepost-runtime", "mountPath": str(_RUNTIME)}
         self._volumes.append({"name": shared["name"], "emptyDir": {}})
         taken = {mount["mountPath"] for mount in trainer["volumeMounts"]}
         trainer["volumeMounts"] += [mount for mount in (*mounts, shared) if mount["mountPath"] not in taken]
         python = [f"{_RUNTIME}/{LOADER}", "--library-path", str(_RUNTIME), f"{_RUNTIME}/{runtime.PYTHON}"]
         wrapper = [*python, f"{_RUNTIME}/{runtime.LAUNCHER}", "exec", "--device=cpu", *options, "--"]
-        trainer["command"] = [*pods.literal(wrapper), *trainer["command"]]
+        trainer["command"] = [*pods.escaped(wrapper), *trainer["command"]]
         command = ["python", "-m", runtime.__name__, str(_RUNTIME)]
         return {"name": "milepost-runtime", "command": command, "volumeMounts": [shared]}

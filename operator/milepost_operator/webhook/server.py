@@ -1,80 +1,67 @@
-"""An HTTPS server for one JSON function, which takes up a renewed certificate without a restart."""
+"""The webhook's HTTPS server. It answers a POST with a function's result, and any GET as a health check."""
 
+import asyncio
 import json
-import logging
-import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import lru_cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
 
-from milepost_operator.kube import Object
+from aiohttp import web
 
-_MAX_REQUEST_BYTES = 8 << 20
-_IDLE_SECONDS = 120
+from milepost_operator.objects import Object
+
+MAX_REQUEST_BYTES = 8 << 20
+# How long a client may take to send its headers, and then its body. asyncio allows a minute for the TLS handshake.
+CLIENT_TIMEOUT_SECONDS = 120.0
+_MAX_CONCURRENT = 256  # A gang's pods are all created at once.
 
 
-class Server(ThreadingHTTPServer):
-    request_queue_size = 256  # A gang's pods are all created at once.
+@asynccontextmanager
+async def serving(host: str, port: int, certificates: Path, answer: Callable[[Object], Object]) -> AsyncIterator[int]:
+    """Serves during the block, and yields the port. At the end, it finishes the requests that are under way."""
+    threads = ThreadPoolExecutor(_MAX_CONCURRENT)
 
-    def __init__(self, address: tuple[str, int], certificates: Path, answer: Callable[[Object], Object]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self._certificates, self.answer = certificates, answer
-        super().__init__(address, _Handler)
+    async def handle(request: web.Request) -> web.Response:
+        reply: Object = {}
+        if request.method == "POST":  # `answer` blocks on the API server, so it must not run on the event loop.
+            reply = await asyncio.wrap_future(threads.submit(answer, await _admission_request(request)))
+        response = web.json_response(reply)
+        # The API server would keep a connection to a pod that has left the Service, and lose a request when it exits.
+        response.force_close()
+        return response
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
-        """The handshake is here, in the connection's own thread, so that a slow client holds up no other."""
-        request.settimeout(_IDLE_SECONDS)
-        # The kubelet swaps a link to a new directory, so resolving it once gives a certificate and its own key.
-        certificate = (self._certificates / "tls.crt").resolve()
-        try:
-            with _context(certificate, certificate.stat().st_mtime_ns).wrap_socket(
-                request, server_side=True
-            ) as secured:
-                super().finish_request(secured, client_address)
-        except (ConnectionError, TimeoutError, ssl.SSLEOFError):
-            pass
-        except OSError as error:
-            logging.warning("a connection failed: %s", error)
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes([web.get("/", handle), web.post("/", handle)])
+    runner = web.AppRunner(app, access_log=None, keepalive_timeout=CLIENT_TIMEOUT_SECONDS, auto_decompress=False)
+    await runner.setup()
+    # OpenSSL calls this in every handshake, so a renewed certificate is served without a restart.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.sni_callback = lambda connection, *_: setattr(connection, "context", _current_context(certificates))
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_MAX_CONCURRENT).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+async def _admission_request(request: web.Request) -> Object:
+    try:
+        return {**json.loads(await asyncio.wait_for(request.read(), CLIENT_TIMEOUT_SECONDS))["request"]}
+    except (ValueError, LookupError, TypeError, TimeoutError, ConnectionError):
+        raise web.HTTPBadRequest(reason="expected an AdmissionReview") from None
+
+
+def _current_context(certificates: Path) -> ssl.SSLContext:
+    # The kubelet swaps a link to a new directory, so resolving it once gives a certificate and the matching key.
+    certificate = (certificates / "tls.crt").resolve()
+    return _load_context(certificate, certificate.stat().st_mtime_ns)
 
 
 @lru_cache(1)
-def _context(certificate: Path, version: int) -> ssl.SSLContext:
+def _load_context(certificate: Path, version: int) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, certificate.with_name("tls.key"))
     return context
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: Server
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_GET(self) -> None:
-        self._reply({})
-
-    def do_POST(self) -> None:
-        try:
-            length = int(self.headers.get("Content-Length", ""))
-            request = json.loads(self.rfile.read(length))["request"] if 0 < length <= _MAX_REQUEST_BYTES else None
-        except (ValueError, LookupError, TypeError):
-            request = None
-        if isinstance(request, dict):
-            self._reply(self.server.answer(request))
-        else:
-            self.send_error(400, "expected an AdmissionReview")
-
-    def _reply(self, document: Object) -> None:
-        body = json.dumps(document).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        # The API server would keep a connection to a pod that has left the Service, and lose a request when it exits.
-        self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_: Any) -> None:
-        pass

@@ -58,6 +58,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What is asked for.
             required:
             - policyName
             - target
@@ -157,7 +158,6 @@ spec:
             x-kubernetes-validations:
             - message: a restore is carried out once; create a new CheckpointRestore
               rule: self == oldSelf
-            description: What is asked for.
           status:
             type: object
             properties:

@@ -1,12 +1,9 @@
-"""What the plugin makes of Jobs and manifests as people write them. tests/cluster has the plugin at work."""
+"""What `kubectl milepost init` makes of Jobs as people write them."""
 
-import click
 import pytest
 
 from milepost.errors import Invalid
-from milepost_operator.plugin import plugin
-from milepost_operator.plugin.initial import policy_for
-from milepost_operator.plugin.plan import read_manifest
+from milepost_operator.plugin.init_policy import policy_for
 
 BUCKET = {"bucket": "checkpoints"}
 
@@ -56,35 +53,3 @@ def test_the_rest_follows_the_pod():
 def test_what_cannot_be_told_is_asked_for(found, path, phrase):
     with pytest.raises(Invalid, match=phrase):
         policy_for(found, path, {})
-
-
-MANIFEST = """\
-kind: Secret
-defaultMode: 0400
----
-apiVersion: milepost.dev/v1alpha1
-kind: CheckpointPolicy
-metadata: {name: run}
-spec:
-  source: {claimName: training, path: "0001000"}
-  tiers: [{name: fast, claimName: scratch, path: fast, keep: {last: 07, everySteps: 1000}}]
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "phrase"),
-    [
-        (" 1000", " 0001000", "p.yaml, line 9: kubectl reads 0001000 as octal, 512; write 1000"),
-        ("claimName: scratch, ", "", "p.yaml: spec.tiers.0.: set claimName"),
-        ("last", "lats", "p.yaml: spec.tiers.0..keep.lats: unknown field"),
-    ],
-)
-def test_plan_refuses_a_manifest_that_the_cluster_would_read_differently(old, new, phrase):
-    assert read_manifest(MANIFEST.encode(), "p.yaml").spec.tiers[0].keep.every_steps == 1000
-    with pytest.raises(Invalid, match=phrase):
-        read_manifest(MANIFEST.replace(old, new).encode(), "p.yaml")
-
-
-def test_a_step_with_leading_zeros_is_decimal_in_every_option():
-    steps = [option for command in plugin.commands.values() for option in command.params if option.name == "step"]
-    assert [option.type_cast_value(click.Context(plugin), "0001000") for option in steps] == [1000] * 4

@@ -1,24 +1,23 @@
-"""Puts what the watcher sees into the form of Checkpoint objects."""
+"""Builds the Checkpoint objects that show a policy's newest checkpoints in the cluster."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 from milepost.format.manifest import Checkpoint
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.units import format_bytes, format_time, printable
-from milepost_operator.builders.metadata import child, child_name
-from milepost_operator.kube import Object
+from milepost_operator.objects import Object, child, child_name, digest
 from milepost_operator.resources.checkpoint import CheckpointSpec, CheckpointStatus, CopyReport
 from milepost_operator.watcher.report import RunView
 
 # etcd is no place for a bucket's whole history. `milepost list` shows the rest.
 MAX_CHECKPOINT_OBJECTS = 200
 _MAX_METRICS = 32
+_Reasons = dict[tuple[str, str | None], list[str]]  # by checkpoint id and tier, which is None for the source
 
 
 def checkpoint_objects(policy: Object, views: Sequence[RunView]) -> list[Object]:
-    """The runs share the limit."""
+    """The objects of the newest checkpoints, of which each run gets an equal part of the limit."""
     count = max(MAX_CHECKPOINT_OBJECTS // max(len(views), 1), 1)
     return [found for view in views[:MAX_CHECKPOINT_OBJECTS] for found in _newest(policy, view, count)]
 
@@ -26,10 +25,7 @@ def checkpoint_objects(policy: Object, views: Sequence[RunView]) -> list[Object]
 def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
     reasons = {(decision.checkpoint.id, decision.tier): decision.reasons for decision in view.plan.decisions}
     checkpoints = view.inventory.checkpoints().values()
-    forks, run = (
-        view.inventory.forks(checkpoints),
-        f"{hashlib.sha256(view.run.encode()).hexdigest()[:6]}-" if view.run else "",
-    )
+    forks, run = view.inventory.forks(checkpoints), f"{digest(view.run, 6)}-" if view.run else ""
     for checkpoint in history.oldest_first(checkpoints)[-count:]:
         spec = CheckpointSpec(
             id=checkpoint.id,
@@ -50,9 +46,7 @@ def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
         yield child(policy, "Checkpoint", name, "checkpoint", spec=spec.document(), status=status.document())
 
 
-def _status(
-    checkpoint: Checkpoint, inventory: Inventory, reasons: dict[tuple[str, str | None], list[str]]
-) -> CheckpointStatus:
+def _status(checkpoint: Checkpoint, inventory: Inventory, reasons: _Reasons) -> CheckpointStatus:
     id_ = checkpoint.id
     copies = [
         CopyReport(

@@ -1,3 +1,5 @@
+"""The generated CRDs and their reference page."""
+
 import pytest
 
 from milepost_operator.resources.crds import definitions, generated_files

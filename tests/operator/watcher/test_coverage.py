@@ -1,14 +1,11 @@
 """When a policy must not look safe, and the neighbours on its volume that are no reason for doubt."""
 
-import json
 import os
 import shutil
 import time
-from types import SimpleNamespace
 
 import pytest
 import yaml
-from click.testing import CliRunner
 
 from milepost.archive.transfer import Transfer
 from milepost.inventory import stray_saves
@@ -18,17 +15,11 @@ from milepost.policy.resolver import resolve
 from milepost.policy.runs import policy_of_run
 from milepost.resume.gang_start import GangStart
 from milepost.resume.membership import Member
-from milepost_operator import lease
-from milepost_operator.controllers.policy import _progress
-from milepost_operator.kube import ApiError
-from milepost_operator.plugin import plugin
-from milepost_operator.plugin.kubectl import Kubectl
+from milepost_operator.controllers.policy import sync_condition
 from milepost_operator.resources.status import PolicyStatus, WorkerStatus
 from milepost_operator.watcher import loop
-from milepost_operator.watcher.operator_check import OperatorCheck
 from support.files import save_weights
 from support.policy_server import PolicyServer
-from support.rig import REPOSITORY
 
 
 class Volume:
@@ -59,14 +50,14 @@ class Volume:
         self._run.attempt("sync")
         inventory = self._server.scan()
         status = PolicyStatus(workers=dict.fromkeys(inventory.pending, WorkerStatus()))
-        synced, reason, message = _progress(status, self._policy.spec, inventory)
+        synced, reason, message = sync_condition(status, self._policy.spec, inventory)
         return "Synced" if synced else f"{reason}: {message}"
 
 
 @pytest.fixture(autouse=True)
-def _look_every_time(run, monkeypatch):
+def _scan_every_time(run, monkeypatch):
     monkeypatch.setattr(loop, "VOLUMES", run.root)
-    monkeypatch.setattr(loop, "_TIER_SCAN_SECONDS", 0)
+    monkeypatch.setattr(loop, "TIER_SCAN_SECONDS", 0)
     monkeypatch.setattr(stray_saves, "MIN_PAUSE_SECONDS", 0)
     monkeypatch.setattr(stray_saves, "PAUSE_PER_SEARCH_SECOND", 0)
 
@@ -186,61 +177,3 @@ def test_a_sidecar_reports_saves_elsewhere_on_its_own_volume(node_job):
     node_job.end(*pods)
     [reason] = (report.unprotected for report in node_job.reports() if report.unprotected)
     assert "saved nothing to run since it started, but checkpoints have been saved to rum" in reason
-
-
-def test_the_watcher_gives_up_on_the_operator_only_after_a_minute_in_which_it_could_have_seen_a_renewal():
-    server, held = PolicyServer({}), {"spec": {"renewTime": "first"}}
-
-    def get(kind, *_):
-        if server.is_down:
-            raise ApiError(0, "the API server does not answer")
-        return held if kind == "Lease" else server.policy
-
-    def conditions_at(*moments):
-        for now in moments:
-            check.look(now)
-        return {found["type"]: found["status"] for found in server.policy["status"].get("conditions", ())}
-
-    check = OperatorCheck(SimpleNamespace(get=get, set_status=server.set_status), "team", "run")
-    assert conditions_at(0, 59) == {}
-    held["spec"]["renewTime"] = "second"
-    assert conditions_at(61, 120) == {}
-    server.is_down = True
-    with pytest.raises(ApiError):
-        check.look(130)
-    server.is_down = False
-    assert conditions_at(500) == {}
-    assert conditions_at(560) == {"Ready": "False", "Synced": "False", "Stalled": "True"}
-
-
-PENDING = {"actions": 1, "digest": "", "afterJobs": 0}
-TIER = {"name": "durable", "checkpoints": 1, "originalBytes": 10, "storedBytes": 8}
-
-
-@pytest.mark.parametrize(
-    ("change", "phrase"),
-    [
-        ({}, None),
-        ({"inventory": {"pending": {"flush": PENDING}}}, None),  # One is planned whenever the last tier skips a save.
-        ({"inventory": {"pending": {"compress": PENDING}}}, "work is pending"),
-        ({"inventory": {"unprotected": "a model is not archived"}}, "a model is not archived"),
-        ({"inventory": {"tiers": [TIER]}}, "no checkpoint that training can resume from"),
-        ({"inventory": {"tiers": [TIER | {"latest": {"id": "a", "name": "a"}, "damagedCheckpoints": 1}]}}, "damaged"),
-        ({"generation": 2}, "has not seen this version"),
-        ({"silence": 180}, "it was last seen 3m"),
-        ({"holder": ""}, "the operator is not running"),
-        ({"options": ["--run=typo"]}, "the run typo has no archive"),
-    ],
-)
-def test_status_check_fails_unless_the_run_is_safe(monkeypatch, change, phrase):
-    policy = yaml.safe_load((REPOSITORY / "tests/surface/cluster.yaml").read_text())["checkpointpolicies"]
-    policy["status"]["conditions"].append(policy["status"]["conditions"][0] | {"type": "Synced"})
-    policy["status"]["inventory"] |= change.get("inventory", {})
-    policy["metadata"]["generation"] = change.get("generation", 1)
-    held = lease.lease_for("team", {}, change.get("holder", "operator"), time.time() - change.get("silence", 0))
-    monkeypatch.setattr(Kubectl, "get", lambda _, kind, name: held if name == lease.NAME else policy)
-    monkeypatch.setattr(Kubectl, "items", lambda *_: [])
-    arguments = ["status", "run", "-ojson", *change.get("options", ())]
-    result = CliRunner().invoke(plugin, [*arguments, "--check"])
-    assert (result.exit_code, json.loads(result.stdout)["safe"]) == ((1, False) if phrase else (0, True))
-    assert (phrase or "") in result.stderr and CliRunner().invoke(plugin, arguments).exit_code == 0

@@ -1,4 +1,4 @@
-"""Writes a first policy for a Job, from what its pod template shows."""
+"""`kubectl milepost init`: writes a first policy for a Job, from what its pod template shows."""
 
 import re
 import shlex
@@ -14,27 +14,24 @@ from milepost.policy.fields import API_VERSION
 from milepost.policy.loading import validate
 from milepost.policy.models import Policy
 from milepost.units import printable
-from milepost_operator.builders.metadata import TRAINER_LABEL
-from milepost_operator.kube import Object
+from milepost_operator.objects import TRAINER_LABEL, Object, claim_of
 from milepost_operator.plugin.kubectl import Kubectl, names_of, with_kubectl
-from milepost_operator.volumes import claim_of
 
-# The best first: a job often has an output directory too, with the checkpoints somewhere below it.
+# Options that name a checkpoint directory are tried first. An output directory may have the checkpoints further down.
 _OPTIONS = [
-    re.compile(
-        r".*(checkpoint|ckpt)s?([-_.]?(dir|path|folder|directory))?|.*dirpath|-*save([-_](dir|path|folder))?", re.I
-    ),
-    re.compile(r".*(output|out|project|default_root|default_local)([-_]?(dir|path|folder|directory))?", re.I),
+    r".*(checkpoint|ckpt)s?([-_.]?(dir|path|folder|directory))?|.*dirpath|-*save([-_](dir|path|folder))?",
+    r".*(output|out|project|default_root|default_local)([-_]?(dir|path|folder|directory))?",
 ]
 _INPUTS = re.compile(r"resume|load|pretrained|init|from", re.I)
 _LOCAL = ("emptyDir", "ephemeral", "hostPath")
 
 
-class _Place(NamedTuple):
+class _SaveLocation(NamedTuple):
+    """Where a container saves. `path` leads from the volume's root."""
+
     container: Object
     volume: Object
     path: str
-    """From the volume's root."""
 
 
 @click.command()
@@ -62,13 +59,11 @@ def init(
 
 
 def policy_for(job: Object, path: str | None, s3: Object) -> tuple[Object, list[str]]:
-    """And what its reader should know."""
+    """A policy for the Job, and notes on what its user should know or do."""
     name, namespace, pod = job["metadata"]["name"], job["metadata"]["namespace"], job["spec"]["template"]["spec"]
     place = _find_place(pod, path)
-    claim, notes = (
-        claim_of(place.volume),
-        [f"Label the Job's pod template {TRAINER_LABEL}: {name}, and it resumes by itself."],
-    )
+    claim = claim_of(place.volume)
+    notes = [f"Label the Job's pod template {TRAINER_LABEL}: {name}, and it resumes by itself."]
     source = ({"claimName": claim} if claim else {"podVolume": place.volume["name"]}) | {"path": place.path}
     retention = {"keep": {"last": 3, "daily": 7, "weekly": 4}, "undo": "24h"}
     if s3:
@@ -76,13 +71,11 @@ def policy_for(job: Object, path: str | None, s3: Object) -> tuple[Object, list[
     elif claim and place.path != ".":
         beside = PurePosixPath(place.path).with_name(f"{PurePosixPath(place.path).name}-archives")
         tier = {"name": "archives", "claimName": claim, "path": str(beside), **retention}
-        notes.append(
-            "The archives are on the trainer's own volume, and would be lost with it. --bucket gives a durable tier."
-        )
+        risk = "The archives are on the trainer's own volume, and would be lost with it."
+        notes.append(f"{risk} --bucket gives a durable tier.")
     else:
-        raise Invalid(
-            "the trainer's volume has no place for archives; give a bucket for them with --bucket and --secret"
-        )
+        fix = "give a bucket for them with --bucket and --secret"
+        raise Invalid(f"the trainer's volume has no place for archives; {fix}")
     notes.append("Once the archives look right, add source.keep: {last: 2} to have older raw checkpoints deleted.")
     security = pod.get("securityContext", {}) | place.container.get("securityContext", {})
     worker = {key: security[key] for key in ("runAsUser", "runAsGroup") if key in security}
@@ -91,35 +84,28 @@ def policy_for(job: Object, path: str | None, s3: Object) -> tuple[Object, list[
     if not any(key.startswith("nvidia.com/") for key in place.container.get("resources", {}).get("limits", {})):
         worker["gpus"] = 0
     if pod.get("restartPolicy") != "Never":
-        notes.append(
-            "Give the pods restartPolicy: Never, since one that restarts in place does not resume through Milepost."
-        )
+        why = "since one that restarts in place does not resume through Milepost"
+        notes.append(f"Give the pods restartPolicy: Never, {why}.")
     spec = {"source": source, "tiers": [tier]} | ({"worker": worker} if worker else {})
     policy = {"apiVersion": API_VERSION, "kind": "CheckpointPolicy", "metadata": {"name": name, "namespace": namespace}}
     validate(Policy, policy | {"spec": spec})
     return policy | {"spec": spec}, notes
 
 
-def _find_place(pod: Object, given: str | None) -> _Place:
-    for option in [None] if given else _OPTIONS:
+def _find_place(pod: Object, given: str | None) -> _SaveLocation:
+    for option in _OPTIONS:
         for container in pod["containers"]:
-            named = (
-                value
-                for key, value in _settings(container)
-                if option and option.fullmatch(key) and not _INPUTS.search(key)
-            )
+            named = (v for k, v in _settings(container) if re.fullmatch(option, k, re.I) and not _INPUTS.search(k))
             for directory in [given] if given else named:
                 if place := _on_a_volume(pod, container, directory):
                     return place
-    mounts = (
-        ", ".join(mount["mountPath"] for c in pod["containers"] for mount in c.get("volumeMounts", ())) or "nothing"
-    )
+    mounts = ", ".join(mount["mountPath"] for c in pod["containers"] for mount in c.get("volumeMounts", ()))
     problem = f"{given} is on no volume that it can write" if given else "its arguments do not show where it saves"
-    raise Invalid(f"the Job mounts {mounts}, but {problem}; give that directory with --path")
+    raise Invalid(f"the Job mounts {mounts or 'nothing'}, but {problem}; give that directory with --path")
 
 
 def _settings(container: Object) -> Iterator[tuple[str, str]]:
-    """Its options and variables, also from inside a shell's script."""
+    """The names and values of a container's options and variables, including options inside a shell script."""
     variables = {found["name"]: found["value"] for found in container.get("env", ()) if "value" in found}
     text = " ".join([*container.get("command", ()), *container.get("args", ())])
     text = re.sub(r"\$[({]?(\w+)[)}]?", lambda match: variables.get(match[1], match[0]), text)
@@ -134,15 +120,12 @@ def _settings(container: Object) -> Iterator[tuple[str, str]]:
     yield from variables.items()
 
 
-def _on_a_volume(pod: Object, container: Object, directory: str) -> _Place | None:
-    path, volumes = (
-        PurePosixPath(container.get("workingDir", ""), directory),
-        {v["name"]: v for v in pod.get("volumes", ())},
-    )
+def _on_a_volume(pod: Object, container: Object, directory: str) -> _SaveLocation | None:
+    path = PurePosixPath(container.get("workingDir", ""), directory)
     mounts = [mount for mount in container.get("volumeMounts", ()) if path.is_relative_to(mount["mountPath"])]
     mount = max(mounts, key=lambda mount: len(mount["mountPath"]), default=None)
     if mount is None or mount.get("readOnly") or mount.get("subPathExpr") or "$" in directory:
         return None
-    volume = volumes[mount["name"]]
+    volume = next(volume for volume in pod["volumes"] if volume["name"] == mount["name"])
     inside = PurePosixPath(mount.get("subPath", ""), path.relative_to(mount["mountPath"]))
-    return _Place(container, volume, str(inside)) if claim_of(volume) or volume.keys() & _LOCAL else None
+    return _SaveLocation(container, volume, str(inside)) if claim_of(volume) or volume.keys() & _LOCAL else None

@@ -1,4 +1,4 @@
-"""The watcher asks for a Job when only litter is pending."""
+"""The watcher asks for a Job when only garbage collection is pending."""
 
 import re
 from types import SimpleNamespace
@@ -37,7 +37,7 @@ def watched(monkeypatch, tmp_path):
     world = World(Simulation(monkeypatch), tmp_path, {"source": 2, "near": 2, "far": 1})
     watched = Watched(world)
     world.policy["metadata"]["namespace"] = "team"
-    world.resolved = loop.resolve(loop.parse_policy(watched.get()), tmp_path, {}, {})
+    world.resolved = loop.resolve(loop.effective_policy(watched.get()).model, tmp_path, {}, {})
     world.save(1)
     world.do(world.sync())
     world.save(2)
@@ -45,22 +45,22 @@ def watched(monkeypatch, tmp_path):
     return watched
 
 
-def test_litter_gets_one_job_once_it_is_old_enough(watched):
+def test_garbage_gets_one_job_once_it_is_old_enough(watched):
     assert watched.pending_after(0) is None
-    assert watched.pending_after(7 * HOUR) == watched.pending_after(5) == "clear up, and write missing records"
+    assert watched.pending_after(7 * HOUR) == watched.pending_after(5) == "collect garbage, and write missing records"
     watched.world.do(watched.world.sync(["tier"]))
     watched.tier_jobs += 1
     assert watched.pending_after(5) is watched.pending_after(2 * HOUR) is None and watched.world.litter() == []
 
 
-def test_litter_that_a_job_does_not_remove_gets_one_an_hour(watched):
+def test_garbage_that_a_job_does_not_remove_gets_one_an_hour(watched):
     assert watched.pending_after(7 * HOUR)
     watched.tier_jobs += 1
     assert [bool(watched.pending_after(25 * 60)) for _ in range(3)] == [False, False, True]
 
 
 @pytest.mark.parametrize(("age", "most"), [(0, 510), (48 * HOUR, 60)])
-def test_looking_for_litter_in_ten_thousand_checkpoints_takes_few_listings(tmp_path, monkeypatch, age, most):
+def test_looking_for_garbage_in_ten_thousand_checkpoints_takes_few_listings(tmp_path, monkeypatch, age, most):
     ids, now, listings = [f"{number:016x}" for number in range(10_000)], 1e9, []
     manifest = SimpleNamespace(parts=[SimpleNamespace(key="0" * 16)])
     contents = Contents({id_: Copy(manifest, committed_at=now - age) for id_ in ids})

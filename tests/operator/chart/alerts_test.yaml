@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert fires for the policy `bad`, in its time, and never for `good`.
-rule_files: [../../charts/milepost/files/alerts.yaml]
+rule_files: [../../../charts/milepost/files/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - interval: 1m

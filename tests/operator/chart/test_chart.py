@@ -1,12 +1,16 @@
+"""What the chart renders, and the values that it refuses."""
+
 import json
 import subprocess
 
+import pytest
 import yaml
 
 from milepost import __version__
-from milepost_operator.settings import Settings
+from milepost_operator.policy import ChartSettings
 from support import rig
 
+pytestmark = pytest.mark.slow
 CHART = rig.REPOSITORY / "charts/milepost"
 
 
@@ -48,7 +52,7 @@ def test_the_operator_is_told_of_the_images_that_make_builds():
     given = json.loads(
         next(variable["value"] for variable in container["env"] if variable["name"] == "MILEPOST_SETTINGS")
     )
-    settings = Settings.model_validate(given)
+    settings = ChartSettings.model_validate(given)
     assert settings.document().keys() == given.keys()
     assert (settings.image, settings.gpu_image) == (
         f"example/milepost:{__version__}",
@@ -57,7 +61,7 @@ def test_the_operator_is_told_of_the_images_that_make_builds():
 
 
 def test_the_alerts_fire_when_they_should():
-    cases = rig.REPOSITORY / "tests/operator/alerts_test.yaml"
+    cases = rig.REPOSITORY / "tests/operator/chart/alerts_test.yaml"
     subprocess.run([rig.tool("deb/usr/bin/promtool"), "test", "rules", cases], check=True)
     [group] = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
     assert [rule["alert"] for rule in group["rules"] if rule["alert"] not in cases.read_text()] == []

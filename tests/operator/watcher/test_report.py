@@ -1,24 +1,22 @@
-"""What the watcher and the operator make of storage or an API server that fails, and of a forged status."""
+"""What the watcher reports of storage, also while storage or the API server fails."""
 
-from typing import get_args
+from types import SimpleNamespace
 
 import pytest
 import yaml
-from prometheus_client import REGISTRY
 
-from milepost.planner.actions import Kind
-from milepost_operator import metrics
-from milepost_operator.controllers.disruptions import Signs
-from milepost_operator.kube import ApiError, Kube
-from milepost_operator.resources.status import PolicyStatus
+from milepost.nodelocal.coordination_log import SidecarReport
+from milepost_operator.api import ApiError
+from milepost_operator.resources.status import InventoryReport
 from milepost_operator.watcher import loop
+from milepost_operator.watcher.report import RunView, count_missed
 from support.files import save_weights
 from support.policy_server import PolicyServer
 
 
 def watch(run, monkeypatch, **tiers):
     monkeypatch.setattr(loop, "VOLUMES", run.root)
-    for name in ("_TIER_SCAN_SECONDS", "_URGENT_TIER_SCAN_SECONDS"):
+    for name in ("TIER_SCAN_SECONDS", "URGENT_TIER_SCAN_SECONDS"):
         monkeypatch.setattr(loop, name, 0)
     run.policy(**tiers)
     return PolicyServer(yaml.safe_load(run.file.read_text()))
@@ -61,41 +59,6 @@ def test_a_missed_save_is_reported_once_the_api_server_is_back(run, monkeypatch)
     assert [watched.scan().missed for _ in range(2)] == [1, 1]
 
 
-def test_a_sign_of_disruption_outlasts_a_failed_try():
-    signs = Signs()
-    signs.add("team", "run", "evicted")
-    with pytest.raises(ApiError), signs.taken("team", "run"):
-        raise ApiError(0, "the API server does not answer")
-    with signs.taken("team", "run") as first, signs.taken("team", "run") as second:
-        assert (first, second) == (["evicted"], [])
-
-
-def test_a_name_from_a_status_stays_a_name(monkeypatch):
-    monkeypatch.setattr(Kube, "_request", lambda _, method, path, **options: path)
-    assert Kube.__new__(Kube).get("Job", "team", "../?watch=true").endswith("/team/jobs/..%2F%3Fwatch%3Dtrue")
-
-
-def test_one_policys_status_cannot_spoil_the_metrics_of_another():
-    for name, since in (("forged", "2026-01-01t00:00:00z"), ("sound", "2026-01-01T00:00:00Z")):
-        status = PolicyStatus.model_validate({"inventory": {"generation": 1, "notDurableSince": since}})
-        metrics.follow("team", name, status)
-    series = "milepost_durable_checkpoint_lag_seconds", {"namespace": "team", "policy": "sound"}
-    assert REGISTRY.get_sample_value(*series) > 0
-    metrics.follow("team", "sound", None)
-    assert REGISTRY.get_sample_value(*series) is None
-
-
-def test_each_kind_of_transfer_is_counted_from_zero_until_its_policy_is_gone():
-    def actions():
-        samples = [sample for family in metrics.TRANSFERRED.collect() for sample in family.samples]
-        return {sample.labels["action"] for sample in samples if sample.labels["policy"] == "counted"}
-
-    metrics.follow("team", "counted", PolicyStatus())
-    assert actions() == set(get_args(Kind)) - {"prune", "deleteRaw"}
-    metrics.follow("team", "counted", None)
-    assert actions() == set()
-
-
 def test_the_status_names_what_is_left_out_and_a_model_there_means_not_synced(run, monkeypatch):
     watched = watch(run, monkeypatch, fast=None)
     run.save(1)
@@ -107,3 +70,14 @@ def test_the_status_names_what_is_left_out_and_a_model_there_means_not_synced(ru
     assert (inventory.unprotected, inventory.checkpoints, inventory.tiers[0].checkpoints) == (None, 1, 1)
     save_weights(run.source / "another/step-5/model.safetensors")
     assert watched.scan().unprotected.startswith("another (80.1 kB; the checkpoints of another run")
+
+
+def test_what_the_sidecars_have_missed_is_counted_once_through_restarts():
+    before = None
+    for start, missed, total in (("a", [1], 1), ("a", [1], 1), ("a", [], 1), ("a", [1, 2], 2), ("b", [7], 3)):
+        nodes = [SidecarReport(missed={f"step-{step}": step for step in missed})] * 2
+        report = InventoryReport(generation=1)
+        count_missed(report, [RunView(None, None, None, [SimpleNamespace(id=start)], nodes=nodes)], before)
+        assert report.missed == total
+        before = InventoryReport.model_validate(report.document())
+    assert [found.step for found in before.last_missed] == [1, 2, 7]

@@ -1,0 +1,148 @@
+"""Sequences of Jobs that are hard to bring about on a real cluster. tests/cluster has the rest."""
+
+import json
+from typing import get_args
+
+from milepost.planner.actions import Kind
+from milepost_operator.api import ApiError
+from milepost_operator.builders.jobs import JobBuilder, gpus_of
+from milepost_operator.controllers.capacity import Capacity
+from milepost_operator.controllers.context import ReconcileContext
+from milepost_operator.controllers.stage import StageController
+from milepost_operator.job_state import JobState
+from milepost_operator.reasons import ACTION_REASONS
+from milepost_operator.resources.status import PendingWork, Problem, WorkerStatus
+from support.effective import CHART, SPEC, policy_in_cluster
+
+
+class Stage:
+    """Drives the compress stage, with Jobs that end as they are told to. It stands in for the API server too."""
+
+    def __init__(self, **spec):
+        self.status, self.created, self.now, self.refusal = WorkerStatus(), [], 1e9, None
+        self.policy, self.deleted, self.events = policy_in_cluster(worker={"gpus": 2}, **spec), 0, []
+
+    def get(self, *_):
+        return self.created[-1]
+
+    def delete(self, *_):
+        self.deleted += 1
+
+    def create(self, job):
+        if self.refusal:
+            raise self.refusal
+        self.created.append(job)
+
+    def advance(self, ends_as=None, fresh=True, after=0, digest="same"):
+        ctx = ReconcileContext(self, CHART, Capacity(self, CHART), self.policy.resource)
+        ctx.now = self.now = self.now + after
+        ctx.observe, self.events = lambda _: ends_as, ctx.events
+        seen = self.status.started - bool(self.status.job) - (not fresh)
+        pending = PendingWork(actions=1, next="archive x", digest=digest, after_jobs=seen)
+        return StageController(ctx, JobBuilder(self.policy), "compress", self.status).advance(pending)
+
+
+def test_no_job_starts_on_what_the_watcher_saw_before_the_last_one_ended():
+    stage = Stage()
+    stage.advance()
+    stage.advance(JobState("succeeded", result={"actions": 1}))
+    stage.advance(fresh=False)
+    assert len(stage.created) == 1
+    stage.advance()
+    assert len(stage.created) == 2
+
+
+def test_jobs_that_succeed_without_doing_the_work_back_off():
+    stage = Stage()
+    stage.advance()
+    stage.advance(JobState("succeeded", result={"actions": 0}))
+    assert stage.advance().reason == "NoProgress" and len(stage.created) == 1
+    stage.advance(after=11)
+    assert len(stage.created) == 2
+
+
+def test_with_several_runs_new_work_does_not_wait_out_another_runs_failure():
+    stage = Stage(source=SPEC["source"] | {"runs": "*"})
+    stage.advance()
+    stage.advance(JobState("failed", problem=Problem(reason="Unavailable", message="run a: Permission denied")))
+    stage.advance()
+    assert len(stage.created) == 1
+    stage.advance(digest="other")
+    assert len(stage.created) == 2
+
+
+def test_cpus_are_tried_when_gpu_jobs_keep_failing():
+    stage = Stage()
+    for _ in range(4):
+        stage.advance(after=600)
+        stage.advance(JobState("failed", problem=Problem(reason="Unavailable", message="GPU 0 failed")))
+    assert [gpus_of(job) for job in stage.created] == [2, 2, 0, 2]
+
+
+def test_disruptions_that_keep_happening_become_failures():
+    stage, problems = Stage(), []
+    for _ in range(3):
+        stage.advance(after=600)
+        problems.append(stage.advance(JobState("disrupted", problem=Problem(reason="Disrupted", message="evicted"))))
+    assert [problem and problem.message for problem in problems] == [None, None, "evicted"]
+
+
+def test_a_gpu_job_whose_image_cannot_be_pulled_falls_back_and_a_slow_pull_does_not():
+    stage = Stage()
+    stage.advance()
+    stage.advance(JobState("starting", age=500))
+    assert stage.deleted == 0
+    stage.advance(JobState("starting", age=500, waiting="ImagePullBackOff"))
+    assert stage.deleted == 1 and [gpus_of(job) for job in stage.created] == [2, 0]
+
+
+def test_a_job_that_the_policy_does_not_own_is_left_alone():
+    stage = Stage()
+    stage.created.append({"metadata": {"name": "trainer"}})
+    stage.status.job = "trainer"
+    stage.advance(JobState("running"), fresh=False)
+    assert stage.deleted == 0 and stage.status.job is None
+
+
+def test_a_job_that_is_refused_is_reported():
+    stage = Stage()
+    stage.refusal = ApiError(403, "exceeded quota")
+    assert stage.advance() == Problem(reason="JobRefused", message="exceeded quota")
+    assert stage.status.job is None and stage.status.retry_at
+
+
+def events_of(result):
+    stage = Stage()
+    stage.advance()
+    stage.advance(JobState("succeeded", result=result))
+    return [(reason, message) for _, reason, message in stage.events]
+
+
+def test_a_real_workers_result_gives_an_event_for_each_action(run, monkeypatch):
+    monkeypatch.setenv("MILEPOST_RESULT_FILE", str(file := run.root / "result"))
+    run.policy(source={"keep": {"last": 1}}, fast={"last": 1}, durable=None)
+    run.save(1, 2)
+    assert run.attempt("sync").code == 0
+    result = json.loads(file.read_text())
+    events = events_of(result)
+    assert {reason for reason, _ in events} >= {"Archived", "Copied", "Pruned"}
+    assert [message for _, message in events] == result["lines"]
+    reworded = events_of(result | {"lines": ["other words"] * len(events)})
+    assert [reason for reason, _ in reworded] == [reason for reason, _ in events]
+
+
+def test_a_worker_of_the_last_release_gives_the_same_events_by_its_lines_alone():
+    reasons = {
+        "archive step-2 to fast": "Archived",
+        "strip step-1 of its optimizer state, for durable": "Stripped",
+        "copy step-2 from fast to durable": "Copied",
+        "verify step-2 in durable": "Verified",
+        "prune step-1 from fast": "Pruned",
+        "delete step-1 from the source": "Pruned",
+    }
+    lines = ["Nothing to do.", "did share 1/2 of: archive step-2 to fast", *reasons]
+    assert events_of({"lines": lines}) == [(reason, line) for line, reason in reasons.items()]
+
+
+def test_every_kind_of_action_has_an_event():
+    assert ACTION_REASONS.keys() == set(get_args(Kind))
