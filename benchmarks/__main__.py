@@ -91,7 +91,7 @@ def main() -> None:
             with bench.despite_failure(f"the suite {suite}"):
                 run(suite)
             print(f"{suite} took {time.monotonic() - start:.0f} s", flush=True)
-            bench.tidy()
+            bench.clean_up()
             save()
     finally:
         title = title_of(bench, state)

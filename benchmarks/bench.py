@@ -18,7 +18,7 @@ from benchmarks.tensors import files_in, size_of
 
 @dataclass
 class Row:
-    """Each list has a value for each repetition."""
+    """One contender's results on one input. Each list has a value for each repetition."""
 
     bytes: int
     seconds: list[float] = field(default_factory=list)
@@ -39,30 +39,32 @@ class Row:
 
 
 class Bench:
+    """Runs the measurements, and collects their rows."""
+
     def __init__(self, directory: Path, threads: int, repetitions: int) -> None:
         self.directory, self.threads, self.repetitions = directory, threads, repetitions
         self._start_up: dict[str, float] = {}
         self.rows: dict[str, Row] = {}
         self.tables: list[str] = []
-        """Of figures that are no rates."""
+        """Further tables, for figures that are not rates."""
         self.failures: list[str] = []
         self._store, self._out = directory / "store", directory / "out"
 
     @contextmanager
     def despite_failure(self, what: str) -> Iterator[None]:
-        """One measurement's failure is noted, and does not cost the others."""
+        """Notes a measurement's failure, so that the others still run."""
         try:
             yield
         except Exception as error:
             traceback.print_exc()
             self.failures.append(f"{what}: {error}")
 
-    def tidy(self) -> None:
-        """What a measurement that failed has left."""
+    def clean_up(self) -> None:
+        """Removes what a failed measurement has left."""
         clear(self._store, self._out, self.directory / "other", self.directory / "turns")
 
     def peer(self, label: str, name: str, source: Path, threads: int | None = None, rate: float | None = None) -> None:
-        """zstd and ZipNN are also restored, under the same label."""
+        """Measures another tool. zstd and ZipNN are also restored, under the same label."""
         threads, size = threads or self.threads, size_of(source)
         run = run_module("benchmarks.peers", name, source, self._store, threads, *[rate] * bool(rate))
         is_copy = name in ("copy", "uncached-copy", "pwrite")
@@ -86,7 +88,7 @@ class Bench:
         threads: int | None = None,
         rate: float | None = None,
     ) -> None:
-        """The command lines of the worker Jobs: `sync --stage=compress`, which also reads back, and `restore`."""
+        """Measures what the worker Jobs run: `sync --stage=compress`, which also reads back, and `restore`."""
         tier = {"name": "fast", "path": str(self._store), **({"maxBandwidth": f"{rate / 1e9}GB/s"} if rate else {})}
         policy = self.write_policy(source, [tier], algorithm)
         options = [f"--device={device}", f"--file={policy}", f"--threads={threads or self.threads}"]
@@ -108,20 +110,20 @@ class Bench:
         return write_policy(self.directory, spec | {"tiers": tiers})
 
     def add_wait(self, label: str, size: int, run: Run) -> None:
-        """For a command whose whole time counts."""
+        """Records a command whose whole time counts, start-up included."""
         self._add(label, size, run.wall).wall_seconds.append(run.wall)
 
     def plain(
         self, label: str, source: Path, device: str, threads: int | None = None, store: str | None = None
     ) -> None:
-        """`archive` and `restore`, for the CPU time of each."""
+        """Measures the CPU time of `archive` and of `restore`."""
         options = [store or self._store, f"--device={device}", f"--threads={threads or self.threads}"]
         run = run_module("milepost", "archive", source, *options, "--json")
         self.add_command(f"{label}: archive", size_of(source), run, run.result)
         self._restore(label, source, *options)
 
     def in_turns(self, label: str, source: Path, device: str, seconds: float) -> None:
-        """With and without the search for redundancy, for about this long."""
+        """Measures alternately with and without the search for redundancy, for about this long."""
         directory, size = self.directory / "turns", size_of(source)
         clear(directory)
         for turn in run_module("benchmarks.turns", source, directory, device, self.threads, seconds).result:
@@ -146,7 +148,7 @@ class Bench:
         return row
 
     def _start_up_cpu(self, device: str) -> float:
-        """What the command costs on one byte. It is taken off, as the peers' imports are."""
+        """The CPU time of archiving one byte. It is subtracted, as the peers' imports are."""
         if device not in self._start_up:
             tiny = self.directory / "start-up"
             tiny.mkdir()
@@ -198,7 +200,7 @@ def check_same(original: Path, restored: Path) -> None:
 
 
 def clear(*directories: Path) -> None:
-    """Freeing a tmpfs's pages is slow enough to be worth threads."""
+    """Removes the directories, in threads because freeing a tmpfs's pages is slow."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(
             pool.map(

@@ -26,7 +26,7 @@ _WRITABLE |= {"roles", "rolebindings", "events"}
 
 
 def _requests() -> Counter[str]:
-    """The API server's own count, from all its clients."""
+    """The API server's own count of requests, from all its clients."""
     counts = Counter[str]()
     for labels, value in re.findall(r"^apiserver_request_total{(.*)} (\S+)", _metrics(), re.MULTILINE):
         found = dict(re.findall(r'(\w+)="([^"]*)"', labels))
@@ -45,7 +45,7 @@ def _peak_mib(namespace: str, deployment: str) -> int:
 
 
 def many_policies() -> dict[str, Any]:
-    """Their watchers ask for a node that there is none of, so each has its Deployment and its pod, but does not run."""
+    """Measures the operator with many policies. Their watchers select no node, so their pods exist but never run."""
     team, worker = Team("many"), {"nodeSelector": {"kubernetes.io/hostname": "none"}}
     team.claim("training")
     start = time.monotonic()
@@ -73,7 +73,7 @@ def many_policies() -> dict[str, Any]:
 
 
 def seconds_to_a_job(team: Team, volume: Path, first_step: int) -> list[float]:
-    """From the rename that completes a save, with `settle: 0s`."""
+    """The time to a Job from the rename that completes a save, with `settle: 0s`."""
     waits = []
     for step in range(first_step, first_step + SAVES):
         team.kubectl("wait", "--for=condition=Synced", "checkpointpolicy/run", "--timeout=280s")

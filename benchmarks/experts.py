@@ -10,7 +10,7 @@ EXPERTS = 16
 
 
 def mixtral(layers: int, width: int) -> MixtralForCausalLM:
-    """Its vocabulary is far larger than the bytes that it sees, so most rows of the embedding get no gradient."""
+    """Builds the model. Its vocabulary far exceeds the bytes that it sees, so most embedding rows get no gradient."""
     heads = width // 128
     config = MixtralConfig(
         vocab_size=8 * width,
@@ -33,7 +33,7 @@ def mixtral(layers: int, width: int) -> MixtralForCausalLM:
 def _through_all_experts(
     experts: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
 ) -> torch.Tensor:
-    """Those that were not chosen get a share of zero. The gradients are the same, and nothing waits for the GPU."""
+    """Runs every expert, with a weight of zero if not chosen. The gradients are the same, and no GPU sync is needed."""
     share_of_each = shares.new_zeros(len(tokens), EXPERTS).scatter(1, chosen, shares)
     gate, up = torch.einsum("th,eih->tei", tokens, experts.gate_up_proj).chunk(2, -1)
     inner = experts.act_fn(gate) * up * share_of_each[..., None].to(up.dtype)

@@ -9,7 +9,7 @@ _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def applies_to(name: str) -> bool:
-    """The embedding, the head and the norms stay in bf16."""
+    """Whether this parameter is quantised. The embedding, the head and the norms stay in bf16."""
     return name.endswith("_proj.weight")
 
 

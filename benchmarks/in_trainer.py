@@ -34,7 +34,7 @@ Start = Callable[[], Future[Any]]
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    """Until the trainer's stream can go on."""
+    """Returns the seconds until the trainer's stream can go on, and the work's result."""
     torch.cuda.current_stream().synchronize()
     start = time.perf_counter()
     result = work()
@@ -43,6 +43,8 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 class Contest:
+    """Times each way to save and load one trainer's state."""
+
     def __init__(self, trainer: Trainer, directory: Path, repetitions: int = 3) -> None:
         self.trainer, self.state, self.repetitions = trainer, trainer.state(), repetitions
         self.size, self.threads = sum(tensor.nbytes for tensor in flat(self.state).values()), usable_cpus()
@@ -92,7 +94,7 @@ class Contest:
             self.report(f"{label}: is durable", after[1:], self.size)
 
     def write_raw(self) -> None:
-        """From the host memory into which DCP has staged the state."""
+        """Writes the state uncompressed, from the host memory into which DCP has staged the state."""
         shares: list[list[torch.Tensor]] = [[] for _ in range(self.threads)]
         tensors = sorted(flat(self._cached.state_dict_cache).values(), key=lambda tensor: -tensor.nbytes)
         for share, tensor in zip(itertools.cycle([*shares, *reversed(shares)]), tensors):
@@ -218,7 +220,7 @@ class Contest:
 
 
 def forget_peak() -> None:
-    """Loading takes as much again as the state, which is no part of what the trainer needs."""
+    """Resets torch's peak memory. Loading takes a second copy of the state, which training does not need."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

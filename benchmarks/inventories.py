@@ -32,7 +32,7 @@ FILES, TENSORS = 4096, 100_000
 
 
 def many(bucket: str, count: int) -> dict[str, Any]:
-    """One real archive, whose manifest and receipt are copied for the other steps: a scan reads nothing else."""
+    """Measures a large store, made of copies of one manifest and receipt, since a scan reads nothing else."""
     with tempfile.TemporaryDirectory() as name:
         home, url = Path(name), f"s3://{bucket}/run"
         save_file({"weight": np.ones(1000, np.float32)}, home / "step-1.safetensors")
@@ -76,7 +76,7 @@ def _scan_and_plan(scanner: InventoryScanner) -> dict[str, Any]:
 
 
 def wide(home: Path) -> dict[str, Any]:
-    """Real DCP, whose `.metadata` lists every tensor. The values are random, so the ratio says nothing."""
+    """Measures a real DCP checkpoint of very many tensors. The values are random, so the ratio says nothing."""
     import torch
     import torch.distributed.checkpoint as dcp
 

@@ -17,6 +17,8 @@ from typing import Any
 
 @dataclass
 class Run:
+    """A command's JSON output, and what it cost."""
+
     result: Any
     wall: float = 0
     cpu: float = 0
@@ -27,7 +29,7 @@ class Run:
 
 
 def run_module(*arguments: object, has_begun: Callable[[], bool] | None = None) -> Run:
-    """`python -m ...`, which must print JSON. CuPy's kernel cache starts empty, as it does in a new pod."""
+    """Runs `python -m ...`, which must print JSON. CuPy's kernel cache starts empty, as it does in a new pod."""
     run, ended, idle_gpu = Run(None), threading.Event(), gpu_memory()
 
     def sample() -> None:

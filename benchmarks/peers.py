@@ -24,6 +24,8 @@ _FLOATS = {"bfloat16": "<f2", "float32": "<f4", "float8_e4m3fn": "|f1"}
 
 
 class Job(NamedTuple):
+    """What a peer is asked to do."""
+
     source: Path
     target: Path
     threads: int
@@ -33,7 +35,7 @@ class Job(NamedTuple):
         return lambda: list(ThreadPoolExecutor(self.threads).map(function, items))
 
     def ranges(self) -> list[tuple[Path, int, int]]:
-        """Whole files, unless there is only one to share among the threads."""
+        """The threads' tasks: whole files, unless there is only one to share among the threads."""
         files = files_in(self.source)
         shares = self.threads if len(files) == 1 else 1
         return [
@@ -80,7 +82,7 @@ def zstd(job: Job, restoring: bool = False) -> Work:
 
 
 def zipnn(job: Job, restoring: bool = False) -> Work:
-    """Tensor by tensor, as its safetensors script does, with its own threads."""
+    """Runs ZipNN tensor by tensor, as its safetensors script does, with its own threads."""
     from zipnn import ZipNN
 
     coders = {dtype: ZipNN(bytearray_dtype=dtype, threads=job.threads) for dtype in _FLOATS}
@@ -124,12 +126,12 @@ def nvidia(job: Job, algorithm: str) -> Work:
 
 
 def _floats_in(source: Path) -> list[Tensor]:
-    """Without the tiny ones, which a coder's own header would only enlarge."""
+    """The float tensors but for the tiny ones, which a coder's own header would only enlarge."""
     return [tensor for tensor in tensors_in(source) if tensor.dtype in _FLOATS and tensor.length >= 1024]
 
 
 def _keep_the_rest(job: Job, coded: list[Tensor]) -> None:
-    """Headers, pickles and other tensors are stored as they are, so that every ratio is of the same bytes."""
+    """Stores headers, pickles and other tensors as they are, so that every ratio is of the same bytes."""
     with (job.target / "rest").open("wb") as target:
         for file in files_in(job.source):
             with file.open("rb") as source:
@@ -140,7 +142,7 @@ def _keep_the_rest(job: Job, coded: list[Tensor]) -> None:
 
 
 def boto3_transfer(job: Job, downloading: bool = False) -> Work:
-    """The raw files, through the transfer manager with its defaults. The bucket's side is `s3:/bucket/prefix`."""
+    """Moves the raw files with the transfer manager's defaults. The bucket's side is `s3:/bucket/prefix`."""
     import boto3
     from boto3.s3.transfer import TransferConfig, create_transfer_manager
 

@@ -27,6 +27,8 @@ _THREADS = 4
 
 
 class Shape(NamedTuple):
+    """The size of the model to train."""
+
     layers: int
     width: int
     steps: int
@@ -34,7 +36,7 @@ class Shape(NamedTuple):
 
 @dataclass
 class Ratios:
-    """Of one state, by contender."""
+    """The compression ratios of one state, by contender."""
 
     bytes: int = 0
     ratios: dict[str, float] = field(default_factory=dict)
@@ -42,7 +44,7 @@ class Ratios:
 
 
 def train(kind: str, directory: Path, shape: Shape, threads: int) -> Path:
-    """Unless it is already there."""
+    """Trains and saves a state of this kind, unless it is already there."""
     is_zero = kind.startswith("zero")
     state = directory / kind / (f"checkpoint-{shape.steps}" if is_zero else f"step-{shape.steps}")
     if not state.exists():
@@ -61,7 +63,7 @@ def _milepost(device: str, state: Path, scratch: Path) -> int:
 
 
 def _weights_only(state: Path, scratch: Path) -> int:
-    """What `keepWeights` leaves of it. The latest checkpoint always stays whole, so a tiny one comes after it."""
+    """The bytes that `keepWeights` leaves. The latest checkpoint always stays whole, so a tiny one is added."""
     store, later, options = scratch / "store", scratch / "later", [f"--threads={_THREADS}", "--json"]
     later.write_bytes(b"!")
     run_module("milepost", "archive", state, store, "--name=step-1", *options)
@@ -87,6 +89,8 @@ def _peer(name: str, state: Path, scratch: Path) -> int:
 
 
 class Contender(NamedTuple):
+    """One way to compress a state."""
+
     needs_gpu: bool
     store: Callable[[Path, Path], int]
     """Stores the state in `store` below the directory, and gives the size."""
@@ -103,6 +107,8 @@ CONTENDERS = {
 
 
 class RatiosSuite:
+    """Compresses each kind of state with each contender."""
+
     def __init__(self, bench: Bench, directory: Path, shape: Shape) -> None:
         self._bench, self._directory, self._shape = bench, directory, shape
         self.states = {kind: Ratios() for kind in STATES}

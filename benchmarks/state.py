@@ -20,7 +20,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def train(kind: str, layers: int, width: int, steps: int) -> dict[str, dict[str, torch.Tensor]]:
-    """The tensors to save, by parameter."""
+    """Trains a model, and returns the tensors to save, by parameter."""
     text = training.python_source().to(DEVICE)
     torch.manual_seed(0)
     with torch.device(DEVICE):
@@ -71,7 +71,7 @@ def _weights(name: str, master: torch.Tensor, in_fp8: bool) -> dict[str, torch.T
 
 
 def save(state: dict[str, dict[str, torch.Tensor]], directory: Path) -> None:
-    """Each file gets its share of the parameters with their optimizer state, as the ranks of a trainer would."""
+    """Saves files that each have a share of the parameters and their optimizer state, as a trainer's ranks would."""
     shards: list[dict[str, torch.Tensor]] = [{} for _ in range(FILES)]
     for tensors in sorted(state.values(), key=lambda tensors: -sum(t.nbytes for t in tensors.values())):
         min(shards, key=lambda shard: sum(t.nbytes for t in shard.values())).update(tensors)

@@ -29,7 +29,7 @@ def _other_checkpoint(bench: Bench) -> Iterator[Path]:
 
 
 def warm(checkpoint: Path, threads: int) -> None:
-    """The first reads of a tmpfs's new pages are slower, which would count against whoever goes first."""
+    """Reads the checkpoint ahead of time. A tmpfs's first reads are slower, and would count against one contender."""
 
     def read(file: Path) -> None:
         buffer = bytearray(1 << 20)
@@ -43,7 +43,7 @@ def warm(checkpoint: Path, threads: int) -> None:
 
 @contextmanager
 def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
-    """A checkpoint of these files."""
+    """Yields a temporary checkpoint of these files."""
     with _other_checkpoint(bench) as root:
         write_files({root / f"{number}.safetensors": tensors for number, tensors in enumerate(files)})
         warm(root, bench.threads)
@@ -52,7 +52,7 @@ def rearranged(bench: Bench, files: list[list[Tensor]]) -> Iterator[Path]:
 
 @contextmanager
 def random_bytes(bench: Bench, like: Path) -> Iterator[Path]:
-    """In as many files, of about the same sizes."""
+    """Yields a checkpoint of random bytes, in as many files as `like` and of about the same sizes."""
 
     def write(file: Path) -> None:
         generator = np.random.SFC64(secrets.randbits(64))
@@ -159,7 +159,7 @@ def moments(bench: Bench, state: Path) -> None:
 
 
 def whole_parameters(tensors: list[Tensor], size: float) -> list[Tensor]:
-    """Those of as many parameters as fit into this size."""
+    """The tensors of as many parameters as fit into this size."""
     parameters: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         parameters.setdefault(tensor.name.partition(".")[2], []).append(tensor)
@@ -171,7 +171,7 @@ def whole_parameters(tensors: list[Tensor], size: float) -> list[Tensor]:
 
 
 def resume(bench: Bench, state: Path) -> None:
-    """With the checkpoint already in place. MILEPOST_BENCHMARK_BUCKET adds a second tier, as for `s3`."""
+    """Times a resume with nothing to restore. MILEPOST_BENCHMARK_BUCKET adds a second tier, as for `s3`."""
     tiers: list[dict[str, object]] = [{"name": "fast", "path": str(bench.directory / "store")}]
     bucket, prefix = os.environ.get("MILEPOST_BENCHMARK_BUCKET"), f"milepost-benchmark-{secrets.token_hex(4)}"
     if bucket:
@@ -194,7 +194,7 @@ def _empty(bucket: str, prefix: str) -> None:
 
 
 def s3(bench: Bench, state: Path) -> None:
-    """MILEPOST_BENCHMARK_BUCKET names a bucket that the usual AWS settings reach. What is written there is deleted."""
+    """Measures the bucket in MILEPOST_BENCHMARK_BUCKET, with the usual AWS settings, and deletes what it wrote."""
     name, out = os.environ["MILEPOST_BENCHMARK_BUCKET"], bench.directory / "downloaded"
     for _ in range(bench.repetitions):
         prefix = f"milepost-benchmark-{secrets.token_hex(4)}"
@@ -208,7 +208,7 @@ def s3(bench: Bench, state: Path) -> None:
 
 
 def torch(bench: Bench, state: Path) -> None:
-    """It prints a table of its own, since most of its figures are times and not rates."""
+    """Measures `milepost.torch`, in a table of its own, since most of its figures are times and not rates."""
     subprocess.run([sys.executable, "-m", "benchmarks.in_trainer", state, bench.directory], check=True)
 
 

@@ -14,6 +14,8 @@ _TYPES = {"bfloat16": ("BF16", 2), "float32": ("F32", 4)}
 
 
 class Tensor(NamedTuple):
+    """A tensor, and where it lies in its file."""
+
     name: str
     dtype: str
     file: Path
@@ -49,7 +51,7 @@ def size_of(path: Path) -> int:
 
 
 def tensors_in(path: Path) -> list[Tensor]:
-    """In a torch.save file these are the storages, which several tensors can share."""
+    """Lists the tensors of a file. In a torch.save file these are the storages, which several tensors can share."""
     root = path if path.is_dir() else path.parent
     sizes = {str(file.relative_to(root)): file.stat().st_size for file in files_in(path)}
     return [

@@ -19,6 +19,8 @@ def flat(state: State) -> dict[str, torch.Tensor]:
 
 
 class Trainer:
+    """A model with its fp32 masters and its optimizer."""
+
     def __init__(self, layers: int, width: int) -> None:
         self._text = python_source().cuda()
         with torch.device("cuda"):

@@ -46,6 +46,7 @@ def test_masters_are_found_in_flat_buffers_across_ranks(round_trip, tmp_path, cu
 
 @pytest.mark.parametrize("cut", [flat, sliced])
 @pytest.mark.parametrize("first_copy", ["matrices", "flat"])
+@pytest.mark.slow
 def test_flat_second_moments_are_predicted_by_the_shapes_of_the_weights(round_trip, cli, tmp_path, cut, first_copy):
     def ratio():
         round_trip(checkpoint)
@@ -95,6 +96,7 @@ def test_files_of_no_known_format_are_stored_once(round_trip, tmp_path):
 
 
 @pytest.mark.parametrize(("count", "shape", "at_first"), [(800, (128, 128), None), (24, (512, 1024), 24)])
+@pytest.mark.slow
 def test_many_experts_of_one_size_even_if_few_are_compared_at_first(
     round_trip, tmp_path, monkeypatch, count, shape, at_first
 ):
@@ -143,6 +145,7 @@ _PIECE = st.tuples(st.integers(0, 2), st.sampled_from([0, 1, 9000]), st.sampled_
 
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.lists(_PIECE, min_size=1, max_size=4)), min_size=2))
+@pytest.mark.slow
 def test_any_overlaps_between_tensors_come_back(round_trip, tmp_path, tensors):
     sources, files = [weights(60_000, 1), weights(60_000, 2), np.zeros(60_000, "f4")], {}
     for number, (file, is_half, pieces) in enumerate(tensors):
@@ -154,6 +157,7 @@ def test_any_overlaps_between_tensors_come_back(round_trip, tmp_path, tensors):
     round_trip(tmp_path / "step-1")
 
 
+@pytest.mark.slow
 def test_a_partial_restore_fetches_the_blocks_that_its_files_depend_on(cli, tmp_path, store):
     checkpoint = save_sharded(tmp_path / "step-1")
     cli("archive", checkpoint, store)
@@ -176,6 +180,7 @@ def test_a_partial_restore_goes_through_the_index_once_for_all_its_files(cli, tm
     assert passes.call_count == 1 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
 
 
+@pytest.mark.slow
 def test_shares_store_no_more_than_one_worker_and_restore_it(run, cli, tmp_path):
     run.policy(fast=None, far=None)
     checkpoint = save_sharded(run.source / "step-1", sliced)

@@ -12,7 +12,7 @@ from milepost.errors import Invalid, Unavailable
 from support.files import packs
 from support.states import assert_same, blank, dense_state, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
 
 def loaded(like, store, name=None, **options):

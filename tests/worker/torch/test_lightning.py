@@ -19,7 +19,7 @@ from milepost.torch.lightning import CheckpointIO
 from support.files import flip_bit, packs
 from support.states import assert_same, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 class Model(lightning.LightningModule):

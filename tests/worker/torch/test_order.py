@@ -5,6 +5,8 @@ import torch
 
 import milepost.torch as mt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("names", "latest", "abandoned"),

@@ -16,7 +16,7 @@ from milepost.stores.directory import DirectoryStore
 from support.files import flip_bit, packs, snapshot
 from support.states import normal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def awkward():

@@ -35,7 +35,7 @@ from support.states import (
     normal,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
 
 def manifests(store):
@@ -200,6 +200,7 @@ def test_what_cannot_be_loaded_says_why(cli, tmp_path):
     cli("archive", tmp_path / "cut.pt", store, "--device", "cpu")
     with pytest.raises(Corrupt, match=r"cut\.pt is not whole"):
         mt.load(store, "cut.pt")
+    assert [archive["name"] for archive in cli("list", store) if archive["damaged"]] == ["step-1.pt"]
 
 
 def test_the_state_may_change_once_async_save_returns(tmp_path, gate):

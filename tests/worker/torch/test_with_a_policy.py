@@ -1,10 +1,13 @@
 import os
 import shutil
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import milepost.torch as mt
+
+pytestmark = pytest.mark.slow
 
 
 def state(step):
