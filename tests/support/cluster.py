@@ -190,7 +190,7 @@ class Team:
 
         return rig.wait_for(first, f"the event {reason} to say {phrase!r}")
 
-    def initialise(self, name, directory=None, mode="ReadWriteMany"):
+    def claim(self, name, directory=None, mode="ReadWriteMany"):
         """A volume that both nodes share, as a parallel file system would be."""
         directory = directory or VOLUMES / f"{self.name}-{name}"
         directory.mkdir(parents=True, exist_ok=True)
