@@ -186,6 +186,7 @@ def test_restore_never_overwrites(cli, tmp_path):
     assert snapshot(tmp_path / "step-1.safetensors") == before
 
 
+@pytest.mark.slow
 def test_restore_into_a_mount_point_stages_inside_it(cli, tmp_path, small_disk):
     cli("archive", save_weights(tmp_path / "step-1.safetensors"), tmp_path / "s")
     (tmp_path / "subpath").mkdir()

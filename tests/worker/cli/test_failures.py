@@ -64,6 +64,7 @@ def test_without_a_gpu_cuda_is_an_error_and_auto_says_what_it_used(tmp_path):
     assert "CPU thread" in archive("auto").stdout
 
 
+@pytest.mark.slow
 def test_bad_credentials_and_a_missing_bucket(cli, bucket, tmp_path, monkeypatch):
     path = save_weights(tmp_path / "step-1.safetensors")
     cli.attempt("archive", path, "s3://no-such-bucket/x").fails_with("the bucket no-such-bucket does not exist")
@@ -80,6 +81,7 @@ def test_a_store_inside_another_is_refused(cli, store, tmp_path):
     cli.attempt("archive", path, f"{store}/data/x").fails_with(f"is inside the store {store};")
 
 
+@pytest.mark.slow
 def test_a_full_store(cli, tmp_path, small_disk):
     store = small_disk("store", "6m")
     cli("archive", save_weights(tmp_path / "step-1.safetensors"), store)
@@ -92,6 +94,7 @@ def test_a_full_store(cli, tmp_path, small_disk):
     assert cli("restore", store, tmp_path / "out")["step"] == 1
 
 
+@pytest.mark.slow
 def test_a_full_target(cli, tmp_path, small_disk):
     cli("archive", save_weights(tmp_path / "step-1.safetensors", 5_000_000), tmp_path / "store")
     disk = small_disk("disk", "6m")

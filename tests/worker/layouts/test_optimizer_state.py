@@ -39,6 +39,7 @@ def aged(run, save, suffix=""):
     return run.root / f"out/step-1{suffix}", warnings
 
 
+@pytest.mark.slow
 def test_mixed_precision_in_safetensors_shrinks_ninefold(run, cli):
     def save(step, path):
         path.mkdir()
@@ -254,6 +255,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(VALUES, VALUES, st.integers(2, 5), st.integers(0, 500))
+@pytest.mark.slow
 def test_a_cut_pickle_is_the_rest_even_where_that_refers_into_the_cut(shared, other, protocol, position):
     data = pickle.dumps({"cut": [other, shared], "a": shared, "b": {"cut": shared}}, protocol)
     graph = Graph(data, Budget(len(data)))
