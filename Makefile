@@ -7,7 +7,7 @@ RIG := tests/rig
 # Python compiles only what is imported, and keeps it, even where the environment says not to.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest scale lint generate tools rig images push
+.PHONY: demo test test-quick unit pytest scale lint check-code generate tools rig images push
 
 demo: $(VENV)/.runtime
 	@$(BIN)/milepost demo
@@ -15,6 +15,13 @@ demo: $(VENV)/.runtime
 # PYTEST passes options on, as in `make test PYTEST='-m "not cluster"'`.
 test:
 	$(MAKE) --jobs=2 --keep-going pytest lint
+
+# The unit tests, ruff and mypy. It needs no root, server or GPU.
+test-quick: $(VENV)/.dev
+	$(MAKE) --jobs=2 --keep-going unit check-code
+
+unit: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses=2 --quiet -m "not slow and not long" tests/worker tests/operator $(PYTEST)
 
 # The cluster's tests mostly wait, so there are more processes than cores.
 pytest: tools
@@ -24,12 +31,14 @@ pytest: tools
 scale: tools
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.control_plane
 
-lint: tools
+lint: tools check-code
+	bash -c '. $(RIG)/env.sh && helm lint --strict charts/milepost --set image.repository=milepost'
+
+check-code: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	nice $(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	bash -c '. $(RIG)/env.sh && helm lint --strict charts/milepost --set image.repository=milepost'
 
 generate: $(VENV)/.dev
 	$(BIN)/python -m milepost_operator.resources.crds .

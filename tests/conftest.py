@@ -16,6 +16,9 @@ from support.minio import KEYS, new_bucket, running_minio
 from support.nodes import Job
 from support.policies import Run
 
+# These start a server or need root.
+_SLOW_FIXTURES = {"minio", "small_disk"}
+
 
 def pytest_configure():
     os.environ.setdefault(lifetime.RUN_VARIABLE, secrets.token_hex(4))
@@ -55,6 +58,8 @@ def pytest_collection_modifyitems(config, items):
     places = dict.fromkeys(("visibility", "webhook", "workers"), -1) | dict.fromkeys(("installation", "scale"), 1)
     items.sort(key=lambda item: (phase(item), phase(item) == 3 and places.get(item.path.stem.removeprefix("test_"), 0)))
     for item in items:
+        if _SLOW_FIXTURES & {*item.fixturenames}:
+            item.add_marker(pytest.mark.slow)
         if phase(item) < 2 and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("in-turn"))
 
@@ -146,7 +151,7 @@ def s3_timing(monkeypatch):
     return S3Store.timing
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
 def store(request, tmp_path):
     """A STORE argument of each kind."""
     if request.param == "s3":
