@@ -1,6 +1,6 @@
-"""A node is lost, or the operator is down. An outage takes the whole cluster, so several stories share each.
+"""A node is lost, or the operator is down. An outage takes the whole cluster, so several scenarios share each.
 
-A story is a generator. It yields once when it is ready for the outage, and again when the outage may end.
+A scenario is a generator. It yields once when it is ready for the outage, and again when the outage may end.
 """
 
 import json
@@ -20,10 +20,10 @@ pytestmark = [pytest.mark.cluster, pytest.mark.alone]
 SOURCE, SLICE = {"claimName": "training", "settle": "0s"}, "nvidia.com/mig-2g.20gb"
 
 
-def advance(*stories):
+def advance(*scenarios):
     """Side by side. Returns how many have ended."""
-    with ThreadPoolExecutor(len(stories)) as pool:
-        return sum(pool.map(lambda story: next(story, True) is True, stories))
+    with ThreadPoolExecutor(len(scenarios)) as pool:
+        return sum(pool.map(lambda scenario: next(scenario, True) is True, scenarios))
 
 
 @contextmanager
@@ -47,11 +47,11 @@ def test_the_loss_of_a_node(new_team):
 
 
 def test_the_operator_being_down(new_team):
-    plots = training_is_evicted_and_loses_its_volume, a_read_write_once_volume_follows_its_trainer, a_policy_is_deleted
-    advance(*(stories := [plot(new_team()) for plot in plots]))
+    makers = training_is_evicted_and_loses_its_volume, a_read_write_once_volume_follows_its_trainer, a_policy_is_deleted
+    advance(*(scenarios := [make(new_team()) for make in makers]))
     with operator_down():
-        advance(*stories)
-    assert advance(*stories) == 3
+        advance(*scenarios)
+    assert advance(*scenarios) == 3
 
 
 def training_moves_to_the_other_node(team):

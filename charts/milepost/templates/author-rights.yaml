@@ -15,7 +15,7 @@ spec:
         resources: [checkpointpolicies, checkpointrestores]
         operations: [CREATE, UPDATE]
   matchConditions:
-    # The garbage collector, for one, changes only the metadata.
+    # An update of only the metadata, such as the garbage collector makes, is not checked.
     - name: spec-changes
       expression: oldObject == null || object.spec != oldObject.spec
   variables:
@@ -27,7 +27,7 @@ spec:
     - expression: authorizer.group('').resource('pods').{{ $here }}.check('create').allowed()
       message: Milepost runs pods for this resource, so its author must be allowed to create pods in the namespace
       reason: Forbidden
-    # A watcher may have this right, and whoever creates pods can use its ServiceAccount.
+    # A watcher may be allowed to list pods, and whoever creates pods can use the watcher's ServiceAccount.
     - expression: authorizer.group('').resource('pods').{{ $here }}.check('list').allowed()
       message: the author of this resource must be allowed to list pods in the namespace
       reason: Forbidden

@@ -26,7 +26,7 @@ rules:
   - apiGroups: [milepost.dev]
     resources: [checkpointpolicies]
     verbs: [get, list]
-  # For the number of pods in a job that saves to node-local volumes.
+  # The webhook reads a Job to count its pods, if they save to node-local volumes.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get]
@@ -50,7 +50,7 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [get, create]
-  # It shows watchers and the plugin that the operator is there. Setting its owner takes the right to delete it.
+  # The Lease shows watchers and the plugin that the operator is running. Setting its owner needs `delete`.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [milepost-operator]

@@ -9,7 +9,7 @@ rules:
   - apiGroups: [milepost.dev]
     resources: [checkpointpolicies, checkpoints, checkpointrestores]
     verbs: [get, list, watch]
-  # `kubectl milepost status` tells from it whether the operator is running.
+  # `kubectl milepost status` tells from this Lease whether the operator is running.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [milepost-operator]

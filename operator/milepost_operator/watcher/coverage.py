@@ -50,7 +50,7 @@ class Coverage:
         return gaps
 
     def _run_directories(self) -> set[str]:
-        """The names in the source's root, without those that `source.ignore` names, or such as `logs`."""
+        """The names in the source that may be runs: not those in `source.ignore`, nor known ones such as `logs`."""
         if self._strays and self._spec.source and self._spec.runs:
             with suppress(MilepostError):
                 listing = Listing(self._root, self._spec.source.ignore, lambda _: False)

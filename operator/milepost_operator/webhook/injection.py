@@ -167,7 +167,7 @@ class Injection:
         return mounts, options
 
     def _member_variables(self) -> list[Object]:
-        """The variables that identify the pod in its gang. The kubelet fills in the name and UID, still unknown."""
+        """Variables that identify the pod in its gang. It has no name or UID yet, so the kubelet fills those in."""
         member = "+".join([*place_in_gang(self._pod["metadata"]["labels"]), "$(MILEPOST_POD_UID)"])
         return [
             pods.field_variable("MILEPOST_POD", "metadata.name"),
