@@ -21,7 +21,7 @@ test-quick: $(VENV)/.dev
 	$(MAKE) --jobs=2 --keep-going unit check-code
 
 unit: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=2 --quiet -m "not slow and not long" tests/worker tests/operator $(PYTEST)
+	$(BIN)/pytest --numprocesses=2 --quiet -m "not slow and not long" tests/worker tests/operator tests/test_conventions.py $(PYTEST)
 
 # The cluster's tests mostly wait, so there are more processes than cores.
 pytest: tools

@@ -38,7 +38,7 @@ class Case:
     def later(self):
         """The watcher must ask for this sync, or it would never run. An empty directory may wait for another."""
         world = self.world
-        if not all(map(os.path.isdir, world.litter())):
+        if not all(map(os.path.isdir, world.garbage())):
             assert world.do(world.has_garbage())
         world.do(world.sync())
         assert world.do(world.plan()).actions == [] and not world.do(world.has_garbage())
@@ -73,7 +73,7 @@ class Case:
 
     def check_all_is_tidy(self):
         assert self.steps() == self.ends
-        assert self.world.litter() == []
+        assert self.world.garbage() == []
 
 
 def check_is_as_saved(path):
@@ -283,7 +283,7 @@ CASES += [ArchiveInShares, ArchiveWithoutAPolicy, Repair, RestoreInShares, Resum
     [("directory", case) for case in CASES] + [("s3", case) for case in (CASES if IS_LONG else [Prune])],
     ids=lambda value: getattr(value, "__name__", value),
 )
-def test_the_next_runs_finish_the_work_and_clear_the_litter(request, monkeypatch, tmp_path, kind, case_type):
+def test_the_next_runs_finish_the_work_and_remove_the_garbage(request, monkeypatch, tmp_path, kind, case_type):
     bucket = request.getfixturevalue("bucket") if kind == "s3" else None
     simulation = Simulation(monkeypatch)
     case = case_type(simulation, tmp_path / "whole", bucket)

@@ -71,7 +71,7 @@ def test_of_two_that_publish_one_checkpoint_one_wins_and_both_succeed(world):
     [won] = world.do(world.sync(["compress"])).done
     outcome = slower.run().result
     assert not outcome.errors and [done.manifest for done in outcome.done] == [won.manifest]
-    assert steps(world, "near") == [1, 2] and world.litter() == []
+    assert steps(world, "near") == [1, 2] and world.garbage() == []
 
 
 @pytest.mark.parametrize("until", [AT_THE_DELETION, re.compile(r"unlink .*/near/data/").match])
@@ -80,7 +80,7 @@ def test_of_two_that_delete_one_checkpoint_both_succeed(world, until):
     slower = paused(world, world.sync(), until)
     world.do(world.sync())
     assert not slower.run().result.errors
-    assert steps(world, "near") == steps(world, "far") == [2] and world.litter() == []
+    assert steps(world, "near") == steps(world, "far") == [2] and world.garbage() == []
 
 
 def test_a_save_that_is_rotated_away_while_it_is_read_is_reported_as_missed(run, monkeypatch):
@@ -126,12 +126,12 @@ def upload_beside_a_sweep(world, until, hours, **sweeper):
 
 @pytest.mark.parametrize("full", ["nowhere", "near"])
 @pytest.mark.parametrize("skew", [0, 24 * HOUR], ids=["right clock", "clock ahead"])
-def test_a_sweep_spares_a_writer_that_is_only_paused(world, skew, full):
+def test_garbage_collection_spares_a_writer_that_is_only_paused(world, skew, full):
     outcome, was_spared = upload_beside_a_sweep(world, AT_THE_INDEX, hours=4, skew=skew, full=world.root / full)
     assert was_spared and not outcome.errors and steps(world, "near") == [1, 2]
 
 
-def test_a_store_that_an_abandoned_upload_has_filled_is_swept(run, small_disk):
+def test_a_store_that_an_abandoned_upload_has_filled_is_cleared(run, small_disk):
     store = small_disk("fast", "256k")
     run.policy(fast=None)
     run.sync()
@@ -143,7 +143,7 @@ def test_a_store_that_an_abandoned_upload_has_filled_is_swept(run, small_disk):
     assert not pack.exists()
 
 
-def test_a_worker_whose_clock_lags_commits_no_share_that_a_sweep_has_condemned(world):
+def test_a_worker_whose_clock_lags_commits_no_share_that_counts_as_garbage(world):
     world.save(2)
     world.do(world.sync(["compress"], Share(0, 2)))
     world.simulation.now += 7 * HOUR
@@ -156,7 +156,7 @@ def test_a_worker_whose_clock_lags_commits_no_share_that_a_sweep_has_condemned(w
 
 
 @pytest.mark.parametrize("until", [re.compile(r"create .*/near/tmp/").match, AT_THE_COMMIT], ids=["before", "in"])
-def test_a_writer_that_comes_back_after_the_sweep_leaves_nothing_that_counts(world, until):
+def test_a_writer_that_comes_back_after_garbage_collection_leaves_nothing_that_counts(world, until):
     has_pack = lambda: len(packs(world.root / "near")) > 1  # noqa: E731
     outcome, was_spared = upload_beside_a_sweep(world, lambda operation: until(operation) and has_pack(), hours=7)
     assert not was_spared and isinstance(outcome.errors[0], Unavailable)

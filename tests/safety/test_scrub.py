@@ -281,9 +281,9 @@ def test_every_deletion_is_logged_with_its_reason(cli, run, as_json):
     fast, ids = run.root / "fast", {step: run.id_of("fast", step) for step in (1, 2, 3)}
     flip_bit(packs(fast, ids[3])[0], keep_times=True)
     flip_bit(next(fast.glob(f"receipts/{ids[2]}.*")))
-    (litter := fast / "data" / new_token() / new_token() / "0.pack").parent.mkdir(parents=True)
-    litter.write_bytes(b"of a worker that was killed")
-    os.utime(litter, (0, 0))
+    (garbage := fast / "data" / new_token() / new_token() / "0.pack").parent.mkdir(parents=True)
+    garbage.write_bytes(b"of a worker that was killed")
+    os.utime(garbage, (0, 0))
     run.policy(keep={"last": 2}, fast={"path": "fast", "keep": {"last": 2}, **HOURLY}, slow=None)
     before = {path for path in run.root.rglob("*") if path.is_file()}
     with hours_later(2):
@@ -293,7 +293,7 @@ def test_every_deletion_is_logged_with_its_reason(cli, run, as_json):
         verbs = {"prune": "prune {name} from {tier}: {reason}", "deleteRaw": "delete {name} from the source: {reason}"}
         lines = [verbs.get(a["action"], "").format(**a) for a in result.json["actions"]] + result.json["deletions"]
     gone = [path for path in before if not path.exists()]
-    assert result.code == 0 and len(gone) == 9  # a raw checkpoint, the litter, and copies of four and of three objects
+    assert result.code == 0 and len(gone) == 9  # a raw checkpoint, the garbage, and copies of four and of three objects
     for path in gone:
         if path == run.path(1):
             expected = "delete step-1.safetensors from the source: no rule keeps it here"

@@ -272,7 +272,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.age >= self.calm_at + 12)
     @rule()
     def calm_returns(self):
-        """The next runs finish the work, and clear the litter."""
+        """The next runs finish the work, and clear the garbage."""
         self.count("calm")
         for worker in list(self.workers):
             self.kill(worker)
@@ -301,7 +301,7 @@ class Machine(RuleBasedStateMachine):
         assert len(self.world.raws() - spared) <= self.world.keep["source"], "the source keeps too much"
         assert all(save in self.places[tier] for tier, save in self.pins), "a pinned save has not come back"
         assert all(map(self.copy_in_far, self.pins.values())), "a pin has not reached the last tier"
-        assert not (litter := self.world.litter()), f"litter is left: {litter}"
+        assert not (garbage := self.world.garbage()), f"garbage is left: {garbage}"
 
     # Running and judging.
 
@@ -420,7 +420,7 @@ class Machine(RuleBasedStateMachine):
                     is_safe = save in after[tier] and after[tier][save].is_verified
                     assert is_safe or (tier, save) in was_unwanted, f"{save} has left {place} before {tier} had it"
         for (tier, save), manifest in self.pins.items():
-            # A deletion that was under way when the pin came may take the manifest, until the next sweep.
+            # A deletion that was under way when the pin came may take the manifest, until the next garbage collection.
             store = self.root / ("away" if tier == self.away else tier)
             is_there = save in after[tier] or all((store / key).exists() for key in keys_of(manifest))
             assert is_there, f"the pinned {save} has left {tier}"

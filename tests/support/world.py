@@ -300,7 +300,7 @@ class World:
         assert save, f"{store.url}/{key} is not of a complete save"
         return save, manifest, objects
 
-    def litter(self):
+    def garbage(self):
         """Whatever is in a tier or the workspace, and is neither an archive's nor a lasting record."""
         found = [*self.workspace.glob("*/*"), *(path for path in self.workspace.glob("*") if path.is_file())]
         lasting = {"known", "policies", "restored", "starts", "rollbacks", "aside", "sources", "stores"}

@@ -196,8 +196,8 @@ def _several_runs(runs):
     runs.milepost("plan -f many.yaml", "runs")
     runs.milepost("sync -f many.yaml", "runs")
     for pack in Path("best").glob("a/data/*/*/*.pack"):
-        shutil.copytree(pack.parent, litter := Path("best/a/data", "0" * 16, "0" * 16))
-        for path in litter.iterdir():
+        shutil.copytree(pack.parent, garbage := Path("best/a/data", "0" * 16, "0" * 16))
+        for path in garbage.iterdir():
             os.utime(path, (1, 1))
     runs.milepost("sync -f many.yaml", "litter")
     _write_policy("lost", {"path": "many/a"}, {"name": "lost", "path": "many.yaml/tier"})

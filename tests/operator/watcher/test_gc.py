@@ -50,7 +50,7 @@ def test_garbage_gets_one_job_once_it_is_old_enough(watched):
     assert watched.pending_after(7 * HOUR) == watched.pending_after(5) == "collect garbage, and write missing records"
     watched.world.do(watched.world.sync(["tier"]))
     watched.tier_jobs += 1
-    assert watched.pending_after(5) is watched.pending_after(2 * HOUR) is None and watched.world.litter() == []
+    assert watched.pending_after(5) is watched.pending_after(2 * HOUR) is None and watched.world.garbage() == []
 
 
 def test_garbage_that_a_job_does_not_remove_gets_one_an_hour(watched):

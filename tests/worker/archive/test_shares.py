@@ -141,7 +141,7 @@ def test_only_limits_the_transfers_and_the_first_share_prunes(run):
     assert [run.attempt("sync", f"--share={text}").code for text in ("2/2", "1", "-1/2")] == [2] * 3
 
 
-def test_a_crew_keeps_to_the_checkpoint_that_was_the_latest_when_it_began(run, tmp_path):
+def test_a_shared_restore_keeps_to_the_checkpoint_that_was_the_latest_when_it_began(run, tmp_path):
     run.policy(fast=None)
     original = snapshot(run.save(1, count=100_000))
     run.sync()

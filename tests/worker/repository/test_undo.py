@@ -61,7 +61,7 @@ def test_everything_comes_back_for_corrected_rules(run, far):
     assert run.steps("far") == [2, 3] and deleted(run, far) == [1]
 
 
-def test_the_data_outlasts_litter_and_goes_when_the_time_is_over(run, far):
+def test_the_data_outlasts_garbage_and_goes_when_the_time_is_over(run, far):
     run.cli("undelete", far, "--step=2")
     age(far, 23)
     run.sync()

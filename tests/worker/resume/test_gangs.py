@@ -19,6 +19,7 @@ from support.commands import Command
 from support.failing_paths import failing_paths
 from support.files import snapshot
 
+pytestmark = pytest.mark.slow
 PRESENCE = [sys.executable, "-m", "milepost.lifecycle.presence"]
 # Its lock is not seen, as under Lustre's `localflock`. Its heart beats faster, to keep the tests short.
 ON_ANOTHER_NODE = [
@@ -217,8 +218,8 @@ def test_a_lock_that_a_dead_node_still_holds_expires(run, pod):
     pod(0).up().sidecar.send_signal(signal.SIGSTOP)
     begin_saving(run, 3)
     new = pod(0).waits("to stop")
-    [seat] = run.root.glob(".run.milepost/members/*")
-    os.utime(seat, (time.time() - 200,) * 2)
+    [presence_file] = run.root.glob(".run.milepost/members/*")
+    os.utime(presence_file, (time.time() - 200,) * 2)
     assert new.up().step == 2 and run.raw_steps() == [1, 2]
 
 

@@ -249,6 +249,7 @@ def test_training_that_resumes_before_some_weights_abandons_them(run):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.slow
 def test_a_save_from_node_local_volumes(node_job, cli, tmp_path):
     """The node with the shard lacks `.metadata`, so the archive has no names for its tensors."""
     job, tiers = node_job, [{"name": "fast", **tier("fast", {"everySteps": 100, "last": 1}, {"last": 2})}]

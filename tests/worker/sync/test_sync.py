@@ -276,6 +276,7 @@ def test_after_going_back_the_abandoned_steps_count_for_no_other_rule(cli, run):
     assert [(a["step"], a["timeline"]) for a in cli("list", run.root / "fast")] == [(200, 2), (250, 2)]
 
 
+@pytest.mark.slow
 def test_workers_that_run_at_once_agree(cli, run):
     run.policy(keep={"last": 1}, fast={"last": 3}, slow={"everySteps": 2})
     run.save(*range(1, 9), count=500_000)
@@ -286,6 +287,7 @@ def test_workers_that_run_at_once_agree(cli, run):
     assert len(packs(run.root / "fast")) == 3 and all(result["ok"] for result in cli("verify", run.root / "slow"))
 
 
+@pytest.mark.slow
 def test_watch_takes_up_new_saves_until_it_is_stopped(run):
     run.policy(fast=None)
     run.save(1)
@@ -310,6 +312,7 @@ def test_a_source_that_two_policies_archive_loses_no_raw_checkpoint(run):
     assert run.raw_steps() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_permissions_that_stop_a_deletion_stop_nothing_else(run):
     def sync():
         # Without its capabilities, root meets permissions as any user does.
