@@ -7,7 +7,7 @@ RIG := tests/rig
 # Python compiles only what is imported, and keeps it, even where the environment says not to.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick unit pytest scale lint check-code generate tools rig images push
+.PHONY: demo test test-quick unit pytest soak scale lint check-code generate tools rig images push
 
 demo: $(VENV)/.runtime
 	@$(BIN)/milepost demo
@@ -26,6 +26,11 @@ unit: $(VENV)/.dev
 # The cluster's tests mostly wait, so there are more processes than cores.
 pytest: tools
 	$(BIN)/pytest --numprocesses=6 --dist=loadgroup $(PYTEST)
+
+# A million operations of the stateful model, in about three CPU-hours. Each process is short, since its memory grows.
+soak: $(VENV)/.dev
+	seq 0 1000 49000 | xargs --max-procs=$$(nproc) -I{} env MILEPOST_SEED={} MILEPOST_OPERATIONS=20000 \
+		$(BIN)/pytest --quiet tests/safety/test_stateful.py::test_nothing_is_lost_whatever_happens
 
 # The operator and a watcher under large inventories, on the tests' cluster.
 scale: tools

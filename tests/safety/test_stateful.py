@@ -25,13 +25,12 @@ from milepost.repository.catalog import Catalog
 from milepost.repository.leases import PAUSE_SECONDS
 from milepost.repository.transaction import Transaction
 from milepost.resume.source_preparation import SourcePreparation
-from milepost.stores.directory import DirectoryStore
 from milepost.sync.deleter import Deleter
+from support.run_model import TIERS, RunModel
 from support.simulation import Simulation
-from support.world import HOUR, World, keys_of, soundest
+from support.world import HOUR, World
 
 OPERATIONS, SEED = int(os.environ.get("MILEPOST_OPERATIONS", 200)), int(os.environ.get("MILEPOST_SEED", 0))
-TIERS = ("near", "far")
 # Hypothesis draws small integers far more often than large ones, and every operation of a worker is of interest.
 MOMENTS = st.sampled_from(range(240))
 SKEWS = st.sampled_from([0, 0, 0, 600, -600, 24 * HOUR, -24 * HOUR])
@@ -49,12 +48,8 @@ def pick(items, number):
     return items[-1 - number % len(items)]
 
 
-class Machine(RuleBasedStateMachine):
-    """The model is `line`, the saves that lead to the latest and still exist somewhere, and the pins.
-
-    A place wants the last few of the line. Whatever leaves a place while Milepost runs is judged by that.
-    "weights" is a place too: those in the far tier. Its line also has the saves of which nothing else is left.
-    """
+class Machine(RunModel, RuleBasedStateMachine):
+    """Does what trainers, workers, users and faults do, in any order. `RunModel` judges what comes of it."""
 
     def __init__(self, simulation, directory, counts):
         super().__init__()
@@ -375,105 +370,6 @@ class Machine(RuleBasedStateMachine):
             assert not (self.root / self.away).exists(), "a store that was out of reach has been begun again"
             (self.root / "away").rename(self.root / self.away)
             self.away = None
-
-    def look(self):
-        away = DirectoryStore(self.root / "away")
-        copies = {tier: self.world.copies(tier, away if tier == self.away else None) for tier in TIERS}
-        places = {tier: soundest(copies[tier]) for tier in TIERS} | {"weights": soundest(copies["far"], True)}
-        return places | {"source": self.world.raws() | self.world.raws(".run.milepost/checking/*")}
-
-    def note(self, places=None):
-        self.places = places or self.look()
-        self.weights_line = [save for save in self.ancestry if any(save in held for held in self.places.values())]
-        self.line = [save for save in self.weights_line if self.is_whole(save, self.places)]
-        self.ever_archived |= self.places["far"].keys()
-        for unwanted in self.workers.values():
-            unwanted |= self.unwanted()
-
-    def comes_back(self, save):
-        """A worker that planned while it was gone has no reason to spare it."""
-        self.note()
-        for unwanted in self.workers.values():
-            unwanted |= {(place, save) for place in self.places}
-
-    def judge(self, was_unwanted):
-        """A worker acts on a plan, so what was unwanted at any time in its life may go. The latest never may."""
-        after = self.look()
-        for tier in (*TIERS, "weights"):
-            assert all(copy.is_whole for copy in after[tier].values()), f"an archive in {tier} has lost its data"
-        for place, held in self.places.items():
-            for save in set(held) - set(after[place]):
-                self.counts["(deletions judged)"] += 1
-                if save in self.abandoned:
-                    is_aside = place == "source" and save in self.world.raws(".run.milepost/aside/*/*")
-                    assert is_aside or (place, save) in was_unwanted, f"the abandoned {save} has left {place}"
-                    continue
-                if place == "source" and save in self.world.touched & self.world.raws(".run.milepost/aside/*/*"):
-                    continue  # A start has made room for another variant of it.
-                assert (place, save) in was_unwanted, f"{save} has left {place}, which wants it"
-                if place == "weights":
-                    self.counts["(deletions of weights judged)"] += 1
-                    continue
-                is_safe = self.has_weights(save, after) or ("weights", save) in was_unwanted
-                assert is_safe, f"{save} has left {place} before its weights were safe"
-                for tier in TIERS:
-                    is_safe = save in after[tier] and after[tier][save].is_verified
-                    assert is_safe or (tier, save) in was_unwanted, f"{save} has left {place} before {tier} had it"
-        for (tier, save), manifest in self.pins.items():
-            # A deletion that was under way when the pin came may take the manifest, until the next garbage collection.
-            store = self.root / ("away" if tier == self.away else tier)
-            is_there = save in after[tier] or all((store / key).exists() for key in keys_of(manifest))
-            assert is_there, f"the pinned {save} has left {tier}"
-        assert self.is_whole(self.line[-1], after), "the latest is lost"
-        self.note(after)
-
-    def is_whole(self, save, places):
-        return any(save in places[place] for place in ("source", *TIERS))
-
-    def has_weights(self, save, places):
-        return any(save in places[place] and places[place][save].is_verified for place in ("weights", "far"))
-
-    def wanted(self, place):
-        if place == "weights":
-            return set(self.weights_line[::-1][: self.world.keep.get(place, 0)])
-        line = [save for save in self.line if place != "source" or save in self.places[place]]
-        return set(line[-self.world.keep[place] :])
-
-    def unwanted(self):
-        return {(place, save) for place in self.places for save in set(self.weights_line) - self.wanted(place)}
-
-    def backups(self):
-        """Saves that have left the source, and are recent enough for the manifests to remember."""
-        return [save for save in self.ancestry[-20:] if save in self.ever_archived - self.places["source"]]
-
-    def copy_in_far(self, manifest):
-        id_, copies = manifest.checkpoint.id, (copy.manifest for _, copy in self.world.copies("far"))
-        is_pinned = (self.root / f"far/pins/{id_}.json").exists()
-        return next((copy for copy in copies if copy.checkpoint.id == id_ and is_pinned), None)
-
-    def far_has_nears_records(self):
-        def records(tier):
-            kinds = "rollbacks", "annotations", "sources"
-            return {path.name for kind in kinds for path in (self.root / tier).glob(f"{kind}/*")}
-
-        return records("near") <= records("far") and all(map(self.copy_in_far, self.pins.values()))
-
-    def pinnable(self):
-        return [(tier, save) for tier in TIERS if tier != self.away for save in sorted(self.places[tier])]
-
-    def rollbacks(self, directory):
-        return {path.name for path in directory.glob("rollbacks/*")}
-
-    def tiers_know_the_history(self):
-        """Otherwise the loss of the source is rightly the loss of a rollback, or of the whole line."""
-        stored = set().union(*(self.rollbacks(self.root / tier) for tier in (*TIERS, "away")))
-        has_its_pins = all(save in self.places[tier] for tier, save in self.pins)
-        stored_whole = [save for save in self.line if any(save in self.places[tier] for tier in TIERS)]
-        # Weights that are ahead of where training resumes are abandoned only once it saves again.
-        is_archived = stored_whole and not any(
-            save in self.places["weights"] for save in self.weights_line if save.step > stored_whole[-1].step
-        )
-        return is_archived and has_its_pins and self.rollbacks(self.world.workspace) <= stored
 
 
 def explore(monkeypatch, tmp_path, operations, first_seed):
