@@ -12,9 +12,9 @@ from milepost.format.file_tree import digest_of
 from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
 from milepost.format.records import Record, read_record
 from milepost.lanes import run_lanes
-from milepost.repository.catalog import Catalog
+from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.leases import PAUSE_SECONDS
-from milepost.repository.transaction import Transaction, begin, stored_objects
+from milepost.repository.transaction import Transaction, begin
 from milepost.stores.base import as_target
 
 T = TypeVar("T")

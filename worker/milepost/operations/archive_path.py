@@ -21,9 +21,8 @@ from milepost.planner.ownership import RunFilter, owner_of, run_filter_for
 from milepost.planner.placement import on_record, place_alone
 from milepost.policy.models import Algorithm
 from milepost.repository import gc
-from milepost.repository.catalog import Catalog
+from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.contents import Contents
-from milepost.repository.transaction import stored_objects
 from milepost.stores.directory import DirectoryStore
 from milepost.stores.files import is_there
 from milepost.workspace.directory import Workspace

@@ -1,6 +1,7 @@
 """The catalog: reads and writes a store's marker, manifests, pins, receipts and other small records."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic
@@ -258,3 +259,16 @@ class Catalog:
 
 def _id_of(found: StoredObject) -> str:
     return found.key.rpartition("/")[2].removesuffix(".json")
+
+
+def stored_objects(store: Store, manifest: Manifest) -> list[StoredObject]:
+    """The copy's packs and indexes, from one listing. Raises Corrupt if any is missing or has the wrong size."""
+    expected = {part.key: part.pack_bytes + part.index_bytes for part in manifest.parts}
+    objects, sizes = [], Counter[str]()
+    for found in store.list(keys.data(manifest.checkpoint.id)):
+        if (match := keys.DATA_KEY.fullmatch(found.key)) and match[2] in expected:
+            objects.append(found)
+            sizes[match[2]] += found.size
+    if sizes != expected:
+        raise Corrupt(f"{manifest.checkpoint.name} in {store.url} is damaged: some of its data is missing")
+    return objects

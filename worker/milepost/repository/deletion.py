@@ -1,12 +1,13 @@
 """Deletes, undeletes and purges archives, in an order that is safe against readers, pins and crashes."""
 
 import logging
+from contextlib import suppress
 
-from milepost.errors import Conflict, NotFound
+from milepost.errors import Conflict, Corrupt, NotFound
 from milepost.format import keys
 from milepost.format.manifest import Manifest
 from milepost.repository import undo
-from milepost.repository.catalog import Catalog, Pin
+from milepost.repository.catalog import Catalog, Pin, stored_objects
 from milepost.repository.leases import lease, leased
 from milepost.stores.base import Store
 
@@ -42,7 +43,11 @@ def delete(
     # Look again, since a reader or a pin may have come meanwhile. Leases are listed before pins because a pin is
     # written under a lease, and so cannot slip between the two listings.
     if checkpoint in leased(store, writing=False) or checkpoint in catalog.pinned():
-        store.create(keys.manifest(checkpoint), manifest.sealed())
+        # If we were paused, another process may have deleted this copy and written a new one, whose manifest we have
+        # just removed. Ours then has no data. Garbage collection restores the new one from its pin.
+        with suppress(Corrupt):
+            stored_objects(store, manifest)
+            store.create(keys.manifest(checkpoint), manifest.sealed())
         raise Conflict(f"{name} was pinned or opened just now, so it stays")
     if _still_has(catalog, manifest):
         raise Conflict(f"{name} is still in {store.url}, or is back; try again")

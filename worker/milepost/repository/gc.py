@@ -15,11 +15,10 @@ from milepost.format.annotations import Annotation
 from milepost.format.manifest import TOKEN, Manifest, new_token
 from milepost.format.records import read_record
 from milepost.repository import deletion, undo
-from milepost.repository.catalog import Catalog, Pin
+from milepost.repository.catalog import Catalog, Pin, stored_objects
 from milepost.repository.contents import Contents, key_of
 from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import GARBAGE_SECONDS
-from milepost.repository.transaction import stored_objects
 from milepost.stores.base import Store, StoredObject
 from milepost.stores.directory import TEMPORARY
 

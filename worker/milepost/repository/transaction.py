@@ -1,6 +1,5 @@
 """Writes an archive atomically: its parts first, and then the manifest that makes it exist."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -8,10 +7,10 @@ from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
 from milepost.format import keys
 from milepost.format.manifest import Manifest, Part, new_token
 from milepost.repository import deletion
-from milepost.repository.catalog import Catalog
+from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import PAUSE_SECONDS, lease
-from milepost.stores.base import Store, StoredObject, as_target
+from milepost.stores.base import as_target
 
 _REPLACED = "it was damaged, and has been replaced"
 
@@ -107,16 +106,3 @@ def begin(catalog: Catalog, checkpoint: str) -> Iterator[Transaction]:
                 with suppress(MilepostError):
                     deletion.discard_parts(catalog.store, checkpoint, transaction.uncommitted)
                     log_deletion(f"what was just written of {checkpoint}", catalog.store.url, "it was not committed")
-
-
-def stored_objects(store: Store, manifest: Manifest) -> list[StoredObject]:
-    """The copy's packs and indexes, from one listing. Raises Corrupt if any is missing or has the wrong size."""
-    expected = {part.key: part.pack_bytes + part.index_bytes for part in manifest.parts}
-    objects, sizes = [], Counter[str]()
-    for found in store.list(keys.data(manifest.checkpoint.id)):
-        if (match := keys.DATA_KEY.fullmatch(found.key)) and match[2] in expected:
-            objects.append(found)
-            sizes[match[2]] += found.size
-    if sizes != expected:
-        raise Corrupt(f"{manifest.checkpoint.name} in {store.url} is damaged: some of its data is missing")
-    return objects

@@ -8,9 +8,8 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
 from milepost.repository import deletion
-from milepost.repository.catalog import Catalog
+from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.contents import Copy
-from milepost.repository.transaction import stored_objects
 from milepost.restore.origins import has_archived_bytes, origins_in
 from milepost.workspace import raw_deletion
 

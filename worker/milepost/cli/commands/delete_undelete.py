@@ -12,8 +12,8 @@ from milepost.inventory.selection import Selector
 from milepost.operations import pinning
 from milepost.operations.undelete import find_deleted, undeletable
 from milepost.repository import deletion
+from milepost.repository.catalog import stored_objects
 from milepost.repository.contents import Copy
-from milepost.repository.transaction import stored_objects
 from milepost.units import format_duration
 
 
