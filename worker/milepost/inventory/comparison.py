@@ -52,30 +52,31 @@ def compare(
     saves: Sequence[ComparedSave], history: Sequence[Checkpoint], layout: Layout, is_overwritten: bool
 ) -> dict[str, Completeness]:
     """Judges each save that has no archive, and returns the results by name. Both inputs are ordered by step."""
-    earlier: dict[int, Callable[[], ReferenceSave]] = {}
+    # An InspectedSave reads its outline only when asked, which matters since a source may hold hundreds of saves.
+    earlier: dict[int, ReferenceSave | InspectedSave] = {}
     # An archive of a checkpoint's remaining entries has the outline of the whole, so it must win here.
-    for known in sorted(
-        (c for c in history if c.outline and (c.resumable or c.rest_of)), key=lambda c: bool(c.rest_of)
-    ):
-        earlier[known.step or 0] = _archived(known)
+    for known in sorted(history, key=lambda c: bool(c.rest_of)):
+        if known.outline and (known.resumable or known.rest_of):
+            earlier[known.step or 0] = ReferenceSave(known.name, known.outline)
     results, unjudged = {}, {save.step for save in saves if save.archive and not save.archive.outline}
     for index, save in enumerate(saves):
         inspected, archive = save.inspected, save.archive
         if archive:
             if not archive.outline or save.step not in earlier:
-                earlier[save.step] = _in_source(inspected)
+                earlier[save.step] = inspected
             continue
         steps = [step for step in earlier if step < save.step or is_overwritten]
-        before = earlier[max(steps)]() if steps else None
-        if before and is_overwritten:
-            before = before._replace(name="the version before")
+        last = earlier[max(steps)] if steps else None
+        before = ReferenceSave("the version before" if is_overwritten else last.name, last.outline) if last else None
         if before and not (inspected.outline.has_optimizer or before.outline.has_optimizer):
             # Archives of the first release have no outline, and may be of weights alone. Look back past them for the
             # last save with optimizer state.
             behind = takewhile(lambda step: step in unjudged, sorted(steps, reverse=True)[:_MOST_LOOKED_BACK])
-            before = next((one for step in behind if (one := earlier[step]()).outline.has_optimizer), before)
+            older = (ReferenceSave(earlier[step].name, earlier[step].outline) for step in behind)
+            before = next((one for one in older if one.outline.has_optimizer), before)
         if is_overwritten:
-            repeats = [c.outline for c in history[-1:] if c.lacks and c.outline and not _is_of(c, inspected)]
+            last_version = (c for c in history[-1:] if inspected.tree.fingerprint not in c.fingerprints)
+            repeats = [c.outline for c in last_version if c.lacks and c.outline]
         else:
             # The next save shows that files are left out on purpose only once it has settled.
             repeats = [other.inspected.outline for other in saves[index + 1 : index + 2] if other.has_settled]
@@ -85,7 +86,7 @@ def compare(
         )
         results[inspected.name] = completeness
         if not (completeness.cut_short or completeness.lacks):
-            earlier[save.step] = _fixed(ReferenceSave(inspected.name, completeness.outline))
+            earlier[save.step] = ReferenceSave(inspected.name, completeness.outline)
     return results
 
 
@@ -129,23 +130,21 @@ def _against_its_archive(
 ) -> Completeness | None:
     """Detects a save that has lost files since it was archived, or was only partly saved again."""
     tree, outline = save.inspected.tree, save.inspected.outline
-    for archive in (
-        c for c in reversed(history) if c.resumable and (c.name, c.step) == (save.inspected.name, save.step)
-    ):
-        if len(tree.files) < archive.file_count and max(tree.file_times, default=0) <= archive.changed_at:
-            return Completeness(outline, lacks="it has lost files since it was archived")
-        missing = archive.outline and missing_files(
-            outline, ReferenceSave("its archive", archive.outline), trusts_marker=True
-        )
+    archives = (c for c in reversed(history) if c.resumable and (c.name, c.step) == (save.inspected.name, save.step))
+    if (archive := next(archives, None)) is None:
+        return None
+    if len(tree.files) < archive.file_count and max(tree.file_times, default=0) <= archive.changed_at:
+        return Completeness(outline, lacks="it has lost files since it was archived")
+    if archive.outline:
+        missing = missing_files(outline, ReferenceSave("its archive", archive.outline), trusts_marker=True)
         if missing and missing.is_empty:
             return Completeness(outline, missing.reason)
-        if archive.outline and archive.outline.has_optimizer and not (outline.has_optimizer or is_overwritten):
+        if archive.outline.has_optimizer and not (outline.has_optimizer or is_overwritten):
             return Completeness(outline, lacks="it has lost its optimizer state since it was archived")
-        tensors = [path for path in archive.entries if path in tree.files and tree.parsed[path].extents]
-        stale = [path for path in tensors if tree.files[path].mtime_ns / 1e9 <= archive.changed_at]
-        if 0 < len(stale) < len(tensors) and tree.sample != archive.sample and not is_overwritten:
-            return Completeness(outline, f"some of its files have been saved again, but not {stale[0]}")
-        break
+    tensors = [path for path in archive.entries if path in tree.files and tree.parsed[path].extents]
+    stale = [path for path in tensors if tree.files[path].mtime_ns / 1e9 <= archive.changed_at]
+    if 0 < len(stale) < len(tensors) and tree.sample != archive.sample and not is_overwritten:
+        return Completeness(outline, f"some of its files have been saved again, but not {stale[0]}")
     return None
 
 
@@ -156,20 +155,3 @@ def lagging_pointer(
     before = max((step for step in steps.values() if step < steps[name]), default=None)
     lagging = (path for path, target in latest.items() if steps[target] == before and not layout_checks(path))
     return next(lagging, None) if steps[name] == max(steps.values()) and name not in latest.values() else None
-
-
-def _is_of(archive: Checkpoint, inspected: InspectedSave) -> bool:
-    return inspected.tree.fingerprint in archive.fingerprints
-
-
-def _archived(archive: Checkpoint) -> Callable[[], ReferenceSave]:
-    return _fixed(ReferenceSave(archive.name, archive.outline or Outline()))
-
-
-def _in_source(inspected: InspectedSave) -> Callable[[], ReferenceSave]:
-    """Defers reading a save's outline until it is needed, since a source may hold hundreds of saves."""
-    return lambda: ReferenceSave(inspected.name, inspected.outline)
-
-
-def _fixed(neighbour: ReferenceSave) -> Callable[[], ReferenceSave]:
-    return lambda: neighbour

@@ -12,7 +12,7 @@ from milepost.format.identities import SourceRecord
 from milepost.format.manifest import Checkpoint, checkpoint_id
 from milepost.inventory.tiers import Tiers, in_tier
 from milepost.planner.inventory import Raw, SourceState, TierState
-from milepost.planner.ownership import Evidence, Ownership, OwnershipStatus, SourceAddress, run_filter_for
+from milepost.planner.ownership import Ownership, OwnershipStatus, SourceAddress, run_filter_for
 from milepost.workspace.directory import Workspace
 from milepost.workspace.journal import Journal
 
@@ -48,7 +48,7 @@ def ownership_of_directory(
     is_read_only = not os.access(workspace.directory, os.W_OK) and not workspace.path.is_dir()
     unowned = {name for name, state in states.items() if not (state.marker and state.marker.owner)}
     open_tiers = [name for name in states if name in unowned or tiers.keys[name] in known or is_read_only]
-    status = ownership.of_new_source(Evidence(saves, is_resuming, open_tiers))
+    status = ownership.of_new_source(saves, is_resuming, open_tiers)
     return replace(status, pending=None) if source.error or not workspace.directory.is_dir() else status
 
 
@@ -59,12 +59,12 @@ def ownership_by_uid(tiers: Tiers, states: States, is_resuming: bool) -> Ownersh
         return OwnershipStatus(run_filter_for(ownership.source_records))
     if ownership.own:
         return ownership.of_known_source(())
-    return ownership.of_new_source(Evidence([], is_resuming, states))
+    return ownership.of_new_source([], is_resuming, open_tiers=states)
 
 
 def own_contents(status: OwnershipStatus, states: States) -> States:
     """Filters each tier down to this source's run. A tier that belongs to another source gets an error instead."""
-    seen = {name: state.as_seen_in(status.run_filter) for name, state in states.items()}
+    seen = {name: replace(s, contents=status.run_filter.within(s.contents), unfiltered=s) for name, s in states.items()}
     for name, why in status.refused.items():
         seen[name] = TierState(error=in_tier(name, ForeignStore(f"{states[name].url} {why}")), unfiltered=states[name])
     return seen

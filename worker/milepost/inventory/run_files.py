@@ -1,6 +1,6 @@
 """Scans the run files in the source: describes each as a version, and finds the checkpoint that it was saved with."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -52,9 +52,6 @@ class RunFiles:
     deleted: list[str] = field(default_factory=list)
     """For each archived run file that has since left the source, the id of its last version."""
 
-    def versions(self) -> Iterator[Checkpoint]:
-        return (raw.checkpoint for raw in self.raws)
-
     def is_writing_part_of(self, step: int) -> bool:
         """Whether a shared file with this step's optimizer state is still being written."""
         unsettled = (raw.checkpoint.run_file for raw in self.raws if not raw.settled)
@@ -87,9 +84,8 @@ class RunFileScanner:
                 tree = scan_paths(self._directory, entry.paths)
                 if (entry.name, tree.fingerprint) in stored:
                     continue
-                version = next(
-                    (c for c in earlier if c.name == entry.name and tree.fingerprint in c.fingerprints), None
-                )
+                archives = (c for c in earlier if c.name == entry.name and tree.fingerprint in c.fingerprints)
+                version = next(archives, None)
                 if version is None:
                     key = f"{entry.slot}/{tree.inode_digest}"
                     described[key] = self._described.get(key) or _describe(entry, tree)
@@ -153,9 +149,8 @@ def _in_context(
     is_with_save = _distance(tree, nearest) <= ONE_SAVE_SECONDS
     if is_with_save and last and _is_saved_each_time(entry, last, goes_with):
         role = {"model": "last", "file": "part"}.get(role, role)
-    if entry.step is not None and any(
-        s.step == entry.step or pattern_of(s.name) == pattern_of(entry.name) for s in saved
-    ):
+    alike = (one for one in saved if one.step == entry.step or pattern_of(one.name) == pattern_of(entry.name))
+    if entry.step is not None and any(alike):
         goes_with = entry.step  # It is numbered like the checkpoints, so it is an export of that step.
     # A file that was put back by hand keeps its old time, but is still the newest version.
     at = max(version.saved_at, last.saved_at + 0.001) if last and entry.step is None else version.saved_at
@@ -182,10 +177,9 @@ def _half_saved_again(tree: Tree, last: Checkpoint) -> str | None:
 
 def _is_saved_each_time(entry: RunFileEntry, last: Checkpoint, goes_with: int | None) -> bool:
     """Whether a run file is rewritten with every save, and is not named as a result such as `best`."""
-    is_result = (
-        roles.BEST_OR_FINAL.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None
-    )
-    return file_of(last).is_with_save and file_of(last).goes_with != goes_with and not is_result
+    if roles.BEST_OR_FINAL.search(entry.name) or roles.is_result(entry.slot) or entry.targets or entry.step is not None:
+        return False
+    return file_of(last).is_with_save and file_of(last).goes_with != goes_with
 
 
 def _distance(tree: Tree, save: SaveTimes | None) -> float:

@@ -58,12 +58,9 @@ class Runs:
         if not (root and source and source.runs):
             return []
         with suppress(MilepostError):  # `find` reports that.
-            files = (
-                entry for entry in Listing(root, source.ignore, lambda _: False).children("") if entry.kind == "file"
-            )
-            return [
-                left_out([file], "it is in no run's directory", holds_models=file.usage.has_model) for file in files
-            ]
+            entries = Listing(root, source.ignore, lambda _: False).children("")
+            reason = "it is in no run's directory"
+            return [left_out([one], reason, holds_models=one.usage.has_model) for one in entries if one.kind == "file"]
         return []
 
     def _in_source(self, root: Path) -> list[str]:

@@ -84,13 +84,9 @@ class Selector:
 
     def pick_copy(self, contents: Contents, where: str) -> Copy:
         """Picks from the archives in one store."""
-        checkpoints, view = (
-            [copy.checkpoint for copy in contents.copies.values()],
-            run_filter_for(contents.source_records),
-        )
-        return contents.copies[
-            self.pick_preferring(view, checkpoints, contents.rollbacks, contents.unreadable, where).id
-        ]
+        view = run_filter_for(contents.source_records)
+        picked = self.pick_preferring(view, contents.checkpoints(), contents.rollbacks, contents.unreadable, where)
+        return contents.copies[picked.id]
 
     def _matches(self, checkpoint: Checkpoint) -> bool:
         return (

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, SourceChanged
-from milepost.format.file_tree import Tree, scan, scan_paths
+from milepost.format.file_tree import scan, scan_paths
 from milepost.format.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
 from milepost.inventory.comparison import ComparedSave, Completeness, compare, lagging_pointer
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe, is_sealed
@@ -98,14 +98,13 @@ class _Scan:
         saved += [SaveTimes.of(raw.checkpoint) for _, raw in self._old]
         saved += [SaveTimes.in_source(one, steps[one.name], self._forks, one.name in judged) for one in unarchived]
         run_files = self._scanner.run_files.scan(found, saved, self._versions, self._archived, self._now)
-        new = []
+        new, versions = [], [*self._versions, *(raw.checkpoint for raw in run_files.raws)]
         for inspected in whole:
-            completeness = results[inspected.name]
+            step, completeness = steps[inspected.name], results[inspected.name]
             if not (completeness.lacks or completeness.outline.has_optimizer):
-                reason = missing_part(steps[inspected.name], saved, [*self._versions, *run_files.versions()])
-                completeness = completeness._replace(lacks=reason)
-            if raw := self._raw(inspected, steps[inspected.name], judged[inspected.name], completeness):
-                is_waiting = run_files.is_writing_part_of(steps[inspected.name])
+                completeness = completeness._replace(lacks=missing_part(step, saved, versions))
+            if raw := self._raw(inspected, step, judged[inspected.name], completeness):
+                is_waiting = run_files.is_writing_part_of(step)
                 checkpoint = raw.checkpoint.replace(deleted=run_files.deleted)
                 new.append(replace(raw, checkpoint=checkpoint, settled=raw.settled and not is_waiting))
         raws = [raw for _, raw in self._old] + self._rests + self._placed(new)
@@ -161,13 +160,9 @@ class _Scan:
         else:
             facts = SaveInfo(archive.saved_at, sample=archive.sample)
             outline = inspected.outline if save.has_first_entry else None
-            shared = {
-                "forks": archive.forks,
-                "seen_until": archive.seen_until,
-                "outline": outline,
-                "rest_of": archive.id,
-            }
-            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).replace(**shared)
+            checkpoint = describe(archive.name, archive.step, self._layout, rest, facts).replace(
+                forks=archive.forks, seen_until=archive.seen_until, outline=outline, rest_of=archive.id
+            )
             self._rests.append(Raw(checkpoint, rest, self._has_settled(inspected), sealed=False))
         return True
 
@@ -187,11 +182,9 @@ class _Scan:
             if self._was_doubted() or any(not found.flaw for found in general.values()):
                 self._doubt = f"every save fails a test of the layout {self._layout.name} ({reason})"
                 self._layout, facts = NUMBERED, general
-        for inspected in (inspected for inspected in unarchived if inspected.name in facts):
-            if flaw := facts[inspected.name].flaw:
-                self._note_unfinished(
-                    inspected, self._step_of(inspected, None), flaw, facts[inspected.name].was_finished
-                )
+        for inspected in unarchived:
+            if (found := facts.get(inspected.name)) and found.flaw:
+                self._note_unfinished(inspected, self._step_of(inspected, None), found.flaw, found.was_finished)
         return {name: found for name, found in facts.items() if not found.flaw}
 
     def _facts(self, unarchived: list[InspectedSave], layout: Layout) -> dict[str, SaveInfo]:
@@ -201,9 +194,8 @@ class _Scan:
                 found = inspected.facts(layout, usual, self._clock_slack)
                 reason = layout.why_unconfirmed(inspected.first, inspected.save.step, self._clock_slack)
                 if reason and not isinstance(found.flaw, NameBasedFlaw):
-                    found = replace(
-                        found, flaw=reason, was_finished=not found.flaw and isinstance(reason, TimeBasedFlaw)
-                    )
+                    was_finished = not found.flaw and isinstance(reason, TimeBasedFlaw)
+                    found = replace(found, flaw=reason, was_finished=was_finished)
                 if not found.flaw:
                     # Read these now, so that a vanished file fails this save alone and not the whole scan.
                     _ = inspected.outline, inspected.file_samples
@@ -215,9 +207,7 @@ class _Scan:
 
     def _usual_oddities(self, unarchived: Sequence[InspectedSave]) -> set[str]:
         """The empty and temporary files that every save has, or that the last archive has."""
-        everyones = [set(inspected.suspect_files) for inspected in unarchived] + [
-            set(one.suspect_files) for one, _ in self._old[-1:]
-        ]
+        everyones = [set(inspected.suspect_files) for inspected in (*unarchived, *self._newest_old())]
         usual = set.intersection(*everyones) if len(everyones) > 1 else set()
         files = self._last.outline.files if self._last and self._last.outline else {}
         odd = (pattern for inspected in unarchived for pattern in inspected.suspect_files if pattern in files)
@@ -228,39 +218,33 @@ class _Scan:
         has_passed = any(checkpoint.layout == self._layout.name for checkpoint in self._archived)
         if has_passed or self._layout is NUMBERED or self._scanner.spec.custom:
             return None
-        flaws = [
-            found.flaw
-            for found in (*self._facts([one for one, _ in self._old[-1:]], self._layout).values(), *facts.values())
-        ]
+        flaws = [found.flaw for found in (self._facts(self._newest_old(), self._layout) | facts).values()]
         counts, is_a_guess = Counter(pattern_of(str(flaw)) for flaw in flaws), self._scanner.spec.layout == "auto"
         for flaw in flaws if all(flaws) else ():
-            if (
-                counts[pattern_of(str(flaw))] > 1
-                or self._was_doubted()
-                or (is_a_guess and isinstance(flaw, NameBasedFlaw))
-            ):
+            is_repeated = counts[pattern_of(str(flaw))] > 1
+            if is_repeated or self._was_doubted() or (is_a_guess and isinstance(flaw, NameBasedFlaw)):
                 return flaw
         return None
 
+    def _newest_old(self) -> list[InspectedSave]:
+        """The newest save in the source that has an archive, if there is one."""
+        return [inspected for inspected, _ in self._old[-1:]]
+
     def _was_doubted(self) -> bool:
         """Whether these saves were last archived by the general rules, and not by the detected layout."""
-        last = self._last
-        return bool(
-            last and last.layout == NUMBERED.name and pattern_of(last.name) in map(pattern_of, self._found.saves)
-        )
+        last, patterns = self._last, map(pattern_of, self._found.saves)
+        return bool(last and last.layout == NUMBERED.name and pattern_of(last.name) in patterns)
 
     def _step_of(self, inspected: InspectedSave, facts: SaveInfo | None) -> int:
         """A save's step. One that overwrites the last save has the step recorded in it, or else the next number."""
         if not self._found.is_overwritten:
             return inspected.save.step
-        same = next((c for c in self._history[-1:] if inspected.tree.fingerprint in c.fingerprints), None)
-        if same or not facts:
-            return (same.step or 0) if same else inspected.save.step + 1
-        return (
-            inspected.save.step + inspected.is_a_new_save
-            if inspected.recorded_step is None
-            else inspected.recorded_step
-        )
+        if self._history and inspected.tree.fingerprint in self._history[-1].fingerprints:
+            return self._history[-1].step or 0
+        if facts is None:
+            return inspected.save.step + 1
+        recorded = inspected.recorded_step
+        return inspected.save.step + inspected.is_a_new_save if recorded is None else recorded
 
     def _raw(self, inspected: InspectedSave, step: int, facts: SaveInfo, completeness: Completeness) -> Raw | None:
         """Describes a complete save as a raw checkpoint. Returns None, and notes why, if it is unfinished after all."""
@@ -274,20 +258,19 @@ class _Scan:
         if reason := completeness.cut_short or (lagging and not completeness.lacks and f"{lagging} has not reached it"):
             self._note_unfinished(inspected, step, reason, self._has_settled(inspected))
             return None
-        own = describe(name, step, layout, inspected.tree, facts)
-        changes = {
-            "pointers": self._pointers(),
-            "outline": completeness.outline,
-            "is_overwritten": found.is_overwritten,
-        }
-        changes["file_samples"] = inspected.file_samples
+        own = describe(name, step, layout, inspected.tree, facts).replace(
+            pointers=self._pointers(),
+            outline=completeness.outline,
+            is_overwritten=found.is_overwritten,
+            file_samples=inspected.file_samples,
+        )
         if completeness.lacks:  # A different id, since these files may later prove complete.
-            changes |= {"lacks": completeness.lacks, "id": checkpoint_id(own.id, "lacks")}
+            own = own.replace(lacks=completeness.lacks, id=checkpoint_id(own.id, "lacks"))
         has_marker = facts.was_finished or name in found.pointers.latest.values()
         sealed = has_marker or completeness.is_like_the_last or is_sealed(inspected.tree, facts)
         is_certain = completeness.is_like_the_last or (completeness.is_first and has_marker)
         is_finished = is_certain and (has_marker or is_sealed(inspected.tree, facts))
-        return Raw(own.replace(**changes), inspected.tree, self._has_settled(inspected, is_finished), sealed)
+        return Raw(own, inspected.tree, self._has_settled(inspected, is_finished), sealed)
 
     def _pointers(self) -> dict[str, PointerKind]:
         """The pointers to record. Those of the last archive are kept if a crash has removed or emptied them."""
@@ -337,20 +320,13 @@ class _Scan:
 
     def _left_out(self, raws: Sequence[Raw], cut_short: Collection[LeftOutEntry]) -> list[LeftOutEntry]:
         """What the source holds that is not archived. Temporary files are listed only once they have settled."""
-        special = (_path_in(raw.tree, path, self._scanner.directory) for raw in raws for path in raw.tree.special)
-        everything = [
-            *self._found.left_out,
-            *cut_short,
-            *(LeftOutEntry(path, 0, "a pipe, socket or device") for path in special),
-        ]
-        settle = self._scanner.settle
+        directory, settle = self._scanner.directory, self._scanner.settle
+        special = ((raw.tree.root / path).relative_to(directory) for raw in raws for path in raw.tree.special)
+        everything = [*self._found.left_out, *cut_short]
+        everything += [LeftOutEntry(str(path), 0, "a pipe, socket or device") for path in special]
         return [
             one for one in everything if not (one.may_be_in_progress and settle and self._now - one.written_at < settle)
         ]
-
-
-def _path_in(tree: Tree, path: str, directory: Path) -> str:
-    return str((tree.root / path).relative_to(directory))
 
 
 def _check_room(directory: Path, spec: Source, found: Discovery) -> None:

@@ -17,7 +17,7 @@ from milepost.errors import MilepostError
 from milepost.format.keys import MARKER
 from milepost.layouts import roles
 from milepost.layouts.listing import Listing, SourceEntry
-from milepost.layouts.names import number_in
+from milepost.layouts.names import has_step_word, number_in
 from milepost.stores.files import names_in
 from milepost.workspace.directory import Workspace
 from milepost.workspace.heartbeats import SILENT_SECONDS
@@ -102,12 +102,9 @@ class StraySaves:
                         return saves.directory
         return None
 
-    def _is_inside(self, path: Path) -> bool:
-        return path.is_relative_to(self.volume)
-
     def _homes(self, saves: _Saves) -> list[Path]:
         """The directories that could be a source with these saves in it, nearest first."""
-        return [path for path in (saves.directory, *saves.directory.parents) if self._is_inside(path)]
+        return [path for path in (saves.directory, *saves.directory.parents) if path.is_relative_to(self.volume)]
 
     def _used_by_trainers(self, saves: _Saves) -> Path | None:
         return next((home for home in self._homes(saves) if Workspace(home).names("starts")), None)
@@ -134,7 +131,7 @@ class StraySaves:
         pending, visited, budget = deque([self._source]), set[Path](), _MAX_ENTRIES
         sources = {path for source in self._trainers for path in (source, *source.parents)}
         while pending and budget > 0 and len(visited) < _MAX_DIRECTORIES:
-            if (directory := pending.popleft()) in visited or not self._is_inside(directory):
+            if (directory := pending.popleft()) in visited or not directory.is_relative_to(self.volume):
                 continue
             visited.add(directory)
             pending.append(directory.parent)
@@ -190,14 +187,10 @@ def _is_named_as_a_save(path: Path, is_directory: bool) -> bool:
         if number is None or number.has_step_word:
             return number is not None
         # In `ft-0003/checkpoint-500`, the first number names a run.
-        return (number.is_padded or path.name.isdecimal()) and not any(map(_has_worded_number, _entries(path)))
+        return (number.is_padded or path.name.isdecimal()) and not any(map(has_step_word, _entries(path)))
     stem = roles.stem_of(path.name)
     is_state = roles.CHECKPOINT.search(stem) or roles.LAST.search(stem) or roles.is_optimizer_state(stem)
     return bool(is_state or (number and (number.has_step_word or roles.MODEL.search(stem))))
-
-
-def _has_worded_number(name: str) -> bool:
-    return bool((number := number_in(name)) and number.has_step_word)
 
 
 def _has_model(saves: _Saves) -> bool:

@@ -18,7 +18,6 @@ MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.
 ZERO_STATES = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
 _PAYLOAD = re.compile(r".*(model|optim)_states\.pt")
 _UNCOUNTED = re.compile(r"layer_|offloaded_tensors/")  # files of unknown number: pipeline stages, NVMe offload
-_DEFAULT_TAG = re.compile(r"global_step\d+")
 
 
 class DeepSpeed(Layout):
@@ -33,7 +32,7 @@ class DeepSpeed(Layout):
         if not (match and path.is_dir()) or self.is_other_output(path):
             return None
         has_states = any(map(_PAYLOAD.fullmatch, names_in(path)))
-        return int(match[1]) if has_states or (not guessing and _is_a_tag(path.name)) else None
+        return int(match[1]) if has_states or (not guessing and directory_step(path.name, guessing=True)) else None
 
     def inspect(self, tree: Tree, clock_slack: float) -> SaveInfo:
         flaw = broken_file(tree) or missing_shard(tree, "")
@@ -56,10 +55,6 @@ class DeepSpeed(Layout):
 
     def is_other_output(self, path: Path) -> bool:
         return path.name.endswith("_universal")
-
-
-def _is_a_tag(name: str) -> bool:
-    return bool(_DEFAULT_TAG.fullmatch(name) or find_step(name, guessing=True) or name.isdecimal())
 
 
 def _latest_tag(directory: Path) -> str | None:

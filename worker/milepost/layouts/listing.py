@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from milepost.layouts import roles
-from milepost.layouts.names import date_in, number_in
+from milepost.layouts.names import date_in, has_step_word, number_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, names_in, opened
 from milepost.tensorfiles.torch_save import ZIP_MAGIC, is_legacy
 from milepost.units import is_printable
@@ -139,8 +139,7 @@ class Listing:
 
 def _holds_named_steps(directory: SourceEntry) -> bool:
     """Whether a directory holds names such as `checkpoint-500`. Its own number, as in `2024/`, then names a run."""
-    numbers = (number_in(name) for name in names_in(directory.location) if not name.endswith(".json"))
-    return any(number and number.has_step_word for number in numbers)
+    return any(has_step_word(name) for name in names_in(directory.location) if not name.endswith(".json"))
 
 
 def _looks_like_a_save(entry: SourceEntry, is_inside_a_save: bool) -> bool:

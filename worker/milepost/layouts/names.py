@@ -90,6 +90,10 @@ def number_in(name: str) -> StepNumber | None:
     return None if digits is None else StepNumber(int(digits), False, len(digits) > 3 and digits.startswith("0"))
 
 
+def has_step_word(name: str) -> bool:
+    return bool((number := number_in(name)) and number.has_step_word)
+
+
 def date_in(name: str) -> int | None:
     """Returns a number that sorts as the date and time in the name do."""
     if match := _DATE.search(name):

@@ -53,10 +53,8 @@ class MissedSaves:
         self._waiting |= {(c.name, c.step): c for c in (*backlog_of(plan), *settling)}
         if not self._waiting or inventory.errors():
             return []
-        source, copies = inventory.source, (c for t in inventory.tiers.values() for c in t.contents.copies.values())
-        stored = {(copy.checkpoint.name, copy.checkpoint.step) for copy in copies}
-        present = {(raw.checkpoint.name, raw.checkpoint.step) for raw in source.raws}
-        present |= {(found.name, found.step) for found in source.unfinished}
+        stored = {(c.name, c.step) for tier in inventory.tiers.values() for c in tier.contents.checkpoints()}
+        present = {(save.name, save.step) for save in inventory.source.saves()}
         missed = [checkpoint for key, checkpoint in self._waiting.items() if key not in stored and key not in present]
         self._waiting = {key: found for key, found in self._waiting.items() if key in present and key not in stored}
         return missed

@@ -1,7 +1,7 @@
 """The planner's input: what the source and the tiers hold at one moment."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -14,7 +14,7 @@ from milepost.format.manifest import Checkpoint, Fork, Rollback
 from milepost.layouts.pointers import Pointers
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.history import current_forks
-from milepost.planner.ownership import OwnershipStatus, RunFilter
+from milepost.planner.ownership import OwnershipStatus
 from milepost.repository.catalog import Marker
 from milepost.repository.contents import Contents, Copy
 
@@ -81,6 +81,10 @@ class SourceState:
     def raw(self, id_: str) -> Raw:
         return next(found for found in (*self.raws, *self.run_files) if found.checkpoint.id == id_)
 
+    def saves(self) -> list[Checkpoint | Unfinished]:
+        """Every save in the source, complete or not."""
+        return [*(raw.checkpoint for raw in self.raws), *self.unfinished]
+
     def settling(self) -> list[Raw]:
         """The checkpoints and run files that are complete, but have changed within `source.settle`."""
         return [found for found in (*self.raws, *self.run_files) if not found.settled]
@@ -104,9 +108,6 @@ class TierState:
     def whole(self) -> "TierState":
         """The tier's state including the archives of other sources."""
         return self.unfiltered or self
-
-    def as_seen_in(self, run_filter: RunFilter) -> "TierState":
-        return replace(self, contents=run_filter.within(self.contents), unfiltered=self)
 
     def hidden(self) -> list[Checkpoint]:
         """The checkpoints in the tier that belong to other sources."""
@@ -164,7 +165,7 @@ class Inventory:
     def run_files(self) -> dict[str, Checkpoint]:
         """Every version of the run's own files that is archived or could be, by id."""
         raws = {raw.checkpoint.id: raw.checkpoint for raw in self.source.run_files if raw.settled}
-        copies = (copy.checkpoint for tier in reversed(self.tiers.values()) for copy in tier.contents.copies.values())
+        copies = (c for tier in reversed(self.tiers.values()) for c in tier.contents.checkpoints())
         return raws | {version.id: version for version in copies if version.run_file}
 
     def complete(self) -> dict[str, Checkpoint]:

@@ -83,15 +83,6 @@ class OwnershipStatus:
         return all(checkpoint.source_id != record.token for record in self.own)
 
 
-class Evidence(NamedTuple):
-    """What is known of a source that has no source record of its own."""
-
-    saves: Sequence[Checkpoint]
-    is_resuming: bool
-    open_tiers: Collection[str]
-    """The tiers that the source has used, or that no policy owns. It may use one that has no source record."""
-
-
 def owner_of(source_records: Iterable[SourceRecord]) -> SourceRecord | None:
     return max(source_records, key=lambda record: record.rank, default=None)
 
@@ -144,19 +135,22 @@ class Ownership:
         notice = None if has_told else self._new_record(self.own, FOR_EVER, owner.number, is_superseded=True)
         return replace(status, why_not_delete=reason, pending=notice)
 
-    def of_new_source(self, evidence: Evidence) -> OwnershipStatus:
-        """The status of a source without a record: refused, undecided, or the successor of its likeliest parent."""
-        known = self._matching_archive(evidence.saves)
+    def of_new_source(self, saves: list[Checkpoint], is_resuming: bool, open_tiers: Collection[str]) -> OwnershipStatus:
+        """The status of a source without a record: refused, undecided, or the successor of its likeliest parent.
+
+        The source may use any of `open_tiers` that has no source record: it has used them, or no policy owns them.
+        """
+        known = self._matching_archive(saves)
         parent = max(self.source_records, key=lambda record: self._likelihood(record, known), default=None)
         is_here = parent is not None and self._place.is_that_of(parent)
         is_its_volume = parent is not None and parent in self._recorded and parent.path == self._place.path
-        continues_run = bool(known) or is_its_volume or (evidence.is_resuming and not evidence.saves)
-        guarded = (name for name, held in self._tiers.items() if held.source_records or name not in evidence.open_tiers)
+        continues_run = bool(known) or is_its_volume or (is_resuming and not saves)
+        guarded = (name for name, held in self._tiers.items() if held.source_records or name not in open_tiers)
         taken = list(filter(self._is_taken, guarded))
-        if evidence.saves and taken and not (continues_run or is_here or self._handovers):
+        if saves and taken and not (continues_run or is_here or self._handovers):
             refused = self._refuse(taken)
             return self._take_over([], FOR_EVER, 0, refused) if self._tiers else OwnershipStatus(refused=refused)
-        if (parent or taken) and not (evidence.saves or continues_run or self._handovers or (is_here and not taken)):
+        if (parent or taken) and not (saves or continues_run or self._handovers or (is_here and not taken)):
             return self._undecided(parent, is_here)
         keep_until = 0.0
         if taken and not self._handovers:
@@ -192,7 +186,7 @@ class Ownership:
     def _is_taken(self, tier: str) -> bool:
         """Whether the tier holds some source's checkpoints, and has not been handed over with `adopt`."""
         held = self._tiers[tier]
-        real = (copy.checkpoint for copy in held.copies.values() if not copy.checkpoint.is_a_small_file)
+        real = (checkpoint for checkpoint in held.checkpoints() if not checkpoint.is_a_small_file)
         return any(c.source_id or not held.source_records for c in real) and tier not in self._handovers
 
     def _refuse(self, names: Collection[str]) -> dict[str, str]:
@@ -209,7 +203,7 @@ class Ownership:
         return [*(record for held in self._tiers.values() for record in held.source_records), *self._recorded]
 
     def _history(self) -> list[Checkpoint | Rollback]:
-        checkpoints = (copy.checkpoint for held in self._tiers.values() for copy in held.copies.values())
+        checkpoints = (checkpoint for held in self._tiers.values() for checkpoint in held.checkpoints())
         return [*checkpoints, *(rollback for held in self._tiers.values() for rollback in held.rollbacks)]
 
     def _matching_archive(self, saves: Sequence[Checkpoint]) -> Checkpoint | None:

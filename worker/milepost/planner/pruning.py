@@ -149,9 +149,8 @@ class Pruning:
     def _with_more_entries(self) -> set[str]:
         """The names of the raw checkpoints that have entries in the source which their own archives lack."""
         source = self._desired.inventory.source
-        return {raw.checkpoint.name for raw in source.raws if raw.checkpoint.rest_of} | {
-            u.name for u in source.unfinished if u.paths
-        }
+        with_a_rest = {raw.checkpoint.name for raw in source.raws if raw.checkpoint.rest_of}
+        return with_a_rest | {save.name for save in source.unfinished if save.paths}
 
     @cached_property
     def has_scan_errors(self) -> bool:

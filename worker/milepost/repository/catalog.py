@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic
+from typing import Any
 
 from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavailable, Unsupported
 from milepost.format import keys
@@ -51,43 +51,13 @@ class Pin(StatusRecord):
     """Garbage collection restores this if a deletion that raced with the pin removed it and was then killed."""
 
 
-class _RecordDirectory(Generic[R]):
-    """A directory of records that never change, with a cache, so that each is read once."""
-
-    def __init__(self, store: Store, directory: str, model: type[R]) -> None:
-        self._store, self._directory, self._model = store, directory, model
-        self._read: dict[StoredObject, R] = {}
-
-    def forget(self) -> None:
-        self._read = {}
-
-    def scan(self, damaged: dict[str, Corrupt]) -> list[R]:
-        listing = [found for found in self._store.list(self._directory) if keys.RECORD_KEY.fullmatch(found.key)]
-        unread = [found for found in listing if found not in self._read]
-        run_lanes(min(16, len(unread)), unread, lambda _, found: self._load(found, damaged))
-        self._read = {found: self._read[found] for found in listing if found in self._read}
-        return list(self._read.values())
-
-    def _load(self, found: StoredObject, damaged: dict[str, Corrupt]) -> None:
-        try:
-            with suppress(NotFound):
-                self._read[found] = read_record(
-                    self._model, self._store.get(found.key), f"{self._store.url}/{found.key}"
-                )
-        except Corrupt as error:
-            damaged[found.key] = error
-
-
 class Catalog:
     """The archives and records in one store. It caches what it has read, so repeated scans cost only listings."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self._manifests: dict[StoredObject, Manifest | MilepostError | None] = {}
-        self._rollbacks = _RecordDirectory(store, keys.ROLLBACKS, Rollback)
-        self._annotations = _RecordDirectory(store, keys.ANNOTATIONS, Annotation)
-        self._source_records = _RecordDirectory(store, keys.SOURCES, SourceRecord)
-        self._used_stores = _RecordDirectory(store, keys.STORES, UsedStore)
+        self._records: dict[str, dict[StoredObject, Any]] = {}  # by directory
         self._pinned_at: dict[StoredObject, float] = {}
 
     def marker(self) -> Marker | None:
@@ -140,9 +110,7 @@ class Catalog:
 
     def rescan(self) -> Contents:
         """Scans without the cache, since bit rot changes neither a record's size nor its time."""
-        self._manifests = {}
-        for records in (self._rollbacks, self._annotations, self._source_records, self._used_stores):
-            records.forget()
+        self._manifests, self._records = {}, {}
         return self.scan_despite_damage()
 
     def scan_despite_damage(self) -> Contents:
@@ -165,9 +133,29 @@ class Catalog:
                 unreadable[checkpoint] = manifest
         being_read = frozenset(leased(self.store, writing=False))
         damage: dict[str, Corrupt] = {}
-        records = self._rollbacks.scan(damage), self._annotations.scan(damage)
-        identities = self._source_records.scan(damage), self._used_stores.scan(damage)
-        return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, *identities, damage)
+        rollbacks = self._scan_records(keys.ROLLBACKS, Rollback, damage)
+        annotations = self._scan_records(keys.ANNOTATIONS, Annotation, damage)
+        sources = self._scan_records(keys.SOURCES, SourceRecord, damage)
+        stores = self._scan_records(keys.STORES, UsedStore, damage)
+        records = rollbacks, annotations, sources, stores
+        return Contents(copies, unreadable, self.pinned(), being_read, bool(receipts), *records, damage)
+
+    def _scan_records(self, directory: str, model: type[R], damage: dict[str, Corrupt]) -> list[R]:
+        """Returns a directory's records, and adds damaged ones to `damage`. They never change, so each is read once."""
+        listing = [found for found in self.store.list(directory) if keys.RECORD_KEY.fullmatch(found.key)]
+        read = self._records.get(directory, {})
+
+        def load(_: int, found: StoredObject) -> None:
+            try:
+                with suppress(NotFound):
+                    read[found] = read_record(model, self.store.get(found.key), f"{self.store.url}/{found.key}")
+            except Corrupt as error:
+                damage[found.key] = error
+
+        unread = [found for found in listing if found not in read]
+        run_lanes(min(16, len(unread)), unread, load)
+        self._records[directory] = {found: read[found] for found in listing if found in read}
+        return [read[found] for found in listing if found in read]
 
     def add(self, record: ReplicatedRecord) -> None:
         self.store.create(key_of(record), record.sealed())

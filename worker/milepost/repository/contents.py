@@ -51,6 +51,9 @@ class Contents:
     damaged_records: dict[str, Corrupt] = field(default_factory=dict)
     """The error of each record that fails its checksum, by its key in the store."""
 
+    def checkpoints(self) -> list[Checkpoint]:
+        return [copy.checkpoint for copy in self.copies.values()]
+
     def records(self) -> list[ReplicatedRecord]:
         return [*self.rollbacks, *self.annotations, *self.source_records, *self.used_stores]
 

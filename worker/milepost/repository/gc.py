@@ -47,9 +47,8 @@ def collect(catalog: Catalog, now: float | None = None) -> Contents:
         now = _time_in(store, contents)
     for one in deleted:
         if now and one.until < now and deletion.purge(catalog, one.manifest):
-            log_deletion(
-                f"the data of {one.manifest.checkpoint.name}", store.url, "the time to undo its deletion is over"
-            )
+            name = one.manifest.checkpoint.name
+            log_deletion(f"the data of {name}", store.url, "the time to undo its deletion is over")
     for objects in _garbage(catalog, contents, deleted, now, empty) if now else ():
         store.delete([found.key for found in objects])
         for found in objects:

@@ -75,10 +75,9 @@ class Journal:
 
     def other_policies(self, policy: str, tier_keys: set[str]) -> list[Path]:
         """The records of other policies that archive this source. A policy with our tiers is ours, renamed."""
-        others = sorted(names_in(self._workspace.path / "policies") - {policy})
-        return [
-            self._workspace.path / "policies" / name for name in others if self._tiers_of(name).isdisjoint(tier_keys)
-        ]
+        directory = self._workspace.path / "policies"
+        others = sorted(names_in(directory) - {policy})
+        return [directory / name for name in others if self._tiers_of(name).isdisjoint(tier_keys)]
 
     def _tiers_of(self, policy: str) -> set[str]:
         with suppress(OSError):
