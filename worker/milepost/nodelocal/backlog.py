@@ -15,25 +15,17 @@ class BacklogReporter:
 
     def __init__(self, node: JobNode, warn: Callable[[str], None]) -> None:
         self._node, self._warn = node, warn
-        self._waiting, self._missed, self._published = dict[str, int](), dict[str, int](), SidecarReport()
-
-    def add(self, name: str, step: int) -> None:
-        """Notes a save that this node has seen end."""
-        self._waiting[name] = step
-
-    def remove(self, name: str) -> None:
-        self._waiting.pop(name, None)
+        self._missed, self._published = dict[str, int](), SidecarReport()
+        self.waiting: dict[str, int] = {}
+        """The steps of the saves that this node has seen end and that are not committed, by name."""
 
     def compare(self, present: Collection[str], undrained: Collection[str], in_round: str | None) -> None:
         """Counts the waiting saves that have left the volume as missed, except the one that a round may yet commit."""
-        for name in self._waiting.keys() - present - {in_round}:
-            self._missed = dict([*self._missed.items(), (name, self._waiting.pop(name))][-_MOST_MISSED:])
+        for name in self.waiting.keys() - present - {in_round}:
+            self._missed = dict([*self._missed.items(), (name, self.waiting.pop(name))][-_MOST_MISSED:])
             self._warn(f"missed {name}: it was removed before it could be drained")
         if in_round is None:
-            self._waiting = {name: step for name, step in self._waiting.items() if name in undrained}
-
-    def is_waiting(self, name: str) -> bool:
-        return name in self._waiting
+            self.waiting = {name: step for name, step in self.waiting.items() if name in undrained}
 
     def publish(
         self, generation: int, problem: str, reasons: Mapping[str, str], found: Discovery, stray_saves: str | None
@@ -44,7 +36,7 @@ class BacklogReporter:
         lines = [problem, stray_saves or "", describe_left_out(left_out), *lines[-_MOST_OBSTACLES:]]
         warnings = [f"{self._node.pod}: {line}" for line in lines if line]
         models = next((f"{one} is not archived" for one in left_out if one.holds_models), stray_saves)
-        report = SidecarReport(backlog=self._waiting, missed=self._missed, warnings=warnings, unprotected=models)
+        report = SidecarReport(backlog=self.waiting, missed=self._missed, warnings=warnings, unprotected=models)
         if report != self._published:
             self._node.log.report(generation, self._node.rank, report)
             self._published = report

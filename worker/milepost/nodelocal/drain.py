@@ -241,7 +241,7 @@ class Drain:
                 piece = Piece(inode_digest=digest, checkpoint=archive.id, committed=archive, inherited=save.inherited)
                 self._node.volume.record(call.name, piece)
             self._retries.pop(call.name, None)
-            self._backlog.remove(call.name)
+            self._backlog.waiting.pop(call.name, None)
             self._next_prune = 0
         elif save and end.failure:
             if delivered:  # A record that matches no files makes the save undrained again.
@@ -273,7 +273,7 @@ class Drain:
                     return False
                 self._sealed[name] = save.tree.inode_digest, is_sealed(own, facts)
             if not layout.why_unconfirmed(own, save.step, MAX_CLOCK_SLACK):
-                self._backlog.add(name, save.step)
+                self._backlog.waiting[name] = save.step
                 return True
         return False
 
@@ -316,7 +316,7 @@ class Drain:
         self._backlog.compare(self._found.steps, undrained, self._round.call.name if self._round else None)
         obstacles = {name: reason for name in (*undrained, *self._unreadable) if (reason := self._obstacle(name))}
         for name in undrained:
-            if self._is_stale(name) and not self._backlog.is_waiting(name):
+            if self._is_stale(name) and name not in self._backlog.waiting:
                 obstacles.setdefault(name, "no node has seen the save end")
         strays = None if self._seen or self._last_ended else self._strays.describe(self._has_stopped)
         self._backlog.publish(self._generation, problem, obstacles, self._found, strays)

@@ -16,7 +16,7 @@ from milepost.format.file_tree import Entry, Tree, scan
 from milepost.inventory.node_volume import NodeVolume, Piece, pattern_of
 from milepost.lanes import Advance
 from milepost.restore.origins import Origin
-from milepost.restore.staging import publish, stage_with
+from milepost.restore.staging import publish, stage
 from milepost.stores.files import is_there
 from milepost.tensorfiles import dcp
 from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window
@@ -46,10 +46,10 @@ class Fetch:
         if verified and verified.fetched == self._selection:
             return None
 
-        def write(archive: Archive, staging: Path, advance: Advance) -> None:
+        def write(archive: Archive, staging: Path, _: Backend, advance: Advance) -> None:
             self._write(archive, staging, advance, old, verified)
 
-        staged = stage_with(write, origins, self._workspace, self._transfer, warnings)
+        staged = stage(origins, self._workspace, self._transfer, warnings, write)
         if old and (verified or all(e.path in self._kept for e in old.entries if e.kind != "directory")):
             move(path, discarded := staged.path.with_name("replaced"))
             remove(discarded)

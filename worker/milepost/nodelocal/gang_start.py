@@ -103,10 +103,8 @@ class NodeStart:
         return False
 
     def _check_count(self, decision: StartDecision, members: Members) -> None:
-        ranks = {
-            self._membership.rank,
-            *(member.rank for member in members.live if member.generation == decision.generation),
-        }
+        others = (member.rank for member in members.live if member.generation == decision.generation)
+        ranks = {self._membership.rank, *others}
         if decision.nodes != self._node.count or len(ranks) > decision.nodes:
             found = f"others count {decision.nodes}" if decision.nodes != self._node.count else f"{len(ranks)} are up"
             raise Invalid(f"this pod is one of {self._node.count}, but {found}; correct milepost.dev/nodes")
@@ -192,9 +190,7 @@ class _NodeResume(Resume):
         return f"{self._node.catalog.store.url}/{GANG}"
 
     def _is_damaged(self, checkpoint: Checkpoint) -> bool:
-        return all(
-            found.copy.damaged for found in origins_in(self._scanner.tiers, self._inventory.tiers, checkpoint.id)
-        )
+        return not self._inventory.sound_copies(checkpoint.id)
 
     def _put_in_place(self, checkpoint: Checkpoint) -> Origin | None:
         node = self._node

@@ -45,26 +45,19 @@ def archive_path(
 ) -> ArchiveResult:
     """Archives `path`, unless the store has a good archive of the same files. A damaged one is replaced."""
     checkpoint, tree = _describe(path, name, force)
-    if isinstance(catalog.store, DirectoryStore) and Path(os.path.realpath(catalog.store.root)).is_relative_to(
-        tree.root
-    ):
-        raise Invalid(f"the store {catalog.store.url} is inside {path}; put it somewhere else")
+    store = catalog.store
+    if isinstance(store, DirectoryStore) and Path(os.path.realpath(store.root)).is_relative_to(tree.root):
+        raise Invalid(f"the store {store.url} is inside {path}; put it somewhere else")
     transfer.backend.coding(algorithm)  # refuses a wrong device or algorithm before anything is created
     contents, watch = _prepare(catalog), Stopwatch()
     copies = contents.copies
     replacing = None
     for copy in copies.values():
-        if (
-            copy.checkpoint.name == checkpoint.name
-            and not (force and copy.checkpoint.source_id == STRAY)
-            and not copy.checkpoint.lacks
-            and tree.fingerprint in copy.checkpoint.fingerprints
-        ):
-            try:
+        has_same_files = copy.checkpoint.name == checkpoint.name and tree.fingerprint in copy.checkpoint.fingerprints
+        if has_same_files and not copy.checkpoint.lacks and not (force and copy.checkpoint.source_id == STRAY):
+            with suppress(Corrupt):
                 if _is_archive_of(catalog, copy.manifest, tree, transfer) and not copy.damaged:
                     return ArchiveResult(copy.manifest, is_new=False)
-            except Corrupt:
-                pass
             if copy.damaged and copy.checkpoint.inode_digest == tree.inode_digest:
                 checkpoint, replacing = copy.checkpoint, copy.manifest
                 break
@@ -82,10 +75,9 @@ def archive_path(
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:
     """Gives the checkpoint its timeline and source. Only `force` lets it change what a policy's run resumes from."""
     here = _source_records_beside(tree.root, contents)
-    seen = (RunFilter.of(here, contents.source_records) if here else run_filter_for(contents.source_records)).within(
-        contents
-    )
-    archived = [copy.checkpoint for copy in seen.copies.values()]
+    run_filter = RunFilter.of(here, contents.source_records) if here else run_filter_for(contents.source_records)
+    seen = run_filter.within(contents)
+    archived = seen.checkpoints()
     forks = history.current_forks(archived, seen.rollbacks)
     placed = place_alone(checkpoint, archived, seen.rollbacks, tree.file_times)
     latest = next(reversed(history.lineage(archived, forks)), None)
@@ -105,10 +97,9 @@ def _source_records_beside(path: Path, contents: Contents) -> list[SourceRecord]
     tokens = {record.token for record in contents.source_records}
     for parent in path.parents[:_DEEPEST] if tokens else ():
         with suppress(MilepostError):
-            if source_records := [
-                record for record in Journal(Workspace.of(parent)).source_records() if record.token in tokens
-            ]:
-                return source_records
+            recorded = Journal(Workspace.of(parent)).source_records()
+            if of_this_store := [record for record in recorded if record.token in tokens]:
+                return of_this_store
     return []
 
 
@@ -149,5 +140,5 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
         facts = replace(facts, flaw=facts.flaw or layout.why_unconfirmed(tree, own_step or 0, MAX_CLOCK_SLACK))
     if facts.flaw and layout is not NUMBERED and not force:
         raise Conflict(f"{path} is not complete: {facts.flaw}; --force archives it as it is")
-    seen = {"seen_until": time.time(), "file_samples": file_samples(tree)}
-    return describe(name, step, layout, tree, facts).replace(**seen), tree
+    checkpoint = describe(name, step, layout, tree, facts)
+    return checkpoint.replace(seen_until=time.time(), file_samples=file_samples(tree)), tree

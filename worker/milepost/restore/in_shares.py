@@ -117,15 +117,16 @@ def _read_record(workspace: Workspace, record: str) -> SharedRestore | None:
 
 
 def _clear(workspace: Workspace, record: str) -> None:
-    (workspace.path / _DIRECTORY / record).unlink(missing_ok=True)
-    names = names_in(workspace.path / _DIRECTORY)
-    in_use = {
-        shared.directory for name in names if name.endswith(".json") and (shared := _read_record(workspace, name))
-    }
+    """Removes a restore's record, and every staged directory that no record names."""
+    directory = workspace.path / _DIRECTORY
+    (directory / record).unlink(missing_ok=True)
+    names = names_in(directory)
+    records = (_read_record(workspace, name) for name in names if name.endswith(".json"))
+    in_use = {shared.directory for shared in records if shared}
     for name in names:
         if not name.endswith(".json") and name not in in_use:
             # Rename it first, so that workers that are still writing fail and add nothing to it.
-            move(workspace.path / _DIRECTORY / name, gone := workspace.path / _DIRECTORY / new_token())
+            move(directory / name, gone := directory / new_token())
             remove(gone)
 
 

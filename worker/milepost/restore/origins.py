@@ -55,11 +55,9 @@ def find_in_tiers(
     if errors and not selector.id and rules.on_unreachable_tier == "Fail":
         raise type(errors[0])(f"{errors[0]}" + " (naming a tier uses that one alone)" * (len(states) > 1))
     unreadable = {id_: error for state in states.values() for id_, error in state.contents.unreadable.items()}
+    where = f"the tier {only}" if only else "the policy"
+    view = run_filter_for([one for state in states.values() for one in state.contents.source_records], tiers.place)
     try:
-        where = f"the tier {only}" if only else "the policy"
-        view = run_filter_for(
-            [record for state in states.values() for record in state.contents.source_records], tiers.place
-        )
         checkpoint = selector.pick_preferring(view, archived(states).values(), rollbacks_in(states), unreadable, where)
     except NotFound as missing:
         raise (errors[0] if errors else missing) from None

@@ -14,14 +14,7 @@ from milepost.errors import Conflict, MilepostError, os_errors
 from milepost.format.file_tree import scan
 from milepost.format.manifest import Checkpoint
 from milepost.restore.origins import Origin, has_archived_bytes
-from milepost.restore.staging import (
-    clear_staging,
-    publish,
-    publish_into,
-    stage,
-    stage_partial,
-    staging_path,
-)
+from milepost.restore.staging import clear_staging, publish, publish_into, stage, stage_partial, staging_path
 from milepost.stores.files import is_there, make_directories
 from milepost.workspace.directory import Workspace, remove
 
@@ -107,13 +100,10 @@ def _restore_partial(
         publish(staged, target)
         return RestoreResult(checkpoint, target, staged.origin, watch.lap(), warnings, size)
     try:
-        files = tree.files.values()
-        if scan(target).fingerprint not in tree.fingerprints or not all(
-            filecmp.cmp(file.under(staged.path), file.under(target), shallow=False) for file in files
-        ):
-            raise Conflict(
-                f"{target} exists and is not this part of the checkpoint; move it away, or restore elsewhere"
-            )
+        same = (filecmp.cmp(file.under(staged.path), file.under(target), shallow=False) for file in tree.files.values())
+        if scan(target).fingerprint not in tree.fingerprints or not all(same):
+            fix = "move it away, or restore elsewhere"
+            raise Conflict(f"{target} exists and is not this part of the checkpoint; {fix}")
     finally:
         remove(staged.path)
     return RestoreResult(checkpoint, target, None, size=size)

@@ -11,6 +11,7 @@ from milepost.archive.read.partial import PartialRestore, extract_partial
 from milepost.archive.read.reader import Archive
 from milepost.archive.read.target import set_attributes
 from milepost.archive.transfer import Transfer
+from milepost.codec.base import Backend
 from milepost.errors import NO_ROOM
 from milepost.format.file_tree import Entry, digest_of
 from milepost.format.manifest import Checkpoint
@@ -30,24 +31,15 @@ class StagedRestore(NamedTuple):
     origin: Origin
 
 
-def stage(origins: Sequence[Origin], workspace: Workspace, transfer: Transfer, warnings: list[str]) -> StagedRestore:
-    """Stages a whole checkpoint."""
-
-    def write(archive: Archive, path: Path, advance: Advance) -> None:
-        extract(archive, path, transfer.backend, advance)
-
-    return stage_with(write, origins, workspace, transfer, warnings)
-
-
-def stage_with(
-    write: Callable[[Archive, Path, Advance], None],
+def stage(
     origins: Sequence[Origin],
     workspace: Workspace,
     transfer: Transfer,
     warnings: list[str],
+    write: Callable[[Archive, Path, Backend, Advance], None] = extract,
     partial: PartialRestore | None = None,
 ) -> StagedRestore:
-    """Stages a checkpoint by calling `write`. The caller holds the workspace's lock.
+    """Stages a checkpoint by calling `write`, which by default writes all of it. The caller holds the workspace's lock.
 
     What an earlier try wrote is still there. `write` must compare it with the archive's checksums, and fetch only what
     is missing or wrong.
@@ -65,7 +57,7 @@ def stage_with(
             has_written = True
             advance(count)
 
-        write(archive, path, note)
+        write(archive, path, transfer.backend, note)
 
     try:
         archive, origin = from_first_good(origins, transfer, warnings, read)
@@ -84,13 +76,13 @@ def stage_partial(
 ) -> StagedRestore:
     """Stages some files or tensors. Tensors always start from scratch: the archive has no checksums for their file."""
 
-    def write(archive: Archive, path: Path, advance: Advance) -> None:
+    def write(archive: Archive, path: Path, backend: Backend, advance: Advance) -> None:
         if partial.tensors:
             remove(path)
-        extract_partial(archive, partial, path, transfer.backend, advance)
+        extract_partial(archive, partial, path, backend, advance)
 
     try:
-        return stage_with(write, origins, workspace, transfer, warnings, partial)
+        return stage(origins, workspace, transfer, warnings, write, partial)
     except Exception:
         if partial.tensors:
             remove(staging_path(workspace, origins[0].copy.checkpoint, partial))

@@ -11,7 +11,7 @@ from milepost.inventory.ownership import ForeignStore
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.planner import history
-from milepost.planner.inventory import Inventory, Raw
+from milepost.planner.inventory import Inventory, Raw, archived
 from milepost.planner.placement import observed
 from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
 from milepost.policy import models
@@ -29,14 +29,16 @@ from milepost.workspace.journal import ChosenCheckpoint, Start
 def scan_for_resume(scanner: InventoryScanner, earlier: Inventory | None = None) -> Inventory:
     """Takes the inventory for a start. A new source takes the stores over here, unless the start must fail."""
     inventory = scanner.scan(earlier.tiers if earlier else None, is_resuming=True)
-    errors = [
-        tier.error for tier in inventory.tiers.values() if tier.error and not isinstance(tier.error, ForeignStore)
-    ]
-    has_a_store = any(tier.has_store for tier in inventory.tiers.values())
-    if has_a_store and not (errors and scanner.spec.restore.on_unreachable_tier == "Fail"):
+    tiers = inventory.tiers.values()
+    if any(tier.has_store for tier in tiers) and not any(_stops_the_start(scanner, tier.error) for tier in tiers):
         inventory = record_ownership(scanner, inventory, is_resuming=True)
     scanner.remember_stores(inventory)
     return inventory
+
+
+def _stops_the_start(scanner: InventoryScanner, tier_error: MilepostError | None) -> bool:
+    is_unreachable = tier_error is not None and not isinstance(tier_error, ForeignStore)
+    return is_unreachable and scanner.spec.restore.on_unreachable_tier == "Fail"
 
 
 class Resume:
@@ -62,9 +64,8 @@ class Resume:
         `promised` is the id that waiting ranks were already given, and is tried first. With `beside_a_trainer`, nothing
         is moved aside, and nothing changes unless the checkpoint is missing from the source.
         """
-        candidates, damage, source = self._newest_first(), [], self._inventory.source
-        self._result.is_provisional = beside_a_trainer and bool(source.unfinished)
-        candidates = sorted([*self._fallback_without_state(candidates), *candidates], key=lambda c: c.id != promised)
+        candidates, damage = sorted(self._candidates(), key=lambda c: c.id != promised), []
+        self._result.is_provisional = beside_a_trainer and bool(self._inventory.source.unfinished)
         self._result.warnings += doubt_about_order(self._newest_first()[::-1])
         self._result.warnings += further_elsewhere(self._inventory, next(iter(candidates), None))
         self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
@@ -90,8 +91,8 @@ class Resume:
 
     def newest_in_source(self) -> str | None:
         """The id of the checkpoint that `latest` would choose among those already in the source."""
-        raws, candidates = {found.checkpoint.id for found in self._inventory.source.raws}, self._newest_first()
-        return next((c.id for c in (*self._fallback_without_state(candidates), *candidates) if c.id in raws), None)
+        raws = {found.checkpoint.id for found in self._inventory.source.raws}
+        return next((c.id for c in self._candidates() if c.id in raws), None)
 
     def find(self, selector: Selector) -> Checkpoint:
         """The checkpoint that a rollback asks for."""
@@ -141,33 +142,32 @@ class Resume:
         self._result.rollback = id_
         self._preparation.move_later_saves_aside(target)
         self._finish(target)
-        copies = (copy for tier in self._inventory.tiers.values() for copy in tier.contents.copies.values())
-        stored = {copy.checkpoint.name for copy in copies if not copy.checkpoint.weights_of}
-        complete = {found.checkpoint.name for found in self._inventory.source.raws}
-        for path in self._result.moved_aside:
-            if path.name in complete - stored:
-                self._result.warnings.append(
-                    f"{path} has no archive; to return to it, first move it back to the source"
-                )
+        stored = {c.name for c in archived(self._inventory.tiers).values() if not c.weights_of}
+        unarchived = {found.checkpoint.name for found in self._inventory.source.raws} - stored
+        for path in (path for path in self._result.moved_aside if path.name in unarchived):
+            self._result.warnings.append(f"{path} has no archive; to return to it, first move it back to the source")
         return self._result
 
     def _newest_first(self) -> list[Checkpoint]:
         return history.lineage(self._checkpoints, self.forks)[::-1]
 
-    def _fallback_without_state(self, candidates: list[Checkpoint]) -> list[Checkpoint]:
-        """The newest save, although it lacks optimizer state, if skipping it would lose work again.
+    def _candidates(self) -> list[Checkpoint]:
+        """The checkpoints to try, newest first.
 
-        That is so if there is no earlier checkpoint, or if the last start already skipped such a save and the trainer
-        made another. A trainer that has changed to saving this way would otherwise go back at every start.
+        A newer save without optimizer state comes first if there is no other, if the last start already used such a
+        save, or if it skipped one and the trainer made another. A trainer that has changed to saving this way would
+        otherwise go back at every start.
         """
-        if (lacking := self._lacking) is None:
-            return []
-        for start in (start for start in self._journal.starts(1) if start.checkpoint):
-            is_the_same = start.checkpoint and [start.checkpoint.id] == [c.id for c in candidates[:1]]
-            has_gone_back = is_the_same and start.passed_over not in (None, lacking.id) and lacking.saved_at > start.at
-            if has_gone_back or (start.checkpoint and start.checkpoint.lacks and _is_since(start, candidates)):
-                return [lacking]
-        return [] if candidates else [lacking]
+        usable, lacking = self._newest_first(), self._lacking
+        if lacking is None:
+            return usable
+        for start in self._journal.starts(1):
+            if usable and start.checkpoint:
+                has_skipped = start.checkpoint.id == usable[0].id and start.passed_over not in (None, lacking.id)
+                goes_on_without_state = start.checkpoint.lacks and usable[0].saved_at <= start.at
+                if (has_skipped and lacking.saved_at > start.at) or goes_on_without_state:
+                    return [lacking, *usable]
+        return usable or [lacking]
 
     def _restore_run_files(self, checkpoint: Checkpoint | None, beside_a_trainer: bool) -> None:
         """Restores missing run files. Call it before the checkpoint is restored.
@@ -201,9 +201,7 @@ class Resume:
             self._result.warnings.append(inventory.ownership.why_not_delete)
         for tier in inventory.tiers.values():
             if tier.error:
-                if self._scanner.spec.restore.on_unreachable_tier == "Fail" and not isinstance(
-                    tier.error, ForeignStore
-                ):
+                if _stops_the_start(self._scanner, tier.error):
                     raise type(tier.error)(f"{tier.error} (restore.onUnreachableTier: UseAvailable goes on without it)")
                 self._result.warnings.append(f"{tier.error}; going on without it")
             for id_, error in tier.contents.unreadable.items():
@@ -264,23 +262,16 @@ class Resume:
         """Fails if anything shows that this run has a history, since it must then not start from zero."""
         inventory = self._inventory
         source, tiers, unfinished = inventory.source, inventory.tiers, inventory.source.unfinished
+        errors = (error for tier in tiers.values() for error in (tier.error, *tier.contents.unreadable.values()))
+        emptied = (name for name, tier in tiers.items() if tier.contents.has_receipts and not tier.contents.copies)
         signs_of_history = [
             *damage,
-            *(
-                str(error)
-                for tier in tiers.values()
-                for error in (tier.error, *tier.contents.unreadable.values())
-                if error
-            ),
+            *(str(error) for error in errors if error),
             # A new run that was killed has at most one unfinished save, and that has no marker.
             *(f"{found.name}: {found.reason}" for found in unfinished if found.was_finished or len(unfinished) > 1),
             *(f"{c.name}: {_why_unusable(c)}" for c in inventory.checkpoints().values()),
             *(f"{name} points to a checkpoint that is gone" for name in source.pointers.dangling),
-            *(
-                f"tier {name} has receipts, but no manifests"
-                for name, tier in tiers.items()
-                if tier.contents.has_receipts and not tier.contents.copies
-            ),
+            *(f"tier {name} has receipts, but no manifests" for name in emptied),
         ]
         for name in (name for name, tier in tiers.items() if tier.has_store and not signs_of_history):
             if undo.listing(self._scanner.tiers.catalogs[name].store):
@@ -299,11 +290,6 @@ class Resume:
 
     def _where_starts_are(self) -> str:
         return str(self._workspace.path / "starts")
-
-
-def _is_since(start: Start, candidates: list[Checkpoint]) -> bool:
-    """Whether no checkpoint that can be resumed from has been saved since that start."""
-    return not candidates or candidates[0].saved_at <= start.at
 
 
 def _why_unusable(checkpoint: Checkpoint) -> str:

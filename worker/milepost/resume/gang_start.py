@@ -56,7 +56,7 @@ class GangStart:
         """Waits for departing pods, then follows this start's decision, or makes it."""
         while True:
             leaving = None
-            with self._waiting_for_heartbeats(), self._locked():
+            with self._locked():
                 if not (leaving := self._member_list().leaving()) and (result := self._follow() or self._lead()):
                     result.warnings += self._warnings
                     self._admit(result)
@@ -68,7 +68,7 @@ class GangStart:
     def roll_back(self, selector: Selector) -> tuple[ResumeResult, list[Checkpoint]]:
         """Rolls back while nobody is training. Returns the result, and the checkpoints that are abandoned."""
         while True:
-            with self._waiting_for_heartbeats(), self._locked():
+            with self._locked():
                 if admission := next(self._member_list().admissions(), None):
                     fix = "stop the job first, or set spec.restore.rollback for its next start"
                     raise Conflict(f"{admission.pod} is training in {self._workspace.directory}; {fix}")
@@ -78,10 +78,8 @@ class GangStart:
 
     def _follow(self) -> ResumeResult | None:
         """Adopts the leader's decision if the source is unchanged. It is cheap: it reads no tier or checkpoint."""
-        members = self._member_list()
-        leader = next(
-            (members.admission_named(start.member) for start in self._journal.starts(1) if start.member), None
-        )
+        members, last_start = self._member_list(), self._journal.starts(1)
+        leader = next((members.admission_named(start.member) for start in last_start if start.member), None)
         return ResumeResult(leader.checkpoint, joined=True) if leader and leader.listing == self._listing() else None
 
     def _lead(self) -> ResumeResult | None:
@@ -162,18 +160,14 @@ class GangStart:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with os_errors(f"prepare {self._workspace.directory}"):
-            make_directories(self._workspace.directory)
-            with self._workspace.locked(lambda: self._mention("another process, which may be restoring")):
-                self._warnings += raw_deletion.recover(self._workspace)
-                yield
-
-    @contextmanager
-    def _waiting_for_heartbeats(self) -> Iterator[None]:
-        """Pauses, outside the lock, if it is unclear whether a member is alive. The caller retries."""
+        """Holds the workspace's lock. If it is unclear whether a member is alive, it releases the lock and pauses."""
         try:
-            yield
-        except HeartbeatAwaited as doubt:
+            with os_errors(f"prepare {self._workspace.directory}"):
+                make_directories(self._workspace.directory)
+                with self._workspace.locked(lambda: self._mention("another process, which may be restoring")):
+                    self._warnings += raw_deletion.recover(self._workspace)
+                    yield
+        except HeartbeatAwaited as doubt:  # The caller's loop tries again.
             self._wait(f"a heartbeat of {doubt.pod}, whose lock is free")
 
     def _member_list(self) -> MemberList:

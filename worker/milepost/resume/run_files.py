@@ -27,9 +27,8 @@ class RunFileResume:
         self._directory, self._inventory, self._latest = directory, inventory, latest
         self._restore, self._warnings = restore, warnings
         self._archived = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
-        self._all = [
-            *(inventory.run_files() | {r.checkpoint.id: r.checkpoint for r in inventory.source.run_files}).values()
-        ]
+        in_source = {raw.checkpoint.id: raw.checkpoint for raw in inventory.source.run_files}
+        self._all = list((inventory.run_files() | in_source).values())
         self.present = {raw.checkpoint.paths[0]: raw.checkpoint for raw in inventory.source.run_files}
         """The complete run files that the source has, by path."""
         self.restored: list[str] = []
@@ -76,9 +75,8 @@ class RunFileResume:
                 continue
             elif file.role in SHARED and (fork or version in mixed or (file.role == "index" and lead > 0)):
                 if not (right and right.id in self._archived and self._put(right)) and (fork or lead > 0):
-                    self._warnings.append(
-                        f"{path} may still lead past {chosen.name}; if the trainer reads it, correct it"
-                    )
+                    fix = "if the trainer reads it, correct it"
+                    self._warnings.append(f"{path} may still lead past {chosen.name}; {fix}")
             elif fork and file.has_tensors and is_rolling_back and not is_numbered(version):
                 self._warnings.append(f"{path} was saved after {chosen.name}, and stays")
             elif file.role == "last" and version.saved_at > chosen.changed_at + ONE_SAVE_SECONDS:
@@ -110,9 +108,8 @@ class RunFileResume:
 
     def _repoint_link(self, link: Checkpoint, right: Checkpoint | None, chosen: Checkpoint, versions: Versions) -> None:
         """Corrects a link to a later checkpoint: `best` gets its earlier version, others point at `chosen`."""
-        earlier = [
-            v for v in versions.slots[file_of(link).slot] if v.id in self._archived and _steps_ahead(v, chosen) <= 0
-        ]
+        archived = (version for version in versions.slots[file_of(link).slot] if version.id in self._archived)
+        earlier = [version for version in archived if _steps_ahead(version, chosen) <= 0]
         right = right or (earlier[-1] if earlier and BEST_OR_FINAL.search(link.name) else None)
         if not (right and right.id in self._archived and self._put(right)):
             self._to_repoint.append(link.paths[0])

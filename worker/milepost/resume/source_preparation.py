@@ -27,11 +27,8 @@ class SourcePreparation:
     def __init__(
         self, source_directory: SourceDirectory, inventory: Inventory, run_files: RunFileResume, result: ResumeResult
     ) -> None:
-        self._workspace, self._named_layout, self._source = (
-            source_directory.workspace,
-            source_directory.spec.layout,
-            inventory.source,
-        )
+        self._workspace, self._named_layout = source_directory.workspace, source_directory.spec.layout
+        self._source = inventory.source
         self._checkpoints, self._run_files, self._result = list(inventory.complete().values()), run_files, result
         self.forks: list[Fork] = inventory.forks(self._checkpoints)
         self.restored: set[str] = set()
@@ -50,16 +47,14 @@ class SourcePreparation:
     def move_later_saves_aside(self, chosen: Checkpoint) -> None:
         """Moves later saves aside, since frameworks take the highest number even if it is broken."""
         source = self._source
-        entries: list[Checkpoint | Unfinished] = [*(found.checkpoint for found in source.raws), *source.unfinished]
-        in_the_way = [entry for entry in entries if _is_later(entry, chosen) and entry.name != chosen.name]
+        in_the_way = [entry for entry in source.saves() if _is_later(entry, chosen) and entry.name != chosen.name]
         if source.doubt and not self._result.rollback:
             in_the_way = [c for c in in_the_way if isinstance(c, Checkpoint) and history.is_abandoned(c, self.forks)]
         # Repoint first: if we were killed in between, a dangling pointer could not be recognised as one.
         if in_the_way:
-            pointers = self._preparation(chosen, source.pointers.to_latest).pointers
-            self._write_pointers(
-                {name: kind for name, kind in pointers.items() if name in source.pointers.to_latest}, chosen
-            )
+            existing = source.pointers.to_latest
+            pointers = self._preparation(chosen, existing).pointers
+            self._write_pointers({name: kind for name, kind in pointers.items() if name in existing}, chosen)
         for entry in in_the_way:
             self.move_aside([path for path in entry.paths or [entry.name] if path not in self.restored])
             if isinstance(entry, Unfinished) and entry.was_finished:
@@ -85,9 +80,8 @@ class SourcePreparation:
 
     def _carry_out(self, preparation: ResumeChanges, chosen: Checkpoint | None) -> None:
         """Makes the moves and copies that the layout asks for. A checkpoint's name means all its entries."""
-        source, home = self._source, self._home(chosen)
-        saves: list[Checkpoint | Unfinished] = [*(raw.checkpoint for raw in source.raws), *source.unfinished]
-        paths_of = {save.name: save.paths for save in (*saves, *([chosen] if chosen else []))}
+        home = self._home(chosen)
+        paths_of = {save.name: save.paths for save in (*self._source.saves(), *([chosen] if chosen else []))}
         for name in preparation.aside:
             self.move_aside(paths_of.get(name) or [posixpath.normpath(posixpath.join(home, name))])
         for name, original in preparation.copies.items():

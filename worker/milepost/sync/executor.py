@@ -163,11 +163,8 @@ class Sync:
             inventory = record_ownership(self._scanner, inventory)
         refusals = tiers.initialise(name for name, tier in inventory.tiers.items() if not tier.error)
         self._outcome.errors += refusals.values()
-        if (
-            refusals
-            or inventory.aliased_tiers()
-            or not all(tier.has_store or tier.error for tier in inventory.tiers.values())
-        ):
+        has_created = not all(tier.has_store or tier.error for tier in inventory.tiers.values())
+        if refusals or has_created or inventory.aliased_tiers():
             inventory = self._scanner.scan()  # Another policy may have been first, or two tiers may be one store.
             self._uninitialised = {name for name in refusals if not inventory.tiers[name].has_store}
         self._scanner.remember_stores(inventory)
@@ -222,11 +219,8 @@ class Sync:
     def _write_or_verify(self, action: Action, inventory: Inventory, backend: Backend) -> DoneAction:
         assert action.tier
         tier, id_, watch = action.tier, action.checkpoint.id, Stopwatch()
-        catalog, share, existing = (
-            self._catalogs[tier],
-            self._scope.share,
-            inventory.tiers[tier].contents.copies.get(id_),
-        )
+        catalog, share = self._catalogs[tier], self._scope.share
+        existing = inventory.tiers[tier].contents.copies.get(id_)
         read = (action.from_tier, action.reads[1]) if action.from_tier else (tier, id_)
         manifest = existing.manifest if existing else None
         try:
@@ -235,7 +229,8 @@ class Sync:
                 source, algorithm = FileSource(inventory.source.raw(id_).tree, rate), self._algorithm(action, backend)
                 manifest = self._transfer.archive(catalog, action.checkpoint, source, algorithm, manifest, share)
             elif action.kind == "strip":
-                weights, manifest = self._stripper.strip(action, inventory, manifest, share)
+                algorithm = self._algorithm(action, backend)
+                weights, manifest = self._stripper.strip(action, inventory, algorithm, manifest, share)
                 action = replace(action, checkpoint=weights)
             elif action.from_tier:
                 original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
@@ -269,14 +264,12 @@ class Sync:
 
     def _to_avoid(self, inventory: Inventory) -> set[tuple[str | None, str]]:
         """The copies that the planner must not try to write or read in this pass."""
+        avoided = self._failed | self._damage.unrecorded(inventory) | set(self._state.backoff.places(inventory))
         # Write nothing to a tier whose marker could not be created. It would be unusable until it is adopted.
-        ids = inventory.checkpoints() | inventory.run_files() if self._uninitialised else ()
-        uninitialised = {
-            (name, id_) for name in self._uninitialised for whole in ids for id_ in (whole, weights_id(whole))
-        }
-        return (
-            self._failed | uninitialised | self._damage.unrecorded(inventory) | {*self._state.backoff.places(inventory)}
-        )
+        for name in self._uninitialised:
+            for id_ in inventory.checkpoints() | inventory.run_files():
+                avoided |= {(name, id_), (name, weights_id(id_))}
+        return avoided
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:
         if (tier, id_) not in self._damage.errors:

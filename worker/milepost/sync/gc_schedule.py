@@ -47,7 +47,7 @@ class GcSchedule:
         """Collects the garbage of each tier, and yields a warning for each one where that fails."""
         stores = [tier.whole.contents for tier in inventory.tiers.values()]
         known = {*inventory.whole_ids(), *(id_ for held in stores for id_ in held.unreadable)}
-        known |= {copy.checkpoint.whole_id for held in stores for copy in held.copies.values()}
+        known |= {checkpoint.whole_id for held in stores for checkpoint in held.checkpoints()}
         for name in self._tiers(inventory):
             try:
                 gc.collect(catalog := self._scanner.tiers.catalogs[name])

@@ -22,6 +22,7 @@ from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.weights import without_optimizer_state
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
+from milepost.policy.models import Algorithm
 from milepost.units import bytes_per_second
 
 
@@ -32,14 +33,14 @@ class Stripper:
         self._scanner, self._transfer = scanner, transfer
 
     def strip(
-        self, action: Action, inventory: Inventory, replacing: Manifest | None, share: Share
+        self, action: Action, inventory: Inventory, algorithm: Algorithm, replacing: Manifest | None, share: Share
     ) -> tuple[Checkpoint, Manifest | None]:
         """Returns the weights' description, which has their real size, and what `Transfer.archive` returns.
 
         If the weights cannot be separated, it records that, so that no plan asks again, and raises Inseparable.
         """
         assert action.tier
-        catalog, algorithm = self._scanner.tiers.catalogs[action.tier], self._scanner.spec.compression.algorithm
+        catalog = self._scanner.tiers.catalogs[action.tier]
         with self._opened(action, inventory) as original:
             try:
                 weights = without_optimizer_state(original)
@@ -48,8 +49,6 @@ class Stripper:
                 catalog.add(inseparable_annotation(action.checkpoint, reason))
                 raise
             checkpoint = _describe(action.checkpoint, weights)
-            # The weights outlive the whole checkpoint, so reading them must not need a GPU's library.
-            algorithm = "auto" if algorithm == "ans" else algorithm
             return checkpoint, self._transfer.archive(catalog, checkpoint, weights, algorithm, replacing, share)
 
     @contextmanager
@@ -83,12 +82,13 @@ def inseparable_annotation(weights: Checkpoint, reason: Inseparable) -> Annotati
 def _describe(planned: Checkpoint, weights: SplicedSource) -> Checkpoint:
     """Describes the weights by their own sizes. They keep the save's time and sample, which identify it."""
     tree = Tree(Path(planned.name), weights.entries, [])
-    facts: dict[str, object] = {
-        "original_bytes": tree.size,
-        "file_count": len(tree.files),
-        "fingerprints": tree.fingerprints,
-    }
     kept = {entry.path for entry in weights.entries}
-    facts |= {"entries": [path for path in planned.entries if path in kept], "outline": None}
-    # No real files have this digest, so files are always compared with this archive byte by byte.
-    return planned.replace(**facts, inode_digest=digest_of([tree.fingerprint, planned.id]))
+    return planned.replace(
+        original_bytes=tree.size,
+        file_count=len(tree.files),
+        fingerprints=tree.fingerprints,
+        entries=[path for path in planned.entries if path in kept],
+        outline=None,
+        # No real files have this digest, so files are always compared with this archive byte by byte.
+        inode_digest=digest_of([tree.fingerprint, planned.id]),
+    )
