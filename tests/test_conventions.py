@@ -54,6 +54,6 @@ def test_tests_use_no_private_name_of_the_source():
 
 
 def test_the_paths_that_the_guide_names_exist():
-    paths = re.findall(r"`([\w/]+\.(?:py|yaml))`", (REPOSITORY / "CONTRIBUTING.md").read_text())
-    files = [str(path) for path in (*SOURCE, *(REPOSITORY / "tests").rglob("*.*"))]
+    paths = re.findall(r"`([a-z_/-]+\.(?:py|yaml))`", (REPOSITORY / "CONTRIBUTING.md").read_text())
+    files = [str(path) for path in (*SOURCE, *REPOSITORY.glob("tests/**/*.*"), *REPOSITORY.glob("charts/**/*.*"))]
     assert paths and [path for path in paths if not any(file.endswith(f"/{path}") for file in files)] == []

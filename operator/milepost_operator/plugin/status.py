@@ -29,7 +29,7 @@ def checkpoints_of(kubectl: Kubectl, policy: Object, run: str | None = None) -> 
 @click.command()
 @policy_argument
 @click.option("--run", metavar="NAME", help="List only this run's checkpoints.")
-@click.option("--check", is_flag=True, help="Exit with 1 unless every run is safe: archived, and looked after.")
+@click.option("--check", is_flag=True, help="Exit with 1 unless every run is verified and the operator is running.")
 @with_kubectl
 def status(kubectl: Kubectl, name: str | None, run: str | None, check: bool) -> None:
     """Show whether the run is safe, and what each tier keeps and why."""

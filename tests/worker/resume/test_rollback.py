@@ -149,7 +149,7 @@ def test_what_a_rollback_cannot_see_to_is_said(run, originals):
     save_weights(run.source / "latest.safetensors", seed=1)
     opaque, unarchived = run("rollback", "--step=100")["warnings"]
     assert snapshot(run.source / "last.safetensors") == originals[100]  # It was a copy, and is one again.
-    assert "latest.safetensors may still lead past step-100" in opaque and "has no archive" in unarchived
+    assert "latest.safetensors may still refer to a step after step-100" in opaque and "has no archive" in unarchived
     shutil.move(unarchived.split()[0], run.source)
     assert run("rollback", "--step=400")["step"] == 400
 

@@ -36,7 +36,7 @@ class WatchedPolicy:
             return edited
         except Invalid as error:
             self.error = Invalid(f"{error} (meanwhile saves are archived as before, and none is deleted)")
-            # The edit may have been meant to keep more.
+            # Stop pruning, since the invalid edit may have been meant to keep more.
             spec = self._file.policy.spec.model_copy(update={"prune": False})
             return self._file._replace(policy=self._file.policy.model_copy(update={"spec": spec}))
 

@@ -175,7 +175,7 @@ class Checkpoint(Record):
     flaw: str | None = None
     """Why it is incomplete. Such an archive can be restored, but takes no part in retention."""
     lacks: str | None = None
-    """What earlier checkpoints have and this one does not, such as optimizer state."""
+    """Why training cannot resume from it: what earlier checkpoints have and it lacks, such as optimizer state."""
     weights_of: Token | None = None
     """The checkpoint that this is the weights of. The sizes and fingerprints below describe the weights alone."""
     rest_of: Token | None = None

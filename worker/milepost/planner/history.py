@@ -97,7 +97,7 @@ def is_same_files(earlier: Sequence[str], later: Sequence[str]) -> bool:
 
 
 def is_same_bytes(one: ObservedSave | Checkpoint, other: ObservedSave | Checkpoint) -> bool:
-    """Whether two saves' samples agree. Saves from release 0.1.0 or from `milepost.torch` have no file samples."""
+    """Whether two saves' samples agree. File samples count only if both have them, which older archives do not."""
     has_both = one.file_samples and other.file_samples
     return one.sample == other.sample and (not has_both or is_same_files(one.file_samples, other.file_samples))
 

@@ -54,7 +54,7 @@ def delete(
     if undo_seconds:
         _discard_receipts(store, manifest)
     else:
-        store.delete([undo.key_of(manifest)])  # The record of an earlier deletion that was undone.
+        store.delete([undo.key_of(manifest)])  # Remove any undo record left by an earlier deletion.
         discard(store, manifest)
 
 

@@ -228,7 +228,7 @@ class Resume:
         try:
             matches = has_archived_bytes(origins, found.tree.root, self._transfer)
         except Corrupt:
-            return True  # It is the archive that is damaged.
+            return True  # The archive is damaged, so trust the raw checkpoint.
         if matches:
             self._journal.record_verified(found.tree)
         else:

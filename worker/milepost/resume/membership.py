@@ -98,7 +98,7 @@ class MemberList:
         assert self._me
         self._workspace.write("members", f"{self._me}{EXPECTED}", admission.sealed())
         if not self._me.process:
-            for stale in (LEAVING, DELEGATED):  # The pod's node has restarted.
+            for stale in (LEAVING, DELEGATED):  # Remove any marks from before the pod's node restarted.
                 (self._directory / f"{self._me}{stale}").unlink(missing_ok=True)
         elif self._me.parent != Member():
             (self._directory / f"{self._me.parent}{DELEGATED}").touch()

@@ -76,11 +76,11 @@ class RunFileResume:
             elif file.role in SHARED and (fork or version in mixed or (file.role == "index" and lead > 0)):
                 if not (right and right.id in self._archived and self._put(right)) and (fork or lead > 0):
                     fix = "if the trainer reads it, correct it"
-                    self._warnings.append(f"{path} may still lead past {chosen.name}; {fix}")
+                    self._warnings.append(f"{path} may still refer to a step after {chosen.name}; {fix}")
             elif fork and file.has_tensors and is_rolling_back and not is_numbered(version):
                 self._warnings.append(f"{path} was saved after {chosen.name}, and stays")
             elif file.role == "last" and version.saved_at > chosen.changed_at + ONE_SAVE_SECONDS:
-                self._warnings.append(f"{path} is newer than {chosen.name}; a trainer that reads it loses less")
+                self._warnings.append(f"{path} is newer than {chosen.name}; resuming from it repeats fewer steps")
             elif file.role == "last" and lead < 0 and path in self.restored:
                 self._warnings.append(f"{path} was restored, but is older than {chosen.name}")
 

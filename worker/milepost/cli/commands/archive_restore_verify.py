@@ -117,7 +117,7 @@ def restore(
         else:
             if (rest := rest_of(find())) and (include or tensors):
                 other = rest[0].copy.checkpoint
-                output.warn(f"{first_few(other.paths)} can be reached only with --id {other.id}, as the rest of it")
+                output.warn(f"{first_few(other.paths)} is archived separately; restore it with --id {other.id}")
             result = restorer.restore(origins, directory, transfer, PartialRestore(include, tensors))
         if result.is_whole and not (include or tensors) and (rest := rest_of(origins)):
             restored = restorer.restore(rest, directory, transfer)

@@ -105,7 +105,7 @@ def _parse_metric(pair: str) -> tuple[str, float | None]:
 def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
     """Give a store to a policy and its source. That is the one in -f, or else the next that syncs it.
 
-    It also replaces a marker that is missing or damaged. With -f, a tier whose store is gone for good begins again.
+    It also replaces a missing or damaged store marker. With -f, a tier whose store is gone for good begins again.
     """
     catalog = open_catalog(store)
     is_a_tier = file and _is_a_tier(catalog, file)
@@ -124,6 +124,6 @@ def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
 def _is_a_tier(catalog: Catalog, file: PolicyFile) -> bool:
     try:
         urls = [tier.store.url for tier in file.tiers().catalogs.values()]
-    except Invalid:  # The tiers' volumes are not mounted here.
+    except Invalid:  # The tiers' volumes are not mounted here, so the store cannot be shown to be one of them.
         return False
     return catalog.store.url in urls or os.path.realpath(catalog.store.url) in urls
