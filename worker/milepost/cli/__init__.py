@@ -9,7 +9,6 @@ import gc
 import signal
 import sys
 from contextlib import suppress
-from types import FrameType
 
 import click
 
@@ -39,12 +38,8 @@ def milepost() -> None:
     """
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
 def main() -> None:
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # raises KeyboardInterrupt, as Ctrl-C does
     gc.set_threshold(50_000)  # With thousands of tensors, the default stops every lane for up to a tenth of the time.
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):

@@ -20,7 +20,7 @@ from milepost.cli.options import (
     sharing,
     with_policy,
 )
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.errors import Corrupt, Invalid, MilepostError, Unavailable
 from milepost.format.identities import STRAY
 from milepost.inventory.selection import Selector
@@ -35,10 +35,9 @@ from milepost.restore.origins import Origin, find_in_tiers, rest_of
 from milepost.units import format_bytes
 
 
-@click.command()
+@subcommand()
 @click.argument("path", type=click.Path(path_type=Path, readable=False))
 @click.argument("store")
-@reporting
 @click.option("--name", help="The archive's name.  [default: that of PATH]")
 @click.option("--algorithm", type=click.Choice(get_args(Algorithm)), default="auto", show_default=True)
 @click.option(
@@ -65,9 +64,8 @@ def archive(
     output.result({**views.archive_json(manifest), "alreadyThere": not result.is_new, "seconds": result.seconds})
 
 
-@click.command()
+@subcommand()
 @click.argument("places", nargs=-1, metavar="[STORE] DIR")
-@reporting
 @selecting
 @with_policy(required=False)
 @click.option("--tier", help="With -f, use only this tier.  [default: the nearest good copy]")
@@ -148,9 +146,8 @@ def restore(
     output.result({**document, "device": transfer.backend.device if origin else None, "alreadyThere": not origin})
 
 
-@click.command()
+@subcommand()
 @click.argument("store")
-@reporting
 @selecting
 @computing(device="auto")
 def verify(output: Output, store: str, selector: Selector, hardware: Hardware) -> None:

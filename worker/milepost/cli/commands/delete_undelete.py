@@ -6,7 +6,7 @@ import click
 
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, scan_store, selecting, stores_of, with_policy
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError
 from milepost.inventory.selection import Selector
 from milepost.operations import pinning
@@ -17,9 +17,8 @@ from milepost.repository.contents import Copy
 from milepost.units import format_duration
 
 
-@click.command()
+@subcommand()
 @click.argument("store")
-@reporting
 @selecting
 @click.option("--purge", is_flag=True, help="Free its space now, also if it is deleted already. It cannot be undone.")
 def delete(output: Output, store: str, selector: Selector, purge: bool) -> None:
@@ -46,9 +45,8 @@ def delete(output: Output, store: str, selector: Selector, purge: bool) -> None:
     output.result({**deleted, "deleted": True, "reason": reason})
 
 
-@click.command()
+@subcommand()
 @click.argument("store", required=False)
-@reporting
 @selecting
 @with_policy(required=False)
 @click.option("--all", "everything", is_flag=True, help="Everything that can still be brought back.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from milepost.archive.transfer import Transfer
 from milepost.cli.commands.plan_sync import describe_done
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.demo_trainer import Trainer
 from milepost.errors import Conflict, Corrupt
 from milepost.inventory.scanner import InventoryScanner
@@ -33,8 +33,7 @@ spec:
 """
 
 
-@click.command()
-@reporting
+@subcommand()
 @click.option("--dir", "directory", type=click.Path(path_type=Path), help="Work in this new directory, and keep it.")
 def demo(output: Output, directory: Path | None) -> None:
     """Show the whole job on a small model, with no GPU or cluster.

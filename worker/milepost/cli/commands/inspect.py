@@ -10,7 +10,7 @@ from milepost.archive.read.breakdown import ByteCounts, Content, break_down, tot
 from milepost.archive.read.reader import Archive
 from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
 from milepost.units import format_bytes
@@ -19,9 +19,8 @@ _FILES_SHOWN = 20
 Rows = Iterable[tuple[Sequence[str], ByteCounts]]
 
 
-@click.command()
+@subcommand()
 @click.argument("store")
-@reporting
 @selecting
 def inspect(output: Output, store: str, selector: Selector) -> None:
     """Show where a checkpoint's bytes are, and what each part gained.

@@ -4,7 +4,7 @@ import click
 
 from milepost.cli import views
 from milepost.cli.options import scan_store
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.format.annotations import pins_in_force, why_inseparable
 from milepost.format.manifest import Checkpoint
 from milepost.operations.undelete import undeletable
@@ -14,9 +14,8 @@ from milepost.repository.undo import Deleted
 from milepost.units import format_bytes, format_time
 
 
-@click.command("list")
+@subcommand("list")
 @click.argument("store")
-@reporting
 @click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
 @click.option("--deleted", is_flag=True, help="List instead what `milepost undelete` can bring back.")
 def list_(output: Output, store: str, everything: bool, deleted: bool) -> None:

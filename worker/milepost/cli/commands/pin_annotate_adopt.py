@@ -9,7 +9,7 @@ import click
 
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, open_catalog, scan_store, selecting, stores_of, with_policy
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.errors import Corrupt, Invalid
 from milepost.format.annotations import Annotation
 from milepost.format.manifest import new_token
@@ -33,9 +33,8 @@ def _copies_to_pin(store: str | None, file: PolicyFile | None, selector: Selecto
     return [Origin(None, catalog, selector.pick_copy(contents, catalog.store.url))]
 
 
-@click.command()
+@subcommand()
 @click.argument("store", required=False)
-@reporting
 @selecting
 @with_policy(required=False)
 def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile | None) -> None:
@@ -51,9 +50,8 @@ def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile 
     output.result({**views.identity(copy.checkpoint), "pinned": True})
 
 
-@click.command()
+@subcommand()
 @click.argument("store", required=False)
-@reporting
 @selecting
 @with_policy(required=False)
 def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFile | None) -> None:
@@ -67,9 +65,8 @@ def unpin(output: Output, store: str | None, selector: Selector, file: PolicyFil
     output.result({**views.identity(checkpoint), "pinned": False})
 
 
-@click.command()
+@subcommand()
 @click.argument("store")
-@reporting
 @selecting
 @click.option("--metric", "pairs", multiple=True, required=True, metavar="NAME=VALUE", help="Repeatable.")
 def annotate(output: Output, store: str, selector: Selector, pairs: tuple[str, ...]) -> None:
@@ -98,9 +95,8 @@ def _parse_metric(pair: str) -> tuple[str, float | None]:
     raise Invalid(f"--metric {pair}: write a name and a number, such as eval_loss=1.25")
 
 
-@click.command()
+@subcommand()
 @click.argument("store")
-@reporting
 @with_policy(required=False)
 def adopt(output: Output, store: str, file: PolicyFile | None) -> None:
     """Give a store to a policy and its source. That is the one in -f, or else the next that syncs it.

@@ -10,7 +10,7 @@ import click
 from milepost.archive.shares import WHOLE, Share
 from milepost.cli import views
 from milepost.cli.options import Hardware, PolicyFile, computing, sharing, with_policy
-from milepost.cli.output import Output, error_json, reporting
+from milepost.cli.output import Output, error_json, subcommand
 from milepost.cli.policy_watch import WatchedPolicy
 from milepost.errors import Invalid
 from milepost.format.manifest import TOKEN
@@ -46,8 +46,7 @@ def _left_out_json(run: Run, left_out: LeftOutEntry) -> dict[str, Any]:
     return {"path": left_out.path, "run": run, "reason": left_out.reason, "bytes": left_out.size}
 
 
-@click.command()
-@reporting
+@subcommand()
 @with_policy()
 def plan(output: Output, file: PolicyFile) -> None:
     """Show what sync would do and why. It changes nothing."""
@@ -111,8 +110,7 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
     }
 
 
-@click.command()
-@reporting
+@subcommand()
 @with_policy()
 @click.option("--watch", is_flag=True, help=_WATCH_HELP)
 @click.option("--wait", is_flag=True, help="Also wait for saves to settle, and archive them. For the end of a job.")

@@ -6,13 +6,12 @@ from pathlib import Path
 import click
 
 from milepost.cli.options import PolicyFile, open_catalog, with_policy
-from milepost.cli.output import Output, error_json, reporting
+from milepost.cli.output import Output, error_json, subcommand
 from milepost.errors import Invalid, os_errors
 
 
-@click.command()
+@subcommand()
 @click.argument("store", required=False)
-@reporting
 @with_policy(required=False)
 @click.option("-o", "--output", "target", default="milepost-report.html", show_default=True, metavar="FILE")
 @click.option("--storage-price", metavar="PRICE", help="For one GB-month.  [default: 0.14]")

@@ -15,7 +15,7 @@ import click
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.cli import launching, views
 from milepost.cli.options import Hardware, PolicyFile, computing, selecting, with_policy
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 from milepost.errors import Invalid
 from milepost.format.manifest import Checkpoint
 from milepost.format.records import read_record
@@ -89,8 +89,7 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
     }
 
 
-@click.command()
-@reporting
+@subcommand()
 @with_policy()
 @computing(device=None)
 def resume(output: Output, file: PolicyFile, hardware: Hardware) -> None:
@@ -108,8 +107,7 @@ def resume(output: Output, file: PolicyFile, hardware: Hardware) -> None:
         Path(ticket_file).write_bytes(ticket)
 
 
-@click.command(hidden=True)
-@reporting
+@subcommand(hidden=True)
 @with_policy()
 def drain(output: Output, file: PolicyFile) -> None:
     """Run the sidecar of a pod that saves to a local volume. The webhook starts it; it is not public."""
@@ -121,9 +119,8 @@ def drain(output: Output, file: PolicyFile) -> None:
     sidecar.run(stopped, lambda: os.path.exists(ticket_file + LEAVING))
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
+@subcommand("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-@reporting
 @with_policy()
 @computing(device=None)
 def exec_(output: Output, command: tuple[str, ...], file: PolicyFile, hardware: Hardware) -> None:
@@ -141,8 +138,7 @@ def exec_(output: Output, command: tuple[str, ...], file: PolicyFile, hardware: 
     launching.exec_trainer(program, command, {"MILEPOST_RESUME_PATH": str(path or ""), MEMBER_VARIABLE: str(member)})
 
 
-@click.command()
-@reporting
+@subcommand()
 @with_policy()
 @selecting
 @click.option("--dry-run", is_flag=True, help="Show what it would abandon, and change nothing.")

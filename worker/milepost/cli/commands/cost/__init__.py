@@ -2,12 +2,11 @@
 
 import click
 
-from milepost.cli.output import Output, reporting
+from milepost.cli.output import Output, subcommand
 
 
-@click.command()
+@subcommand()
 @click.argument("store", required=False)
-@reporting
 @click.option("--size", metavar="BYTES", help="The size of a checkpoint, such as 782GB.  [default: the store's latest]")
 @click.option("--params", metavar="N", help="In place of --size: parameters, such as 70B, at 12 bytes each.")
 @click.option("--bandwidth", metavar="RATE", help="The shared storage's speed, for the whole job.  [default: 5GB/s]")
