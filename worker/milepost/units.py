@@ -3,12 +3,32 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 DURATION_PATTERN = r"^([0-9]{1,9}[wdhms]){1,5}$"
 RATE_PATTERN = r"^([1-9][0-9]*([.][0-9]+)?|0[.][0-9]*[1-9][0-9]*) ?[kKMGT]i?B/s$"
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 _JOINERS = "\u200b\u200c\u200d\u2060\ufeff"
+
+
+@dataclass(frozen=True)
+class ByteCounts:
+    """The size of some data before and after compression."""
+
+    original: int = 0
+    stored: int = 0
+
+    def __add__(self, other: "ByteCounts") -> "ByteCounts":
+        return ByteCounts(self.original + other.original, self.stored + other.stored)
+
+    @property
+    def saved(self) -> int:
+        return self.original - self.stored
+
+    @property
+    def ratio(self) -> str:
+        return f"{self.original / self.stored:.2f}x" if self.stored else "-"
 
 
 def seconds(duration: str) -> int:

@@ -9,10 +9,10 @@ from markupsafe import Markup
 from milepost.planner.history import in_history
 from milepost.report import wording
 from milepost.report.axes import Axis, amount_axis
-from milepost.report.facts import CopySizes, PlaceFacts, RunFacts, SaveFacts, State, total
+from milepost.report.facts import PlaceFacts, RunFacts, SaveFacts, State
 from milepost.report.markup import tag
 from milepost.report.plot import COLUMNS, Plot, legend, time_labels
-from milepost.units import format_bytes
+from milepost.units import ByteCounts, format_bytes
 
 _MOST_DOTS = 120
 _COLUMNS_FOR_A_NUMBER = COLUMNS // 16
@@ -107,13 +107,13 @@ def _numbers(run: RunFacts, plot: Plot) -> Iterator[Markup]:
 
 
 def bytes_over_time(run: RunFacts, time: Axis) -> Markup:
-    plot = Plot(time, 170, amount_axis(0, max(run.sizes), format_bytes))
-    running, totals = CopySizes(0, 0), {}
+    plot = Plot(time, 170, amount_axis(0, max(run.sizes.original, run.sizes.stored), format_bytes))
+    running, totals = ByteCounts(), {}
     for save in sorted(run.saves, key=lambda save: save.checkpoint.saved_at):
-        running = total([running, *(copy.sizes for copy in save.archives.values())])
+        running = sum((copy.sizes for copy in save.archives.values()), running)
         totals[plot.column(save.checkpoint.saved_at)] = save.checkpoint.saved_at, running
     areas, entries = [], []
-    for series in CopySizes._fields:
+    for series in ("original", "stored"):
         points, level = [], 0
         for at, sizes in totals.values():
             points += [(at, level), (at, level := getattr(sizes, series))]

@@ -1,6 +1,6 @@
 """Gathers what the report shows. A lone store is treated as a run with one tier and no plan."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -17,6 +17,7 @@ from milepost.planner.plan import make_plan
 from milepost.policy.models import Policy
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Copy
+from milepost.units import ByteCounts
 
 
 class State(Enum):
@@ -28,22 +29,11 @@ class State(Enum):
     RAW = "raw"
 
 
-class CopySizes(NamedTuple):
-    """The original and stored bytes of one copy, or of several together."""
-
-    original: int
-    stored: int
-
-    @property
-    def saved(self) -> int:
-        return self.original - self.stored
-
-
 class CopyFacts(NamedTuple):
     """One checkpoint in one place, with what the plan decides for it there."""
 
     state: State
-    sizes: CopySizes
+    sizes: ByteCounts
     decision: Decision | None
 
 
@@ -90,8 +80,8 @@ class RunFacts:
     errors: list[MilepostError]
 
     @cached_property
-    def sizes(self) -> CopySizes:
-        return total(copy.sizes for save in self.saves for copy in save.archives.values())
+    def sizes(self) -> ByteCounts:
+        return sum((copy.sizes for save in self.saves for copy in save.archives.values()), ByteCounts())
 
     @property
     def newest_archived(self) -> SaveFacts | None:
@@ -120,19 +110,14 @@ class ReportFacts:
     errors: list[MilepostError] = field(default_factory=list)
 
     @property
-    def sizes(self) -> CopySizes:
-        return total(run.sizes for run in self.runs)
+    def sizes(self) -> ByteCounts:
+        return sum((run.sizes for run in self.runs), ByteCounts())
 
     def all_warnings(self) -> list[str]:
         return [with_run_name(run.name, warning) for run in self.runs for warning in run.warnings]
 
     def all_errors(self) -> list[MilepostError]:
         return [*self.errors, *(in_run(run.name, error) for run in self.runs for error in run.errors)]
-
-
-def total(sizes: Iterable[CopySizes]) -> CopySizes:
-    each = [*sizes]
-    return CopySizes(sum(size.original for size in each), sum(size.stored for size in each))
 
 
 def of_store(catalog: Catalog, now: float) -> ReportFacts:
@@ -168,11 +153,11 @@ def _of_run(name: Run, places: list[PlaceFacts], inventory: Inventory, plan: Pla
     for c in checkpoints:
         held: dict[str | None, CopyFacts] = {}
         if c.id in raws:
-            sizes = CopySizes(c.original_bytes, c.original_bytes)
+            sizes = ByteCounts(c.original_bytes, c.original_bytes)
             held[None] = CopyFacts(State.RAW, sizes, decisions.get((c.id, None)))
         for tier, state in inventory.tiers.items():
             if copy := state.contents.copies.get(c.id):
-                sizes = CopySizes(c.original_bytes, copy.manifest.stored_bytes)
+                sizes = ByteCounts(c.original_bytes, copy.manifest.stored_bytes)
                 held[tier] = CopyFacts(_state(copy), sizes, decisions.get((c.id, tier)))
         pinned = c.id in inventory.pins
         saves.append(SaveFacts(c, pinned, history.is_abandoned(c, forks), held))

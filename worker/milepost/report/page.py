@@ -10,9 +10,9 @@ from milepost.cost.bill import storage_cost
 from milepost.report import tables, wording
 from milepost.report.axes import time_axis
 from milepost.report.charts import bytes_over_time, timeline
-from milepost.report.facts import CopySizes, ReportFacts, RunFacts, SaveFacts, State
+from milepost.report.facts import ReportFacts, RunFacts, SaveFacts, State
 from milepost.report.markup import Content, tag
-from milepost.units import format_bytes, format_money, format_price
+from milepost.units import ByteCounts, format_bytes, format_money, format_price
 
 _MOST_NOTES = 6
 _ALLOWED = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -95,8 +95,8 @@ def _newest_archive(run: RunFacts, now: float) -> Markup:
     return _save_tile("Newest archive", save, now, *details, css="warn" * is_behind)
 
 
-def _savings(sizes: CopySizes, price: float) -> Content:
-    compression = f"{format_bytes(sizes.original)} stored in {format_bytes(sizes.stored)}, {wording.ratio(sizes)}"
+def _savings(sizes: ByteCounts, price: float) -> Content:
+    compression = f"{format_bytes(sizes.original)} stored in {format_bytes(sizes.stored)}, {sizes.ratio}"
     worth = format_money(storage_cost(sizes.saved, price))
     cost = f"What is stored costs {format_money(storage_cost(sizes.stored, price))}."
     return (

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from milepost.report import wording
-from milepost.report.facts import CopyFacts, PlaceFacts, ReportFacts, RunFacts, SaveFacts, State, total
+from milepost.report.facts import CopyFacts, PlaceFacts, ReportFacts, RunFacts, SaveFacts, State
 from milepost.report.markup import Content, join, tag
-from milepost.units import format_bytes
+from milepost.units import ByteCounts, format_bytes
 
 _ROWS_UNFOLDED, _MOST_ROWS = 12, 200
 _FIGURES = {"Checkpoints", "Step", "Original", "Stored", "Ratio", "Saving"}
@@ -53,8 +53,8 @@ def places(run: RunFacts, now: float) -> Markup:
         if not place.readable:
             return [name, tag("span", "cannot be read", css="bad"), None, None, None, None]
         held = run.held_in(place)
-        sizes = total(save.places[place.tier].sizes for save in held)
-        figures = f"{len(held):,}", format_bytes(sizes.original), format_bytes(sizes.stored), wording.ratio(sizes)
+        sizes = sum((save.places[place.tier].sizes for save in held), ByteCounts())
+        figures = f"{len(held):,}", format_bytes(sizes.original), format_bytes(sizes.stored), sizes.ratio
         return [name, _newest(run.newest_in([place]), now), *figures]
 
     return _table(["Place", "Newest", "Checkpoints", "Original", "Stored", "Ratio"], map(row, run.places))

@@ -1,7 +1,6 @@
 """Phrases that several parts of the page share."""
 
 from milepost.format.manifest import Fork
-from milepost.report.facts import CopySizes
 from milepost.units import format_duration, format_time
 
 
@@ -18,10 +17,6 @@ def age(timestamp: float, now: float) -> str:
     if timestamp > now + 60:
         return f"at {format_moment(timestamp)}"
     return f"{format_duration(max(now - timestamp, 0))} ago"
-
-
-def ratio(sizes: CopySizes) -> str:
-    return f"{sizes.original / sizes.stored:.2f}x" if sizes.stored else "-"
 
 
 def describe_fork(fork: Fork) -> str:

@@ -4,8 +4,7 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple, TypeVar
 
 from milepost.archive.components import Component, component_of
@@ -14,6 +13,7 @@ from milepost.codec.block import MAX_HEADER_BYTES, Header, read_header
 from milepost.format.index import Kind
 from milepost.lanes import run_lanes
 from milepost.tensorfiles.base import Extent
+from milepost.units import ByteCounts
 
 K = TypeVar("K", bound=Hashable)
 _THREADS = 16
@@ -36,18 +36,6 @@ class BreakdownKey(NamedTuple):
     method: str
 
 
-@dataclass
-class ByteCounts:
-    """The size of some data before and after compression."""
-
-    original: int = 0
-    stored: int = 0
-
-    def add(self, original: int, stored: int) -> None:
-        self.original += original
-        self.stored += stored
-
-
 Breakdown = dict[BreakdownKey, ByteCounts]
 """The stored sizes add up to the size of the packs."""
 
@@ -55,7 +43,7 @@ Breakdown = dict[BreakdownKey, ByteCounts]
 def totals(breakdown: Breakdown, key: Callable[[BreakdownKey], K]) -> dict[K, ByteCounts]:
     sums = defaultdict[K, ByteCounts](ByteCounts)
     for place, sizes in breakdown.items():
-        sums[key(place)].add(sizes.original, sizes.stored)
+        sums[key(place)] += sizes
     return dict(sums)
 
 
@@ -92,16 +80,16 @@ def break_down(archive: Archive) -> Breakdown:
     def add_pack(_: int, pack: Pack) -> None:
         for block in pack.blocks():
             path, method = pack.path_of(block), Kind(block.kind).name.lower()
-            for content, original, stored in _pieces(archive, pack, block, files[path]):
+            for content, sizes in _pieces(archive, pack, block, files[path]):
                 with lock:
-                    breakdown[BreakdownKey(path or name, content, method)].add(original, stored)
+                    breakdown[BreakdownKey(path or name, content, method)] += sizes
 
     run_lanes(_THREADS, archive.packs(), add_pack)
     return dict(breakdown)
 
 
-def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iterator[tuple[Content, int, int]]:
-    """Yields each content in the block, with its original and its stored size."""
+def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iterator[tuple[Content, ByteCounts]]:
+    """Yields each content in the block, with its sizes."""
     runs = list(file.within(block.offset, block.length))
     segments = [(block.length, block.stored_length)]
     if block.segments > 1 and _is_mixed(runs):
@@ -110,7 +98,7 @@ def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iter
     for length, stored in segments:
         runs = list(file.within(start, length))
         for (content, original), share in zip(runs, _shares(stored, [size for _, size in runs]), strict=True):
-            yield content, original, share
+            yield content, ByteCounts(original, share)
         start += length
 
 
@@ -131,9 +119,8 @@ def _fetch_header(archive: Archive, pack: Pack, block: Block) -> Header:
 
 def _stored_segments(header: Header, frame_bytes: int) -> list[tuple[int, int]]:
     """The original and the stored size of each segment, including its share of the header."""
-    frames, sizes = iter(header.frame_sizes.tolist()), []
-    for segment in header.segments:
-        sizes.append(sum(next(frames) for _ in range(segment.frame_count(frame_bytes))))
+    frames = iter(header.frame_sizes.tolist())
+    sizes = [sum(islice(frames, segment.frame_count(frame_bytes))) for segment in header.segments]
     lengths = [segment.length for segment in header.segments]
     return [(n, size + share) for n, size, share in zip(lengths, sizes, _shares(header.length, lengths), strict=True)]
 

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from milepost.archive.components import Component
-from milepost.archive.read.breakdown import ByteCounts, Content, break_down, totals
+from milepost.archive.read.breakdown import Content, break_down, totals
 from milepost.archive.read.reader import Archive
 from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
 from milepost.cli.output import Output, subcommand
 from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
-from milepost.units import format_bytes
+from milepost.units import ByteCounts, format_bytes
 
 _FILES_SHOWN = 20
 Rows = Iterable[tuple[Sequence[str], ByteCounts]]
@@ -65,8 +65,7 @@ def _with_the_rest_as_one(files: list[tuple[str, ByteCounts]]) -> list[tuple[str
     if len(files) <= _FILES_SHOWN:
         return files
     rest = [sizes for _, sizes in files[_FILES_SHOWN - 1 :]]
-    together = ByteCounts(sum(sizes.original for sizes in rest), sum(sizes.stored for sizes in rest))
-    return [*files[: _FILES_SHOWN - 1], (f"{len(rest):,} more files", together)]
+    return [*files[: _FILES_SHOWN - 1], (f"{len(rest):,} more files", sum(rest, ByteCounts()))]
 
 
 def _show(output: Output, manifest: Manifest, headings: list[str], rows: Rows) -> None:
@@ -76,7 +75,7 @@ def _show(output: Output, manifest: Manifest, headings: list[str], rows: Rows) -
 
 
 def _cells(sizes: ByteCounts, archive_bytes: int) -> list[str]:
-    ratio = f"{sizes.original / sizes.stored:.2f}x" if sizes.original and sizes.stored else "-"
+    ratio = sizes.ratio if sizes.original else "-"
     return [format_bytes(sizes.original), format_bytes(sizes.stored), ratio, f"{sizes.stored / archive_bytes:.1%}"]
 
 
