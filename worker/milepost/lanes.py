@@ -1,10 +1,11 @@
 """Runs a pipeline in lanes: threads that each take a task through every stage, so that the stages overlap."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 Advance = Callable[[int], None]
 """Reports progress: any lane calls it with the number of original bytes that the lane has just finished."""
 
@@ -43,3 +44,15 @@ def run_lanes(count: int, tasks: Iterable[T], work: Callable[[int, T], None]) ->
                 thread.join()
     if errors:
         raise errors[0]
+
+
+def map_in_lanes(most_lanes: int, items: Collection[T], function: Callable[[T], R]) -> list[R]:
+    """Returns `function(item)` for each item, in order. Unlike a ThreadPoolExecutor, it works while Python exits."""
+    results: dict[int, R] = {}
+
+    def work(_: int, task: tuple[int, T]) -> None:
+        number, item = task
+        results[number] = function(item)
+
+    run_lanes(min(most_lanes, len(items)), enumerate(items), work)
+    return [results[number] for number in range(len(items))]

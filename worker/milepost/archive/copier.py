@@ -1,6 +1,8 @@
 """Copies an archive to another store. It checks every block, and decodes none."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,16 +26,25 @@ def copy_share(archive: Archive, transaction: Transaction, share: Share, advance
     mine: dict[str, list[Pack]] = {part.key: [] for part in archive.manifest.parts if not (part.packs or share.number)}
     for pack in packs_in(share, archive):
         mine.setdefault(pack.part.key, []).append(pack)
+    store = transaction.catalog.store
     new_keys = {key: transaction.new_part() for key in mine}
-    numbered = ((pack, number) for packs in mine.values() for number, pack in enumerate(packs))
-    _copy_packs(archive, transaction, numbered, new_keys, advance)
+    buffers = defaultdict[int, memoryview](lambda: memoryview(bytearray(batch_buffer_bytes(BLOCK_BYTES))))
+
+    def copy_pack(lane: int, numbered: tuple[int, Pack]) -> None:
+        new_number, pack = numbered
+        with store.writing(keys.pack(transaction.checkpoint, new_keys[pack.part.key], new_number)) as append:
+            for original_bytes, stored in archive.stored_bytes(pack, buffers[lane]):
+                append(stored)
+                advance(original_bytes)
+
+    run_lanes(_THREADS, (numbered for packs in mine.values() for numbered in enumerate(packs)), copy_pack)
     parts = []
     for part, index, stored in zip(archive.manifest.parts, archive.indexes, archive.stored_indexes, strict=True):
         if (packs := mine.get(part.key)) is None:
             continue
         key = new_keys[part.key]
         if len(packs) == part.packs:  # Byte for byte, so that whatever a later release has put in the index stays.
-            transaction.catalog.store.put(keys.index(transaction.checkpoint, key), stored)
+            store.put(keys.index(transaction.checkpoint, key), stored)
             parts.append(part.replace(key=key))
         else:
             piece = finish_part(transaction, key, _index_of(packs, index))
@@ -49,28 +60,4 @@ def _index_of(packs: list[Pack], index: Index) -> Index:
     """The index for some consecutive packs of a part, numbered from zero."""
     blocks, first = np.concatenate([pack.table for pack in packs]), packs[0].number
     blocks["pack"] -= first
-    return Index.of_blocks(index.coding, index.entries, index.extents.__getitem__, blocks, is_first=first == 0)
-
-
-def _copy_packs(
-    archive: Archive,
-    transaction: Transaction,
-    packs: Iterable[tuple[Pack, int]],
-    new_keys: Mapping[str, str],
-    advance: Advance,
-) -> None:
-    """Copies packs in parallel. Each comes with its number in its new part."""
-    buffers: dict[int, memoryview] = {}
-
-    def copy_pack(lane: int, numbered: tuple[Pack, int]) -> None:
-        pack, number = numbered
-        if lane not in buffers:
-            buffers[lane] = memoryview(bytearray(batch_buffer_bytes(BLOCK_BYTES)))
-        with transaction.catalog.store.writing(
-            keys.pack(transaction.checkpoint, new_keys[pack.part.key], number)
-        ) as append:
-            for original_bytes, stored in archive.stored_bytes(pack, buffers[lane]):
-                append(stored)
-                advance(original_bytes)
-
-    run_lanes(_THREADS, packs, copy_pack)
+    return replace(index, blocks=blocks).trimmed(is_first=first == 0)

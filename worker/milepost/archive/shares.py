@@ -11,7 +11,7 @@ from milepost.format import keys
 from milepost.format.file_tree import digest_of
 from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
 from milepost.format.records import Record, read_record
-from milepost.lanes import run_lanes
+from milepost.lanes import map_in_lanes
 from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.leases import PAUSE_SECONDS
 from milepost.repository.transaction import Transaction, begin
@@ -140,18 +140,16 @@ class Task:
         now = max((found.modified for found in self._store.list(keys.LEASES)), default=0)
         if len(self.delivered(now)) < self._count:
             return None
-        deliveries: dict[int, Delivery] = {}
 
-        def fetch(_: int, number: int) -> None:
+        def fetch(number: int) -> Delivery:
             key = self._key(number)
             try:
-                deliveries[number] = read_record(Delivery, self._store.get(key), f"{self._store.url}/{key}")
+                return read_record(Delivery, self._store.get(key), f"{self._store.url}/{key}")
             except Corrupt as error:
                 self._store.delete([key])
                 raise Unavailable(f"{error}; that share will be done again") from error
 
         try:
-            run_lanes(min(_READERS, self._count), range(self._count), fetch)
+            return map_in_lanes(_READERS, range(self._count), fetch)
         except NotFound:
             return None  # Another process has committed them.
-        return [deliveries[number] for number in range(self._count)]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
@@ -63,23 +63,18 @@ class Index:
     extents: list[list[Extent]]
     blocks: Blocks
 
-    @classmethod
-    def of_blocks(
-        cls,
-        coding: Coding,
-        entries: list[Entry],
-        extents: Callable[[int], list[Extent]],
-        blocks: Blocks,
-        is_first: bool,
-    ) -> "Index":
-        """Builds an index of the entries that have blocks. The first part's also lists the entries without bytes."""
-        without_bytes = [number for number, entry in enumerate(entries) if is_first and not entry.size]
+    def trimmed(self, is_first: bool) -> "Index":
+        """Returns an index of only the entries that have blocks. The first part's also keeps those without bytes.
+
+        A file's extents stay only with its first block. The two indexes share `blocks`, which is renumbered in place.
+        """
+        blocks = self.blocks
+        without_bytes = [number for number, entry in enumerate(self.entries) if is_first and not entry.size]
         listed = sorted({*without_bytes, *blocks["entry"].tolist()})  # np.unique would import all of numpy.ma
         begun_here = set(blocks["entry"][blocks["offset"] == 0].tolist())
         blocks["entry"] = np.searchsorted(listed, blocks["entry"])
-        return cls(
-            coding, [entries[n] for n in listed], [extents(n) if n in begun_here else [] for n in listed], blocks
-        )
+        extents = [self.extents[number] if number in begun_here else [] for number in listed]
+        return Index(self.coding, [self.entries[number] for number in listed], extents, blocks)
 
     def packs(self) -> Iterator[tuple[int, Blocks]]:
         edges = [0, *(np.flatnonzero(np.diff(self.blocks["pack"])) + 1).tolist(), len(self.blocks)]

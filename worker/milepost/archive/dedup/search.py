@@ -121,9 +121,8 @@ class _Search:
             frontier = self._arriving.popleft()
             known = self._by_key[frontier.key]
             any(self._follow(frontier, other) for other in known)
-            known[:] = [other for other in (*known, frontier) if _unlinked_count(other.tensor, other.anchor)][
-                :_CANDIDATES
-            ]
+            unlinked = [other for other in (*known, frontier) if _unlinked_count(other.tensor, other.anchor)]
+            known[:] = unlinked[:_CANDIDATES]
             self._known.add(frontier.key)
             if not frontier.is_matched and frontier.tensor.may_hold_many:
                 stalled.append(frontier)

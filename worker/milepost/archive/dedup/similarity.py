@@ -52,7 +52,7 @@ class KeyFilter:
 
     def candidates(self, window: Elements) -> list[tuple[int, int]]:
         """The (position, key) of each place in the window that may hold a known key, in order."""
-        signs = np.packbits(_signs(window), bitorder="little").tobytes()
+        signs = np.packbits(window.view(f"<i{window.itemsize}") < 0, bitorder="little").tobytes()
         words = np.ndarray(len(signs) - 3, "<u4", signs, strides=1)
         shifts = np.frombuffer(self._shifts, np.uint8).take(words & self._MASK)
         hits = np.flatnonzero(shifts)
@@ -74,7 +74,3 @@ def agreeing(one: Elements, other: Elements) -> int:
     differs[:-1] &= differs[1:]
     first = int(differs.argmax())
     return first if differs[first] else len(differs)
-
-
-def _signs(elements: Elements) -> NDArray[np.bool_]:
-    return elements.view(f"<i{elements.itemsize}") < 0

@@ -1,9 +1,8 @@
 """Breaks an archive's size down by file, content and method, for `milepost inspect`. It decodes no block."""
 
-import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice, pairwise
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +10,7 @@ from milepost.archive.components import Component, component_of
 from milepost.archive.read.reader import Archive, Block, Pack
 from milepost.codec.block import MAX_HEADER_BYTES, Header, read_header
 from milepost.format.index import Kind
-from milepost.lanes import run_lanes
+from milepost.lanes import map_in_lanes
 from milepost.tensorfiles.base import Extent
 from milepost.units import ByteCounts
 
@@ -36,14 +35,11 @@ class BreakdownKey(NamedTuple):
     method: str
 
 
-Breakdown = dict[BreakdownKey, ByteCounts]
-"""The stored sizes add up to the size of the packs."""
-
-
-def totals(breakdown: Breakdown, key: Callable[[BreakdownKey], K]) -> dict[K, ByteCounts]:
+def totals(items: Iterable[tuple[K, ByteCounts]]) -> dict[K, ByteCounts]:
+    """Adds up the sizes that have the same key."""
     sums = defaultdict[K, ByteCounts](ByteCounts)
-    for place, sizes in breakdown.items():
-        sums[key(place)] += sizes
+    for key, sizes in items:
+        sums[key] += sizes
     return dict(sums)
 
 
@@ -72,20 +68,19 @@ class _Contents:
             number, start = number + 1, stop
 
 
-def break_down(archive: Archive) -> Breakdown:
+def break_down(archive: Archive) -> dict[BreakdownKey, ByteCounts]:
+    """Divides the archive's bytes by key. The stored sizes add up to the size of the packs."""
     name = archive.manifest.checkpoint.name
     files = {e.path: _Contents(e.path or name, e.size, archive.extents[e.path]) for e in archive.entries if e.size}
-    breakdown, lock = defaultdict[BreakdownKey, ByteCounts](ByteCounts), threading.Lock()
 
-    def add_pack(_: int, pack: Pack) -> None:
+    def in_pack(pack: Pack) -> Iterator[tuple[BreakdownKey, ByteCounts]]:
         for block in pack.blocks():
             path, method = pack.path_of(block), Kind(block.kind).name.lower()
             for content, sizes in _pieces(archive, pack, block, files[path]):
-                with lock:
-                    breakdown[BreakdownKey(path or name, content, method)] += sizes
+                yield BreakdownKey(path or name, content, method), sizes
 
-    run_lanes(_THREADS, archive.packs(), add_pack)
-    return dict(breakdown)
+    by_pack = map_in_lanes(_THREADS, [*archive.packs()], lambda pack: totals(in_pack(pack)))
+    return totals(item for of_pack in by_pack for item in of_pack.items())
 
 
 def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iterator[tuple[Content, ByteCounts]]:

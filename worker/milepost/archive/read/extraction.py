@@ -18,7 +18,7 @@ from milepost.archive.read.target import TargetFile, is_local, set_attributes
 from milepost.archive.shares import Share
 from milepost.codec.base import Backend
 from milepost.format.file_tree import Entry
-from milepost.lanes import Advance, run_lanes
+from milepost.lanes import Advance, map_in_lanes, run_lanes
 from milepost.stores.files import is_there, sync_directory
 
 Ranges = Mapping[str, Sequence[tuple[int, int]]]
@@ -101,7 +101,7 @@ def _write(
         for target in targets.values():
             target.unmap()
     unfinished = [target for target in targets.values() if not target.is_finished]
-    run_lanes(min(_FLUSHING_THREADS, len(unfinished)), unfinished, lambda _, target: target.finish())
+    map_in_lanes(_FLUSHING_THREADS, unfinished, TargetFile.finish)
 
 
 def ranges_of(share: Share, entries: Sequence[Entry]) -> Ranges:
@@ -119,13 +119,13 @@ def ranges_of(share: Share, entries: Sequence[Entry]) -> Ranges:
 def finish_ranges(root: Path, entries: Sequence[Entry]) -> None:
     """Creates the empty files and the links, and sets every mode and time, once all ranges have been written."""
 
-    def finish(_: int, file: TargetFile) -> None:
+    def finish(file: TargetFile) -> None:
         file.prepare()
         file.finish()
 
     _check_staged(root, entries, allow_hard_links=True)  # A node links in the files that it still has.
     files = [TargetFile(root, entry) for entry in entries if entry.kind == "file"]
-    run_lanes(min(_FLUSHING_THREADS, len(files)), files, finish)
+    map_in_lanes(_FLUSHING_THREADS, files, finish)
     finish_tree(root, entries)
 
 

@@ -22,7 +22,7 @@ from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format import keys
 from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.format.manifest import Manifest, Part
-from milepost.lanes import Advance, run_lanes
+from milepost.lanes import Advance, map_in_lanes, run_lanes
 from milepost.stores.base import Store
 from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
 from milepost.tensorfiles.base import Extent
@@ -140,16 +140,10 @@ class Archive:
     def __init__(self, store: Store, manifest: Manifest, whole: bool = True) -> None:
         """With `whole=False` the manifest may list only some parts, such as one share's. They can only be verified."""
         self.store, self.manifest = store, manifest
-        fetched: dict[str, tuple[bytes, Index]] = {}
-
-        def fetch(_: int, part: Part) -> None:
-            fetched[part.key] = fetch_index(store, manifest, part)
-
         with self.labelling_errors():
             # In parallel, since a trainer writes a part for each rank.
-            run_lanes(min(_INDEX_THREADS, len(manifest.parts)), manifest.parts, fetch)
-            self.stored_indexes = [fetched[part.key][0] for part in manifest.parts]
-            self.indexes = [fetched[part.key][1] for part in manifest.parts]
+            fetched = map_in_lanes(_INDEX_THREADS, manifest.parts, lambda part: fetch_index(store, manifest, part))
+            self.stored_indexes, self.indexes = [data for data, _ in fetched], [index for _, index in fetched]
             self.entries = merge_entries(self.indexes) if whole else []
 
     @cached_property

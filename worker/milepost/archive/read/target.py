@@ -93,9 +93,8 @@ class TargetFile:
             self._finish(descriptor)
 
     def _write(self, descriptor: int, offset: int, data: Pieces) -> None:
-        if not (
-            self._mappable and len(self._queue) >= MAPPING_QUEUE_LENGTH and self._write_mapped(descriptor, offset, data)
-        ):
+        is_crowded = self._mappable and len(self._queue) >= MAPPING_QUEUE_LENGTH
+        if not (is_crowded and self._write_mapped(descriptor, offset, data)):
             self._queue.append(None)
             try:
                 with self._writing:

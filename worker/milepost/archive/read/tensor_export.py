@@ -222,9 +222,8 @@ def _fits(piece: _StoredPiece, tensor: _ExportedTensor) -> bool:
     if not len(corner) == len(view.shape) == len(view.strides or view.shape) == len(tensor.shape):
         return False
     inside = all(start + length <= size for start, length, size in zip(corner, view.shape, tensor.shape, strict=True))
-    is_stored = not _elements_spanned(
-        view
-    ) or 0 <= view.start <= view.storage.length // tensor.width - _elements_spanned(view)
+    spanned = _elements_spanned(view)
+    is_stored = not spanned or 0 <= view.start <= view.storage.length // tensor.width - spanned
     return inside and is_stored and view.dtype == tensor.dtype
 
 

@@ -1,6 +1,6 @@
 """Archives a checkpoint's files: reads, compresses and writes them, a batch at a time."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 import zstandard
@@ -40,8 +40,8 @@ def write_part(
     run_lanes(lanes, writer.plan(share.take(groups, size_of, tree.size), tree.size // share.of, lanes), encoder.write)
     if rest := sorted(encoder.false_duplicates):
         run_lanes(lanes, writer.plan(([_as_plain(block)] for block in rest), size_of(rest), lanes), encoder.write)
-    entries, rows = tree.entries, writer.take_rows()
-    index = Index.of_blocks(coding, entries, lambda n: tree.parsed[entries[n].path].extents, rows, not share.number)
+    extents = [tree.parsed[entry.path].extents if entry.size else [] for entry in tree.entries]
+    index = Index(coding, tree.entries, extents, writer.take_rows()).trimmed(is_first=share.number == 0)
     return finish_part(transaction, writer.key, index)
 
 
@@ -53,7 +53,7 @@ class _FileEncoder:
         self._coding, self._advance = coding, advance
         self.false_duplicates: list[BlockPlan] = []
         """Blocks that were planned as duplicates but turned out to differ. They have not been written."""
-        self._spare_buffers: dict[int, memoryview] = {}
+        self._spare_buffers = defaultdict[int, memoryview](lambda: np.empty(BLOCK_BYTES, np.uint8).data)
         self._compressors = [zstandard.ZstdCompressor(1) for _ in range(backend.lane_count)]
 
     def write(self, lane_number: int, plan: PackPlan) -> None:
@@ -96,8 +96,6 @@ class _FileEncoder:
 
     def _without_false_duplicates(self, blocks: list[BlockPlan], lane_number: int, cursor: Cursor) -> list[BlockPlan]:
         """Compares every byte of each duplicate with the block before it, which is in the lane's buffer."""
-        if lane_number not in self._spare_buffers:
-            self._spare_buffers[lane_number] = np.empty(BLOCK_BYTES, np.uint8).data
         spare, buffer, end = self._spare_buffers[lane_number], self._backend.lane(lane_number).buffer, 0
         kept: list[BlockPlan] = []
         for block in blocks:

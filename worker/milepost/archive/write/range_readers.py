@@ -34,8 +34,8 @@ class RangeReader(ABC):
     @abstractmethod
     def fill(self, reads: Sequence[Read]) -> None: ...
 
-    @abstractmethod
-    def check_unchanged(self) -> None: ...
+    def check_unchanged(self) -> None:  # noqa: B027  An archive's blocks are checked as they are read.
+        """Raises SourceChanged if the bytes have changed since the reader was opened."""
 
     def window(self, entry: Entry) -> Window:
         def read(count: int, offset: int) -> bytes:
@@ -78,6 +78,3 @@ class ArchiveRangeReader(RangeReader):
             self._reader.fill(self._backend, [Wanted(path, at, span_of(target)) for path, at, target in reads], lane)
         finally:
             self._idle_lanes.put(lane)
-
-    def check_unchanged(self) -> None:
-        """Does nothing, since every block has been checked as it was read."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
 
@@ -40,9 +40,8 @@ class SplicedSource:
                         yield extents[number], start + extents[number].offset - piece.offset
                     number += 1
 
-    @contextmanager
-    def cursor(self) -> Iterator["SplicedSource"]:
-        yield self
+    def cursor(self) -> nullcontext["SplicedSource"]:
+        return nullcontext(self)
 
     def peek(self, entry: int, offset: int, length: int) -> memoryview:
         self.read([BlockPlan(entry, offset, length, [])], data := memoryview(bytearray(length)))

@@ -30,10 +30,10 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
     catalog, contents = scan_store(store)
     manifest = selector.pick_copy(contents, catalog.store.url).manifest
     with catalog.reading(manifest):
-        breakdown = break_down(Archive(catalog.store, manifest))
-    components = sorted(totals(breakdown, lambda place: place.content).items(), key=_in_order_of_components)
-    methods = sorted(totals(breakdown, lambda place: place.method).items(), key=_largest_first)
-    files = sorted(totals(breakdown, lambda place: place.path).items(), key=_largest_first)
+        breakdown = break_down(Archive(catalog.store, manifest)).items()
+    components = sorted(totals((key.content, sizes) for key, sizes in breakdown).items(), key=_by_component)
+    methods = sorted(totals((key.method, sizes) for key, sizes in breakdown).items(), key=_largest_first)
+    files = sorted(totals((key.path, sizes) for key, sizes in breakdown).items(), key=_largest_first)
     index = ByteCounts(0, sum(part.index_bytes for part in manifest.parts))
 
     output.say(f"{views.label_with_id(manifest.checkpoint)}: {views.compression(manifest)}")
@@ -52,7 +52,7 @@ def inspect(output: Output, store: str, selector: Selector) -> None:
     )
 
 
-def _in_order_of_components(item: tuple[Content, ByteCounts]) -> tuple[int, int, str]:
+def _by_component(item: tuple[Content, ByteCounts]) -> tuple[int, int, str]:
     content, sizes = item
     return list(Component).index(content.component), -sizes.original, content.dtype or ""
 
