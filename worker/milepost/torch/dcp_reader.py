@@ -26,7 +26,7 @@ from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.loading import OpenCheckpoint
 from milepost.torch.options import Options, StoreName, checked_store
 from milepost.torch.save_lock import save_lock
-from milepost.torch.tensors import gpu_of, is_addressable, is_plain, span_of_tensor
+from milepost.torch.tensors import gpu_of, gpus_of, is_addressable, is_plain, span_of_tensor
 
 # Items that cannot be decoded in place are read this much at a time.
 _ROUND_BYTES = 1 << 30
@@ -115,7 +115,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[name-defined,misc]
         return read
 
     def _read(self, reads: list["_ItemRead"], planner: LoadPlanner) -> None:
-        gpus = {gpu for read in reads if read.is_direct and (gpu := gpu_of(read.target.device)) is not None}
+        gpus = gpus_of(read.target for read in reads if read.is_direct)
         with self._opened.decoding(gpus, self._options.thread_count()) as (backend, usable_gpus):
             wanted = [Wanted(read.path, read.offset, read.destination(usable_gpus)) for read in reads]
             wait_for_trainer(usable_gpus)

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -36,7 +36,7 @@ from milepost.torch.options import Optimizers, Options, StoreName, checked_name,
 from milepost.torch.pickling import dtype_name, pickled
 from milepost.torch.save_lock import save_lock
 from milepost.torch.staging import StagedState
-from milepost.torch.tensors import gpu_of, is_addressable, is_plain, span_of_tensor
+from milepost.torch.tensors import gpus_of, is_addressable, is_plain, span_of_tensor
 
 _received = threading.local()
 
@@ -54,13 +54,6 @@ class _Ticket:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Ticket, (self.checkpoint, self.mtime_ns)
-
-
-class _Shard(NamedTuple):
-    """What a rank reports to the coordinator once it has written its part."""
-
-    written: Written
-    device: str
 
 
 class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-defined,misc]
@@ -131,7 +124,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
 
     def _write(self, plan: SavePlan, planner: SavePlanner, ticket: _Ticket) -> list[WriteResult]:
         values = [planner.resolve_data(item) for item in plan.items]
-        gpus = {gpu for v in values if isinstance(v, torch.Tensor) and (gpu := gpu_of(v.device)) is not None}
+        gpus = gpus_of(value for value in values if isinstance(value, torch.Tensor))
         shard, results = _ShardFile(f"__{self._rank}_0{SHARD_SUFFIX}"), []
         with (
             self._coding(gpus) as (backend, usable_gpus),
@@ -143,9 +136,8 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
             wait_for_trainer(gpus & usable_gpus)
             written = write_memory_part(transaction, shard.file, ticket.mtime_ns, backend, backend.coding("auto"))
             transaction.hand_over()
-        results[0] = dataclasses.replace(
-            results[0], storage_data=(results[0].storage_data[0], _Shard(written, backend.device))
-        )
+        # DCP takes the results to the coordinator, so the first one also carries what this rank has written.
+        results[0] = dataclasses.replace(results[0], storage_data=(results[0].storage_data[0], written))
         return results
 
     @contextmanager
@@ -161,16 +153,16 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         metadata.version = CURRENT_DCP_VERSION
         metadata.storage_data = {result.index: result.storage_data[0] for of_rank in results for result in of_rank}
         metadata.storage_meta = StorageMeta(checkpoint_id=self._name, save_id=str(uuid.uuid4()))
-        shards: list[_Shard] = [of_rank[0].storage_data[1] for of_rank in results if of_rank]
+        shards: list[Written] = [of_rank[0].storage_data[1] for of_rank in results if of_rank]
         image, backend = Image(), CpuBackend(1)
         image.add(pickle.dumps(metadata))
-        coding = backend.coding(shards[0].written.part.algorithm if shards else "auto")
+        coding = backend.coding(shards[0].part.algorithm if shards else "auto")
         with begin(catalog_of(self._store), ticket.checkpoint) as transaction:
-            transaction.take_over(shard.written.part for shard in shards)
+            transaction.take_over(shard.part for shard in shards)
             file, root = MemoryFile(METADATA, image, [], []), directory_entry(ticket.mtime_ns)
             first = write_memory_part(transaction, file, ticket.mtime_ns, backend, coding, [root])
             device = shards[0].device if shards else backend.device
-            commit(transaction, checked_name(self._name), [first, *(shard.written for shard in shards)], device)
+            commit(transaction, checked_name(self._name), [first, *shards], device)
 
     def __getstate__(self) -> dict[str, Any]:
         if staged := self._staged:

@@ -26,7 +26,6 @@ from milepost.errors import Corrupt, Invalid, MilepostError, NotFound, Unavailab
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.lightning import scored
 from milepost.repository import deletion
-from milepost.repository.deletion import log_deletion
 from milepost.torch.checkpoints import Saved, catalog_of
 from milepost.torch.loading import latest
 from milepost.torch.options import Options, StoreName, checked_name, checked_store
@@ -78,7 +77,7 @@ class CheckpointIO(TorchCheckpointIO):
         def finish() -> None:
             if save.is_read_back() if is_taken else save.is_durable():
                 file.write(finished)
-                self._delete(replaced)
+                _delete(self._store, replaced)
 
         if earlier or not is_taken:
             is_first, ids = not earlier or earlier.is_first, [target.id, *replaced]
@@ -111,7 +110,7 @@ class CheckpointIO(TorchCheckpointIO):
             if not replacement or replacement.is_read_back():
                 stub = file.read_own()
                 remove_file(path)
-                self._delete(stub.ids if stub else [])
+                _delete(self._store, stub.ids if stub else [])
 
         if os.path.basename(path) == _HAND_OVER:
             remove_file(path)
@@ -141,10 +140,6 @@ class CheckpointIO(TorchCheckpointIO):
             saving.result()
         if self._damage:
             raise self._damage.pop(0)
-
-    def _delete(self, ids: Iterable[str]) -> None:
-        for id_ in ids:
-            _delete(self._store, id_, "Lightning removed this checkpoint")
 
     def _clean_up(self, path: str, action: Callable[[], None]) -> None:
         """Runs the action in the background, after all earlier ones."""
@@ -185,7 +180,7 @@ class _PendingSave:
             except Corrupt as error:
                 self._is_good = False
                 self._damage.append(Corrupt(f"the save of {self._target.name} could not be read back: {error}"))
-                _delete(self._target.store, self._target.id, "it could not be read back")
+                _delete(self._target.store, [self._target.id], "it could not be read back")
                 raise
             self._is_good = True
         return bool(self._is_good)
@@ -201,11 +196,11 @@ class _PendingSave:
             catalog.record_check(manifest, damage=None)
 
 
-def _delete(store: str, id_: str, reason: str) -> None:
+def _delete(store: str, ids: Iterable[str], reason: str = "Lightning removed this checkpoint") -> None:
     catalog = catalog_of(store)
-    if manifest := catalog.manifest(id_):
-        deletion.delete(catalog, id_, manifest)
-        log_deletion(manifest.checkpoint.name, catalog.store.url, reason)
+    for manifest in filter(None, map(catalog.manifest, ids)):
+        deletion.delete(catalog, manifest.checkpoint.id, manifest)
+        deletion.log_deletion(manifest.checkpoint.name, catalog.store.url, reason)
 
 
 def _scores(checkpoint: dict[str, Any], path: Any) -> SaveInfo:

@@ -29,7 +29,7 @@ from milepost.torch.devices import devices, wait_for_trainer
 from milepost.torch.options import Options, StoreName, checked_name, checked_store
 from milepost.torch.save_lock import save_lock
 from milepost.torch.shards import check_own
-from milepost.torch.tensors import gpu_of, is_addressable, span_of_tensor
+from milepost.torch.tensors import gpus_of, is_addressable, span_of_tensor
 
 MapLocation = str | torch.device | dict[str, str] | Callable[[Any, str], Any] | None
 _RECORDS = ("data.pkl", "byteorder")
@@ -175,8 +175,7 @@ def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads:
         offsets = {name: _offset(opened, path, window, m) for name, m in members.items() if name.startswith("data/")}
     places = _places(records["data.pkl"], offsets, map_location)
     storages = {name: torch.empty(members[name].file_size, dtype=torch.uint8, device=places[name]) for name in offsets}
-    gpus = {gpu for storage in storages.values() if (gpu := gpu_of(storage.device)) is not None}
-    with opened.decoding(gpus, threads) as (backend, usable_gpus):
+    with opened.decoding(gpus_of(storages.values()), threads) as (backend, usable_gpus):
         wanted = []
         for name, storage in storages.items():
             if not storage.is_meta:

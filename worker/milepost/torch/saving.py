@@ -20,7 +20,7 @@ from milepost.torch.pickling import Pickled, named_storages, pickled
 from milepost.torch.save_lock import save_lock
 from milepost.torch.shards import check_whole
 from milepost.torch.snapshot import Snapshot
-from milepost.torch.tensors import gpu_of, is_addressable, span_of_storage
+from milepost.torch.tensors import gpus_of, is_addressable, span_of_storage
 
 # Tensors that only pickling finds, as inside a module, are cloned up to this total. Beyond it, the snapshot restarts.
 _MAX_CLONED_BYTES = 16 << 20
@@ -50,7 +50,7 @@ def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
     check_whole(state, contents.distributed, target.store, target.name)
     with (
         save_lock().held(),
-        devices().coding_on(_gpus(contents.storages), options.thread_count()) as (backend, usable_gpus),
+        devices().coding_on(gpus_of(contents.storages), options.thread_count()) as (backend, usable_gpus),
     ):
         storages = _addressable(contents.storages, usable_gpus)
         wait_for_trainer(usable_gpus)
@@ -107,14 +107,10 @@ def save_in_background(state: object, target: SaveTarget, options: Options) -> F
 
 def _copy(snapshot: Snapshot, storages: list[UntypedStorage]) -> dict[int, Span]:
     """Starts to copy the storages into the snapshot. Returns where each copy will be, by the storage's identity."""
-    reachable = _addressable(storages, {gpu for gpu in _gpus(storages) if devices().get(gpu)})
+    reachable = _addressable(storages, {gpu for gpu in gpus_of(storages) if devices().get(gpu)})
     sources = [*map(span_of_storage, reachable)]
     snapshot.take(sources, [source.address for source in sources], owners=(storages, reachable))
     return {storage._cdata: copy for storage, copy in zip(storages, snapshot.copies, strict=True)}
-
-
-def _gpus(storages: list[UntypedStorage]) -> set[int]:
-    return {gpu for storage in storages if (gpu := gpu_of(storage.device)) is not None}
 
 
 def _addressable(storages: list[UntypedStorage], gpus: set[int]) -> list[UntypedStorage]:

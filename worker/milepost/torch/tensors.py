@@ -1,6 +1,6 @@
 """Finds the tensors in a state, and where their bytes lie."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,10 @@ _MAY_HOLD_TENSORS = (dict, list, tuple, torch.Tensor)
 
 def gpu_of(device: torch.device) -> int | None:
     return device.index if device.type == "cuda" else None
+
+
+def gpus_of(values: Iterable[torch.Tensor | torch.UntypedStorage]) -> set[int]:
+    return {gpu for value in values if (gpu := gpu_of(value.device)) is not None}
 
 
 def span_of_storage(storage: torch.UntypedStorage) -> Span:

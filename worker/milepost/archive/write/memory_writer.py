@@ -43,6 +43,7 @@ class Written(NamedTuple):
     entry: Entry
     digest: str
     """A digest of the checksums of all the file's original blocks."""
+    device: str
 
 
 class _Region(NamedTuple):
@@ -75,7 +76,7 @@ def write_memory_part(
     entry = Entry(file.path, "file", 0o644, mtime_ns, image.size)
     index = Index(coding, [entry, *others], [file.extents, *([] for _ in others)], blocks)
     digest = hashlib.sha256(blocks["crc"][blocks["offset"].argsort()].tobytes()).hexdigest()
-    return Written(finish_part(transaction, writer.key, index), entry, digest)
+    return Written(finish_part(transaction, writer.key, index), entry, digest, backend.device)
 
 
 class _MemoryEncoder:
