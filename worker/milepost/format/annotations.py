@@ -7,7 +7,7 @@ from milepost.format.records import Record
 
 
 class Annotation(Record):
-    """New metrics for a checkpoint, a pin, an unpin, or a failed strip. None is ever edited, so writers cannot race."""
+    """A checkpoint's new metrics, pin, unpin or failed strip. Annotations are never edited, so writers cannot race."""
 
     token: Token
     checkpoint: Token

@@ -11,7 +11,8 @@ from typing import Literal
 from milepost.layouts import roles
 from milepost.layouts.names import date_in, has_step_word, number_in
 from milepost.stores.files import READ_PLAIN_FILE, if_there, names_in, opened
-from milepost.tensorfiles.torch_save import ZIP_MAGIC, is_legacy
+from milepost.tensorfiles.torch_save import is_legacy
+from milepost.tensorfiles.zips import ZIP_MAGIC
 from milepost.units import is_printable
 
 MAX_DEPTH = 3

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from milepost.stores.files import READ_PLAIN_FILE, opened
-from milepost.tensorfiles import dcp, hdf5, numpy_save, safetensors, torch_save
+from milepost.tensorfiles import dcp, hdf5, numpy_save, safetensors, torch_save, zips
 from milepost.tensorfiles.base import MAX_NAME_LENGTH, BeyondLimit, Extent, NotUnderstood, NotWhole, Parsed, Window
 
 _ZIP_SUFFIXES = (".pt", ".pth", ".ckpt", ".npz", ".keras", ".zip")
@@ -53,7 +53,7 @@ def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> li
     head = window.read_at(0, 32)
     if items or suffix == dcp.SHARD_SUFFIX:
         return dcp.parse_shard(window, items)
-    if head.startswith(torch_save.ZIP_MAGIC):
+    if head.startswith(zips.ZIP_MAGIC):
         return numpy_save.parse_zip(window) if suffix == ".npz" else torch_save.parse_zip(window)
     if head.startswith(numpy_save.MAGIC) or (suffix == ".npy" and numpy_save.MAGIC.startswith(head)):
         return numpy_save.parse_array(window)
@@ -63,7 +63,7 @@ def _by_content(suffix: str, items: list[dcp.Item] | None, window: Window) -> li
         return torch_save.parse_legacy(window)
     if suffix == ".safetensors" or safetensors.looks_like(head):
         return safetensors.parse(window)
-    if suffix in _ZIP_SUFFIXES and torch_save.ZIP_MAGIC.startswith(head):
+    if suffix in _ZIP_SUFFIXES and zips.ZIP_MAGIC.startswith(head):
         raise NotWhole("it is empty")
     return []
 

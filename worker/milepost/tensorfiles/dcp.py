@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from milepost.tensorfiles import safetensors, torch_save
+from milepost.tensorfiles import safetensors, torch_save, zips
 from milepost.tensorfiles.base import BeyondLimit, Budget, Extent, NotUnderstood, NotWhole, Window, is_size
 from milepost.tensorfiles.pickles import CutShort, PickleNode, walk
 
@@ -73,7 +73,7 @@ def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
     extents: list[Extent] = []
     for item in {item.offset: item for item in items or _find_zips(window)}.values():
         steps, head = window.budget.steps, window.read_at(item.offset, 16)
-        if head.startswith(torch_save.ZIP_MAGIC):
+        if head.startswith(zips.ZIP_MAGIC):
             try:
                 found = torch_save.parse_zip(window.within(item.offset, item.length))
             except NotUnderstood:
@@ -88,7 +88,7 @@ def parse_shard(window: Window, items: list[Item] | None) -> list[Extent]:
 
 def check_ends_with_zip(window: Window) -> list[Extent]:
     """Raises NotWhole if a shard starts with a zip but does not end with one, since DCP writes tensors' zips last."""
-    is_zip = window.read_at(0, len(torch_save.ZIP_MAGIC)) == torch_save.ZIP_MAGIC
+    is_zip = window.read_at(0, len(zips.ZIP_MAGIC)) == zips.ZIP_MAGIC
     if is_zip and window.read_at(window.size - _ZIP_TAIL_BYTES, len(_ZIP64_MAGIC)) != _ZIP64_MAGIC:
         raise NotWhole("it is cut short: the zip directory at its end is missing")
     return []

@@ -34,9 +34,8 @@ class PickleNode:
 
     def attributes(self, budget: Budget) -> dict[str, Any]:
         """An object's fields, whether its class keeps them in `__dict__` or in slots."""
-        states = [
-            s for s in (self.state[:2] if type(self.state) is tuple else (self.state,)) if isinstance(s, PickleNode)
-        ]
+        parts = self.state[:2] if type(self.state) is tuple else (self.state,)
+        states = [part for part in parts if isinstance(part, PickleNode)]
         budget.spend(1 + sum(len(state.pairs) for state in states))
         return {key: value for state in states for key, value in state.pairs if isinstance(key, str)}
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from milepost.tensorfiles import safetensors, torch_save
+from milepost.tensorfiles import safetensors, torch_save, zips
 from milepost.tensorfiles.base import MAX_NAME_LENGTH, Extent, NotUnderstood, Window, is_size
 from milepost.tensorfiles.dcp import MAX_METADATA_BYTES
 from milepost.tensorfiles.image import torch_zip
 from milepost.tensorfiles.pickle_graph import Graph, Value, literal
-from milepost.tensorfiles.zips import read_member
 
 _TORCH_RECORDS = {"data.pkl", "byteorder", "version", ".data/serialization_id", ".format_version", ".storage_alignment"}
 # A DCP item that is no tensor is removed only up to this size. Megatron's ranks add such items to the optimizer's.
@@ -41,7 +40,7 @@ def file_without(
 ) -> list[Piece]:
     """The pieces of a torch.save or safetensors file without the extents whose offsets are in `unwanted`."""
     head = window.read_at(0, 32)
-    if head.startswith(torch_save.ZIP_MAGIC):
+    if head.startswith(zips.ZIP_MAGIC):
         return _TorchFile(window, extents, unwanted, is_removable).pieces()
     if safetensors.looks_like(head):
         return _safetensors_without(window, {e.name for e in extents if e.offset in unwanted and e.length})
@@ -96,7 +95,7 @@ class _TorchFile:
         return [pieces[offset] for offset in sorted(pieces)]
 
     def _read(self, name: str) -> bytes:
-        return read_member(self._window, self._members[name]) if name in self._members else b""
+        return zips.read_member(self._window, self._members[name]) if name in self._members else b""
 
     def _key_of(self, reference: Value) -> str:
         fields = [field.plain for field in reference.operands[0].operands[:6]]
@@ -141,10 +140,8 @@ def dcp_without(
     """Strips a DCP checkpoint. Returns the new `.metadata` and each shard's pieces, given their sizes and extents."""
     if metadata.size > MAX_METADATA_BYTES:
         raise NotUnderstood
-    graph, items = (
-        Graph(metadata.read_at(0, metadata.size), metadata.budget),
-        dict[str, list[tuple[KeptRange, Value]]](),
-    )
+    graph = Graph(metadata.read_at(0, metadata.size), metadata.budget)
+    items: dict[str, list[tuple[KeptRange, Value]]] = {}
     storage, understood = graph.root.field("storage_data"), {e.name for _, found in shards.values() for e in found}
     unwanted: set[Value] = set()
     for index, place in storage.pairs():

@@ -19,9 +19,7 @@ from milepost.tensorfiles.base import (
     is_shape,
 )
 from milepost.tensorfiles.pickles import CutShort, Global, ParsedPickle, Persistent, PickleNode, walk
-from milepost.tensorfiles.zips import ZIP_MAGIC as ZIP_MAGIC
-from milepost.tensorfiles.zips import members_of, read_member
-from milepost.tensorfiles.zips import payload_offset as payload_offset
+from milepost.tensorfiles.zips import members_of, payload_offset, read_member
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 MAX_DEPTH = 1000

@@ -20,7 +20,7 @@ from milepost.errors import Corrupt, Invalid, NotFound
 from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
 from milepost.repository.catalog import Catalog
-from milepost.tensorfiles import torch_save
+from milepost.tensorfiles import torch_save, zips
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole, Window
 from milepost.tensorfiles.dcp import METADATA
 from milepost.tensorfiles.pickles import walk
@@ -164,11 +164,11 @@ def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads:
         head = window.read_at(0, 32)
         if torch_save.is_legacy(head):
             return io.BytesIO(opened.reader.read(backend, path, window.size, 0))
-        members = torch_save.zip_members(window) if head.startswith(torch_save.ZIP_MAGIC) else {}
+        members = torch_save.zip_members(window) if head.startswith(zips.ZIP_MAGIC) else {}
         if "data.pkl" not in members or "constants.pkl" in members:  # constants.pkl means TorchScript.
             raise NotUnderstood
         records = {
-            name: opened.reader.read(backend, path, member.file_size, torch_save.payload_offset(window, member))
+            name: opened.reader.read(backend, path, member.file_size, zips.payload_offset(window, member))
             for name in _RECORDS
             if (member := members.get(name))
         }
@@ -194,7 +194,7 @@ def _offset(opened: OpenCheckpoint, path: str, window: Window, member: zipfile.Z
         for extent in opened.extents_between(path, start, start + torch_save.LONGEST_HEADER)[:1]:
             if extent.length == member.file_size:
                 return extent.offset
-    return torch_save.payload_offset(window, member)
+    return zips.payload_offset(window, member)
 
 
 def _places(pickled: bytes, names: Iterable[str], map_location: MapLocation) -> dict[str, torch.device]:

@@ -22,7 +22,7 @@ from milepost.errors import Invalid, NotFound, Unsupported
 from milepost.format.file_tree import Entry
 from milepost.lanes import Advance
 from milepost.stores.files import opened
-from milepost.tensorfiles import dcp, numpy_save, safetensors, tensor_views, torch_save
+from milepost.tensorfiles import dcp, numpy_save, safetensors, tensor_views, torch_save, zips
 from milepost.tensorfiles.base import Budget, NotUnderstood, NotWhole, Window
 from milepost.tensorfiles.tensor_views import Chunk, Shape, TensorView, in_order, views_of_extents, views_of_zip
 
@@ -144,7 +144,7 @@ class TensorExport:
     def _of_file(self, path: str) -> Iterator[_ExportedTensor]:
         extents, label = self._extents[path], path or self._checkpoint
         may_be_torch = bool(extents) and not label.endswith(".safetensors")
-        is_zip = may_be_torch and self._window(path).read_at(0, 4) == torch_save.ZIP_MAGIC
+        is_zip = may_be_torch and self._window(path).read_at(0, 4) == zips.ZIP_MAGIC
         try:
             views = [*(views_of_zip(self._window(path), extents) if is_zip else ())] or [*views_of_extents(extents)]
             arrays = numpy_save.arrays_in(self._window(path)) if label.endswith(".npz") else {}
