@@ -26,6 +26,7 @@ from milepost.planner.plan import make_plan
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.repository.catalog import StatusRecord
+from milepost.stores.s3 import S3Store
 
 KEEP = {"last": 10, "everySteps": 100, "daily": 14, "within": "7d"}
 FILES, TENSORS = 4096, 100_000
@@ -59,8 +60,9 @@ def many(bucket: str, count: int) -> dict[str, Any]:
 
 def _scan_and_plan(scanner: InventoryScanner) -> dict[str, Any]:
     requests = Counter[str]()
-    client = scanner.tiers.catalogs["durable"].store._connection().client  # type: ignore[attr-defined]
-    client.meta.events.register("before-call.s3", lambda model, **_: requests.update([model.name]))
+    store = scanner.tiers.catalogs["durable"].store
+    assert isinstance(store, S3Store)
+    store.connection().client.meta.events.register("before-call.s3", lambda model, **_: requests.update([model.name]))
     figures: dict[str, Any] = {}
     for scan in ("first", "repeated"):
         requests.clear()

@@ -13,6 +13,7 @@ import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import yaml
@@ -41,7 +42,7 @@ class _Runs:
     """Runs commands through their entry points, and gathers facts about what they print."""
 
     def __init__(self, tree):
-        self.facts, self._tree = [], tree
+        self.facts, self.tree = [], tree
         for program in PROGRAMS:
             root_command(tree, program)  # The import is most of a command's cost, so it is done once, before the forks.
 
@@ -73,7 +74,7 @@ class _Runs:
             os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
         os.environ.update(variables)
         sys.argv = [program, *arguments]
-        sys.exit(self._tree.entry_point(program)())
+        sys.exit(self.tree.entry_point(program)())
 
 
 def _shape(subject, text):
@@ -211,10 +212,11 @@ def _without_a_store(runs):
     runs.milepost("cost --size 100GB")
     runs.milepost("cost --size 100GB --local-bandwidth 9GB/s --failures-per-day 0", "local disk, no failures")
     # The demo's training would take longer than all other commands together. Its JSON is the same with less.
-    for name, module in sys.modules.items():
-        if name.startswith("milepost.") and "_STEPS_PER_SAVE" in vars(module):
-            module._STEPS_PER_SAVE = 1
-    runs.milepost("demo")
+    # The trainer's class is found through the command, since its module differs between releases.
+    trainer = sys.modules[root_command(runs.tree, "milepost").commands["demo"].callback.__module__].Trainer
+    train = trainer.train
+    with mock.patch.object(trainer, "train", lambda self, steps: train(self, 1)):
+        runs.milepost("demo")
 
 
 def _plugin(runs):

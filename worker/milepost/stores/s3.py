@@ -231,7 +231,7 @@ class S3Store(Store):
         while True:
             connection = None
             try:
-                connection = self._connection()
+                connection = self.connection()
                 with self._waiting(connection, verb):
                     return send(connection.client)
             except FAILURES as error:
@@ -255,7 +255,8 @@ class S3Store(Store):
         send_probe = partial(_probe, connection.client, self._bucket.settings, self._prefix)
         return connection.watchdog.waiting(verb, send_probe)
 
-    def _connection(self) -> Connection:
+    def connection(self) -> Connection:
+        """Returns the connection in use, or a new one if the credentials have changed or been refused."""
         settings, credentials, connection = self._bucket.settings, self._bucket.credentials(), self._connected
         if connection is None or connection.is_refused or connection.credentials != credentials:
             connection = self._connected = connect(settings, credentials, self.timing, not self.waits_out_silence)
