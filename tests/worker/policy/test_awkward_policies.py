@@ -1,5 +1,8 @@
 """Policies as people and templates really write them."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from milepost.errors import Invalid
@@ -40,6 +43,14 @@ def test_deep_nesting_is_an_error(run, depth, opening):
     run.file.write_text(f"{run.file.read_text()}  prune: {opening * depth}{']}'[opening != '['] * depth}\n")
     with pytest.raises(Invalid, match=r"nested too deeply|valid boolean"):
         load_policy(run.file)
+
+
+def test_a_policy_from_a_pipe_gets_the_same_advice_as_a_file():
+    reader, writer = os.pipe()
+    os.write(writer, b"pattern: {step}.pt\n")
+    os.close(writer)
+    with open(reader), pytest.raises(Invalid, match="put a pattern that starts with"):
+        load_policy(Path(f"/dev/fd/{reader}"))
 
 
 @pytest.mark.parametrize("space", [" ", "\u3000", "\xa0", "\u202f", "\u200d"])

@@ -46,7 +46,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 def load_policy(path: Path) -> Policy:
     try:
-        _check_metadata(document := _the_policy(list(yaml.load_all(path.read_bytes(), _Loader))))
+        data = path.read_bytes()  # only once, since the path may be a pipe
+        _check_metadata(document := _the_policy(list(yaml.load_all(data, _Loader))))
         return validate(Policy, document)
     except Invalid as error:
         raise Invalid(f"{path}: {error}") from error
@@ -57,7 +58,7 @@ def load_policy(path: Path) -> Policy:
         fix = "; indent with spaces" if "\\t" in str(error.problem) else ""
         if "alias" in f"{error.context} {error.problem}":
             fix += "; put a value that starts with * in quotes"
-        text = path.read_text(errors="ignore")
+        text = data.decode(errors="ignore")
         if re.search(r"pattern: +\{step\}", text):
             fix += "; put a pattern that starts with {step} in quotes"
         if "\xa0" in text:
