@@ -134,29 +134,33 @@ def error_json(error: MilepostError) -> dict[str, str]:
 
 
 def subcommand(name: str | None = None, **settings: Any) -> Callable[[Callable[..., None]], click.Command]:
-    """Like `click.command`, but adds --json, passes an Output first, and turns errors into a line and an exit code."""
+    """Like `click.command`, but adds --json, passes an Output as the first argument, and reports errors."""
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
         @wraps(function)
         def command(as_json: bool, **options: Any) -> None:
-            output = Output(as_json)
-            deletion.LOG.setLevel(logging.INFO)
-            deletion.LOG.addHandler(handler := _DeletionHandler(output))
-            try:
-                function(output, **options)
-            except MilepostError as error:
-                output.fail(error)
-            except BrokenPipeError:
-                raise
-            except OSError as error:
-                output.fail(describe_os_error(f"use {error.filename or 'a file'}", error))
-            except KeyboardInterrupt:
-                output.fail(Interrupted("interrupted; nothing is lost, and the command can be run again"))
-            finally:
-                deletion.LOG.removeHandler(handler)
-            sys.exit(output.finish())
+            sys.exit(_run(function, Output(as_json), options))
 
         return click.command(name, click.Command, **settings)(command)
 
     return decorate
+
+
+def _run(function: Callable[..., None], output: Output, options: dict[str, Any]) -> int:
+    """Calls a command, prints any expected error as one line, and returns the exit code."""
+    deletion.LOG.setLevel(logging.INFO)
+    deletion.LOG.addHandler(handler := _DeletionHandler(output))
+    try:
+        function(output, **options)
+    except MilepostError as error:
+        output.fail(error)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        output.fail(describe_os_error(f"use {error.filename or 'a file'}", error))
+    except KeyboardInterrupt:
+        output.fail(Interrupted("interrupted; nothing is lost, and the command can be run again"))
+    finally:
+        deletion.LOG.removeHandler(handler)
+    return output.finish()
