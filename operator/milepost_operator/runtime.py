@@ -13,10 +13,11 @@ import milepost
 from milepost.interpreter import LOADER
 
 PYTHON, LAUNCHER = "python", "launch.py"
-# Packages that `milepost exec` does not import, by the start of their names.
+# Packages that `milepost exec` does not import, by the start of their names. certifi is not among them: botocore
+# takes its trusted roots from there, and `exec` must trust the same servers as the workers do.
 _UNUSED_PACKAGES = (
     *("pip", "setuptools", "pygments", "nvidia", "cupy", "cuda", "milepost_operator", "kopf", "aiohttp", "prometheus"),
-    *("kubernetes", "certifi", "charset_normalizer", "durationpy", "oauthlib", "requests", "websocket"),
+    *("kubernetes", "charset_normalizer", "durationpy", "oauthlib", "requests", "websocket"),
 )
 _UNUSED_MODULES = ("site-packages", "test", "idlelib", "tkinter", "ensurepip", "lib2to3", "config-*", "_tkinter*")
 _AWS_SERVICES = ("s3", "sts")

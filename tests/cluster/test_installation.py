@@ -92,7 +92,8 @@ from milepost_operator import runtime
 assert not find_spec("cupy") and find_spec("kubernetes") and not find_spec("kubernetes.aio")
 runtime.install(copy := pathlib.Path(tempfile.mkdtemp()))
 copied = {path.name for path in (copy / "packages").iterdir()}
-assert "milepost" in copied and not copied & {"kubernetes", "requests", "oauthlib", "websocket", "aiohttp"}, copied
+assert {"milepost", "certifi"} <= copied, copied
+assert not copied & {"kubernetes", "requests", "oauthlib", "websocket", "aiohttp"}, copied
 """
 GPU_IMAGE_CHECK = """
 from cupy_backends.cuda.libs import nvrtc

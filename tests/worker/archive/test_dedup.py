@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from milepost.archive.dedup import search
 from milepost.archive.dedup.similarity import KeyFilter, key_of
@@ -178,6 +178,20 @@ def test_a_partial_restore_goes_through_the_index_once_for_all_its_files(cli, tm
     with mock.patch("milepost.archive.read.block_map.origins", wraps=origins) as passes:
         cli("restore", tmp_path / "store", tmp_path / "out", "--include=*")
     assert passes.call_count == 1 and snapshot(tmp_path / "out/step-1") == snapshot(checkpoint)
+
+
+def test_a_restore_of_tensors_goes_through_the_index_no_more_often_for_more_files(cli, tmp_path):
+    counts = []
+    for files in (2, 16):
+        (checkpoint := tmp_path / f"step-{files}").mkdir()
+        for number in range(files):
+            save_file({f"w{number}": np.full(100, number, np.float32)}, checkpoint / f"{number}.safetensors")
+        cli("archive", checkpoint, tmp_path / "store")
+        with mock.patch("milepost.archive.read.block_map.origins", wraps=origins) as passes:
+            cli("restore", tmp_path / "store", tmp_path / "out", "--tensors=*")
+        assert len(load_file(tmp_path / f"out/step-{files}/model.safetensors")) == files
+        counts.append(passes.call_count)
+    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.slow
