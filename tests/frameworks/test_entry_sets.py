@@ -226,3 +226,14 @@ def test_an_old_checkpoint_of_the_first_release_gets_its_other_entries(cli, run,
     run.sync()
     cli("restore", run.root / "fast", run.root / "out", "--step=100")
     assert contents(run.root / "out") == {path: data for path, data in files.items() if "000100" in path}
+
+
+def test_the_best_checkpoint_of_the_first_release_comes_back_with_all_its_later_entries(run, write, golden_run):
+    golden_run("single-entries")
+    run.sync()
+    for rank in (2, 3, 4):
+        write({f"optim_000100_rank{rank}.pt": pt(rank)})
+        run.sync()
+        files = contents(run.source)
+        lose_volume(run)
+        assert run("resume")["step"] == 200 and contents(run.source) == files

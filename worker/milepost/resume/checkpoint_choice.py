@@ -178,11 +178,14 @@ class Resume:
         if not beside_a_trainer or (is_lost and not self._inventory.source.run_files):
             self._run_files.restore_lost(self.forks, everything=is_lost)
 
-    def _restore_chosen(self, checkpoint: Checkpoint) -> None:
-        rests = history.oldest_first(c for c in self._checkpoints if c.rest_of == checkpoint.id)
-        for rest in rests[-1:]:
+    def _restore(self, checkpoint: Checkpoint) -> Origin | None:
+        """Restores a checkpoint, after the fullest archive of its remaining entries if it has any."""
+        for rest in history.oldest_first(c for c in self._checkpoints if c.rest_of == checkpoint.id)[-1:]:
             self._put_in_place(rest)
-        self._result.origin = self._put_in_place(checkpoint)
+        return self._put_in_place(checkpoint)
+
+    def _restore_chosen(self, checkpoint: Checkpoint) -> None:
+        self._result.origin = self._restore(checkpoint)
         self._result.checkpoint = ChosenCheckpoint.of(checkpoint)
         if checkpoint.lacks:
             self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
@@ -250,8 +253,7 @@ class Resume:
             best = next((c for c in candidates if c.name == name), None)
             if best and not is_there(directory / best.paths[0]):
                 try:
-                    for part in (*[c for c in self._checkpoints if c.rest_of == best.id][-1:], best):
-                        self._put_in_place(part)
+                    self._restore(best)
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
         # A save that was killed before it wrote its pointer has no record of that pointer, so pass the save before it
