@@ -123,8 +123,7 @@ def _describe(path: Path, name: str | None, force: bool) -> tuple[Checkpoint, Tr
             raise NotFound(f"{path} does not exist")
         real = path.resolve()
         layout, step = identify(real)
-    # Name it after a link's target if that has a step, as for `latest`. A link into a cache of blobs keeps its own
-    # name.
+    # Name it after a link's target if that has a step, as for `latest`. A link into a cache of blobs keeps its name.
     name = (path.name if path.is_symlink() and step is None else real.name) if name is None else name
     if not is_good_name(name):
         raise Invalid(f"{name!r:.60} cannot be the name of a file; choose another with --name")

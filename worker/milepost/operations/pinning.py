@@ -8,6 +8,7 @@ from milepost.format.manifest import Checkpoint, Manifest, new_token
 from milepost.planner import history
 from milepost.planner.protections import save_of
 from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents
 
 
 def pin(copies: Sequence[tuple[Catalog, Manifest]]) -> None:
@@ -19,39 +20,33 @@ def pin(copies: Sequence[tuple[Catalog, Manifest]]) -> None:
 
 def prepare_pin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> float:
     """Returns the time for a new pin. After an unpin it also records the pin, since a sync may be replicating that."""
-    changes = _changes(catalogs, checkpoint.id)
-    at = _after(catalogs, checkpoint.id, changes)
+    stores = [catalog.scan() for catalog in catalogs]
+    at = _next_time(stores, checkpoint.id)
     record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, pins=checkpoint.id)
-    for catalog in catalogs if changes else ():
+    for catalog in catalogs if _changes(stores, checkpoint.id) else ():
         catalog.add(record)
     return at
 
 
 def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
     """Unpins a checkpoint and other archives of the same save. Returns whether any of these stores had a pin."""
-    variants = {checkpoint.id: checkpoint}
-    for contents in (catalog.scan() for catalog in catalogs):
-        pinned = (copy.checkpoint for id_, copy in contents.copies.items() if id_ in contents.pinned)
-        variants |= {c.id: c for c in pinned if history.in_history(c) and save_of(c) == save_of(checkpoint)}
-    were_pinned = [_unpin(catalogs, variant) for variant in variants.values()]
-    return any(were_pinned)
+    stores = [catalog.scan() for catalog in catalogs]
+    pinned = (c for store in stores for c in store.checkpoints() if c.id in store.pinned and history.in_history(c))
+    variants = {checkpoint.id: checkpoint} | {c.id: c for c in pinned if save_of(c) == save_of(checkpoint)}
+    for id_, variant in variants.items():
+        at = _next_time(stores, id_)
+        record = Annotation(token=new_token(), checkpoint=variant.whole_id, at=at, metrics={}, unpins=id_)
+        for catalog in catalogs:  # Remove the pins first, since a full store allows that but not the write.
+            catalog.unpin(id_)
+        for catalog in catalogs:
+            catalog.add(record)
+    return any(id_ in store.pinned for store in stores for id_ in variants)
 
 
-def _unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
-    at = _after(catalogs, checkpoint.id, _changes(catalogs, checkpoint.id))
-    was_pinned = any(checkpoint.id in catalog.pinned() for catalog in catalogs)
-    record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, unpins=checkpoint.id)
-    for catalog in catalogs:  # Remove the pins first, since a full store allows that but not the write.
-        catalog.unpin(checkpoint.id)
-    for catalog in catalogs:
-        catalog.add(record)
-    return was_pinned
+def _changes(stores: list[Contents], id_: str) -> list[Annotation]:
+    return [found for store in stores for found in store.annotations if id_ in (found.pins, found.unpins)]
 
 
-def _changes(catalogs: Collection[Catalog], id_: str) -> list[Annotation]:
-    return [found for catalog in catalogs for found in catalog.scan().annotations if id_ in (found.pins, found.unpins)]
-
-
-def _after(catalogs: Collection[Catalog], id_: str, changes: list[Annotation]) -> float:
-    times = [*(catalog.pinned().get(id_, 0) for catalog in catalogs), *(found.at for found in changes)]
+def _next_time(stores: list[Contents], id_: str) -> float:
+    times = [*(store.pinned.get(id_, 0) for store in stores), *(found.at for found in _changes(stores, id_))]
     return max(time.time(), max(times) + 0.001)

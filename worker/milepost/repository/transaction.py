@@ -65,8 +65,7 @@ class Transaction:
     def write_manifest(self, manifest: Manifest, replacing: Manifest | None) -> Manifest:
         """The last step of `commit`. It overwrites only `replacing` or a manifest that is damaged."""
         store, key = self.catalog.store, keys.manifest(self.checkpoint)
-        # A write that reports failure may still have happened. From here on, only garbage collection may remove the
-        # data.
+        # A write that reports failure may still have happened, so from here only garbage collection removes the data.
         written, self.uncommitted = self.uncommitted, set()
         if replacing and self._still_holds(replacing):
             store.put(key, manifest.sealed())

@@ -37,8 +37,13 @@ def record_deletion(store: Store, manifest: Manifest, seconds: int, reason: str)
 
 def deleted_in(store: Store, checkpoint: str = "") -> list[Deleted]:
     """The archives that can be undeleted, oldest first. One with a damaged record is left out, and becomes garbage."""
-    records = (_read(store, found) for found in listing(store) if found.key.startswith(f"{keys.DELETED}/{checkpoint}"))
-    return sorted(filter(None, records), key=lambda deleted: deleted.at)
+    deleted = []
+    for key, _, at in (found for found in listing(store) if found.key.startswith(f"{keys.DELETED}/{checkpoint}")):
+        with suppress(NotFound, Corrupt):
+            record = read_record(Deletion, store.get(key), f"{store.url}/{key}")
+            if key_of(record.manifest) == key:
+                deleted.append(Deleted(record.manifest, record.reason, at, at + record.undo_seconds))
+    return sorted(deleted, key=lambda one: one.at)
 
 
 def listing(store: Store) -> list[StoredObject]:
@@ -47,11 +52,3 @@ def listing(store: Store) -> list[StoredObject]:
 
 def key_of(manifest: Manifest) -> str:
     return keys.deleted(manifest.checkpoint.id, manifest.copy_id)
-
-
-def _read(store: Store, found: StoredObject) -> Deleted | None:
-    with suppress(NotFound, Corrupt):
-        record = read_record(Deletion, store.get(found.key), f"{store.url}/{found.key}")
-        if key_of(record.manifest) == found.key:
-            return Deleted(record.manifest, record.reason, found.modified, found.modified + record.undo_seconds)
-    return None

@@ -54,8 +54,7 @@ class Resume:
         self._lacking = history.lacking_since(history.saves(self._checkpoints, self.forks))
         self._check_visibility(inventory)
         latest, directory = next(iter(self._newest_first()), None), self._workspace.directory
-        self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result.warnings)
-        self._result.run_files = self._run_files.restored
+        self._run_files = RunFileResume(directory, inventory, latest, self._put_in_place, self._result)
         self._preparation = SourcePreparation(scanner.require_source(), inventory, self._run_files, self._result)
 
     def latest(self, promised: str | None = None, beside_a_trainer: bool = False) -> ResumeResult:
@@ -256,8 +255,7 @@ class Resume:
                     self._restore(best)
                 except MilepostError as error:
                     self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
-        # A save that was killed before it wrote its pointer has no record of that pointer, so pass the save before it
-        # too.
+        # A save that was killed before it wrote its pointer has no record of the pointer, so pass the last two saves.
         self._preparation.point_at(chosen, candidates[1::-1], beside_a_trainer)
 
     def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:

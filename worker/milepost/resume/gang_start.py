@@ -109,7 +109,8 @@ class GangStart:
         newest, rollback = resume.newest_in_source(), resume.pending_rollback()
         # A member counts as training if it made a decision, or if a save has appeared since it arrived. Any other may
         # only be waiting for this rank to join.
-        working = next((s for s in members.admissions(own_job) if s.decided or _id_of(s) != newest), None)
+        admissions = members.admissions(own_job)
+        working = next((a for a in admissions if a.decided or (a.checkpoint and a.checkpoint.id) != newest), None)
         other = working or next(members.admissions(own_job), None)
         if rollback and other:
             self._warnings.append(f"the rollback {rollback.id} waits for a start of all pods, since {other.pod} is up")
@@ -199,10 +200,6 @@ class GangStart:
         if what not in self._waited_for:
             self._waited_for.add(what)
             self._say(f"waiting for {what}")
-
-
-def _id_of(admission: Admission) -> str | None:
-    return admission.checkpoint.id if admission.checkpoint else None
 
 
 def _being_saved(inventory: Inventory) -> set[str]:

@@ -9,6 +9,7 @@ from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.roles import BEST_OR_FINAL
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import SHARED, Versions, file_of, is_numbered
+from milepost.resume.result import ResumeResult
 from milepost.stores.files import is_there
 
 
@@ -21,17 +22,16 @@ class RunFileResume:
         inventory: Inventory,
         latest: Checkpoint | None,
         restore: Callable[[Checkpoint], object],
-        warnings: list[str],
+        result: ResumeResult,
     ) -> None:
         """`restore` puts an archive into the source, and moves aside whatever has its name."""
         self._directory, self._inventory, self._latest = directory, inventory, latest
-        self._restore, self._warnings = restore, warnings
+        self._restore, self._warnings, self._restored = restore, result.warnings, result.run_files
         self._archived = {id_ for tier in inventory.tiers.values() for id_ in tier.contents.copies}
         in_source = {raw.checkpoint.id: raw.checkpoint for raw in inventory.source.run_files}
         self._all = list((inventory.run_files() | in_source).values())
         self.present = {raw.checkpoint.paths[0]: raw.checkpoint for raw in inventory.source.run_files}
         """The complete run files that the source has, by path."""
-        self.restored: list[str] = []
         self._to_repoint: list[str] = []
 
     def restore_lost(self, forks: list[Fork], everything: bool) -> None:
@@ -81,7 +81,7 @@ class RunFileResume:
                 self._warnings.append(f"{path} was saved after {chosen.name}, and stays")
             elif file.role == "last" and version.saved_at > chosen.changed_at + ONE_SAVE_SECONDS:
                 self._warnings.append(f"{path} is newer than {chosen.name}; resuming from it repeats fewer steps")
-            elif file.role == "last" and lead < 0 and path in self.restored:
+            elif file.role == "last" and lead < 0 and path in self._restored:
                 self._warnings.append(f"{path} was restored, but is older than {chosen.name}")
 
     def restore_numbered(self, chosen: Checkpoint, forks: list[Fork]) -> None:
@@ -136,7 +136,7 @@ class RunFileResume:
             self._warnings.append(f"{version.paths[0]} was not restored: {error}")
             return False
         self.present[version.paths[0]] = version
-        self.restored.append(version.paths[0])
+        self._restored.append(version.paths[0])
         return True
 
 

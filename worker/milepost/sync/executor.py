@@ -189,11 +189,10 @@ class Sync:
             # Opened outside the `try` and the stopwatch: a GPU that does not start is no failure of a tier.
             backend = None if action.deletes else self._transfer.backend
             try:
-                done = (
-                    self._write_or_verify(action, inventory, backend)
-                    if backend
-                    else self._delete(action, inventory, deleter)
-                )
+                if backend:
+                    done: DoneAction | None = self._write_or_verify(action, inventory, backend)
+                else:
+                    done = self._delete(action, inventory, deleter)
             except (_Replan, Inseparable):
                 return
             except (SourceChanged, NotFound) as overtaken:

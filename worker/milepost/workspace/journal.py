@@ -85,7 +85,7 @@ class Journal:
         return set()
 
     def source_records(self) -> list[SourceRecord]:
-        return self._records("sources", SourceRecord)
+        return _read_all(SourceRecord, self._files("sources"))
 
     def inode(self) -> int | None:
         """The inode of the directory of source records, which tells the workspace from a copy of it."""
@@ -99,20 +99,12 @@ class Journal:
         return source_record
 
     def used_stores(self) -> list[UsedStore]:
-        return self._records("stores", UsedStore)
+        return _read_all(UsedStore, self._files("stores"))
 
     def record_stores(self, stores: Iterable[UsedStore]) -> None:
         held = {store.token for store in self.used_stores()}
         for token, store in {store.token: store for store in stores if store.token not in held}.items():
             self._workspace.write_unlocked("stores", f"{token}.json", store.sealed())
-
-    def _records(self, subdirectory: str, model: type[R]) -> list[R]:
-        """Reads the records in a subdirectory. Damaged ones are skipped, since the tiers have them too."""
-        found = []
-        for name in sorted(names_in(directory := self._workspace.path / subdirectory)):
-            with if_there(f"read {directory / name}"), suppress(Corrupt):
-                found += [read_record(model, (directory / name).read_bytes(), name)] if name.endswith(".json") else []
-        return found
 
     def record_verified(self, tree: Tree) -> None:
         """Records that these very files equal their archive, so that nobody has to compare them again."""
@@ -139,11 +131,7 @@ class Journal:
 
     def starts(self, count: int = KEPT_STARTS) -> list[Start]:
         """The last `count` starts, oldest first."""
-        found = []
-        for path in self._start_files()[-count:]:
-            with if_there(f"read {path}"), suppress(Corrupt):
-                found.append(read_record(Start, path.read_bytes(), str(path)))
-        return found
+        return _read_all(Start, self._start_files()[-count:])
 
     def record_start(self, start: Start) -> None:
         earlier = self._start_files()
@@ -161,5 +149,17 @@ class Journal:
             raise SourceChanged("training has been resumed since that was planned")
 
     def _start_files(self) -> list[Path]:
-        directory = self._workspace.path / "starts"
-        return [directory / name for name in sorted(names_in(directory)) if name.removesuffix(".json").isdecimal()]
+        return [path for path in self._files("starts") if path.stem.isdecimal()]
+
+    def _files(self, subdirectory: str) -> list[Path]:
+        directory = self._workspace.path / subdirectory
+        return [directory / name for name in sorted(names_in(directory)) if name.endswith(".json")]
+
+
+def _read_all(model: type[R], paths: list[Path]) -> list[R]:
+    """Reads these records, and skips damaged ones. The tiers also have the records of sources and of stores."""
+    found = []
+    for path in paths:
+        with if_there(f"read {path}"), suppress(Corrupt):
+            found.append(read_record(model, path.read_bytes(), str(path)))
+    return found
