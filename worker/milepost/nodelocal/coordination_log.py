@@ -15,7 +15,7 @@ from milepost.format.file_tree import Entry
 from milepost.format.keys import GANG
 from milepost.format.manifest import Checkpoint, FileName, Rollback
 from milepost.format.records import R, Record, read_record
-from milepost.lanes import run_lanes
+from milepost.lanes import map_in_lanes
 from milepost.stores.base import Store
 from milepost.workspace.journal import KEPT_STARTS, ChosenCheckpoint, Start
 
@@ -179,13 +179,8 @@ class CoordinationLog:
         return {key.removeprefix(prefix).removesuffix(".json") for key in keys}
 
     def answers(self, generation: int, number: int, ranks: set[str]) -> list[Answer]:
-        found: list[Answer] = []
-
-        def fetch(_: int, rank: str) -> None:
-            found.append(self._fetch(Answer, f"{_ANSWERS}/{generation}.{number}.{rank}.json"))
-
-        run_lanes(min(_READERS, len(ranks)), ranks, fetch)
-        return sorted(found, key=lambda answer: answer.rank)
+        keys = [f"{_ANSWERS}/{generation}.{number}.{rank}.json" for rank in sorted(ranks)]
+        return map_in_lanes(_READERS, keys, lambda key: self._fetch(Answer, key))
 
     def report(self, generation: int, rank: str, report: SidecarReport) -> None:
         key = f"{_REPORTS}/{generation}.{rank}.json"

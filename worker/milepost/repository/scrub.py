@@ -7,7 +7,7 @@ from typing import NamedTuple
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
 from milepost.format.records import read_record, unseal
-from milepost.lanes import run_lanes
+from milepost.lanes import map_in_lanes
 from milepost.repository.catalog import StatusRecord
 from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import EXPIRY_SECONDS
@@ -41,26 +41,26 @@ def is_due(store: Store, every: float) -> bool:
 
 def scrub_records(store: Store) -> list[Finding]:
     listed = [found for where, key in _LISTED.items() for found in store.list(where) if key.fullmatch(found.key)]
-    findings: list[Finding] = []
-
-    def check(_: int, found: StoredObject) -> None:
-        try:
-            with suppress(NotFound):
-                unseal(store.get(found.key), f"{store.url}/{found.key}")
-        except Unavailable as error:
-            findings.append(Finding(found.key, error))
-        except Corrupt as error:
-            try:
-                findings.append(Finding(found.key, Corrupt(f"{error}; {_repair(store, found)}"), is_repaired=True))
-            except Unavailable as obstacle:
-                findings.append(Finding(found.key, Corrupt(f"{error}, and is not repaired: {obstacle}")))
-
-    run_lanes(min(_READERS, len(listed) + 1), [*listed, StoredObject(keys.SCRUB, 0, 0)], check)
-    return sorted(findings, key=lambda finding: finding.key)
+    findings = map_in_lanes(_READERS, [*listed, StoredObject(keys.SCRUB, 0, 0)], lambda found: _check(store, found))
+    return sorted(filter(None, findings), key=lambda finding: finding.key)
 
 
 def record_scrub(store: Store) -> None:
     store.put(keys.SCRUB, StatusRecord(at=time.time()).sealed())
+
+
+def _check(store: Store, found: StoredObject) -> Finding | None:
+    try:
+        with suppress(NotFound):
+            unseal(store.get(found.key), f"{store.url}/{found.key}")
+    except Unavailable as error:
+        return Finding(found.key, error)
+    except Corrupt as error:
+        try:
+            return Finding(found.key, Corrupt(f"{error}; {_repair(store, found)}"), is_repaired=True)
+        except Unavailable as obstacle:
+            return Finding(found.key, Corrupt(f"{error}, and is not repaired: {obstacle}"))
+    return None
 
 
 def _repair(store: Store, found: StoredObject) -> str:
