@@ -3,6 +3,9 @@
 import shutil
 import time
 
+import pytest
+
+from milepost.sync import executor
 from support.files import save_weights
 
 LAST = {"last": 1}
@@ -60,3 +63,29 @@ def test_the_last_word_on_a_pin_holds_in_every_tier_whatever_the_clocks_say(run,
     say("unpin", "near")
     run.sync()
     assert pinned(run, "near") == [] and run.steps("far") == [2] and not list(run.root.glob("*/pins/*"))
+
+
+@pytest.mark.parametrize("tier", ["near", "far"])
+@pytest.mark.parametrize("was_unpinned_first", [True, False], ids=["it lifts the old pin", "it copies the old pin"])
+def test_a_sync_with_an_old_inventory_cannot_undo_a_new_pin(run, monkeypatch, tier, was_unpinned_first):
+    other, write_records = {"near": "far", "far": "near"}[tier], executor.write_records
+    run.policy(LAST, near={"last": 2}, far={"last": 2})
+    run.save(1, 2)
+    run.sync()
+    run.cli("pin", run.root / other, "--step=1")
+    if was_unpinned_first:
+        run.sync()
+        run.cli("unpin", run.root / other, "--step=1")
+
+    def after_a_pause(*arguments):
+        monkeypatch.setattr(executor, "write_records", write_records)
+        if not was_unpinned_first:
+            run.cli("unpin", run.root / other, "--step=1")
+        run.cli("pin", run.root / tier, "--step=1")
+        return write_records(*arguments)
+
+    monkeypatch.setattr(executor, "write_records", after_a_pause)
+    run.policy(LAST, near=LAST, far=LAST)
+    run.sync()
+    run.sync()
+    assert pinned(run, "near") == pinned(run, "far") == [1]

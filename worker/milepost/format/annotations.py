@@ -20,7 +20,7 @@ class Annotation(Record):
     unpins: Token | None = None
     """The id of an archive whose pins are lifted in every tier, if they are older than this annotation."""
     pins: Token | None = None
-    """The id of an archive that is pinned again after an unpin."""
+    """The id of an archive that is pinned in every tier, until a later annotation unpins it."""
 
 
 def annotated(checkpoints: Iterable[Checkpoint], annotations: Iterable[Annotation]) -> list[Checkpoint]:

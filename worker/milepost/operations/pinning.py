@@ -19,11 +19,13 @@ def pin(copies: Sequence[tuple[Catalog, Manifest]]) -> None:
 
 
 def prepare_pin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> float:
-    """Returns the time for a new pin. After an unpin it also records the pin, since a sync may be replicating that."""
-    stores = [catalog.scan() for catalog in catalogs]
-    at = _next_time(stores, checkpoint.id)
+    """Records a new pin as an annotation, and returns its time.
+
+    The pin's own file is not enough: a sync that scanned earlier may still remove it, or overwrite it with an old one.
+    """
+    at = _next_time([catalog.scan() for catalog in catalogs], checkpoint.id)
     record = Annotation(token=new_token(), checkpoint=checkpoint.whole_id, at=at, metrics={}, pins=checkpoint.id)
-    for catalog in catalogs if _changes(stores, checkpoint.id) else ():
+    for catalog in catalogs:
         catalog.add(record)
     return at
 
@@ -43,10 +45,7 @@ def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
     return any(id_ in store.pinned for store in stores for id_ in variants)
 
 
-def _changes(stores: list[Contents], id_: str) -> list[Annotation]:
-    return [found for store in stores for found in store.annotations if id_ in (found.pins, found.unpins)]
-
-
 def _next_time(stores: list[Contents], id_: str) -> float:
-    times = [*(store.pinned.get(id_, 0) for store in stores), *(found.at for found in _changes(stores, id_))]
+    changes = [found for store in stores for found in store.annotations if id_ in (found.pins, found.unpins)]
+    times = [*(store.pinned.get(id_, 0) for store in stores), *(found.at for found in changes)]
     return max(time.time(), max(times) + 0.001)

@@ -8,7 +8,7 @@ from typing import Any
 
 from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavailable, Unsupported
 from milepost.format import keys
-from milepost.format.annotations import Annotation
+from milepost.format.annotations import Annotation, pins_in_force
 from milepost.format.identities import SourceRecord, UsedStore
 from milepost.format.manifest import FORMAT_VERSION, Manifest, Rollback, Token, check_format, new_token, read_manifest
 from milepost.format.records import MAX_RECORD_BYTES, R, Record, parse, read_record, too_large, unseal
@@ -203,6 +203,11 @@ class Catalog:
                 if not self.holds(manifest):
                     raise NotFound(f"{manifest.checkpoint.name} left {self.store.url} while it was read") from error
                 raise
+
+    def has_pin(self, checkpoint: str) -> bool:
+        """Whether the checkpoint has a pin's file here, or an annotation that pins it."""
+        annotations = self._scan_records(keys.ANNOTATIONS, Annotation, {})
+        return checkpoint in self.pinned() or checkpoint in pins_in_force((), annotations)
 
     def pinned(self) -> dict[str, float]:
         """When each pin was set, by checkpoint id."""

@@ -40,7 +40,7 @@ class Deleter:
         id_, tiers, source = action.checkpoint.id, self._inventory.tiers, self._inventory.source
         for tier, relied_on in set(action.relies_on) - self._confirmed:
             self.confirm(tier, relied_on)
-        if any(id_ in self._catalogs[name].pinned() for name, tier in tiers.items() if tier.has_store):
+        if any(self._catalogs[name].has_pin(id_) for name, tier in tiers.items() if tier.has_store):
             return False
         if action.tier is None:
             origins = [o for o in origins_in(self._scanner.tiers, tiers, id_) if (o.tier, id_) in action.relies_on]
