@@ -36,7 +36,7 @@ class DesiredState:
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
         self.lineage = [c for c in self.saves if not c.weights_of]
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
-        self._in_doubt = history.in_doubt(self.lineage)
+        self._in_doubt = history.in_doubt(self.lineage, self.forks)
         doubted = {c.id for c in self._in_doubt}
         self._certain = [c for c in self.lineage if c.id not in doubted] if doubted else []
         """The lineage without the saves in doubt, if any. The rules apply to both, so neither displaces the other."""
@@ -48,7 +48,7 @@ class DesiredState:
         self.rollback = asked if asked and all(fork.rollback != asked.id for fork in self.forks) else None
         """The policy's rollback, until it has been carried out."""
         linked, step = self._linked(), self.rollback.step if self.rollback else None
-        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, step, linked)
+        self.protections = Protections(inventory, self.checkpoints.values(), self.lineage, doubted, step, linked)
         self.source: Reasons = {}
         for series in (saves, [c for c in saves if not c.lacks], self._certain):
             self.source |= select(spec.raw_keep, [c for c in series if c.id in self.raw_ids], now)

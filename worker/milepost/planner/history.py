@@ -110,10 +110,10 @@ def repeated_since(latest: Checkpoint) -> Fork | None:
     return latest.forks[-1] if any(is_same_bytes(save, latest) for save in earlier) else None
 
 
-def in_doubt(lineage: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The saves that are newer than the latest but have lower steps, where nothing shows that training went back."""
+def in_doubt(lineage: Sequence[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
+    """The saves with lower steps that are newer than the latest and any rollback. Training may have gone back."""
     if not lineage:
         return []
     latest = lineage[-1]
-    since = max(latest.saved_at, latest.follows)
+    since = max(latest.saved_at, latest.follows, *(fork.at for fork in forks if fork.rollback))
     return [c for c in lineage if position(c) < position(latest) and c.saved_at > since]

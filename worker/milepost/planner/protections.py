@@ -19,6 +19,7 @@ class Protections:
         inventory: Inventory,
         checkpoints: Collection[Checkpoint],
         lineage: Sequence[Checkpoint],
+        in_doubt: Collection[str],
         rollback_step: int | None,
         linked: Mapping[str, str],
     ) -> None:
@@ -30,7 +31,7 @@ class Protections:
         if rollback_step is None and lineage and (fork := history.repeated_since(lineage[-1])):
             self._rollback_step = fork.step - 1
         self._latest = history.position(lineage[-1]) if lineage else None
-        self._in_doubt = {c.id for c in history.in_doubt(lineage)}
+        self._in_doubt = in_doubt
         before = next((c for c in reversed(lineage) if history.position(c) != self._latest), None)
         self._fuller = history.position(before) if before and _has_more(before, lineage[-1]) else None
         # The trainer's best is read from the latest checkpoint, and from any save that is still settling.

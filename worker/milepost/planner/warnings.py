@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from milepost.format.identities import STRAY
-from milepost.format.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint, Fork
 from milepost.layouts.names import pattern_of
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history
@@ -49,9 +49,9 @@ def removed_tiers(inventory: Inventory, now: float) -> Iterator[str]:
             yield f"the tier {store.tier} had archives at {store.url}, which the policy no longer uses; {fate}"
 
 
-def doubt_about_order(lineage: Sequence[Checkpoint]) -> Iterator[str]:
+def doubt_about_order(lineage: Sequence[Checkpoint], forks: Sequence[Fork]) -> Iterator[str]:
     """Warns of newer saves with lower steps, but not in another series: `best_step100.pt` is often written late."""
-    doubted = [c for c in history.in_doubt(lineage) if pattern_of(c.name) == pattern_of(lineage[-1].name)]
+    doubted = [c for c in history.in_doubt(lineage, forks) if pattern_of(c.name) == pattern_of(lineage[-1].name)]
     if lineage and (fork := history.repeated_since(lineage[-1])):
         what = f"{lineage[-1].name} has the very bytes of a save that the rollback to step {fork.step - 1} abandoned"
         yield f"{what}; it counts as new work, so if it was only copied back, roll back again"
@@ -131,7 +131,7 @@ def _source(desired: DesiredState) -> Iterator[str]:
         yield f"the checkpoints are in {source.subdirectory}, and none is deleted there; {fix}"
     if left_out := describe_left_out(source.left_out):
         yield left_out
-    yield from doubt_about_order(desired.lineage)
+    yield from doubt_about_order(desired.lineage, desired.forks)
     if source.shared_with and desired.spec.raw_keep:
         record = source.shared_with[0]
         fix = f"if it is gone, remove {record}"

@@ -65,7 +65,7 @@ class Resume:
         """
         candidates, damage = sorted(self._candidates(), key=lambda c: c.id != promised), []
         self._result.is_provisional = beside_a_trainer and bool(self._inventory.source.unfinished)
-        self._result.warnings += doubt_about_order(self._newest_first()[::-1])
+        self._result.warnings += doubt_about_order(self._newest_first()[::-1], self.forks)
         self._result.warnings += further_elsewhere(self._inventory, next(iter(candidates), None))
         self._restore_run_files(next(iter(candidates), None), beside_a_trainer)
         for checkpoint in candidates:
