@@ -337,10 +337,11 @@ def test_traces_of_history_keep_resume_from_starting_afresh(run):
     run.attempt("resume").fails_with("has disappeared")
 
 
-def test_a_rollback_ends_the_doubt_about_a_save_that_was_touched_before_it(run):
+def test_a_rollback_ends_the_doubt_about_a_save_that_came_before_it(run):
     run.policy(fast=None)
     run.save(100, 200)
-    run.path(100).touch()
+    run.sync()
+    run.save(150)
     assert "both are kept" in run.sync()["warnings"][0]
     run.save(300)
     run.sync()
