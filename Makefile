@@ -27,9 +27,11 @@ unit: $(VENV)/.dev
 pytest: tools
 	$(BIN)/pytest --numprocesses=6 --dist=loadgroup $(PYTEST)
 
-# A million operations of the stateful model, in about three CPU-hours. Each process is short, since its memory grows.
+# A million operations of the stateful model, in about three CPU-hours. Each of the SEEDS gets a process of its own
+# for 20,000 of them, since a process's memory grows.
+SEEDS ?= $(shell seq 0 1000 49000)
 soak: $(VENV)/.dev
-	seq 0 1000 49000 | xargs --max-procs=$$(nproc) -I{} env MILEPOST_SEED={} MILEPOST_OPERATIONS=20000 \
+	printf '%s\n' $(SEEDS) | xargs --max-procs=$$(nproc) -I{} env MILEPOST_SEED={} MILEPOST_OPERATIONS=20000 \
 		$(BIN)/pytest --quiet tests/safety/test_stateful.py::test_nothing_is_lost_whatever_happens
 
 # The operator and a watcher under large inventories, on the tests' cluster.
