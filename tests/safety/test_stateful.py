@@ -18,6 +18,7 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from milepost.archive.shares import WHOLE, Share
+from milepost.planner import inventory
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.pruning import Pruning
@@ -406,7 +407,11 @@ def nothing(*_):
     ("guards", "complaint"),
     [
         pytest.param([(Pruning, "why_held"), (Deleter, "confirm")], r"has left \w+(,| before)", id="unverified copies"),
-        pytest.param([(Catalog, "pinned")], "the pinned .* has left", id="pins"),
+        pytest.param(
+            [(Catalog, "pinned"), (Catalog, "has_pin"), (inventory, "pins_in_force")],
+            "the pinned .* has left",
+            id="pins",
+        ),
         pytest.param([(Pruning, "has_scan_errors")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),
         pytest.param([(DesiredState, "add_weights")], "before its weights were safe", id="weights"),
