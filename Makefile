@@ -28,11 +28,11 @@ pytest: tools
 	$(BIN)/pytest --numprocesses=6 --dist=loadgroup $(PYTEST)
 
 # A million operations of the stateful model, in about three CPU-hours. Each of the SEEDS gets a process of its own
-# for 20,000 of them, since a process's memory grows.
+# for 20,000 of them, since a process's memory grows. Its files are in memory, since a disk makes it many times slower.
 SEEDS ?= $(shell seq 0 1000 49000)
 soak: $(VENV)/.dev
 	printf '%s\n' $(SEEDS) | xargs --max-procs=$$(nproc) -I{} env MILEPOST_SEED={} MILEPOST_OPERATIONS=20000 \
-		$(BIN)/pytest --quiet tests/safety/test_stateful.py::test_nothing_is_lost_whatever_happens
+		$(BIN)/pytest --quiet --basetemp=/dev/shm/milepost-soak-{} tests/safety/test_stateful.py::test_nothing_is_lost_whatever_happens
 
 # The operator and a watcher under large inventories, on the tests' cluster.
 scale: tools
