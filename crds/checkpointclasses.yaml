@@ -227,6 +227,11 @@ spec:
                     - cuda
                     - cpu
                     type: string
+                  deltas:
+                    description: Store an unchanged tensor once, and weights that moved little as differences. Needs format
+                      version 2.
+                    default: false
+                    type: boolean
                 x-kubernetes-validations:
                 - message: 'ans runs only on a GPU: use algorithm auto, or device auto'
                   rule: self.algorithm != 'ans' || self.device != 'cpu'

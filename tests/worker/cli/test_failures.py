@@ -132,7 +132,7 @@ def test_adopt_replaces_a_lost_marker(cli, archived):
 
 
 @pytest.mark.parametrize(
-    ("change", "phrase"), [({"features": ["planes", "wormhole"]}, "wormhole"), ({"format": 2}, "version 2")]
+    ("change", "phrase"), [({"features": ["planes", "wormhole"]}, "wormhole"), ({"format": 3}, "version 3")]
 )
 def test_an_archive_from_a_later_release_is_refused_by_name_and_left_alone(cli, run, archived, change, phrase):
     rewrite_manifest(archived, **change)

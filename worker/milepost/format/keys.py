@@ -8,9 +8,11 @@ MARKER, SCRUB = "milepost-store.json", "scrub.json"
 MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "receipts", "leases", "known"
 ROLLBACKS, ANNOTATIONS, SHARES, GANG = "rollbacks", "annotations", "shares", "gang"
 SOURCES, STORES, DELETED, CACHE, LOG = "sources", "stores", "deleted", "cache", "log"
+SHARED = "shared"
 
 MANIFEST_KEY = re.compile(rf"{MANIFESTS}/({TOKEN})\.json")
 DATA_KEY = re.compile(rf"{DATA}/({TOKEN})/({TOKEN})/(index|statistics|\d+\.pack)")
+SHARED_KEY = re.compile(rf"{SHARED}/({TOKEN})/({TOKEN})/({TOKEN})\.(\d+)\.pack")
 PIN_KEY = re.compile(rf"{PINS}/({TOKEN})\.json")
 RECEIPT_KEY = re.compile(rf"{RECEIPTS}/({TOKEN})\.({TOKEN})\.(good|damaged)\.json")
 KNOWN_KEY = re.compile(rf"{KNOWN}/[^/]+\.[0-9a-f]{{12}}")
@@ -41,6 +43,11 @@ def statistics(checkpoint: str, part: str) -> str:
 
 def pack(checkpoint: str, part: str, number: int) -> str:
     return f"{DATA}/{checkpoint}/{part}/{number}.pack"
+
+
+def shared_pack(checkpoint: str, part: str, origin: str, number: int) -> str:
+    """A pack of a part with deltas. It may outlive its manifest, so it lies where the first release never looks."""
+    return f"{SHARED}/{checkpoint}/{part}/{origin}.{number}.pack"
 
 
 def shares(checkpoint: str, task: str) -> str:

@@ -8,7 +8,16 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, TypeAdapter, field_serializer
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    field_serializer,
+    model_serializer,
+)
 
 from milepost import __version__
 from milepost.errors import Corrupt, Unsupported
@@ -19,6 +28,8 @@ from milepost.tensorfiles.bounded_json import count_values
 from milepost.units import is_printable
 
 FORMAT_VERSION = 1
+"""The version of a new store, and of a manifest that needs no later feature."""
+LATEST_FORMAT_VERSION = 2
 # nvCOMP's ANS bitstream is private, and may change with its major version.
 FEATURE_OF_ALGORITHM = {"none": "planes", "deflate": "deflate", "zstd": "zstd", "ans": "ans-nvcomp6"}
 # An archive without optimizer state. The feature stops an older reader from resuming from it.
@@ -27,7 +38,10 @@ WEIGHTS_ONLY = "weights-only"
 REDUCTIONS = "reductions"
 # Several entries of the source. An older reader would restore them into a subdirectory, out of the trainer's sight.
 ENTRY_SET = "entry-set"
-KNOWN_FEATURES = frozenset([*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET])
+# Packs that archives may share, and blocks that are decoded from other blocks.
+DELTAS = "deltas"
+VERSION_2_FEATURES = frozenset([DELTAS])
+KNOWN_FEATURES = VERSION_2_FEATURES | {*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET}
 OPTIMIZER_SAMPLE = "o"
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
@@ -293,6 +307,25 @@ class Checkpoint(Record):
         return self.replace(id=weights_id(self.id), weights_of=self.id, best=None, also_best=[], deleted=[])
 
 
+class PackRun(Record):
+    """Says where this store has some consecutive packs that a part with deltas needs: its own, or borrowed ones.
+
+    An index names a pack by its origin and number, which are the same in every store.
+    """
+
+    origin: Token
+    first: Size
+    count: Annotated[Size, Field(gt=0)]
+    bytes: Size
+    id: Token
+    part: Token
+    """The archive and the part that put the packs into this store. That archive may since have been deleted."""
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
 class Part(Record):
     """One index and its packs. A checkpoint that was written in shares, or by several nodes, has a part from each."""
 
@@ -306,6 +339,14 @@ class Part(Record):
     """In a node-local run, the rank whose volume the files came from."""
     statistics: Statistics | None = None
     """The summary of this part, on its way to the manifest. There the checkpoint has that of all parts instead."""
+    origin: Token | None = None
+    """Set if it was written with deltas: the key that it had when it was first written. Its packs go by that name."""
+    runs: Annotated[list[PackRun], Field(fail_fast=True)] = []
+    """With deltas: where all the packs lie that its index names."""
+
+    @model_serializer(mode="wrap")
+    def _as_version_1(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in serialise(self).items() if self.origin or name not in ("origin", "runs")}
 
 
 def _distinct(parts: list[Part]) -> list[Part]:
@@ -344,18 +385,24 @@ class Manifest(Record):
         return "+".join(sorted({part.algorithm for part in self.parts}))
 
     @property
+    def has_deltas(self) -> bool:
+        return DELTAS in self.features
+
+    @property
     def needs_gpu(self) -> bool:
         return any(part.algorithm == "ans" for part in self.parts)
 
 
 def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Manifest:
     summaries = [part.statistics for part in parts if part.statistics]
+    features = sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
+    features += [REDUCTIONS] * any(part.algorithm != "none" for part in parts)
+    features += [WEIGHTS_ONLY] * bool(checkpoint.weights_of)
+    features += [ENTRY_SET] * bool(checkpoint.entries and not checkpoint.run_file)
+    features += [DELTAS] * any(part.origin for part in parts)
     return Manifest(
-        format=FORMAT_VERSION,
-        features=sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
-        + [REDUCTIONS] * any(part.algorithm != "none" for part in parts)
-        + [WEIGHTS_ONLY] * bool(checkpoint.weights_of)
-        + [ENTRY_SET] * bool(checkpoint.entries and not checkpoint.run_file),
+        format=FORMAT_VERSION if VERSION_2_FEATURES.isdisjoint(features) else LATEST_FORMAT_VERSION,
+        features=features,
         checkpoint=checkpoint.replace(statistics=merged(summaries) if len(summaries) == len(parts) else None),
         parts=[part.replace(statistics=None) for part in parts],
         archived_at=time.time(),
@@ -378,5 +425,5 @@ def parse_manifest(fields: dict[str, Any], what: str) -> Manifest:
 
 
 def check_format(version: object, what: str) -> None:
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, LATEST_FORMAT_VERSION):
         raise Unsupported(f"{what} has format version {version!s:.200}; upgrade Milepost")

@@ -35,6 +35,8 @@ class Compression(Model):
     """auto is deflate on a GPU and zstd on CPUs. Only a GPU can read ans."""
     device: Device = "auto"
     """auto falls back to CPUs, and writes zstd there in place of ans. cuda never falls back. cpu asks for no GPU."""
+    deltas: bool = False
+    """Store an unchanged tensor once, and weights that moved little as differences. Needs format version 2."""
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
