@@ -1067,6 +1067,218 @@ spec:
                     x-kubernetes-validations:
                     - message: 'say where to go back to, with either step or lastGood: true'
                       rule: has(self.step) != (has(self.lastGood) && self.lastGood)
+                  from:
+                    description: Start from another run's checkpoint, while this run has none of its own. Nothing is written
+                      to that run.
+                    type: object
+                    properties:
+                      policyName:
+                        description: The other run's CheckpointPolicy, in this namespace. Only labelled pods can use this.
+                        maxLength: 63
+                        type: string
+                        x-kubernetes-validations:
+                        - message: use lower-case letters, digits and '-', 63 at most
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                      claimName:
+                        description: The PersistentVolumeClaim that has the other run's store.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: use lower-case letters, digits and '-'
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                      path:
+                        description: The directory of that store, as in the other run's tier.
+                        maxLength: 1024
+                        type: string
+                      s3:
+                        description: The other run's store in Amazon S3, or on a server that speaks its protocol.
+                        required:
+                        - bucket
+                        type: object
+                        properties:
+                          bucket:
+                            description: The bucket, which must exist.
+                            maxLength: 255
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give the bucket's name alone, without s3:// or a prefix
+                              rule: self.matches(r'^[A-Za-z0-9._-]+$')
+                          prefix:
+                            description: Where in the bucket this tier's objects go.
+                            default: ''
+                            maxLength: 512
+                            type: string
+                          secretName:
+                            description: A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and optionally AWS_SESSION_TOKEN.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: use lower-case letters, digits and '-'
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          endpoint:
+                            description: The server's URL. Left out, it is AWS.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give an http:// or https:// URL without credentials
+                              rule: self.matches(r'^https?://[^/@ ]+(/[^ ]*)?$')
+                          region:
+                            description: The bucket's region.
+                            maxLength: 64
+                            type: string
+                          caBundle:
+                            description: PEM certificates to trust for the endpoint, in place of the usual ones.
+                            maxLength: 65536
+                            type: string
+                          pathStyle:
+                            description: Whether the bucket's name goes in the URL's path and not in its host. Left out, true
+                              with an endpoint.
+                            type: boolean
+                          storageClass:
+                            description: The storage class of checkpoint data. It must allow immediate reads, as STANDARD_IA
+                              and GLACIER_IR do.
+                            maxLength: 64
+                            type: string
+                          encryption:
+                            description: 'Server-side encryption of every object: AES256 is SSE-S3, and aws:kms SSE-KMS. Left
+                              out, the bucket''s default.'
+                            enum:
+                            - AES256
+                            - aws:kms
+                            type: string
+                          kmsKeyId:
+                            description: With aws:kms, the key's id, alias or ARN. Left out, the server's default key.
+                            maxLength: 2048
+                            pattern: ^[!-~]+$
+                            type: string
+                        x-kubernetes-validations:
+                        - message: 'kmsKeyId is for SSE-KMS: set encryption to aws:kms'
+                          rule: '!has(self.kmsKeyId) || has(self.encryption) && self.encryption == ''aws:kms'''
+                      gcs:
+                        description: The other run's store in Google Cloud Storage.
+                        required:
+                        - bucket
+                        type: object
+                        properties:
+                          bucket:
+                            description: The bucket, which must exist.
+                            maxLength: 222
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give the bucket's lower-case name, without gs:// or a prefix
+                              rule: self.matches(r'^[a-z0-9]([a-z0-9._-]*[a-z0-9])?$')
+                          prefix:
+                            description: Where in the bucket this tier's objects go.
+                            default: ''
+                            maxLength: 512
+                            type: string
+                          secretName:
+                            description: A Secret with a service account's key as key.json. Left out, workload identity is
+                              used.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: use lower-case letters, digits and '-'
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          endpoint:
+                            description: The server's URL. Left out, it is https://storage.googleapis.com.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give an http:// or https:// URL without credentials
+                              rule: self.matches(r'^https?://[^/@ ]+(/[^ ]*)?$')
+                          caBundle:
+                            description: PEM certificates to trust for the endpoint, in place of the usual ones.
+                            maxLength: 65536
+                            type: string
+                          storageClass:
+                            description: The storage class of checkpoint data. Left out, the bucket's default.
+                            enum:
+                            - STANDARD
+                            - NEARLINE
+                            - COLDLINE
+                            - ARCHIVE
+                            type: string
+                      azure:
+                        description: The other run's store in Azure Blob Storage.
+                        required:
+                        - account
+                        - container
+                        type: object
+                        properties:
+                          account:
+                            description: The storage account.
+                            maxLength: 24
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give the storage account's lower-case name, and not its URL
+                              rule: self.matches(r'^[a-z0-9]+$')
+                          container:
+                            description: The container, which must exist.
+                            maxLength: 63
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give the container's lower-case name, without az:// or a prefix
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                          prefix:
+                            description: Where in the container this tier's blobs go.
+                            default: ''
+                            maxLength: 512
+                            type: string
+                          secretName:
+                            description: A Secret with AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or AZURE_STORAGE_CONNECTION_STRING,
+                              or with AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET. Left out, workload identity
+                              is used.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: use lower-case letters, digits and '-'
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          endpoint:
+                            description: The URL of the account's Blob service. Left out, it is https://ACCOUNT.blob.core.windows.net.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: give an http:// or https:// URL without credentials
+                              rule: self.matches(r'^https?://[^/@ ]+(/[^ ]*)?$')
+                          caBundle:
+                            description: PEM certificates to trust for the endpoint, in place of the usual ones.
+                            maxLength: 65536
+                            type: string
+                          accessTier:
+                            description: The access tier of checkpoint data. Left out, the account's default.
+                            enum:
+                            - Hot
+                            - Cool
+                            - Cold
+                            type: string
+                      run:
+                        description: Which run, if the other policy has source.runs.
+                        maxLength: 255
+                        type: string
+                        x-kubernetes-validations:
+                        - message: give the name of the run's directory
+                          rule: self.matches(r'^[^./][^/]*$')
+                      step:
+                        description: The checkpoint's step. Without it or id, it is the latest at the time of the new run's
+                          first start.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                        format: int64
+                      id:
+                        description: The checkpoint's id, or the start of it.
+                        pattern: ^[0-9a-f]{1,16}$
+                        type: string
+                    x-kubernetes-validations:
+                    - message: say where the other run is, with exactly one of policyName, claimName and path, s3, gcs or
+                        azure
+                      rule: '[has(self.policyName), has(self.path), has(self.s3), has(self.gcs), has(self.azure)].exists_one(given,
+                        given) && (has(self.path) || !has(self.claimName))'
+                    - message: set claimName to a PersistentVolumeClaim; a local path works only with the command line
+                      rule: has(self.claimName) || !has(self.path)
+                    - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
+                      rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
               trainer:
                 description: What Milepost does inside the training process, in labelled pods and under milepost exec.
                 type: object
@@ -1080,6 +1292,92 @@ spec:
                     description: 'true: on SIGTERM to any one pod, all ranks save the same step and exit.'
                     default: false
                     type: boolean
+              onCheckpoint:
+                description: A Job or command of yours that runs once for each checkpoint, such as an evaluation.
+                type: object
+                properties:
+                  jobTemplate:
+                    description: The Job that a cluster runs, as in a CronJob. MILEPOST_CHECKPOINT_PATH tells it where the
+                      checkpoint is.
+                    required:
+                    - spec
+                    type: object
+                    properties:
+                      metadata:
+                        description: Each Job's labels and annotations.
+                        type: object
+                        properties:
+                          labels:
+                            description: Labels for each Job, such as Kueue's queue.
+                            additionalProperties:
+                              type: string
+                            type: object
+                          annotations:
+                            description: Annotations for each Job.
+                            additionalProperties:
+                              type: string
+                            type: object
+                      spec:
+                        description: The spec of a batch/v1 Job.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  command:
+                    description: The program and arguments that `milepost sync --watch` runs. A cluster ignores them.
+                    items:
+                      maxLength: 65536
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                  export:
+                    description: 'Give it a Hugging Face model directory in place of the checkpoint. `export: {}` uses the
+                      defaults.'
+                    type: object
+                    properties: {}
+                  everySteps:
+                    description: Run it only for the first checkpoint at or after each multiple of this many steps.
+                    maximum: 9007199254740992
+                    minimum: 1
+                    type: integer
+                    format: int64
+                  newestOnly:
+                    description: 'true: a checkpoint that still waits for its turn is skipped once there is a newer one.'
+                    default: false
+                    type: boolean
+                  within:
+                    description: Skip a checkpoint whose turn has not come this long after its save. Left out, even the oldest
+                      gets its turn.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                      rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                  maxConcurrent:
+                    description: How many may run at once, for all of the policy's runs together.
+                    default: 1
+                    maximum: 32
+                    minimum: 1
+                    type: integer
+                    format: int64
+                  retries:
+                    description: How often it is tried again after a failure. A preemption does not count.
+                    default: 2
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                    format: int64
+                  timeout:
+                    description: How long it may take for one checkpoint, with the restore or export and all retries.
+                    default: 6h
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                      rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                x-kubernetes-validations:
+                - message: a cluster runs jobTemplate, so add one; command is only for `milepost sync --watch`
+                  rule: has(self.jobTemplate)
               worker:
                 description: The pods that Milepost runs for this policy.
                 type: object
@@ -1239,6 +1537,8 @@ spec:
                 off'
               rule: '!has(self.trainer) || !(self.trainer.fastSave || self.trainer.saveOnPreemption) || (has(self.source)
                 && !has(self.source.podVolume))'
+            - message: 'spec.restore.from needs a source that all pods share: give one that is not a podVolume'
+              rule: '!has(self.restore) || !has(self.restore.from) || (has(self.source) && !has(self.source.podVolume))'
             - rule: has(self.className) || !has(self.tiers) || self.tiers.all(t, has(t.claimName) || has(t.path) || has(t.s3)
                 || has(t.gcs) || has(t.azure))
               message: give each tier a directory (claimName and path) or a bucket (s3, gcs or azure), or set className

@@ -25,6 +25,23 @@ class Ending(Record):
     """The trainer's best checkpoints, as the latest names them. Its weights alone would not."""
 
 
+class HookOutcome(Record):
+    """How `spec.onCheckpoint` has ended for a checkpoint."""
+
+    state: str
+    """`Succeeded`, `Failed` or `TimedOut`."""
+    revision: str
+    """Identifies the edit of the hook that ran."""
+    attempts: int = 1
+    message: str | None = None
+    job: str | None = None
+    """The name of its Job, if it ran on a cluster."""
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.state == "Succeeded"
+
+
 class Annotation(Record):
     """A new fact about a checkpoint, such as a metric or a pin. It is never edited, so writers cannot race."""
 
@@ -49,6 +66,8 @@ class Annotation(Record):
     """Set if the run ended with this checkpoint, at the time `at`."""
     reopens: Token | None = None
     """The token of an annotation whose `ending` this withdraws."""
+    hook: HookOutcome | None = None
+    """Set if `spec.onCheckpoint` has ended for the checkpoint. `metrics` are then those that it wrote."""
 
 
 def statistics_annotation(checkpoint: Checkpoint, statistics: Statistics) -> Annotation:

@@ -206,6 +206,19 @@ class RunFile(Record):
     """The checkpoints that it links to or names."""
 
 
+class Parent(Record):
+    """The checkpoint of another run that a run was started from, by `restore.from`."""
+
+    id: Token
+    name: FileName
+    step: Step | None
+    store: str
+    """The URL or directory that it was read from."""
+    policy: str | None = None
+    """The owner of that store."""
+    run: str | None = None
+
+
 class Checkpoint(Record):
     """What is known of a checkpoint when it is archived. It is stored in the manifest, and never changes there."""
 
@@ -267,6 +280,8 @@ class Checkpoint(Record):
     """The token of its source's `SourceRecord`. Without one, the checkpoint counts for every source."""
     forks: Annotated[list[Fork], Field(fail_fast=True)] = []
     """How each timeline after the first began, up to this checkpoint's own."""
+    parent: Parent | None = None
+    """Where its run began, if that was in another run. Every checkpoint has it, so it outlasts pruning."""
     follows: Time = 0
     """The time of the newest save known before this one. It keeps the two in order if the clock stepped back."""
     seen_until: Time = 0

@@ -40,6 +40,6 @@ def _with_pruned(spec: PolicySpec, inventory: Inventory, committed: list[Raw]) -
     if not (pruned := [found for found in committed if found.checkpoint.id not in known]):
         return inventory
     # If a tier still wants a piece, its archive was lost, not pruned. Leaving it out keeps it, and blocks no deletion.
-    plan = make_plan(spec, adding(pruned), time.time())
+    plan = make_plan(spec.model_copy(update={"on_checkpoint": None}), adding(pruned), time.time())
     wanted = {checkpoint.whole_id for checkpoint in backlog_of(plan)}
     return adding([found for found in pruned if found.checkpoint.id not in wanted])

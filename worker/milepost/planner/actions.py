@@ -7,6 +7,7 @@ from typing import Literal
 from milepost.format.manifest import Checkpoint
 from milepost.planner.ending import End
 from milepost.planner.health.verdicts import WayBack
+from milepost.planner.hooks.schedule import HookSchedule
 
 Kind = Literal["archive", "strip", "copy", "verify", "prune", "deleteRaw"]
 Stage = Literal["compress", "tier", "flush"]
@@ -92,6 +93,7 @@ class Plan:
     """Set while the newest verdict is not `ok`."""
     end: End | None = None
     """Set while the run has ended."""
+    hook: HookSchedule = field(default_factory=HookSchedule)
 
     @property
     def health_warning(self) -> str | None:

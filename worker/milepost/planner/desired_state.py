@@ -8,6 +8,7 @@ from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
 from milepost.planner.ending import end_of, with_rules_after_finish
 from milepost.planner.health.verdicts import way_back
+from milepost.planner.hooks.schedule import AWAITS_HOOK, schedule_hook
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.planner.protections import (
     IN_DOUBT,
@@ -73,6 +74,8 @@ class DesiredState:
         for series in (saves, [c for c in saves if not c.lacks], self._certain):
             self.source |= self.select(spec.raw_keep, [c for c in series if c.id in self.raw_ids])
         self.tiers = {tier.name: self._select(tier.keep) for tier in spec.tiers}
+        self.hook = schedule_hook(spec.on_checkpoint, inventory, saves, now)
+        self._add_held_for_the_hook()
         self.kept_whole: dict[str, str] = {}
         """For each checkpoint that only keepWeights selects, but whose weights cannot be extracted: the reason."""
         self._without_latest = {t.name for t in spec.tiers if t.name in self.thinned and self._lets_the_latest_go(t)}
@@ -134,6 +137,14 @@ class DesiredState:
         if keep and keep.within and self.latest:  # `within` would miss the latest if the trainer's clock is behind.
             selected.setdefault(self.latest.id, ["latest"])
         return selected | self.select(keep, self.lineage if keep else history.oldest_first(everything))
+
+    def _add_held_for_the_hook(self) -> None:
+        """Keeps each copy of the checkpoints that await onCheckpoint, and has the first tier archive those without."""
+        for checkpoint in self.hook.held:
+            wanting = (name for name, wanted in self.tiers.items() if checkpoint.id in wanted)
+            for name in self.inventory.sound_copies(checkpoint.id) or [next(wanting, self.spec.tiers[0].name)]:
+                for held in (checkpoint, *(c for c in self.lineage if c.rest_of == checkpoint.id)):
+                    self.tiers[name][held.id] = [*self.tiers[name].get(held.id, ()), AWAITS_HOOK]
 
     def _add_protected(self, linked: dict[str, str]) -> None:
         """Has the last tier hold the pinned checkpoints, the last good one, and those that a resume restores."""

@@ -12,6 +12,7 @@ from milepost.format.annotations import Annotation, Ending, reopening, standing_
 from milepost.format.identities import FOR_EVER
 from milepost.format.manifest import Checkpoint, checkpoint_id
 from milepost.planner import history
+from milepost.planner.hooks.results import unrecorded_outcomes
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.planner.run_files import file_of
 from milepost.policy.keep import Keep
@@ -76,7 +77,7 @@ def ending_record(inventory: Inventory, reason: str, at: float) -> Annotation | 
 
 
 def due_records(inventory: Inventory, now: float) -> list[Annotation]:
-    """What a sync has to record: that a run has gone on after its end, and that its job has completed."""
+    """What a sync has to record: that a run has gone on after its end, its job has completed, or a hook has ended."""
     if inventory.errors():
         return []
     ends, workload = list(_ends(inventory)), inventory.workload
@@ -87,7 +88,7 @@ def due_records(inventory: Inventory, now: float) -> list[Annotation]:
         record = ending_record(inventory, "its job has completed", min(completed_at, FOR_EVER))
         if record and record.ending and record.ending.saved_at <= completed_at + _CLOCK_ERROR_SECONDS:
             records += [record] * all(known.token != record.token for known in annotations_in(inventory.tiers))
-    return records
+    return [*records, *unrecorded_outcomes(inventory, now).values()]
 
 
 def with_rules_after_finish(spec: PolicySpec, tiers: Collection[str]) -> PolicySpec:

@@ -43,4 +43,5 @@ def make_plan(
     actions = [*(d for d in deletions if d.key in early), *transfers, *(d for d in deletions if d.key not in early)]
     lineage = [c for c in desired.lineage if not c.rest_of]
     warnings = list(warnings_about(desired, decisions))
-    return Plan(actions, decisions, warnings, lineage, plan_flush(desired), desired.way_back, desired.end)
+    flush = plan_flush(desired)
+    return Plan(actions, decisions, warnings, lineage, flush, desired.way_back, desired.end, desired.hook)

@@ -17,7 +17,7 @@ from milepost.policy.keep import Keep
 from milepost.policy.source import COMPOSER_ROTATES, DEFAULT_SETTLE
 from milepost.units import format_bytes, seconds
 
-_MOST_LISTED = 5
+_MOST_LISTED, _LONGEST_QUIET_LINE = 5, 20
 _REMINDER_SECONDS = 7 * 86400
 
 
@@ -168,6 +168,14 @@ def _rules(desired: DesiredState) -> Iterator[str]:
     for tier, field in desired.empty_rules.items():
         places = f"{tier} or the source" if tier else "the source"
         yield f"nothing is deleted from {places}, since {field} has no value; give it one, or remove it"
+    hook = desired.hook
+    if len(hook.ready) > _LONGEST_QUIET_LINE:
+        fix = "raise maxConcurrent, or set everySteps, within or newestOnly"
+        yield f"over {_LONGEST_QUIET_LINE} checkpoints wait for onCheckpoint, and are kept meanwhile; {fix}"
+    if (last := max(hook.outcomes, default=None)) and not (outcome := hook.outcomes[last]).has_succeeded:
+        yield f"onCheckpoint did not succeed for step {last[1]}: {outcome.message}; after an edit of it, it runs again"
+    if desired.spec.on_checkpoint and not hook.outcomes:  # The metric of a `best` rule may be about to come from there.
+        return
     yield from _unreported("keep", [place.keep for _, place in desired.spec.places()], desired.lineage)
     yield from _unreported("keepWeights", [tier.keep_weights for tier in desired.spec.tiers], desired.saves)
 

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from milepost.policy.fields import FieldError, Flag, Model, Natural, ResourceName, RunName, ShortName, cel
+from milepost.policy.fork import RestoreFrom
 from milepost.policy.keep import Keep
+from milepost.policy.on_checkpoint import OnCheckpoint
 from milepost.policy.source import Source
 from milepost.policy.tier import Tier
 from milepost.policy.worker import Worker
@@ -23,6 +25,10 @@ _TRAINER_RULE = (
     "!has(self.trainer) || !(self.trainer.fastSave || self.trainer.saveOnPreemption)"
     " || (has(self.source) && !has(self.source.podVolume))",
     "spec.trainer needs a source that all pods share: give one that is not a podVolume, or turn both settings off",
+)
+_FORK_RULE = (
+    "!has(self.restore) || !has(self.restore.from) || (has(self.source) && !has(self.source.podVolume))",
+    "spec.restore.from needs a source that all pods share: give one that is not a podVolume",
 )
 
 
@@ -79,6 +85,8 @@ class Restore(Model):
     """What resume does if the latest checkpoint has diverged: use it, or go back to the last good one."""
     rollback: RollbackRequest | None = None
     """Go back to an earlier checkpoint when the job next starts."""
+    parent: Annotated[RestoreFrom | None, Field(alias="from")] = None
+    """Start from another run's checkpoint, while this run has none of its own. Nothing is written to that run."""
 
 
 class TrainerOptions(Model):
@@ -116,7 +124,7 @@ def check_apart(places: dict[str, PurePosixPath]) -> None:
 class PolicySpec(Model):
     """The `spec` of a CheckpointPolicy."""
 
-    model_config = ConfigDict(json_schema_extra=cel(_TRAINER_RULE))
+    model_config = ConfigDict(json_schema_extra=cel(_TRAINER_RULE, _FORK_RULE))
 
     source: Source | None = None
     """Where the trainer saves. Leave it out for one that writes archives into the first tier, with milepost.torch."""
@@ -128,6 +136,8 @@ class PolicySpec(Model):
     """How training resumes."""
     trainer: TrainerOptions = Field(default_factory=TrainerOptions)
     """What Milepost does inside the training process, in labelled pods and under milepost exec."""
+    on_checkpoint: OnCheckpoint | None = None
+    """A Job or command of yours that runs once for each checkpoint, such as an evaluation."""
     worker: Worker = Field(default_factory=Worker)
     """The pods that Milepost runs for this policy."""
     prune: Flag = True
@@ -152,6 +162,8 @@ class PolicySpec(Model):
             raise FieldError("restore.rollback.run", "is needed with spec.source.runs, and only with it")
         if self.trainer.is_on and (self.pod_volume or not self.source):
             raise FieldError("trainer", _TRAINER_RULE[1].removeprefix("spec.trainer "))
+        if self.restore.parent and (self.pod_volume or not self.source):
+            raise FieldError("restore.from", _FORK_RULE[1].removeprefix("spec.restore.from "))
         if self.pod_volume in self.claims():
             raise FieldError("source.podVolume", "has the name of a tier's claim; rename the pods' volume")
         # Local paths can only be compared once they are resolved.
@@ -229,6 +241,11 @@ class Policy(Model):
         namespace, _, name = owner.rpartition("/")
         mine = self.metadata
         return name == mine.name and (not namespace or not mine.namespace or namespace == mine.namespace)
+
+    def parent_tiers(self) -> list[Tier]:
+        """The stores that `restore.from` names. The webhook puts those of another policy in a pod's copy of this."""
+        looked_up = [Tier.model_validate(tier) for tier in (self.status or {}).get("parentTiers") or ()]
+        return self.spec.restore.parent.tiers(looked_up) if self.spec.restore.parent else []
 
     @property
     def known_stores(self) -> frozenset[str]:

@@ -58,4 +58,6 @@ class PolicySync:
         if beside := self._runs.left_out():
             warnings.append(describe_left_out(beside))
         health = [with_run_name(run, text) for run, outcome in outcomes.items() for text in outcome.health_warnings]
-        return SyncResult(done, warnings, errors, waiting, [*left_out, *((None, one) for one in beside)], health)
+        hooks = {run: found for outcome in outcomes.values() for run, found in outcome.hooks.items()}
+        left_out += [(None, one) for one in beside]
+        return SyncResult(done, warnings, errors, waiting, left_out, health, hooks=hooks)

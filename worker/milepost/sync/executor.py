@@ -18,6 +18,7 @@ from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner.actions import ROUTINE_STAGES, Action, Stage
 from milepost.planner.backlog import MissedSaves, Waiting, waiting_in
+from milepost.planner.hooks.schedule import HookSchedule
 from milepost.planner.inventory import Inventory, archived
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_long_lived
@@ -85,6 +86,8 @@ class SyncResult:
     """Those of `warnings` that are about a bad verdict."""
     has_more: bool = False
     """Whether work is left, and the pass ended only to let other runs have the worker."""
+    hooks: dict[Run, tuple[InventoryScanner, HookSchedule]] = field(default_factory=dict)
+    """Where spec.onCheckpoint stands in each run that could be read."""
 
 
 class SyncState:
@@ -173,6 +176,7 @@ class Sync:
         outcome.errors += self._state.backoff.errors()
         outcome.warnings += [*_new_timelines(timelines, outcome.done), *plan.warnings]
         outcome.health_warnings = [*filter(None, [plan.health_warning])]
+        outcome.hooks = {} if inventory.errors() else {self._run: (self._scanner, plan.hook)}
         outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
         outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())

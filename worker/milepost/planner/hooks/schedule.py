@@ -1,0 +1,95 @@
+"""Decides which checkpoints await the hook. They are archived and kept until a record says that it has ended."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from milepost.format.annotations import HookOutcome
+from milepost.format.manifest import Checkpoint
+from milepost.planner import history
+from milepost.planner.inventory import Inventory, annotations_in
+from milepost.policy.on_checkpoint import OnCheckpoint
+from milepost.units import seconds
+
+AWAITS_HOOK = "awaits onCheckpoint"
+_Position = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class HookSchedule:
+    """Where the hook stands for each of a run's checkpoints. It runs once for a save, whatever variants that has."""
+
+    waiting: list[Checkpoint] = field(default_factory=list)
+    """The checkpoints that wait for their turn, oldest first."""
+    ready: list[Checkpoint] = field(default_factory=list)
+    """Those of them that it can run for now, since they have an archive."""
+    running: list[Checkpoint] = field(default_factory=list)
+    """The checkpoints that have a Job whose outcome is not on record yet."""
+    outcomes: dict[_Position, HookOutcome] = field(default_factory=dict)
+    """The outcome that counts for each save that has one."""
+
+    @property
+    def held(self) -> list[Checkpoint]:
+        return [*self.running, *self.waiting]
+
+    def outcome_of(self, checkpoint: Checkpoint) -> HookOutcome | None:
+        return self.outcomes.get(history.position(checkpoint)) if history.in_history(checkpoint) else None
+
+
+def schedule_hook(
+    hook: OnCheckpoint | None, inventory: Inventory, saves: Sequence[Checkpoint], now: float
+) -> HookSchedule:
+    """`saves` are the usable checkpoints that are not abandoned, oldest first."""
+    if hook is None:
+        return HookSchedule()
+    checkpoints = {id_: c for id_, c in inventory.checkpoints().items() if history.in_history(c)}
+    outcomes = _outcomes(hook, inventory, list(checkpoints.values()))
+    jobs = (checkpoints[job.id] for job in inventory.workload.hook_jobs if job.id in checkpoints)
+    running = [checkpoint for checkpoint in jobs if history.position(checkpoint) not in outcomes]
+    has_had_its_turn = {*outcomes, *map(history.position, running)}
+    selected = _one_of_each(saves, inventory)
+    if hook.every_steps:
+        selected = _first_after_each_multiple(hook.every_steps, selected)
+    if hook.newest_only:
+        # The newest may have no archive yet. The one before it then still counts, or a fast trainer would get no run.
+        usable = (c for c in selected if history.position(c) in has_had_its_turn or inventory.sound_copies(c.id))
+        selected = list({c.id: c for c in (*[*usable][-1:], *selected[-1:])}.values())
+    oldest = now - seconds(hook.within) if hook.within else float("-inf")
+    waiting = [c for c in selected if history.position(c) not in has_had_its_turn and c.saved_at >= oldest]
+    return HookSchedule(waiting, [c for c in waiting if inventory.sound_copies(c.id)], running, outcomes)
+
+
+def _outcomes(hook: OnCheckpoint, inventory: Inventory, checkpoints: list[Checkpoint]) -> dict[_Position, HookOutcome]:
+    """A success is final. A failure counts only until the hook is edited, since the edit may be the fix."""
+    positions, revision = {c.whole_id: history.position(c) for c in checkpoints}, hook.revision
+    records = [(r.hook, r.checkpoint) for r in annotations_in(inventory.tiers) if r.hook and r.checkpoint in positions]
+    records.sort(key=lambda record: record[0].has_succeeded)
+    return {positions[id_]: one for one, id_ in records if one.has_succeeded or one.revision == revision}
+
+
+def _one_of_each(saves: Sequence[Checkpoint], inventory: Inventory) -> list[Checkpoint]:
+    """One variant of each save: a whole one before its weights, then an archived one, then the fullest."""
+    variants = defaultdict(list)
+    for save in (save for save in saves if not save.rest_of):
+        variants[history.position(save)].append(save)
+    return [
+        max(reversed(found), key=lambda c: (c.id == c.whole_id, bool(inventory.sound_copies(c.id))))
+        for found in variants.values()
+    ]
+
+
+def _first_after_each_multiple(interval: int, saves: list[Checkpoint]) -> list[Checkpoint]:
+    """Like the keep rule, but a save does not become the first after its multiple when the one before is pruned."""
+
+    def is_first(save: Checkpoint, step_before: int) -> bool:
+        step = save.step or 0
+        multiple = step - step % interval
+        if step == multiple or step_before >= multiple:
+            return step == multiple
+        fork_step = save.forks[-1].step if save.forks else 0
+        earlier = (s.step for s in save.observed if s.timeline == save.timeline or s.step < fork_step)
+        return not any(multiple <= other < step for other in earlier)
+
+    steps = pairwise([0, *(save.step or 0 for save in saves)])
+    return [save for save, (before, _) in zip(saves, steps, strict=True) if is_first(save, before)]

@@ -1,0 +1,82 @@
+"""The policy's `onCheckpoint` section: the hook, which is a Job or a command that runs for each checkpoint."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from milepost.policy.fields import Count, Duration, FieldError, Flag, Model, cel
+from milepost.units import seconds
+
+_NEEDS_A_TEMPLATE = "a cluster runs jobTemplate, so add one; command is only for `milepost sync --watch`"
+_NEEDS_TIME = "would end every run at once; give a time such as 2h"
+Argument = Annotated[str, Field(max_length=65536, pattern=r"^[^\x00]*$")]
+
+
+class JobMetadata(Model):
+    """The metadata of a hook's Jobs."""
+
+    labels: dict[str, str] | None = None
+    """Labels for each Job, such as Kueue's queue."""
+    annotations: dict[str, str] | None = None
+    """Annotations for each Job."""
+
+
+class JobTemplate(Model):
+    """The template of a hook's Jobs."""
+
+    metadata: JobMetadata = Field(default_factory=JobMetadata)
+    """Each Job's labels and annotations."""
+    spec: dict[str, Any]
+    """The spec of a batch/v1 Job."""
+
+
+class HookExport(Model):
+    """The options of `milepost export` for a hook."""
+
+
+class OnCheckpoint(Model):
+    """What runs for each checkpoint, and for which ones."""
+
+    model_config = ConfigDict(json_schema_extra=cel(("has(self.jobTemplate)", _NEEDS_A_TEMPLATE)))
+
+    job_template: JobTemplate | None = None
+    """The Job that a cluster runs, as in a CronJob. MILEPOST_CHECKPOINT_PATH tells it where the checkpoint is."""
+    command: Annotated[list[Argument], Field(min_length=1, max_length=256)] | None = None
+    """The program and arguments that `milepost sync --watch` runs. A cluster ignores them."""
+    export: HookExport | None = None
+    """Give it a Hugging Face model directory in place of the checkpoint. `export: {}` uses the defaults."""
+    every_steps: Count | None = None
+    """Run it only for the first checkpoint at or after each multiple of this many steps."""
+    newest_only: Flag = False
+    """true: a checkpoint that still waits for its turn is skipped once there is a newer one."""
+    within: Duration | None = None
+    """Skip a checkpoint whose turn has not come this long after its save. Left out, even the oldest gets its turn."""
+    max_concurrent: Annotated[int, Field(strict=True, ge=1, le=32)] = 1
+    """How many may run at once, for all of the policy's runs together."""
+    retries: Annotated[int, Field(strict=True, ge=0, le=100)] = 2
+    """How often it is tried again after a failure. A preemption does not count."""
+    timeout: Duration = "6h"
+    """How long it may take for one checkpoint, with the restore or export and all retries."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_an_empty_export(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("export", ...) in (None, True):
+            raise FieldError("export", "write 'export: {}' for the defaults, or remove it for the checkpoint itself")
+        return data
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if not (self.job_template or self.command):
+            raise ValueError("needs a jobTemplate for a cluster, or a command for `milepost sync --watch`")
+        if not seconds(self.timeout):
+            raise FieldError("timeout", _NEEDS_TIME)
+        return self
+
+    @property
+    def revision(self) -> str:
+        """Changes with any edit that might cure a failure, so that the hook is then tried again."""
+        fields = self.model_dump(include={"job_template", "command", "export", "retries", "timeout"}, exclude_none=True)
+        return hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()[:8]
