@@ -260,8 +260,14 @@ spec:
                     description: Its training step.
                     type: integer
                     format: int64
+                  exact:
+                    description: False if it is compact, so that its optimizer state has been rounded.
+                    type: boolean
               resumable:
                 description: False if the checkpoint is weights only, or was not complete.
+                type: boolean
+              exact:
+                description: False if the checkpoint is compact, so that its optimizer state has been rounded.
                 type: boolean
               tier:
                 description: Where it came from. It is absent if the checkpoint was already in the target.

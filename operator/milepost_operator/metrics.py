@@ -17,7 +17,7 @@ from milepost_operator.resources.status import PolicyStatus
 PORT = 8081
 _POLICY = ("namespace", "policy")
 _CHOICES = {
-    "action": ("archive", "strip", "copy", "verify"),
+    "action": ("archive", "compact", "strip", "copy", "verify"),
     "cause": ("waited", "failed", "unusable"),
     "device": ("cuda", "cpu"),
     "kind": ("resume", "restore"),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from milepost.errors import Invalid
+from milepost.policy.fields import KEEP_SECTIONS
 from milepost.policy.keep import Keep
 from milepost.policy.loading import validate
 from milepost.policy.models import Policy, PolicySpec
@@ -177,9 +178,9 @@ def _retention_sections(spec: Object) -> Iterator[tuple[tuple[str | None, ...], 
         yield *holders[-1], ["undo"]
         if tier.get("afterFinish"):
             holders.append(((tier["name"], "afterFinish"), tier["afterFinish"]))
-            yield *holders[-1], ["after", "keep", "keepWeights"]
+            yield *holders[-1], ["after", *KEEP_SECTIONS]
     for place, holder in holders:
-        yield from (((*place, key), holder[key], _KEEP_FIELDS) for key in ("keep", "keepWeights") if holder.get(key))
+        yield from (((*place, key), holder[key], _KEEP_FIELDS) for key in KEEP_SECTIONS if holder.get(key))
 
 
 def _without_filled_in_defaults(spec: Object, resource: Object) -> Object:

@@ -47,6 +47,7 @@ class Reason(StrEnum):
     WORKER_WARNING = "WorkerWarning"
     # Events of checkpoints
     ARCHIVED = "Archived"
+    COMPACTED = "Compacted"
     STRIPPED = "Stripped"
     COPIED = "Copied"
     VERIFIED = "Verified"
@@ -67,6 +68,7 @@ class Reason(StrEnum):
 
 ACTION_REASONS = {
     "archive": Reason.ARCHIVED,
+    "compact": Reason.COMPACTED,
     "strip": Reason.STRIPPED,
     "copy": Reason.COPIED,
     "verify": Reason.VERIFIED,

@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic.alias_generators import to_camel
 
 from milepost.errors import Invalid
-from milepost.policy.keep import AfterFinish, Best, Keep
+from milepost.policy.keep import AfterFinish, Best, Compact, Keep
 from milepost.policy.models import PolicySpec, address
 from milepost.policy.tier import Tier
 from milepost.units import seconds
@@ -54,9 +54,7 @@ def check_ceiling(tier: Tier, ceiling: Ceiling) -> None:
     later = tier.after_finish
     if tier.keep is None or (ceiling.after_finish and later is None):
         raise Invalid(f"the ceiling of the tier {tier.name} needs it to have {'afterFinish' if tier.keep else 'keep'}")
-    sections = {"keep": tier.keep, "keepWeights": tier.keep_weights}
-    sections |= {"afterFinish.keep": later.keep, "afterFinish.keepWeights": later.keep_weights} if later else {}
-    for field, keep in sections.items():
+    for field, keep in tier.all_rules.items():
         for name in _RULES if keep else ():
             check(f"{field}.{to_camel(name)}", name, getattr(keep, name), getattr(ceiling, name))
     if ceiling.undo:
@@ -87,22 +85,27 @@ def losses(before: PolicySpec, after: PolicySpec, in_use: set[str]) -> Iterator[
 def _tier_keeps_less(old: Tier, new: Tier) -> bool:
     """Compares the two at a run's end, and at each later time at which either changes its rules."""
     times = [-1, *(seconds(tier.after_finish.after) for tier in (old, new) if tier.after_finish)]
-    for (was_whole, was_stripped), (whole, stripped) in ((_rules_at(old, at), _rules_at(new, at)) for at in times):
-        if _keeps_less(was_whole, whole) or (_keeps_less(was_stripped, whole) and _keeps_less(was_stripped, stripped)):
+    was, now = old.compact or Compact(), new.compact or Compact()
+    has_fewer_bits = now.moment_bits < was.moment_bits or now.master_bits < was.master_bits
+    for before, after in ((_rules_at(old, at), _rules_at(new, at)) for at in times):
+        # What was kept in one form must still be kept in that form, or in a greater one.
+        if any(all(_keeps_less(rules, other) for other in after[: n + 1]) for n, rules in enumerate(before)):
+            return True
+        if has_fewer_bits and _keeps_less(before[1], after[0]):
             return True
     return _amount("undo", new.undo) < _amount("undo", old.undo)
 
 
-def _rules_at(tier: Tier, seconds_after_the_end: int) -> tuple[Keep | None, Keep]:
-    """The rules for whole checkpoints and for weights, that long after a run has ended."""
+def _rules_at(tier: Tier, seconds_after_the_end: int) -> list[Keep | None]:
+    """The rules for whole checkpoints, for compact ones and for weights, that long after a run has ended."""
 
     def or_nothing(keep: Keep | None) -> Keep:
         inherited = tier.keep.abandoned if tier.keep else None
         return keep.model_copy(update={"abandoned": keep.abandoned or inherited}) if keep else _NOTHING
 
     if (later := tier.after_finish) and seconds_after_the_end >= seconds(later.after):
-        return or_nothing(later.keep), or_nothing(later.keep_weights)
-    return tier.keep, or_nothing(tier.keep_weights)
+        return [*map(or_nothing, later.rules.values())]
+    return [tier.keep, or_nothing(tier.keep_compact), or_nothing(tier.keep_weights)]
 
 
 def _keeps_less(old: Keep | None, new: Keep | None) -> bool:

@@ -76,9 +76,11 @@ def _succeed(ctx: ReconcileContext, status: RestoreStatus, spec: RestoreSpec, re
     if "checkpoint" in result:  # There is no result if the pod was removed while the operator was down.
         status.checkpoint = Identity.model_validate(result["checkpoint"])
         status.tier, status.seconds, status.resumable = result["tier"], result["seconds"], result.get("resumable")
+        status.exact = result.get("exact")
         status.path = str(PurePosixPath(spec.target.path, result.get("landed", status.checkpoint.name)))
         how = f"restored from {status.tier} to" if status.tier else "was already at"
         message = f"{status.checkpoint.name} {how} {status.path} on the claim {spec.target.claim_name}"
+        message += "; it is compact, not exact" * (status.exact is False)
     for warning in result.get("warnings", ()):
         ctx.warn(Reason.WORKER_WARNING, warning)
     ctx.conclude("Ready", Reason.RESTORED, message)

@@ -22,10 +22,13 @@ def checkpoints_in_storage(kubectl: Kubectl, policy: EffectivePolicy, run: str |
         copies = [{k: v for k, v in place.items() if k != "keep"} for place in one["places"] if "verified" in place]
         facts = {key: value for key, value in one.items() if key not in ("entries", "runFile", "places")}
         facts |= {"size": format_bytes(one["originalBytes"]), "inSource": bool(in_source), "sourceReasons": in_source}
-        if in_source or copies:  # The plan also has the weights that it is about to make.
+        if in_source or copies:  # The plan also has the archives that it is about to make.
             found.append({key: value for key, value in facts.items() if value is not None} | {"copies": copies})
     return _oldest_first(found)
 
 
 def _oldest_first(checkpoints: list[Object]) -> list[Object]:
-    return sorted(checkpoints, key=lambda c: (c.get("run", ""), c["timeline"], c.get("step", -1), c["savedAt"]))
+    def key(c: Object) -> tuple[object, ...]:
+        return c.get("run", ""), c["timeline"], c.get("step", -1), c["savedAt"], c.get("exact", True)
+
+    return sorted(checkpoints, key=key)

@@ -47,11 +47,16 @@ def rollback(
     if step is not None:
         _check_step(step, checkpoints, has_unlisted)
     target = _last_good_step(bad, checkpoints) if step is None else step
-    abandoned = [c["name"] for c in checkpoints if c.get("step", -1) > target and not c.get("abandoned")]
+    later = (c for c in checkpoints if c.get("step", -1) > target and not c.get("abandoned"))
+    abandoned = [name for name, _ in dict.fromkeys((c["name"], c["step"]) for c in later)]
+    at_target = [c for c in checkpoints if c.get("step") == target and c.get("resumable", True)]
+    at_target = [c for c in at_target if not c.get("abandoned")] or at_target
+    is_exact = any(c.get("exact", True) for c in at_target) if at_target else None
     stamp = format_time(time.time()).translate(str.maketrans("T", "-", "-:Z"))
     id_ = f"{stamp}-{secrets.token_hex(2)}"
     verb = "would abandon" if dry_run else "abandons"
     lines = [f"going back to step {target} {verb} {', '.join(abandoned) or 'nothing'}"]
+    lines += [f"step {target} is compact, not exact: its optimizer state has been rounded"] * (is_exact is False)
     lines += [
         "that is the last good one so far; the job's start looks again, also at saves not yet archived"
     ] * last_good
@@ -62,7 +67,7 @@ def rollback(
         kubectl.run("patch", f"{POLICIES}/{name}", "--type=merge", f"--patch={patch}")
         pods = f"the pods that are labelled {TRAINER_LABEL}={name}" + f" of the run {run}" * bool(run)
         lines.append(f"it is carried out at the next start: suspend and resume the job, or delete all {pods}")
-    document = {"id": None if dry_run else id_, "step": target, "lastGood": last_good, "run": run}
+    document = {"id": None if dry_run else id_, "step": target, "exact": is_exact, "lastGood": last_good, "run": run}
     kubectl.report(document | {"dryRun": dry_run, "abandoned": abandoned}, *lines)
 
 

@@ -190,6 +190,7 @@ def _table(policy: Object, checkpoints: list[Object]) -> list[str]:
         copies = {copy["tier"]: copy for copy in checkpoint["copies"]}
         name = checkpoint["name"] + " (abandoned)" * checkpoint.get("abandoned", False)
         name += " (not resumable)" * (not checkpoint.get("resumable", True))
+        name += " (compact, not exact)" * (not checkpoint.get("exact", True))
         facts = [checkpoint.get("run", ""), name, checkpoint["id"][:8], ago(checkpoint["savedAt"]), checkpoint["size"]]
         places = [_why(checkpoint.get("sourceReasons")), *(_copy(copies.get(tier)) for tier in tiers)]
         health = ": ".join(filter(None, (checkpoint.get("health", "-"), checkpoint.get("healthReason"))))

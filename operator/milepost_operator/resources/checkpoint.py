@@ -19,6 +19,8 @@ class CheckpointSpec(Identity):
     """Its size when it is restored."""
     resumable: bool = True
     """Whether training can go on from it. It cannot from one that keepWeights has kept without its optimizer state."""
+    exact: bool = True
+    """Whether it is as the trainer saved it. keepCompact has otherwise rounded its optimizer state."""
     metrics: dict[str, float] | None = None
     """What the trainer logged at this step."""
 

@@ -7,7 +7,7 @@ import yaml
 from pydantic import BaseModel, TypeAdapter
 
 from milepost.policy.fields import GROUP, VERSION, ResourceName, cel
-from milepost.policy.keep import Keep, KeepWeights
+from milepost.policy.keep import Keep, KeepCompact, KeepWeights
 from milepost.policy.models import PolicySpec
 from milepost_operator.classes.merging import PLACE_FIELDS
 from milepost_operator.objects import KINDS, OWNER_LABELS, Object
@@ -55,6 +55,7 @@ _COLUMNS = {
         _column("Abandoned", ".status.abandoned", "boolean"),
         _column("Saved", ".spec.savedAt", "date"),
         _column("Health", ".status.health"),
+        _column("Exact", ".spec.exact", "boolean"),
         _column("ID", ".spec.id", wide=True),
         _column("Timeline", ".spec.timeline", "integer", wide=True),
         _column("Reason", ".status.healthReason", wide=True),
@@ -152,7 +153,7 @@ def structural(model: type[BaseModel], defaults: bool) -> Object:
     root = model.model_json_schema()
     models = root.pop("$defs", {})
     # The API server drops a null unless its field is nullable, and a keep rule without a value must stop pruning.
-    for keep in models.keys() & {Keep.__name__, KeepWeights.__name__}:
+    for keep in models.keys() & {Keep.__name__, KeepCompact.__name__, KeepWeights.__name__}:
         for rule in models[keep]["properties"].values():
             rule["nullable"] = True
 

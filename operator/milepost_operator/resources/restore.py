@@ -68,6 +68,8 @@ class RestoreStatus(ResourceStatus):
     """What was restored."""
     resumable: bool | None = None
     """False if the checkpoint is weights only, or was not complete."""
+    exact: bool | None = None
+    """False if the checkpoint is compact, so that its optimizer state has been rounded."""
     tier: str | None = None
     """Where it came from. It is absent if the checkpoint was already in the target."""
     path: str | None = None

@@ -76,6 +76,8 @@ class Identity(ApiModel):
     """The name of its file or directory."""
     step: int | None = None
     """Its training step."""
+    exact: bool | None = None
+    """False if it is compact, so that its optimizer state has been rounded."""
 
 
 class ResourceStatus(ApiModel):

@@ -42,6 +42,7 @@ def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
             saved_at=format_time(checkpoint.saved_at),
             original_bytes=checkpoint.original_bytes,
             resumable=checkpoint.resumable,
+            exact=checkpoint.exact,
             metrics=dict(sorted(checkpoint.metrics.items())[:_MAX_METRICS]) or None,
         )
         # Padded, so that kubectl's order by name is the order of the steps.

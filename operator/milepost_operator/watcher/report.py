@@ -267,4 +267,7 @@ def _not_durable_since(view: RunView) -> str | None:
 
 
 def identity_of(checkpoint: Checkpoint | ChosenCheckpoint | None) -> Identity | None:
-    return Identity(id=checkpoint.id, name=printable(checkpoint.name), step=checkpoint.step) if checkpoint else None
+    if checkpoint is None:
+        return None
+    exact = None if checkpoint.exact else False
+    return Identity(id=checkpoint.id, name=printable(checkpoint.name), step=checkpoint.step, exact=exact)

@@ -160,7 +160,7 @@ def test_runs_of_a_sweep_end_one_by_one(run, cli):
 
 @pytest.mark.parametrize(
     ("rules", "phrase"),
-    [({}, "needs keep or keepWeights"), ({"keep": None, "keepWeights": LAST}, "keep has no rule")],
+    [({}, "needs keep, keepCompact or keepWeights"), ({"keep": None, "keepWeights": LAST}, "keep has no rule")],
 )
 def test_rules_that_may_keep_less_than_was_meant_are_refused(run, rules, phrase):
     run.policy(far={"path": "far", "afterFinish": rules})

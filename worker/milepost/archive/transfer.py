@@ -60,7 +60,7 @@ class Transfer:
         share: Share = WHOLE,
     ) -> Manifest | None:
         """Compresses a source into an archive. It fails if the source changes meanwhile."""
-        verb, coding = "strip" if checkpoint.weights_of else "archive", self.backend.coding(algorithm)
+        verb, coding = ("strip", "compact", "archive")[checkpoint.form], self.backend.coding(algorithm)
 
         def write(transaction: Transaction) -> list[Part]:
             with self.progress(f"{verb} {checkpoint.name}", source.tree.size // share.of) as advance:

@@ -11,7 +11,9 @@ from milepost.units import format_bytes, format_time
 
 
 def identity(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"id": checkpoint.id, "name": checkpoint.name, "step": step_of(checkpoint)}
+    """How a checkpoint is named in JSON. A compact one always says that it is not exact."""
+    named = {"id": checkpoint.id, "name": checkpoint.name, "step": step_of(checkpoint)}
+    return named if checkpoint.exact else named | {"exact": False}
 
 
 def step_of(checkpoint: Checkpoint) -> int | None:
@@ -32,7 +34,10 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
         "metrics": checkpoint.metrics,
         "complete": checkpoint.flaw is None,
         "resumable": checkpoint.resumable,
+        "exact": checkpoint.exact,
         "weightsOf": checkpoint.weights_of,
+        "compactOf": checkpoint.compact_of,
+        "compact": checkpoint.precision and checkpoint.precision.model_dump(by_alias=True),
         "entries": checkpoint.paths,
         "runFile": checkpoint.run_file is not None,
         "lacks": checkpoint.lacks,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from milepost.format.manifest import Checkpoint, Step, Time, Token, checkpoint_id
+from milepost.format.manifest import Checkpoint, Step, Time, Token, checkpoint_id, weights_id
 from milepost.format.records import Record
 from milepost.format.statistics import Statistics
 
@@ -47,12 +47,14 @@ class Annotation(Record):
 
     token: Token
     checkpoint: Token
-    """The id of the full checkpoint. The annotation also applies to its weights-only archive."""
+    """The id of the full checkpoint. The annotation also applies to its compact and weights-only archives."""
     at: Time
     metrics: dict[str, float | None]
     """None stands for a value that is not a number, and withdraws the metric's earlier value."""
     inseparable: str | None = None
     """Why the weights could not be separated from the optimizer state, so that sync does not try again."""
+    unroundable: str | None = None
+    """Why the compact archive whose id is `token` could not be made, so that sync does not try again."""
     unpins: Token | None = None
     """The id of an archive whose pins are lifted in every tier, if they are older than this annotation."""
     pins: Token | None = None
@@ -104,7 +106,14 @@ def pins_in_force(pins: Iterable[tuple[str, float]], annotations: Collection[Ann
 
 
 def why_inseparable(annotations: Iterable[Annotation]) -> dict[str, str]:
-    return {found.checkpoint: found.inseparable for found in annotations if found.inseparable}
+    """Why a checkpoint can only be kept whole, by its id."""
+    return {found.checkpoint: why for found in annotations if (why := found.inseparable or found.unroundable)}
+
+
+def why_not_made(annotations: Collection[Annotation]) -> dict[str, str]:
+    """Why a compact or weights-only archive cannot be made, by the id that it would have."""
+    weights = {weights_id(found.checkpoint): found.inseparable for found in annotations if found.inseparable}
+    return weights | {found.token: found.unroundable for found in annotations if found.unroundable}
 
 
 def standing_ends(annotations: Collection[Annotation]) -> list[Annotation]:

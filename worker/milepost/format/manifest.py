@@ -1,11 +1,13 @@
 """The manifest, which describes one archived checkpoint and lists its parts, and the records of a run's history."""
 
 import hashlib
+import itertools
 import json
 import os
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -40,7 +42,9 @@ REDUCTIONS = "reductions"
 ENTRY_SET = "entry-set"
 # Packs that archives may share, and blocks that are decoded from other blocks.
 DELTAS = "deltas"
-VERSION_2_FEATURES = frozenset([DELTAS])
+# Rounded optimizer state. An older reader would take it for the exact checkpoint.
+COMPACT = "compact"
+VERSION_2_FEATURES = frozenset([DELTAS, COMPACT])
 KNOWN_FEATURES = VERSION_2_FEATURES | {*FEATURE_OF_ALGORITHM.values(), REDUCTIONS, WEIGHTS_ONLY, ENTRY_SET}
 OPTIMIZER_SAMPLE = "o"
 TOKEN = "[0-9a-f]{16}"
@@ -97,6 +101,46 @@ def checkpoint_id(name: str, fingerprint: str) -> str:
 def weights_id(whole: str) -> str:
     """The id of a checkpoint's weights-only archive. It cannot collide, since a fingerprint is longer than an id."""
     return checkpoint_id("weights", whole)
+
+
+class Form(IntEnum):
+    """How much of a checkpoint an archive holds. Each form can be made from any greater one."""
+
+    WEIGHTS = 0
+    COMPACT = 1
+    WHOLE = 2
+
+    @property
+    def rule(self) -> str:
+        """The field of a tier that keeps checkpoints in this form."""
+        return ("keepWeights", "keepCompact", "keep")[self]
+
+    @property
+    def suffix(self) -> str:
+        """What follows the checkpoint's name in messages."""
+        return (" (weights only)", " (compact, not exact)", "")[self]
+
+
+class Precision(Record):
+    """How many mantissa bits a compact archive keeps of the optimizer's moments and masters. 23 is all of fp32's."""
+
+    moment_bits: Annotated[int, Field(ge=0, le=23)]
+    master_bits: Annotated[int, Field(ge=0, le=23)]
+
+    def __str__(self) -> str:
+        rounded = {"moments": self.moment_bits, "masters": self.master_bits}
+        return " and ".join(f"{what} rounded to {bits} mantissa bits" for what, bits in rounded.items() if bits < 23)
+
+
+def compact_id(whole: str, moment_bits: int, master_bits: int) -> str:
+    """The id of a checkpoint's compact archive. Tiers that ask for the same bits share it."""
+    return checkpoint_id(f"compact {moment_bits} {master_bits}", whole)
+
+
+def reduced_ids(whole: str) -> Iterator[str]:
+    """Every id that a weights-only or compact archive of this checkpoint may have."""
+    yield weights_id(whole)
+    yield from (compact_id(whole, *bits) for bits in itertools.product(range(24), repeat=2))
 
 
 class Fork(Record):
@@ -245,6 +289,11 @@ class Checkpoint(Record):
     """The checkpoint whose archive lacks these entries. The two are restored together."""
     run_file: RunFile | None = None
 
+    # Set if training can resume from the archive, but not exactly.
+    compact_of: Token | None = None
+    """The checkpoint that this is, with its optimizer state rounded. The fingerprints below are its own."""
+    precision: Precision | None = None
+
     # The files. These let a scan compare the source with an archive without reading the archive's index or packs.
     original_bytes: Size
     file_count: Size = 0
@@ -302,8 +351,22 @@ class Checkpoint(Record):
 
     @property
     def label(self) -> str:
-        """The name for messages, which also says if the archive holds only a part of the checkpoint."""
-        return "the rest of " * bool(self.rest_of) + self.name + " (weights only)" * bool(self.weights_of)
+        """The name for messages, which also says if the archive holds only a part of the checkpoint, or is rounded."""
+        return "the rest of " * bool(self.rest_of) + self.name + self.form.suffix
+
+    @property
+    def form(self) -> Form:
+        return Form.WEIGHTS if self.weights_of else Form.COMPACT if self.compact_of else Form.WHOLE
+
+    @property
+    def exact(self) -> bool:
+        """Whether every value that it has is as the trainer saved it."""
+        return self.compact_of is None
+
+    @property
+    def inexactness(self) -> str | None:
+        """The warning for whoever is given a compact checkpoint."""
+        return None if self.exact else f"{self.name} is compact, not exact: it has the optimizer's {self.precision}"
 
     @property
     def timeline(self) -> int:
@@ -315,11 +378,16 @@ class Checkpoint(Record):
 
     @property
     def whole_id(self) -> str:
-        return self.weights_of or self.id
+        return self.weights_of or self.compact_of or self.id
 
     def as_weights(self) -> "Checkpoint":
         """Describes its weights-only archive, without the fields that no release reads from such an archive."""
-        return self.replace(id=weights_id(self.id), weights_of=self.id, best=None, also_best=[], deleted=[])
+        weights = self.replace(id=weights_id(self.whole_id), weights_of=self.whole_id, compact_of=None, precision=None)
+        return weights.replace(best=None, also_best=[], deleted=[])
+
+    def as_compact(self, moment_bits: int, master_bits: int) -> "Checkpoint":
+        precision = Precision(moment_bits=moment_bits, master_bits=master_bits)
+        return self.replace(id=compact_id(self.id, moment_bits, master_bits), compact_of=self.id, precision=precision)
 
 
 class PackRun(Record):
@@ -413,6 +481,7 @@ def new_manifest(checkpoint: Checkpoint, parts: list[Part], device: str) -> Mani
     features = sorted({"planes", *(FEATURE_OF_ALGORITHM[part.algorithm] for part in parts)})
     features += [REDUCTIONS] * any(part.algorithm != "none" for part in parts)
     features += [WEIGHTS_ONLY] * bool(checkpoint.weights_of)
+    features += [COMPACT] * bool(checkpoint.compact_of)
     features += [ENTRY_SET] * bool(checkpoint.entries and not checkpoint.run_file)
     features += [DELTAS] * any(part.origin for part in parts)
     return Manifest(

@@ -36,7 +36,7 @@ class Selector:
     ) -> Checkpoint:
         """Picks the newest matching checkpoint that was not abandoned. `where` names the place in errors.
 
-        An archive of weights alone is picked only if the whole checkpoint is gone.
+        A compact archive is picked only if the whole checkpoint is gone, and weights alone only if both are.
         """
         matching = history.oldest_first(filter(self._matches, checkpoints))
         if not self.id:  # One that cannot be resumed from is picked only if nothing else matches.

@@ -2,10 +2,12 @@
 
 A tensor is dropped only if it lies in an optimizer's file or key, and its name is that of known optimizer state. An
 optimizer can hold weights too, such as a running average, so one unknown tensor there keeps the checkpoint whole.
+The same names say what may be rounded. An unknown tensor then merely stays exact.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from milepost.layouts.huggingface import WEIGHTS_FILE
@@ -20,6 +22,11 @@ _MOMENT = re.compile(
     r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg|grad_avg|acc_delta|(row|col)_var"
     r"|(state|absmax|qmap)[12]"
 )
+# The scales and code books that come with the 8-bit moments of bitsandbytes and torchao.
+_QUANTISATION = re.compile(r"(absmax|qmap)[12]?|scale(_inv)?")
+# Centred RMSprop takes the root of square_avg - grad_avg ** 2, which rounding could make negative.
+_CENTRED, _OF_CENTRED_RMSPROP = re.compile("grad_avg"), re.compile("grad_avg|square_avg")
+_HALF_DTYPES = frozenset(["bfloat16", "float16"])
 _GENERIC_MOMENTS = ("sum", "variance")
 _ZERO_3_MASTERS = "fp32_flat_groups"
 # The fp32 master weights of DeepSpeed below stage 3, and of Megatron. Both also write the model's own weights.
@@ -34,7 +41,17 @@ _SCALAR_BYTES, _LARGEST_MESH_BYTES = 8, 1 << 20
 
 
 class Inseparable(Exception):
-    """The optimizer state cannot safely be separated from the weights. The message says why."""
+    """The optimizer state cannot safely be told from the weights, to drop or to round it. The message says why."""
+
+
+class TensorKind(Enum):
+    """What a tensor is to the optimizer. `OUTSIDE` is anything that no optimizer holds, such as a weight."""
+
+    OUTSIDE = auto()
+    AVERAGE = auto()
+    MOMENT = auto()
+    MASTER = auto()
+    UNKNOWN = auto()
 
 
 class _SavedTensor(NamedTuple):
@@ -77,26 +94,63 @@ def optimizer_holding(path: str, name: str) -> str | None:
     return None
 
 
-def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
-    """Returns the offsets of the extents to drop, by file. Raises Inseparable."""
+def kind_of(path: str, name: str) -> TensorKind:
+    """What a tensor is, as far as its name shows."""
+    tensor = _SavedTensor(path, Extent(0, 0, "", name))
+    if optimizer_holding(path, name) is None:
+        return TensorKind.OUTSIDE
+    if _is_an_average(tensor):
+        return TensorKind.AVERAGE
+    if tensor.has(_MOMENT) or name.rpartition(".")[2] in _GENERIC_MOMENTS:
+        return TensorKind.MOMENT
+    return TensorKind.MASTER if _is_a_master(tensor) else TensorKind.UNKNOWN
+
+
+def _by_kind(files: Mapping[str, Sequence[Extent]]) -> dict[TensorKind, list[_SavedTensor]]:
     tensors = [_SavedTensor(path, extent) for path, extents in files.items() for extent in extents if extent.length]
     if not tensors:
         raise Inseparable("the tensors in its files cannot be found")
-    moments, masters, counters, others = (list[_SavedTensor]() for _ in range(4))
+    by_kind: dict[TensorKind, list[_SavedTensor]] = {kind: [] for kind in TensorKind}
     for tensor in tensors:
-        if optimizer_holding(tensor.path, tensor.name) is None:
-            others.append(tensor)
-        elif _is_an_average(tensor):
-            continue
-        elif tensor.has(_MOMENT) or tensor.name.rpartition(".")[2] in _GENERIC_MOMENTS:
-            moments.append(tensor)
-        elif _is_a_master(tensor):
-            masters.append(tensor)
-        elif _is_counter(tensor):
-            counters.append(tensor)
-        else:
-            what = tensor.name or "a tensor without a name"
-            raise Inseparable(f"{what:.200}{f' in {tensor.path}' * bool(tensor.path)} is no known optimizer state")
+        by_kind[kind_of(tensor.path, tensor.name)].append(tensor)
+    return by_kind
+
+
+def roundable(files: Mapping[str, Sequence[Extent]]) -> list[tuple[str, Extent, frozenset[str]]]:
+    """The moments and masters that may be rounded: each one's file and extent, and for a master its weights' dtypes."""
+    by_kind = _by_kind(files)
+    moments, masters, others = by_kind[TensorKind.MOMENT], by_kind[TensorKind.MASTER], by_kind[TensorKind.OUTSIDE]
+    if any(tensor.has(_CENTRED) for tensor in moments):
+        moments = [tensor for tensor in moments if not tensor.has(_OF_CENTRED_RMSPROP)]
+    found = [(tensor, frozenset[str]()) for tensor in moments if not tensor.has(_QUANTISATION)]
+    weights = [tensor for tensor in others if _may_be_a_weight(tensor) and not _is_counter(tensor)]
+    # A weight of any other type may be its own master, or be made from it in an unknown way.
+    dtypes = frozenset(weight.extent.dtype for weight in weights)
+    if dtypes <= _HALF_DTYPES and _are_covered_by_weights(masters, weights):
+        found += [(master, dtypes) for master in masters]
+    dtype_of = {weight.name: weight.extent.dtype for weight in weights}
+    for tensor in _flat_state_of_weights(others):
+        kind, _, name = tensor.name.partition(".")
+        if kind != "master":
+            found.append((tensor, frozenset()))
+        elif (dtype := dtype_of.get(f"model.{name}", "")) in _HALF_DTYPES:
+            found.append((tensor, frozenset([dtype])))
+    return [
+        (path, extent, of_weights)
+        for (path, extent), of_weights in found
+        if extent.dtype == "float32" or (extent.dtype in _HALF_DTYPES and not of_weights)
+        if extent.length > _SCALAR_BYTES and not extent.length % (4 if extent.dtype == "float32" else 2)
+    ]
+
+
+def optimizer_state(files: Mapping[str, Sequence[Extent]]) -> dict[str, set[int]]:
+    """Returns the offsets of the extents to drop, by file. Raises Inseparable."""
+    by_kind = _by_kind(files)
+    moments, masters, others = by_kind[TensorKind.MOMENT], by_kind[TensorKind.MASTER], by_kind[TensorKind.OUTSIDE]
+    counters = by_kind[TensorKind.UNKNOWN]
+    if unknown := next((tensor for tensor in counters if not _is_counter(tensor)), None):
+        what = unknown.name or "a tensor without a name"
+        raise Inseparable(f"{what:.200}{f' in {unknown.path}' * bool(unknown.path)} is no known optimizer state")
     weights = [tensor for tensor in others if _may_be_a_weight(tensor)]
     if not weights and not masters:
         raise Inseparable("no weights were found in it")

@@ -26,26 +26,40 @@ def check_names(original: RangeReader) -> None:
     _WeightsExtractor(original)
 
 
-class _WeightsExtractor:
+class NamedExtents:
+    """A checkpoint's files and their extents, with names even in DCP's shards. Raises Inseparable."""
+
     def __init__(self, original: RangeReader) -> None:
-        self._original, self._extents = original, dict(original.extents)
-        self._files = {entry.path: entry for entry in original.entries if entry.kind == "file"}
-        shards = (path for path in self._files if path.endswith(SHARD_SUFFIX))
-        for metadata in {_metadata_of(path) for path in shards if not all(e.name for e in self._extents[path])}:
+        self._original, self.extents = original, dict(original.extents)
+        self.files = {entry.path: entry for entry in original.entries if entry.kind == "file"}
+        self._items: dict[str, dict[str, list[Item]]] = {}
+        # The node that archived a shard may not have had its `.metadata`.
+        for path in (p for p in self.files if p.endswith(SHARD_SUFFIX) and not all(e.name for e in self.extents[p])):
+            if items := self._items_of(path):
+                self.extents[path] = [e._replace(name=e.name or _name_of(e, items)) for e in self.extents[path]]
+
+    def containers(self, path: str) -> list[tuple[int, int]]:
+        """The (start, end) of each item of a DCP shard, in order, or of the whole of any other file."""
+        if not path.endswith(SHARD_SUFFIX):
+            return [(0, self.files[path].size)]
+        return [*{item.offset: (item.offset, item.offset + item.length) for item in self._items_of(path)}.values()]
+
+    def _items_of(self, shard: str) -> list[Item]:
+        if (metadata := _metadata_of(shard)) not in self._items:
             try:
-                self._name_by(metadata)
+                if metadata not in self.files:
+                    raise NotWhole
+                self._items[metadata] = parse_metadata(self._original.window(self.files[metadata]))
             except (NotUnderstood, NotWhole):
                 raise Inseparable(f"{metadata} is missing, too large, or of an unknown form") from None
-        self._unwanted = state.optimizer_state(self._extents)
+        return sorted(self._items[metadata].get(posixpath.basename(shard), ()), key=lambda item: item.offset)
 
-    def _name_by(self, metadata: str) -> None:
-        """Names the extents of DCP shards from `.metadata`, which the node that archived them may not have had."""
-        if metadata not in self._files:
-            raise NotWhole
-        for shard, items in parse_metadata(self._original.window(self._files[metadata])).items():
-            items.sort(key=lambda item: item.offset)
-            if (path := posixpath.join(posixpath.dirname(metadata), shard)) in self._extents:
-                self._extents[path] = [e._replace(name=e.name or _name_of(e, items)) for e in self._extents[path]]
+
+class _WeightsExtractor:
+    def __init__(self, original: RangeReader) -> None:
+        named = NamedExtents(original)
+        self._original, self._extents, self._files = original, named.extents, named.files
+        self._unwanted = state.optimizer_state(self._extents)
 
     def weights(self) -> SplicedSource:
         changes: dict[str, Sequence[Piece]] = {}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from milepost.format.annotations import Annotation
-from milepost.format.manifest import Checkpoint, Manifest, new_token
+from milepost.format.manifest import Checkpoint, Form, Manifest, new_token
 from milepost.planner import history
 from milepost.planner.protections import save_of
 from milepost.repository.catalog import Catalog
@@ -34,7 +34,7 @@ def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
     """Unpins a checkpoint and other archives of the same save. Returns whether any of these stores had a pin."""
     stores = [catalog.scan() for catalog in catalogs]
     pinned = (c for store in stores for c in store.checkpoints() if c.id in store.pinned and history.in_history(c))
-    variants = {checkpoint.id: checkpoint} | {c.id: c for c in pinned if save_of(c) == save_of(checkpoint)}
+    variants = {checkpoint.id: checkpoint} | {c.id: c for c in pinned if _key(c) == _key(checkpoint)}
     for id_, variant in variants.items():
         at = _next_time(stores, id_)
         record = Annotation(token=new_token(), checkpoint=variant.whole_id, at=at, metrics={}, unpins=id_)
@@ -43,6 +43,11 @@ def unpin(catalogs: Collection[Catalog], checkpoint: Checkpoint) -> bool:
         for catalog in catalogs:
             catalog.add(record)
     return any(id_ in store.pinned for store in stores for id_ in variants)
+
+
+def _key(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """A compact archive's pin also keeps the whole checkpoint, so unpinning either lifts both."""
+    return save_of(checkpoint, Form.WHOLE if checkpoint.compact_of else None)
 
 
 def _next_time(stores: list[Contents], id_: str) -> float:

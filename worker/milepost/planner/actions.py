@@ -9,7 +9,7 @@ from milepost.planner.ending import End
 from milepost.planner.health.verdicts import WayBack
 from milepost.planner.hooks.schedule import HookSchedule
 
-Kind = Literal["archive", "strip", "copy", "verify", "prune", "deleteRaw"]
+Kind = Literal["archive", "compact", "strip", "copy", "verify", "prune", "deleteRaw"]
 Stage = Literal["compress", "tier", "flush"]
 ROUTINE_STAGES: tuple[Stage, ...] = ("compress", "tier")
 STAGES: tuple[Stage, ...] = (*ROUTINE_STAGES, "flush")
@@ -32,6 +32,8 @@ class Action:
     """Which kind of worker does it. `compress` is the work that benefits from a GPU."""
     relies_on: tuple[tuple[str, str], ...] = ()
     """The (tier, id) of the verified copies that justify a deletion."""
+    original: str | None = None
+    """For `compact` and `strip`, the id of the checkpoint that is read."""
 
     @property
     def key(self) -> tuple[str, str, str | None, str | None]:
@@ -43,23 +45,24 @@ class Action:
 
     @property
     def reads_the_source(self) -> bool:
-        return self.kind in ("archive", "strip") and self.from_tier is None
+        return self.kind in ("archive", "compact", "strip") and self.from_tier is None
 
     @property
     def reads(self) -> tuple[str | None, str]:
         """The (tier, id) whose bytes a transfer needs."""
-        if self.kind == "strip":
-            return self.from_tier, self.checkpoint.whole_id
+        if self.original:
+            return self.from_tier, self.original
         return self.from_tier or self.tier, self.checkpoint.id
 
     def describe(self) -> str:
         name = "the weights of " * bool(self.checkpoint.weights_of) + "the rest of " * bool(self.checkpoint.rest_of)
-        name += self.checkpoint.name
+        name += self.checkpoint.name + " (compact)" * (not self.checkpoint.exact)
         others = [path for path in self.checkpoint.entries if path.rpartition("/")[2] != self.checkpoint.name]
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
         with_others = f", with {', '.join(others[:_MOST_NAMED])}{more}" if others else ""
         return {
             "archive": f"archive {name} to {self.tier}",
+            "compact": f"compact {self.checkpoint.name} by rounding its optimizer state, for {self.tier}",
             "strip": f"strip {self.checkpoint.name} of its optimizer state, for {self.tier}",
             "copy": f"copy {name} from {self.from_tier} to {self.tier}",
             "verify": f"verify {name} in {self.tier}",

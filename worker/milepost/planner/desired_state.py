@@ -1,9 +1,10 @@
 """Works out which checkpoints the source and each tier should hold."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
-from milepost.format.annotations import why_inseparable
-from milepost.format.manifest import Checkpoint, weights_id
+from milepost.format.annotations import why_not_made
+from milepost.format.manifest import Checkpoint, Form, weights_id
 from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
 from milepost.planner.ending import end_of, with_rules_after_finish
@@ -21,7 +22,7 @@ from milepost.planner.protections import (
 )
 from milepost.planner.retention import Reasons, select
 from milepost.planner.run_files import Versions, file_of
-from milepost.policy.keep import Keep
+from milepost.policy.keep import Compact, Keep
 from milepost.policy.models import PolicySpec
 from milepost.policy.tier import Tier
 
@@ -29,7 +30,8 @@ from milepost.policy.tier import Tier
 class DesiredState:
     """What each place should hold: `source` and `tiers` give the reasons for each wanted checkpoint, by id.
 
-    The rules of every place apply to the checkpoints of all places. A weights-only archive has an id of its own.
+    The rules of every place apply to the checkpoints of all places. A compact or weights-only archive has an id of its
+    own. A tier wants each save in the greatest form whose rules select it, or else in the greatest that is left.
     """
 
     def __init__(self, spec: PolicySpec, inventory: Inventory, now: float) -> None:
@@ -39,7 +41,7 @@ class DesiredState:
         """The tiers whose afterFinish applies."""
         self.spec = spec = with_rules_after_finish(spec, self.thinned) if self.thinned else spec
         self.checkpoints = inventory.checkpoints() | inventory.run_files()
-        """By id, including the versions of run files, and weights-only archives that are yet to be made."""
+        """By id, including the versions of run files, and compact and weights-only archives that are yet to be made."""
         source = inventory.source
         self.raw_ids = {raw.checkpoint.id for raw in (*source.raws, *source.run_files) if raw.settled}
         self.lost = {id_ for id_ in self.checkpoints.keys() - self.raw_ids if not inventory.sound_copies(id_)}
@@ -49,7 +51,9 @@ class DesiredState:
         self.forks = [] if history.has_one_name(self.checkpoints.values(), forks) else forks
         saves, ids = history.saves(usable, self.forks), {c.id for c in usable}
         self.saves = [c for c in saves if not c.lacks and (c.rest_of is None or c.rest_of in ids)]
-        self.lineage = [c for c in self.saves if not c.weights_of]
+        self.superseded = history.superseded(usable)
+        self.lineage = [c for c in self.saves if not (c.weights_of or c.id in self.superseded)]
+        """The saves that can be resumed from. A compact archive is here only if it is the best that is left."""
         self.latest: Checkpoint | None = self.lineage[-1] if self.lineage else None
         self._in_doubt = history.in_doubt(self.lineage, self.forks)
         doubted = {c.id for c in self._in_doubt}
@@ -76,13 +80,17 @@ class DesiredState:
         self.tiers = {tier.name: self._select(tier.keep) for tier in spec.tiers}
         self.hook = schedule_hook(spec.on_checkpoint, inventory, saves, now)
         self._add_held_for_the_hook()
-        self.kept_whole: dict[str, str] = {}
-        """For each checkpoint that only keepWeights selects, but whose weights cannot be extracted: the reason."""
+        self._not_made = why_not_made(annotations_in(inventory.tiers))
+        self.kept_whole: dict[tuple[Form, str], str] = {}
+        """Why a checkpoint cannot be given the lesser form that a tier asks for, by that form and its id."""
+        self.originals: dict[str, str] = {}
+        """For each compact or weights-only archive that may have to be made, the id of what it is made from."""
         self._without_latest = {t.name for t in spec.tiers if t.name in self.thinned and self._lets_the_latest_go(t)}
         self._add_the_latest_of_a_finished_run()
         self._add_protected(linked)
+        self._add_reduced(Form.COMPACT)
         self._add_companions()
-        self.add_weights()
+        self._add_reduced(Form.WEIGHTS)
         to_transfer = (c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw)
         self.newest_first = history.oldest_first(to_transfer)[::-1]
 
@@ -99,10 +107,10 @@ class DesiredState:
         """
         if not (self.saves and tier.keep_weights) or self.way_back or self._in_doubt:
             return False
-        inseparable = why_inseparable(annotations_in(self.inventory.tiers))
+        selected = self.tiers[tier.name] | self._selected(tier, Form.COMPACT)
         variants = [c for c in self.saves if history.position(c) == history.position(self.saves[-1])]
-        return self.saves[-1].id in self.select(tier.keep_weights, self.saves) and not any(
-            c.id in self.tiers[tier.name] or c.id in inseparable or self.protections.of(c, as_latest=False)
+        return self.saves[-1].id in self._selected(tier, Form.WEIGHTS) and not any(
+            c.id in selected or weights_id(c.whole_id) in self._not_made or self.protections.of(c, as_latest=False)
             for c in variants
             if not c.weights_of
         )
@@ -126,7 +134,7 @@ class DesiredState:
 
     def _select(self, keep: Keep | None) -> Reasons:
         """What a tier's rules select. They may keep a save that lacks state, but it displaces no resumable one."""
-        usable, lacking = self._usable, self._lacking
+        usable, lacking = [c for c in self._usable if c.id not in self.superseded], self._lacking
         everything = (c for c in usable if history.in_history(c) and not (c.weights_of or c.lacks))
         by_all = self.select(keep, history.oldest_first([*self.lineage, *lacking])) if lacking else {}
         selected = {self.lacking.id: ["the newest save"]} if self.lacking else {}
@@ -169,69 +177,114 @@ class DesiredState:
         """Has each tier hold the run files, and the other entries of any protected checkpoint that is in the tier."""
         for tier in self.spec.tiers:
             wanted, copies = self.tiers[tier.name], self.inventory.tiers[tier.name].contents.copies
-            wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.id in wanted], self.now)
+            resumable = self._wanted_as(tier, Form.COMPACT)
+            wanted |= self.versions.wanted(tier.keep, [c for c in self.lineage if c.whole_id in resumable], self.now)
             for rest in (c for c in self.lineage if c.rest_of in copies):
                 if reasons := self.protections_in(tier.name, rest):
                     wanted.setdefault(rest.id, reasons)
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
-        """The (tier, id) of each wanted copy of the checkpoint or its weights. A deletion waits for all of them."""
-        ids = checkpoint.id, weights_id(checkpoint.id)
-        return [(name, id_) for name, wanted in self.tiers.items() for id_ in ids if id_ in wanted]
+        """The (tier, id) of each wanted copy of the checkpoint, in any form. A deletion waits for all of them."""
+        return self._copies_wanted.get(checkpoint.whole_id, [])
 
-    def add_weights(self) -> None:
-        """Applies each tier's keepWeights. The tier wants the full checkpoint instead if stripping it is not safe."""
-        selected = {t.name: self.select(t.keep_weights, self.saves) for t in self.spec.tiers if t.keep_weights}
-        newest = self._newest_to_resume_from(selected.values()) if selected else set()
-        inseparable = why_inseparable(annotations_in(self.inventory.tiers))
+    @cached_property
+    def _copies_wanted(self) -> dict[str, list[tuple[str, str]]]:
+        copies: dict[str, list[tuple[str, str]]] = {}
+        for name, id_ in ((name, id_) for name, wanted in self.tiers.items() for id_ in wanted):
+            copies.setdefault(self.checkpoints[id_].whole_id, []).append((name, id_))
+        return copies
+
+    def _wanted_as(self, tier: Tier, least: Form) -> set[str]:
+        """The `whole_id` of each checkpoint that the tier wants so far, in this form or a greater one."""
+        return {c.whole_id for id_ in self.tiers[tier.name] if (c := self.checkpoints[id_]).form >= least}
+
+    def _saves_with(self, least: Form) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.saves if checkpoint.form >= least]
+
+    def _selected(self, tier: Tier, form: Form) -> Reasons:
+        """What the tier's rules for a lesser form select. A save counts only while it has at least that form."""
+        rules = tier.rules[form.rule]
+        return self.select(rules, self._saves_with(form)) if rules else {}
+
+    def _add_reduced(self, form: Form) -> None:
+        """Applies each tier's keepCompact or keepWeights. It wants the checkpoint as it is if that is not safe."""
+        selected = {tier.name: self._selected(tier, form) for tier in self.spec.tiers}
+        newest = self._newest_to_resume_from(selected.values()) if any(selected.values()) else set()
         for tier in self.spec.tiers:
-            wanted, by_rules = self.tiers[tier.name], selected.get(tier.name, {})
-            wanted |= self._existing_weights(tier, by_rules)
-            if tier.keep_weights and self._lacking:  # A save that lacks its optimizer state needs no stripping.
-                by_all = self.select(tier.keep_weights, history.oldest_first([*self.saves, *self._lacking]))
+            wanted, by_rules, rules = self.tiers[tier.name], selected[tier.name], tier.rules[form.rule]
+            greater = self._wanted_as(tier, Form(form + 1)) if by_rules else set()
+            existing = self._existing(tier, form, by_rules)
+            wanted |= {id_: reasons for id_, reasons in existing.items() if id_ not in wanted}
+            if rules and self._lacking:  # A save that lacks its optimizer state has nothing to drop or round.
+                by_all = self.select(rules, history.oldest_first([*self._saves_with(form), *self._lacking]))
                 for checkpoint in (c for c in self._lacking if c.id in by_all):
-                    wanted.setdefault(checkpoint.id, [_reason(by_all[checkpoint.id])])
-            to_strip = [c for c in self.lineage if c.id in by_rules and c.id not in wanted and not _is_only_state(c)]
-            for checkpoint in to_strip:
-                weights, reason = weights_id(checkpoint.id), _reason(by_rules[checkpoint.id])
-                if checkpoint.id in inseparable and not self.inventory.sound_copies(weights):
-                    self.kept_whole[checkpoint.id] = inseparable[checkpoint.id]
-                why = None if weights in wanted else self._why_whole(tier, checkpoint)
+                    wanted.setdefault(checkpoint.id, [_reason(form, by_all[checkpoint.id])])
+            is_reduced = {self.checkpoints[id_].whole_id for id_ in existing}
+            for checkpoint in (c for c in self.lineage if c.id in by_rules and c.form > form):
+                if checkpoint.whole_id in greater or (form == Form.WEIGHTS and _is_only_state(checkpoint)):
+                    continue
+                reason, is_new = _reason(form, by_rules[checkpoint.id]), checkpoint.whole_id not in is_reduced
+                reduced = _reduced(checkpoint, tier, form) if is_new else checkpoint
+                why = self._why_whole(tier, checkpoint, reduced) if is_new else None
                 is_needed = checkpoint.id in newest and tier.name not in self._without_latest
                 if why := why or ("no tier has a newer one to resume from" if is_needed else None):
                     wanted[checkpoint.id] = [f"{reason} (whole: {why})"]
-                elif weights not in wanted:
-                    wanted[weights] = [reason]
-                    self.checkpoints.setdefault(weights, checkpoint.as_weights())
-                    self.lost.discard(weights)  # Damaged weights can be extracted again from the full checkpoint.
+                elif is_new:
+                    wanted[reduced.id], self.originals[reduced.id] = [reason], checkpoint.id
+                    self.checkpoints.setdefault(reduced.id, reduced)
+                    self.lost.discard(reduced.id)  # If it is damaged, it can be made again.
 
-    def _newest_to_resume_from(self, by_keep_weights: Collection[Reasons]) -> set[str]:
-        """The newest wanted save, if no tier wants it in full. It is not stripped, so that the run can still resume."""
+    def _newest_to_resume_from(self, by_rules: Collection[Reasons]) -> set[str]:
+        """The newest wanted save, if no tier wants it as it is. It stays so, since a resume may start from it."""
         in_full = {id_ for wanted in self.tiers.values() for id_ in wanted}
-        stored = [c for c in self.lineage if c.id in in_full or any(c.id in ids for ids in by_keep_weights)]
+        stored = [c for c in self.lineage if c.id in in_full or any(c.id in ids for ids in by_rules)]
         return {c.id for c in stored if history.position(c) == history.position(stored[-1])} - in_full
 
-    def _existing_weights(self, tier: Tier, by_keep_weights: Reasons) -> Reasons:
-        """Applies `keep` and `keepWeights` to the weights that the tier has, or whose full checkpoint is gone."""
-        copies, whole = self.inventory.tiers[tier.name].contents.copies, {c.id for c in self.lineage}
-        ids = [c.id for c in self.saves if c.weights_of and (c.id in copies or c.weights_of not in whole)]
-        by_keep = self.select(tier.keep, self.saves) if ids else {}
-        reasons = {id_: by_keep[id_] for id_ in ids if id_ in by_keep}
-        return reasons | {id_: [_reason(by_keep_weights[id_])] for id_ in ids if id_ in by_keep_weights}
+    def _existing(self, tier: Tier, form: Form, by_rules: Reasons) -> Reasons:
+        """The archives of a lesser form that the tier has, or that are the best that is left of their saves.
 
-    def _why_whole(self, tier: Tier, checkpoint: Checkpoint) -> str | None:
-        is_there = checkpoint.id in self.inventory.tiers[tier.name].contents.copies
-        reasons = (
-            self.kept_whole.get(checkpoint.id),
-            None if self.spec.prune else "prune is false",
-            *(self.protections_in(tier.name, checkpoint) if is_there else ()),
-        )
-        return next(filter(None, reasons), None)
+        They stay while the rules of their form or of a greater one select them, so none is ever made twice.
+        """
+        copies, of_form = self.inventory.tiers[tier.name].contents.copies, [c for c in self.saves if c.form == form]
+        if not of_form:
+            return {}
+        better = {c.whole_id for c in self.lineage if c.form > form} | {c.whole_id for c in of_form if c.id in copies}
+        ids = [c.id for c in of_form if c.id in copies or not (c.whole_id in better or c.id in self.superseded)]
+        saves = self._saves_with(form)
+        by_keep, by_greater = self.select(tier.keep, saves), {}
+        if form < Form.COMPACT and tier.keep_compact:
+            by_greater = self.select(tier.keep_compact, saves)
+        reasons = {id_: by_keep[id_] for id_ in ids if id_ in by_keep}
+        for rule, selected in ((Form.COMPACT, by_greater), (form, by_rules)):
+            reasons |= {id_: [_reason(rule, selected[id_])] for id_ in ids if id_ in selected}
+        return reasons
+
+    def _why_whole(self, tier: Tier, checkpoint: Checkpoint, reduced: Checkpoint) -> str | None:
+        why = None if self.inventory.sound_copies(reduced.id) else self._not_made.get(reduced.id)
+        if reduced.compact_of and (checkpoint.rest_of or checkpoint.id in self._with_a_rest):
+            why = "its files are in more than one archive"
+        if why:
+            self.kept_whole[reduced.form, checkpoint.id] = why
+        # A tier may get the weights alone of a protected checkpoint, but never a rounded one to resume from.
+        is_protected = reduced.compact_of or checkpoint.id in self.inventory.tiers[tier.name].contents.copies
+        protections = self.protections_in(tier.name, checkpoint) if is_protected else ()
+        return next(filter(None, (why, None if self.spec.prune else "prune is false", *protections)), None)
+
+    @cached_property
+    def _with_a_rest(self) -> set[str]:
+        return {checkpoint.rest_of for checkpoint in self.saves if checkpoint.rest_of}
+
+
+def _reduced(checkpoint: Checkpoint, tier: Tier, form: Form) -> Checkpoint:
+    if form == Form.WEIGHTS:
+        return checkpoint.as_weights()
+    bits = tier.compact or Compact()
+    return checkpoint.as_compact(bits.moment_bits, bits.master_bits)
 
 
 def _is_only_state(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.rest_of) and all(is_state(path) or is_text(path) for path in checkpoint.paths)
 
 
-def _reason(rules: list[str]) -> str:
-    return f"keepWeights: {', '.join(rules)}"
+def _reason(form: Form, rules: list[str]) -> str:
+    return f"{form.rule}: {', '.join(rules)}"

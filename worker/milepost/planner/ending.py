@@ -92,14 +92,16 @@ def due_records(inventory: Inventory, now: float) -> list[Annotation]:
 
 
 def with_rules_after_finish(spec: PolicySpec, tiers: Collection[str]) -> PolicySpec:
-    """The spec in which afterFinish has taken the place of these tiers' keep and keepWeights."""
+    """The spec in which afterFinish has taken the place of these tiers' keep rules."""
 
     def thinned(tier: Tier) -> Tier:
         assert tier.after_finish
-        keep, weights = tier.after_finish.keep or Keep.model_construct(), tier.after_finish.keep_weights
+        keep, later = tier.after_finish.keep or Keep.model_construct(), tier.after_finish
         if not keep.abandoned and tier.keep and tier.keep.abandoned:
             keep = keep.model_copy(update={"abandoned": tier.keep.abandoned})
-        return tier.model_copy(update={"keep": keep, "keep_weights": weights})
+        return tier.model_copy(
+            update={"keep": keep, "keep_compact": later.keep_compact, "keep_weights": later.keep_weights}
+        )
 
     return spec.model_copy(update={"tiers": [thinned(t) if t.name in tiers else t for t in spec.tiers]})
 

@@ -7,6 +7,8 @@ from itertools import filterfalse
 from milepost.format.annotations import Annotation
 from milepost.format.manifest import Checkpoint, Fork, ObservedSave, Rollback
 
+_EXACT = (23, 23)
+
 
 def in_history(checkpoint: Checkpoint) -> bool:
     return checkpoint.step is not None and checkpoint.flaw is None
@@ -18,7 +20,7 @@ def position(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """Sorts by timeline and step, with a save's fullest variant last. Flawed or stepless saves fit in by time.
+    """Sorts by timeline and step, with a save's fullest exact variant last. Flawed or stepless saves fit in by time.
 
     Run files come first, so that the last item is never a run file if there is a checkpoint.
     """
@@ -30,7 +32,8 @@ def oldest_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
 
 
 def _sort_key(c: Checkpoint) -> tuple[object, ...]:
-    return len(c.forks), c.step or 0, not (c.lacks or c.rest_of), c.saved_at, c.file_count, c.changed_at, c.id
+    bits = (c.precision.master_bits, c.precision.moment_bits) if c.precision else _EXACT
+    return len(c.forks), c.step or 0, not (c.lacks or c.rest_of), bits, c.saved_at, c.file_count, c.changed_at, c.id
 
 
 def current_forks(checkpoints: Iterable[Checkpoint], rollbacks: Iterable[Rollback] = ()) -> list[Fork]:
@@ -80,6 +83,14 @@ def saves(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Ch
 def lineage(checkpoints: Collection[Checkpoint], forks: Sequence[Fork]) -> list[Checkpoint]:
     """The checkpoints that are not abandoned and can be resumed from, oldest first."""
     return [checkpoint for checkpoint in saves(checkpoints, forks) if checkpoint.resumable]
+
+
+def superseded(checkpoints: Collection[Checkpoint]) -> set[str]:
+    """The ids of the compact archives whose checkpoint is also there whole, or with more bits."""
+    rounded = {c.compact_of for c in checkpoints if c.compact_of}
+    resumable = oldest_first(c for c in checkpoints if c.whole_id in rounded and not c.weights_of) if rounded else []
+    best = {c.whole_id: c.id for c in resumable}
+    return {c.id for c in resumable if c.id != best[c.whole_id]}
 
 
 def final_weights(saves: Sequence[Checkpoint], annotations: Iterable[Annotation]) -> list[Checkpoint]:

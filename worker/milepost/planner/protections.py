@@ -1,8 +1,8 @@
-"""The reasons for which a checkpoint is never pruned or stripped, whatever the keep rules say."""
+"""The reasons for which a checkpoint is never pruned, rounded or stripped, whatever the keep rules say."""
 
 from collections.abc import Collection, Mapping, Sequence
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint, Form
 from milepost.layouts.pointers import is_pointer_name
 from milepost.layouts.roles import may_hold_tensors
 from milepost.planner import history
@@ -40,7 +40,9 @@ class Protections:
         self._linked_otherwise = {name: link for name, link in links if not is_latest_pointer(inventory, link)}
         self._raw_ids = {raw.checkpoint.id for raw in raws if raw.settled}
         self._pinned = inventory.pins
-        self._pinned_saves = {save_of(c) for c in checkpoints if c.id in self._pinned and history.in_history(c)}
+        pinned = [c for c in checkpoints if c.id in self._pinned and history.in_history(c)]
+        # A pin in a tier that has only the compact archive also keeps the exact one, if another place still has it.
+        self._pinned_saves = {*map(save_of, pinned), *(save_of(c, Form.WHOLE) for c in pinned if c.compact_of)}
         if rollback_step is None and lineage and (fork := history.repeated_since(lineage[-1])):
             self._rollback_step = fork.step - 1
         self._latest = history.position(lineage[-1]) if lineage else None
@@ -75,13 +77,13 @@ class Protections:
         position = history.position(checkpoint)
         pointer = (self._pointers if as_latest else self._linked_otherwise).get(checkpoint.name)
         has_its_name = checkpoint.id in self._raw_ids or self._last_saved_as.get(checkpoint.name) == position
-        is_whole = not (checkpoint.weights_of or checkpoint.lacks)
+        has_state = not (checkpoint.weights_of or checkpoint.lacks)
         protections = {
-            LATEST: as_latest and position == self._latest and is_whole,
+            LATEST: as_latest and position == self._latest and has_state,
             "the run ended with it": checkpoint.id in self._final_weights,
             "pinned": self.is_pinned(checkpoint),
-            LAST_GOOD: position == self._last_good and is_whole,
-            MAYBE_LAST_GOOD: position in self._may_be_good and is_whole,
+            LAST_GOOD: position == self._last_good and has_state,
+            MAYBE_LAST_GOOD: position in self._may_be_good and has_state,
             IN_DOUBT: checkpoint.id in self._in_doubt,
             "it has files that the latest lacks": position == self._fuller and not checkpoint.weights_of,
             f"{pointer} points to it": has_its_name and pointer,
@@ -96,9 +98,9 @@ def is_latest_pointer(inventory: Inventory, link: str) -> bool:
     return link in inventory.source.pointers.latest or is_pointer_name(link.rpartition("/")[2])
 
 
-def save_of(checkpoint: Checkpoint) -> tuple[object, ...]:
-    """A key that the variants of one save share. The save's weights-only archive has another."""
-    return history.position(checkpoint), checkpoint.name, checkpoint.weights_of is None
+def save_of(checkpoint: Checkpoint, form: Form | None = None) -> tuple[object, ...]:
+    """A key that the variants of one save share, if they have the same form."""
+    return history.position(checkpoint), checkpoint.name, checkpoint.form if form is None else form
 
 
 def _has_more(before: Checkpoint, latest: Checkpoint) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from milepost.format.manifest import Checkpoint, weights_id
+from milepost.format.manifest import Checkpoint, Form
 from milepost.planner import history
 from milepost.planner.actions import Decision
 from milepost.planner.desired_state import DesiredState
@@ -36,7 +36,7 @@ class Pruning:
                 yield self._decide(checkpoint, None, desired.spec.raw_keep, desired.source)
             for tier in desired.spec.tiers:
                 if checkpoint.id in self._copies[tier.name]:
-                    own = tier.keep_weights if checkpoint.weights_of else None
+                    own = tier.rules[checkpoint.form.rule]
                     keep = own if own and own.abandoned else tier.keep
                     yield self._decide(checkpoint, tier.name, keep, desired.tiers[tier.name])
 
@@ -66,12 +66,12 @@ class Pruning:
             return Decision(checkpoint, tier, True, reasons)
         wanted = self._desired.copies_wanted(checkpoint)
         copies = (self._desired.inventory.tiers[name].contents.copies.get(id_) for name, id_ in wanted)
-        held_by = [name + " (weights only)" * (id_ != checkpoint.id) for name, id_ in wanted]
+        held_by = [name + self._desired.checkpoints[id_].form.suffix * (id_ != checkpoint.id) for name, id_ in wanted]
         tense = "is" if all(copy and copy.verified for copy in copies) else "will first be"
         elsewhere = f"; it {tense} verified in {', '.join(held_by)}" if held_by else ", or in any tier"
-        whole = " whole" * any(name == tier for name, _ in wanted)
+        form = (" whole" if checkpoint.form == Form.WHOLE else " in this form") * any(n == tier for n, _ in wanted)
         rule = "the run has ended, and no rule of afterFinish" if tier in self._desired.thinned else "no rule"
-        return Decision(checkpoint, tier, False, [f"{rule} keeps it{whole} here{elsewhere}"])
+        return Decision(checkpoint, tier, False, [f"{rule} keeps it{form} here{elsewhere}"])
 
     def _protections(self, checkpoint: Checkpoint, tier: str | None) -> list[str]:
         desired, id_ = self._desired, checkpoint.id
@@ -79,6 +79,8 @@ class Pruning:
             "being read": any(id_ in tier.contents.being_read for tier in desired.inventory.tiers.values()),
             "not a complete, numbered checkpoint": not (history.in_history(checkpoint) or checkpoint.run_file),
             "damaged, with no other copy": id_ in desired.lost,
+            # Without its archive, the restored files would be taken for an exact save.
+            "it has been restored into the source": tier and not checkpoint.exact and id_ in desired.raw_ids,
         }
         return [*desired.protections_in(tier, checkpoint), *(reason for reason, applies in others.items() if applies)]
 
@@ -175,10 +177,13 @@ class Pruning:
         steps = {c.step for c in awaited if c.rest_of}
         steps |= {c.run_file.goes_with for c in awaited if c.run_file and c.run_file.role == "part"}
         saves = [c for c in self._desired.saves if (c.id in verified and c.step not in steps) or c is raw]
-        whole = [c for c in saves if not c.weights_of]
-        kept = {*self._desired.select(tier.keep, whole), *(c.id for c in whole[-1:])}
-        if tier.keep_weights:
-            kept |= {id_ for id_ in self._desired.select(tier.keep_weights, saves) if weights_id(id_) not in verified}
+        resumable = [c for c in saves if not c.weights_of]
+        best = [c for c in resumable if c.id not in self._desired.superseded]
+        kept = {*self._desired.select(tier.keep, best), *(c.id for c in (*best[-1:], *resumable[-1:]))}
+        for form in (form for form in (Form.COMPACT, Form.WEIGHTS) if tier.rules[form.rule]):
+            selected = self._desired.select(tier.rules[form.rule], [c for c in saves if c.form >= form])
+            reduced = {c.whole_id for c in self._desired.saves if c.form == form and c.id in verified}
+            kept |= {c.id for c in saves if c.id in selected and (c.form == form or c.whole_id not in reduced)}
         return kept
 
     @cached_property

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.manifest import Checkpoint, Form
 from milepost.planner import history
-from milepost.planner.actions import Action, Decision, Stage
+from milepost.planner.actions import Action, Decision, Kind, Stage
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import file_of
@@ -29,7 +29,7 @@ CopyStates = dict[str, dict[str, CopyState]]
 
 def is_long_lived(checkpoint: Checkpoint) -> bool:
     """Whether the archive is meant to outlive the run. It is then never written with `ans`, which needs a GPU."""
-    return bool(checkpoint.weights_of or checkpoint.run_file)
+    return checkpoint.form != Form.WHOLE or bool(checkpoint.run_file)
 
 
 def copy_states(desired: DesiredState) -> CopyStates:
@@ -104,11 +104,12 @@ class TransferPlanner:
                 self.after[name][id_] = CopyState(True, needs_gpu)
 
     def _first_copy(self, checkpoint: Checkpoint, why: str, tier: str) -> Action | None:
-        if checkpoint.id in self._desired.raw_ids or not checkpoint.weights_of:
+        if checkpoint.id in self._desired.raw_ids or checkpoint.form == Form.WHOLE:
             return Action("archive", checkpoint, why, tier, stage=_stage(not checkpoint.is_a_small_file))
-        origin = self._best_origin(checkpoint.weights_of)
-        if origin or checkpoint.weights_of in self._desired.raw_ids:
-            return Action("strip", checkpoint, why, tier, origin, stage="compress")
+        original = self._desired.originals.get(checkpoint.id, checkpoint.whole_id)
+        if (origin := self._best_origin(original)) or original in self._desired.raw_ids:
+            kind: Kind = "strip" if checkpoint.weights_of else "compact"
+            return Action(kind, checkpoint, why, tier, origin, stage="compress", original=original)
         return None
 
     def _best_origin(self, id_: str) -> str | None:

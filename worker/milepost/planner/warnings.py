@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from milepost.format.identities import STRAY
-from milepost.format.manifest import Checkpoint, Fork
+from milepost.format.manifest import Checkpoint, Fork, Form
 from milepost.layouts.names import pattern_of
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history
@@ -97,11 +97,11 @@ def _damage(desired: DesiredState) -> Iterator[str]:
 
 
 def _kept_whole(desired: DesiredState) -> Iterator[str]:
-    names_by_reason: dict[str, list[str]] = {}
-    for id_, reason in desired.kept_whole.items():
-        names_by_reason.setdefault(reason, []).append(desired.checkpoints[id_].name)
-    for reason, names in list(names_by_reason.items())[-_MOST_LISTED:]:
-        yield f"keepWeights keeps all of {first_few(names)}: {reason}"
+    names_by_reason: dict[tuple[Form, str], list[str]] = {}
+    for (form, id_), reason in desired.kept_whole.items():
+        names_by_reason.setdefault((form, reason), []).append(desired.checkpoints[id_].name)
+    for (form, reason), names in list(names_by_reason.items())[-_MOST_LISTED:]:
+        yield f"{form.rule} keeps all of {first_few(names)}: {reason}"
 
 
 def _unfinished(desired: DesiredState) -> Iterator[str]:
@@ -132,7 +132,13 @@ def _rollback(desired: DesiredState) -> Iterator[str]:
         found = [checkpoint for checkpoint in desired.inventory.complete().values() if checkpoint.step == rollback.step]
         obstacle = f"will stop the job's next start: {'only its weights are left' if found else 'no such step'}"
         fate = "is carried out when the job next starts" if any(not c.weights_of for c in found) else obstacle
-        yield f"the rollback {rollback.id} to step {rollback.step} {fate}"
+        best = history.oldest_first(c for c in found if c.resumable and c.id not in desired.lost)[-1:]
+        yield "; ".join(
+            [
+                f"the rollback {rollback.id} to step {rollback.step} {fate}",
+                *(c.inexactness for c in best if c.inexactness),
+            ]
+        )
     if (asked := desired.spec.restore.rollback) and asked.step is not None:
         for fork in desired.forks:
             if fork.rollback == asked.id and fork.step != asked.step + 1:
@@ -177,7 +183,8 @@ def _rules(desired: DesiredState) -> Iterator[str]:
     if desired.spec.on_checkpoint and not hook.outcomes:  # The metric of a `best` rule may be about to come from there.
         return
     yield from _unreported("keep", [place.keep for _, place in desired.spec.places()], desired.lineage)
-    yield from _unreported("keepWeights", [tier.keep_weights for tier in desired.spec.tiers], desired.saves)
+    for form in (Form.COMPACT, Form.WEIGHTS):
+        yield from _unreported(form.rule, [tier.rules[form.rule] for tier in desired.spec.tiers], desired.saves)
 
 
 def _unreported(field: str, rules: list[Keep | None], saves: list[Checkpoint]) -> Iterator[str]:

@@ -13,7 +13,11 @@ GROUP = "milepost.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 EMPTY_KEEP = "keep has no rule: add one, such as 'last: 3', or remove keep to keep everything"
+EMPTY_KEEP_COMPACT = "keepCompact has no rule: add one, such as 'everySteps: 500', or remove it"
 EMPTY_KEEP_WEIGHTS = "keepWeights has no rule: add one, such as 'everySteps: 500', or remove it"
+
+KEEP_SECTIONS = {"keep": EMPTY_KEEP, "keepCompact": EMPTY_KEEP_COMPACT, "keepWeights": EMPTY_KEEP_WEIGHTS}
+"""The fields that hold keep rules, from the one that keeps most of a checkpoint, each with its error if it is empty."""
 
 
 class Model(BaseModel):
@@ -33,7 +37,7 @@ class Model(BaseModel):
                     close = difflib.get_close_matches(str(name).lower(), known, n=1)
                     fix = f"did you mean {known[close[0]]!r}?" if close else f"use {', '.join(known.values())}"
                     raise FieldError(str(name), f"unknown field; {fix}")
-            for name, complaint in {"keep": EMPTY_KEEP, "keepWeights": EMPTY_KEEP_WEIGHTS}.items():
+            for name, complaint in KEEP_SECTIONS.items():
                 if data.get(name, ...) is None:
                     raise FieldError(name, complaint)
         return data

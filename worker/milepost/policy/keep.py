@@ -5,11 +5,12 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from milepost.policy.fields import EMPTY_KEEP, EMPTY_KEEP_WEIGHTS, Count, Duration, Model, cel
+from milepost.policy.fields import EMPTY_KEEP, EMPTY_KEEP_COMPACT, EMPTY_KEEP_WEIGHTS, Count, Duration, Model, cel
 
 _RULES = ("last", "within", "everySteps", "hourly", "daily", "weekly", "monthly", "best")
 _HAS_A_RULE = " || ".join(f"has(self.{rule})" for rule in _RULES)
-_NO_RULES_AFTER = "afterFinish needs keep or keepWeights, such as 'keep: {last: 1}'"
+_NO_RULES_AFTER = "afterFinish needs keep, keepCompact or keepWeights, such as 'keep: {last: 1}'"
+_ROUNDS_NOTHING = "compact rounds nothing with 23 bits of both: lower one, or use keep"
 # The API server would drop a field without a value, and afterFinish would then keep less than its author meant.
 _NULL_IS_STORED = Field(json_schema_extra={"nullable": True})
 
@@ -69,6 +70,33 @@ class Keep(Model):
         return [rule for rule in _RULES if rule in empty]
 
 
+class KeepCompact(Keep):
+    """The rules that select which checkpoints stay with their optimizer state rounded."""
+
+    model_config = ConfigDict(json_schema_extra=cel((_HAS_A_RULE, EMPTY_KEEP_COMPACT)))
+    _if_empty: ClassVar[str] = EMPTY_KEEP_COMPACT
+
+    abandoned: Duration | None = None
+    """How long compact checkpoints stay after training went back to an earlier step. Left out, as keep.abandoned."""
+
+
+class Compact(Model):
+    """How keepCompact rounds the optimizer's state, in mantissa bits. fp32 has 23, and bf16 has 7."""
+
+    model_config = ConfigDict(json_schema_extra=cel(("self.momentBits < 23 || self.masterBits < 23", _ROUNDS_NOTHING)))
+
+    moment_bits: Annotated[int, Field(ge=1, le=23, strict=True)] = 7
+    """The bits that the optimizer's moments keep."""
+    master_bits: Annotated[int, Field(ge=7, le=23, strict=True)] = 23
+    """The bits that fp32 master weights keep. They stay exact unless the checkpoint has bf16 or fp16 weights too."""
+
+    @model_validator(mode="after")
+    def _rounds(self) -> Self:
+        if self.moment_bits == self.master_bits == 23:
+            raise ValueError(_ROUNDS_NOTHING)
+        return self
+
+
 class KeepWeights(Keep):
     """The rules that select which checkpoints stay without their optimizer state."""
 
@@ -80,19 +108,27 @@ class KeepWeights(Keep):
 
 
 class AfterFinish(Model):
-    """The rules that take the place of a tier's keep and keepWeights once a run has ended."""
+    """The rules that take the place of a tier's keep, keepCompact and keepWeights once a run has ended."""
 
-    model_config = ConfigDict(json_schema_extra=cel(("has(self.keep) || has(self.keepWeights)", _NO_RULES_AFTER)))
+    model_config = ConfigDict(
+        json_schema_extra=cel(("has(self.keep) || has(self.keepCompact) || has(self.keepWeights)", _NO_RULES_AFTER))
+    )
 
     after: Annotated[Duration, _NULL_IS_STORED] = "30d"
     """How long after the run's end these rules begin to apply."""
     keep: Annotated[Keep | None, _NULL_IS_STORED] = None
     """Which checkpoints stay whole. Left out, only those that are protected, such as pinned ones."""
+    keep_compact: Annotated[KeepCompact | None, _NULL_IS_STORED] = None
+    """Which stay with their optimizer state rounded. If these rules select the latest, it stays whole."""
     keep_weights: Annotated[KeepWeights | None, _NULL_IS_STORED] = None
     """Which stay without their optimizer state. If only these rules select the latest, it too becomes weights alone."""
 
     @model_validator(mode="after")
     def _has_rules(self) -> Self:
-        if not (self.keep or self.keep_weights):
+        if not any(self.rules.values()):
             raise ValueError(_NO_RULES_AFTER)
         return self
+
+    @property
+    def rules(self) -> dict[str, Keep | None]:
+        return {"keep": self.keep, "keepCompact": self.keep_compact, "keepWeights": self.keep_weights}

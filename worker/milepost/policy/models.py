@@ -192,11 +192,7 @@ class PolicySpec(Model):
         rules: list[tuple[str | None, str, Keep | None]] = [(None, "source.keep", self.raw_keep)]
         undo: dict[str | None, str] = {}
         for n, tier in enumerate(self.tiers):
-            rules.append((tier.name, f"tiers[{n}].keep", tier.keep))
-            rules.append((tier.name, f"tiers[{n}].keepWeights", tier.keep_weights))
-            if later := tier.after_finish:
-                rules.append((tier.name, f"tiers[{n}].afterFinish.keep", later.keep))
-                rules.append((tier.name, f"tiers[{n}].afterFinish.keepWeights", later.keep_weights))
+            rules += ((tier.name, f"tiers[{n}].{field}", keep) for field, keep in tier.all_rules.items())
             if "undo" in tier.model_fields_set and not tier.undo:
                 undo[tier.name] = f"tiers[{n}].undo"
         fields = {name: f"{field}.{keep.empty_rules[0]}" for name, field, keep in rules if keep and keep.empty_rules}

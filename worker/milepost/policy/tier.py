@@ -20,7 +20,7 @@ from milepost.policy.fields import (
     Url,
     cel,
 )
-from milepost.policy.keep import AfterFinish, Keep, KeepWeights
+from milepost.policy.keep import AfterFinish, Compact, Keep, KeepCompact, KeepWeights
 from milepost.policy.paths import INSIDE_CLAIM_RULE, NEEDS_CLAIM, PathText, check_inside_claim
 from milepost.units import seconds
 
@@ -28,7 +28,8 @@ _ONE_PLACE = "a tier is a directory (claimName and path) or a bucket (s3, gcs or
 CLOUDS = ("s3", "gcs", "azure")
 """The fields of a tier that can name a bucket."""
 _IS_BUCKET = " || ".join(f"has(self.{cloud})" for cloud in CLOUDS)
-_NEEDS_KEEP = "keepWeights does nothing in a tier that keeps every checkpoint whole: add keep, such as 'last: 1'"
+_NEEDS_KEEP = "does nothing in a tier that keeps every checkpoint whole: add keep, such as 'last: 1'"
+_BESIDE_KEEP = ("keepCompact", "keepWeights")
 _KMS_KEY = "kmsKeyId is for SSE-KMS: set encryption to aws:kms"
 
 
@@ -153,7 +154,7 @@ class Tier(Model):
             (f"{_IS_BUCKET} ? !has(self.claimName) && !has(self.path) : has(self.path)", _ONE_PLACE),
             ("has(self.s3) ? !has(self.gcs) && !has(self.azure) : !has(self.gcs) || !has(self.azure)", _ONE_PLACE),
             INSIDE_CLAIM_RULE,
-            ("!has(self.keepWeights) || has(self.keep)", _NEEDS_KEEP),
+            *((f"!has(self.{field}) || has(self.keep)", f"{field} {_NEEDS_KEEP}") for field in _BESIDE_KEEP),
         )
     )
 
@@ -171,10 +172,14 @@ class Tier(Model):
     """The container of a tier in Azure Blob Storage."""
     keep: Keep | None = None
     """Which checkpoints this tier holds; the rules form a union. Left out, it keeps everything."""
+    keep_compact: KeepCompact | None = None
+    """The same rules. What only these select has its optimizer state rounded, and can still be resumed from."""
+    compact: Compact | None = None
+    """How keepCompact rounds. Left out, moments keep 7 bits and masters stay exact. Nothing is rounded twice."""
     keep_weights: KeepWeights | None = None
     """The same rules. What only these select is kept without its optimizer state, and cannot be resumed from."""
     after_finish: AfterFinish | None = None
-    """The rules that take the place of keep and keepWeights once a run has ended. Left out, nothing changes then."""
+    """The rules that take the place of the keep rules above once a run has ended. Left out, nothing changes then."""
     undo: Duration | None = None
     """How long `milepost undelete` can bring back what is pruned or deleted here. Its space is freed after that."""
     verify: Verify | None = None
@@ -189,9 +194,20 @@ class Tier(Model):
             raise ValueError(_ONE_PLACE)
         if self.claim_name and self.path:
             check_inside_claim(self.path)
-        if self.keep_weights and not self.keep:
-            raise FieldError("keepWeights", _NEEDS_KEEP)
+        for field in (field for field in _BESIDE_KEEP if self.rules[field] and not self.keep):
+            raise FieldError(field, f"{field} {_NEEDS_KEEP}")
         return self
+
+    @property
+    def rules(self) -> dict[str, Keep | None]:
+        """The keep rules for each form of a checkpoint, by the name of their field."""
+        return {"keep": self.keep, "keepCompact": self.keep_compact, "keepWeights": self.keep_weights}
+
+    @property
+    def all_rules(self) -> dict[str, Keep | None]:
+        """`rules`, and those of afterFinish."""
+        later = self.after_finish.rules if self.after_finish else {}
+        return self.rules | {f"afterFinish.{field}": keep for field, keep in later.items()}
 
     @property
     def bucket(self) -> BucketSettings | None:

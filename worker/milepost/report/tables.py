@@ -81,6 +81,7 @@ def checkpoints(run: RunFacts) -> Markup:
 def _checkpoint(save: SaveFacts, columns: Sequence[PlaceFacts]) -> list[Content]:
     c = save.checkpoint
     notes = {"pinned": save.pinned, "abandoned": save.abandoned, "incomplete": c.flaw, "weights only": c.weights_of}
+    notes["compact, not exact"] = c.compact_of
     chips = [(" ", tag("span", note, css="chip")) for note, applies in notes.items() if applies]
     name = tag("div", c.name, chips, tag("small", c.id + f", timeline {c.timeline}" * (c.timeline > 1), css="id"))
     facts = "-" if c.step is None else f"{c.step:,}", tag("time", wording.format_moment(c.saved_at))

@@ -27,6 +27,7 @@ class LoggedDeletion(Record):
     name: str | None = None
     step: Step | None = None
     weights_of: Token | None = None
+    exact: bool = True
     from_source: bool = False
     bytes: Size | None = None
     """The space that it took."""
@@ -44,7 +45,9 @@ def entry_for_copy(id_: str, manifest: Manifest | None, reason: str) -> LoggedDe
     if manifest is None:
         return entry
     facts = manifest.checkpoint.model_dump(include={"name", "step", "weights_of"})
-    return entry.replace(**facts, copy_id=manifest.copy_id, bytes=manifest.stored_bytes)
+    return entry.replace(
+        **facts, exact=manifest.checkpoint.exact, copy_id=manifest.copy_id, bytes=manifest.stored_bytes
+    )
 
 
 def entry_for_raw(checkpoint: Checkpoint, reason: str) -> LoggedDeletion:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from milepost.errors import Corrupt, NotFound, Unavailable, Unsupported
 from milepost.format import keys
 from milepost.format.annotations import Annotation
-from milepost.format.manifest import TOKEN, Manifest, new_token, weights_id
+from milepost.format.manifest import TOKEN, Manifest, new_token, reduced_ids
 from milepost.format.records import read_record
 from milepost.repository import deletion, undo
 from milepost.repository.catalog import Catalog, Pin, stored_objects
@@ -69,7 +69,7 @@ def collect_annotations(catalog: Catalog, annotations: Iterable[Annotation], che
     store, cutoff = catalog.store, time.time() - GARBAGE_SECONDS
 
     def is_orphan(annotation: Annotation, ids: Collection[str]) -> bool:
-        return annotation.checkpoint not in ids and weights_id(annotation.checkpoint) not in ids
+        return annotation.checkpoint not in ids and not any(id_ in ids for id_ in reduced_ids(annotation.checkpoint))
 
     orphans = [found for found in annotations if found.at < cutoff and is_orphan(found, checkpoints)]
     matches = (keys.DELETED_KEY.fullmatch(found.key) for found in (undo.listing(store) if orphans else ()))

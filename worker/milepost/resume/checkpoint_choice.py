@@ -207,6 +207,7 @@ class Resume:
         self._result.origin = self._restore(checkpoint)
         self._result.checkpoint = ChosenCheckpoint.of(checkpoint, self.forks)
         self._result.warnings += self._health.warnings_about(checkpoint, is_rolling_back)
+        self._result.warnings += filter(None, [checkpoint.inexactness])
         if checkpoint.lacks:
             self._result.warnings.append(f"training goes on from {checkpoint.name}, although {checkpoint.lacks}")
 

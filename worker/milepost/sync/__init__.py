@@ -1,1 +1,1 @@
-"""Carries out the planner's actions for a policy: archive, copy, verify, strip and delete."""
+"""Carries out the planner's actions for a policy: archive, copy, verify, compact, strip and delete."""

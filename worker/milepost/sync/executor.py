@@ -9,7 +9,7 @@ from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
-from milepost.format.manifest import Manifest, weights_id
+from milepost.format.manifest import Manifest, compact_id, weights_id
 from milepost.inventory.polling import Poller
 from milepost.inventory.runs import Run, is_not_a_run
 from milepost.inventory.scanner import InventoryScanner
@@ -22,6 +22,7 @@ from milepost.planner.hooks.schedule import HookSchedule
 from milepost.planner.inventory import Inventory, archived
 from milepost.planner.plan import make_plan
 from milepost.planner.transfers import is_long_lived
+from milepost.policy.keep import Compact
 from milepost.policy.models import Algorithm
 from milepost.repository.contents import Copy
 from milepost.stores.base import VERSIONED, Unreadable
@@ -32,7 +33,7 @@ from milepost.sync.deleter import CopyNotConfirmed, Deleter
 from milepost.sync.gc_schedule import GcSchedule, update_caches
 from milepost.sync.record_replication import record_end, record_ownership, write_records
 from milepost.sync.scrub_schedule import scrub_tiers
-from milepost.sync.stripping import Stripper
+from milepost.sync.stripping import Reducer
 from milepost.units import bytes_per_second
 from milepost.workspace import raw_deletion
 
@@ -123,7 +124,7 @@ class Sync:
         self._uninitialised: set[str] = set()
         self._unconfirmed: set[tuple[str, str]] = set()
         self._damage = DamageReport()
-        self._stripper = Stripper(scanner, transfer)
+        self._reducer = Reducer(scanner, transfer)
 
     def run(self) -> SyncResult:
         spec, outcome, poller = self._scanner.spec, self._outcome, self._state.poller
@@ -257,10 +258,10 @@ class Sync:
                 rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
                 source, algorithm = FileSource(inventory.source.raw(id_).tree, rate), self._algorithm(action, backend)
                 manifest = self._transfer.archive(catalog, action.checkpoint, source, algorithm, manifest, share)
-            elif action.kind == "strip":
+            elif action.original:
                 algorithm = self._algorithm(action, backend)
-                weights, manifest = self._stripper.strip(action, inventory, algorithm, manifest, share)
-                action = replace(action, checkpoint=weights)
+                reduced, manifest = self._reducer.reduce(action, inventory, algorithm, manifest, share)
+                action = replace(action, checkpoint=reduced)
             elif action.from_tier:
                 original = inventory.tiers[action.from_tier].contents.copies[id_].manifest
                 manifest = self._transfer.copy(self._catalogs[action.from_tier], original, catalog, manifest, share)
@@ -295,9 +296,11 @@ class Sync:
         """The copies that the planner must not try to write or read in this pass."""
         avoided = self._failed | self._damage.unrecorded(inventory) | set(self._state.backoff.places(inventory))
         # Write nothing to a tier whose marker could not be created. It would be unusable until it is adopted.
-        for name in self._uninitialised:
-            for id_ in inventory.checkpoints() | inventory.run_files():
-                avoided |= {(name, id_), (name, weights_id(id_))}
+        for tier in (tier for tier in self._scanner.spec.tiers if tier.name in self._uninitialised):
+            bits = tier.compact or Compact()
+            for id_ in {*inventory.checkpoints(), *inventory.whole_ids(), *inventory.run_files()}:
+                forms = id_, compact_id(id_, bits.moment_bits, bits.master_bits), weights_id(id_)
+                avoided |= {(tier.name, form) for form in forms}
         return avoided
 
     def _note_damage(self, tier: str, id_: str, damage: Corrupt, inventory: Inventory) -> _Replan:

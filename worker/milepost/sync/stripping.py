@@ -1,4 +1,4 @@
-"""Strips a checkpoint: archives its weights without the optimizer state. The plan prunes the whole checkpoint later."""
+"""Archives a checkpoint in a lesser form: compact, or as its weights alone. The plan prunes the original later."""
 
 import time
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from milepost.format.annotations import Annotation
 from milepost.format.file_tree import Tree, digest_of
 from milepost.format.manifest import Checkpoint, Manifest
 from milepost.inventory.scanner import InventoryScanner
+from milepost.layouts.compact import following_zips, with_rounded_state
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.weights import without_optimizer_state
 from milepost.planner.actions import Action
@@ -26,30 +27,31 @@ from milepost.policy.models import Algorithm
 from milepost.units import bytes_per_second
 
 
-class Stripper:
-    """Carries out `strip` actions, from the source or from an archive."""
+class Reducer:
+    """Carries out `compact` and `strip` actions, from the source or from an archive."""
 
     def __init__(self, scanner: InventoryScanner, transfer: Transfer) -> None:
         self._scanner, self._transfer = scanner, transfer
 
-    def strip(
+    def reduce(
         self, action: Action, inventory: Inventory, algorithm: Algorithm, replacing: Manifest | None, share: Share
     ) -> tuple[Checkpoint, Manifest | None]:
-        """Returns the weights' description, which has their real size, and what `Transfer.archive` returns.
+        """Returns the new archive's description, which has its real size, and what `Transfer.archive` returns.
 
-        If the weights cannot be separated, it records that, so that no plan asks again, and raises Inseparable.
+        If it cannot be made, it records that, so that no plan asks again, and raises Inseparable.
         """
         assert action.tier
         catalog = self._scanner.tiers.catalogs[action.tier]
         with self._opened(action, inventory) as original:
             try:
-                weights = without_optimizer_state(original)
+                checkpoint, source = reduced(action.checkpoint, original)
+                with following_zips():
+                    manifest = self._transfer.archive(catalog, checkpoint, source, algorithm, replacing, share)
             except Inseparable as reason:
                 original.check_unchanged()
                 catalog.add(inseparable_annotation(action.checkpoint, reason))
                 raise
-            checkpoint = _describe(action.checkpoint, weights)
-            return checkpoint, self._transfer.archive(catalog, checkpoint, weights, algorithm, replacing, share)
+            return checkpoint, manifest
 
     @contextmanager
     def _opened(self, action: Action, inventory: Inventory) -> Iterator[RangeReader]:
@@ -72,23 +74,26 @@ class Stripper:
         return Transfer(self._transfer.backend.device, threads=1).backend
 
 
-def inseparable_annotation(weights: Checkpoint, reason: Inseparable) -> Annotation:
-    """The record that a checkpoint's weights cannot be separated. Every worker gives it the same key."""
-    return Annotation(
-        token=weights.id, checkpoint=weights.whole_id, at=time.time(), metrics={}, inseparable=str(reason)
-    )
+def inseparable_annotation(planned: Checkpoint, reason: Inseparable) -> Annotation:
+    """The record that a compact or weights-only archive cannot be made. Every worker gives it the same key."""
+    record = Annotation(token=planned.id, checkpoint=planned.whole_id, at=time.time(), metrics={})
+    return record.replace(inseparable=str(reason)) if planned.weights_of else record.replace(unroundable=str(reason))
 
 
-def _describe(planned: Checkpoint, weights: SplicedSource) -> Checkpoint:
-    """Describes the weights by their own sizes. They keep the save's time and sample, which identify it."""
-    tree = Tree(Path(planned.name), weights.entries, [])
-    kept = {entry.path for entry in weights.entries}
-    return planned.replace(
+def reduced(planned: Checkpoint, original: RangeReader) -> tuple[Checkpoint, SplicedSource]:
+    """The description and the files of a planned archive. It keeps the save's time and sample, which identify it."""
+    if planned.precision:
+        source, precision = with_rounded_state(original, planned.precision)
+        planned = planned.replace(precision=precision)
+    else:
+        source, planned = without_optimizer_state(original), planned.replace(outline=None)
+    tree, kept = Tree(Path(planned.name), source.entries, []), {entry.path for entry in source.entries}
+    described = planned.replace(
         original_bytes=tree.size,
         file_count=len(tree.files),
         fingerprints=tree.fingerprints,
         entries=[path for path in planned.entries if path in kept],
-        outline=None,
         # No real files have this digest, so files are always compared with this archive byte by byte.
         inode_digest=digest_of([tree.fingerprint, planned.id]),
     )
+    return described, source

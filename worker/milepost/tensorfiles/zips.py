@@ -3,12 +3,14 @@
 import io
 import struct
 import zipfile
+from collections.abc import Iterator
 
 from milepost.tensorfiles.base import BeyondLimit, NotUnderstood, NotWhole, Window
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_DIRECTORY_BYTES = 32 << 20
 _DIRECTORY_BYTES_PER_STEP = 4
+_ENTRY_BYTES, _HAS_DESCRIPTOR, _UTF8_NAME = 46, 0x8, 0x800
 
 
 class _DirectoryReader(io.RawIOBase):
@@ -33,8 +35,27 @@ class _DirectoryReader(io.RawIOBase):
 
 
 def members_of(window: Window) -> list[zipfile.ZipInfo]:
+    return _opened(window).infolist()
+
+
+def members_in_directory(window: Window) -> Iterator[tuple[zipfile.ZipInfo, int]]:
+    """Each member, with the offset of its entry in the directory."""
+    offset = (opened := _opened(window)).start_dir
+    for member in opened.infolist():
+        yield member, offset
+        name = member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
+        offset += _ENTRY_BYTES + len(name) + len(member.extra) + len(member.comment)
+
+
+def crc_offsets(member: zipfile.ZipInfo, entry: int, payload: int) -> tuple[int, int]:
+    """Where a member's CRC-32 is: in its local header or the descriptor after it, and in its directory entry."""
+    in_descriptor = payload + member.file_size + 4
+    return in_descriptor if member.flag_bits & _HAS_DESCRIPTOR else member.header_offset + 14, entry + 16
+
+
+def _opened(window: Window) -> zipfile.ZipFile:
     try:
-        return zipfile.ZipFile(_DirectoryReader(window)).infolist()
+        return zipfile.ZipFile(_DirectoryReader(window))
     except zipfile.BadZipFile as error:
         raise NotWhole("it is cut short: the zip directory at its end is missing") from error
     except (ValueError, NotImplementedError, struct.error) as error:

@@ -21,6 +21,7 @@ from milepost.errors import Corrupt, Invalid, NotFound
 from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
 from milepost.planner.health.verdicts import describe_verdict
+from milepost.planner.history import oldest_first
 from milepost.planner.inventory import verdicts_in
 from milepost.repository.catalog import Catalog
 from milepost.tensorfiles import torch_save, zips
@@ -46,6 +47,8 @@ class OpenCheckpoint:
         self._catalog = catalog_of(store)
         self.manifest = _pick(self._catalog, name if name is None else checked_name(name), id_)
         self.name = self.manifest.checkpoint.name
+        if warning := self.manifest.checkpoint.inexactness:
+            warnings.warn(warning, stacklevel=1)
         with damage.opened(self._catalog, self.manifest) as archive:
             self.reader = MemoryReader(archive)
 
@@ -75,7 +78,10 @@ class OpenCheckpoint:
 
 def _pick(catalog: Catalog, name: str | None, id_: str | None = None) -> Manifest:
     catalog.require()
-    manifest = Selector(name, id_).pick_copy(contents := catalog.scan(), catalog.store.url).manifest
+    contents = catalog.scan()
+    if id_ and id_ not in contents.copies:  # A Lightning stub has the id of the exact archive, which may be gone.
+        id_ = next((c.id for c in oldest_first(contents.checkpoints())[::-1] if c.compact_of == id_), id_)
+    manifest = Selector(name, id_).pick_copy(contents, catalog.store.url).manifest
     if (verdict := verdicts_in(contents).get(manifest.checkpoint.id)) and verdict.health == "diverged":
         fix = "`milepost list` shows the earlier ones"
         warnings.warn(f"{describe_verdict(manifest.checkpoint, verdict)}; {fix}", stacklevel=1)

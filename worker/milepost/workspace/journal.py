@@ -27,6 +27,7 @@ class ChosenCheckpoint(Record):
     path: str | None = None
     """Its path in the source, if that differs from its name."""
     lacks: str | None = None
+    exact: bool = True
     rollbacks: int = 0
     """How many rollbacks the run has had, including any that this start makes."""
 
@@ -34,7 +35,7 @@ class ChosenCheckpoint(Record):
     def of(cls, checkpoint: Checkpoint, forks: Iterable[Fork] = ()) -> Self:
         path = None if checkpoint.paths[0] == checkpoint.name else checkpoint.paths[0]
         facts = checkpoint.model_dump(include={"id", "name", "step", "lacks"})
-        return cls(**facts, path=path, rollbacks=sum(bool(fork.rollback) for fork in forks))
+        return cls(**facts, path=path, exact=checkpoint.exact, rollbacks=sum(bool(fork.rollback) for fork in forks))
 
     def under(self, directory: Path) -> Path:
         return directory / (self.path or self.name)

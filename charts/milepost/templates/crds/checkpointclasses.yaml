@@ -528,6 +528,132 @@ spec:
                       - message: 'keep has no rule: add one, such as ''last: 3'', or remove keep to keep everything'
                         rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                           || has(self.weekly) || has(self.monthly) || has(self.best)
+                    keepCompact:
+                      description: The same rules. What only these select has its optimizer state rounded, and can still be
+                        resumed from.
+                      type: object
+                      properties:
+                        last:
+                          description: Keep this many of the newest checkpoints.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        within:
+                          description: Keep every checkpoint saved within this time.
+                          maxLength: 32
+                          type: string
+                          nullable: true
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                        everySteps:
+                          description: Keep the first checkpoint at or after each multiple of this many steps.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        hourly:
+                          description: Keep the last save of each of this many UTC hours that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        daily:
+                          description: Keep the last save of each of this many UTC days that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        weekly:
+                          description: Keep the last save of each of this many ISO weeks that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        monthly:
+                          description: Keep the last save of each of this many UTC months that have one.
+                          maximum: 9007199254740992
+                          minimum: 1
+                          type: integer
+                          nullable: true
+                          format: int64
+                        best:
+                          description: Keep the checkpoints with the best value of a metric.
+                          required:
+                          - metric
+                          - mode
+                          type: object
+                          nullable: true
+                          properties:
+                            metric:
+                              description: A metric that the trainer records in its checkpoints, such as eval_loss.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            mode:
+                              description: Whether the lowest or the highest value is best.
+                              enum:
+                              - min
+                              - max
+                              type: string
+                            count:
+                              description: How many checkpoints to keep.
+                              default: 1
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              format: int64
+                            wait:
+                              description: How long a checkpoint stays, waiting for its score, if it is newer than the newest
+                                one that has a score.
+                              default: 24h
+                              maxLength: 32
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                        abandoned:
+                          description: How long compact checkpoints stay after training went back to an earlier step. Left
+                            out, as keep.abandoned.
+                          maxLength: 32
+                          type: string
+                          nullable: true
+                          x-kubernetes-validations:
+                          - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                            rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                      x-kubernetes-validations:
+                      - message: 'keepCompact has no rule: add one, such as ''everySteps: 500'', or remove it'
+                        rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
+                          || has(self.weekly) || has(self.monthly) || has(self.best)
+                    compact:
+                      description: How keepCompact rounds. Left out, moments keep 7 bits and masters stay exact. Nothing is
+                        rounded twice.
+                      type: object
+                      properties:
+                        momentBits:
+                          description: The bits that the optimizer's moments keep.
+                          default: 7
+                          maximum: 23
+                          minimum: 1
+                          type: integer
+                          format: int64
+                        masterBits:
+                          description: The bits that fp32 master weights keep. They stay exact unless the checkpoint has bf16
+                            or fp16 weights too.
+                          default: 23
+                          maximum: 23
+                          minimum: 7
+                          type: integer
+                          format: int64
+                      x-kubernetes-validations:
+                      - message: 'compact rounds nothing with 23 bits of both: lower one, or use keep'
+                        rule: self.momentBits < 23 || self.masterBits < 23
                     keepWeights:
                       description: The same rules. What only these select is kept without its optimizer state, and cannot
                         be resumed from.
@@ -631,7 +757,7 @@ spec:
                         rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                           || has(self.weekly) || has(self.monthly) || has(self.best)
                     afterFinish:
-                      description: The rules that take the place of keep and keepWeights once a run has ended. Left out, nothing
+                      description: The rules that take the place of the keep rules above once a run has ended. Left out, nothing
                         changes then.
                       type: object
                       properties:
@@ -748,6 +874,110 @@ spec:
                           - message: 'keep has no rule: add one, such as ''last: 3'', or remove keep to keep everything'
                             rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                               || has(self.weekly) || has(self.monthly) || has(self.best)
+                        keepCompact:
+                          description: Which stay with their optimizer state rounded. If these rules select the latest, it
+                            stays whole.
+                          type: object
+                          nullable: true
+                          properties:
+                            last:
+                              description: Keep this many of the newest checkpoints.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            within:
+                              description: Keep every checkpoint saved within this time.
+                              maxLength: 32
+                              type: string
+                              nullable: true
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                            everySteps:
+                              description: Keep the first checkpoint at or after each multiple of this many steps.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            hourly:
+                              description: Keep the last save of each of this many UTC hours that have one.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            daily:
+                              description: Keep the last save of each of this many UTC days that have one.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            weekly:
+                              description: Keep the last save of each of this many ISO weeks that have one.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            monthly:
+                              description: Keep the last save of each of this many UTC months that have one.
+                              maximum: 9007199254740992
+                              minimum: 1
+                              type: integer
+                              nullable: true
+                              format: int64
+                            best:
+                              description: Keep the checkpoints with the best value of a metric.
+                              required:
+                              - metric
+                              - mode
+                              type: object
+                              nullable: true
+                              properties:
+                                metric:
+                                  description: A metric that the trainer records in its checkpoints, such as eval_loss.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                mode:
+                                  description: Whether the lowest or the highest value is best.
+                                  enum:
+                                  - min
+                                  - max
+                                  type: string
+                                count:
+                                  description: How many checkpoints to keep.
+                                  default: 1
+                                  maximum: 9007199254740992
+                                  minimum: 1
+                                  type: integer
+                                  format: int64
+                                wait:
+                                  description: How long a checkpoint stays, waiting for its score, if it is newer than the
+                                    newest one that has a score.
+                                  default: 24h
+                                  maxLength: 32
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                    rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                            abandoned:
+                              description: How long compact checkpoints stay after training went back to an earlier step.
+                                Left out, as keep.abandoned.
+                              maxLength: 32
+                              type: string
+                              nullable: true
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 90s, 1h30m or 7d
+                                rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                          x-kubernetes-validations:
+                          - message: 'keepCompact has no rule: add one, such as ''everySteps: 500'', or remove it'
+                            rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
+                              || has(self.weekly) || has(self.monthly) || has(self.best)
                         keepWeights:
                           description: Which stay without their optimizer state. If only these rules select the latest, it
                             too becomes weights alone.
@@ -853,8 +1083,8 @@ spec:
                             rule: has(self.last) || has(self.within) || has(self.everySteps) || has(self.hourly) || has(self.daily)
                               || has(self.weekly) || has(self.monthly) || has(self.best)
                       x-kubernetes-validations:
-                      - message: 'afterFinish needs keep or keepWeights, such as ''keep: {last: 1}'''
-                        rule: has(self.keep) || has(self.keepWeights)
+                      - message: 'afterFinish needs keep, keepCompact or keepWeights, such as ''keep: {last: 1}'''
+                        rule: has(self.keep) || has(self.keepCompact) || has(self.keepWeights)
                     undo:
                       description: How long `milepost undelete` can bring back what is pruned or deleted here. Its space is
                         freed after that.
@@ -1026,6 +1256,9 @@ spec:
                     rule: 'has(self.s3) ? !has(self.gcs) && !has(self.azure) : !has(self.gcs) || !has(self.azure)'
                   - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
                     rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+                  - message: 'keepCompact does nothing in a tier that keeps every checkpoint whole: add keep, such as ''last:
+                      1'''
+                    rule: '!has(self.keepCompact) || has(self.keep)'
                   - message: 'keepWeights does nothing in a tier that keeps every checkpoint whole: add keep, such as ''last:
                       1'''
                     rule: '!has(self.keepWeights) || has(self.keep)'

@@ -55,6 +55,9 @@ spec:
     - name: Health
       type: string
       jsonPath: .status.health
+    - name: Exact
+      type: boolean
+      jsonPath: .spec.exact
     - name: ID
       type: string
       jsonPath: .spec.id
@@ -102,6 +105,10 @@ spec:
                 description: Its training step.
                 type: integer
                 format: int64
+              exact:
+                description: Whether it is as the trainer saved it. keepCompact has otherwise rounded its optimizer state.
+                default: true
+                type: boolean
               policyName:
                 description: The CheckpointPolicy that it belongs to.
                 type: string

@@ -24,7 +24,7 @@ class Read(NamedTuple):
 
 
 class RangeReader(ABC):
-    """Random access to a checkpoint from which a smaller one is being made, as for `keepWeights`."""
+    """Random access to a checkpoint from which a smaller one is being made, for `keepCompact` or `keepWeights`."""
 
     entries: list[Entry]
     extents: dict[str, list[Extent]]

@@ -129,7 +129,7 @@ def restore(
     finally:
         output.tell_operator(damaged=len(transfer.damaged_copies))
     checkpoint, origin = result.checkpoint, result.origin
-    output.warn(*result.warnings)
+    output.warn(*result.warnings, *filter(None, [checkpoint.inexactness]))
     if checkpoint.weights_of:
         output.warn(f"{checkpoint.name} is weights only: it has no optimizer state, so training cannot resume from it")
     elif checkpoint.lacks:
@@ -145,7 +145,7 @@ def restore(
     facts = {"tier": origin and origin.tier, "seconds": result.seconds}
     if result.is_whole:
         output.tell_operator(checkpoint=views.identity(checkpoint), landed=result.path.name, **facts)
-        output.tell_operator(resumable=checkpoint.resumable)
+        output.tell_operator(resumable=checkpoint.resumable, exact=checkpoint.exact)
     document = views.archive_json((origin or origins[0]).copy.manifest)
     document |= {"path": str(result.path), "restoredBytes": size, "finished": result.is_whole, **facts}
     output.result({**document, "device": transfer.backend.device if origin else None, "alreadyThere": not origin})

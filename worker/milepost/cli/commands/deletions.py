@@ -26,6 +26,7 @@ def deletions(output: Output, store: str | None, file: PolicyFile | None, last: 
     rows, documents = [], []
     for entry, tier, is_back in found[-last:]:
         name = (entry.name or "-") + " (weights only)" * bool(entry.weights_of)
+        name += "" if entry.exact else " (compact, not exact)"
         place = "(source)" if entry.from_source else tier or "(store)"
         step, size = "-" if entry.step is None else str(entry.step), format_bytes(entry.bytes or 0)
         rows.append(

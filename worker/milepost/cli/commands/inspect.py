@@ -38,6 +38,8 @@ def inspect(output: Output, store: str, selector: Selector, tensors: bool) -> No
     with catalog.reading(manifest):
         archive = Archive(catalog.store, manifest)
         output.say(f"{views.label_with_id(checkpoint)}: {views.compression(manifest)}")
+        if checkpoint.precision:
+            output.say(f"It has the optimizer's {checkpoint.precision}.")
         if verdict and verdict.reason:
             output.say(describe_verdict(checkpoint, verdict))
         tables = _show_tensors(output, archive) if tensors else _show_bytes(output, archive)

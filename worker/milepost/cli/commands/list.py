@@ -86,8 +86,8 @@ def _refuse_for_runs(deleted: bool, fix: str) -> None:
 
 def _best_rule_of(file: PolicyFile) -> Best | None:
     tiers = file.policy.spec.tiers[::-1]
-    rules = [*(keep for tier in tiers for keep in (tier.keep, tier.keep_weights)), file.policy.spec.raw_keep]
-    rules += (keep for tier in tiers if (later := tier.after_finish) for keep in (later.keep, later.keep_weights))
+    rules = [*(keep for tier in tiers for keep in tier.rules.values()), file.policy.spec.raw_keep]
+    rules += (keep for tier in tiers for keep in tier.all_rules.values())
     return next((keep.best for keep in rules if keep and keep.best), None)
 
 
@@ -131,7 +131,7 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
         documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
         documents[-1] |= {"otherSource": c.id not in own.copies, **views.health_json(verdict := verdicts.get(c.id))}
         kinds: dict[str, object] = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
-        kinds |= {"another source's": c.id not in own.copies}
+        kinds |= {f"compact, not exact: {c.precision}": c.compact_of, "another source's": c.id not in own.copies}
         kinds |= {"run file": c.run_file, f"not resumable: {c.lacks}": c.lacks, f"the rest of {c.rest_of}": c.rest_of}
         notes = [state for state, applies in (states | kinds).items() if applies]
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)

@@ -50,6 +50,7 @@ def pin(output: Output, store: str | None, selector: Selector, file: PolicyFile 
     pinning.pin([(origin.catalog, origin.copy.manifest) for origin in origins])
     copy = origins[0].copy
     output.say(f"pinned {views.label_with_id(copy.checkpoint)}")
+    output.warn(*filter(None, [copy.checkpoint.inexactness]))
     output.tell_operator(checkpoint=views.identity(copy.checkpoint))
     output.result({**views.identity(copy.checkpoint), "pinned": True})
 

@@ -37,6 +37,7 @@ _STAGE_HELP = "Only the work for a GPU (compress), the rest (tier), or the newes
 def _action_json(action: Action, run: Run) -> dict[str, Any]:
     where = {"run": run, "tier": action.tier, "fromTier": action.from_tier}
     what = {**views.identity(action.checkpoint), "resumable": action.checkpoint.resumable}
+    what["exact"] = action.checkpoint.exact
     return {"action": action.kind, **what, **where, "reason": action.reason}
 
 
@@ -117,6 +118,7 @@ def _checkpoint_json(inventory: Inventory, forks: list[Fork], decisions: list[De
         "savedAt": format_time(checkpoint.saved_at),
         "originalBytes": checkpoint.original_bytes,
         "resumable": checkpoint.resumable,
+        "exact": checkpoint.exact,
         "abandoned": history.is_abandoned(checkpoint, forks),
         "pinned": checkpoint.id in inventory.pins,
         **views.health_json(inventory.verdicts.get(checkpoint.id)),
@@ -183,7 +185,7 @@ def sync(
         if not (outcome.done or outcome.errors or settling):
             output.say("Nothing to do.")
         _report(output, outcome, one_line=False)
-        if any(done.action.kind in ("archive", "strip") for done in outcome.done):
+        if any(done.action.kind in ("archive", "compact", "strip") for done in outcome.done):
             output.tell_operator(device=syncer.transfer.backend.device)
         return
     reported: set[str] = set()

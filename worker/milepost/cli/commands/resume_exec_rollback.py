@@ -110,6 +110,7 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
         output.say(f"rolled back to step {chosen.step}")
     return {
         **(chosen.model_dump(include={"id", "name", "step"}) if chosen else {"id": None, "name": None, "step": None}),
+        "exact": chosen and chosen.exact,
         "path": chosen and str(chosen.under(directory)),
         "tier": origin and origin.tier,
         "seconds": seconds,
@@ -228,8 +229,9 @@ def rollback(
     if dry_run:
         preview = Resume(scanner, transfer, scanner.scan())
         target = preview.find(wanted)
-        abandoned, document = preview.abandoned_by_going_to(target), views.identity(target)
+        abandoned, document = preview.abandoned_by_going_to(target), views.identity(target) | {"exact": target.exact}
         output.say(f"would roll back to {target.name} ({target.id})")
+        output.warn(*filter(None, [target.inexactness]))
     else:
         result, abandoned = GangStart(scanner, transfer, output.say).roll_back(wanted)
         document = _report(output, result, scanner.require_source().workspace.directory, watch.lap())

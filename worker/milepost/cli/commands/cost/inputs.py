@@ -88,6 +88,7 @@ def _measure(output: Output, store: str) -> dict[str, Any]:
     catalog, contents = scan_store(store)
     output.warn(*map(str, contents.unreadable.values()))
     whole = [c for c in contents.copies.values() if c.checkpoint.resumable and c.checkpoint.original_bytes]
+    whole = [copy for copy in whole if copy.checkpoint.exact]
     if not whole:
         raise NotFound(f"{catalog.store.url} holds no complete checkpoint to measure; give --size in its place")
     checkpoints = [copy.checkpoint for copy in whole]
