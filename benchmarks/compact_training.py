@@ -14,6 +14,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -188,12 +189,17 @@ def _text() -> torch.Tensor:
     return torch.frombuffer(bytearray(source), dtype=torch.uint8)
 
 
+def _scratch() -> str | None:
+    """tmpfs if it has room, so that no process waits for a disk."""
+    return "/dev/shm" if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 24 << 30 else None
+
+
 def _milepost(*arguments: object) -> Any:
     command = [sys.executable, "-m", "milepost", *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def archive(run: Run, root: Path) -> tuple[dict[str, Path], dict[str, float]]:
+def archive(run: Run, root: Path, coder: str) -> tuple[dict[str, Path], dict[str, float]]:
     """Saves, syncs and restores. Returns the restored file and the ratio of the exact archive and each compact one."""
     (source := root / "source").mkdir()
     for step in (1, 2):  # The latest is never made compact, so there must be a later save.
@@ -204,7 +210,7 @@ def archive(run: Run, root: Path) -> tuple[dict[str, Path], dict[str, float]]:
     spec = {"source": {"path": "source", "settle": "0s"}, "tiers": tiers}
     policy = {"apiVersion": "milepost.dev/v1alpha1", "kind": "CheckpointPolicy", "metadata": {"name": "run"}}
     (root / "policy.yaml").write_text(json.dumps(policy | {"spec": spec}))
-    _milepost("sync", "-f", root / "policy.yaml", "--device", "cpu")
+    _milepost("sync", "-f", root / "policy.yaml", "--device", coder, "--threads", 3)
     files, ratios = {}, {}
     for number, name in enumerate(("exact", *SETTINGS)):
         found = _milepost("restore", root / f"t{number}", root / f"from-{number}", "--step", 1, "--device", "cpu")
@@ -213,14 +219,14 @@ def archive(run: Run, root: Path) -> tuple[dict[str, Path], dict[str, float]]:
     return files, ratios
 
 
-def experiment(kind: str, seed: int, size: Size) -> dict[str, Any]:
+def experiment(kind: str, seed: int, size: Size, coder: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     began, run = time.monotonic(), Run(kind, seed, size)
     before = run.train(run.batches(10 + seed, size.steps_before), warm_up=size.steps_before // 10)["training"]
     start, curves, ends = run.flat_masters(), {}, {}
     print(f"{kind} {seed}: loss {before[0]:.3f} to {before[-1]:.3f} by {time.monotonic() - began:.0f} s", flush=True)
-    with tempfile.TemporaryDirectory() as root:
-        files, ratios = archive(run, Path(root))
+    with tempfile.TemporaryDirectory(dir=_scratch()) as root:
+        files, ratios = archive(run, Path(root), coder)
         print(f"{kind} {seed}: ratios {ratios} by {time.monotonic() - began:.0f} s", flush=True)
         for variant in VARIANTS:
             run.load(files.get(variant, files["exact"]))
@@ -291,13 +297,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the directory for the JSON, the table and the SVG")
     parser.add_argument("--quick", action="store_true", help="tiny models and one seed, for a CPU")
     parser.add_argument("--steps", type=int, nargs=2, metavar=("BEFORE", "AFTER"), help="around the checkpoint")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="what compresses the archives")
     arguments = parser.parse_args()
     size, seeds = (QUICK, 1) if arguments.quick else (FULL, 3)
     size = Size(*size[:4], *arguments.steps or size[4:])
     arguments.out.mkdir(parents=True, exist_ok=True)
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     facts, results = {"device": device, "torch": torch.__version__, "size": size._asdict()}, []
-    jobs = [(kind, seed, size) for kind in MODELS for seed in range(seeds)]
+    jobs = [(kind, seed, size, arguments.device) for kind in MODELS for seed in range(seeds)]
     with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
         for done in as_completed([pool.submit(experiment, *job) for job in jobs]):
             results = sorted([*results, done.result()], key=lambda result: (result["model"], result["seed"]))
