@@ -89,7 +89,7 @@ class Task:
             with as_target():
                 if parts:
                     self._read_back(parts, backend)
-                transaction.hand_over()
+                transaction.hand_over(parts)
                 if not self._store.create(self._key(number), Delivery(parts=parts, device=backend.device).sealed()):
                     transaction.take_over(parts)
 

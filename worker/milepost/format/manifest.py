@@ -400,6 +400,8 @@ class PackRun(Record):
     first: Size
     count: Annotated[Size, Field(gt=0)]
     bytes: Size
+    start: Size = 0
+    """The bytes of all the origin's packs before `first`. With it, manifests alone tell how much archives share."""
     id: Token
     part: Token
     """The archive and the part that put the packs into this store. That archive may since have been deleted."""
@@ -470,6 +472,11 @@ class Manifest(Record):
     @property
     def has_deltas(self) -> bool:
         return DELTAS in self.features
+
+    @property
+    def runs(self) -> list[PackRun]:
+        """Where this store has the shared packs that the archive needs. Two parts may name the same pack."""
+        return [run for part in self.parts for run in part.runs]
 
     @property
     def needs_gpu(self) -> bool:

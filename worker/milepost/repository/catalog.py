@@ -2,9 +2,9 @@
 
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,17 @@ from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavaila
 from milepost.format import keys
 from milepost.format.annotations import Annotation, pins_in_force
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import FORMAT_VERSION, Manifest, Rollback, Token, check_format, new_token, parse_manifest
+from milepost.format.manifest import (
+    FORMAT_VERSION,
+    LATEST_FORMAT_VERSION,
+    Manifest,
+    PackRun,
+    Rollback,
+    Token,
+    check_format,
+    new_token,
+    parse_manifest,
+)
 from milepost.format.records import R, Record, parse, unseal
 from milepost.lanes import map_in_lanes
 from milepost.repository import undo
@@ -22,6 +32,8 @@ from milepost.repository.contents import Contents, Copy, ReplicatedRecord, key_o
 from milepost.repository.leases import lease, leased
 from milepost.repository.nesting import check_not_nested
 from milepost.stores.base import Store, StoredObject
+
+_LISTERS = 16
 
 
 class MarkerMissing(Unavailable):
@@ -100,9 +112,24 @@ class Catalog:
         return self.change_marker(marker, owner=owner, handover=new_token())
 
     def change_marker(self, marker: Marker, **fields: object) -> Marker:
-        if (changed := marker.replace(**fields)) != marker:
-            self.store.put(keys.MARKER, changed.sealed())
-        return changed
+        if (changed := marker.replace(**fields)) == marker:
+            return marker
+        self.store.put(keys.MARKER, (changed := self._with_format_in_use(changed)).sealed())
+        # That write may have undone another process's `require_format`, so look again.
+        if (final := self._with_format_in_use(changed)) != changed:
+            self.store.put(keys.MARKER, final.sealed())
+        return final
+
+    def _with_format_in_use(self, marker: Marker) -> Marker:
+        if marker.format == LATEST_FORMAT_VERSION:
+            return marker
+        manifests = [*self._read_manifests().values(), *(one.manifest for one in self.undo_records().deleted)]
+        return marker.replace(format=max([marker.format, *(m.format for m in manifests if isinstance(m, Manifest))]))
+
+    def require_format(self, version: int) -> None:
+        """Moves the store up to this format version, so that a release which does not know it stays away."""
+        if version > FORMAT_VERSION and (marker := self.require()).format < version:
+            self.store.put(keys.MARKER, marker.replace(format=version).sealed())
 
     def scan(self) -> Contents:
         """Lists what the store holds. Raises Corrupt if a rollback or an annotation is damaged."""
@@ -117,7 +144,7 @@ class Catalog:
     def scan_despite_damage(self, bypass_cache: bool = False) -> Contents:
         self.cache.begin_scan()
         # These two listings grow with history, so they are made side by side.
-        read_manifests = partial(self._read, keys.MANIFESTS, keys.MANIFEST_KEY, self._parse_manifest, bypass_cache)
+        read_manifests = partial(self._read_manifests, bypass_cache)
         steps: list[Callable[[], Any]] = [read_manifests, partial(self.store.list, keys.RECEIPTS)]
         manifests, listed_receipts = map_in_lanes(2, steps, lambda step: step())
         receipts = {found.key: found for found in listed_receipts}
@@ -131,6 +158,11 @@ class Catalog:
                 copies[checkpoint] = Copy(manifest, verified_at, bad is not None, found.modified, damaged_at)
             else:
                 unreadable[checkpoint] = manifest
+        damaged_packs = self.damaged_packs() if any(copy.manifest.has_deltas for copy in copies.values()) else {}
+        for pack, at in damaged_packs.items():
+            for id_, copy in copies.items():
+                if names_pack(copy.manifest, pack):
+                    copies[id_] = replace(copy, damaged=True, damaged_at=max(at, copy.damaged_at or 0))
         being_read = frozenset(leased(self.store, writing=False))
         damage: dict[str, Corrupt] = {}
         rollbacks = self._scan_records(keys.ROLLBACKS, Rollback, damage, bypass_cache)
@@ -139,7 +171,22 @@ class Catalog:
         stores = self._scan_records(keys.STORES, UsedStore, damage, bypass_cache)
         records = rollbacks, annotations, sources, stores
         has_receipts, strays = bool(listed_receipts), [*receipts.values()]
-        return Contents(copies, unreadable, self.pinned(), being_read, has_receipts, *records, damage, strays)
+        pins = self.pinned()
+        return Contents(copies, unreadable, pins, being_read, has_receipts, *records, damage, strays, damaged_packs)
+
+    def manifests(self) -> list[Manifest] | None:
+        """All the store's manifests, or None if one cannot be read."""
+        found = self._read_manifests().values()
+        manifests = [manifest for manifest in found if isinstance(manifest, Manifest)]
+        return manifests if len(manifests) == len(found) else None
+
+    def _read_manifests(self, bypass_cache: bool = False) -> dict[StoredObject, Manifest | MilepostError]:
+        return self._read(keys.MANIFESTS, keys.MANIFEST_KEY, self._parse_manifest, bypass_cache)
+
+    def damaged_packs(self) -> dict[str, float]:
+        """When each shared pack that is known to be damaged last failed a check, by its key."""
+        matches = ((keys.DAMAGED_KEY.fullmatch(found.key), found.modified) for found in self.store.list(keys.DAMAGED))
+        return {keys.shared_pack(m[1], m[2], m[3], int(m[4])): modified for m, modified in matches if m}
 
     def with_current_sources(self, contents: Contents) -> Contents:
         """An earlier scan's result, with the source records that the store has now."""
@@ -252,6 +299,26 @@ class Catalog:
         if good:
             self.store.delete([keys.receipt(checkpoint, copy, good=False)])
 
+    def record_damaged_packs(
+        self, packs: Collection[str], damage: str, finder: Manifest | None = None
+    ) -> list[Manifest]:
+        """Records that shared packs are damaged, and returns the archives that name them.
+
+        One record marks them all, so no crash can leave some unmarked. `finder` is the archive that was being read. It
+        loses its good receipt, since the rest of it has not been checked.
+        """
+        manifests = (manifest for manifest in self._read_manifests().values() if isinstance(manifest, Manifest))
+        affected = [manifest for manifest in manifests if any(names_pack(manifest, pack) for pack in packs)]
+        unverified = [finder] if finder else []
+        try:
+            for pack in packs:
+                self.store.put(keys.damaged(pack), StatusRecord(at=time.time(), detail=damage).sealed())
+        except Unavailable:  # A full disk still allows a deletion.
+            unverified += affected
+        with suppress(Unavailable):
+            self.store.delete(keys.receipt(one.checkpoint.id, one.copy_id, good=True) for one in unverified)
+        return affected
+
     def known_stores(self) -> set[str]:
         """The keys of the policy's other tiers that this store has seen to exist."""
         return {found.key.rpartition("/")[2] for found in self.store.list(keys.KNOWN)}
@@ -265,13 +332,37 @@ def _id_of(key: str) -> str:
 
 
 def stored_objects(store: Store, manifest: Manifest) -> list[StoredObject]:
-    """The copy's packs and indexes, from one listing. Raises Corrupt if any is missing or has the wrong size."""
-    expected = {part.key: part.pack_bytes + part.index_bytes for part in manifest.parts}
+    """The copy's packs and indexes, from listings. Raises Corrupt if any is missing or has the wrong size."""
+    expected = {part.key: part.index_bytes + (0 if part.origin else part.pack_bytes) for part in manifest.parts}
     objects, sizes = [], Counter[str]()
     for found in store.list(keys.data(manifest.checkpoint.id)):
         if (match := keys.DATA_KEY.fullmatch(found.key)) and match[2] in expected and match[3] != "statistics":
             objects.append(found)
             sizes[match[2]] += found.size
-    if sizes != expected:
+    shared = shared_objects(store, manifest.runs)
+    if sizes != expected or not all(is_whole(run, shared) for run in manifest.runs):
         raise Corrupt(f"{manifest.checkpoint.name} in {store.url} is damaged: some of its data is missing")
-    return objects
+    return [*objects, *shared.values()]
+
+
+def shared_objects(store: Store, runs: Collection[PackRun]) -> dict[str, StoredObject]:
+    """The packs of these runs that the store has, by key. It takes a listing for each archive that brought some."""
+    parts = defaultdict[str, set[str]](set)
+    for run in runs:
+        parts[run.id].add(run.part)
+    # One rank of many needs the packs of one part, and must not list those of all the others.
+    directories = [keys.shared(id_) + f"/{min(found)}" * (len(found) == 1) for id_, found in parts.items()]
+    listed = {found.key: found for listing in map_in_lanes(_LISTERS, directories, store.list) for found in listing}
+    return {key: listed[key] for key in keys.shared_packs(runs) if key in listed}
+
+
+def is_whole(run: PackRun, listed: Mapping[str, StoredObject]) -> bool:
+    packs = keys.shared_packs([run])
+    return packs <= listed.keys() and sum(listed[key].size for key in packs) == run.bytes
+
+
+def names_pack(manifest: Manifest, pack: str) -> bool:
+    """Whether the archive needs the shared pack with this key."""
+    match = keys.SHARED_KEY.fullmatch(pack)
+    assert match
+    return any((r.id, r.part, r.origin) == match.group(1, 2, 3) and int(match[4]) in r.numbers for r in manifest.runs)

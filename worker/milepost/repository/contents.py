@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from milepost.errors import Corrupt, MilepostError
 from milepost.format import keys
 from milepost.format.annotations import Annotation
 from milepost.format.identities import SourceRecord, UsedStore
 from milepost.format.manifest import Checkpoint, Manifest, Rollback
+from milepost.repository.space import Space
 from milepost.stores.base import StoredObject
 
 DAMAGED_RECORD_FIX = "sync repairs it if another tier has it; otherwise remove it"
@@ -24,7 +26,7 @@ class Copy:
     damaged: bool = False
     committed_at: float = 0
     damaged_at: float | None = None
-    """When it last failed a check."""
+    """When it last failed a check, or a pack that it shares did."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -53,9 +55,18 @@ class Contents:
     """The error of each record that fails its checksum, by its key in the store."""
     stray_receipts: list[StoredObject] = field(default_factory=list)
     """The receipts that are of none of the `copies`."""
+    damaged_packs: dict[str, float] = field(default_factory=dict)
+    """When each shared pack last failed a check, by its key. Every copy that names it counts as damaged."""
 
     def checkpoints(self) -> list[Checkpoint]:
         return [copy.checkpoint for copy in self.copies.values()]
+
+    def manifests(self) -> list[Manifest]:
+        return [copy.manifest for copy in self.copies.values()]
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.manifests())
 
     def records(self) -> list[ReplicatedRecord]:
         return [*self.rollbacks, *self.annotations, *self.source_records, *self.used_stores]

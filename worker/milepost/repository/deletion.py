@@ -5,10 +5,11 @@ from contextlib import nullcontext, suppress
 from milepost.errors import Conflict, Corrupt, NotFound
 from milepost.format import keys
 from milepost.format.manifest import Manifest
-from milepost.repository import undo
+from milepost.repository import references, undo
 from milepost.repository.catalog import Catalog, Pin, stored_objects
 from milepost.repository.deletion_log import LOG, entry_for_copy, logged
 from milepost.repository.leases import lease, leased
+from milepost.repository.space import Space
 from milepost.stores.base import Store
 
 
@@ -35,7 +36,11 @@ def delete(
     store.check_can_create()  # The manifest may have to be put back.
     # A small run file, such as a configuration, may have a new version at every save, and those would flood the log.
     is_logged = not (manifest and manifest.checkpoint.is_a_small_file)
-    with logged(store, entry_for_copy(checkpoint, manifest, reason)) if is_logged else nullcontext():
+    entry = entry_for_copy(checkpoint, manifest, reason)
+    if manifest and manifest.has_deltas:
+        freed, shared = Space([*(catalog.manifests() or ()), manifest]).usage(checkpoint)
+        entry = entry.replace(bytes=freed, shared_bytes=shared)
+    with logged(store, entry) if is_logged else nullcontext():
         _remove(catalog, checkpoint, manifest, undo_seconds, reason)
 
 
@@ -62,7 +67,7 @@ def _remove(catalog: Catalog, checkpoint: str, manifest: Manifest | None, undo_s
         _discard_receipts(store, manifest)
     else:
         store.delete([undo.key_of(manifest)])  # Remove any undo record left by an earlier deletion.
-        discard(store, manifest)
+        discard(catalog, manifest)
 
 
 def undelete(catalog: Catalog, manifest: Manifest, pinned_at: float | None) -> None:
@@ -86,7 +91,7 @@ def purge(catalog: Catalog, manifest: Manifest) -> bool:
     awaits_its_manifest = checkpoint in catalog.pinned() and not catalog.manifest(checkpoint)
     if is_in_use or awaits_its_manifest or _still_has(catalog, manifest):
         return False  # If no archive needs the data after all, garbage collection removes it.
-    discard(store, manifest)
+    discard(catalog, manifest)
     return True
 
 
@@ -96,10 +101,12 @@ def _still_has(catalog: Catalog, manifest: Manifest) -> bool:
     return catalog.holds(manifest)
 
 
-def discard(store: Store, manifest: Manifest) -> None:
-    """Removes the data and receipts of a copy that has no manifest in the store."""
-    discard_parts(store, manifest.checkpoint.id, {part.key for part in manifest.parts})
-    _discard_receipts(store, manifest)
+def discard(catalog: Catalog, manifest: Manifest) -> None:
+    """Removes the data and receipts of a copy that has no manifest in the store. Packs that others need stay."""
+    discard_parts(catalog.store, manifest.checkpoint.id, {part.key for part in manifest.parts})
+    _discard_receipts(catalog.store, manifest)
+    if manifest.has_deltas:
+        references.release(catalog, references.keys_of([manifest]), keys.shared_packs(manifest.runs))
 
 
 def _discard_receipts(store: Store, manifest: Manifest) -> None:

@@ -30,7 +30,9 @@ class LoggedDeletion(Record):
     exact: bool = True
     from_source: bool = False
     bytes: Size | None = None
-    """The space that it took."""
+    """The space that it took, without what it shared."""
+    shared_bytes: Size = 0
+    """The bytes of its packs that other archives needed too, and that therefore stayed."""
     reason: str
     host: str
     """The machine or pod that deleted it."""

@@ -1,7 +1,7 @@
 """The garbage collector. It removes what killed processes left in a store, and deletions whose undo time is over.
 
-Garbage is data that no manifest names, and stale leases, shares, staged files and receipts. Nothing younger than
-`GARBAGE_SECONDS` is removed, since its writer may only be paused.
+Garbage is data that no manifest names, shared packs that nothing names, and stale references, leases, shares, staged
+files and receipts. Nothing younger than `GARBAGE_SECONDS` is removed, since its writer may only be paused.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from milepost.format import keys
 from milepost.format.annotations import Annotation
 from milepost.format.manifest import TOKEN, Manifest, new_token, reduced_ids
 from milepost.format.records import read_record
-from milepost.repository import deletion, undo
+from milepost.repository import deletion, references, undo
 from milepost.repository.catalog import Catalog, Pin, stored_objects
 from milepost.repository.contents import Contents, key_of
 from milepost.repository.deletion import log_deletion
@@ -56,12 +56,19 @@ def collect(catalog: Catalog, now: float | None = None, scanned: Contents | None
             name = one.manifest.checkpoint.name
             log_deletion(f"the data of {name}", store.url, "the time to undo its deletion is over")
     for objects in _garbage(catalog, contents, undo_records, now, empty) if now else ():
-        store.delete([found.key for found in objects])
-        for found in objects:
-            log_deletion(found.key, store.url, "no archive needs it, and the process that wrote it has long gone")
+        for key in _remove(catalog, [found.key for found in objects]):
+            log_deletion(key, store.url, "no archive needs it, and the process that wrote it has long gone")
     # Deleting a key, even one that does not exist, also removes the empty directories above it.
     store.delete([f"{directory}/{new_token()}" for directory in empty])
     return catalog.scan() if has_put_back else contents
+
+
+def _remove(catalog: Catalog, garbage: list[str]) -> list[str]:
+    """Removes one batch of garbage, and returns the keys to log. With references go the packs that only they named."""
+    if keys.REFERENCE_KEY.fullmatch(garbage[0]):
+        return sorted(references.release(catalog, garbage, references.named_by(catalog.store, garbage)))
+    catalog.store.delete(garbage)
+    return garbage
 
 
 def collect_annotations(catalog: Catalog, annotations: Iterable[Annotation], checkpoints: Collection[str]) -> None:
@@ -127,9 +134,10 @@ def _garbage(
     store, cutoff = catalog.store, now - GARBAGE_SECONDS
     kept = {part.key for one in undo_records.deleted for part in one.manifest.parts}
     leases = [found for found in store.list(keys.LEASES) if keys.LEASE_KEY.fullmatch(found.key)]
-    shared = list(filter(_IS_TOKEN, store.children(keys.SHARES)))
+    directories = set(store.children())
+    in_shares = list(filter(_IS_TOKEN, store.children(keys.SHARES) if keys.SHARES in directories else ()))
     # A killed writer leaves its lease or its shares behind, which shows where to look.
-    suspects = {*shared, *(found.key.removeprefix(f"{keys.LEASES}/").partition(".")[0] for found in leases)}
+    suspects = {*in_shares, *(found.key.removeprefix(f"{keys.LEASES}/").partition(".")[0] for found in leases)}
     unnamed = _unnamed_parts(store, contents, suspects, now, empty)
     for checkpoint, part in (found for found in unnamed if found[1] not in kept):
         if not (listing := store.list(directory := f"{keys.data(checkpoint)}/{part}")):
@@ -138,10 +146,15 @@ def _garbage(
         is_old = objects and max(found.modified for found in objects) < cutoff
         if is_old and _is_abandoned(catalog, checkpoint, part, cutoff):
             yield objects
-    for checkpoint in shared:
+    if not contents.unreadable:  # Such a manifest may name any shared pack.
+        manifests = [*contents.manifests(), *(one.manifest for one in undo_records.deleted)]
+        yield from _abandoned_references(catalog, manifests, cutoff) if keys.REFERENCES in directories else ()
+        yield from _unnamed_packs(catalog, manifests, suspects, now, empty) if keys.SHARED in directories else ()
+        yield from _stale_damage_records(store, manifests, cutoff) if keys.DAMAGED in directories else ()
+    for checkpoint in in_shares:
         tasks = [keys.shares(checkpoint, task) for task in store.children(f"{keys.SHARES}/{checkpoint}")]
         empty += [task for task in tasks or [f"{keys.SHARES}/{checkpoint}"] if not store.list(task)]
-    patterns = {TEMPORARY: keys.STAGED_KEY} | ({keys.SHARES: keys.SHARE_KEY} if shared else {})
+    patterns = {TEMPORARY: keys.STAGED_KEY} | ({keys.SHARES: keys.SHARE_KEY} if in_shares else {})
     records = [found for name, key in patterns.items() for found in store.list(name) if key.fullmatch(found.key)]
     if any(found.modified < cutoff for found in leases):  # List them again, since one may have been renewed meanwhile.
         records += [found for found in store.list(keys.LEASES) if keys.LEASE_KEY.fullmatch(found.key)]
@@ -158,9 +171,7 @@ def _unnamed_parts(
     Looking beside an archive takes a listing. So that is done for the `suspects`, and for a sample of the others that
     changes every hour. The sample is the same in every process, so a Job finds what the watcher has found.
     """
-    hour, size = int(now // 3600), _SAMPLE_IF_METERED if store.is_metered else _SAMPLE
-    sample = heapq.nsmallest(size, contents.copies, key=lambda id_: hashlib.sha256(f"{hour}{id_}".encode()).digest())
-    suspects = suspects.union(sample)
+    suspects = suspects.union(_sample(store, contents.copies, now))
     for checkpoint in filter(_IS_TOKEN, store.children(keys.DATA)):
         if (copy := contents.copies.get(checkpoint)) is None or checkpoint in suspects:
             if not (parts := set(store.children(keys.data(checkpoint)))):
@@ -169,13 +180,66 @@ def _unnamed_parts(
             yield from ((checkpoint, part) for part in sorted(filter(_IS_TOKEN, parts - named)))
 
 
+def _sample(store: Store, checkpoints: Iterable[str], now: float) -> list[str]:
+    hour, size = int(now // 3600), _SAMPLE_IF_METERED if store.is_metered else _SAMPLE
+    return heapq.nsmallest(size, checkpoints, key=lambda id_: hashlib.sha256(f"{hour}{id_}".encode()).digest())
+
+
+def _abandoned_references(catalog: Catalog, manifests: list[Manifest], cutoff: float) -> Iterator[list[StoredObject]]:
+    """The references of parts that were never committed, or whose deletion did not finish.
+
+    They are one batch. A full store cannot remove them, and each would then keep the packs of the others.
+    """
+    named, abandoned = references.keys_of(manifests), []
+    for found in references.listing(catalog.store):
+        checkpoint, part, _ = found.key.removeprefix(f"{keys.REFERENCES}/").split(".")
+        if found.key not in named and found.modified < cutoff and _is_abandoned(catalog, checkpoint, part, cutoff):
+            abandoned.append(found)
+    yield from filter(None, [abandoned])
+
+
+def _unnamed_packs(
+    catalog: Catalog, manifests: list[Manifest], suspects: set[str], now: float, empty: list[str]
+) -> Iterator[list[StoredObject]]:
+    """The shared packs of writers that were killed before they had written a reference.
+
+    Where an archive names some of a checkpoint's packs, it looks only for the `suspects` and a sample.
+    """
+    store, cutoff, runs = catalog.store, now - GARBAGE_SECONDS, [run for one in manifests for run in one.runs]
+    in_use = {run.id for run in runs}
+    skipped = in_use.difference(suspects, _sample(store, in_use, now))
+    for checkpoint in sorted({*filter(_IS_TOKEN, store.children(keys.SHARED))} - skipped):
+        directory = keys.shared(checkpoint)
+        listed = {found.key: found for found in store.list(directory)}
+        if not store.is_metered:  # A bucket has no empty directories.
+            parts = [f"{directory}/{part}" for part in store.children(directory)]
+            empty += {*(parts or [directory])} - {key.rpartition("/")[0] for key in listed}
+        old = [key for key, found in listed.items() if found.modified < cutoff]
+        strays = references.not_in((run for run in runs if run.id == checkpoint), old)
+        if strays and not _is_in_use(store, checkpoint, cutoff) and (strays := references.unnamed(catalog, strays)):
+            yield [listed[key] for key in sorted(strays)]
+
+
+def _stale_damage_records(store: Store, manifests: list[Manifest], cutoff: float) -> Iterator[list[StoredObject]]:
+    """The records of damaged packs that no archive needs any more."""
+    old = [found for found in store.list(keys.DAMAGED) if found.modified < cutoff]
+    matches = ((keys.DAMAGED_KEY.fullmatch(found.key), found) for found in old)
+    records = {keys.shared_pack(m[1], m[2], m[3], int(m[4])): found for m, found in matches if m}
+    if unneeded := references.not_in((run for one in manifests for run in one.runs), records):
+        yield [records[pack] for pack in sorted(unneeded)]
+
+
+def _is_in_use(store: Store, checkpoint: str, cutoff: float) -> bool:
+    """Whether a share or a lease of this checkpoint is more recent than `cutoff`."""
+    signs = [*store.list(f"{keys.SHARES}/{checkpoint}"), *store.list(keys.LEASES)]
+    return any(checkpoint in found.key and found.modified >= cutoff for found in signs)
+
+
 def _is_abandoned(catalog: Catalog, checkpoint: str, part: str, cutoff: float) -> bool:
     """Whether no writer is at work on this part, and no manifest, pin or undo record names it."""
     # Look in the order in which a write proceeds (shares, lease, manifest), so that a writer which moves on meanwhile
     # is seen at a later stage.
-    store = catalog.store
-    signs = [*store.list(f"{keys.SHARES}/{checkpoint}"), *store.list(keys.LEASES)]
-    if any(checkpoint in found.key and found.modified >= cutoff for found in signs):
+    if _is_in_use(store := catalog.store, checkpoint, cutoff):
         return False
     try:
         manifests = [catalog.manifest(checkpoint) or _kept_by_pin(store, checkpoint)]

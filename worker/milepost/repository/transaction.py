@@ -1,18 +1,24 @@
 """Writes an archive atomically: its parts first, and then the manifest that makes it exist."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
 from milepost.format import keys
 from milepost.format.manifest import Manifest, Part, new_token
-from milepost.repository import deletion
-from milepost.repository.catalog import Catalog, stored_objects
+from milepost.repository import deletion, references
+from milepost.repository.catalog import Catalog, is_whole, shared_objects, stored_objects
 from milepost.repository.deletion import log_deletion
 from milepost.repository.leases import PAUSE_SECONDS, lease
 from milepost.stores.base import as_target
 
 _REPLACED = "it was damaged, and has been replaced"
+
+
+class CannotBorrow(Unavailable):
+    """An archive that a new one borrows from has gone or is damaged. Writing the new one again will not use it."""
+
+    reason = "Unavailable"
 
 
 class Transaction:
@@ -21,27 +27,53 @@ class Transaction:
     def __init__(self, catalog: Catalog, checkpoint: str, longest_renewal_gap: Callable[[], float]) -> None:
         self.catalog, self.checkpoint, self._longest_renewal_gap = catalog, checkpoint, longest_renewal_gap
         self.uncommitted: set[str] = set()
+        self.shares_packs = False
+        """Whether its packs go to `shared/`. A store without deltas is spared the requests to look there."""
+        self._written: set[str] = set()
+        self._lenders: list[Manifest] = []
+        self._leases = ExitStack()
 
     def new_part(self) -> str:
         key = new_token()
         self.uncommitted.add(key)
+        self._written.add(key)
         return key
 
-    def hand_over(self) -> None:
+    def borrow_from(self, lender: Manifest) -> None:
+        """Lets new parts name the packs that this archive names, and keeps it from being pruned until the end.
+
+        Raises NotFound if it has just been deleted.
+        """
+        self._leases.enter_context(self.catalog.reading(lender))
+        self._lenders.append(lender)
+
+    def stop_borrowing(self) -> None:
+        """Lets the lenders go. No part that has named their packs may be committed afterwards."""
+        self._lenders = []
+        self._leases.close()
+
+    def hand_over(self, parts: Iterable[Part]) -> None:
         """Leaves the written parts for another process to commit. If none does, they become garbage."""
+        self._refer_to_packs(parts)
         self._check_not_given_up()
         self.uncommitted = set()
 
     def take_over(self, parts: Iterable[Part]) -> None:
         """Becomes responsible for these parts, so that they are removed unless this transaction commits."""
-        self.uncommitted |= {part.key for part in parts}
+        for part in parts:
+            self.uncommitted.add(part.key)
+            self.shares_packs |= part.origin is not None
 
     @as_target()
     def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
         """Commits the archive. Returns the manifest that the store now has, which may be a faster writer's."""
+        self._refer_to_packs(manifest.parts)
         self._check_is_there(manifest)
+        self.catalog.require_format(manifest.format)
         self._check_not_given_up()
         existing = self.write_manifest(manifest, replacing)
+        with suppress(MilepostError):  # Again, in case a process that had read the old marker has just changed it.
+            self.catalog.require_format(manifest.format)
         if existing is manifest and self._longest_renewal_gap() > PAUSE_SECONDS:  # We paused during that write.
             try:
                 self._check_is_there(manifest)
@@ -49,6 +81,36 @@ class Transaction:
                 self.catalog.record_check(manifest, damage=str(error))
                 raise
         return existing
+
+    def _refer_to_packs(self, parts: Iterable[Part]) -> None:
+        """Writes the references of the parts with deltas that were written here. Raises CannotBorrow if it is too late.
+
+        The lenders are looked at afterwards, since a lease can expire. If they are still there, so are their packs.
+        """
+        store, new = self.catalog.store, [part for part in parts if part.origin and part.key in self._written]
+        if not new:
+            return
+        references.publish(store, self.checkpoint, new)
+        borrowed = [run for part in new for run in part.runs if run.part not in self._written]
+        listed = shared_objects(store, borrowed)
+        for lender in self._lenders:
+            if not self._still_holds(lender):
+                raise CannotBorrow(f"{lender.checkpoint.name} left {store.url} while its packs were being borrowed")
+        if self._lenders and (broken := [run for run in borrowed if not is_whole(run, listed)]):
+            packs = keys.shared_packs(broken)
+            packs = packs - listed.keys() or packs
+            damage = f"{store.url}/{min(packs)}, which was to be borrowed, is missing or has the wrong size"
+            self.catalog.record_damaged_packs(packs, damage)
+            raise CannotBorrow(damage)
+
+    def discard_uncommitted(self) -> None:
+        store = self.catalog.store
+        deletion.discard_parts(store, self.checkpoint, self.uncommitted)
+        if self.shares_packs:
+            matches = (keys.SHARED_KEY.fullmatch(found.key) for found in store.list(keys.shared(self.checkpoint)))
+            own = {match[0] for match in matches if match and match[2] in self.uncommitted}
+            dead = [keys.reference(self.checkpoint, part) for part in self.uncommitted]
+            references.release(self.catalog, dead, own | references.named_by(store, dead))
 
     def _check_is_there(self, manifest: Manifest) -> None:
         try:
@@ -70,7 +132,7 @@ class Transaction:
         if replacing and self._still_holds(replacing):
             store.put(key, manifest.sealed())
             log_deletion(f"the old copy of {manifest.checkpoint.name}", store.url, _REPLACED)
-            deletion.discard(store, replacing)
+            deletion.discard(self.catalog, replacing)
             return manifest
         if store.create(key, manifest.sealed()):
             return manifest
@@ -101,7 +163,8 @@ def begin(catalog: Catalog, checkpoint: str) -> Iterator[Transaction]:
         try:
             yield transaction
         finally:
+            transaction.stop_borrowing()
             if transaction.uncommitted:
                 with suppress(MilepostError):
-                    deletion.discard_parts(catalog.store, checkpoint, transaction.uncommitted)
+                    transaction.discard_uncommitted()
                     log_deletion(f"what was just written of {checkpoint}", catalog.store.url, "it was not committed")
