@@ -21,6 +21,7 @@ from milepost.cli.commands.delete_undelete import delete, undelete
 from milepost.cli.commands.deletions import deletions
 from milepost.cli.commands.demo import demo
 from milepost.cli.commands.diff import diff
+from milepost.cli.commands.export import export
 from milepost.cli.commands.finish import finish
 from milepost.cli.commands.inspect import inspect
 from milepost.cli.commands.list import list_
@@ -29,8 +30,9 @@ from milepost.cli.commands.plan_sync import plan, sync
 from milepost.cli.commands.report import report
 from milepost.cli.commands.resume_exec_rollback import drain, enter, exec_, resume, rollback
 
-_STORE_COMMANDS = [archive, restore, verify, list_, inspect, diff, delete, undelete, pin, unpin, annotate, adopt]
-_COMMANDS = [*_STORE_COMMANDS, deletions, plan, sync, finish, resume, exec_, rollback, drain, enter, cost, report, demo]
+_STORE_COMMANDS = [archive, restore, export, verify, list_, inspect, diff, delete, undelete, deletions, pin, unpin]
+_RUN_COMMANDS = [annotate, adopt, plan, sync, finish, resume, exec_, rollback, drain, enter]
+_COMMANDS = [*_STORE_COMMANDS, *_RUN_COMMANDS, cost, report, demo]
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -18,6 +18,7 @@ from milepost.inventory.selection import Selector
 from milepost.inventory.store_search import find_stores
 from milepost.inventory.tiers import Tiers
 from milepost.policy.loading import load_policy
+from milepost.policy.metrics import parse_best
 from milepost.policy.models import Device, Policy
 from milepost.policy.resolver import Location, ResolvedPolicy, resolve, resolve_tiers
 from milepost.policy.runs import check_run, policy_of_run
@@ -85,6 +86,7 @@ def selecting(command: Command) -> Command:
     @click.option("--id", "id_", help="Pick the checkpoint whose id starts with this.")
     @click.option("--step", type=click.IntRange(0), metavar="N", help="Pick the checkpoint of this step.")
     @click.option("--as-of", metavar="TIME", help="Pick the latest that was saved by this ISO 8601 time (UTC).")
+    @click.option("--best", metavar="METRIC[=min|max]", help="Pick the one with the best value of this metric.")
     @wraps(command)
     def with_selector(*args: Any, step: int | None, **rest: Any) -> None:
         name, id_, as_of = rest.pop("name"), rest.pop("id_"), rest.pop("as_of")
@@ -94,7 +96,8 @@ def selecting(command: Command) -> Command:
             time = parse_time(as_of) if as_of else None
         except ValueError:
             raise Invalid(f"--as-of {as_of}: write a time such as 2026-03-01T12:00:00Z") from None
-        command(*args, selector=Selector(name.rstrip("/") if name else None, id_, step, time), **rest)
+        best = parse_best(rest.pop("best"))
+        command(*args, selector=Selector(name.rstrip("/") if name else None, id_, step, time, best), **rest)
 
     return with_selector
 

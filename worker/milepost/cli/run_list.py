@@ -17,6 +17,7 @@ from milepost.planner.ending import recorded_end
 from milepost.planner.inventory import Inventory, SourceState, TierState
 from milepost.planner.ownership import run_filter_for
 from milepost.policy.keep import Best
+from milepost.policy.metrics import likely_mode
 from milepost.policy.resolver import Location
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Contents
@@ -24,8 +25,6 @@ from milepost.stores import open_store
 from milepost.units import format_bytes, format_duration, format_time, parse_time
 
 _READERS = 8
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(?<![a-z])(ppl|err(or)?|[wc]er|r?mse|mae|bp[bc])(?![a-z])", re.I)
-_HIGHER_IS_BETTER = re.compile(r"accuracy|reward|bleu|rouge|score|(?<![a-z])(acc|f1|auc|m?iou|map)(?![a-z])", re.I)
 _HELD_OUT = re.compile(r"eval|(?<![a-z])(val|valid(ation)?|test|dev)(?![a-z])", re.I)
 
 
@@ -96,11 +95,11 @@ def _summary(stores: Sequence[Contents], rule: Best | None) -> dict[str, Any]:
 def _likely_rule(saves: Sequence[Checkpoint]) -> Best | None:
     """The most reported metric whose name shows which way is better. One of an evaluation comes first."""
     counts = Counter(name for save in saves for name in save.metrics)
-    known = [name for name in counts if _LOWER_IS_BETTER.search(name) or _HIGHER_IS_BETTER.search(name)]
+    known = [name for name in counts if likely_mode(name)]
     metric = min(known, key=lambda n: (not _HELD_OUT.search(n), -counts[n], "loss" not in n, n), default=None)
     if metric is None:
         return None
-    return Best.model_construct(metric=metric, mode="min" if _LOWER_IS_BETTER.search(metric) else "max")
+    return Best.model_construct(metric=metric, mode=likely_mode(metric) or "min")
 
 
 def _best(saves: Sequence[Checkpoint], rule: Best | None) -> dict[str, Any] | None:

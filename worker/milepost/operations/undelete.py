@@ -41,7 +41,8 @@ def find_deleted(stores: Mapping[str | None, Catalog], selector: Selector | None
     if selector is None:
         return found
     deleted = {one.checkpoint.id: one.checkpoint for one in found}
-    picked = selector.pick(deleted.values(), (), {}, f"what was deleted from {where}")
+    annotations = [annotation for store in contents.values() for annotation in store.annotations]
+    picked = selector.pick(deleted.values(), (), {}, f"what was deleted from {where}", annotations)
     held = (checkpoint for store in contents.values() for checkpoint in store.checkpoints())
     ids = {picked.id, *_going_with(picked, [*deleted.values(), *held])}
     return sorted((one for one in found if one.checkpoint.id in ids), key=lambda one: one.checkpoint.id != picked.id)

@@ -11,7 +11,7 @@ from milepost.inventory.ownership import ForeignStore
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.planner import history
-from milepost.planner.inventory import Inventory, Raw, archived
+from milepost.planner.inventory import Inventory, Raw, annotations_in, archived
 from milepost.planner.placement import observed
 from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
 from milepost.policy import models
@@ -107,7 +107,8 @@ class Resume:
             return self._health.last_good()
         # `--as-of` means the last resumable checkpoint by then. A step or a name means exactly that one.
         usable = [c for c in self._checkpoints if history.in_history(c) and (c.resumable or selector.as_of is None)]
-        picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy")
+        annotations = annotations_in(self._inventory.tiers)
+        picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy", annotations)
         if picked.weights_of:
             raise NotFound(f"only the weights of {picked.name} are left, so training cannot go on from it")
         return picked

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole, Window, is_shape, is_size
 from milepost.tensorfiles.bounded_json import count_values
@@ -24,15 +25,16 @@ _DTYPES = {
 _WRITTEN = {name: code for code, name in _DTYPES.items()} | {"bool": "BOOL"}
 
 
+@lru_cache(maxsize=256)
 def element_bytes(dtype: str) -> int | None:
     """The size of one element of a torch dtype, or None if safetensors has no such type."""
     bits = re.search(r"\d+", _WRITTEN.get(dtype, ""))
     return int(bits[0]) // 8 if bits else {"bool": 1}.get(dtype)
 
 
-def header_for(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> bytes:
+def header_for(tensors: Iterable[tuple[str, str, tuple[int, ...], int]], **metadata: str) -> bytes:
     """The header for tensors (name, dtype, shape, bytes) that will follow it in this order."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, dtype, shape, size in tensors:
         header[name] = {"dtype": _WRITTEN[dtype], "shape": shape, "data_offsets": [offset, offset + size]}
@@ -49,6 +51,16 @@ def framed(header: dict[str, object]) -> bytes:
 
 def looks_like(head: bytes) -> bool:
     return head[8:10] in (b'{"', b"{}") and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+
+
+def metadata_of(window: Window) -> dict[str, str]:
+    """The free text in the header of a file that `parse` has accepted."""
+    text = window.read_at(8, min(int.from_bytes(window.read_at(0, 8), "little"), _MAX_HEADER_BYTES))
+    window.budget.spend(_STEPS_PER_VALUE * count_values(text))
+    try:
+        return {key: value for key, value in (json.loads(text).get("__metadata__") or {}).items() if type(value) is str}
+    except (ValueError, RecursionError, AttributeError) as error:
+        raise NotUnderstood from error
 
 
 def parse(window: Window) -> list[Extent]:

@@ -47,6 +47,9 @@ _STORAGES = {
     "QInt32Storage": ("qint32", 4),
 }
 
+Above = list[tuple[str, Any, Iterator[tuple[Any, Any]]]]
+"""The objects around a tensor, outermost first: each one's dotted path, itself, and its children not yet searched."""
+
 
 class _Storage(NamedTuple):
     dtype: str
@@ -141,7 +144,7 @@ def _storages(contents: ParsedPickle, budget: Budget) -> dict[str, _Storage]:
             case _:
                 raise NotUnderstood
     named = set()
-    for name, arguments in tensors_in(contents.root, budget):
+    for name, arguments, _ in tensors_in(contents.root, budget):
         _, _, key, _, count = arguments[0].id[:5]
         if key not in named:
             named.add(key)
@@ -166,16 +169,16 @@ def _shape_if_whole(arguments: tuple[Any, ...], count: int) -> tuple[int, ...] |
     return shape if in_order else None
 
 
-def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each tensor's dotted path, and the arguments that would rebuild it.
+def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[tuple[str, tuple[Any, ...], Above]]:
+    """Each tensor's dotted path, the arguments that would rebuild it, and what holds it, valid until the next.
 
     By default, a container that is saved under several keys is searched only under the first, and one that is nested
     too deeply is skipped. With `every_name`, it is searched under each key, and too much nesting is an error.
     """
-    above: list[tuple[str, int, Iterator[tuple[Any, Any]]]] = [("", 0, iter([(None, root)]))]
+    above: Above = [("", None, iter([(None, root)]))]
     seen = set[int]()
     while above:
-        parent, parent_id, children = above[-1]
+        parent, container, children = above[-1]
         for key, value in children:
             budget.spend(1)
             if not isinstance(value, PickleNode | tuple) or id(value) in seen:
@@ -186,18 +189,18 @@ def tensors_in(root: Any, budget: Budget, every_name: bool = False) -> Iterator[
             arguments = arguments if type(arguments) is tuple else ()
             if 4 <= len(arguments) <= _MAX_ARGUMENTS and isinstance(arguments[0], Persistent):
                 budget.spend(_STEPS_PER_TENSOR + len(path) // 16)
-                yield path, arguments
+                yield path, arguments, above
             elif len(above) <= MAX_DEPTH:
                 budget.spend(2)
                 seen.add(id(value))
-                above.append((path, id(value), _children(value, arguments)))
+                above.append((path, value, _children(value, arguments)))
                 break
             elif every_name:
                 raise BeyondLimit
         else:
             above.pop()
             if every_name:
-                seen.discard(parent_id)
+                seen.discard(id(container))
 
 
 def _children(value: Any, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:

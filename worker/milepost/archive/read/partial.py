@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from milepost.archive.read.extraction import extract
 from milepost.archive.read.reader import Archive
-from milepost.archive.read.tensor_export import TensorExport, holds_tensors
+from milepost.archive.read.tensor_export import file_of_tensors
+from milepost.archive.tensors.files import holds_tensors
 from milepost.codec.base import Backend
 from milepost.errors import Invalid, NotFound
 from milepost.format.file_tree import Entry
@@ -36,12 +37,12 @@ def extract_partial(archive: Archive, partial: PartialRestore, root: Path, backe
 
     Without `tensors`, this continues from what an interrupted call left at `root`. With them, `root` must not exist.
     """
-    entries, top = _included(archive.entries, partial.include, archive.manifest.checkpoint.name), archive.entries[0]
+    entries, top = included(archive.entries, partial.include, archive.manifest.checkpoint.name), archive.entries[0]
     exported = Entry(TENSOR_FILE if top.kind == "directory" else "", "file", 0o644, top.mtime_ns)
     export = None
     if partial.tensors:
-        holders = {entry.path for entry in entries if holds_tensors(archive, entry)}
-        export = TensorExport(archive, backend, holders, partial.tensors)
+        holders = {entry.path for entry in entries if entry.kind == "file" and holds_tensors(archive, entry.path)}
+        export = file_of_tensors(archive, backend, holders, partial.tensors)
         entries = [entry for entry in entries if entry.path not in holders and entry.path != exported.path]
     paths = {entry.path for entry in entries}
     parents = {parent for path in paths for parent in _with_parents(path)} | {""}
@@ -52,7 +53,7 @@ def extract_partial(archive: Archive, partial: PartialRestore, root: Path, backe
         sync_directory((root / exported.path).parent)
 
 
-def _included(entries: list[Entry], patterns: Sequence[str], name: str) -> list[Entry]:
+def included(entries: list[Entry], patterns: Sequence[str], name: str) -> list[Entry]:
     """The entries that match any pattern. A pattern that matches a directory includes all that is in it."""
     chosen: set[str] = set()
     for given in patterns:

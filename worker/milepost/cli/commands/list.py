@@ -20,7 +20,7 @@ from milepost.planner.inventory import verdicts_in
 from milepost.planner.ownership import run_filter_for
 from milepost.planner.run_files import Versions
 from milepost.policy.keep import Best
-from milepost.policy.loading import validate
+from milepost.policy.metrics import parse_best
 from milepost.policy.resolver import Location
 from milepost.policy.runs import is_run
 from milepost.repository.catalog import Catalog
@@ -38,7 +38,7 @@ _Stores = dict[str | None, tuple[Catalog, Contents]]
 @click.option("--all", "everything", is_flag=True, help="Also the run's small files, such as its configuration.")
 @click.option("--deleted", is_flag=True, help="List instead what `milepost undelete` can bring back.")
 @click.option(
-    "--best", metavar="METRIC=min|max", help="The metric to go by.  [default for runs: keep.best, or a guess]"
+    "--best", metavar="METRIC[=min|max]", help="The metric to go by.  [default for runs: keep.best, or a guess]"
 )
 def list_(
     output: Output, store: str | None, file: PolicyFile | None, everything: bool, deleted: bool, best: str | None
@@ -49,7 +49,7 @@ def list_(
     """
     if (store is None) == (file is None):
         raise Invalid("give either a STORE or -f POLICY")
-    rule, stores = _parse_best(best), _Stores()
+    rule, stores = parse_best(best), _Stores()
     if file and file.policy.spec.runs and len(file.run_names) != 1:
         _refuse_for_runs(deleted, "name one with --run")
         list_runs(output, _runs_of(output, file), rule or _best_rule_of(file))
@@ -70,13 +70,6 @@ def list_(
     (_list_deleted if deleted else _list_checkpoints)(output, stores, everything)
     if rule and stores and not deleted:
         say_best(output, [contents for _, contents in stores.values()], rule)
-
-
-def _parse_best(text: str | None) -> Best | None:
-    metric, _, mode = (text or "").rpartition("=")
-    if text is not None and not (metric and mode in ("min", "max")):
-        raise Invalid(f"--best {text}: write a metric and which way is better, such as eval_loss=min")
-    return validate(Best, {"metric": metric, "mode": mode}) if text else None
 
 
 def _refuse_for_runs(deleted: bool, fix: str) -> None:
