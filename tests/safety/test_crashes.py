@@ -17,7 +17,7 @@ from milepost.format.annotations import standing_ends
 from milepost.repository.catalog import Catalog
 from milepost.repository.deletion_log import read_log
 from support.simulation import Simulation
-from support.world import HOUR, World, save_at
+from support.world import HOUR, World, exact, save_at, soundest
 
 IS_LONG, SEED = bool(os.environ.get("MILEPOST_LONG")), os.environ.get("MILEPOST_SEED", "0")
 TIERS = ("near", "far")
@@ -49,6 +49,7 @@ class Case:
     def steps(self):
         held = {tier: self.world.held(tier) for tier in TIERS}
         held |= {"weights": self.world.held("far", weights_only=True)} if "weights" in self.keep else {}
+        held |= {"exact": soundest(exact(self.world.copies("far")))} if "compact" in self.keep else {}
         assert all(copy.is_whole for copies in held.values() for copy in copies.values())
         self.verified = {tier: {save.step for save, copy in held[tier].items() if copy.is_verified} for tier in held}
         held["source"] = self.world.raws() | self.world.raws(".run.milepost/checking/*")
@@ -181,6 +182,36 @@ class StripFromTheSource(Strip):
         self.work = world.sync()
 
 
+class Round(Strip):
+    """Step 1 is exact nowhere in the end, but only once its compact archive has been read back."""
+
+    keep = {"source": 1, "near": 1, "far": 1, "compact": 2}
+    ends = {"source": {2}, "near": {2}, "far": {1, 2}, "exact": {2}}
+
+    def check_may_be_gone(self, place, step):
+        super().check_may_be_gone(place, step)
+        copies = [(save, copy) for save, copy in self.world.copies("far") if save.step == step]
+        assert any(copy.is_verified and "compact" in copy.manifest.features for _, copy in copies)
+
+
+class RoundInShares(Round, StripInShares):
+    pass
+
+
+class RoundFromTheSource(Round, StripFromTheSource):
+    pass
+
+
+class StripACompactOne(Strip):
+    keep = {"source": 1, "near": 1, "far": 1, "compact": 2, "weights": 3}
+    ends = {"source": {3}, "near": {3}, "far": {2, 3}, "exact": {3}, "weights": {1}}
+
+    def prepare(self, world):
+        super().prepare(world)
+        world.do(self.work)
+        world.save(3)
+
+
 class Thin(Archive):
     """The run ends, and of its three steps the tiers keep the last one's weights."""
 
@@ -307,6 +338,19 @@ class Rollback(Case):
         return {save.step for save in self.world.raws(".run.milepost/aside/*/*")}
 
 
+class RollbackToACompactOne(Rollback):
+    keep = {"source": 1, "near": 1, "far": 1, "compact": 3}
+    ends = {"source": {1}, "near": {2}, "far": {1, 2}, "exact": {2}}
+
+    def check_work_is_done(self):
+        assert sorted(os.listdir(self.world.source)) == ["latest", "step-1"] and self.aside() == {2, 3}
+        assert save_at(self.world.source / "step-1", ["rounded"])
+
+    def later(self):
+        self.ends = self.ends | {"near": {1, 2}}
+        super().later()
+
+
 class RollbackInThePolicy(Rollback):
     def prepare(self, world):
         super().prepare(world)
@@ -317,6 +361,7 @@ class RollbackInThePolicy(Rollback):
 
 
 CASES = [Archive, Copy, Prune, Strip, StripFromTheSource, StripInShares, Restore, Rollback, Thin, ResumeAfterTheEnd]
+CASES += [Round, RoundFromTheSource, RoundInShares, StripACompactOne, RollbackToACompactOne]
 CASES += [ArchiveInShares, ArchiveWithoutAPolicy, Repair, RestoreInShares, Resume, RollbackInThePolicy]
 
 

@@ -71,7 +71,9 @@ def nothing(*_):
         ),
         pytest.param([(Pruning, "has_scan_errors")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),
-        pytest.param([(DesiredState, "add_weights")], "before its weights were safe", id="weights"),
+        pytest.param(
+            [(DesiredState, "add_reduced")], "before its weights were safe|far,? .*(wants|had) it", id="forms"
+        ),
         pytest.param([(ending, "standing_ends")], "keeps too much|too many weights", id="ends", marks=pytest.mark.long),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param(

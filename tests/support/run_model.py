@@ -1,7 +1,9 @@
 """What a run's source and tiers should hold, for the state machine in state_machine.py."""
 
+from functools import partial
+
 from milepost.stores.directory import DirectoryStore
-from support.world import keys_of, soundest
+from support.world import exact, form_of, keys_of, soundest
 
 TIERS = ("near", "far")
 
@@ -11,6 +13,7 @@ class RunModel:
 
     A place wants the last few of the line. Whatever leaves a place while Milepost runs is judged by that.
     "weights" is a place too: those in the far tier. Its line also has the saves of which nothing else is left.
+    A tier holds a save whether that is whole or compact. "exact" is the place of those that the far tier has whole.
     Once the run has ended, each tier wants the latest alone, and only its weights if the run has any.
     """
 
@@ -18,6 +21,12 @@ class RunModel:
         away = DirectoryStore(self.root / "away")
         copies = {tier: self.world.copies(tier, away if tier == self.away else None) for tier in TIERS}
         places = {tier: soundest(copies[tier]) for tier in TIERS} | {"weights": soundest(copies["far"], True)}
+        places["exact"] = soundest(exact(copies["far"]))
+        raws = partial(self.world.raws, forms=["files"])
+        as_saved = (
+            {save for tier in TIERS for save, _ in exact(copies[tier])} | raws() | raws(".run.milepost/checking/*")
+        )
+        self.inexact = {*places["near"], *places["far"], *self.world.raws()} - as_saved
         return places | {"source": self.world.raws() | self.world.raws(".run.milepost/checking/*")}
 
     def note(self, places=None):
@@ -36,7 +45,7 @@ class RunModel:
 
     def judge(self, was_unwanted):
         """A worker acts on a plan, so what was unwanted at any time in its life may go. The latest never may."""
-        after = self.look()
+        was_inexact, after = self.inexact, self.look()
         for tier in (*TIERS, "weights"):
             assert all(copy.is_whole for copy in after[tier].values()), f"an archive in {tier} has lost its data"
         for place, held in self.places.items():
@@ -54,7 +63,7 @@ class RunModel:
                     continue
                 is_safe = self.has_weights(save, after) or ("weights", save) in was_unwanted
                 assert is_safe, f"{save} has left {place} before its weights were safe"
-                for tier in TIERS:
+                for tier in (*TIERS, *["exact"] * (save not in was_inexact)):
                     is_safe = save in after[tier] and after[tier][save].is_verified
                     assert is_safe or (tier, save) in was_unwanted, f"{save} has left {place} before {tier} had it"
         for (tier, save), manifest in self.pins.items():
@@ -62,7 +71,10 @@ class RunModel:
             store = self.root / ("away" if tier == self.away else tier)
             is_there = save in after[tier] or all((store / key).exists() for key in keys_of(manifest))
             assert is_there, f"the pinned {save} has left {tier}"
+            is_rounded = form_of(manifest) == "files" and save in self.inexact
+            assert not is_rounded or all((store / key).exists() for key in keys_of(manifest)), f"{save} is pinned"
         assert self.is_whole(self.line[-1], after), "the latest is lost"
+        self.counts["(saves that became compact)"] += len(self.inexact - was_inexact)
         self.note(after)
 
     def is_whole(self, save, places):
@@ -72,12 +84,14 @@ class RunModel:
         return any(save in places[place] and places[place][save].is_verified for place in ("weights", "far"))
 
     def wanted(self, place, has_ended=None):
+        if place == "exact":
+            return self.wanted("far", has_ended) & set(self.line[-self.world.keep["far"] :]) - self.inexact
         if place != "source" and (self.has_ended if has_ended is None else has_ended):
             return set(self.line[-1:] if (place == "weights") == ("weights" in self.world.keep) else ())
         if place == "weights":
             return set(self.weights_line[::-1][: self.world.keep.get(place, 0)])
         line = [save for save in self.line if place != "source" or save in self.places[place]]
-        return set(line[-self.world.keep[place] :])
+        return set(line[-max(self.world.keep[place], self.world.keep.get("compact", 0) * (place == "far")) :])
 
     def unwanted(self):
         """After an end, a worker whose clock is behind still goes by the usual rules."""

@@ -51,8 +51,10 @@ class Machine(RunModel, RuleBasedStateMachine):
     @initialize(source=st.integers(1, 2), near=st.integers(1, 2), far=st.integers(1, 4), step=st.integers(0, 99))
     def begin(self, source, near, far, step):
         assume(step)  # Also skips the simplest run, which every batch would otherwise begin with.
-        weights = {"weights": far + step % 3} if step % 3 else {}
-        keep, later = {"source": source, "near": near, "far": far, **weights}, "keepWeights" if weights else "keep"
+        compact = {"compact": far + step // 3 % 3} if step // 3 % 3 else {}
+        weights = {"weights": compact.get("compact", far) + step % 3} if step % 3 else {}
+        keep = {"source": source, "near": near, "far": far, **compact, **weights}
+        later = "keepWeights" if weights else "keepCompact" if compact else "keep"
         self.world = World(self.simulation, self.root, keep, undo=HOUR * (step % 2), after_finish={later: {"last": 1}})
         self.ancestry.append(self.world.save(step))
         self.world.do(self.world.sync())
@@ -305,7 +307,7 @@ class Machine(RunModel, RuleBasedStateMachine):
         assert not process.error and not process.result.errors
         assert self.world.do(self.world.plan()).actions == []
         spared = self.abandoned | {save for _, save in self.pins}
-        for tier in TIERS:
+        for tier in (*TIERS, "exact"):
             verified = {save for save, copy in self.places[tier].items() if copy.is_verified}
             assert self.wanted(tier) <= verified, f"{tier} lacks what it wants"
             assert self.places[tier].keys() <= self.wanted(tier) | spared, f"{tier} keeps too much"
@@ -364,6 +366,10 @@ class Machine(RunModel, RuleBasedStateMachine):
             latest, names = self.line[-1], set(os.listdir(self.world.source)) - {"latest"}
             assert process.result.checkpoint, "a job with history starts from zero"
             assert process.result.checkpoint.step == latest.step and latest in self.world.raws(), "not the latest"
+            is_exact = latest in self.world.raws(forms=["files"])
+            assert process.result.checkpoint.exact == is_exact, "it is wrong about being exact"
+            assert is_exact or any("not exact" in warning for warning in process.result.warnings)
+            self.counts["(starts from compact saves)"] += not is_exact
             assert max(int(name.removeprefix("step-")) for name in names) == latest.step, "a later step misleads"
             assert self.world.pointer() == latest.name, "the pointer misleads"
 

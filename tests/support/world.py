@@ -57,11 +57,15 @@ class Save(NamedTuple):
 
 
 class SaveWithMoments(Save):
-    """One that keepWeights can take apart."""
+    """One that keepWeights can take apart, and keepCompact can round."""
 
     @property
     def files(self):
-        return self._with({"model.w": self.serial, "exp_avg.w": -self.serial})
+        return self._with({"model.w": self.serial, "exp_avg.w": -1 - 2**-9 - self.serial % 64 / 64})
+
+    @property
+    def rounded(self):
+        return self._with({"model.w": self.serial, "exp_avg.w": -1 - self.serial % 64 / 64})
 
     @property
     def weights(self):
@@ -84,23 +88,24 @@ class Held(NamedTuple):
     is_verified: bool
 
 
-def save_in(files, weights_only=False):
-    """Which save these are the exact files of, if any."""
+def save_in(files, forms=("files", "rounded")):
+    """Which save these are the very files of, in one of these forms, if any."""
     kind = SaveWithMoments if STATE in files else Save
     save = kind(*map(int, files[MARKER].split())) if files.get(MARKER) else None
-    return save if save and files == (save.weights if weights_only else save.files) else None
+    return save if save and any(files == getattr(save, form, None) for form in forms) else None
 
 
-def save_at(path):
+def save_at(path, forms=("files", "rounded")):
     files = {}
     for entry in os.scandir(path):
         with open(entry, "rb") as file:
             files[entry.name] = file.read()
-    return save_in(files)
+    return save_in(files, forms)
 
 
 class World:
-    """`keep` has the number of saves for "source", "near" and "far", and may have one for the "weights" in far.
+    """`keep` has the number of saves for "source", "near" and "far", and may have those for far's keepWeights
+    ("weights") and keepCompact ("compact").
 
     If there is a `bucket`, it has the tiers that `in_bucket` names. Both have the rules in `after_finish`.
     """
@@ -125,8 +130,8 @@ class World:
         layout = {"layout": "custom", "custom": {"pattern": "step-{step}", "marker": MARKER}}
         spec["source"] = {"path": "run", "settle": "0s", **layout, **rules["source"]}
         spec["tiers"] = [tier("near"), tier("far")]
-        if "weights" in rules:
-            spec["tiers"][1]["keepWeights"] = rules["weights"]["keep"]
+        for form in rules.keys() & {"weights", "compact"}:
+            spec["tiers"][1][f"keep{form.title()}"] = rules[form]["keep"]
         for one in spec["tiers"] if self._after_finish else ():
             one["afterFinish"] = {"after": "0s", **self._after_finish}
         if self.undo:
@@ -147,7 +152,9 @@ class World:
 
     def _new_save(self, step, first_serial=0):
         self._saves += 1
-        return (SaveWithMoments if "weights" in self.keep else Save)(step, first_serial + self._saves)
+        return (SaveWithMoments if self.keep.keys() & {"weights", "compact"} else Save)(
+            step, first_serial + self._saves
+        )
 
     def write(self, save, directory, finish=True):
         (path := directory / save.name).mkdir(mode=0o750, parents=True)
@@ -262,8 +269,8 @@ class World:
 
     # The observer, who trusts no record of Milepost's for what a checkpoint holds.
 
-    def raws(self, pattern="run/step-*"):
-        return set(filter(None, map(save_at, self.root.glob(pattern))))
+    def raws(self, pattern="run/step-*", forms=("files", "rounded")):
+        return set(filter(None, (save_at(path, forms) for path in self.root.glob(pattern))))
 
     def pointer(self):
         return (self.source / "latest").read_text() if (self.source / "latest").exists() else None
@@ -286,7 +293,7 @@ class World:
             receipt = f"receipts/{manifest.checkpoint.id}.{manifest.copy_id}"
             is_verified = f"{receipt}.good.json" in receipts and f"{receipt}.damaged.json" not in receipts
             held.append((save, Held(manifest, objects.items() <= sizes.items(), is_verified)))
-        once = [(save, "weights-only" in copy.manifest.features) for save, copy in held if save not in self.touched]
+        once = [(save, form_of(copy.manifest)) for save, copy in held if save not in self.touched]
         assert len(set(once)) == len(once), f"a save is archived twice in {tier}"
         return held
 
@@ -303,7 +310,7 @@ class World:
         archive, backend = Archive(store, manifest), self._transfer.backend
         for pack in archive.packs():
             archive.decode(backend, 0, pack, pack.batches(backend.batch_bytes), partial(take, pack), want_data=True)
-        save = save_in(files, "weights-only" in manifest.features)
+        save = save_in(files, [form_of(manifest)])
         assert save, f"{store.url}/{key} is not of a complete save"
         return save, manifest, objects
 
@@ -323,6 +330,17 @@ class World:
             found += [f"{tier}/{key}" for key in keys - wanted]
             found += [str(path) for path in self.root.glob(f"{tier}/*/*/**/") if not os.listdir(path)]
         return sorted(found)
+
+
+def form_of(manifest):
+    """The property of a save that has the files which this archive claims to hold."""
+    return (
+        "weights" if "weights-only" in manifest.features else "rounded" if "compact" in manifest.features else "files"
+    )
+
+
+def exact(copies):
+    return [(save, held) for save, held in copies if form_of(held.manifest) == "files"]
 
 
 def soundest(copies, weights_only=False):

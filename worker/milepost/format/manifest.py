@@ -293,6 +293,8 @@ class Checkpoint(Record):
     compact_of: Token | None = None
     """The checkpoint that this is, with its optimizer state rounded. The fingerprints below are its own."""
     precision: Precision | None = None
+    rounded: Annotated[list[tuple[str, Size, str]], Field(fail_fast=True)] = []
+    """The file, offset and hexadecimal bytes of a few values that were rounded. They identify restored files."""
 
     # The files. These let a scan compare the source with an archive without reading the archive's index or packs.
     original_bytes: Size
@@ -382,8 +384,8 @@ class Checkpoint(Record):
 
     def as_weights(self) -> "Checkpoint":
         """Describes its weights-only archive, without the fields that no release reads from such an archive."""
-        weights = self.replace(id=weights_id(self.whole_id), weights_of=self.whole_id, compact_of=None, precision=None)
-        return weights.replace(best=None, also_best=[], deleted=[])
+        weights = self.replace(id=weights_id(self.whole_id), weights_of=self.whole_id)
+        return weights.replace(best=None, also_best=[], deleted=[], compact_of=None, precision=None, rounded=[])
 
     def as_compact(self, moment_bits: int, master_bits: int) -> "Checkpoint":
         precision = Precision(moment_bits=moment_bits, master_bits=master_bits)

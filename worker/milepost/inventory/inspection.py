@@ -1,13 +1,14 @@
 """Examines one save in the source by its own files: what it is, and whether it looks complete."""
 
+import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from milepost.archive.components import component_of
-from milepost.format.file_tree import EARLIEST_TIME, Tree, scan
+from milepost.format.file_tree import EARLIEST_TIME, Tree, reading, scan
 from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
 from milepost.layouts import roles
 from milepost.layouts.base import Layout, SaveInfo
@@ -47,6 +48,26 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Sav
         began_at=min(times, default=None),
         ended_at=max(times, default=None),
     )
+
+
+def as_rounded(save: Checkpoint, tree: Tree, archived: Iterable[Checkpoint]) -> Checkpoint:
+    """Marks a save that was restored from a compact archive, and has been touched, copied or added to since.
+
+    It would otherwise pass for exact, and for a step that training has gone back to and saved with other values.
+    """
+
+    def has(path: str, offset: int, expected: str) -> bool:
+        if path not in tree.files:
+            return False
+        with reading(tree.root), tree.open(path) as descriptor:
+            return os.pread(descriptor, len(expected) // 2, offset).hex() == expected
+
+    for compact in (c for c in archived if c.rounded and (c.name, c.step) == (save.name, save.step)):
+        if all(has(*sample) for sample in compact.rounded):
+            known = {name: getattr(compact, name) for name in ("sample", "file_samples", "precision", "rounded")}
+            # It is a variant with files of its own, so it is no form of the archived checkpoint.
+            return save.replace(compact_of=checkpoint_id("exact", save.id), **known)
+    return save
 
 
 def file_samples(tree: Tree) -> list[str]:

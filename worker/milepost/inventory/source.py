@@ -11,7 +11,7 @@ from milepost.errors import Invalid, MilepostError, SourceChanged
 from milepost.format.file_tree import scan, scan_paths
 from milepost.format.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
 from milepost.inventory.comparison import ComparedSave, Completeness, compare, lagging_pointer
-from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe, is_sealed
+from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, as_rounded, describe, is_sealed
 from milepost.inventory.run_files import RunFileScanner, SaveTimes, missing_part, on_their_timelines
 from milepost.layouts import NUMBERED, Discovery, discover
 from milepost.layouts.base import Layout, SaveInfo
@@ -265,6 +265,7 @@ class _Scan:
             is_overwritten=found.is_overwritten,
             file_samples=inspected.file_samples,
         )
+        own = as_rounded(own, inspected.tree, self._archived)
         if completeness.lacks:  # A different id, since these files may later prove complete.
             own = own.replace(lacks=completeness.lacks, id=checkpoint_id(own.id, "lacks"))
         has_marker = facts.was_finished or name in found.pointers.latest.values()

@@ -3,14 +3,14 @@
 import io
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from milepost.archive.write.range_readers import RangeReader
+from milepost.archive.write.range_readers import RangeReader, Read
 from milepost.archive.write.rounding import MANTISSA_BITS, RoundedReader, Rounding
 from milepost.archive.write.splicing import SplicedSource
 from milepost.format.file_tree import Entry
-from milepost.format.manifest import Precision
+from milepost.format.manifest import Checkpoint, Precision
 from milepost.layouts import optimizer_state as state
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.weights import NamedExtents
@@ -21,15 +21,17 @@ from milepost.tensorfiles.pickles import walk
 
 _CHECKSUMS = re.compile(r"(integrity|checksums?)\.\w+|(sha\d+|md5)sums|.*\.(sha\d+|md5|crc\w*)", re.IGNORECASE)
 _FULL_BITS = MANTISSA_BITS["float32"]
+_SAMPLES, _SAMPLE_BYTES = 8, 16
 
 
-def with_rounded_state(original: RangeReader, asked: Precision) -> tuple[SplicedSource, Precision]:
-    """Returns a view of the checkpoint with its optimizer state rounded, and the bits that it really keeps.
+def with_rounded_state(original: RangeReader, planned: Checkpoint) -> tuple[Checkpoint, SplicedSource]:
+    """Returns the description, with the bits that are really kept, and a view of the files with their state rounded.
 
-    It reads only headers, and raises Inseparable if there is nothing to round. Read the view inside `following_zips`.
+    It reads little, and raises Inseparable if there is nothing to round. Read the view inside `following_zips`.
     """
+    assert planned.precision
     roundings = {}
-    for path, by_name in roundings_in(named := NamedExtents(original), asked).items():
+    for path, by_name in roundings_in(named := NamedExtents(original), planned.precision).items():
         is_a_shard = path.endswith(SHARD_SUFFIX)
         if safe := by_name if is_a_shard else _safe_to_round(original.window(named.files[path]), path, by_name):
             roundings[path] = safe
@@ -44,7 +46,7 @@ def with_rounded_state(original: RangeReader, asked: Precision) -> tuple[Spliced
     )
     rounded = RoundedReader(original, roundings, {path: named.containers(path) for path in roundings})
     rounded.entries = [_dated_back(entry, kept) if entry.path in roundings else entry for entry in original.entries]
-    return SplicedSource(rounded, {}), kept
+    return planned.replace(precision=kept, rounded=[*_samples(original, roundings)]), SplicedSource(rounded, {})
 
 
 def roundings_in(named: NamedExtents, asked: Precision) -> dict[str, list[Rounding]]:
@@ -70,6 +72,18 @@ def following_zips() -> Iterator[None]:
         yield
     except (NotUnderstood, NotWhole):
         raise Inseparable("the checksums inside its files cannot be found") from None
+
+
+def _samples(original: RangeReader, roundings: Mapping[str, Sequence[Rounding]]) -> Iterator[tuple[str, int, str]]:
+    """A few values from the middle of some tensors, as they are once rounded, if that has changed them."""
+    every = [(path, rounding) for path, of_file in roundings.items() for rounding in of_file]
+    for path, rounding in every[:: 1 + len(every) // (_SAMPLES + 1)]:
+        start, length = rounding.extent[:2]
+        offset = start + length // (2 * _SAMPLE_BYTES) * _SAMPLE_BYTES
+        original.fill([Read(path, offset, data := memoryview(bytearray(min(length, _SAMPLE_BYTES))))])
+        exact = data.hex()
+        rounding.apply(data)
+        yield from [(path, offset, data.hex())] * (data.hex() != exact)
 
 
 def _dated_back(entry: Entry, kept: Precision) -> Entry:

@@ -88,9 +88,9 @@ class DesiredState:
         self._without_latest = {t.name for t in spec.tiers if t.name in self.thinned and self._lets_the_latest_go(t)}
         self._add_the_latest_of_a_finished_run()
         self._add_protected(linked)
-        self._add_reduced(Form.COMPACT)
+        self.add_reduced(Form.COMPACT)
         self._add_companions()
-        self._add_reduced(Form.WEIGHTS)
+        self.add_reduced(Form.WEIGHTS)
         to_transfer = (c for c in self.checkpoints.values() if c.id not in self.lost and not c.flaw)
         self.newest_first = history.oldest_first(to_transfer)[::-1]
 
@@ -206,7 +206,7 @@ class DesiredState:
         rules = tier.rules[form.rule]
         return self.select(rules, self._saves_with(form)) if rules else {}
 
-    def _add_reduced(self, form: Form) -> None:
+    def add_reduced(self, form: Form) -> None:
         """Applies each tier's keepCompact or keepWeights. It wants the checkpoint as it is if that is not safe."""
         selected = {tier.name: self._selected(tier, form) for tier in self.spec.tiers}
         newest = self._newest_to_resume_from(selected.values()) if any(selected.values()) else set()

@@ -80,9 +80,13 @@ class Pruning:
             "not a complete, numbered checkpoint": not (history.in_history(checkpoint) or checkpoint.run_file),
             "damaged, with no other copy": id_ in desired.lost,
             # Without its archive, the restored files would be taken for an exact save.
-            "it has been restored into the source": tier and not checkpoint.exact and id_ in desired.raw_ids,
+            "it has been restored into the source": tier and not checkpoint.exact and self._is_restored(checkpoint),
         }
         return [*desired.protections_in(tier, checkpoint), *(reason for reason, applies in others.items() if applies)]
+
+    def _is_restored(self, compact: Checkpoint) -> bool:
+        raws = (raw.checkpoint for raw in self._desired.inventory.source.raws)
+        return any(not raw.exact and history.position(raw) == history.position(compact) for raw in raws)
 
     def _why_abandoned_stays(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
         if checkpoint.run_file:

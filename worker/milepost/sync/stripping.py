@@ -83,10 +83,9 @@ def inseparable_annotation(planned: Checkpoint, reason: Inseparable) -> Annotati
 def reduced(planned: Checkpoint, original: RangeReader) -> tuple[Checkpoint, SplicedSource]:
     """The description and the files of a planned archive. It keeps the save's time and sample, which identify it."""
     if planned.precision:
-        source, precision = with_rounded_state(original, planned.precision)
-        planned = planned.replace(precision=precision)
+        planned, source = with_rounded_state(original, planned)
     else:
-        source, planned = without_optimizer_state(original), planned.replace(outline=None)
+        planned, source = planned.replace(outline=None), without_optimizer_state(original)
     tree, kept = Tree(Path(planned.name), source.entries, []), {entry.path for entry in source.entries}
     described = planned.replace(
         original_bytes=tree.size,
