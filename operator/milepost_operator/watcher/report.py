@@ -241,7 +241,7 @@ def _tier(name: str, views: Sequence[RunView]) -> status.TierReport:
         name=name,
         checkpoints=sum(not copy.checkpoint.run_file for copy in copies),
         original_bytes=sum(copy.checkpoint.original_bytes for copy in copies),
-        stored_bytes=sum(copy.manifest.stored_bytes for copy in copies),
+        stored_bytes=sum(tier.contents.space.total for tier in tiers),
         latest=identity_of(latest := _last_saved(newest)),
         latest_saved_at=latest and format_time(latest.saved_at),
         damaged_checkpoints=sum(copy.damaged for copy in copies) + corrupt,

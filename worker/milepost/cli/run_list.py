@@ -83,7 +83,7 @@ def _summary(stores: Sequence[Contents], rule: Best | None) -> dict[str, Any]:
     sound = [save for save in saves if save.id not in verdicts or verdicts[save.id].health != "diverged"]
     return {
         "checkpoints": len({history.position(c) if history.in_history(c) else c.id for c in checkpoints}),
-        "storedBytes": sum(copy.manifest.stored_bytes for copy in copies),
+        "storedBytes": sum(store.space.total for store in stores),
         "savedAt": saved_at and format_time(saved_at),
         "latest": latest and views.identity(latest) | {"resumable": latest.resumable},
         "best": _best(sound, rule or _likely_rule(sound)),

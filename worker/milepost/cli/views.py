@@ -7,6 +7,7 @@ from milepost.format.manifest import Checkpoint, Manifest
 from milepost.planner.health.verdicts import Verdict
 from milepost.planner.history import oldest_first
 from milepost.repository.contents import Contents, Copy
+from milepost.repository.space import Usage
 from milepost.units import format_bytes, format_time
 
 
@@ -43,6 +44,10 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
         "lacks": checkpoint.lacks,
         "restOf": checkpoint.rest_of,
     }
+
+
+def usage_json(usage: Usage) -> dict[str, int]:
+    return {"freedBytes": usage.freed, "sharedBytes": usage.shared}
 
 
 def label_with_id(checkpoint: Checkpoint) -> str:

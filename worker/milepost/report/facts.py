@@ -21,6 +21,7 @@ from milepost.planner.warnings import describe_health
 from milepost.policy.models import Policy
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Copy
+from milepost.repository.space import Usage
 from milepost.units import ByteCounts
 
 
@@ -38,7 +39,9 @@ class CopyFacts(NamedTuple):
 
     state: State
     sizes: ByteCounts
+    """A pack that several archives share counts for the oldest of them, so that the sizes can be added up."""
     decision: Decision | None
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,8 @@ def _of_run(name: Run, places: list[PlaceFacts], inventory: Inventory, plan: Pla
     forks, raws = inventory.forks(checkpoints), {raw.checkpoint.id for raw in inventory.source.raws}
     decisions = {(decision.checkpoint.id, decision.tier): decision for decision in plan.decisions}
     measured = {found.measured: found.statistics for found in annotations_in(inventory.tiers) if found.statistics}
+    newest_first = [checkpoint.id for checkpoint in reversed(checkpoints)]
+    added = {tier: state.contents.space.freed_in_turn(newest_first) for tier, state in inventory.tiers.items()}
     saves = []
     for c in checkpoints:
         held: dict[str | None, CopyFacts] = {}
@@ -187,8 +192,8 @@ def _of_run(name: Run, places: list[PlaceFacts], inventory: Inventory, plan: Pla
             held[None] = CopyFacts(State.RAW, sizes, decisions.get((c.id, None)))
         for tier, state in inventory.tiers.items():
             if copy := state.contents.copies.get(c.id):
-                sizes = ByteCounts(c.original_bytes, copy.manifest.stored_bytes)
-                held[tier] = CopyFacts(_state(copy), sizes, decisions.get((c.id, tier)))
+                sizes, usage = ByteCounts(c.original_bytes, added[tier][c.id]), state.whole.contents.space.usage(c.id)
+                held[tier] = CopyFacts(_state(copy), sizes, decisions.get((c.id, tier)), usage)
         pinned, abandoned = c.id in inventory.pins, history.is_abandoned(c, forks)
         saves.append(SaveFacts(c, pinned, abandoned, held, verdicts.get(c.id), c.statistics or measured.get(c.id)))
     return RunFacts(name, places, saves, forks, plan.actions, plan.warnings, inventory.errors())

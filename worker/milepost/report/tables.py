@@ -102,4 +102,7 @@ def _copy_cell(copy: CopyFacts | None) -> Content:
     state, decision = copy.state, copy.decision
     size = "" if state is State.RAW else f", {format_bytes(copy.sizes.stored)}"
     why = tag("small", "to be removed: " * (not decision.keep), ", ".join(decision.reasons)) if decision else None
-    return tag("div", tag("span", tag("i", css=state.name.lower()), state.value + size, css="state"), why)
+    shared = None
+    if (usage := copy.usage) and usage.shared:
+        shared = tag("small", f"shares {format_bytes(usage.shared)}; deleting it frees {format_bytes(usage.freed)}")
+    return tag("div", tag("span", tag("i", css=state.name.lower()), state.value + size, css="state"), shared, why)

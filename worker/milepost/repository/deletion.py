@@ -9,7 +9,7 @@ from milepost.repository import references, undo
 from milepost.repository.catalog import Catalog, Pin, stored_objects
 from milepost.repository.deletion_log import LOG, entry_for_copy, logged
 from milepost.repository.leases import lease, leased
-from milepost.repository.space import Space
+from milepost.repository.space import Space, Usage
 from milepost.stores.base import Store
 
 
@@ -38,10 +38,21 @@ def delete(
     is_logged = not (manifest and manifest.checkpoint.is_a_small_file)
     entry = entry_for_copy(checkpoint, manifest, reason)
     if manifest and manifest.has_deltas:
-        freed, shared = Space([*(catalog.manifests() or ()), manifest]).usage(checkpoint)
+        freed, shared = usage_of(catalog, manifest, undo_seconds)
         entry = entry.replace(bytes=freed, shared_bytes=shared)
     with logged(store, entry) if is_logged else nullcontext():
         _remove(catalog, checkpoint, manifest, undo_seconds, reason)
+
+
+def usage_of(catalog: Catalog, manifest: Manifest, undo_seconds: int) -> Usage:
+    """What deleting this copy frees once `undo_seconds` are over, and what stays for other archives."""
+    if not manifest.has_deltas:
+        return Usage(manifest.stored_bytes, 0)
+    if (held := catalog.manifests()) is None:  # A manifest that cannot be read may name any pack.
+        alone, indexes = Space([manifest]).total, sum(part.index_bytes for part in manifest.parts)
+        return Usage(indexes, alone - indexes)
+    deleted = [] if undo_seconds else [one.manifest for one in catalog.undo_records().deleted]
+    return Space([*deleted, *held, manifest]).usage(manifest.checkpoint.id)
 
 
 def _remove(catalog: Catalog, checkpoint: str, manifest: Manifest | None, undo_seconds: int, reason: str) -> None:

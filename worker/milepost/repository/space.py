@@ -39,6 +39,10 @@ class Space:
     def usage(self, id_: str) -> Usage:
         return Usage(self._bytes_by_users[frozenset([id_])], self._shared[id_])
 
+    def sharing_with(self, id_: str) -> set[str]:
+        """The other archives that need a pack which this one needs."""
+        return {user for users in self._bytes_by_users if id_ in users for user in users} - {id_}
+
     def freed_in_turn(self, ids: Sequence[str]) -> dict[str, int]:
         """What each of these archives frees if they are deleted in this order, and the others stay."""
         turns, freed = {id_: turn for turn, id_ in enumerate(ids)}, dict.fromkeys(ids, 0)

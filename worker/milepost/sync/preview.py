@@ -1,7 +1,9 @@
-"""The plan as `milepost plan` shows it: without the `compact` and `strip` actions that sync would refuse."""
+"""The plan as `milepost plan` shows it: with what pruning frees, and without the `compact` and `strip` actions that sync would refuse."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from milepost.archive.read.reader import Archive
 from milepost.archive.write.block_source import FileSource
@@ -16,6 +18,33 @@ from milepost.planner.actions import Action, Plan
 from milepost.planner.inventory import Inventory
 from milepost.planner.plan import make_plan
 from milepost.sync.stripping import inseparable_annotation
+from milepost.units import format_bytes
+
+
+class Freed(NamedTuple):
+    """The bytes that one prune frees, after those before it in the plan."""
+
+    size: int
+    has_deltas: bool
+    may_be_borrowed: bool
+    """Whether the plan first writes to that tier. The new archives may need some of those bytes."""
+
+    def describe(self) -> str:
+        return f", which frees {'at most ' * self.may_be_borrowed}{format_bytes(self.size)}" * self.has_deltas
+
+
+def freed_by_pruning(inventory: Inventory, actions: Sequence[Action]) -> dict[tuple[str | None, ...], Freed]:
+    """What each prune frees, by the action's key."""
+    freed = {}
+    for name, tier in inventory.tiers.items():
+        held, here = tier.whole.contents, [action for action in actions if action.tier == name]
+        prunes = [action for action in here if action.deletes and action.checkpoint.id in held.copies]
+        sizes = held.space.freed_in_turn([action.checkpoint.id for action in prunes])
+        is_written_to = any(not action.deletes and action.kind != "verify" for action in here)
+        for action in prunes:
+            id_ = action.checkpoint.id
+            freed[action.key] = Freed(sizes[id_], held.copies[id_].manifest.has_deltas, is_written_to)
+    return freed
 
 
 def preview(scanner: InventoryScanner, inventory: Inventory, now: float) -> Plan:

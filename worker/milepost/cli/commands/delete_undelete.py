@@ -15,7 +15,8 @@ from milepost.operations.undelete import find_deleted, undeletable
 from milepost.repository import deletion
 from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.contents import Contents, Copy, merged
-from milepost.units import format_duration
+from milepost.repository.space import Usage
+from milepost.units import format_bytes, format_duration
 
 _REASON = "asked for with `milepost delete`"
 
@@ -41,6 +42,7 @@ def delete(
     for name in damaged:
         deletion.delete(catalogs[name], str(selector.id), None, reason=_REASON)
         output.say(f"deleted the damaged archive ({selector.id}){_from(name)}: {_REASON}")
+    usages: list[Usage] = []
     deleted, tiers = {"id": selector.id, "name": None, "step": None}, damaged
     if not damaged or any(selector.id in held.copies for held in chosen.values()):
         gone = {name: _undeletable(catalogs[name], held) if purge else {} for name, held in chosen.items()}
@@ -51,21 +53,23 @@ def delete(
             raise Conflict(f"{checkpoint.name} is pinned; unpin it first")
         for name, held in with_gone.items():
             if copy := held.copies.get(checkpoint.id):
-                _delete_copy(output, name, catalogs[name], copy, purge, is_gone=checkpoint.id in gone[name])
+                usages.append(_delete_copy(output, name, catalogs[name], copy, purge, checkpoint.id in gone[name]))
                 tiers.append(name)
         others = (c for c in merged([*chosen.values()]).checkpoints() if c.id != checkpoint.id and not c.run_file)
         for other in (c for c in others if selector.step is not None and c.step == selector.step):
             output.say(f"{views.label_with_id(other)} has that step too, and stays")
         deleted = views.identity(checkpoint)
-    output.result({**deleted, "deleted": True, "reason": _REASON} | ({"tiers": tiers} if file else {}))
+    usage = views.usage_json(Usage(sum(one.freed for one in usages), sum(one.shared for one in usages)))
+    output.result({**deleted, "deleted": True, "reason": _REASON, **usage} | ({"tiers": tiers} if file else {}))
 
 
 def _undeletable(catalog: Catalog, contents: Contents) -> dict[str, Copy]:
     return {one.manifest.checkpoint.id: Copy(one.manifest) for one in undeletable(catalog, contents)}
 
 
-def _delete_copy(output: Output, tier: str | None, catalog: Catalog, copy: Copy, purge: bool, is_gone: bool) -> None:
+def _delete_copy(output: Output, tier: str | None, catalog: Catalog, copy: Copy, purge: bool, is_gone: bool) -> Usage:
     undo = 0 if purge else catalog.require().undo or 0
+    usage = deletion.usage_of(catalog, copy.manifest, undo)
     if not is_gone:
         deletion.delete(catalog, copy.checkpoint.id, copy.manifest, undo, _REASON)
     elif not deletion.purge(catalog, copy.manifest):
@@ -75,6 +79,10 @@ def _delete_copy(output: Output, tier: str | None, catalog: Catalog, copy: Copy,
         output.say(f"`milepost undelete` can bring it back for {format_duration(undo)}")
     elif why := catalog.store.why_deleted_stays():
         output.warn(f"that frees nothing yet: {why}")
+    if usage.shared:
+        freed, shared = map(format_bytes, usage)
+        output.say(f"that frees {freed}{' after that time' * bool(undo)}; {shared} stays, since others need it")
+    return usage
 
 
 def _from(tier: str | None) -> str:

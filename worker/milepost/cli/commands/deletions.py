@@ -29,6 +29,7 @@ def deletions(output: Output, store: str | None, file: PolicyFile | None, last: 
         name += "" if entry.exact else " (compact, not exact)"
         place = "(source)" if entry.from_source else tier or "(store)"
         step, size = "-" if entry.step is None else str(entry.step), format_bytes(entry.bytes or 0)
+        size += f" (and {format_bytes(entry.shared_bytes)} shared)" * bool(entry.shared_bytes)
         rows.append(
             [format_time(entry.at), entry.id, name, step, place, size, "(it is back) " * is_back + entry.reason]
         )

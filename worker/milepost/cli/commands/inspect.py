@@ -13,10 +13,12 @@ from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
 from milepost.cli.output import Output, subcommand
 from milepost.cli.tensor_output import shape_cell, statistics_cells, tensor_json
-from milepost.format.manifest import Manifest
+from milepost.format.manifest import Checkpoint, Manifest
 from milepost.inventory.selection import Selector
 from milepost.planner.health.verdicts import describe_verdict
 from milepost.planner.inventory import verdicts_in
+from milepost.planner.warnings import first_few
+from milepost.repository.space import Usage
 from milepost.units import ByteCounts, format_bytes
 
 _FILES_SHOWN = 20
@@ -35,15 +37,26 @@ def inspect(output: Output, store: str, selector: Selector, tensors: bool) -> No
     catalog, contents = scan_store(store)
     manifest = selector.pick_copy(contents, catalog.store.url).manifest
     checkpoint, verdict = manifest.checkpoint, verdicts_in(contents).get(manifest.checkpoint.id)
+    usage, others = contents.space.usage(checkpoint.id), contents.space.sharing_with(checkpoint.id)
+    sharing = [copy.checkpoint for copy in views.in_order(contents) if copy.checkpoint.id in others]
     with catalog.reading(manifest):
         archive = Archive(catalog.store, manifest)
         output.say(f"{views.label_with_id(checkpoint)}: {views.compression(manifest)}")
         if checkpoint.precision:
             output.say(f"It has the optimizer's {checkpoint.precision}.")
+        if manifest.has_deltas:
+            output.say(_describe_usage(usage, sharing))
         if verdict and verdict.reason:
             output.say(describe_verdict(checkpoint, verdict))
         tables = _show_tensors(output, archive) if tensors else _show_bytes(output, archive)
-    output.result(views.archive_json(manifest) | views.health_json(verdict) | tables)
+    shared = views.usage_json(usage) | {"sharedWith": [*map(views.identity, sharing)]}
+    output.result(views.archive_json(manifest) | shared | views.health_json(verdict) | tables)
+
+
+def _describe_usage(usage: Usage, sharing: list[Checkpoint]) -> str:
+    names = first_few([checkpoint.label for checkpoint in sharing])
+    shared = f"It shares {format_bytes(usage.shared)} with {names}" if sharing else "It shares nothing"
+    return f"{shared}. Deleting it would free {format_bytes(usage.freed)}."
 
 
 def _show_tensors(output: Output, archive: Archive) -> dict[str, Any]:

@@ -25,11 +25,13 @@ from milepost.policy.resolver import Location
 from milepost.policy.runs import is_run
 from milepost.repository.catalog import Catalog
 from milepost.repository.contents import Contents, merged
+from milepost.repository.space import Space, Usage
 from milepost.stores import parse_location
-from milepost.units import format_bytes, format_time
+from milepost.units import ByteCounts, format_bytes, format_time
 
 _Stores = dict[str | None, tuple[Catalog, Contents]]
 """By the tier's name, which is None for a STORE."""
+_USAGE = ["SHARED", "FREES"]
 
 
 @subcommand("list")
@@ -116,13 +118,16 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
     inseparable, verdicts = why_inseparable(contents.annotations), verdicts_in(contents)
     versions = Versions([c for c in own.checkpoints() if c.run_file], forks, None, verdicts)
     shown = [copy for copy in views.in_order(contents) if everything or not copy.checkpoint.is_a_small_file]
+    has_deltas = any(copy.manifest.has_deltas for copy in shown)
     for copy in shown:
         c, manifest = copy.checkpoint, copy.manifest
+        usage = next(held.space.usage(c.id) for _, held in stores.values() if held.copies.get(c.id) is copy)
         states = {"pinned": c.id in pins, "verified": copy.verified, "damaged": copy.damaged}
         states["abandoned"] = c.id in own.copies and (history.is_abandoned(c, forks) or c.id in versions.left_behind)
         whole = inseparable.get(c.id)
         documents.append(views.archive_json(manifest) | {"metrics": metrics[c.id], "keptWhole": whole} | states)
         documents[-1] |= {"otherSource": c.id not in own.copies, **views.health_json(verdict := verdicts.get(c.id))}
+        documents[-1] |= views.usage_json(usage)
         kinds: dict[str, object] = {"incomplete": c.flaw, "weights only": c.weights_of, f"kept whole: {whole}": whole}
         kinds |= {f"compact, not exact: {c.precision}": c.compact_of, "another source's": c.id not in own.copies}
         kinds |= {"run file": c.run_file, f"not resumable: {c.lacks}": c.lacks, f"the rest of {c.rest_of}": c.rest_of}
@@ -130,13 +135,25 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
         sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
         notes += [f"{len(c.entries)} entries"] * (len(c.entries) > 1)
-        facts = c.id, c.name, _step(c), format_time(c.saved_at), *sizes, manifest.algorithm
+        facts = (
+            c.id,
+            c.name,
+            _step(c),
+            format_time(c.saved_at),
+            *sizes,
+            *_usage_cells(usage, has_deltas),
+            manifest.algorithm,
+        )
         copies = {str(tier): held.copies[c.id] for tier, (_, held) in stores.items() if c.id in held.copies}
         documents[-1] |= {"tiers": [*copies]} if has_tiers else {}
         places = [",".join(tier + "(damaged)" * one.damaged for tier, one in copies.items())] * has_tiers
         rows.append([*facts, *places, verdict.health if verdict else "-", ", ".join(notes)])
-    header = ["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", "ALGORITHM"]
+    header = ["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", *_USAGE * has_deltas, "ALGORITHM"]
     output.table([*header, *["TIERS"] * has_tiers, "HEALTH", "STATE"], rows)
+    for tier, (_, held) in stores.items() if has_deltas else ():
+        sizes_ = ByteCounts(sum(c.original_bytes for c in held.checkpoints()), held.space.total)
+        total = f"{format_bytes(sizes_.original)} in {format_bytes(sizes_.stored)} ({sizes_.ratio})"
+        output.say(f"{f'The tier {tier}' if tier else 'The store'} holds {total}, counting what is shared once.")
     for c in (copy.checkpoint for copy in shown):
         if (verdict := verdicts.get(c.id)) and verdict.reason:
             output.say(describe_verdict(c, verdict))
@@ -145,19 +162,28 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
     output.result(documents)
 
 
+def _usage_cells(usage: Usage, has_deltas: bool) -> list[str]:
+    return [format_bytes(usage.shared), format_bytes(usage.freed)] * has_deltas
+
+
 def _step(checkpoint: Checkpoint) -> str:
     return "-" if (step := views.step_of(checkpoint)) is None else str(step)
 
 
 def _list_deleted(output: Output, stores: _Stores, everything: bool) -> None:
     rows, documents, has_tiers = [], [], None not in stores
-    for tier, (catalog, contents) in stores.items():
-        for manifest, reason, at, until in undeletable(catalog, contents):
+    deleted = {tier: undeletable(catalog, contents) for tier, (catalog, contents) in stores.items()}
+    has_deltas = any(one.manifest.has_deltas for found in deleted.values() for one in found)
+    for tier, (_, contents) in stores.items():
+        space = Space([*contents.manifests(), *(one.manifest for one in deleted[tier])])
+        for manifest, reason, at, until in deleted[tier]:
             c, times = manifest.checkpoint, {"deletedAt": format_time(at), "undoUntil": format_time(until)}
             if everything or not c.is_a_small_file:
                 facts = c.id, c.label, _step(c), *[str(tier)] * has_tiers, format_bytes(manifest.stored_bytes)
-                rows.append([*facts, *times.values(), reason])
+                rows.append([*facts, *_usage_cells(usage := space.usage(c.id), has_deltas), *times.values(), reason])
                 where = {"tier": tier} if has_tiers else {}
                 documents.append(views.archive_json(manifest) | times | {"reason": reason} | where)
-    output.table(["ID", "NAME", "STEP", *["TIER"] * has_tiers, "STORED", "DELETED", "UNDO UNTIL", "REASON"], rows)
+                documents[-1] |= views.usage_json(usage)
+    sizes = ["STORED", *_USAGE * has_deltas]
+    output.table(["ID", "NAME", "STEP", *["TIER"] * has_tiers, *sizes, "DELETED", "UNDO UNTIL", "REASON"], rows)
     output.result(documents)

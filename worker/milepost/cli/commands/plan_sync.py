@@ -25,7 +25,7 @@ from milepost.planner.inventory import Inventory
 from milepost.planner.warnings import describe_left_out, first_few
 from milepost.sync.all_runs import PolicySync
 from milepost.sync.executor import DoneAction, SyncResult, SyncScope
-from milepost.sync.preview import preview
+from milepost.sync.preview import freed_by_pruning, preview
 from milepost.sync.settling import until_settled
 from milepost.units import format_bytes, format_time
 
@@ -90,15 +90,18 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
         output.say()
     if result.end:
         output.say(describe_end(spec, result.end))
+    freed = freed_by_pruning(inventory, result.actions)
     for action in result.actions:
-        output.say(action.describe())
+        output.say(action.describe() + (freed[action.key].describe() if action.key in freed else ""))
     by_checkpoint: dict[str, list[Decision]] = defaultdict(list)
     for decision in result.decisions:
         by_checkpoint[decision.checkpoint.id].append(decision)
     forks = inventory.forks(inventory.checkpoints().values())
     checkpoints = [_checkpoint_json(inventory, forks, found) | {"run": run} for found in by_checkpoint.values()]
     return {
-        "actions": [_action_json(action, run) for action in result.actions],
+        "actions": [
+            _action_json(a, run) | {"freedBytes": freed[a.key].size if a.key in freed else None} for a in result.actions
+        ],
         "checkpoints": checkpoints,
         "waiting": [_waiting_json(run, one) for one in waiting],
         "leftOut": [_left_out_json(run, one) for one in source.left_out],
@@ -112,6 +115,8 @@ def _checkpoint_json(inventory: Inventory, forks: list[Fork], decisions: list[De
         copy = inventory.tiers[decision.tier].contents.copies.get(checkpoint.id) if decision.tier else None
         places.append({"tier": decision.tier, "keep": decision.keep, "reasons": decision.reasons})
         places[-1] |= {"verified": copy.verified, "damaged": copy.damaged} if copy else {}
+        if copy and decision.tier:
+            places[-1] |= views.usage_json(inventory.tiers[decision.tier].whole.contents.space.usage(checkpoint.id))
     return {
         **views.identity(checkpoint),
         "timeline": checkpoint.timeline,

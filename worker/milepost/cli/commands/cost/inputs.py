@@ -11,6 +11,7 @@ from milepost.cost import strategies
 from milepost.cost.scenario import BYTES_PER_PARAMETER, Scenario
 from milepost.errors import Invalid, NotFound
 from milepost.inventory.selection import Selector
+from milepost.repository.space import Space
 from milepost.units import DURATION_PATTERN, RATE_PATTERN, bytes_per_second, format_duration, seconds
 
 # Limits on every input: far beyond any real job, yet tight enough that no product of the inputs overflows.
@@ -93,5 +94,5 @@ def _measure(output: Output, store: str) -> dict[str, Any]:
         raise NotFound(f"{catalog.store.url} holds no complete checkpoint to measure; give --size in its place")
     checkpoints = [copy.checkpoint for copy in whole]
     latest = Selector().pick(checkpoints, contents.rollbacks, {}, catalog.store.url)
-    ratio = sum(c.original_bytes for c in checkpoints) / sum(copy.manifest.stored_bytes for copy in whole)
+    ratio = sum(c.original_bytes for c in checkpoints) / Space(copy.manifest for copy in whole).total
     return {"size": latest.original_bytes, "ratio": ratio, "keep": len(whole)}
