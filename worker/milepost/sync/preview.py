@@ -1,4 +1,4 @@
-"""The plan as `milepost plan` shows it: with what pruning frees, and without the `compact` and `strip` actions that sync would refuse."""
+"""The plan as `milepost plan` shows it: with what pruning frees, and without the actions that sync would refuse."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,7 +35,7 @@ class Freed(NamedTuple):
 
 def freed_by_pruning(inventory: Inventory, actions: Sequence[Action]) -> dict[tuple[str | None, ...], Freed]:
     """What each prune frees, by the action's key."""
-    freed = {}
+    freed: dict[tuple[str | None, ...], Freed] = {}
     for name, tier in inventory.tiers.items():
         held, here = tier.whole.contents, [action for action in actions if action.tier == name]
         prunes = [action for action in here if action.deletes and action.checkpoint.id in held.copies]

@@ -135,15 +135,8 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
         notes += [f"timeline {c.timeline}"] * (c.timeline > 1)
         sizes = format_bytes(c.original_bytes), format_bytes(manifest.stored_bytes), views.ratio(manifest)
         notes += [f"{len(c.entries)} entries"] * (len(c.entries) > 1)
-        facts = (
-            c.id,
-            c.name,
-            _step(c),
-            format_time(c.saved_at),
-            *sizes,
-            *_usage_cells(usage, has_deltas),
-            manifest.algorithm,
-        )
+        shared = _usage_cells(usage, has_deltas)
+        facts = c.id, c.name, _step(c), format_time(c.saved_at), *sizes, *shared, manifest.algorithm
         copies = {str(tier): held.copies[c.id] for tier, (_, held) in stores.items() if c.id in held.copies}
         documents[-1] |= {"tiers": [*copies]} if has_tiers else {}
         places = [",".join(tier + "(damaged)" * one.damaged for tier, one in copies.items())] * has_tiers
@@ -151,15 +144,19 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
     header = ["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", *_USAGE * has_deltas, "ALGORITHM"]
     output.table([*header, *["TIERS"] * has_tiers, "HEALTH", "STATE"], rows)
     for tier, (_, held) in stores.items() if has_deltas else ():
-        sizes_ = ByteCounts(sum(c.original_bytes for c in held.checkpoints()), held.space.total)
-        total = f"{format_bytes(sizes_.original)} in {format_bytes(sizes_.stored)} ({sizes_.ratio})"
-        output.say(f"{f'The tier {tier}' if tier else 'The store'} holds {total}, counting what is shared once.")
+        output.say(_describe_total(tier, held))
     for c in (copy.checkpoint for copy in shown):
         if (verdict := verdicts.get(c.id)) and verdict.reason:
             output.say(describe_verdict(c, verdict))
     if hidden := len(contents.copies) - len(shown):
         output.say(f"--all also lists {hidden} of the run's small files.")
     output.result(documents)
+
+
+def _describe_total(tier: str | None, held: Contents) -> str:
+    sizes = ByteCounts(sum(checkpoint.original_bytes for checkpoint in held.checkpoints()), held.space.total)
+    total = f"{format_bytes(sizes.original)} in {format_bytes(sizes.stored)} ({sizes.ratio})"
+    return f"{f'The tier {tier}' if tier else 'The store'} holds {total}, counting what is shared once."
 
 
 def _usage_cells(usage: Usage, has_deltas: bool) -> list[str]:

@@ -96,12 +96,11 @@ def _show_plan(output: Output, run: Run, scanner: InventoryScanner, inventory: I
     by_checkpoint: dict[str, list[Decision]] = defaultdict(list)
     for decision in result.decisions:
         by_checkpoint[decision.checkpoint.id].append(decision)
+    sizes = {key: one.size for key, one in freed.items()}
     forks = inventory.forks(inventory.checkpoints().values())
     checkpoints = [_checkpoint_json(inventory, forks, found) | {"run": run} for found in by_checkpoint.values()]
     return {
-        "actions": [
-            _action_json(a, run) | {"freedBytes": freed[a.key].size if a.key in freed else None} for a in result.actions
-        ],
+        "actions": [_action_json(action, run) | {"freedBytes": sizes.get(action.key)} for action in result.actions],
         "checkpoints": checkpoints,
         "waiting": [_waiting_json(run, one) for one in waiting],
         "leftOut": [_left_out_json(run, one) for one in source.left_out],
