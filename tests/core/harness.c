@@ -9,6 +9,7 @@
 
 #include "block.h"
 #include "crc32.h"
+#include "differences.h"
 #include "frames.h"
 
 int milepost_limit_instruction_set(int highest);
@@ -31,10 +32,11 @@ static uint32_t decode_block(struct coder coder, const u8 *stored, size_t size) 
   for (size_t n = 0; size >= 4 && n < *(const u32 *)stored && 8 + 8 * n <= size; n++)
     length = min(MAX_DECODED_BYTES, length + ((const u32 *)stored)[1 + 2 * n]);
   size_t base_length = max(1, length / 2);
-  u8 *zeros = calloc(1, base_length), *base = malloc(2 * base_length + 16);
-  struct block blocks[2] = {{.input = zeros}, {stored, length, size, 0, update_crc32(0, stored, size)}};
+  u8 *zeros = calloc(1, max(base_length, length)), *base = malloc(2 * base_length + 16);
+  struct block blocks[2] = {{.input = zeros}, {stored, length, size, 0, update_crc32(0, stored, size), NULL}};
   coder.out = base, coder.room = 2 * base_length + 16;
   assert(milepost_encode(&coder, blocks, 1, (u32[]){1, base_length, 1}) == SUCCESS);
+  if (size < 12 || ((const u32 *)stored)[2] != RESIDUAL) blocks[1].base = zeros;
   blocks[0].input = base, coder.out = malloc(coder.room = base_length + length);
   int status = milepost_decode(&coder, blocks, 2);
   uint32_t digest = status == BAD_ORIGINAL_CRC ? update_crc32(0, coder.out, coder.room) : (uint32_t)status;
@@ -50,10 +52,16 @@ static uint32_t decode_frame(struct coder coder, const u8 *coded, size_t size, s
   return digest;
 }
 
-// `word` is the segment's transform and columns. A residual's base is the first half of the same data.
+// `word` is the segment's transform and columns. A residual's base is the first half of the same data, and a
+// difference's is that data with two of every three words reversed.
 static uint32_t round_trip(struct coder coder, const u8 *data, size_t size, uint32_t word) {
-  struct block blocks[2] = {{.input = data}, {.input = data}};
-  u8 *stored = coder.out = malloc(coder.room = 2 * size + 64);
+  u8 *base = word == DIFFERENCE16 || word == DIFFERENCE32 ? malloc(size) : NULL;
+  for (size_t n = 0; base && n < size; n++) base[n] = data[n / 8 % 3 ? size - 1 - n : n];
+  struct block blocks[2] = {{.input = data}, {.input = data, .base = base}};
+  float likeness[3];
+  if (base && size >= 4) milepost_compare(&(struct comparison){data, base, size, word & 0xF}, 1, likeness);
+  if (word == UNCHANGED) return 0;
+  u8 *stored = coder.out = malloc(coder.room = 2 * size + 128);
   // The range starts at an odd address, and has a type of its own, whatever the segment's is.
   struct float_range range = {1, 1, size ? (size - 1) / 8 * 8 : 0, size % (FP8_E4M3FN + 1)};
   struct statistics statistics = {0};
@@ -67,7 +75,7 @@ static uint32_t round_trip(struct coder coder, const u8 *data, size_t size, uint
     digest = blocks[1].stored_crc + (uint32_t)statistics.nans + 3 * (uint32_t)statistics.infinities;
     free(coder.out), free((u8 *)blocks[0].input), free((u8 *)blocks[1].input);
   }
-  free(stored);
+  free(stored), free(base);
   return digest;
 }
 

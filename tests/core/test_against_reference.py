@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.codec.base import Coding, Stored
-from milepost.codec.block import Segment
+from milepost.codec.block import Segment, Transform
 from milepost.codec.cpu import CpuBackend
 from milepost.codec.frames import FrameCoder
 from milepost.codec.statistics import Measurement
@@ -19,6 +19,7 @@ from milepost.errors import Corrupt
 from support import float_checks
 from support.blocks import RESIDUAL, comes_back, encode_as, original, sample_batches
 from support.codec_checks import MALFORMED, check_exact_or_refused, check_refused
+from support.delta_checks import compare, decode_against, encode_against
 from support.files import rounded, second_moments, weights
 
 pytestmark = pytest.mark.slow
@@ -96,6 +97,29 @@ def test_each_reads_what_either_writes(batch, algorithm, frame_bytes):
     coding = Coding(algorithm, frame_bytes, True)
     for stored in (encode_as(CORE, coding, batch), encode_as(REFERENCE, coding, batch)):
         assert comes_back(CORE, coding, stored, batch) and comes_back(REFERENCE, coding, stored, batch)
+
+
+@st.composite
+def with_bases(draw):
+    """Some bytes, a base in which any share of them is a little different, and a transform."""
+    transform, count = draw(st.sampled_from([Transform.DIFFERENCE16, Transform.DIFFERENCE32])), draw(COUNTS)
+    base = np.frombuffer(draw(contents(count * (transform & 15))), f"<u{transform & 15}")
+    random, reach = np.random.default_rng(count), 1 << draw(st.integers(0, 8 * base.itemsize))
+    changes = random.integers(-reach, reach, count) * (random.random(count) < draw(st.sampled_from([0, 0.01, 0.5, 1])))
+    return (base + changes).astype(base.dtype).tobytes(), base.tobytes(), transform
+
+
+@EXAMPLES
+@given(with_bases(), FRAME_BYTES)
+def test_differences_are_the_same_bytes_and_are_estimated_alike(case, frame_bytes):
+    data, base, transform = case
+    coding = Coding("none", frame_bytes, True)
+    assert encode_against(CORE, coding, *case) == encode_against(REFERENCE, coding, *case)
+    coded, stored = encode_against(CORE, coding := coding._replace(algorithm="zstd"), *case)
+    assert all(decode_against(backend, coding, coded, stored, base) == data for backend in (CORE, REFERENCE))
+    assert compare(CORE, data, base, transform & 15) == pytest.approx(
+        compare(REFERENCE, data, base, transform & 15), abs=0.01
+    )
 
 
 def test_the_sample_blocks_give_the_same_bytes():

@@ -9,14 +9,17 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from milepost import core
 from milepost.codec import open_backend
+from milepost.codec.block import DIFFERENCES, Transform
 from milepost.codec.core.lane import CoreLane
 from milepost.codec.core.self_test import working_core
 from milepost.codec.frames import FrameCoder
 from support.blocks import RESIDUAL, encode, sample_batches
+from support.delta_checks import encode_against
 from support.files import rounded, second_moments, weights
 
 pytestmark = pytest.mark.slow
@@ -48,6 +51,11 @@ def small_inputs():
             coding, (_, stored) = encode(cpu, algorithm, [base, [(data, transform, *columns)]])
             yield harness_input(DECODE_BLOCK, algorithm, coding.frame_bytes, 0, stored)
             yield harness_input(ROUND_TRIP, algorithm, 4096, transform | sum(columns) << 8, data)
+        for transform in (Transform.DIFFERENCE16, Transform.DIFFERENCE32):
+            data, coding = masters.tobytes(), cpu.coding(algorithm)
+            stored, _ = encode_against(cpu, coding, data, np.roll(masters, 1).tobytes(), transform)
+            yield harness_input(DECODE_BLOCK, algorithm, coding.frame_bytes, 0, stored)
+            yield harness_input(ROUND_TRIP, algorithm, 4096, transform, data)
         for count, mask in [(300, 0xFF), (3000, 0xFF), (3000, 7), (3000, 1)]:
             plane = (weights(count).view("<u4") >> 23 & mask).astype("u1").data
             coded = FrameCoder().compress(algorithm, plane, has_repeats=False)
@@ -58,6 +66,11 @@ def large_inputs():
     for data, transform, *columns in (segment for batch in sample_batches() for block in batch for segment in block):
         for frame_bytes in (256 << 10, 4 << 20):
             yield harness_input(ROUND_TRIP, "zstd", frame_bytes, transform | sum(columns) << 8, data)
+
+
+def largest_differences():
+    data = np.random.default_rng(0).bytes(4 << 20)
+    return [harness_input(ROUND_TRIP, "zstd", 4096, transform, data) for transform in DIFFERENCES]
 
 
 def damaged(inputs, count):
@@ -78,7 +91,7 @@ def digests(command, inputs):
 
 def test_good_and_damaged_input_stays_inside_its_buffers(tmp_path):
     harness, small = build("gcc", tmp_path / "harness", "-O1", *SANITIZERS, HERE / "harness.c"), [*small_inputs()]
-    found = digests([harness], [*small, *large_inputs(), *damaged(small, 5000)])
+    found = digests([harness], [*small, *large_inputs(), *largest_differences(), *damaged(small, 5000)])
     assert zlib.crc32((weights(3000).view("<u4") >> 23).astype("u1")) in found
 
 

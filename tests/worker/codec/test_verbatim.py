@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from milepost.archive.write import file_writer
+from milepost.archive.write import file_encoder
 from milepost.codec.block import BLOCK_BYTES
 from milepost.codec.core.lane import CoreLane
 from milepost.codec.cpu import CpuBackend
@@ -39,7 +39,7 @@ def test_compressed_floats_are_stored_as_a_lane_would_without_one(round_trip, tm
         for verb in ("encode", "decode"):
             patch.setattr(CoreLane, verb, lambda *_: pytest.fail("a lane was used"))
         assert round_trip(data, f"--algorithm={algorithm}") < 1.001
-    monkeypatch.setattr(file_writer.verbatim, "may_gain", lambda *_: True)
+    monkeypatch.setattr(file_encoder.verbatim, "may_gain", lambda *_: True)
     round_trip(data, f"--algorithm={algorithm}", store="by-lane")
     direct, by_lane = ([pack.read_bytes() for pack in packs(tmp_path / store)] for store in ("store", "by-lane"))
     assert direct and direct == by_lane
@@ -59,7 +59,7 @@ def test_what_compresses_is_still_coded(round_trip, data, most):
 
 def test_one_batch_can_hold_both_kinds(round_trip, monkeypatch):
     monkeypatch.setattr(CpuBackend, "batch_bytes", 64 << 20)  # as on a GPU
-    monkeypatch.setattr(file_writer, "RAMP_UP_PACKS", 1)
+    monkeypatch.setattr(file_encoder, "RAMP_UP_PACKS", 1)
     text = b"ab" * (BLOCK_BYTES // 2)
     assert 0.6 < round_trip(noise(2 * BLOCK_BYTES) + text + noise(BLOCK_BYTES, 1) + text[::-1] + noise(999, 2)) < 0.61
 
@@ -89,7 +89,7 @@ def test_verbatim_blocks_pass_through_shares_a_copy_to_s3_and_a_partial_restore(
 
 @pytest.mark.slow
 def test_no_more_lanes_copy_verbatim_blocks_than_there_are_cores(cli, tmp_path, monkeypatch):
-    inside, most, crc32 = [], [], file_writer.verbatim.crc32
+    inside, most, crc32 = [], [], file_encoder.verbatim.crc32
 
     def slowly(data):
         inside.append(None)
@@ -98,7 +98,7 @@ def test_no_more_lanes_copy_verbatim_blocks_than_there_are_cores(cli, tmp_path, 
         inside.pop()
         return crc32(data)
 
-    monkeypatch.setattr(file_writer.verbatim, "crc32", slowly)
+    monkeypatch.setattr(file_encoder.verbatim, "crc32", slowly)
     monkeypatch.setattr(CpuBackend, "cpu_slot", threading.Semaphore(1))  # as on a GPU
     (tmp_path / "step-1").write_bytes(noise(6 * BLOCK_BYTES))
     cli("archive", tmp_path / "step-1", tmp_path / "store", "--device=cpu", "--threads=3")

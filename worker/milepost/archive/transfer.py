@@ -11,7 +11,7 @@ from milepost.archive.read.reader import Archive
 from milepost.archive.shares import WHOLE, Share, Task
 from milepost.archive.statistics import stored
 from milepost.archive.write.block_source import BlockSource
-from milepost.archive.write.file_writer import write_part
+from milepost.archive.write.file_writer import DeltasFor, write_part
 from milepost.codec import default_threads, open_backend
 from milepost.codec.base import Backend
 from milepost.errors import Unavailable, Unsupported
@@ -58,13 +58,16 @@ class Transfer:
         algorithm: Algorithm,
         replacing: Manifest | None = None,
         share: Share = WHOLE,
+        deltas: bool = False,
     ) -> Manifest | None:
         """Compresses a source into an archive. It fails if the source changes meanwhile."""
         verb, coding = ("strip", "compact", "archive")[checkpoint.form], self.backend.coding(algorithm)
 
         def write(transaction: Transaction) -> list[Part]:
             with self.progress(f"{verb} {checkpoint.name}", source.tree.size // share.of) as advance:
-                part = write_part(transaction, source, self.backend, coding, advance, share)
+                part = write_part(
+                    transaction, source, self.backend, coding, advance, share, DeltasFor(checkpoint) if deltas else None
+                )
             source.check_unchanged()
             return [part]
 

@@ -170,6 +170,15 @@ class Backend(ABC):
         """The lane of this number, set to work with files."""
         return self.lane(number)
 
+    def for_deltas(self) -> "Backend":
+        """A back end whose file lanes are `DeltaLane`s: this one, or else one on the CPUs."""
+        return self
+
+    def copy(self, pairs: Sequence[tuple[Span, Span]]) -> None:
+        """Copies each source to its target, and waits. Only a trainer's back end reaches the memory of GPUs."""
+        for source, target in pairs:
+            copy_on_host(target.address, source.address, source.length)
+
     def lane_on(self, number: int, gpu: int) -> DeviceLane:
         """The lane of this number, set to work on the memory of the given GPU."""
         raise Unsupported(f"the memory of GPU {gpu} cannot be reached from {self.description}")

@@ -39,10 +39,17 @@ class Transform(IntEnum):
     FLOAT32 = 4
     FLOAT64 = 8
     RESIDUAL = 0x14
-    """fp32 as its difference from the bf16 in the block before. A residual is its block's only segment."""
+    """fp32 as its difference from bf16: that of its base, or else of the block before."""
+    DIFFERENCE16 = 0x22
+    DIFFERENCE32 = 0x24
+    """Floats as their differences from those of their base."""
+    UNCHANGED = 0x31
+    """The bytes of its base. It is never stored: such a block has no stored bytes at all."""
 
 
-_TRANSFORMS = frozenset(Transform)
+DIFFERENCES = frozenset([Transform.DIFFERENCE16, Transform.DIFFERENCE32])
+_STORED = frozenset(Transform) - {Transform.UNCHANGED}
+_ALONE_IN_A_BLOCK = DIFFERENCES | {Transform.RESIDUAL}
 
 
 class Fault(StrEnum):
@@ -57,7 +64,7 @@ class Fault(StrEnum):
     BAD_FRAME_SUM = "a block's frames do not add up to its size"
     BAD_FRAME_SIZE = "a frame is empty, or larger than its contents"
     BAD_BITMAP = "a frame's bitmap does not fit its size"
-    BAD_BASE = "a residual block does not follow its base"
+    BAD_BASE = "a block lacks its base"
 
 
 class Segment(NamedTuple):
@@ -76,17 +83,20 @@ class Segment(NamedTuple):
     def planes(self) -> tuple[int, int, int]:
         """The sizes of the three planes: the elements' low bytes, their top mantissa bits and sign, their exponent.
 
-        In a predicted segment, the first plane also holds the profile.
+        The first plane also holds a predicted segment's profile, or a difference's bitmap.
         """
+        if self.transform == Transform.UNCHANGED:
+            return 0, 0, 0
         if self.transform == Transform.BYTES:
             return self.length, 0, 0
         count = self.length // self.width
         profile = self.columns and 2 * (count // self.columns + self.columns)
-        return self.length - 2 * count + profile, count, count
+        bitmap = (count + 31) // 32 * 4 if self.transform in DIFFERENCES else 0
+        return self.length - 2 * count + profile + bitmap, count, count
 
     @property
     def is_possible(self) -> bool:
-        if self.transform not in _TRANSFORMS or not self.length or self.length % self.width:
+        if self.transform not in _STORED or not self.length or self.length % self.width:
             return False
         if not self.columns:
             return True
@@ -107,9 +117,13 @@ class Header(NamedTuple):
     length: int
 
 
+def is_frame_size(size: object) -> bool:
+    return type(size) is int and size in [MIN_FRAME_BYTES << n for n in range(11)]
+
+
 def max_stored_size(length: IntOrArray) -> IntOrArray:
-    """The most bytes that a block of this original length can take when stored."""
-    return length + length // MIN_SIDE + MAX_HEADER_BYTES
+    """The most bytes that a block of this original length can take when stored. The worst has a bitmap of changes."""
+    return length + length // 16 + MAX_HEADER_BYTES
 
 
 def squeezed_size(plain_size: IntOrArray, left_out: IntOrArray) -> IntOrArray:
@@ -166,13 +180,16 @@ def read_header(stored: memoryview, original_bytes: int, frame_bytes: int) -> He
 def _parse_segments(words: bytes, frame_bytes: int) -> tuple[tuple[Segment, ...], int, int]:
     """Returns the segments, and their numbers of frames and of bytes. Most blocks of a checkpoint have the same few."""
     segments = tuple(Segment(n, word & 0xFF, word >> 8) for n, word in struct.iter_unpack("<II", words))
-    if not all(s.is_possible and (len(segments) == 1 or s.transform != Transform.RESIDUAL) for s in segments):
+    if not all(s.is_possible and (len(segments) == 1 or s.transform not in _ALONE_IN_A_BLOCK) for s in segments):
         raise Corrupt(Fault.BAD_SEGMENT)
     return segments, sum(s.frame_count(frame_bytes) for s in segments), sum(s.length for s in segments)
 
 
-def check_base(base_length: int, residual_length: int) -> None:
-    if 2 * base_length != residual_length:
+def check_without_base(segment: Segment, length_before: int) -> None:
+    """Checks the first segment of a block that has no base, given the length of the block before it."""
+    if segment.transform in DIFFERENCES or (
+        segment.transform == Transform.RESIDUAL and 2 * length_before != segment.length
+    ):
         raise Corrupt(Fault.BAD_BASE)
 
 

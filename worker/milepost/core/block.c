@@ -3,6 +3,7 @@
 
 #include "constant_runs.h"
 #include "crc32.h"
+#include "differences.h"
 #include "frames.h"
 #include "huffman.h"
 #include "planes.h"
@@ -16,9 +17,12 @@ enum { MAX_SQUEEZED_FRAME_BYTES = 256 << 10, SIZE_BITS = 19, SMALLEST_CODED_PLAN
     if (status) return status;                                                                                         \
   } while (0)
 
-// The scratch memory has a squeezed frame, and then a coded frame or a segment's decoded planes.
-EXPORT size_t milepost_scratch_bytes(void) { return MAX_SQUEEZED_FRAME_BYTES + ZSTD_ROOM(BLOCK_BYTES); }
+// The scratch memory has a squeezed frame; a coded frame or a segment's decoded planes; and a difference's planes.
+EXPORT size_t milepost_scratch_bytes(void) {
+  return MAX_SQUEEZED_FRAME_BYTES + ZSTD_ROOM(BLOCK_BYTES) + BLOCK_BYTES + BLOCK_BYTES / 8;
+}
 INLINE u8 *after_squeezed(const struct coder *coder) { return coder->scratch + MAX_SQUEEZED_FRAME_BYTES; }
+INLINE u8 *after_coded(const struct coder *coder) { return after_squeezed(coder) + ZSTD_ROOM(BLOCK_BYTES); }
 
 struct header {
   struct segment segments[MAX_SEGMENTS];
@@ -32,11 +36,15 @@ struct cursor {
   u8 *data;
 };
 
+INLINE bool is_difference(struct segment segment) {
+  return segment.transform == DIFFERENCE16 || segment.transform == DIFFERENCE32;
+}
+
 static size_t plane_size(struct segment segment, int plane) {
   if (segment.transform == BYTES) return plane ? 0 : segment.length;
   size_t count = segment.length / width_of(segment);
   size_t profile = segment.columns ? 2 * (count / segment.columns + segment.columns) : 0;
-  return plane ? count : segment.length - 2 * count + profile;
+  return plane ? count : segment.length - 2 * count + (is_difference(segment) ? bitmap_bytes(count) : profile);
 }
 
 INLINE size_t frames_in(size_t size, size_t frame_bytes) { return (size + frame_bytes - 1) / frame_bytes; }
@@ -44,7 +52,7 @@ INLINE size_t frames_in(size_t size, size_t frame_bytes) { return (size + frame_
 static bool is_possible(struct segment segment, size_t segments) {
   size_t transform = segment.transform, row_bytes = 4 * segment.columns;
   bool is_known = transform == BYTES || transform == FLOAT16 || transform == FLOAT32 || transform == FLOAT64;
-  if (!(is_known || (transform == RESIDUAL && segments == 1))) return false;
+  if (!(is_known || ((transform == RESIDUAL || is_difference(segment)) && segments == 1))) return false;
   if (!segment.length || segment.length % width_of(segment)) return false;
   return !row_bytes || (transform == FLOAT32 && segment.length % row_bytes == 0 &&
                         min(segment.length / row_bytes, segment.columns) >= MIN_SIDE);
@@ -69,6 +77,8 @@ static enum status parse_segments(const u32 *words, size_t available, size_t fra
 }
 
 static bool lacks_base(const struct header *header, const struct block *blocks, size_t number) {
+  if (blocks[number].base) return false;
+  if (is_difference(header->segments[0])) return true;
   return header->segments[0].transform == RESIDUAL &&
          (!number || 2 * blocks[number - 1].length != blocks[number].length);
 }
@@ -120,12 +130,40 @@ static void check_and_measure(struct progress *at, size_t length) {
   at->done += length;
 }
 
+static void check_and_measure_tiles(struct progress *at, size_t length) {
+  for (size_t start = 0; start < length; start += TILE_BYTES) check_and_measure(at, min(TILE_BYTES, length - start));
+}
+
+// The planes are made in the scratch memory, this far apart. The bitmap's padding can mark 31 elements too many.
+enum { SPARE_BYTES = 64 };
+
+static struct planes difference_planes(const struct coder *coder, struct segment segment) {
+  u8 *low = after_coded(coder), *rest = low + plane_size(segment, 0);
+  return (struct planes){low, rest, rest + plane_size(segment, 1) + SPARE_BYTES};
+}
+
+static enum status encode_difference(const struct coder *coder, struct segment segment, struct progress *at,
+                                     struct cursor *to) {
+  size_t width = width_of(segment), count = segment.length / width, tile = TILE_BYTES / width, changed = 0;
+  struct planes planes = difference_planes(coder, segment);
+  for (size_t first = 0; first < count; first += tile) {
+    struct planes next = {planes.low, planes.rest + changed, planes.exponent + changed};
+    check_and_measure(at, width * min(tile, count - first));
+    changed += split_differences(segment, at->block->input, at->block->base, next, first, min(tile, count - first));
+  }
+  memset(planes.rest + changed, 0, count - changed), memset(planes.exponent + changed, 0, count - changed);
+  TRY(store_plane(coder, false, planes.low, plane_size(segment, 0), to));
+  TRY(store_plane(coder, false, planes.rest, count, to));
+  return store_plane(coder, false, planes.exponent, count, to);
+}
+
 static enum status encode_segment(const struct coder *coder, struct segment segment, struct progress *at,
                                   struct cursor *to) {
-  const u8 *original = at->block->input + at->done, *base = at->number ? at->block[-1].input : NULL;
+  const u8 *original = at->block->input + at->done, *base = at->block->base;
+  if (!base && at->number) base = at->block[-1].input;
+  if (is_difference(segment)) return encode_difference(coder, segment, at, to);
   if (segment.transform == BYTES) {
-    for (size_t start = 0; start < segment.length; start += TILE_BYTES)
-      check_and_measure(at, min(TILE_BYTES, segment.length - start));
+    check_and_measure_tiles(at, segment.length);
     return store_plane(coder, true, original, segment.length, to);
   }
   // The planes go straight into the output, so that frames which stay uncoded need no further copy. The two upper ones
@@ -158,14 +196,20 @@ EXPORT int milepost_encode(const struct coder *coder, struct block *blocks, size
   for (size_t number = 0; number < count; number++) {
     struct block *block = blocks + number;
     struct header header;
+    struct progress at = {block, number, 0, &measurement};
+    block->crc = 0;
+    if (headers[2] == UNCHANGED) {
+      check_and_measure_tiles(&at, block->length = headers[1]);
+      block->stored_length = block->stored_crc = 0, headers += 3;
+      continue;
+    }
     TRY(parse_segments(headers, SIZE_MAX, coder->frame_bytes, &header));
-    block->length = header.original_bytes, block->crc = 0;
+    block->length = header.original_bytes;
     if (lacks_base(&header, blocks, number)) return BAD_BASE;
     if (header.length + header.planes_bytes > coder->room - (out - coder->out)) return NO_ROOM;
     memcpy(out, headers, header.segments_end);
     headers += header.segments_end / 4;
     struct cursor to = {(u32 *)(out + header.segments_end), out + header.length};
-    struct progress at = {block, number, 0, &measurement};
     for (size_t n = 0; n < header.count; n++) TRY(encode_segment(coder, header.segments[n], &at, &to));
     block->stored_length = to.data - out, block->stored_crc = update_crc32(0, out, to.data - out);
     out = to.data;
@@ -194,6 +238,12 @@ static enum status load_frame(const struct coder *coder, struct cursor *from, u8
   return !left_out || expand_frame(plain, left_out, frame, length) ? SUCCESS : BAD_BITMAP;
 }
 
+static enum status load_frames(const struct coder *coder, struct cursor *from, u8 *plane, size_t size) {
+  for (size_t start = 0; start < size; start += coder->frame_bytes)
+    TRY(load_frame(coder, from, plane + start, min(coder->frame_bytes, size - start)));
+  return SUCCESS;
+}
+
 // Decodes a plane to `*plane`. If it was stored unchanged, `*plane` is pointed at the stored bytes instead.
 static enum status load_plane(const struct coder *coder, struct cursor *from, u8 **plane, size_t size) {
   size_t step = coder->frame_bytes, unchanged = 0;
@@ -202,13 +252,27 @@ static enum status load_plane(const struct coder *coder, struct cursor *from, u8
     *plane = from->data, from->word += unchanged, from->data += size;
     return SUCCESS;
   }
-  for (size_t start = 0; start < size; start += step)
-    TRY(load_frame(coder, from, *plane + start, min(step, size - start)));
+  return load_frames(coder, from, *plane, size);
+}
+
+static enum status decode_difference(const struct coder *coder, struct segment segment, struct cursor *from,
+                                     u8 *original, const u8 *base, uint32_t *crc) {
+  size_t width = width_of(segment), count = segment.length / width, tile = TILE_BYTES / width, changed = 0;
+  struct planes planes = difference_planes(coder, segment);
+  TRY(load_plane(coder, from, &planes.low, plane_size(segment, 0)));
+  TRY(load_frames(coder, from, planes.rest, count));
+  TRY(load_frames(coder, from, planes.exponent, count));
+  for (size_t first = 0; first < count; first += tile) {
+    struct planes next = {planes.low, planes.rest + changed, planes.exponent + changed};
+    changed += join_differences(segment, original, base, next, first, min(tile, count - first));
+    *crc = update_crc32(*crc, original + width * first, width * min(tile, count - first));
+  }
   return SUCCESS;
 }
 
 static enum status decode_segment(const struct coder *coder, struct segment segment, struct cursor *from, u8 *original,
                                   const u8 *base, uint32_t *crc) {
+  if (is_difference(segment)) return decode_difference(coder, segment, from, original, base, crc);
   if (segment.transform == BYTES) {
     u8 *plane = original;
     TRY(load_plane(coder, from, &plane, segment.length));
@@ -243,6 +307,13 @@ EXPORT int milepost_decode(const struct coder *coder, const struct block *blocks
     const struct block *block = blocks + number;
     u8 *stored = (u8 *)block->input;
     struct header header;
+    if (block->length > coder->room - (out - coder->out)) return NO_ROOM;
+    if (block->base && !block->stored_length) {
+      if (update_crc32(0, memcpy(out, block->base, block->length), block->length) != block->crc)
+        return BAD_ORIGINAL_CRC;
+      out += block->length;
+      continue;
+    }
     if (update_crc32(0, stored, block->stored_length) != block->stored_crc) return BAD_STORED_CRC;
     TRY(parse_segments((const u32 *)stored, block->stored_length, coder->frame_bytes, &header));
     if (header.original_bytes != block->length || header.length > block->stored_length) return BAD_SEGMENT_SUM;
@@ -251,8 +322,7 @@ EXPORT int milepost_decode(const struct coder *coder, const struct block *blocks
     for (size_t n = 0; n < header.frames; n++) total += stored_size(coder, from.word[n]);
     if (total != block->stored_length) return BAD_FRAME_SUM;
     if (lacks_base(&header, blocks, number)) return BAD_BASE;
-    if (block->length > coder->room - (out - coder->out)) return NO_ROOM;
-    const u8 *base = number ? out - block[-1].length : NULL;
+    const u8 *base = block->base || !number ? block->base : out - block[-1].length;
     uint32_t crc = 0;
     for (size_t n = 0; n < header.count; out += header.segments[n++].length)
       TRY(decode_segment(coder, header.segments[n], &from, out, base, &crc));

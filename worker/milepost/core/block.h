@@ -40,6 +40,7 @@ struct coder {
 struct block {
   const u8 *input;
   uint64_t length, stored_length, crc, stored_crc;
+  const u8 *base; // Null unless it is coded against bytes outside the batch. A block's length of them is readable.
 };
 
 EXPORT size_t milepost_scratch_bytes(void);

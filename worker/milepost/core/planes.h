@@ -2,7 +2,9 @@
 
 #include "common.h"
 
+// `Transform` in codec/block.py describes these.
 enum transform { BYTES = 1, FLOAT16 = 2, FLOAT32 = 4, FLOAT64 = 8, RESIDUAL = 0x14 };
+enum { DIFFERENCE16 = 0x22, DIFFERENCE32 = 0x24, UNCHANGED = 0x31 };
 
 // A range of a block whose elements all have one type. If it has columns, it is a predicted matrix.
 struct segment {

@@ -14,9 +14,10 @@ import zstandard
 from numpy.typing import NDArray
 
 from milepost.codec.base import Coding
-from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, MIN_FRAME_BYTES, max_stored_size
+from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, is_frame_size, max_stored_size
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.format import keys
+from milepost.format.deltas import Deltas, Position, parse_deltas, tables_bytes
 from milepost.format.file_tree import Entry
 from milepost.format.manifest import Manifest, Part, is_path
 from milepost.stores.base import Store
@@ -64,6 +65,7 @@ class Index:
     blocks: Blocks
     statistics: object = None
     """A `StatisticsTable`, if there is one. It is checked only when it is used, so a restore never fails on it."""
+    deltas: Deltas | None = None
 
     def trimmed(self, is_first: bool) -> "Index":
         """Returns an index of only the entries that have blocks. The first part's also keeps those without bytes.
@@ -88,18 +90,25 @@ class Index:
             raise Unsupported(f"{deep:.60}... is more than {MAX_PATH_DEPTH} directories deep; move it away")
         few = sum(map(len, self.extents)) * len(Extent._fields) <= MAX_VALUES
         fullest = [(self.extents, self.statistics), (self.extents, None)] * few
+        field, tables = self.deltas.serialise(_positions(self.entries, self.blocks)) if self.deltas else ({}, b"")
         for extents, statistics in (*fullest, ([[] for _ in self.entries], None)):
             description = {"frameBytes": self.coding.frame_bytes, "entries": self.entries, "extents": extents}
             description["statistics"] = statistics
+            if self.deltas:
+                description["deltas"] = field if extents is self.extents else field | {"samples": {}}
             text = json.dumps(description, separators=(",", ":")).encode()
-            if is_within_limits(text) and 4 + len(text) + self.blocks.nbytes <= MAX_INDEX_BYTES:
-                body = len(text).to_bytes(4, "little") + text + self.blocks.tobytes()
+            if is_within_limits(text) and 4 + len(text) + self.blocks.nbytes + len(tables) <= MAX_INDEX_BYTES:
+                body = len(text).to_bytes(4, "little") + text + self.blocks.tobytes() + tables
                 frame = zstandard.compress(body)
                 return _MAGIC + (frame if len(body) <= MAX_RATIO * len(frame) else _raw_frame(body))
         raise Unsupported(
             f"{len(self.entries):,} files in {len(self.blocks):,} blocks are too many for one part; "
             "archive it in shares (spec.worker.parallelism in a policy)"
         )
+
+
+def _positions(entries: list[Entry], blocks: Blocks) -> list[Position]:
+    return [(entries[entry].path, offset) for offset, entry in blocks[["offset", "entry"]].tolist()]
 
 
 def _raw_frame(body: bytes) -> bytes:
@@ -135,11 +144,13 @@ def _parse(data: bytes, part: Part) -> Index:
     _require(text.isascii(), "text")  # One wide character would make Python store 4 bytes for every character.
     description = json.loads(text)
     frame_bytes = description["frameBytes"]
-    _require(frame_bytes in [MIN_FRAME_BYTES << n for n in range(11)] and type(frame_bytes) is int, "frame size")
+    _require(is_frame_size(frame_bytes), "frame size")
     entries = [_entry(fields) for fields in description["entries"]]
     listed = zip(entries, description["extents"], strict=True)
     extents = [[_extent(fields, entry) for fields in of_entry] for entry, of_entry in listed]
-    blocks = np.frombuffer(bytes(body[table_start:]), BLOCK)
+    table_end = len(body) - (tables_bytes(description["deltas"]) if part.origin else 0)
+    _require(table_start <= table_end, "size of its tables")
+    blocks = np.frombuffer(bytes(body[table_start:table_end]), BLOCK)
     _require(bool((blocks["entry"] < len(entries)).all()), "block's file")
     _require(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
     stored = blocks[blocks["kind"] != Kind.DUPLICATE]
@@ -147,9 +158,17 @@ def _parse(data: bytes, part: Part) -> Index:
     _require(bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
     numbers = blocks["pack"].astype(np.int64)
     _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
-    _require(part.packs == (int(numbers[-1]) + 1 if len(numbers) else 0), "pack numbers")
+    in_packs = numbers[blocks["stored_length"] > 0] if part.origin else numbers
+    _require(part.packs == (int(in_packs[-1]) + 1 if len(in_packs) else 0), "pack numbers")
     _require(_has_whole_groups(blocks, stored), "block group")
-    return Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks, description.get("statistics"))
+    index = Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks, description.get("statistics"))
+    if not part.origin:
+        return index
+    deltas = parse_deltas(description["deltas"], body[table_end:], _positions(entries, blocks))
+    own = [(pack.number, pack.size) for pack in deltas.packs if pack.origin == part.origin]
+    sizes = [(number, int(rows["stored_length"].sum())) for number, rows in index.packs() if number < part.packs]
+    _require(own == sizes and not (blocks["kind"] == Kind.RESIDUAL).any(), "list of packs")
+    return replace(index, deltas=deltas)
 
 
 def _has_whole_groups(blocks: Blocks, stored: Blocks) -> bool:

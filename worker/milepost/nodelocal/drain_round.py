@@ -11,7 +11,7 @@ from pathlib import Path
 from milepost.archive.shares import Task
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
-from milepost.archive.write.file_writer import write_part
+from milepost.archive.write.file_writer import DeltasFor, write_part
 from milepost.errors import MilepostError, SourceChanged
 from milepost.format.file_tree import changed
 from milepost.format.manifest import Checkpoint, Part
@@ -150,7 +150,8 @@ class DrainRound:
         tree = ListedTree.of(own.root, [*(own.files[path] for path in plan.portions[number].files), *bare], own.parsed)
         source = FileSource(tree, bytes_per_second(self._node.source.spec.max_bandwidth))
         algorithm = "zstd" if spec.compression.algorithm == "ans" else spec.compression.algorithm
-        part = write_part(transaction, source, backend, backend.coding(algorithm), lambda _: None)
+        deltas = DeltasFor(plan.checkpoint, self.rank) if spec.compression.deltas else None
+        part = write_part(transaction, source, backend, backend.coding(algorithm), lambda _: None, deltas=deltas)
         save.tree.check_unchanged()
         self._say(f"drained {format_bytes(tree.size)} of {plan.checkpoint.name} in {watch.lap():.1f} s")
         return [part.replace(node=self.rank)]

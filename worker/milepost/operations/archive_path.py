@@ -41,7 +41,13 @@ class ArchiveResult:
 
 
 def archive_path(
-    path: Path, catalog: Catalog, transfer: Transfer, algorithm: Algorithm, name: str | None = None, force: bool = False
+    path: Path,
+    catalog: Catalog,
+    transfer: Transfer,
+    algorithm: Algorithm,
+    name: str | None = None,
+    force: bool = False,
+    deltas: bool = False,
 ) -> ArchiveResult:
     """Archives `path`, unless the store has a good archive of the same files. A damaged one is replaced."""
     checkpoint, tree = _describe(path, name, force)
@@ -67,7 +73,7 @@ def archive_path(
         while checkpoint.id in copies and copies[checkpoint.id].checkpoint.source_id == STRAY:
             checkpoint = checkpoint.replace(id=checkpoint_id(checkpoint.id, "again"))
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
-    manifest = transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing)
+    manifest = transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing, deltas=deltas)
     assert manifest
     return ArchiveResult(manifest, True, watch.lap())
 

@@ -257,7 +257,10 @@ class Sync:
             if action.kind == "archive":
                 rate = bytes_per_second(self._scanner.require_source().spec.max_bandwidth)
                 source, algorithm = FileSource(inventory.source.raw(id_).tree, rate), self._algorithm(action, backend)
-                manifest = self._transfer.archive(catalog, action.checkpoint, source, algorithm, manifest, share)
+                deltas = self._scanner.spec.compression.deltas
+                manifest = self._transfer.archive(
+                    catalog, action.checkpoint, source, algorithm, manifest, share, deltas
+                )
             elif action.original:
                 algorithm = self._algorithm(action, backend)
                 reduced, manifest = self._reducer.reduce(action, inventory, algorithm, manifest, share)

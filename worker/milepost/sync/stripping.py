@@ -46,7 +46,9 @@ class Reducer:
             try:
                 checkpoint, source = reduced(action.checkpoint, original)
                 with following_zips():
-                    manifest = self._transfer.archive(catalog, checkpoint, source, algorithm, replacing, share)
+                    manifest = self._transfer.archive(
+                        catalog, checkpoint, source, algorithm, replacing, share, self._scanner.spec.compression.deltas
+                    )
             except Inseparable as reason:
                 original.check_unchanged()
                 catalog.add(inseparable_annotation(action.checkpoint, reason))

@@ -72,8 +72,9 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
         gpu_memory: int | None = None,
         optimizer: Optimizers = None,
         threads: int | None = None,
+        deltas: bool = False,
     ) -> None:
-        self._store, self._options = checked_store(store), Options(threads, gpu_memory, optimizer)
+        self._store, self._options = checked_store(store), Options(threads, gpu_memory, optimizer, deltas)
         self._name = name if name is None else checked_name(name)
         self._rank = 0
         self._staged: StagedState | None = None
@@ -145,8 +146,10 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
                 place = shard.add(item.index.fqn, value, usable_gpus)
                 results.append(WriteResult(item.index, place.length, (place, None)))
             wait_for_trainer(gpus & usable_gpus)
-            coding = backend.coding("auto")
-            written = write_memory_part(transaction, shard.file, ticket.mtime_ns, backend, coding, (), self._give_way)
+            coding = (backend.for_deltas() if (deltas := self._options.deltas) else backend).coding("auto")
+            written = write_memory_part(
+                transaction, shard.file, ticket.mtime_ns, backend, coding, (), self._give_way, deltas
+            )
             transaction.hand_over([written.part])
         # DCP takes the results to the coordinator, so the first one also carries what this rank has written.
         results[0] = dataclasses.replace(results[0], storage_data=(results[0].storage_data[0], written))
@@ -183,7 +186,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
             self._staged = None
             staged.abandon()
             raise Invalid("a snapshot cannot go to another process; leave async_checkpointer_type as THREAD")
-        return vars(self) | {"_options": Options(self._options.threads), "_active": None}
+        return vars(self) | {"_options": Options(self._options.threads, deltas=self._options.deltas), "_active": None}
 
 
 class _ShardFile:

@@ -49,9 +49,15 @@ class CheckpointIO(TorchCheckpointIO):
     """A plug-in for `Trainer(plugins=[CheckpointIO(store)])`. It names each checkpoint by its path's last part."""
 
     def __init__(
-        self, store: StoreName, *, asynchronous: bool = True, gpu_memory: int | None = None, threads: int | None = None
+        self,
+        store: StoreName,
+        *,
+        asynchronous: bool = True,
+        gpu_memory: int | None = None,
+        threads: int | None = None,
+        deltas: bool = False,
     ) -> None:
-        self._store, self._options = checked_store(store), Options(threads, gpu_memory)
+        self._store, self._options = checked_store(store), Options(threads, gpu_memory, deltas=deltas)
         self._asynchronous = asynchronous
         self._newest: _PendingSave | None = None
         self._saving: Future[Saved] | None = None

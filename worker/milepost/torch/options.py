@@ -37,8 +37,11 @@ class Options:
     threads: int | None = None
     gpu_memory: int | None = None
     optimizer: Optimizers = None
+    deltas: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.deltas, bool):
+            raise Invalid(f"deltas must be True or False, not {self.deltas!r:.60}")
         if self.threads is not None and not (type(self.threads) is int and 1 <= self.threads <= 1024):
             raise Invalid(f"threads must be a whole number from 1 to 1024, not {self.threads!r:.60}")
         if self.gpu_memory is not None and not (type(self.gpu_memory) is int and self.gpu_memory >= 0):

@@ -37,12 +37,12 @@ class SaveTarget:
     """Random, and not derived from the contents, since no other process can be writing the same save."""
 
 
-def save(state: object, store: StoreName, name: str, *, threads: int | None = None) -> Saved:
+def save(state: object, store: StoreName, name: str, *, threads: int | None = None, deltas: bool = False) -> Saved:
     """Save whatever `torch.save` takes as a new checkpoint, and return once it is durable.
 
     The step is the number in the name, as in `step-1000.pt`. A state that is sharded over ranks needs `StorageWriter`.
     """
-    return save_now(state, SaveTarget(checked_store(store), checked_name(name)), Options(threads))
+    return save_now(state, SaveTarget(checked_store(store), checked_name(name)), Options(threads, deltas=deltas))
 
 
 def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
@@ -52,7 +52,7 @@ def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
     with save_lock().held(), devices().coding_on(gpus, options.thread_count(), size) as (backend, usable_gpus):
         storages = _addressable(contents.storages, usable_gpus)
         wait_for_trainer(usable_gpus)
-        return _write(target, time.time_ns(), contents, [*map(span_of_storage, storages)], backend)
+        return _write(target, time.time_ns(), contents, [*map(span_of_storage, storages)], backend, options.deltas)
 
 
 def async_save(
@@ -63,6 +63,7 @@ def async_save(
     gpu_memory: int | None = None,
     optimizer: Optimizers = None,
     threads: int | None = None,
+    deltas: bool = False,
 ) -> Future[Saved]:
     """Like `save`, but return once the state has been copied. It first waits for the save before it.
 
@@ -70,7 +71,7 @@ def async_save(
     parameters and state are copied during the next forward and backward pass, and its next step waits for that.
     """
     target = SaveTarget(checked_store(store), checked_name(name))
-    return save_in_background(state, target, Options(threads, gpu_memory, optimizer))
+    return save_in_background(state, target, Options(threads, gpu_memory, optimizer, deltas))
 
 
 def save_in_background(state: object, target: SaveTarget, options: Options) -> Future[Saved]:
@@ -96,7 +97,7 @@ def save_in_background(state: object, target: SaveTarget, options: Options) -> F
     def finish() -> Saved:
         try:
             snapshot.wait()
-            return _write(target, mtime_ns, contents, spans, snapshot.backend(), snapshot.give_way)
+            return _write(target, mtime_ns, contents, spans, snapshot.backend(), options.deltas, snapshot.give_way)
         finally:
             snapshot.release()
 
@@ -121,12 +122,13 @@ def _write(
     contents: Pickled,
     spans: Sequence[Span],
     backend: Backend,
+    deltas: bool,
     give_way: Callable[[], None] = lambda: None,
 ) -> Saved:
     give_way()
     catalog = catalog_of(target.store)
     catalog.initialise()
     with begin(catalog, target.id) as transaction:
-        file, coding = contents.as_file(spans), backend.coding("auto")
-        written = write_memory_part(transaction, file, mtime_ns, backend, coding, give_way=give_way)
-        return commit(transaction, target.name, [written], backend.device, target.scores)
+        file, coding = contents.as_file(spans), (backend.for_deltas() if deltas else backend).coding("auto")
+        written = write_memory_part(transaction, file, mtime_ns, backend, coding, give_way=give_way, deltas=deltas)
+        return commit(transaction, target.name, [written], written.device, target.scores)

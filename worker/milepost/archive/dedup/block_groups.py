@@ -28,26 +28,35 @@ class _LinkedRange(NamedTuple):
     occurrences: Sequence[_Occurrence] = ()
 
 
-def block_groups_of(tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> Iterator[BlockGroup]:
-    """Plans all blocks of the tree. `tensors` is the result of `find_links`."""
-    root_links: dict[Tensor, list[Link]] = {}
-    for tensor in tensors:
-        root_links[tensor] = [piece for link in tensor.links for piece in _to_roots(link, root_links[link.base])]
-    runs, cut = _runs_by_entry(root_links), cut_into_matrices(root_links)
-    for number, entry in enumerate(tree.entries):
-        if not entry.size:
-            continue
-        position, parsed = 0, tree.parsed[entry.path].extents
-        extents = [piece for whole in parsed for piece in cut.get((number, whole.offset, whole.length), [whole])]
-        linked = sorted(runs.get(number, ()), key=lambda run: run.start)
-        for start, end, occurrences in (*linked, _LinkedRange(entry.size, 0)):
-            yield from ([block] for block in plain_blocks(number, entry.path, extents, position, start, predicts))
-            position = end
-            if any(found.tensor.width != occurrences[0].tensor.width for found in occurrences):
-                yield from _with_masters(occurrences, (end - start) // 2)
-            elif occurrences:
-                for block in plain_blocks(number, entry.path, extents, start, end, predicts):
-                    yield [block, *_duplicates(block, occurrences[1:], block.offset - start)]
+class BlockPlanner:
+    """Plans the blocks of a tree. `tensors` is the result of `find_links`."""
+
+    def __init__(self, tree: Tree, tensors: Iterable[Tensor], predicts: bool) -> None:
+        root_links: dict[Tensor, list[Link]] = {}
+        for tensor in tensors:
+            root_links[tensor] = [piece for link in tensor.links for piece in _to_roots(link, root_links[link.base])]
+        self._entries, self._predicts, self._runs = tree.entries, predicts, _runs_by_entry(root_links)
+        cut = cut_into_matrices(root_links)
+        self._extents = {
+            number: [piece for e in tree.parsed[entry.path].extents for piece in cut.get((number, *e[:2]), [e])]
+            for number, entry in enumerate(tree.entries)
+            if entry.size
+        }
+
+    def groups(self) -> Iterator[BlockGroup]:
+        for number in self._extents:
+            position, linked = 0, sorted(self._runs.get(number, ()), key=lambda run: run.start)
+            for start, end, occurrences in (*linked, _LinkedRange(self._entries[number].size, 0)):
+                yield from ([block] for block in self.plain_blocks(number, position, start))
+                position = end
+                if any(found.tensor.width != occurrences[0].tensor.width for found in occurrences):
+                    yield from _with_masters(occurrences, (end - start) // 2)
+                elif occurrences:
+                    for block in self.plain_blocks(number, start, end):
+                        yield [block, *_duplicates(block, occurrences[1:], block.offset - start)]
+
+    def plain_blocks(self, entry: int, start: int, end: int) -> Iterator[BlockPlan]:
+        return plain_blocks(entry, self._entries[entry].path, self._extents[entry], start, end, self._predicts)
 
 
 def _with_masters(occurrences: Sequence[_Occurrence], count: int) -> Iterator[BlockGroup]:

@@ -28,7 +28,7 @@ class Content(NamedTuple):
 
 
 class BreakdownKey(NamedTuple):
-    """One content in one file, stored by one method: plain, residual or duplicate."""
+    """One content in one file, stored by one method: plain, residual, duplicate, difference or unchanged."""
 
     path: str
     content: Content
@@ -75,12 +75,18 @@ def break_down(archive: Archive) -> dict[BreakdownKey, ByteCounts]:
 
     def in_pack(pack: Pack) -> Iterator[tuple[BreakdownKey, ByteCounts]]:
         for block in pack.blocks():
-            path, method = pack.path_of(block), Kind(block.kind).name.lower()
+            path, method = pack.path_of(block), _method_of(pack, block)
             for content, sizes in _pieces(archive, pack, block, files[path]):
                 yield BreakdownKey(path or name, content, method), sizes
 
     by_pack = map_in_lanes(_THREADS, [*archive.packs()], lambda pack: totals(in_pack(pack)))
     return totals(item for of_pack in by_pack for item in of_pack.items())
+
+
+def _method_of(pack: Pack, block: Block) -> str:
+    if (link := pack.link_of(block)) is None:
+        return Kind(block.kind).name.lower()
+    return "unchanged" if not block.stored_length else "difference" if link.age else "residual"
 
 
 def _pieces(archive: Archive, pack: Pack, block: Block, file: _Contents) -> Iterator[tuple[Content, ByteCounts]]:

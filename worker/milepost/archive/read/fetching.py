@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import numpy as np
 
@@ -15,6 +15,24 @@ from milepost.stores.buffers import Buffer, through_host
 from milepost.stores.object_store import ObjectStore, Range
 
 _of_thread = threading.local()
+
+
+def filling(store: Store, ranges: list[Range], fills: int, buffer_bytes: int) -> AbstractContextManager[Fill]:
+    """Reads the ranges in the way that suits this number of fills of a buffer."""
+    if not isinstance(store, ObjectStore):
+        return streaming(store, ranges)
+    return nullcontext((in_parallel if fills == 1 or buffer_bytes >= PACK_BYTES else reading_ahead)(store, ranges))
+
+
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """Makes one range of each run of adjacent ones."""
+    runs: list[Range] = []
+    for key, offset, length in ranges:
+        if runs and (last := runs[-1]).key == key and last.offset + last.length == offset:
+            runs[-1] = Range(key, last.offset, last.length + length)
+        else:
+            runs.append(Range(key, offset, length))
+    return runs
 
 
 @contextmanager

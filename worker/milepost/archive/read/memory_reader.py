@@ -14,7 +14,7 @@ from milepost.codec.memory import Span, copy_on_host, span_of
 from milepost.errors import Corrupt
 from milepost.format.index import Kind
 from milepost.lanes import run_lanes
-from milepost.stores.buffers import on_host
+from milepost.stores.buffers import Buffer, on_host
 from milepost.stores.object_store import ObjectStore
 from milepost.tensorfiles.base import Window
 
@@ -75,12 +75,20 @@ class MemoryReader:
         `move` takes a decoded batch to the targets that are not on a GPU. By default it copies to their addresses.
         """
 
+        def upload(gpu: int, moves: list[Move], data: Buffer) -> None:
+            decoded = span_of(on_host(data)).address
+            backend.copy([(Span(None, decoded + start, size), Span(gpu, to, size)) for start, to, size in moves])
+
         def run(lane: int, task: _ReadTask) -> None:
             gpu, pack, batches, moves = task
             lane, waiting = only_lane or lane, iter(moves)
             if gpu is None:
                 self.archive.decode(
                     backend, lane, pack, batches, lambda _, data: move(next(waiting), on_host(data)), True
+                )
+            elif pack.has_bases:
+                self.archive.decode(
+                    backend, lane, pack, batches, lambda _, data: upload(gpu, next(waiting), data), True
                 )
             else:
                 self.archive.decode_on_gpu(backend.lane_on(lane, gpu), pack, batches[0], moves[0])
@@ -110,9 +118,11 @@ class MemoryReader:
 
         packs = self._block_map.packs_for((path, offset, offset + span.length) for path, offset, span in wanted)
         for pack in archive.tasks(backend, packs):
-            batches = archive.batches(backend, pack) if gpu is None else pack.batches(backend.batch_bytes, False)
+            is_on_host = gpu is None or pack.has_bases
+            batches = archive.batches(backend, pack) if is_on_host else pack.batches(backend.batch_bytes, False)
             # A request for each of a CPU's small batches would mostly wait, so those from a bucket stay together.
-            together = gpu is None and isinstance(archive.store, ObjectStore)
+            # So do those with bases, which may use what the one before has loaded.
+            together = pack.has_bases or (is_on_host and isinstance(archive.store, ObjectStore))
             for of_task in [batches] if together else ([batch] for batch in batches):
                 yield _ReadTask(gpu, pack, of_task, [moves_of(pack, batch) for batch in of_task])
 

@@ -3,10 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -14,18 +14,21 @@ import numpy as np
 from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
-from milepost.archive.chunking import PACK_BYTES, grouped, lanes_with, moves_in_place, pack_limit
+from milepost.archive.chunking import grouped, lanes_with, moves_in_place, pack_limit
 from milepost.archive.open_files import OpenFiles
-from milepost.archive.read.fetching import in_parallel, reading_ahead, streaming
+from milepost.archive.read.bases import BaseLoad, batches_with_bases
+from milepost.archive.read.fetching import filling, joined, streaming
 from milepost.codec import verbatim
 from milepost.codec.base import Backend, Coding, DeviceLane, FileLane, Move, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
+from milepost.codec.deltas import Bases, delta_lane
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format import keys
+from milepost.format.deltas import BaseLink, PackLocations
 from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.format.manifest import Manifest, Part
 from milepost.lanes import Advance, map_in_lanes, run_lanes
-from milepost.stores.base import Fill, Store
+from milepost.stores.base import Store
 from milepost.stores.buffers import Buffer, fill_from_mirror, mirror_of
 from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
 from milepost.stores.object_store import ObjectStore, Range
@@ -70,7 +73,12 @@ class Batch(NamedTuple):
     length: int
     stored_length: int
     may_be_verbatim: bool
+    loads: Sequence[BaseLoad] = ()
+    """What the lane must decode first, so that it has the blocks' bases."""
+    bases: Bases = ()
 
+
+_Step = TypeVar("_Step", bound=Batch | BaseLoad)
 
 Deliver = Callable[[Batch, Buffer], None]
 """Receives a batch and the checked original bytes of its coded blocks, end to end."""
@@ -91,6 +99,13 @@ class Pack:
 
     def path_of(self, block: Block) -> str:
         return self.index.entries[block.entry].path
+
+    def link_of(self, block: Block) -> BaseLink | None:
+        return self.index.deltas.links.get((self.path_of(block), block.offset)) if self.index.deltas else None
+
+    @cached_property
+    def has_bases(self) -> bool:
+        return bool(self.index.deltas and any(map(self.link_of, self.blocks())))
 
     @property
     def name(self) -> str:
@@ -129,8 +144,16 @@ class Pack:
 
         blocks = self.blocks()
         starts = [number for number, block in enumerate(blocks) if block.kind == Kind.PLAIN]
-        batches = grouped((blocks[start:end] for start, end in pairwise([*starts, len(blocks)])), load, batch_bytes)
-        return [batch_of([block for group in groups for block in group]) for groups in batches]
+        groups = [blocks[start:end] for start, end in pairwise([*starts, len(blocks)])]
+        if not self.has_bases:
+            return [batch_of([*chain.from_iterable(batch)]) for batch in grouped(groups, load, batch_bytes)]
+        verbatim_alone = False
+        return [
+            batch_of([*chain.from_iterable(batch.items)])._replace(
+                loads=batch.loads, bases=[batch.base_of(self.link_of(group[0])) for group in batch.items]
+            )
+            for batch in batches_with_bases(groups, lambda group: (*load(group), self.link_of(group[0])), batch_bytes)
+        ]
 
     def matches(self, root: Path, blocks: Sequence[Block]) -> bool:
         """Whether the files under `root` hold the original bytes of these blocks, going by the checksums."""
@@ -150,6 +173,7 @@ class Archive:
     def __init__(self, store: Store, manifest: Manifest, whole: bool = True) -> None:
         """With `whole=False` the manifest may list only some parts, such as one share's. They can only be verified."""
         self.store, self.manifest = store, manifest
+        self._locations = PackLocations(manifest.parts)
         self._turn_to_decode = cache(threading.Semaphore)  # A bucket has more lanes than may decode at once.
         with self.labelling_errors():
             # In parallel, since a trainer writes a part for each rank.
@@ -178,10 +202,15 @@ class Archive:
         return [_joined([pack for pack, _ in run]) for run in runs]
 
     def batches(self, backend: Backend, pack: Pack) -> list[Batch]:
+        backend = backend.for_deltas() if pack.has_bases else backend
         return pack.batches(backend.batch_bytes, verbatim_alone=not moves_in_place(self.store, backend))
 
-    def key_of(self, pack: Pack) -> str:
-        return keys.pack(self.manifest.checkpoint.id, pack.part.key, pack.number)
+    def key_of(self, pack: Pack, number: int | None = None) -> str:
+        """The key of the pack, or of the one with this number in the same part."""
+        number = pack.number if number is None else number
+        if pack.part.origin:
+            return self._locations.key_of(pack.part.origin, number)
+        return keys.pack(self.manifest.checkpoint.id, pack.part.key, number)
 
     def stored_bytes(self, pack: Pack, buffer: memoryview) -> Iterator[memoryview]:
         """Yields the pack's checked stored bytes in pieces, from one request."""
@@ -198,20 +227,28 @@ class Archive:
         self, backend: Backend, lane_number: int, pack: Pack, batches: list[Batch], deliver: Deliver, want_data: bool
     ) -> None:
         """Fetches, checks, decodes and checks again. Without `want_data`, a GPU does not send the result back."""
-        lane, coding = backend.file_lane(lane_number), pack.index.coding
+        lane, coding = (backend.for_deltas() if pack.has_bases else backend).file_lane(lane_number), pack.index.coding
         only_copies = pack.gained_nothing and not isinstance(self.store, ObjectStore)
 
-        def decode_and_deliver(batch: Batch, stored: Buffer) -> None:
+        def decode_and_deliver(step: Batch | BaseLoad, stored: Buffer) -> None:
             with self._turn_to_decode(backend.lane_count):
                 try:
-                    data = _decode(lane, coding, batch, stored, want_data)
+                    if isinstance(step, BaseLoad):
+                        return step.decode(delta_lane(backend, lane_number))
+                    if step.bases:
+                        data = delta_lane(backend, lane_number).decode_deltas(coding, step.coded, step.bases, want_data)
+                    else:
+                        data = _decode(lane, coding, step, stored, want_data)
                 except MilepostError:
                     with self.labelling_errors(pack):
                         raise
-                deliver(batch, data)
+                return deliver(step, data)
 
+        steps: list[Batch | BaseLoad] = []
+        for batch in batches:
+            steps += [*batch.loads, batch]
         with backend.cpu_slot if only_copies else nullcontext():
-            list(self._use_each(pack, batches, lane.buffer, decode_and_deliver))
+            list(self._use_each(pack, steps, lane.buffer, decode_and_deliver))
 
     def decode_on_gpu(self, lane: DeviceLane, pack: Pack, batch: Batch, moves: Sequence[Move]) -> None:
         """Like `decode`, but the original bytes stay in the GPU's memory, and go where the moves say."""
@@ -275,9 +312,9 @@ class Archive:
     def _use_each(
         self,
         pack: Pack,
-        batches: list[Batch],
+        batches: list[_Step],
         buffer: Buffer,
-        use: Callable[[Batch, Buffer], T],
+        use: Callable[[_Step, Buffer], T],
         is_streamed: bool = False,
     ) -> Iterator[T]:
         """Fetches each batch, and yields what `use` makes of it.
@@ -299,34 +336,27 @@ class Archive:
                     yield result
 
     def _fetch(
-        self, pack: Pack, batches: list[Batch], buffer: Buffer, is_streamed: bool
-    ) -> Generator[tuple[Batch, Buffer], None, None]:
+        self, pack: Pack, batches: list[_Step], buffer: Buffer, is_streamed: bool
+    ) -> Generator[tuple[_Step, Buffer], None, None]:
         """Reads each batch into the buffer in turn. One that may be verbatim gets only as far as the mirror."""
-        ranges, store = self._ranges_of(pack, batches), self.store
-        reading: AbstractContextManager[Fill]
-        if is_streamed or not isinstance(store, ObjectStore):
-            reading = streaming(store, ranges)
-        elif len(batches) == 1 or len(buffer) >= PACK_BYTES:
-            reading = nullcontext(in_parallel(store, ranges))
-        else:
-            reading = nullcontext(reading_ahead(store, ranges))
+        with self.labelling_errors():
+            ranges = joined(found for batch in batches for found in self._ranges_of(pack, batch))
+        reading = (
+            streaming(self.store, ranges) if is_streamed else filling(self.store, ranges, len(batches), len(buffer))
+        )
         with self.labelling_errors(), reading as fill:
             for batch in batches:
                 if batch.stored_length > len(buffer):
-                    raise Corrupt(f"{self.key_of(pack)} has blocks of an impossible size")
+                    raise Corrupt(f"{pack.name} has blocks of an impossible size")
                 stored = buffer[: batch.stored_length]
-                fill(mirror_of(stored) if batch.may_be_verbatim else stored)
+                if len(stored):
+                    fill(mirror_of(stored) if batch.may_be_verbatim else stored)
                 yield batch, stored
 
-    def _ranges_of(self, pack: Pack, batches: list[Batch]) -> list[Range]:
-        """The range of each run of adjacent blocks."""
-        runs: list[list[int]] = []
-        for block in (block for batch in batches for block in batch.blocks if block.stored_length):
-            if not runs or runs[-1][0] != block.pack or sum(runs[-1][1:]) != block.position:
-                runs.append([block.pack, block.position, 0])
-            runs[-1][2] += block.stored_length
-        checkpoint = self.manifest.checkpoint.id
-        return [Range(keys.pack(checkpoint, pack.part.key, number), at, length) for number, at, length in runs]
+    def _ranges_of(self, pack: Pack, step: Batch | BaseLoad) -> Iterable[Range]:
+        if isinstance(step, BaseLoad):
+            return step.ranges(self._locations)
+        return (Range(self.key_of(pack, b.pack), b.position, b.stored_length) for b in step.blocks if b.stored_length)
 
 
 def _decode(lane: FileLane, coding: Coding, batch: Batch, stored: Buffer, want_data: bool) -> Buffer:

@@ -5,10 +5,12 @@ of its blocks, and the zip headers between the tensors, which hold those checksu
 """
 
 import hashlib
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,16 +20,21 @@ from isal.isal_zlib import crc32_combine
 from milepost.archive import chunking
 from milepost.archive.chunking import BlockGroup, BlockPlan, coded_in, grouped, load_of
 from milepost.archive.dedup.in_memory import masters_among
+from milepost.archive.deltas.writer import DeltaWriter, with_or_without
 from milepost.archive.statistics.collector import StatisticsCollector, table_of
 from milepost.archive.statistics.summary import summary_of
+from milepost.archive.write.file_encoder import FileEncoder
+from milepost.archive.write.memory_cursor import MemoryCursor
 from milepost.archive.write.pack_writer import PackPlan, PackWriter, finish_part
 from milepost.codec.base import Backend, BatchInMemory, Coding, Encoded
 from milepost.codec.block import Segment
 from milepost.codec.memory import Span, gather_on_host, span_of
+from milepost.errors import Corrupt
 from milepost.format.file_tree import Entry
-from milepost.format.index import Blocks, Index, Kind
+from milepost.format.index import Blocks, Index, Kind, fetch_index
 from milepost.format.manifest import Part
 from milepost.lanes import run_lanes
+from milepost.repository.lending import Lender, choose_lender
 from milepost.repository.transaction import Transaction
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.image import Image
@@ -52,7 +59,7 @@ class Written(NamedTuple):
     part: Part
     entry: Entry
     digest: str
-    """A digest of the checksums of all the file's original blocks."""
+    """A digest of the file's headers, which hold its tensors' checksums."""
     device: str
 
 
@@ -72,29 +79,77 @@ def write_memory_part(
     coding: Coding,
     others: Sequence[Entry] = (),
     give_way: Callable[[], None] = lambda: None,
+    deltas: bool = False,
 ) -> Written:
     """Writes the file as a new part. `others` are entries without bytes, such as directories, for the part to list.
 
     `give_way` is called between stretches of Python work, and may wait for a better time for the next.
     """
-    give_way()
-    writer, image = PackWriter(transaction), file.image
-    extents = {extent.offset: extent for extent in file.extents}
-    tensors = [_Region(h.offset, span, extents[h.offset]) for h, span in zip(image.holes, file.spans, strict=True)]
-    collector = StatisticsCollector([file.extents])
-    tensor_rows, checksums = _MemoryEncoder(writer, file.path, tensors, backend, coding, collector, give_way).write()
-    image.seal(checksums)
-    known = span_of(image.known).address
-    headers = [_Region(offset, Span(None, known + at, length)) for offset, at, length in image.known_ranges()]
-    header_rows, _ = _MemoryEncoder(writer, file.path, headers, backend, coding, collector, give_way).write()
-    give_way()
-    measured = [*collector.tensors([file.path])]
-    blocks = np.concatenate([tensor_rows, header_rows])
-    entry = Entry(file.path, "file", 0o644, mtime_ns, image.size)
-    index = Index(coding, [entry, *others], [file.extents, *([] for _ in others)], blocks, table_of(measured))
-    digest = hashlib.sha256(blocks["crc"][blocks["offset"].argsort()].tobytes()).hexdigest()
-    part = finish_part(transaction, writer.key, index).replace(statistics=summary_of(measured, file.path))
-    return Written(part, entry, digest, backend.device)
+    entries = [Entry(file.path, "file", 0o644, mtime_ns, file.image.size), *others]
+    extents = [file.extents, *([] for _ in others)]
+    by_offset, known = {extent.offset: extent for extent in file.extents}, span_of(file.image.known).address
+    holes = zip(file.image.holes, file.spans, strict=True)
+    tensors = [_Region(hole.offset, span, by_offset[hole.offset]) for hole, span in holes]
+    headers = [_Region(offset, Span(None, known + at, length)) for offset, at, length in file.image.known_ranges()]
+
+    def write(lender: Lender | None) -> Written:
+        give_way()
+        writer, collector = PackWriter(transaction, is_shared=deltas), StatisticsCollector([file.extents])
+        of_tensors, of_headers = (
+            _MemoryEncoder(writer, file.path, regions, backend, coding, collector, give_way)
+            for regions in (tensors, headers)
+        )
+        if deltas:
+            cursor = MemoryCursor(backend, (region[:2] for region in (*tensors, *headers)))
+            plain = FileEncoder(
+                writer, lambda: nullcontext(cursor), backend.for_deltas(), coding, lambda _: give_way(), collector
+            )
+
+            def recut(entry: int, start: int, end: int) -> Iterable[BlockPlan]:
+                return chunking.plain_blocks(entry, file.path, file.extents, start, end, coding.reduces)
+
+            delta_writer = DeltaWriter(plain, entries, extents, recut, file.image.size, lender)
+            delta_writer.write(of_tensors.groups_in_file().__iter__)
+            file.image.seal(_checksums(tensors, writer.rows()))
+            plain.write_all(of_headers.groups_in_file(), len(file.image.known))
+            index = delta_writer.index()
+        else:
+            file.image.seal(_checksums(tensors, rows := of_tensors.write()))
+            index = Index(coding, entries, extents, np.concatenate([rows, of_headers.write()]))
+        give_way()
+        measured = [*collector.tensors([file.path])]
+        part = finish_part(transaction, writer.key, replace(index, statistics=table_of(measured)))
+        part = part.replace(statistics=summary_of(measured, file.path))
+        digest = hashlib.sha256(file.image.known).hexdigest()
+        device = (backend.for_deltas() if deltas else backend).device
+        return Written(delta_writer.described(part, index) if deltas else part, entries[0], digest, device)
+
+    lender = _lender(transaction, file.path, mtime_ns, coding) if deltas else None
+    return with_or_without(lender, transaction, backend.for_deltas(), write)
+
+
+def _lender(transaction: Transaction, path: str, mtime_ns: int, coding: Coding) -> Lender | None:
+    """The lender, with only the part that has this rank's file if that is where DCP's writer usually puts it."""
+    lender, rank = choose_lender(transaction, mtime_ns / 1e9, coding.algorithm), re.fullmatch(r"__(\d+)_0\.\w+", path)
+    if lender and rank and (usual := lender.parts[int(rank[1]) + 1 :][:1]):
+        with suppress(Corrupt):
+            if any(
+                entry.path == path
+                for entry in fetch_index(transaction.catalog.store, lender.manifest, usual[0])[1].entries
+            ):
+                return lender._replace(parts=usual)
+    return lender
+
+
+def _checksums(regions: Sequence[_Region], rows: Blocks) -> list[int]:
+    """The CRC-32 of each region, from those of the blocks that make it up."""
+    rows = rows[rows["offset"].argsort()]
+    starts = np.array([region.offset for region in regions], np.uint64)
+    ends = starts + np.array([region.span.length for region in regions], np.uint64)
+    blocks, checksums = rows[["crc", "length"]].tolist(), []
+    for first, last in zip(*(rows["offset"].searchsorted(edges).tolist() for edges in (starts, ends)), strict=True):
+        checksums.append(reduce(lambda crc, block: crc32_combine(crc, *block), blocks[first:last], 0))
+    return checksums
 
 
 @dataclass
@@ -109,8 +164,16 @@ class _MemoryEncoder:
     _collector: StatisticsCollector
     _give_way: Callable[[], None]
 
-    def write(self) -> tuple[Blocks, list[int]]:
-        """Returns the index's rows, and the CRC-32 of each region."""
+    def groups_in_file(self) -> list[BlockGroup]:
+        """The plan of the blocks, by their offsets in the file."""
+        memories = dict.fromkeys(region.span.gpu for region in self._regions)
+        groups = chain.from_iterable(map(self._block_groups, memories))
+        return [
+            [b._replace(entry=0, offset=self._regions[b.entry].offset + b.offset) for b in group] for group in groups
+        ]
+
+    def write(self) -> Blocks:
+        """Returns the index's rows."""
         regions, lanes = self._regions, self._backend.lane_count
         total = sum(region.span.length for region in regions)
         # The search for masters uses lane 0, so it comes before the lanes start.
@@ -119,12 +182,10 @@ class _MemoryEncoder:
         tasks = (task for gpu, of_memory in plans for task in self._tasks(gpu, of_memory, total // lanes))
         self._give_way()
         run_lanes(chunking.lanes_for(total, lanes), tasks, lambda lane, task: task(lane))
-        rows, checksums = self._writer.take_rows(), [0] * len(regions)
-        for region, crc, length in zip(*(rows[field].tolist() for field in ("entry", "crc", "length")), strict=True):
-            checksums[region] = crc32_combine(checksums[region], crc, length)
+        rows = self._writer.take_rows()
         rows["offset"] += np.array([region.offset for region in regions], np.uint64)[rows["entry"]]
         rows["entry"] = 0
-        return rows, checksums
+        return rows
 
     def _block_groups(self, gpu: int | None) -> Iterator[BlockGroup]:
         """Plans the regions in one memory. Regions with the same span, such as tied weights, are duplicates."""

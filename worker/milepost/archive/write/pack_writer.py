@@ -4,7 +4,7 @@ import hashlib
 import math
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -49,9 +49,16 @@ class OpenPack(NamedTuple):
 class PackWriter:
     """Numbers a new part's packs, writes them to the store from any thread, and keeps their rows for the index."""
 
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction, self.key, self.store = transaction, transaction.new_part(), transaction.catalog.store
-        self._planned = 0
+    def __init__(self, transaction: Transaction, is_shared: bool = False) -> None:
+        """`is_shared` is for a part with deltas, whose packs other archives may borrow."""
+        self.checkpoint, self.key, self.store = (
+            transaction.checkpoint,
+            transaction.new_part(),
+            transaction.catalog.store,
+        )
+        self._is_shared, self._planned, self._lock = is_shared, 0, threading.Lock()
+        self._without_pack: list[Blocks] = []
+        transaction.shares_packs |= is_shared
         self._splits: dict[int, int] = {}
         """For each plan, how many packs it becomes. They are numbered from the plan's own number."""
         self._tables: dict[int, Blocks] = {}
@@ -61,36 +68,60 @@ class PackWriter:
         is_bucket = isinstance(self.store, ObjectStore)
         for planned in packs_of(groups, total_bytes, lanes, MAX_BATCH_SEGMENTS * (1 if is_bucket else 4)):
             count = min(len(planned), math.ceil(sum(map(size_of, planned)) / BUCKET_PACK_BYTES)) if is_bucket else 1
-            self._splits[number := self._planned] = count
-            self._planned += count
+            self._splits[number := self._take_numbers(count)] = count
             yield PackPlan(number, planned)
 
     @contextmanager
-    def writing(self, number: int) -> Iterator[OpenPack]:
-        """Writes the plan of this number. It is durable once the block ends."""
-        count = self._splits.pop(number)
+    def writing(self, number: int | None) -> Iterator[OpenPack]:
+        """Writes the plan of this number. It is durable once the block ends.
+
+        Blocks that may turn out to be unchanged have no number. They get one, and a pack, only if they store anything.
+        """
+        count = 0 if number is None else self._splits.pop(number)
         if isinstance(self.store, ObjectStore):
             held = _HeldBytes(self._of_thread)
             yield (pack := OpenPack(held.append, held.append_last, [], []))
-            rows = _rows_of(pack, number)
-            self.store.upload([*self._split(rows, count, held)])
+            if number is None and (sizes := [block.stored_length for block in pack.stored if block.stored_length]):
+                number = self._take_numbers(count := min(len(sizes), math.ceil(sum(sizes) / BUCKET_PACK_BYTES)))
+            rows = _rows_of(pack, number or 0)
+            if count:
+                self.store.upload([*self._split(rows, count, held)])
         else:
-            with self.store.writing(self._key_of(number)) as append:
+            with ExitStack() as file:
+                appends: list[Append] = []
+
+                def append(*pieces: Buffer) -> None:
+                    nonlocal number
+                    if any(map(len, pieces)):
+                        number = self._take_numbers(1) if number is None else number
+                        appends[:] = appends or [file.enter_context(self.store.writing(self._key_of(number)))]
+                        appends[0](*pieces)
+
                 yield (pack := OpenPack(append, append, [], []))
-            rows = _rows_of(pack, number)
-        self._tables[number] = rows
+            rows = _rows_of(pack, number or 0)
+        if number is not None:
+            self._tables[number] = rows
+        elif len(rows):
+            self._without_pack.append(rows)
+
+    def _take_numbers(self, count: int) -> int:
+        with self._lock:
+            self._planned += count
+            return self._planned - count
 
     def _key_of(self, number: int) -> str:
-        return keys.pack(self._transaction.checkpoint, self.key, number)
+        if self._is_shared:
+            return keys.shared_pack(self.checkpoint, self.key, self.key, number)
+        return keys.pack(self.checkpoint, self.key, number)
 
     def _split(self, rows: Blocks, count: int, held: "_HeldBytes") -> Iterator[Upload]:
         """Cuts the rows between block groups into packs of about one size, and renumbers them."""
         positions, first = np.append(0, rows["stored_length"].cumsum(dtype=np.int64)), int(rows["pack"][0])
-        group_starts, cuts = np.flatnonzero(rows["kind"] == Kind.PLAIN), [0]
+        group_starts, cuts = np.flatnonzero((rows["kind"] == Kind.PLAIN) & (rows["stored_length"] > 0)), [0]
         for number in range(1, count):
             # Every pack needs a group, since its number has been given out.
             allowed = group_starts[: len(group_starts) - count + number + 1]
-            allowed = allowed[allowed > cuts[-1]]
+            allowed = allowed[allowed > max(cuts[-1], group_starts[0])]
             cuts.append(int(allowed[abs(positions[allowed] - positions[-1] * number // count).argmin()]))
         for number, (begin, stop) in enumerate(pairwise([*cuts, len(rows)]), first):
             rows["pack"][begin:stop] = number
@@ -99,10 +130,18 @@ class PackWriter:
                 self._key_of(number), end - start, crc_of_pack(rows[begin:stop]), partial(held.cut, start, end)
             )
 
+    def rows(self) -> Blocks:
+        """The index's rows. Those of plans that stored nothing come last, under numbers that no pack has."""
+        for number, rows in enumerate(self._without_pack, self._planned):
+            rows["pack"] = number
+        tables = [*(self._tables[number] for number in sorted(self._tables)), *self._without_pack]
+        # Joined as bytes, since np.concatenate would compare every table's fields.
+        return np.frombuffer(bytearray().join(table.tobytes() for table in tables), BLOCK)
+
     def take_rows(self) -> Blocks:
         """Returns the index's rows for the packs that were written since the last call."""
-        # Joined as bytes, since np.concatenate would compare every table's fields.
-        return np.frombuffer(bytearray().join(self._tables.pop(n).tobytes() for n in sorted(self._tables)), BLOCK)
+        rows, self._tables = self.rows(), {}
+        return rows
 
 
 class _HeldBytes:

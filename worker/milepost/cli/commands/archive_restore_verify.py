@@ -42,19 +42,27 @@ from milepost.units import format_bytes
 @click.argument("store")
 @click.option("--name", help="The archive's name.  [default: that of PATH]")
 @click.option("--algorithm", type=click.Choice(get_args(Algorithm)), default="auto", show_default=True)
+@click.option("--deltas", is_flag=True, help="Store only what has changed since the store's nearest such archive.")
 @click.option(
     "--force", is_flag=True, help="Archive it although it is not complete, or changes what a policy's run resumes from."
 )
 @computing(device="auto")
 def archive(
-    output: Output, path: Path, store: str, name: str | None, algorithm: Algorithm, force: bool, hardware: Hardware
+    output: Output,
+    path: Path,
+    store: str,
+    name: str | None,
+    algorithm: Algorithm,
+    deltas: bool,
+    force: bool,
+    hardware: Hardware,
 ) -> None:
     """Archive one file or directory."""
     transfer = hardware.transfer()
     catalog = open_catalog(store)
     if re.match(r"[a-zA-Z][\w.@-]*:(?!//)", store) and not catalog.marker():  # rclone's and scp's names for a remote
         output.warn(f"{store} is taken as a directory on this machine; a store is {STORE_FORMS}")
-    result = archive_path(path, catalog, transfer, algorithm, name, force)
+    result = archive_path(path, catalog, transfer, algorithm, name, force, deltas)
     manifest, checkpoint = result.manifest, result.manifest.checkpoint
     if checkpoint.flaw:
         output.warn(f"{path} is archived exactly as it is, but it is not complete: {checkpoint.flaw}")

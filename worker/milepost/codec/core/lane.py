@@ -4,9 +4,10 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 
-from milepost.codec.base import BatchSegments, Coding, Encoded, Lane, Stored
+from milepost.codec.base import BatchSegments, Coding, Encoded, Stored
 from milepost.codec.block import Fault, segment_words
 from milepost.codec.core.structures import CoderSettings, LibraryCall, MeasurementCursor
+from milepost.codec.deltas import NO_BASE, Bases, Comparison, HostLane, Likeness
 from milepost.codec.frames import FrameCoder
 from milepost.codec.memory import allocate, span_of, view_at
 from milepost.codec.statistics import Measurement
@@ -16,22 +17,18 @@ from milepost.errors import Corrupt
 _ALGORITHMS = ["none", "zstd", "deflate", "ans"]
 _COMPRESS_UNTYPED, _DECOMPRESS = 1, 2
 _FAULTS = dict(enumerate(Fault, 2))
-_BLOCK_FIELDS = 5
+_BLOCK_FIELDS = 6
 
 
-class CoreLane(Lane):
+class CoreLane(HostLane):
     """Codes a batch in one call, without the GIL. The core calls back only for frames that need a general library."""
 
     def __init__(self, core: ctypes.CDLL, buffer_bytes: int) -> None:
         self._core, self._frames = core, _LibraryFrames()
         self.buffer, self._output = allocate(buffer_bytes), allocate(buffer_bytes)
         self._scratch, self._address = allocate(core.milepost_scratch_bytes()), span_of(self.buffer).address
-        self._settings = CoderSettings(
-            library=LibraryCall(self._frames.answer),
-            scratch=span_of(self._scratch).address,
-            out=span_of(self._output).address,
-            room=buffer_bytes,
-        )
+        self._settings = CoderSettings(library=LibraryCall(self._frames.answer), scratch=span_of(self._scratch).address)
+        self._own_output = span_of(self._output).address, buffer_bytes
 
     def encode(self, coding: Coding, blocks: BatchSegments, measurement: Measurement) -> Encoded:
         addresses = [self._address]
@@ -43,24 +40,57 @@ class CoreLane(Lane):
     def encode_on_host(
         self, coding: Coding, blocks: BatchSegments, addresses: Sequence[int], measurement: Measurement
     ) -> Encoded:
-        rows = array("Q", [field for address in addresses for field in (address, 0, 0, 0, 0)])
+        return self._encode(coding, blocks, [(address, 0) for address in addresses], measurement)
+
+    def encode_deltas(
+        self, coding: Coding, blocks: BatchSegments, starts: Sequence[int], bases: Bases, measurement: Measurement
+    ) -> Encoded:
+        pairs = [(self._address + start, self._address_of(base)) for start, base in zip(starts, bases, strict=True)]
+        return self._encode(coding, blocks, pairs, measurement)
+
+    def _encode(
+        self, coding: Coding, blocks: BatchSegments, addresses: Sequence[tuple[int, int]], measurement: Measurement
+    ) -> Encoded:
+        """`addresses` has those of each block and of its base."""
+        rows = array("Q", [field for address, base in addresses for field in (address, 0, 0, 0, 0, base)])
         headers = array("I", [word for segments in blocks for word in segment_words(segments)])
-        settings, self._settings.measurement = self._settings_for(coding), MeasurementCursor.of(measurement)
+        settings, self._settings.measurement = (
+            self._settings_for(coding, self._own_output),
+            MeasurementCursor.of(measurement),
+        )
         self._check(self._core.milepost_encode(settings, rows.buffer_info()[0], len(blocks), headers.buffer_info()[0]))
-        stored = [Stored(*rows[row + 1 : row + _BLOCK_FIELDS]) for row in range(0, len(rows), _BLOCK_FIELDS)]
+        stored = [Stored(*rows[row + 1 : row + 5]) for row in range(0, len(rows), _BLOCK_FIELDS)]
         return Encoded(self._output[: sum(block.stored_length for block in stored)], stored)
 
-    def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
+    def compare(self, comparisons: Sequence[Comparison]) -> list[Likeness]:
+        rows, results = array("Q"), array("f", bytes(12 * len(comparisons)))
+        for start, base, length, width in comparisons:
+            rows.extend((self._address + start, self.base_address + base, length, width))
+        self._core.milepost_compare(rows.buffer_info()[0], len(comparisons), results.buffer_info()[0])
+        return [Likeness(*results[row : row + 3]) for row in range(0, len(results), 3)]
+
+    def load_bases(self, coding: Coding, blocks: Sequence[Stored], bases: Bases, at: int) -> None:
+        self._decode(coding, blocks, bases, (self.base_address + at, len(self.base_area) - at))
+
+    def decode_deltas(self, coding: Coding, blocks: Sequence[Stored], bases: Bases, want_data: bool) -> memoryview:
+        return self._output[: self._decode(coding, blocks, bases, self._own_output)]
+
+    def _decode(self, coding: Coding, blocks: Sequence[Stored], bases: Bases, output: tuple[int, int]) -> int:
         rows, address, length = array("Q"), self._address, 0
-        for block in blocks:
-            rows.extend((address, *block))
+        for block, base in zip(blocks, bases, strict=True):
+            rows.extend((address, *block, self._address_of(base)))
             address, length = address + block.stored_length, length + block.length
         self._check_inside_buffer(address)
-        self._check(self._core.milepost_decode(self._settings_for(coding), rows.buffer_info()[0], len(blocks)))
-        return self._output[:length]
+        self._check(self._core.milepost_decode(self._settings_for(coding, output), rows.buffer_info()[0], len(blocks)))
+        return length
 
-    def _settings_for(self, coding: Coding) -> int:
+    def _address_of(self, base: int) -> int:
+        return 0 if base == NO_BASE else self.base_address + base
+
+    def _settings_for(self, coding: Coding, output: tuple[int, int]) -> int:
+        """`output` is the address and the size of the memory for the results."""
         settings, self._frames.algorithm = self._settings, coding.algorithm
+        settings.out, settings.room = output
         settings.algorithm = _ALGORITHMS.index(coding.algorithm)
         settings.frame_bytes, settings.reduces = coding.frame_bytes, coding.reduces
         return ctypes.addressof(settings)

@@ -13,7 +13,8 @@ from milepost.errors import Unavailable
 
 def kernel_source() -> str:
     return "".join(
-        files(__package__).joinpath(name).read_text() for name in ("planes.cu", "frames.cu", "statistics.cu")
+        files(__package__).joinpath(name).read_text()
+        for name in ("planes.cu", "frames.cu", "statistics.cu", "differences.cu")
     )
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from milepost.codec.base import Backend, FileLane, Lane
 from milepost.codec.core.self_test import working_core
+from milepost.codec.cpu import CpuBackend
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.file_lane import CudaFileLane
 from milepost.codec.cuda.lane import CudaLane
@@ -34,6 +35,7 @@ class CudaBackend(Backend):
         self.lane_count = max(threads + 1 + threads // 16, count)
         self.cpu_slot = threading.Semaphore(threads)
         self._core, self._file_lanes = working_core(), dict[int, FileLane]()
+        self._for_deltas = self if self._core else CpuBackend(threads)
         with ThreadPoolExecutor(self.lane_count) as pool:  # Memory is pinned while the kernels compile.
             buffers = pool.map(pinned, [self.buffer_bytes] * self.lane_count)
             self._gpus = [Gpu(number) for number in range(count)]
@@ -45,6 +47,9 @@ class CudaBackend(Backend):
     def framing(self, algorithm: str) -> tuple[str, int]:
         chosen = "deflate" if algorithm == "auto" else algorithm
         return chosen, FRAME_BYTES[chosen]
+
+    def for_deltas(self) -> Backend:
+        return self._for_deltas
 
     def file_lane(self, number: int) -> FileLane:
         if self._core is None:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import cupy
@@ -12,9 +13,11 @@ from milepost.codec.base import BatchSegments, Coding, Stored
 from milepost.codec.block import MAX_HEADER_BYTES
 from milepost.codec.core.feed import DRIVER_FUNCTIONS, PIECES, Feed
 from milepost.codec.core.structures import FeedSettings
+from milepost.codec.cuda.geometry import Ints
 from milepost.codec.cuda.lane import CudaLane, check_decoded
 from milepost.codec.cuda.pinned import pinned
 from milepost.codec.cuda.stream import Gpu
+from milepost.codec.deltas import NO_BASE, Bases, Comparison, Likeness, base_area_bytes
 from milepost.codec.statistics import Measurement
 from milepost.stores.buffers import ZERO_RUN_BYTES, Buffer, GpuBytes, on_host
 
@@ -22,7 +25,7 @@ PIECE_BYTES = 2 << 20  # Pieces of 0.5 and 1 MiB are slower, and those of 4 MiB 
 
 
 class CudaFileLane:
-    """A `FileLane` that codes in place on the GPU. Its copies have their own stream, so none waits for a kernel."""
+    """A `DeltaLane` that codes in place on the GPU. Its copies have their own stream, so none waits for a kernel."""
 
     def __init__(self, core: ctypes.CDLL, gpu: Gpu, mirror: NDArray[np.uint8]) -> None:
         self._gpu, self._lane, driver = gpu, CudaLane(gpu, mirror), ctypes.CDLL("libcuda.so.1")
@@ -46,27 +49,64 @@ class CudaFileLane:
 
     def encode(self, coding: Coding, blocks: BatchSegments, measurement: Measurement) -> tuple[Buffer, list[Stored]]:
         lengths = (sum(segment.length for segment in segments) for segments in blocks[:-1])
+        return self.encode_deltas(coding, blocks, [*accumulate(lengths, initial=0)], (), measurement)
+
+    def encode_deltas(
+        self, coding: Coding, blocks: BatchSegments, starts: Sequence[int], bases: Bases, measurement: Measurement
+    ) -> tuple[Buffer, list[Stored]]:
         self._link.wait()
-        addresses = [*accumulate(lengths, initial=self._address)]
-        coded = self._lane.encode_to(coding, blocks, addresses, measurement, self._address)
+        addresses = [self._address + start for start in starts]
+        coded = self._lane.encode_to(coding, blocks, addresses, measurement, self._address, self._addresses_of(bases))
         data, stored = self._lane.with_headers(coded)
-        self._link.upload(
-            [(start, start + len(header)) for start, (header, _) in zip(_starts(stored), coded, strict=True)]
-        )
+        pairs = zip(_starts(stored), coded, strict=True)
+        self._link.upload([(start, start + len(header)) for start, (header, _) in pairs if header])
         return self.buffer[: len(data)], stored
 
-    def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> Buffer:
-        pairs = zip(_starts(blocks), blocks, strict=True)
-        self._link.download([(start, start + min(block.stored_length, MAX_HEADER_BYTES)) for start, block in pairs])
-        data, stride = self.buffer[: sum(block.length for block in blocks) * want_data], ZERO_RUN_BYTES // 2
+    def compare(self, comparisons: Sequence[Comparison]) -> list[Likeness]:
+        self._link.wait()
+        table = np.array(comparisons, np.int64) + np.array([self._address, self._base_area[0], 0, 0])
         with self._gpu.stream() as stream:
-            results = self._lane.queue_decoding(stream, coding, blocks, self._address)
+            stream.clear(results := stream.reserve(3 * len(table), np.float32))
+            stream.run("compare_with_bases", (len(table), 64), stream.share(table), results.address)
+            return [Likeness(*row) for row in stream.receive(results)[0].reshape(-1, 3).tolist()]
+
+    def load_bases(self, coding: Coding, blocks: Sequence[Stored], bases: Bases, at: int) -> None:
+        self._download_headers(blocks)
+        output, addresses = self._base_area[0] + at, self._addresses_of(bases)
+        with self._gpu.stream() as stream:
+            results = self._lane.queue_decoding(stream, coding, blocks, self._address, output, addresses)
+            check_decoded(blocks, *stream.receive(*results))
+
+    def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> Buffer:
+        return self.decode_deltas(coding, blocks, (), want_data)
+
+    def decode_deltas(self, coding: Coding, blocks: Sequence[Stored], bases: Bases, want_data: bool) -> Buffer:
+        self._download_headers(blocks)
+        data, stride = self.buffer[: sum(block.length for block in blocks) * want_data], ZERO_RUN_BYTES // 2
+        addresses = self._addresses_of(bases)
+        with self._gpu.stream() as stream:
+            results = self._lane.queue_decoding(stream, coding, blocks, self._address, bases=addresses)
             finds_zero = stream.reserve(1, np.bool_)
             stream.run("find_zero_word", (1,), self._address, len(data), stride, finds_zero.address)
             may_have_zero_runs, *received = stream.receive(finds_zero, *results)
             check_decoded(blocks, *received)
             stays_on_gpu = not may_have_zero_runs[0]
         return data if stays_on_gpu else on_host(data)
+
+    def _download_headers(self, blocks: Sequence[Stored]) -> None:
+        pairs = zip(_starts(blocks), (block.stored_length for block in blocks), strict=True)
+        self._link.download([(start, start + min(size, MAX_HEADER_BYTES)) for start, size in pairs if size])
+
+    @cached_property
+    def _base_area(self) -> tuple[int, object]:
+        """The address of the GPU memory for bases, and its owner."""
+        with self._gpu.current():
+            return self._gpu.allocate(base_area_bytes(len(self.buffer)), self._stream.ptr)
+
+    def _addresses_of(self, bases: Bases) -> Ints | None:
+        if all(base == NO_BASE for base in bases):
+            return None
+        return np.array([0 if base == NO_BASE else self._base_area[0] + base for base in bases], np.int64)
 
 
 def _starts(blocks: Sequence[Stored]) -> list[int]:

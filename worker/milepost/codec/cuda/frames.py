@@ -19,7 +19,7 @@ CODERS = {algorithm: Coder(algorithm) for algorithm in ("deflate", "zstd", "ans"
 def compress(stream: Stream, coding: Coding, shape: Geometry, planes: int) -> tuple[Ints, Ints, Ints]:
     """Returns three arrays: each stored frame's address, its size, and the number of cells left out of it."""
     coder, sources = CODERS.get(coding.algorithm), planes + shape.frame_offsets
-    if coder is None:
+    if coder is None or not len(sources):
         return sources, shape.frame_sizes, np.zeros_like(sources)
     promising, left_out = _scan(stream, sources, shape.frame_sizes, coding.reduces)
     if coding.algorithm == "zstd":  # Zstd also finds repeats, which a sample's entropy does not show.
@@ -58,6 +58,8 @@ def decompress(
     stream: Stream, coding: Coding, shape: Geometry, headers: Sequence[Header], data: int, planes: int
 ) -> list[Result]:
     """Queues the decoding of the stored blocks at `data` into `planes`. Returns statuses, which are 0 for success."""
+    if not len(shape.frame_sizes):
+        return []
     sizes = np.concatenate([header.frame_sizes for header in headers], dtype=np.int64)
     left_out = np.concatenate([header.left_out for header in headers], dtype=np.int64)
     plain_sizes, frames, squeezed = shape.frame_sizes, planes + shape.frame_offsets, np.flatnonzero(left_out)

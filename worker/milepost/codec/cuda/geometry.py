@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.codec.block import Segment, Transform
+from milepost.codec.block import DIFFERENCES, Segment, Transform
 
 Ints = NDArray[np.int64]
 
@@ -37,9 +37,13 @@ class Geometry:
         self.original_bytes = int(self.block_sizes.sum())
         self._block_of_segment = np.arange(len(blocks)).repeat(segment_counts)
         self._within_block = starts(self._segments[:, 0]) - self.block_offsets[self._block_of_segment]
-        self.residual_blocks = [n for n, segments in enumerate(blocks) if segments[0].transform == Transform.RESIDUAL]
-        self.residual_segments: Ints = first_segments[self.residual_blocks]
-        self._bases = np.array(self.residual_blocks, np.int64) - 1
+        transforms = np.array([s.transform for b in blocks for s in b])
+        is_difference, is_unchanged = np.isin(transforms, [*DIFFERENCES]), transforms == Transform.UNCHANGED
+        self.residual_segments: Ints = np.flatnonzero(transforms == Transform.RESIDUAL)
+        self.difference_segments: Ints = np.flatnonzero(is_difference)
+        self.unchanged_segments: Ints = np.flatnonzero(is_unchanged)
+        self.split_segments: Ints = np.flatnonzero(~(is_difference | is_unchanged))
+        """The segments whose planes are their own bytes, or their residuals."""
         self.predicted_segments: Ints = np.flatnonzero(self._segments[:, 2])
 
         plane_sizes = self._segments[:, 3:].ravel()
@@ -55,22 +59,29 @@ class Geometry:
         self.first_frames: Ints = first_frames[3 * first_segments]
         """The number of each block's first frame."""
         self.frame_counts: Ints = np.add.reduceat(counts, 3 * first_segments)
-        self.header_lengths: Ints = 4 + 8 * segment_counts + 4 * self.frame_counts
+        self.header_lengths: Ints = (4 + 8 * segment_counts + 4 * self.frame_counts) * (self.frame_counts > 0)
         self._headers_before: Ints = self.header_lengths.cumsum().repeat(self.frame_counts)
         is_last = (np.arange(3) == np.where(self._segments[:, 1:2] == 1, 0, 2)).ravel()
         self.is_last_plane = is_last.repeat(counts)
         """For each frame, whether it holds exponents or untyped bytes."""
 
-    def segment_table(self, blocks: Ints, planes: int) -> Ints:
-        """Rows of the kernels' `Segment`, given the addresses of the original blocks and of the planes."""
+    def segment_table(self, blocks: Ints, planes: int, bases: Ints | None) -> Ints:
+        """Rows of the kernels' `Segment`, given the addresses of the original blocks, the planes and any bases."""
         lengths, widths = self._segments[:, 0], self._segments[:, 1]
         table = np.zeros((len(lengths), 8), np.int64)
         table[:, 0] = blocks[self._block_of_segment] + self._within_block
         table[:, 1], table[:, 2] = lengths // widths, widths
         table[:, 3:6] = (planes + self._plane_offsets).reshape(-1, 3)
         table[:, 6] = self._segments[:, 2]
-        table[self.residual_segments, 7] = blocks[self._bases]
+        if bases is not None:
+            table[:, 7] = bases[self._block_of_segment]
+        in_groups = self.residual_segments[table[self.residual_segments, 7] == 0]
+        table[in_groups, 7] = blocks[self._block_of_segment[in_groups] - 1]
         return table
+
+    def sums_by_block(self, of_frames: Ints) -> Ints:
+        before: Ints = np.append(0, of_frames.cumsum())
+        return before[self.first_frames + self.frame_counts] - before[self.first_frames]
 
     def stored_offsets(self, stored_sizes: Ints) -> Ints:
         """The offset of each frame in the stored batch, which has each block's header before its frames."""

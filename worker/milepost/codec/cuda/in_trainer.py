@@ -22,6 +22,7 @@ from milepost.codec.base import (
     SharedWork,
     batch_buffer_bytes,
 )
+from milepost.codec.cpu import CpuBackend
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.backend import FRAME_BYTES
 from milepost.codec.cuda.frames import move
@@ -87,6 +88,16 @@ class TrainerGpu(Gpu):
                 kind = runtime.memcpyDeviceToHost if target.gpu is None else runtime.memcpyDeviceToDevice
                 runtime.memcpyAsync(target.address, source.address, source.length, kind, self.copy_stream)
 
+    def copy_and_wait(self, source: Span, target: Span) -> None:
+        """Copies between the GPU and any memory of the host."""
+        with self.current():
+            runtime.memcpyAsync(target.address, source.address, source.length, runtime.memcpyDefault, self.copy_stream)
+            self._wait_for_copies()
+
+    def _wait_for_copies(self) -> None:
+        (copied := cupy.cuda.Event(block=True, disable_timing=True)).record(self._copier)
+        copied.synchronize()
+
     def download(self, sources: Iterable[Span], buffer: memoryview) -> None:
         """Copies the sources into the pinned buffer, end to end, and sleeps until they are there."""
         end = span_of(buffer).address
@@ -94,8 +105,7 @@ class TrainerGpu(Gpu):
             for _, address, length in sources:
                 runtime.memcpyAsync(end, address, length, runtime.memcpyDeviceToHost, self.copy_stream)
                 end += length
-            (copied := cupy.cuda.Event(block=True, disable_timing=True)).record(self._copier)
-            copied.synchronize()
+            self._wait_for_copies()
 
 
 class TrainerBackend(Backend):
@@ -111,12 +121,24 @@ class TrainerBackend(Backend):
         self.shared_bytes = batch_bytes if batch_bytes > _LANE_BYTES else 0
         self.most_shared = max(1, min(gpu.outputs.qsize() for gpu in gpus.values()))
         self.lane_count = threads + 1 + threads // 16
+        self._for_deltas = CpuBackend(threads)
         self.description = f"GPU {', '.join(map(str, gpus))}"
 
     def framing(self, algorithm: str) -> tuple[str, int]:
         if algorithm in ("auto", "deflate"):
             return "deflate", DEFLATE_FRAME_BYTES
         return algorithm, FRAME_BYTES[algorithm]
+
+    def for_deltas(self) -> Backend:
+        """CPUs, since each lane's bases would take memory from the trainer's GPU."""
+        return self._for_deltas
+
+    def copy(self, pairs: Sequence[tuple[Span, Span]]) -> None:
+        for source, target in pairs:
+            if (gpu := target.gpu if source.gpu is None else source.gpu) is None:
+                super().copy([(source, target)])
+            else:
+                self._gpus[gpu].copy_and_wait(source, target)
 
     def lane_on(self, number: int, gpu: int) -> CudaLane:
         return CudaLane(self._gpus[gpu], self._buffer(number, gpu))

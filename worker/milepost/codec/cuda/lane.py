@@ -19,7 +19,16 @@ from milepost.codec.base import (
     check_original,
     check_stored,
 )
-from milepost.codec.block import SIZE_BITS, Segment, check_base, header_length, read_header, write_header
+from milepost.codec.block import (
+    SIZE_BITS,
+    Header,
+    Segment,
+    Transform,
+    check_without_base,
+    header_length,
+    read_header,
+    write_header,
+)
 from milepost.codec.cuda import nvcomp
 from milepost.codec.cuda.frames import CODERS, compress, decompress, move
 from milepost.codec.cuda.geometry import Geometry, Ints, geometry_of, starts
@@ -30,6 +39,7 @@ from milepost.codec.statistics import FIELDS, Measurement
 from milepost.errors import Corrupt
 
 _MOVES_AT_ONCE, _RANGES_AT_ONCE = 16 << 10, 2 << 10
+_NO_FRAMES = np.zeros(0, np.uint32)
 CodedBlock = tuple[bytes, Stored]
 """A block that the GPU has coded: its header, which only the host has, and its sizes and checksums."""
 
@@ -49,10 +59,19 @@ class CudaLane(DeviceLane):
         return self.with_headers(self._encode(coding, blocks, np.array(addresses, np.int64), measurement))
 
     def encode_to(
-        self, coding: Coding, blocks: BatchSegments, addresses: Sequence[int], measurement: Measurement, output: int
+        self,
+        coding: Coding,
+        blocks: BatchSegments,
+        addresses: Sequence[int],
+        measurement: Measurement,
+        output: int,
+        bases: Ints | None = None,
     ) -> list[CodedBlock]:
-        """Like `encode_at`, but leaves the stored blocks at the GPU address `output`, with gaps for their headers."""
-        return self._encode(coding, blocks, np.array(addresses, np.int64), measurement, output)
+        """Like `encode_at`, but leaves the stored blocks at the GPU address `output`, with gaps for their headers.
+
+        `bases` has the address of each block's base, or 0.
+        """
+        return self._encode(coding, blocks, np.array(addresses, np.int64), measurement, output, bases)
 
     def with_headers(self, blocks: Sequence[CodedBlock]) -> Encoded:
         """Fills in the headers of the stored blocks that have been copied to the buffer."""
@@ -69,6 +88,7 @@ class CudaLane(DeviceLane):
         addresses: Ints | None,
         measurement: Measurement,
         output: int | None = None,
+        bases: Ints | None = None,
     ) -> list[CodedBlock]:
         shape = geometry_of(blocks, coding.frame_bytes, ALIGNMENT)
         with self._gpu.stream() as stream:
@@ -77,10 +97,10 @@ class CudaLane(DeviceLane):
                 stream.upload(data, self._host, shape.original_bytes)
                 addresses = data + shape.block_offsets
             statistics, unfilled = _measure(stream, measurement, addresses)
-            _split(stream, shape, shape.segment_table(addresses, planes))
+            _split(stream, shape, shape.segment_table(addresses, planes, bases))
             original = _checksums(stream, addresses, shape.block_sizes)
             sources, sizes, left_out = compress(stream, coding, shape, planes)
-            payloads = np.add.reduceat(sizes, shape.first_frames)
+            payloads = shape.sums_by_block(sizes)
             stored_sizes = payloads + shape.header_lengths
             offsets, total = starts(stored_sizes), int(stored_sizes.sum())
             # The original bytes have been read, so the stored blocks overwrite them, on the GPU and on the host.
@@ -95,8 +115,9 @@ class CudaLane(DeviceLane):
         for segments, size, payload, length, first, count, crc, payload_crc in zip(
             blocks, *(column.tolist() for column in columns), *checksums, strict=True
         ):
-            header = _header_start(*segments) + frame_words[4 * first : 4 * (first + count)]
-            coded.append((header, Stored(length, size, crc, crc32_combine(crc32(header), payload_crc, payload))))
+            header = _header_start(*segments) + frame_words[4 * first : 4 * (first + count)] if size else b""
+            stored_crc = crc32_combine(crc32(header), payload_crc, payload) if size else 0
+            coded.append((header, Stored(length, size, crc, stored_crc)))
         return coded
 
     def decode(self, coding: Coding, blocks: Sequence[Stored], want_data: bool) -> memoryview:
@@ -132,27 +153,37 @@ class CudaLane(DeviceLane):
         check_decoded(blocks, *stream.receive(*results))
         return data
 
-    def queue_decoding(self, stream: Stream, coding: Coding, blocks: Sequence[Stored], data: int) -> list[Result]:
-        """Checks the stored blocks at this GPU address, and queues decoding them in place.
+    def queue_decoding(
+        self,
+        stream: Stream,
+        coding: Coding,
+        blocks: Sequence[Stored],
+        data: int,
+        output: int = 0,
+        bases: Ints | None = None,
+    ) -> list[Result]:
+        """Checks the stored blocks at this GPU address, and queues decoding them in place, or to `output`.
 
-        Their headers must be in the buffer too. The results are for `check_decoded`.
+        Their headers must be in the buffer too. `bases` is as for `encode_to`. The results are for `check_decoded`.
         """
         stored_sizes = np.array([block.stored_length for block in blocks], np.int64)
         offsets = starts(stored_sizes)
         check_stored(blocks, stream.receive(_checksums(stream, data + offsets, stored_sizes))[0].tolist())
-        headers = [
-            read_header(self.buffer[offset : offset + block.stored_length], block.length, coding.frame_bytes)
-            for offset, block in zip(offsets.tolist(), blocks, strict=True)
-        ]
+        headers, length_before = list[Header](), 0
+        has_base = [False] * len(blocks) if bases is None else bases.tolist()
+        for offset, (length, stored_length, _, _), base in zip(offsets.tolist(), blocks, has_base, strict=True):
+            if base and not stored_length:
+                headers.append(Header([Segment(length, Transform.UNCHANGED)], _NO_FRAMES, _NO_FRAMES, 0))
+            else:
+                headers.append(read_header(self.buffer[offset : offset + stored_length], length, coding.frame_bytes))
+            if not base:
+                check_without_base(first := headers[-1].segments[0], length_before)
+            # One kernel adds all residuals' bases, so a block can be the next one's base only if it needs none.
+            length_before = 0 if base or first.transform == Transform.RESIDUAL else length
         shape = geometry_of([header.segments for header in headers], coding.frame_bytes, ALIGNMENT)
-        for number in shape.residual_blocks:
-            check_base(
-                blocks[number - 1].length if number and number - 1 not in shape.residual_blocks else 0,
-                blocks[number].length,
-            )
-        planes, addresses = self._planes(stream, shape), data + shape.block_offsets
+        planes, addresses = self._planes(stream, shape), (output or data) + shape.block_offsets
         statuses = decompress(stream, coding, shape, headers, data, planes)
-        _join(stream, shape, shape.segment_table(addresses, planes))
+        _join(stream, shape, shape.segment_table(addresses, planes, bases))
         return [_checksums(stream, addresses, shape.block_sizes), *statuses]
 
     def _planes(self, stream: Stream, shape: Geometry) -> int:
@@ -209,13 +240,20 @@ def _split(stream: Stream, shape: Geometry, segments: Ints) -> None:
         predicted = stream.share(segments[shape.predicted_segments])
         for kernel in ("fit_rows", "fit_columns"):
             stream.run(kernel, (len(shape.predicted_segments), 32), predicted)
-    stream.launch("split_planes", segments, columns=128)
+    stream.launch("split_planes", segments[shape.split_segments], columns=128)
+    if len(shape.difference_segments):
+        for kernel in ("mark_changes", "gather_changes"):
+            stream.launch(kernel, segments[shape.difference_segments], columns=64)
 
 
 def _join(stream: Stream, shape: Geometry, segments: Ints) -> None:
-    stream.launch("join_planes", segments, columns=128)
-    if shape.residual_blocks:
+    stream.launch("join_planes", segments[shape.split_segments], columns=128)
+    if len(shape.residual_segments):
         stream.launch("add_bases", segments[shape.residual_segments], columns=128)
+    if len(shape.difference_segments):
+        stream.launch("add_differences", segments[shape.difference_segments], columns=64)
+    if len(shape.unchanged_segments):
+        stream.launch("move_bytes", segments[shape.unchanged_segments][:, [7, 0, 1]], columns=64)
 
 
 def _checksums(stream: Stream, addresses: Ints, sizes: Ints) -> Result:

@@ -5,7 +5,7 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned long long u64;
 
-// A predicted segment has columns, and a residual has a base.
+// A predicted segment has columns, and a residual or a difference has a base.
 struct Segment { u8 *data; u64 count; u64 width; u8 *low; u8 *rest; u8 *exponent; u64 columns; const u8 *base; };
 
 // Every kernel runs in blocks of 256 threads.

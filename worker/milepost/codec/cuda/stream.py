@@ -185,7 +185,8 @@ class Stream:
 
     def launch(self, kernel: str, table: NDArray[np.int64], columns: int) -> None:
         """Run `columns` thread blocks for each row of the table."""
-        self.run(kernel, (len(table), columns), self.share(table))
+        if len(table):
+            self.run(kernel, (len(table), columns), self.share(table))
 
     def run(self, kernel: str, grid: tuple[int, ...], *addresses: int) -> None:
         self._gpu.kernels[kernel](grid, (256,), tuple(map(np.uint64, addresses)), stream=self._stream)

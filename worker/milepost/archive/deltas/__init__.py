@@ -1,0 +1,1 @@
+"""Writes a part whose blocks may be unchanged since an earlier archive, or differ little from it."""

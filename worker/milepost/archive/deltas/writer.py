@@ -1,0 +1,222 @@
+"""Writes a part with deltas, in rounds: weights and then the rest, each first against the bases that promise most."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, groupby
+from typing import TypeVar
+
+from milepost.archive import chunking
+from milepost.archive.chunking import BlockGroup, grouped
+from milepost.archive.damage import opened
+from milepost.archive.deltas.encoder import BadBase, DeltaEncoder, Recut
+from milepost.archive.deltas.limits import BaseLimits, Cluster, bases_of, clusters_of, stored_bytes
+from milepost.archive.deltas.matching import EarlierTensors, Matcher
+from milepost.archive.deltas.pieces import DeltaPiece, against_earlier, against_own_weights, split_group
+from milepost.archive.deltas.stored_ranges import StoredRanges
+from milepost.archive.read.bases import bytes_of
+from milepost.archive.write.file_encoder import FileEncoder
+from milepost.archive.write.pack_writer import crc_of_pack
+from milepost.codec.base import MAX_BATCH_SEGMENTS, Backend, Coding
+from milepost.codec.block import Transform
+from milepost.errors import Corrupt, NotFound
+from milepost.format.deltas import Deltas, PackLocations, SharedPack
+from milepost.format.file_tree import Entry
+from milepost.format.index import Index, fetch_index
+from milepost.format.manifest import PackRun, Part
+from milepost.lanes import map_in_lanes, run_lanes
+from milepost.repository.lending import Lender
+from milepost.repository.transaction import Transaction
+from milepost.stores.object_store import ObjectStore
+from milepost.tensorfiles.base import Extent
+
+T = TypeVar("T")
+_INDEX_THREADS = 16
+# Shorter stretches without a base stay beside their neighbours, with which they may become one plain block again.
+_SHORT_BYTES = 64 << 10
+
+
+def with_or_without(
+    lender: Lender | None, transaction: Transaction, backend: Backend, write: Callable[[Lender | None], T]
+) -> T:
+    """Writes against the lender. If that turns out to be damaged, it records that, and writes again without it."""
+    if lender:
+        try:
+            return write(lender)
+        except BadBase:
+            transaction.stop_borrowing()
+            transaction.discard_uncommitted()
+        with suppress(Corrupt, NotFound), opened(transaction.catalog, lender.manifest) as archive:
+            archive.verify(backend, lambda _: None)
+    return write(None)
+
+
+class DeltaWriter:
+    """Writes the packs of one part. `plain` writes the blocks that have no base, and has the part's `PackWriter`."""
+
+    def __init__(
+        self,
+        plain: FileEncoder,
+        entries: list[Entry],
+        extents: list[list[Extent]],
+        recut: Recut,
+        total_bytes: int,
+        lender: Lender | None,
+    ) -> None:
+        self._plain, self._entries, self._extents = plain, entries, extents
+        self._recut, self._total_bytes, self._lender = recut, total_bytes, lender
+        self._locations = PackLocations(lender.manifest.parts if lender else [])
+        self._encoder = DeltaEncoder(plain, self._locations, recut)
+        self._limits, self._samples = BaseLimits(total_bytes, self._is_orphaned), dict[str, str]()
+
+    def write(self, groups: Callable[[], Iterable[BlockGroup]]) -> None:
+        """Weights come first and get packs of their own, so that a later archive keeps no optimizer state by them."""
+        parts = self._lenders_parts()
+        earlier, tensors = StoredRanges(parts), EarlierTensors([index for _, index in parts])
+        del parts
+        with self._plain.open_cursor() as cursor:
+            matcher = Matcher(self._entries, self._extents, cursor, tensors)
+
+            def among(are_weights: bool) -> Iterator[tuple[DeltaPiece, BlockGroup]]:
+                for whole, group in chain.from_iterable(map(split_group, groups())):
+                    middle = whole.offset + whole.length // 2
+                    if are_weights == (
+                        not whole.place.rounded
+                        and (is_paired(whole) or matcher.has_weights_at(whole.place.entry, middle))
+                    ):
+                        yield whole, group
+
+            paired: set[tuple[int, int]] = set()
+            begun: set[int] = set()
+            for group in groups():
+                begun.update(block.entry for block in group if not block.offset)
+                if any(block.segments[0].transform == Transform.RESIDUAL for block in group):
+                    paired.add(group[0][:2])
+
+            def is_paired(whole: DeltaPiece) -> bool:
+                return (whole.place.entry, whole.offset) in paired
+
+            self._write_rounds(among(are_weights=True), matcher, earlier, own=None)
+            own = StoredRanges([(self._plain.writer.key, self.index())] if paired else [])
+            self._write_rounds(among(are_weights=False), matcher, earlier, own)
+            self._samples = {self._entries[entry].path: matcher.samples_of(entry) for entry in sorted(begun)}
+        self._plain.write_false_duplicates()
+
+    def _write_rounds(
+        self,
+        wholes: Iterable[tuple[DeltaPiece, BlockGroup]],
+        matcher: Matcher,
+        earlier: StoredRanges,
+        own: StoredRanges | None,
+    ) -> None:
+        def cut(whole: DeltaPiece, is_retry: bool) -> list[DeltaPiece]:
+            pieces = against_earlier(whole, matcher, earlier, is_retry, self._plain.coding.reduces)
+            if own and whole.place.rounded:
+                return [
+                    p
+                    for piece in pieces
+                    for p in ([piece] if piece.link else against_own_weights(piece, self._entries, own))
+                ]
+            return pieces
+
+        self._write_round((cut(whole, is_retry=False), group) for whole, group in wholes)
+        retries, self._encoder.retries = sorted(self._encoder.retries, key=_position), []
+        self._write_round((cut(piece, is_retry=True), None) for piece in retries)
+
+    def _write_round(self, planned: Iterable[tuple[list[DeltaPiece], BlockGroup | None]]) -> None:
+        """`planned` has the pieces of each range, and how to write it if none of them has a base."""
+        based: list[DeltaPiece] = []
+
+        def without_bases() -> Iterator[BlockGroup]:
+            for pieces, group in planned:
+                if not any(piece.link for piece in pieces):
+                    yield from [group] if group and not pieces[0].place.rounded else self._as_plain(pieces)
+                    continue
+                for has_base, alike in groupby(pieces, lambda piece: piece.link is not None):
+                    stretch = [*alike]
+                    if has_base or stretch[-1].end - stretch[0].offset < _SHORT_BYTES:
+                        based.extend(stretch)
+                    else:
+                        yield from self._as_plain(stretch)
+
+        self._plain.write_all(without_bases(), self._total_bytes)
+        if not based:
+            return
+        clusters, refused = self._limits.split([*clusters_of(based)])
+        dropped = sorted((piece for cluster in refused for piece in cluster.pieces), key=_position)
+        self._encoder.retries += [piece.without_base() for piece in dropped if piece.has_fallback]
+        self._plain.write_all(self._as_plain([p for p in dropped if not p.has_fallback]), self._total_bytes)
+        done = len(self._encoder.linked)
+        run_lanes(self._plain.lanes, self._tasks(clusters), self._encoder.write)
+        linked = self._encoder.linked[done:]
+        self._limits.allowance -= stored_bytes(bases_of(piece.link for piece in linked))
+        self._limits.allowance += sum(piece.length for piece in linked if piece.transform == Transform.UNCHANGED)
+
+    def _tasks(self, clusters: list[Cluster]) -> Iterator[list[DeltaPiece]]:
+        store, backend = self._plain.writer.store, self._plain.backend
+        limit = chunking.pack_limit(self._total_bytes, self._plain.lanes)
+        if isinstance(store, ObjectStore) and not chunking.moves_in_place(store, backend):
+            limit //= 2  # The lane then holds both the bases' stored bytes and its own.
+
+        def load(cluster: Cluster) -> tuple[int, int]:
+            return max(cluster.length, bytes_of(cluster.bases)), len(cluster.pieces)
+
+        for task in grouped(clusters, load, limit, MAX_BATCH_SEGMENTS * (1 if isinstance(store, ObjectStore) else 4)):
+            yield [piece for cluster in task for piece in cluster.pieces]
+
+    def _as_plain(self, pieces: Sequence[DeltaPiece]) -> Iterator[BlockGroup]:
+        start = 0
+        for end, (piece, after) in enumerate(zip(pieces, [*pieces[1:], None], strict=False), 1):
+            if after is None or (after.place, after.offset) != (piece.place, piece.end):
+                yield from map(piece.place.with_copies, self._recut(piece.place.entry, pieces[start].offset, piece.end))
+                start = end
+
+    def _lenders_parts(self) -> list[tuple[str, Index]]:
+        if not (lender := self._lender):
+            return []
+        store = self._plain.writer.store
+        try:
+            indexes = map_in_lanes(
+                _INDEX_THREADS, lender.parts, lambda part: fetch_index(store, lender.manifest, part)[1]
+            )
+        except Corrupt as error:
+            raise BadBase(str(error)) from error
+        return [(part.origin, index) for part, index in zip(lender.parts, indexes, strict=True) if part.origin]
+
+    def _is_orphaned(self, pack: SharedPack) -> bool:
+        return bool(self._lender and self._locations.run_of(pack.origin, pack.number).id not in self._lender.archives)
+
+    def index(self) -> Index:
+        """The index of what has been written, with all entries and no statistics."""
+        writer, coding = self._plain.writer, Coding(*self._plain.coding[:2])
+        index = Index(coding, self._entries, self._extents, writer.rows())
+        own = [
+            SharedPack(
+                writer.key,
+                number,
+                size,
+                crc_of_pack(rows),
+                int(rows["length"][rows["stored_length"] > 0].sum()),
+                coding,
+            )
+            for number, rows in index.packs()
+            if (size := int(rows["stored_length"].sum()))
+        ]
+        if own:
+            here = {"id": writer.checkpoint, "part": writer.key}
+            self._locations.add([PackRun(origin=writer.key, first=0, count=len(own), bytes=0, **here)])
+        links = {(self._entries[p.place.entry].path, p.offset): p.link for p in self._encoder.linked if p.link}
+        borrowed = sorted({block.pack for block in bases_of(links.values())} - {*own})
+        return replace(index, deltas=Deltas([*own, *borrowed], links, self._samples))
+
+    def described(self, part: Part, index: Index) -> Part:
+        """Adds to the finished part where its packs are."""
+        assert index.deltas
+        runs = [*self._locations.runs_for(index.deltas.packs)]
+        return part.replace(
+            origin=part.key, packs=sum(pack.origin == part.key for pack in index.deltas.packs), runs=runs
+        )
+
+
+def _position(piece: DeltaPiece) -> tuple[int, int]:
+    return piece.place.entry, piece.offset
