@@ -104,7 +104,7 @@ def _safe_to_round(window: Window, path: str, roundings: Sequence[Rounding]) -> 
             return []
         pickled = walk(io.BytesIO(zips.read_member(window, members["data.pkl"])), window.budget)
         names: dict[str, list[str]] = {}
-        for name, arguments in torch_save.tensors_in(pickled.root, window.budget, every_name=True):
+        for name, arguments, _ in torch_save.tensors_in(pickled.root, window.budget, every_name=True):
             names.setdefault(arguments[0].id[2], []).append(name)
     except (NotUnderstood, NotWhole):
         return []
