@@ -17,7 +17,7 @@ from milepost.format.annotations import standing_ends
 from milepost.repository.catalog import Catalog
 from milepost.repository.deletion_log import read_log
 from support.simulation import Simulation
-from support.world import HOUR, World, exact, save_at, soundest
+from support.world import HOUR, World, exact, keys_of, save_at, soundest
 
 IS_LONG, SEED = bool(os.environ.get("MILEPOST_LONG")), os.environ.get("MILEPOST_SEED", "0")
 TIERS = ("near", "far")
@@ -27,11 +27,13 @@ class Case:
     """A world that is ready for `work`. `ends` has the steps that each place holds once the work has been done."""
 
     keep = {"source": 3, "near": 3, "far": 3}
-    after_finish = None
+    after_finish = undo = None
+    deltas = False
 
     def __init__(self, simulation, root, bucket):
         simulation.reset()
-        self.world = World(simulation, root, dict(self.keep), bucket, after_finish=self.after_finish)
+        options = {"after_finish": self.after_finish, "deltas": self.deltas}
+        self.world = World(simulation, root, dict(self.keep), bucket, self.undo, **options)
         self.prepare(self.world)
         self.before = self.steps()
 
@@ -360,8 +362,114 @@ class RollbackInThePolicy(Rollback):
     again = Case.again
 
 
+class WithDeltas(Case):
+    """A store has format 2 before it has such an archive, and none that has lost a pack."""
+
+    deltas = True
+
+    def check_invariants(self):
+        super().check_invariants()
+        for tier, store in self.world.stores.items():
+            assert not self.world.copies(tier) or Catalog(store).require().format == 2
+
+
+class FirstWithDeltas(WithDeltas, Archive):
+    pass
+
+
+class Borrow(WithDeltas, Archive):
+    """Step 2 borrows from step 1, which then leaves both tiers. Its packs stay."""
+
+    keep = {"source": 1, "near": 1, "far": 1}
+    ends = {"source": {2}, "near": {2}, "far": {2}}
+
+    def prepare(self, world):
+        world.save(1)
+        world.do(world.sync())
+        world.save(2)
+        self.work = world.sync()
+
+    def check_all_is_tidy(self):
+        super().check_all_is_tidy()
+        [(_, copy)] = self.world.copies("near")
+        assert any(run.id != copy.manifest.checkpoint.id for run in copy.manifest.runs)
+
+
+class BorrowInShares(Borrow):
+    def prepare(self, world):
+        super().prepare(world)
+        self.work = lambda: [world.sync(["compress"], Share(number, 2))() for number in range(2)][-1]
+
+
+class BorrowWithUndo(Borrow):
+    undo = HOUR
+
+
+class CopyWithDeltasInShares(Borrow):
+    """The far tier has some of the packs of step 2, and the shares bring the others."""
+
+    def prepare(self, world):
+        super().prepare(world)
+        world.do(world.sync(["compress"]))
+        self.work = lambda: [world.sync(["tier"], Share(number, 2))() for number in range(2)][-1]
+
+
+class DeleteTheLastUser(Borrow):
+    """Step 3 has no deltas, so the packs of steps 1 and 2 go with step 2."""
+
+    ends = {"source": {3}, "near": {3}, "far": {3}}
+
+    def prepare(self, world):
+        super().prepare(world)
+        world.do(self.work)
+        world.switch_deltas()
+        world.save(3)
+        self.work = world.sync()
+
+    def check_all_is_tidy(self):
+        Case.check_all_is_tidy(self)
+        assert not any(store.list("shared") for store in self.world.stores.values())
+
+
+class StripWithDeltas(WithDeltas, Strip):
+    pass
+
+
+class RoundWithDeltas(WithDeltas, Round):
+    pass
+
+
+class RepairASharedPack(WithDeltas, Archive):
+    """Only the far tier has step 1, and the pack that it shares with step 2 is gone there."""
+
+    keep = {"source": 1, "near": 1, "far": 2}
+    ends = {"source": {2}, "near": {2}, "far": {1, 2}}
+
+    def prepare(self, world):
+        for step in (1, 2):
+            world.save(step)
+            world.do(world.sync())
+        first, second = (copy.manifest for _, copy in sorted(world.copies("far")))
+        self.pack = min({*keys_of(first)} & {*keys_of(second)})
+        self.sound = (far := world.stores["far"]).get(self.pack)
+        far.put(self.pack, bytes(len(self.sound)))
+        assert world.start(world.verify("far", second)).run_or_die().error
+        self.work = world.sync()
+
+    def check_invariants(self):
+        super().check_invariants()
+        is_sound = self.world.stores["far"].get(self.pack) == self.sound
+        assert is_sound or len(self.world.do(self.world.damaged("far"))) == 2
+
+    def check_work_is_done(self):
+        super().check_work_is_done()
+        assert self.world.stores["far"].get(self.pack) == self.sound
+
+
 CASES = [Archive, Copy, Prune, Strip, StripFromTheSource, StripInShares, Restore, Rollback, Thin, ResumeAfterTheEnd]
 CASES += [Round, RoundFromTheSource, RoundInShares, StripACompactOne, RollbackToACompactOne]
+WITH_DELTAS = [Borrow, CopyWithDeltasInShares, DeleteTheLastUser, RepairASharedPack]
+CASES += WITH_DELTAS + [FirstWithDeltas, BorrowInShares, BorrowWithUndo, StripWithDeltas, RoundWithDeltas] * IS_LONG
 CASES += [ArchiveInShares, ArchiveWithoutAPolicy, Repair, RestoreInShares, Resume, RollbackInThePolicy]
 
 

@@ -117,6 +117,21 @@ class RunModel:
     def pinnable(self):
         return [(tier, save) for tier in TIERS if tier != self.away for save in sorted(self.places[tier])]
 
+    def deletable(self):
+        """Copies that a user can delete and lose nothing by it: the source still has them, or the other tier."""
+        pinned = {save for _, save in self.pins}
+        in_both = (self.places["near"].keys() & self.places["far"].keys()) - pinned - self.world.touched - self.inexact
+        return [] if self.away or self.may_have_ended else [(tier, save) for tier in TIERS for save in sorted(in_both)]
+
+    def packs_in_both_tiers(self):
+        """The (tier, key) of each shared pack that one of the run's archives needs, and that the other tier has too."""
+        needed = {
+            tier: {key for copy in self.places[tier].values() for key in keys_of(copy.manifest)} for tier in TIERS
+        }
+        names = [{key.rpartition("/")[2] for key in needed[tier] if key.startswith("shared/")} for tier in TIERS]
+        in_both = names[0] & names[1]
+        return [(tier, key) for tier in TIERS for key in sorted(needed[tier]) if key.rpartition("/")[2] in in_both]
+
     def rollbacks(self, directory):
         return {path.name for path in directory.glob("rollbacks/*")}
 

@@ -90,6 +90,9 @@ class Process:
             raise self.error
         return self
 
+    def run_unless_ended(self, operations=None):
+        return self if self.has_ended else self.run(operations)
+
     @property
     def age(self):
         return self.simulation.now - self._began

@@ -14,7 +14,7 @@ from milepost.planner.actions import ROUTINE_STAGES
 from milepost.repository.leases import PAUSE_SECONDS
 from milepost.repository.transaction import Transaction
 from support.run_model import TIERS, RunModel
-from support.world import HOUR, World
+from support.world import HOUR, World, keys_of
 
 # Hypothesis draws small integers far more often than large ones, and every operation of a worker is of interest.
 MOMENTS = st.sampled_from(range(240))
@@ -25,8 +25,11 @@ FULL = st.sampled_from([None, None, None, None, "near/data", "far/data", "far"])
 RARELY = st.sampled_from([False, False, False, True])
 JOBS = st.tuples(STAGES, SHARES, SKEWS, FULL, st.sampled_from([1, 0, 2]), RARELY)
 """A worker's task, its clock's error, where it finds no space, how many saves come first, and whether it is new."""
-DECISIVE = re.compile(r"(un)?link .*/(manifests|data)/|rename .*/checking/")
+DECISIVE = re.compile(
+    r"(un)?link .*/(manifests|data|shared|references)/|(replace|open) .*/references/|rename .*/checking/"
+)
 ANY = st.integers(0, 5)
+DELTAS = st.just(True) if "MILEPOST_DELTAS" in os.environ else st.booleans()
 
 
 def pick(items, number):
@@ -48,14 +51,17 @@ class Machine(RunModel, RuleBasedStateMachine):
         self.may_be_in_doubt, self.old_segment = False, b""
         self.has_ended = self.may_have_ended = self.ended_beside_a_worker = False
 
-    @initialize(source=st.integers(1, 2), near=st.integers(1, 2), far=st.integers(1, 4), step=st.integers(0, 99))
-    def begin(self, source, near, far, step):
+    @initialize(
+        source=st.integers(1, 2), near=st.integers(1, 2), far=st.integers(1, 4), step=st.integers(0, 99), deltas=DELTAS
+    )
+    def begin(self, source, near, far, step, deltas):
         assume(step)  # Also skips the simplest run, which every batch would otherwise begin with.
         compact = {"compact": far + step // 3 % 3} if step // 3 % 3 else {}
         weights = {"weights": compact.get("compact", far) + step % 3} if step % 3 else {}
         keep = {"source": source, "near": near, "far": far, **compact, **weights}
         later = "keepWeights" if weights else "keepCompact" if compact else "keep"
-        self.world = World(self.simulation, self.root, keep, undo=HOUR * (step % 2), after_finish={later: {"last": 1}})
+        options = {"undo": HOUR * (step % 2), "after_finish": {later: {"last": 1}}, "deltas": deltas}
+        self.world = World(self.simulation, self.root, keep, **options)
         self.ancestry.append(self.world.save(step))
         self.world.do(self.world.sync())
         self.note()
@@ -115,6 +121,21 @@ class Machine(RunModel, RuleBasedStateMachine):
             for directory in self.root.glob("*/cache"):
                 (directory / segment.name).write_bytes(segment.read_bytes())
 
+    @precondition(lambda self: self.may_blunder() and not self.workers and self.packs_in_both_tiers())
+    @rule(which=ANY, is_lost=st.booleans())
+    def a_shared_pack_rots(self, which, is_lost):
+        """Reading one archive marks all that need the pack and no others, and a sync repairs them all."""
+        self.blunder("rotten pack")
+        tier, key = pick(self.packs_in_both_tiers(), which)
+        users = [copy.manifest for _, copy in self.world.copies(tier) if key in keys_of(copy.manifest)]
+        before, sound = self.world.do(self.world.damaged(tier)), (path := self.root / tier / key).read_bytes()
+        path.unlink() if is_lost else path.write_bytes(bytes(len(sound)))
+        assert self.world.start(self.world.verify(tier, pick(users, which))).run_or_die().error
+        assert self.world.do(self.world.damaged(tier)) == before | {user.checkpoint.id for user in users}
+        self.run_alone(self.world.start(self.world.sync()))
+        is_needed = any(key in keys_of(copy.manifest) for _, copy in self.world.copies(tier))
+        assert not is_needed or path.read_bytes() == sound, "a shared pack has not been repaired"
+
     @rule(seconds=st.sampled_from([60, 20 * 60, 7 * HOUR]))
     def wait(self, seconds):
         self.count("wait")
@@ -162,6 +183,27 @@ class Machine(RunModel, RuleBasedStateMachine):
                 return
         if pinned[0] != self.away:
             self.world.do(self.world.unpin(pinned[0], self.pins.pop(pinned)))
+
+    @precondition(lambda self: self.world.repeats and self.deletable())
+    @rule(which=ANY, operations=st.sampled_from(range(80)), job=JOBS, is_killed=RARELY)
+    def delete(self, which, operations, job, is_killed):
+        """A user deletes an archive that others may borrow from, and a whole sync comes in the middle of that."""
+        self.count("delete")
+        tier, save = pick(self.deletable(), which)
+        undo = self.world.undo * (tier == "far")
+        deletion = self.world.start(self.world.delete(tier, self.places[tier][save].manifest, undo), counts_reads=True)
+        deletion.run(until=re.compile(r"unlink .*/manifests/").match).run_unless_ended(1 + operations)
+        self.comes_back(save)
+        self.run_alone(self.new_worker(job))
+        deletion.kill() if is_killed else deletion.run_unless_ended()
+        self.comes_back(save)
+        self.judge(set())
+
+    @precondition(lambda self: self.world.repeats and self.may_blunder())
+    @rule()
+    def deltas_are_switched(self):
+        self.blunder("deltas switched")
+        self.world.switch_deltas()
 
     @precondition(lambda self: any(self.root.glob("far/deleted/*")))
     @rule(which=ANY)

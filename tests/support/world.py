@@ -24,6 +24,7 @@ from milepost.policy.loading import validate
 from milepost.policy.models import Policy
 from milepost.policy.resolver import ResolvedTier, resolve
 from milepost.repository import deletion, undo
+from milepost.repository.contents import Copy
 from milepost.restore import restorer
 from milepost.restore.in_shares import restore_share
 from milepost.restore.origins import Origin
@@ -38,13 +39,15 @@ from support.simulation import Process
 HOUR = 3600
 OTHERS = 10**6
 """The serial numbers of other runs' saves begin here."""
-MARKER, STATE = "done", "a.safetensors"
+MARKER, STATE, FROZEN = "done", "a.safetensors", "frozen.dat"
 _RECORDS = {"milepost-store.json", "known", "pins", "rollbacks", "sources", "stores", "annotations", "cache", "log"}
 
 
 class Save(NamedTuple):
     step: int
     serial: int
+    repeats: bool = False
+    """Whether it has files that earlier saves have too: one that never changes, and one that seldom does."""
 
     @property
     def name(self):
@@ -52,8 +55,15 @@ class Save(NamedTuple):
 
     @property
     def files(self):
-        text = b"%d %d " % self
-        return {"a.dat": text * 30, "b.dat": text[::-1] * 30, MARKER: text}
+        return {"a.dat": self.text * 30, "b.dat": self.text[::-1] * 30, **self.repeated, MARKER: self.text}
+
+    @property
+    def text(self):
+        return b"%d %d " % (self.step, self.serial)
+
+    @property
+    def repeated(self):
+        return {FROZEN: _noise(0, 6000), "slow.dat": _noise(1 + self.serial // 3, 2000)} if self.repeats else {}
 
 
 class SaveWithMoments(Save):
@@ -72,7 +82,12 @@ class SaveWithMoments(Save):
         return self._with({"model.w": self.serial})
 
     def _with(self, values):
-        return {STATE: _tensors(*values.items()), "b.dat": (text := b"%d %d " % self) * 30, MARKER: text}
+        return {STATE: _tensors(*values.items()), "b.dat": self.text * 30, **self.repeated, MARKER: self.text}
+
+
+@lru_cache(1024)
+def _noise(seed, size):
+    return np.random.default_rng(seed).bytes(size)
 
 
 @lru_cache(1024)
@@ -91,7 +106,7 @@ class Held(NamedTuple):
 def save_in(files, forms=("files", "rounded")):
     """Which save these are the very files of, in one of these forms, if any."""
     kind = SaveWithMoments if STATE in files else Save
-    save = kind(*map(int, files[MARKER].split())) if files.get(MARKER) else None
+    save = kind(*map(int, files[MARKER].split()), FROZEN in files) if files.get(MARKER) else None
     return save if save and any(files == getattr(save, form, None) for form in forms) else None
 
 
@@ -108,12 +123,15 @@ class World:
     ("weights") and keepCompact ("compact").
 
     If there is a `bucket`, it has the tiers that `in_bucket` names. Both have the rules in `after_finish`.
+    With `deltas`, saves repeat some files, and the policy stores those once.
     """
 
-    def __init__(self, simulation, root, keep, bucket=None, undo=None, in_bucket=("near", "far"), after_finish=None):
+    def __init__(
+        self, simulation, root, keep, bucket=None, undo=None, in_bucket=("near", "far"), after_finish=None, deltas=False
+    ):
         self.simulation, self.root, self.keep, self._bucket = simulation, root, keep, bucket
         self._in_bucket = in_bucket if bucket else ()
-        self._after_finish = after_finish
+        self._after_finish, self.repeats, self.deltas = after_finish, deltas, deltas
         self.undo, self.clock_error, self.touched, self._idle = undo, 0, set(), []
         self.source, self.workspace = root / "run", root / ".run.milepost"
         self.source.mkdir(parents=True)
@@ -134,10 +152,16 @@ class World:
             spec["tiers"][1][f"keep{form.title()}"] = rules[form]["keep"]
         for one in spec["tiers"] if self._after_finish else ():
             one["afterFinish"] = {"after": "0s", **self._after_finish}
+        if self.deltas:
+            spec["compression"] = {"deltas": True}
         if self.undo:
             spec["tiers"][1]["undo"] = f"{self.undo}s"
         self.policy = policy_document(spec)
         self.resolved = resolve(validate(Policy, self.policy), self.root, {}, {})
+
+    def switch_deltas(self):
+        self.deltas, self._idle = not self.deltas, []
+        self.apply_policy()
 
     # The trainer.
 
@@ -152,9 +176,8 @@ class World:
 
     def _new_save(self, step, first_serial=0):
         self._saves += 1
-        return (SaveWithMoments if self.keep.keys() & {"weights", "compact"} else Save)(
-            step, first_serial + self._saves
-        )
+        kind = SaveWithMoments if self.keep.keys() & {"weights", "compact"} else Save
+        return kind(step, first_serial + self._saves, self.repeats)
 
     def write(self, save, directory, finish=True):
         (path := directory / save.name).mkdir(mode=0o750, parents=True)
@@ -211,7 +234,7 @@ class World:
 
     def archive(self, save, tier, directory=None):
         return lambda: archive_path(
-            (directory or self.source) / save.name, self._catalog(tier), Transfer("cpu", 1), "auto"
+            (directory or self.source) / save.name, self._catalog(tier), Transfer("cpu", 1), "auto", deltas=self.deltas
         )
 
     def restore(self, tier, directory, share=WHOLE):
@@ -248,8 +271,14 @@ class World:
         tiers = near, far, ResolvedTier(alias, (near if tier == "near" else far).location)
         return replace(self.resolved, policy=policy.model_copy(update={"spec": spec}), tiers=tiers)
 
-    def delete(self, tier, manifest):
-        return lambda: deletion.delete(self._catalog(tier), manifest.checkpoint.id, manifest)
+    def verify(self, tier, manifest):
+        return lambda: Transfer("cpu", 1).verify_and_record(self._catalog(tier), Copy(manifest))
+
+    def damaged(self, tier):
+        return lambda: {id_ for id_, copy in self._catalog(tier).scan().copies.items() if copy.damaged}
+
+    def delete(self, tier, manifest, undo_seconds=0):
+        return lambda: deletion.delete(self._catalog(tier), manifest.checkpoint.id, manifest, undo_seconds)
 
     def start(self, work, **options):
         return Process(self.simulation, work, **options)
@@ -284,7 +313,7 @@ class World:
 
     def copies(self, tier, store=None):
         store = store or self.stores[tier]
-        sizes = {found.key: found.size for found in store.list("data")}
+        sizes = {found.key: found.size for top in ("data", "shared") for found in store.list(top)}
         receipts, held = {found.key for found in store.list("receipts")}, []
         for found in store.list("manifests"):
             if (tier, found) not in self._decoded:
@@ -320,12 +349,13 @@ class World:
         lasting = {"known", "policies", "restored", "starts", "rollbacks", "aside", "sources", "stores"}
         found = [str(path) for path in found if path.parent.name not in lasting and path.name != "lock"]
         for tier, store in self.stores.items():
-            wanted = {"tmp/if-none-match"}
+            wanted = {"tmp/if-none-match", "references/last-release"}
             for one in (one for one in undo.deleted_in(store) if one.until > self.simulation.now - 60):
-                wanted |= {undo.key_of(one.manifest), *keys_of(one.manifest)}
+                wanted |= {undo.key_of(one.manifest), *keys_of(one.manifest), *references_of(one.manifest)}
             for _, (manifest, _, _) in self.copies(tier):
                 id_ = manifest.checkpoint.id
                 wanted |= {f"manifests/{id_}.json", f"receipts/{id_}.{manifest.copy_id}.good.json", *keys_of(manifest)}
+                wanted |= references_of(manifest)
             keys = {item.key for top in set(store.children()) - _RECORDS for item in store.list(top)}
             found += [f"{tier}/{key}" for key in keys - wanted]
             found += [str(path) for path in self.root.glob(f"{tier}/*/*/**/") if not os.listdir(path)]
@@ -352,5 +382,11 @@ def soundest(copies, weights_only=False):
 
 def keys_of(manifest):
     for part in manifest.parts:
-        for name in ("index", *map("{}.pack".format, range(part.packs))):
+        for name in ("index", *map("{}.pack".format, range(0 if part.origin else part.packs))):
             yield f"data/{manifest.checkpoint.id}/{part.key}/{name}"
+        for run in part.runs:
+            yield from (f"shared/{run.id}/{run.part}/{run.origin}.{run.first + n}.pack" for n in range(run.count))
+
+
+def references_of(manifest):
+    return {f"references/{manifest.checkpoint.id}.{part.key}.json" for part in manifest.parts if part.origin}
