@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +28,13 @@ _LEAST_RATE_OF_A_THREAD = 2e6
 
 
 def copy_share(archive: Archive, transaction: Transaction, share: Share, advance: Advance) -> list[Part]:
-    """Copies one share of the packs, and returns them as new parts. A part that lies in several shares is split."""
-    mine: dict[str, list[Pack]] = {part.key: [] for part in archive.manifest.parts if not (part.packs or share.number)}
-    for pack in packs_in(share, archive):
+    """Copies one share of the packs, and returns them as new parts. A part that lies in several shares is split.
+
+    Parts with deltas are left to `deltas.copier`.
+    """
+    plain = [part for part in archive.manifest.parts if not part.origin]
+    mine: dict[str, list[Pack]] = {part.key: [] for part in plain if not (part.packs or share.number)}
+    for pack in (pack for pack in packs_in(share, archive) if not pack.part.origin):
         mine.setdefault(pack.part.key, []).append(pack)
     store = transaction.catalog.store
     new_keys = {key: transaction.new_part() for key in mine}
@@ -47,17 +51,11 @@ def copy_share(archive: Archive, transaction: Transaction, share: Share, advance
                     raise Unavailable("the copy of another pack has failed")
                 yield stored
 
-        if isinstance(store, ObjectStore):
-            # The index gives the size and the CRC, so the pack streams through. A retry reads it again.
-            store.upload([Upload(key, int(pack.table["stored_length"].sum()), crc_of_pack(pack.table), pieces)])
-        else:
-            with store.writing(key) as append:
-                for piece in pieces():
-                    append(piece)
+        write_pack(store, key, int(pack.table["stored_length"].sum()), crc_of_pack(pack.table), pieces)
         advance(pack.original_bytes)
 
     tasks = [numbered for packs in mine.values() for numbered in enumerate(packs)]
-    run_lanes(min(len(tasks), _threads_for(archive.store, store)), tasks, copy_pack, on_error=has_failed.set)
+    run_lanes(min(len(tasks), threads_for(archive.store, store)), tasks, copy_pack, on_error=has_failed.set)
     parts = []
     for part, index, stored in zip(archive.manifest.parts, archive.indexes, archive.stored_indexes, strict=True):
         if (packs := mine.get(part.key)) is None:
@@ -72,7 +70,19 @@ def copy_share(archive: Archive, transaction: Transaction, share: Share, advance
     return parts
 
 
-def _threads_for(*stores: Store) -> int:
+def write_pack(
+    store: Store, key: str, size: int, crc: int, pieces: Callable[[], Generator[memoryview, None, None]]
+) -> None:
+    """Streams a pack whose size and CRC an index has given. A retry reads its pieces again."""
+    if isinstance(store, ObjectStore):
+        store.upload([Upload(key, size, crc, pieces)])
+    else:
+        with store.writing(key) as append:
+            for piece in pieces():
+                append(piece)
+
+
+def threads_for(*stores: Store) -> int:
     """Under a `maxBandwidth` there are fewer, since a server ends a request that stands still for seconds."""
     most = _BUCKET_THREADS if any(isinstance(store, ObjectStore) for store in stores) else _DIRECTORY_THREADS
     rates = [store.throttle.rate for store in stores if store.throttle.rate]

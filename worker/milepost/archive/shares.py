@@ -9,9 +9,10 @@ from milepost.codec.base import Backend
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
 from milepost.format.file_tree import digest_of
-from milepost.format.manifest import Checkpoint, Manifest, Part, new_manifest
+from milepost.format.manifest import Checkpoint, Manifest, PackRun, Part, new_manifest
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
+from milepost.repository import references
 from milepost.repository.catalog import Catalog, stored_objects
 from milepost.repository.leases import PAUSE_SECONDS
 from milepost.repository.transaction import Transaction, begin
@@ -51,6 +52,8 @@ class Delivery(Record):
     """The stored record that one share is done, with the parts that it wrote."""
 
     parts: list[Part] = []
+    runs: list[PackRun] = []
+    """For a copy of an archive with deltas, which has no parts until its commit: the packs that the share brought."""
     device: str
 
 
@@ -89,7 +92,7 @@ class Task:
             with as_target():
                 if parts:
                     self._read_back(parts, backend)
-                transaction.hand_over(parts)
+                transaction.hand_over()
                 if not self._store.create(self._key(number), Delivery(parts=parts, device=backend.device).sealed()):
                     transaction.take_over(parts)
 
@@ -117,6 +120,46 @@ class Task:
             self._catalog.record_check(existing, damage=None)
         self.clear()
         return existing
+
+    def run_with_packs(
+        self,
+        number: int,
+        bring: Callable[[Transaction], list[PackRun]],
+        finish: Callable[[Transaction, list[PackRun]], list[Part]],
+        replacing: Manifest | None,
+        like: Manifest,
+    ) -> Manifest | None:
+        """Like `run`, for a copy whose shares only `bring` packs. Whoever delivers the last makes the parts.
+
+        No share can decode what it has brought, so the copy is read back afterwards, as a task of its own.
+        """
+        if self._count > 1:
+            if number not in self.delivered():
+                self._deliver_packs(number, bring)
+            if len(self.delivered()) < self._count:
+                return None
+        with begin(self._catalog, self._checkpoint.id) as transaction:
+            if (deliveries := self._collect() if self._count > 1 else []) is None:
+                return None
+            parts = finish(transaction, runs := [run for delivery in deliveries for run in delivery.runs])
+            # The deliveries are what lends their packs, so they too must still be there after the new references.
+            if deliveries and self._collect() != deliveries:
+                return None
+            existing = transaction.commit(like.replace(parts=parts), replacing)
+        if deliveries:
+            self.clear()
+            brought = {keys.reference(run.id, run.part) for run in runs}
+            references.release(self._catalog, brought, keys.shared_packs(runs))
+        return existing
+
+    def _deliver_packs(self, number: int, bring: Callable[[Transaction], list[PackRun]]) -> None:
+        with begin(self._catalog, self._checkpoint.id) as transaction:
+            runs = bring(transaction)
+            with as_target():
+                transaction.refer_to_packs({run.part: runs for run in runs})
+                written = transaction.hand_over()
+                if not self._store.create(self._key(number), Delivery(runs=runs, device="cpu").sealed()):
+                    transaction.uncommitted = written
 
     def clear(self) -> None:
         self._store.delete(map(self._key, self.delivered()))

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cached_property
 
 from milepost.archive.copier import copy_share, packs_in
-from milepost.archive.damage import opened
+from milepost.archive.damage import opened, recheck_damaged_packs
+from milepost.archive.deltas.copier import bring_share, copy_whole
 from milepost.archive.read.reader import Archive
 from milepost.archive.shares import WHOLE, Share, Task
 from milepost.archive.statistics import stored
@@ -15,7 +16,7 @@ from milepost.archive.write.file_writer import DeltasFor, write_part
 from milepost.codec import default_threads, open_backend
 from milepost.codec.base import Backend
 from milepost.errors import Unavailable, Unsupported
-from milepost.format.manifest import Checkpoint, Manifest, Part
+from milepost.format.manifest import DELTAS, Checkpoint, Manifest, PackRun, Part
 from milepost.lanes import Advance
 from milepost.policy.models import Algorithm, Device
 from milepost.repository.catalog import Catalog
@@ -62,6 +63,7 @@ class Transfer:
     ) -> Manifest | None:
         """Compresses a source into an archive. It fails if the source changes meanwhile."""
         verb, coding = ("strip", "compact", "archive")[checkpoint.form], self.backend.coding(algorithm)
+        deltas = deltas and not checkpoint.is_a_small_file  # It would save less than its reference costs.
 
         def write(transaction: Transaction) -> list[Part]:
             with self.progress(f"{verb} {checkpoint.name}", source.tree.size // share.of) as advance:
@@ -71,7 +73,8 @@ class Transfer:
             source.check_unchanged()
             return [part]
 
-        task = Task(catalog, checkpoint, share.of, verb, replacing and replacing.copy_id, source.version)
+        what = source.version, *[DELTAS] * deltas  # The first release must not commit shares with deltas.
+        task = Task(catalog, checkpoint, share.of, verb, replacing and replacing.copy_id, *what)
         return task.run(share.number, self.backend, write, replacing)
 
     def copy(
@@ -88,17 +91,29 @@ class Transfer:
             with self.reading("copy", origin, manifest) as (archive, advance):
                 return copy_share(archive, transaction, share, advance)
 
+        def bring(transaction: Transaction) -> list[PackRun]:
+            with self.reading("copy", origin, manifest) as (archive, advance):
+                return bring_share(archive, transaction, share, advance)
+
+        def finish(transaction: Transaction, brought: list[PackRun]) -> list[Part]:
+            with self.reading("copy", origin, manifest) as (archive, advance):
+                return copy_whole(archive, transaction, brought, advance)
+
         task = Task(target, manifest.checkpoint, share.of, "copy", replacing and replacing.copy_id, manifest.copy_id)
+        if manifest.has_deltas:
+            return task.run_with_packs(share.number, bring, finish, replacing, like=manifest)
         return task.run(share.number, self.backend, write, replacing, like=manifest)
 
     def verify(self, catalog: Catalog, manifest: Manifest, share: Share = WHOLE) -> None:
         """Reads a copy back and decodes it. Raises Corrupt if it is damaged, and writes no receipt if it is good."""
         with self.reading("verify", catalog, manifest) as (archive, advance):
+            recheck_damaged_packs(catalog, archive)
             archive.verify(self.backend, advance, packs_in(share, archive))
 
     def verify_and_measure(self, catalog: Catalog, manifest: Manifest) -> bool:
         """Verifies a copy, and gives it statistics if it has none and the store can be written. Returns whether."""
         with self.reading("verify", catalog, manifest) as (archive, advance):
+            recheck_damaged_packs(catalog, archive)
             if not stored.lacks_statistics(archive):
                 archive.verify(self.backend, advance)
                 return False

@@ -137,6 +137,7 @@ class PackLocations:
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self._runs = defaultdict[str, list[PackRun]](list)
+        self._starts: dict[tuple[str, int], int] = {}
         for part in parts:
             self.add(part.runs)
 
@@ -149,6 +150,15 @@ class PackLocations:
                 while at < len(of_origin) and of_origin[at].numbers.stop <= run.numbers.stop:
                     del of_origin[at]
                 of_origin.insert(at, run)
+
+    def measure(self, runs: Iterable[PackRun], packs: Iterable[SharedPack]) -> None:
+        """Works out each pack's `PackRun.start` for `runs_for`, from runs and the packs that they consist of."""
+        sizes = {(pack.origin, pack.number): pack.size for pack in packs}
+        for run in runs:
+            start, number = run.start, run.first
+            while number in run.numbers and (run.origin, number) in sizes:
+                self._starts[run.origin, number] = start
+                start, number = start + sizes[run.origin, number], number + 1
 
     def run_of(self, origin: str, number: int) -> PackRun:
         of_origin = self._runs.get(origin, [])
@@ -171,6 +181,7 @@ class PackLocations:
                 continue
             if last:
                 yield last
-            last = run.replace(first=pack.number, count=1, bytes=pack.size)
+            start = self._starts.get((pack.origin, pack.number), 0)
+            last = run.replace(first=pack.number, count=1, bytes=pack.size, start=start)
         if last:
             yield last

@@ -1,12 +1,16 @@
-"""Chooses the archive whose packs a new one may borrow, and keeps it while that is being written."""
+"""Chooses the archives whose packs a new one borrows. `references` says why that is safe."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from milepost.errors import Corrupt, NotFound
-from milepost.format.manifest import Manifest, Part
+from milepost.format.manifest import Manifest, PackRun, Part
+from milepost.repository.catalog import Catalog
 from milepost.repository.transaction import Transaction
+
+PackName = tuple[str, int]
+"""A shared pack's origin and number."""
 
 
 class Lender(NamedTuple):
@@ -38,3 +42,28 @@ def choose_lender(transaction: Transaction, saved_at: float, algorithm: str, slo
             transaction.borrow_from(manifest)
             return Lender(manifest, manifest.parts, copies.keys())
     return None
+
+
+def lenders_of(catalog: Catalog, original: Manifest, wanted: set[PackName]) -> Iterator[Manifest]:
+    """Yields sound archives that have some `wanted` packs of a copy of `original`, until no other has more of them."""
+    copies = catalog.scan_despite_damage().copies.values() if wanted else ()
+    sound, origins = (copy.manifest for copy in copies if not copy.damaged), {origin for origin, _ in wanted}
+    for manifest in sorted(sound, key=lambda m: abs(m.checkpoint.saved_at - original.checkpoint.saved_at)):
+        if found := wanted & pack_names(run for run in manifest.runs if run.origin in origins):
+            wanted = wanted - found
+            origins = {origin for origin, _ in wanted}
+            yield manifest
+
+
+def borrow_packs(transaction: Transaction, original: Manifest, wanted: set[PackName]) -> list[PackRun]:
+    """Holds the archives of `lenders_of` until the transaction ends, and returns their runs."""
+    runs = []
+    for manifest in lenders_of(transaction.catalog, original, wanted):
+        with suppress(NotFound, Corrupt):
+            transaction.borrow_from(manifest)
+            runs += manifest.runs
+    return runs
+
+
+def pack_names(runs: Iterable[PackRun]) -> set[PackName]:
+    return {(run.origin, number) for run in runs for number in run.numbers}

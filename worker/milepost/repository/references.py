@@ -1,7 +1,7 @@
 """References keep shared packs alive, as hard links keep a file. A pack is removed once none names it.
 
 Each part with deltas has a reference, which lists the packs that it needs. It is written before the part is handed over
-or committed, and is removed after the part's index. So whatever keeps a part keeps its packs too: a manifest, a share's
+or committed, and removed after the part's index. So whatever keeps a part keeps its packs too: a manifest, a share's
 delivery, an undo record, a pin or a reader's lease.
 
 A writer borrows only what an archive names, and checks that this archive is still there after it has written its own
@@ -9,7 +9,7 @@ reference. So a pack that nothing names is never named again.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 
@@ -17,7 +17,7 @@ from pydantic import Field
 
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Manifest, PackRun, Part, new_token
+from milepost.format.manifest import Manifest, PackRun, new_token
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.repository.catalog import Catalog
@@ -39,9 +39,9 @@ class _Census(NamedTuple):
     runs: list[PackRun]
 
 
-def publish(store: Store, checkpoint: str, parts: list[Part]) -> None:
-    def write(part: Part) -> None:
-        store.put(keys.reference(checkpoint, part.key), Reference(runs=part.runs).sealed())
+def publish(store: Store, checkpoint: str, parts: Mapping[str, list[PackRun]]) -> None:
+    def write(part: str) -> None:
+        store.put(keys.reference(checkpoint, part), Reference(runs=parts[part]).sealed())
 
     map_in_lanes(_READERS, parts, write)
 
@@ -67,7 +67,7 @@ def release(catalog: Catalog, references: Collection[str], packs: Collection[str
     Returns the packs that it removed. The references go last, so that garbage collection finds unfinished work by them.
     """
     store = catalog.store
-    if (census := _take_census(catalog, ignoring=references)) is None:
+    if not (references or packs) or (census := _take_census(catalog, ignoring=references)) is None:
         return set()
     store.delete(sorted(removed := not_in(census.runs, packs)))
     if not references:

@@ -1,11 +1,11 @@
 """Writes an archive atomically: its parts first, and then the manifest that makes it exist."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Manifest, Part, new_token
+from milepost.format.manifest import Manifest, PackRun, Part, new_token
 from milepost.repository import deletion, references
 from milepost.repository.catalog import Catalog, is_whole, shared_objects, stored_objects
 from milepost.repository.deletion import log_deletion
@@ -29,14 +29,12 @@ class Transaction:
         self.uncommitted: set[str] = set()
         self.shares_packs = False
         """Whether its packs go to `shared/`. A store without deltas is spared the requests to look there."""
-        self._written: set[str] = set()
         self._lenders: list[Manifest] = []
         self._leases = ExitStack()
 
     def new_part(self) -> str:
         key = new_token()
         self.uncommitted.add(key)
-        self._written.add(key)
         return key
 
     def borrow_from(self, lender: Manifest) -> None:
@@ -52,11 +50,14 @@ class Transaction:
         self._lenders = []
         self._leases.close()
 
-    def hand_over(self, parts: Iterable[Part]) -> None:
-        """Leaves the written parts for another process to commit. If none does, they become garbage."""
-        self._refer_to_packs(parts)
+    def hand_over(self) -> set[str]:
+        """Leaves the written parts for another process to commit, and returns their keys.
+
+        If none does, they become garbage.
+        """
         self._check_not_given_up()
-        self.uncommitted = set()
+        written, self.uncommitted = self.uncommitted, set()
+        return written
 
     def take_over(self, parts: Iterable[Part]) -> None:
         """Becomes responsible for these parts, so that they are removed unless this transaction commits."""
@@ -67,7 +68,6 @@ class Transaction:
     @as_target()
     def commit(self, manifest: Manifest, replacing: Manifest | None = None) -> Manifest:
         """Commits the archive. Returns the manifest that the store now has, which may be a faster writer's."""
-        self._refer_to_packs(manifest.parts)
         self._check_is_there(manifest)
         self.catalog.require_format(manifest.format)
         self._check_not_given_up()
@@ -82,16 +82,14 @@ class Transaction:
                 raise
         return existing
 
-    def _refer_to_packs(self, parts: Iterable[Part]) -> None:
-        """Writes the references of the parts with deltas that were written here. Raises CannotBorrow if it is too late.
+    @as_target()
+    def refer_to_packs(self, parts: Mapping[str, list[PackRun]]) -> None:
+        """Writes the references of new parts with deltas, by their keys. Raises CannotBorrow if it is too late.
 
         The lenders are looked at afterwards, since a lease can expire. If they are still there, so are their packs.
         """
-        store, new = self.catalog.store, [part for part in parts if part.origin and part.key in self._written]
-        if not new:
-            return
-        references.publish(store, self.checkpoint, new)
-        borrowed = [run for part in new for run in part.runs if run.part not in self._written]
+        references.publish(store := self.catalog.store, self.checkpoint, parts)
+        borrowed = [run for runs in parts.values() for run in runs if run.part not in self.uncommitted]
         listed = shared_objects(store, borrowed)
         for lender in self._lenders:
             if not self._still_holds(lender):
@@ -104,6 +102,7 @@ class Transaction:
             raise CannotBorrow(damage)
 
     def discard_uncommitted(self) -> None:
+        """Removes the parts that were not committed, and the borrowed packs that only they still named."""
         store = self.catalog.store
         deletion.discard_parts(store, self.checkpoint, self.uncommitted)
         if self.shares_packs:
@@ -111,6 +110,7 @@ class Transaction:
             own = {match[0] for match in matches if match and match[2] in self.uncommitted}
             dead = [keys.reference(self.checkpoint, part) for part in self.uncommitted]
             references.release(self.catalog, dead, own | references.named_by(store, dead))
+        self.uncommitted = set()
 
     def _check_is_there(self, manifest: Manifest) -> None:
         try:

@@ -24,6 +24,11 @@ class DamageReport:
         self._copy_ids[place] = copy.manifest.copy_id if copy else None
         self._known_since.setdefault(place, copy.damaged_at if copy else None)
 
+    def forget(self, places: Collection[CopyKey]) -> None:
+        """Drops copies that have been repaired in their place, and so have kept their ids."""
+        self.errors = {place: error for place, error in self.errors.items() if place not in places}
+        self._copy_ids = {place: id_ for place, id_ in self._copy_ids.items() if place not in places}
+
     def unrecorded(self, inventory: Inventory) -> set[CopyKey]:
         """The damaged copies that the inventory still shows as good, because their tier is read-only."""
         return {place for place, id_ in self._copy_ids.items() if id_ and _unmarked_copy_id(place, inventory) == id_}

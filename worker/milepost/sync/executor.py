@@ -31,6 +31,7 @@ from milepost.sync.baseline import measure_baseline
 from milepost.sync.damage_report import DamageReport
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
 from milepost.sync.gc_schedule import GcSchedule, update_caches
+from milepost.sync.pack_repair import PackRepairs
 from milepost.sync.record_replication import record_end, record_ownership, write_records
 from milepost.sync.scrub_schedule import scrub_tiers
 from milepost.sync.stripping import Reducer
@@ -96,6 +97,7 @@ class SyncState:
 
     def __init__(self, scanner: InventoryScanner) -> None:
         self.missed, self.gc, self.poller = MissedSaves(), GcSchedule(scanner), Poller(scanner, directory_seconds=0)
+        self.pack_repairs = PackRepairs(scanner)
         self.backoff = Backoff(lambda tier: scanner.tiers.catalogs[tier].store.free_bytes())
 
 
@@ -143,6 +145,8 @@ class Sync:
                 if not self._scope.share.number and measure_baseline(self._scanner, inventory, self._transfer.threads):
                     inventory = self._scanner.scan()
                 outcome.errors += write_records(self._scanner, inventory)
+                if self._repair_packs(inventory):
+                    inventory = self._scanner.scan()
             plan = make_plan(spec, inventory, time.time(), self._to_avoid(inventory))
             for missed in self._state.missed.since_last(inventory, plan):
                 outcome.warnings.append(f"missed {missed.name}: it left the source before it could be archived")
@@ -209,6 +213,17 @@ class Sync:
         self._outcome.warnings += raw_deletion.clear_leftovers(source.workspace)
         return self._scanner.scan()
 
+    def _repair_packs(self, inventory: Inventory) -> bool:
+        """Repairs the damaged shared packs that it can, and returns whether there were any. A flush has no time to."""
+        if self._scope.share.number or "flush" in self._scope.stages:
+            return False
+        repairs = [*self._state.pack_repairs.carry_out(inventory)]
+        for tier, ids, message in repairs:
+            self._outcome.warnings.append(message)
+            self._damage.forget({(tier, id_) for id_ in ids})
+            self._tried = {key for key in self._tried if not any(id_ in key for id_ in ids)}
+        return any(repair.ids for repair in repairs)
+
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:
         """Carries out actions until one fails or the plan is too old. The caller then plans again."""
         deadline = time.monotonic() + PLAN_LIFETIME_SECONDS
@@ -271,7 +286,7 @@ class Sync:
             elif share != WHOLE and existing:
                 manifest = self._transfer.verify_and_record(catalog, existing, share)
             seconds, read = watch.lap(), (tier, id_)
-            if share != WHOLE:  # Each share has read back what it wrote.
+            if share != WHOLE:  # Each share has read back what it wrote, or else the next plan verifies the copy.
                 return DoneAction(action, seconds, None, manifest, backend.description, share=share)
             assert manifest
             if id_ in inventory.pins and action.kind != "verify":  # The tier that has the pin may be lost at any time.

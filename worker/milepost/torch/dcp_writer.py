@@ -150,7 +150,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
             written = write_memory_part(
                 transaction, shard.file, ticket.mtime_ns, backend, coding, (), self._give_way, deltas
             )
-            transaction.hand_over([written.part])
+            transaction.hand_over()
         # DCP takes the results to the coordinator, so the first one also carries what this rank has written.
         results[0] = dataclasses.replace(results[0], storage_data=(results[0].storage_data[0], written))
         return results

@@ -26,7 +26,7 @@ from milepost.format.index import Index, fetch_index
 from milepost.format.manifest import PackRun, Part
 from milepost.lanes import map_in_lanes, run_lanes
 from milepost.repository.lending import Lender
-from milepost.repository.transaction import Transaction
+from milepost.repository.transaction import CannotBorrow, Transaction
 from milepost.stores.object_store import ObjectStore
 from milepost.tensorfiles.base import Extent
 
@@ -39,11 +39,11 @@ _SHORT_BYTES = 64 << 10
 def with_or_without(
     lender: Lender | None, transaction: Transaction, backend: Backend, write: Callable[[Lender | None], T]
 ) -> T:
-    """Writes against the lender. If that turns out to be damaged, it records that, and writes again without it."""
+    """Writes against the lender. If that turns out to be damaged or gone, it writes again without it."""
     if lender:
         try:
             return write(lender)
-        except BadBase:
+        except (BadBase, CannotBorrow):
             transaction.stop_borrowing()
             transaction.discard_uncommitted()
         with suppress(Corrupt, NotFound), opened(transaction.catalog, lender.manifest) as archive:
@@ -181,6 +181,8 @@ class DeltaWriter:
             )
         except Corrupt as error:
             raise BadBase(str(error)) from error
+        for part, index in zip(lender.parts, indexes, strict=True):
+            self._locations.measure(part.runs, index.deltas.packs if index.deltas else ())
         return [(part.origin, index) for part, index in zip(lender.parts, indexes, strict=True) if part.origin]
 
     def _is_orphaned(self, pack: SharedPack) -> bool:
@@ -204,18 +206,19 @@ class DeltaWriter:
         ]
         if own:
             here = {"id": writer.checkpoint, "part": writer.key}
-            self._locations.add([PackRun(origin=writer.key, first=0, count=len(own), bytes=0, **here)])
+            self._locations.add(runs := [PackRun(origin=writer.key, first=0, count=len(own), bytes=0, **here)])
+            self._locations.measure(runs, own)
         links = {(self._entries[p.place.entry].path, p.offset): p.link for p in self._encoder.linked if p.link}
         borrowed = sorted({block.pack for block in bases_of(links.values())} - {*own})
         return replace(index, deltas=Deltas([*own, *borrowed], links, self._samples))
 
-    def described(self, part: Part, index: Index) -> Part:
-        """Adds to the finished part where its packs are."""
+    def described(self, transaction: Transaction, part: Part, index: Index) -> Part:
+        """Adds to the finished part where its packs are, and writes the reference that keeps them there."""
         assert index.deltas
         runs = [*self._locations.runs_for(index.deltas.packs)]
-        return part.replace(
-            origin=part.key, packs=sum(pack.origin == part.key for pack in index.deltas.packs), runs=runs
-        )
+        own = sum(pack.origin == part.key for pack in index.deltas.packs)
+        transaction.refer_to_packs({part.key: runs})
+        return part.replace(origin=part.key, packs=own, runs=runs)
 
 
 def _position(piece: DeltaPiece) -> tuple[int, int]:

@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from milepost.codec.block import BLOCK_BYTES
 from milepost.codec.deltas import Bases, delta_lane
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format import keys
-from milepost.format.deltas import BaseLink, PackLocations
+from milepost.format.deltas import BaseLink, PackLocations, SharedPack
 from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.format.manifest import Manifest, Part
 from milepost.lanes import Advance, map_in_lanes, run_lanes
@@ -43,6 +44,8 @@ class DamagedCopy(Corrupt):
 
     reason = "Corrupt"
     copy_id = ""
+    suspects: Mapping[str, SharedPack] = MappingProxyType({})
+    """The shared packs that were being read, by key."""
 
 
 class Block(NamedTuple):
@@ -187,6 +190,13 @@ class Archive:
         listed = (pair for index in self.indexes for pair in zip(index.entries, index.extents, strict=True))
         return {entry.path: [] for entry in self.entries} | {entry.path: found for entry, found in listed if found}
 
+    @cached_property
+    def shared_packs(self) -> dict[str, SharedPack]:
+        """The packs of its parts with deltas, own and borrowed, by key."""
+        packs = (pack for index in self.indexes if index.deltas for pack in index.deltas.packs)
+        with self.labelling_errors():
+            return {self._locations.key_of(pack.origin, pack.number): pack for pack in packs}
+
     def packs(self) -> Iterator[Pack]:
         for part, index in zip(self.manifest.parts, self.indexes, strict=True):
             for number, table in index.packs():
@@ -290,7 +300,7 @@ class Archive:
         return not differing
 
     @contextmanager
-    def labelling_errors(self, pack: Pack | None = None) -> Iterator[None]:
+    def labelling_errors(self, pack: Pack | None = None, suspects: Iterable[str] = ()) -> Iterator[None]:
         """Adds this copy's name to an error in its data, and turns corrupt or missing data into `DamagedCopy`."""
         what = f"{self.manifest.checkpoint.name} in {self.store.url}"
         try:
@@ -299,6 +309,7 @@ class Archive:
             cause = str(error).replace(f"{self.store.url}/", "") + (f", in {pack.name}" if pack else "")
             damage = DamagedCopy(f"{what} is damaged: {cause}")
             damage.copy_id = self.manifest.copy_id
+            damage.suspects = {key: self.shared_packs[key] for key in suspects}
             raise damage from error
         except Unsupported as error:
             raise Unsupported(f"{what} cannot be read: {error}") from error
@@ -323,7 +334,8 @@ class Archive:
         """
         done, suspect = 0, None
         while done < len(batches):
-            with closing(self._fetch(pack, batches[done:], buffer, is_streamed)) as fetched:
+            rest = batches[done:]
+            with self._suspecting(pack, rest), closing(self._fetch(pack, rest, buffer, is_streamed)) as fetched:
                 for batch, stored in fetched:
                     try:
                         result = use(batch, stored)
@@ -334,6 +346,17 @@ class Archive:
                         break
                     done += 1
                     yield result
+
+    @contextmanager
+    def _suspecting(self, pack: Pack, steps: list[_Step]) -> Iterator[None]:
+        """Adds to a `DamagedCopy` the shared packs that these steps read."""
+        try:
+            yield
+        except DamagedCopy as damage:
+            with suppress(Corrupt):
+                read = {found.key for step in steps for found in self._ranges_of(pack, step)}
+                damage.suspects = {key: self.shared_packs[key] for key in read & self.shared_packs.keys()}
+            raise
 
     def _fetch(
         self, pack: Pack, batches: list[_Step], buffer: Buffer, is_streamed: bool

@@ -62,7 +62,7 @@ def write_part(
         tensors = [*collector.tensors([entry.path for entry in tree.entries])]
         index = replace(index, statistics=table_of(tensors)).trimmed(share.number == 0)
         part = finish_part(transaction, writer.key, index).replace(statistics=summary_of(tensors, tree.root.name))
-        return delta_writer.described(part, index) if deltas else part
+        return delta_writer.described(transaction, part, index) if deltas else part
 
     return with_or_without(deltas and _lender(transaction, deltas, coding), transaction, backend, write)
 

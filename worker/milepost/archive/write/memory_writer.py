@@ -122,7 +122,8 @@ def write_memory_part(
         part = part.replace(statistics=summary_of(measured, file.path))
         digest = hashlib.sha256(file.image.known).hexdigest()
         device = (backend.for_deltas() if deltas else backend).device
-        return Written(delta_writer.described(part, index) if deltas else part, entries[0], digest, device)
+        part = delta_writer.described(transaction, part, index) if deltas else part
+        return Written(part, entries[0], digest, device)
 
     lender = _lender(transaction, file.path, mtime_ns, coding) if deltas else None
     return with_or_without(lender, transaction, backend.for_deltas(), write)
