@@ -24,6 +24,7 @@ from support.states import (
     mixed_state,
     normal,
 )
+from support.torch_deltas import WAYS_TO_SAVE, check_saves_with_deltas
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 GIB = 1 << 30
@@ -314,3 +315,8 @@ dist.destroy_process_group()
 """
     subprocess.run([sys.executable, "-B", "-c", script], cwd=Path(__file__).parents[2] / "examples", check=True)
     assert [a["step"] for a in cli("list", tmp_path / "store")] == [2, 4, 6]
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+def test_deltas_store_only_what_has_changed(cli, tmp_path, way):
+    check_saves_with_deltas(cli, tmp_path, "cuda", way)

@@ -2,6 +2,7 @@
 #include "planes.h"
 
 enum { RESIDUAL_BIAS = 0x18000, ERROR_CENTRE = 0x800, ERROR_ROTATION = 3, SAMPLED_COLUMNS = 128, SAMPLED_ROWS = 64 };
+enum { PROFILE_MASK = ~15 };
 
 INLINE uint16_t rotate_left(uint16_t value, int bits) { return value << bits | value >> (16 - bits); }
 
@@ -25,8 +26,9 @@ DISPATCHED(void, fit_profile, (struct segment segment, const u8 *original, u8 *l
       int32_t top = matrix[row * columns + n] >> 16;
       sum += top, count += top != 0;
     }
-    profile[row] = floor_of_mean(sum, count) - ERROR_CENTRE;
-    used_rows += count != 0;
+    int32_t mean = floor_of_mean(sum, count) & PROFILE_MASK;
+    profile[row] = mean - ERROR_CENTRE;
+    used_rows += mean != 0;
   }
   u32 *restrict sums = memset(scratch, 0, 8 * columns), *restrict counts = (u32 *)scratch + columns;
   for (size_t row = 0, seen = 0, stride = 1 + used_rows / (SAMPLED_ROWS + 1); row < rows; row++) {
@@ -37,7 +39,7 @@ DISPATCHED(void, fit_profile, (struct segment segment, const u8 *original, u8 *l
       sums[n] += top ? top - mean : 0, counts[n] += top != 0;
     }
   }
-  for (size_t n = 0; n < columns; n++) profile[rows + n] = floor_of_mean(sums[n], counts[n]);
+  for (size_t n = 0; n < columns; n++) profile[rows + n] = floor_of_mean(sums[n], counts[n]) & PROFILE_MASK;
 }
 
 // In the next two functions, `transform` and `predicts` are constants. So each use becomes a loop without branches,

@@ -1,6 +1,6 @@
 """Writes a part with deltas, in rounds: weights and then the rest, each first against the bases that promise most."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby
@@ -22,7 +22,7 @@ from milepost.codec.block import Transform
 from milepost.errors import Corrupt, NotFound
 from milepost.format.deltas import Deltas, PackLocations, SharedPack
 from milepost.format.file_tree import Entry
-from milepost.format.index import Index, fetch_index
+from milepost.format.index import Index, Kind, fetch_index
 from milepost.format.manifest import PackRun, Part
 from milepost.lanes import map_in_lanes, run_lanes
 from milepost.repository.lending import Lender
@@ -69,37 +69,35 @@ class DeltaWriter:
         self._encoder = DeltaEncoder(plain, self._locations, recut)
         self._limits, self._samples = BaseLimits(total_bytes, self._is_orphaned), dict[str, str]()
 
-    def write(self, groups: Callable[[], Iterable[BlockGroup]]) -> None:
-        """Weights come first and get packs of their own, so that a later archive keeps no optimizer state by them."""
+    def write(self, groups: Callable[[], Iterable[BlockGroup]], also_listed: Collection[int] = ()) -> None:
+        """Weights come first and get packs of their own, so that a later archive keeps no optimizer state by them.
+
+        The index will list the tensors of each file that begins in these groups, and those of the `also_listed`.
+        """
         parts = self._lenders_parts()
         earlier, tensors = StoredRanges(parts), EarlierTensors([index for _, index in parts])
-        del parts
+        listed, with_masters = {*also_listed}, set[tuple[int, int]]()
+        for group in groups():
+            listed.update(block.entry for block in group if not block.offset)
+            if any(block.kind == Kind.RESIDUAL for block in group):
+                with_masters.add(group[0][:2])
         with self._plain.open_cursor() as cursor:
             matcher = Matcher(self._entries, self._extents, cursor, tensors)
 
+            def is_weights(piece: DeltaPiece) -> bool:
+                entry, middle = piece.place.entry, piece.offset + piece.length // 2
+                return (entry, piece.offset) in with_masters or (
+                    not piece.place.rounded and matcher.has_weights_at(entry, middle)
+                )
+
             def among(are_weights: bool) -> Iterator[tuple[DeltaPiece, BlockGroup]]:
-                for whole, group in chain.from_iterable(map(split_group, groups())):
-                    middle = whole.offset + whole.length // 2
-                    if are_weights == (
-                        not whole.place.rounded
-                        and (is_paired(whole) or matcher.has_weights_at(whole.place.entry, middle))
-                    ):
-                        yield whole, group
-
-            paired: set[tuple[int, int]] = set()
-            begun: set[int] = set()
-            for group in groups():
-                begun.update(block.entry for block in group if not block.offset)
-                if any(block.segments[0].transform == Transform.RESIDUAL for block in group):
-                    paired.add(group[0][:2])
-
-            def is_paired(whole: DeltaPiece) -> bool:
-                return (whole.place.entry, whole.offset) in paired
+                split = chain.from_iterable(map(split_group, groups()))
+                return ((whole, group) for whole, group in split if is_weights(whole) == are_weights)
 
             self._write_rounds(among(are_weights=True), matcher, earlier, own=None)
-            own = StoredRanges([(self._plain.writer.key, self.index())] if paired else [])
+            own = StoredRanges([(self._plain.writer.key, self.index())] if with_masters else [])
             self._write_rounds(among(are_weights=False), matcher, earlier, own)
-            self._samples = {self._entries[entry].path: matcher.samples_of(entry) for entry in sorted(begun)}
+            self._samples = {self._entries[entry].path: matcher.samples_of(entry) for entry in sorted(listed)}
         self._plain.write_false_duplicates()
 
     def _write_rounds(

@@ -109,7 +109,7 @@ def write_memory_part(
                 return chunking.plain_blocks(entry, file.path, file.extents, start, end, coding.reduces)
 
             delta_writer = DeltaWriter(plain, entries, extents, recut, file.image.size, lender)
-            delta_writer.write(of_tensors.groups_in_file().__iter__)
+            delta_writer.write(of_tensors.groups_in_file().__iter__, also_listed=[0])
             file.image.seal(_checksums(tensors, writer.rows()))
             plain.write_all(of_headers.groups_in_file(), len(file.image.known))
             index = delta_writer.index()

@@ -15,6 +15,7 @@ struct Segment { u8 *data; u64 count; u64 width; u8 *low; u8 *rest; u8 *exponent
     for (unsigned i = blockIdx.y * blockDim.x + threadIdx.x; i < (count); i += gridDim.y * blockDim.x)
 
 const unsigned RESIDUAL_BIAS = 0x18000, ERROR_CENTRE = 0x800, SAMPLED_COLUMNS = 128, SAMPLED_ROWS = 64;
+const unsigned PROFILE_MASK = 0xFFF0;
 
 __device__ unsigned half_at(const u8 *address) { return address[0] | address[1] << 8; }
 __device__ unsigned word_at(const u8 *address) { return half_at(address) | half_at(address + 2) << 16; }
@@ -32,7 +33,7 @@ KERNEL fit_rows(const Segment *segments) {
             sum += top, count += top != 0;
         }
         for (unsigned k = 16; k; k /= 2) sum += __shfl_xor_sync(~0u, sum, k), count += __shfl_xor_sync(~0u, count, k);
-        if (i % 32 == 0) row_profile(s)[i / 32] = sum / max(count, 1u) - ERROR_CENTRE;
+        if (i % 32 == 0) row_profile(s)[i / 32] = (sum / max(count, 1u) & PROFILE_MASK) - ERROR_CENTRE;
     }
 }
 
@@ -47,7 +48,7 @@ KERNEL fit_columns(const Segment *segments) {
             const int top = half_at(s.data + 4 * (row * columns + column) + 2), mean = (u16)(of_rows[row] + ERROR_CENTRE);
             sum += top && mean ? top - mean : 0, count += top && mean;
         }
-        column_profile(s)[column] = sum / max(count, 1);
+        column_profile(s)[column] = sum / max(count, 1) & PROFILE_MASK;
     }
 }
 

@@ -12,6 +12,8 @@ _SAMPLED_COLUMNS, _SAMPLED_ROWS = 128, 64
 # Centred on this, errors lie in the low 12 bits. The rotation moves the upper 8 of those into the exponent plane.
 _CENTRE = 0x800
 _ROTATION = 3
+# A prediction has only three mantissa bits. More would gain nothing, and would fill the zero bits of rounded moments.
+_PROFILE_MASK = ~15
 
 
 class Prediction:
@@ -24,7 +26,7 @@ class Prediction:
         """Computes the profile from fp32 values, viewed as 16-bit halves. Zeros are ignored, since they stay zeros."""
         tops = halves[1::2].reshape(len(self._rows), -1)
         left = tops[:, :_SAMPLED_COLUMNS].astype(np.int32)
-        rows = left.sum(1, np.int32) // np.maximum(1, (left != 0).sum(1, np.int32))
+        rows = left.sum(1, np.int32) // np.maximum(1, (left != 0).sum(1, np.int32)) & _PROFILE_MASK
         used = np.flatnonzero(rows)
         used = used[:: 1 + len(used) // (_SAMPLED_ROWS + 1)]
         sample = tops[used].astype(np.int32)
@@ -32,7 +34,7 @@ class Prediction:
         sample -= rows[used, None]
         sample *= counts
         self._rows[:] = rows - _CENTRE
-        self._columns[:] = sample.sum(0, np.int32) // np.maximum(1, counts.sum(0, np.int32))
+        self._columns[:] = sample.sum(0, np.int32) // np.maximum(1, counts.sum(0, np.int32)) & _PROFILE_MASK
 
     def subtract(self, tops: Halves, start: int, scratch: Halves) -> None:
         """Turns top halves into errors, in place. `tops` is whole rows, beginning at element `start`."""
