@@ -94,6 +94,12 @@ spec:
                     description: The latest that was saved by this time.
                     format: date-time
                     type: string
+                  best:
+                    description: 'The one with the best value of a metric: eval_loss=min, reward=max, or a name alone if it
+                      shows which.'
+                    maxLength: 257
+                    minLength: 1
+                    type: string
               tier:
                 description: Use this tier alone, and mount no other tier's claim. Left out, it is the nearest that has a
                   good copy.
@@ -127,6 +133,53 @@ spec:
                 maxItems: 64
                 minItems: 1
                 type: array
+              export:
+                description: 'Write a Hugging Face model in place of the checkpoint''s files. `export: {}` uses the defaults.'
+                type: object
+                properties:
+                  dtype:
+                    description: Cast floating-point tensors to this. Left out, they stay as they were saved.
+                    enum:
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                  config:
+                    description: Supplies the configuration or tokenizer, if the checkpoint lacks it.
+                    required:
+                    - claimName
+                    type: object
+                    properties:
+                      claimName:
+                        description: A PersistentVolumeClaim in this namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: use lower-case letters, digits and '-'
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                      path:
+                        description: The directory, relative to the volume's root.
+                        default: .
+                        maxLength: 1024
+                        type: string
+                    x-kubernetes-validations:
+                    - message: 'path is relative to the volume''s root: remove the leading ''/'' and any ''..'''
+                      rule: '!has(self.path) || !self.path.matches(r''^/|(^|/)[.][.](/|$)'')'
+                  rename:
+                    description: Replacements in the tensors' names, each as REGEX=NEW.
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                  averageLast:
+                    description: 'Average this many checkpoints: the selected one and those before it.'
+                    maximum: 9007199254740992
+                    minimum: 1
+                    type: integer
+                    format: int64
               target:
                 description: Where to put it. Nothing is overwritten.
                 required:
@@ -141,7 +194,8 @@ spec:
                     - message: use lower-case letters, digits and '-'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
                   path:
-                    description: A directory, relative to the volume's root. The checkpoint lands in it under its own name.
+                    description: A directory, relative to the volume's root. A checkpoint lands below it by name, and an export
+                      right in it.
                     default: .
                     maxLength: 1024
                     type: string

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from surface.options import root_command
 
-_PUBLIC_MODULES = ("milepost.torch", "milepost.torch.lightning")
+_PUBLIC_MODULES = ("milepost.torch", "milepost.torch.lightning", "milepost.numpy")
 # These are always caught, so no output has their reasons.
 _INTERNAL_ERRORS = {"Incomplete"}
 

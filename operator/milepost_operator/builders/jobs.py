@@ -67,12 +67,20 @@ class JobBuilder:
         device = request.device or ("cuda" if self.policy.spec.compression.algorithm == "ans" else "cpu")
         wanted = request.checkpoint
         options = {"name": wanted.name, "id": wanted.id, "step": wanted.step, "as-of": wanted.as_of}
-        options |= {"tier": request.tier, "run": request.run}
-        arguments = ["restore", f"--device={device}", *(f"--{k}={v}" for k, v in options.items() if v is not None)]
+        options |= {"best": wanted.best, "tier": request.tier, "run": request.run}
+        if export := request.export:
+            config = str(pods.VOLUMES / export.config.claim_name / export.config.path) if export.config else None
+            options |= {"dtype": export.dtype, "config": config, "average-last": export.average_last}
+        arguments = [
+            "export" if export else "restore",
+            f"--device={device}",
+            *(f"--{k}={v}" for k, v in options.items() if v is not None),
+        ]
+        arguments += [f"--rename={rule}" for rule in (export and export.rename) or ()]
         arguments += [f"--include={glob}" for glob in request.include or ()]
         arguments += [f"--tensors={glob}" for glob in request.tensors or ()]
         arguments.append(str(pods.VOLUMES / request.target.claim_name / request.target.path))
-        shares = 1 if request.include or request.tensors else self.policy.spec.worker.parallelism
+        shares = 1 if export or request.include or request.tensors else self.policy.spec.worker.parallelism
         arguments += [f"--crew={restore['metadata']['uid']}"] * (shares > 1)
         task = _Task(arguments, self.claims_for(request), int(device == "cuda"), shares)
         narrowed = replace(self, policy=self.policy.with_spec(tiers=self._tiers_for(request)))
@@ -80,7 +88,8 @@ class JobBuilder:
 
     def claims_for(self, request: RestoreSpec) -> list[str]:
         """The claims that a restore uses. It mounts no other, since that may be the very volume that was lost."""
-        return sorted({request.target.claim_name, *(t.claim_name for t in self._tiers_for(request) if t.claim_name)})
+        places = (request.target, request.export and request.export.config, *self._tiers_for(request))
+        return sorted({place.claim_name for place in places if place and place.claim_name})
 
     def _tiers_for(self, request: RestoreSpec) -> list[Tier]:
         return [tier for tier in self.policy.spec.tiers if request.tier == tier.name] or self.policy.spec.tiers

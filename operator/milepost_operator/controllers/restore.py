@@ -78,7 +78,7 @@ def _succeed(ctx: ReconcileContext, status: RestoreStatus, spec: RestoreSpec, re
         status.tier, status.seconds, status.resumable = result["tier"], result["seconds"], result.get("resumable")
         status.exact = result.get("exact")
         status.path = str(PurePosixPath(spec.target.path, result.get("landed", status.checkpoint.name)))
-        how = f"restored from {status.tier} to" if status.tier else "was already at"
+        how = f"{'exported' if spec.export else 'restored'} from {status.tier} to" if status.tier else "was already at"
         message = f"{status.checkpoint.name} {how} {status.path} on the claim {spec.target.claim_name}"
         message += "; it is compact, not exact" * (status.exact is False)
     for warning in result.get("warnings", ()):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from milepost.policy.fields import Model, Natural, ObjectName, ResourceName, RunName, ShortName, cel
+from milepost.policy.fields import Count, Model, Natural, ObjectName, ResourceName, RunName, ShortName, cel
 from milepost.policy.paths import INSIDE_CLAIM_RULE, PathText
 from milepost_operator.resources.status import Attempts, Identity, ResourceStatus, Time
 
@@ -23,6 +23,8 @@ class Selection(Model):
     """Its training step."""
     as_of: Time | None = None
     """The latest that was saved by this time."""
+    best: Annotated[str, Field(min_length=1, max_length=257)] | None = None
+    """The one with the best value of a metric: eval_loss=min, reward=max, or a name alone if it shows which."""
 
 
 class RestoreTarget(Model):
@@ -33,7 +35,31 @@ class RestoreTarget(Model):
     claim_name: ObjectName
     """A PersistentVolumeClaim in this namespace."""
     path: PathText = "."
-    """A directory, relative to the volume's root. The checkpoint lands in it under its own name."""
+    """A directory, relative to the volume's root. A checkpoint lands below it by name, and an export right in it."""
+
+
+class ConfigDirectory(Model):
+    """A directory with a model's configuration and tokenizer, such as that of the model that was fine-tuned."""
+
+    model_config = ConfigDict(json_schema_extra=cel(INSIDE_CLAIM_RULE))
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in this namespace."""
+    path: PathText = "."
+    """The directory, relative to the volume's root."""
+
+
+class RestoreExport(Model):
+    """The options of `milepost export`."""
+
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """Cast floating-point tensors to this. Left out, they stay as they were saved."""
+    config: ConfigDirectory | None = None
+    """Supplies the configuration or tokenizer, if the checkpoint lacks it."""
+    rename: Globs | None = None
+    """Replacements in the tensors' names, each as REGEX=NEW."""
+    average_last: Count | None = None
+    """Average this many checkpoints: the selected one and those before it."""
 
 
 class RestoreSpec(Model):
@@ -53,6 +79,8 @@ class RestoreSpec(Model):
     """Only the files and directories that match."""
     tensors: Globs | None = None
     """Only the tensors that match, written as safetensors."""
+    export: RestoreExport | None = None
+    """Write a Hugging Face model in place of the checkpoint's files. `export: {}` uses the defaults."""
     target: RestoreTarget
     """Where to put it. Nothing is overwritten."""
     device: Literal["cpu", "cuda"] | None = None

@@ -32,6 +32,8 @@ class ExportResult:
     files: dict[str, int]
     tensors: int
     dtypes: list[str]
+    exact: bool
+    """False if the weights are the rounded masters of a compact checkpoint."""
     is_new: bool
     """False if the very same export was there already."""
     seconds: float
@@ -58,7 +60,9 @@ def export_archives(
             is_new = write_to_bucket(plan, destination, advance)
     warnings = [f"{checkpoint.name} was not complete: {checkpoint.flaw}"] * bool(checkpoint.flaw) + plan.warnings
     dtypes = sorted({tensor.dtype for tensor in tensors})
-    return ExportResult(plan.kind, plan.origin, plan.sizes, len(tensors), dtypes, is_new, watch.lap(), warnings)
+    return ExportResult(
+        plan.kind, plan.origin, plan.sizes, len(tensors), dtypes, plan.exact, is_new, watch.lap(), warnings
+    )
 
 
 def export(

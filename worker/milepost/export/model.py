@@ -15,8 +15,9 @@ from milepost.export.configuration import ADAPTER_CONFIG, CONFIG, INDEX, ModelFi
 from milepost.export.names import StateDict
 from milepost.export.options import ExportOptions
 from milepost.export.weights import FoundWeights, find_weights
+from milepost.format.manifest import Checkpoint
 
-_GENERATION = "generation_config.json"
+_GENERATION, _FP32_MANTISSA_BITS = "generation_config.json", 23
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class ModelPlan:
     """`model` or `adapter` if `from_pretrained` can load it, and otherwise `tensors`."""
     origin: str
     """The checkpoint's files that the weights come from."""
+    exact: bool
+    """False if the weights are the rounded masters of a compact checkpoint."""
     warnings: list[str]
 
     @property
@@ -62,6 +65,8 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
     files.remove(*{"model": [ADAPTER_CONFIG], "adapter": [CONFIG, _GENERATION]}.get(kind, [CONFIG, ADAPTER_CONFIG]))
     if found[0].files.kind == "zero" and not found[0].has_masters and archives[0].checkpoint.weights_of:
         warnings.append(f"{checkpoint} has no fp32 masters left, so these are the weights that the model computed with")
+    rounded = [a.checkpoint for a, weights in zip(archives, found, strict=True) if _is_rounded(a.checkpoint, weights)]
+    warnings += [f"{c.inexactness}, and the weights come from those masters" for c in rounded]
     dtype = options.dtype or ("float32" if found[0].has_masters else None)
     tensors = _output_tensors(archives, states, dtype, is_quantised="quantization_config" in files.settings(CONFIG))
     if options.dtype:
@@ -70,7 +75,15 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
     shards = _shards(archives, tensors, None if kind == "adapter" else shard_bytes)
     small = files.files if kind == "adapter" else files.files | {INDEX: _index(shards)}
     in_order = dict(sorted(small.items(), key=lambda file: (file[0] in (CONFIG, ADAPTER_CONFIG), file[0] == INDEX)))
-    return ModelPlan(shards, in_order, kind, archives[0].label_of(found[0].files.label), warnings)
+    return ModelPlan(shards, in_order, kind, archives[0].label_of(found[0].files.label), not rounded, warnings)
+
+
+def _is_rounded(checkpoint: Checkpoint, found: FoundWeights) -> bool:
+    return (
+        found.has_masters
+        and checkpoint.precision is not None
+        and checkpoint.precision.master_bits < _FP32_MANTISSA_BITS
+    )
 
 
 def _state_dict(found: FoundWeights, files: ModelFiles, options: ExportOptions, warnings: list[str]) -> StateDict:
@@ -144,7 +157,7 @@ def _shards(
     """Without `shard_bytes` it is an adapter, which PEFT loads from one file."""
     sources = repr([(source.origin, source.name, source.dtype) for tensor in tensors for source in tensor.sources])
     metadata = {
-        "milepost_checkpoints": ", ".join(f"{a.checkpoint.name} ({a.checkpoint.whole_id})" for a in archives),
+        "milepost_checkpoints": ", ".join(f"{a.checkpoint.name} ({a.checkpoint.id})" for a in archives),
         "milepost_sources": hashlib.sha256(sources.encode()).hexdigest()[:16],
     }
     if shard_bytes is None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from milepost.errors import NotFound, Unsupported
-from milepost.format.manifest import Checkpoint
 from milepost.inventory.selection import Selector
 from milepost.planner import history
 from milepost.planner.health.verdicts import describe_verdict
@@ -22,8 +21,9 @@ def for_export(selector: Selector) -> Selector:
     return replace(selector, needs_only_weights=True)
 
 
-def with_earlier(stores: Stores, picked: Checkpoint, count: int) -> tuple[list[list[Origin]], list[str]]:
+def with_earlier(stores: Stores, copies: list[Origin], count: int) -> tuple[list[list[Origin]], list[str]]:
     """The copies of a checkpoint and of those that led to it, `count` in all and newest first. Also warnings."""
+    picked = copies[0].copy.checkpoint
     contents = merged([held for _, held in stores.values()])
     own = run_filter_for(contents.source_records).within(contents)
     run = (
@@ -32,8 +32,8 @@ def with_earlier(stores: Stores, picked: Checkpoint, count: int) -> tuple[list[l
         else [c for c in contents.checkpoints() if c.source_id == picked.source_id]
     )
     saves = [c for c in history.saves(run, picked.forks) if history.position(c) < history.position(picked)]
-    # Of the variants of a save, the last that is whole counts.
-    earlier = {history.position(c): c for c in sorted(saves, key=lambda c: not c.weights_of) if not c.rest_of}
+    # Of the variants of a save, the last of the fullest form counts.
+    earlier = {history.position(c): c for c in sorted(saves, key=lambda c: c.form) if not c.rest_of}
     chosen = [picked, *(earlier[place] for place in sorted(earlier, reverse=True))][:count]
     if len(chosen) < count:
         names = ", ".join(checkpoint.name for checkpoint in chosen[:5])
@@ -45,6 +45,6 @@ def with_earlier(stores: Stores, picked: Checkpoint, count: int) -> tuple[list[l
             raise Unsupported(f"{describe_verdict(checkpoint, verdict)}; average up to an earlier one, with --step")
     origins = [
         [Origin(tier, catalog, held.copies[c.id]) for tier, (catalog, held) in stores.items() if c.id in held.copies]
-        for c in chosen
+        for c in chosen[1:]
     ]
-    return origins, [describe_verdict(*pair) for pair in bad]
+    return [copies, *origins], [describe_verdict(*pair) for pair in bad]

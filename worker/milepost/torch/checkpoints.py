@@ -72,13 +72,18 @@ def step_of(name: str, is_directory: bool) -> int | None:
 
 
 def commit(
-    transaction: Transaction, name: str, files: Sequence[Written], device: str, scores: SaveInfo | None = None
+    transaction: Transaction,
+    name: str,
+    files: Sequence[Written],
+    device: str,
+    scores: SaveInfo | None = None,
+    step: int | None = None,
 ) -> Saved:
     """Writes the manifest for these files. They must all have the same mtime, which is the time of the save."""
     ordered = sorted(files, key=lambda file: file.entry.path)
     mtime_ns, is_directory = files[0].entry.mtime_ns, bool(files[0].entry.path)
     tree = Tree(Path(name), [directory_entry(mtime_ns)] * is_directory + [file.entry for file in ordered], [])
-    step, saved_at = step_of(name, is_directory), mtime_ns / 1e9
+    step, saved_at = step_of(name, is_directory) if step is None else step, mtime_ns / 1e9
     # DCP's metadata has a random id, so it would make every save of the same tensors look new.
     contents = digest_of([file.digest for file in ordered if file.entry.path != METADATA])
     checkpoint = Checkpoint(

@@ -1,6 +1,7 @@
-"""`load`: decodes a torch.save file's storages straight into the memory that they are meant for."""
+"""`load`: decodes the tensors of a torch.save or safetensors file straight into the memory they are meant for."""
 
 import io
+import math
 import pickle
 import re
 import warnings
@@ -24,7 +25,7 @@ from milepost.planner.health.verdicts import describe_verdict
 from milepost.planner.history import oldest_first
 from milepost.planner.inventory import verdicts_in
 from milepost.repository.catalog import Catalog
-from milepost.tensorfiles import torch_save, zips
+from milepost.tensorfiles import safetensors, torch_save, zips
 from milepost.tensorfiles.base import Extent, NotUnderstood, NotWhole, Window
 from milepost.tensorfiles.dcp import METADATA
 from milepost.tensorfiles.pickles import walk
@@ -109,7 +110,7 @@ def load(
 ) -> Any:
     """Loads the newest checkpoint of this name, or without a name the latest, as `torch.load` would.
 
-    `path` is the file to read, if the checkpoint is a directory.
+    A safetensors file gives a dict of its tensors. `path` is the file to read, if the checkpoint is a directory.
     """
     return load_by_id(checked_store(store), name, None, map_location, path, weights_only, Options(threads))
 
@@ -135,7 +136,11 @@ def load_by_id(
             except NotWhole as flaw:
                 raise Corrupt(f"{what} is not whole: {flaw}") from None
             except NotUnderstood:
-                raise Invalid(f"{what} was not written by torch.save; `milepost restore` gives the file") from None
+                raise Invalid(
+                    f"{what} was not written by torch.save or safetensors; `milepost restore` gives the file"
+                ) from None
+    if isinstance(contents, dict):
+        return contents
     state = _unpickled(contents, what, map_location, weights_only)
     check_own(state, store, f"{name or ''}/{path}", what)
     return state
@@ -171,10 +176,17 @@ class _ZipRecords:
         return ""
 
 
-def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads: int) -> _ZipRecords | io.BytesIO:
+def _read(
+    opened: OpenCheckpoint, path: str, map_location: MapLocation, threads: int
+) -> _ZipRecords | io.BytesIO | dict[str, torch.Tensor]:
     with opened.decoding(set(), threads) as (backend, _):
         window = opened.window(path, backend)
         head = window.read_at(0, 32)
+        extents = safetensors.parse(window) if safetensors.looks_like(head) else None
+    if extents is not None:
+        return _read_safetensors(opened, path, extents, map_location, threads)
+    with opened.decoding(set(), threads) as (backend, _):
+        window = opened.window(path, backend)
         if torch_save.is_legacy(head):
             return io.BytesIO(opened.reader.read(backend, path, window.size, 0))
         members = torch_save.zip_members(window) if head.startswith(zips.ZIP_MAGIC) else {}
@@ -188,6 +200,33 @@ def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads:
         offsets = {name: _offset(opened, path, window, m) for name, m in members.items() if name.startswith("data/")}
     places = _places(records["data.pkl"], offsets, map_location)
     storages = {name: torch.empty(members[name].file_size, dtype=torch.uint8, device=places[name]) for name in offsets}
+    _fill(opened, path, storages, offsets, threads)
+    return _ZipRecords(records, offsets, storages)
+
+
+def _read_safetensors(
+    opened: OpenCheckpoint, path: str, extents: list[Extent], map_location: MapLocation, threads: int
+) -> dict[str, torch.Tensor]:
+    """Treats the tensors as if torch.save had saved them on the CPU."""
+    place = map_location.get("cpu", "cpu") if isinstance(map_location, dict) else map_location
+    device, tensors = _device(str(place) if isinstance(place, str | torch.device) else "cpu"), {}
+    for _, length, dtype, name, shape in extents:
+        if (width := safetensors.element_bytes(dtype)) is None or math.prod(shape or ()) * width != length:
+            raise Invalid(f"the tensor {name} of {opened.name} is no {dtype} of shape {shape} that torch can hold")
+        tensors[str(name)] = torch.empty(shape or (), dtype=getattr(torch, dtype), device=device)
+    _fill(opened, path, tensors, {str(extent.name): extent.offset for extent in extents}, threads)
+    if callable(map_location):
+        for name, tensor in tensors.items():
+            if (storage := map_location(tensor.untyped_storage(), "cpu")) is not None:
+                tensors[name] = tensor.new_empty(0, device=storage.device).set_(storage).view(tensor.shape)
+        return tensors
+    return {name: tensor.to(place or "cpu") for name, tensor in tensors.items()}  # type: ignore[arg-type]
+
+
+def _fill(
+    opened: OpenCheckpoint, path: str, storages: dict[str, torch.Tensor], offsets: dict[str, int], threads: int
+) -> None:
+    """Decodes into the tensors. One on a device that cannot be reached is replaced by one on the CPU."""
     with opened.decoding(gpus_of(storages.values()), threads) as (backend, usable_gpus):
         wanted = []
         for name, storage in storages.items():
@@ -197,7 +236,6 @@ def _read(opened: OpenCheckpoint, path: str, map_location: MapLocation, threads:
                 wanted.append(Wanted(path, offsets[name], span_of_tensor(storage)))
         wait_for_trainer(usable_gpus)  # Queued kernels may still use the memory that torch has just handed out.
         opened.reader.fill(backend, wanted)
-    return _ZipRecords(records, offsets, storages)
 
 
 def _offset(opened: OpenCheckpoint, path: str, window: Window, member: zipfile.ZipInfo) -> int:

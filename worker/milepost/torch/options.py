@@ -1,17 +1,24 @@
 """Checks what the caller passes, before any work begins."""
 
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import SupportsFloat, SupportsIndex
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from milepost.codec import MAX_DEFAULT_THREADS, usable_cpus
 from milepost.errors import Invalid
 from milepost.format.manifest import is_good_name
+from milepost.layouts.base import SaveInfo
+from milepost.layouts.contents import finite, not_finite
 from milepost.stores import STORE_FORMS, parse_location
 
 StoreName = str | os.PathLike[str]
+Metrics = Mapping[str, SupportsFloat] | None
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
@@ -28,6 +35,31 @@ def checked_name(name: object) -> str:
     if not (isinstance(name, str) and is_good_name(name)):
         raise Invalid(f"{name!r:.60} cannot be the name of a file; name the checkpoint like step-1000")
     return name
+
+
+def checked_step(step: SupportsIndex | None) -> int | None:
+    with suppress(TypeError):
+        if step is None or (not isinstance(step, bool) and 0 <= operator.index(step) < 2**63):
+            return None if step is None else operator.index(step)
+    raise Invalid(f"step must be a whole number from 0 up, not {step!r:.60}")
+
+
+def checked_metrics(metrics: Metrics) -> SaveInfo | None:
+    """Validates metrics. NaN and the infinities are recorded as such, and are never the best."""
+    if metrics is None:
+        return None
+    if not isinstance(metrics, Mapping):
+        raise Invalid(f"metrics must be a dict such as {{'eval_loss': 0.5}}, not {type(metrics).__name__}")
+    values: dict[str, float] = {}
+    for name, value in metrics.items():
+        with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            if isinstance(name, str) and name and not isinstance(value, str | bytes):
+                values[name] = float(value.detach() if isinstance(value, Tensor) else value)
+    scores = SaveInfo(0, metrics=finite(values), non_finite_metrics=not_finite(values))
+    for name in metrics.keys() - scores.metrics.keys() - {*scores.non_finite_metrics}:
+        why = "a metric is one number with a short, printable name, and a checkpoint holds a limited number of them"
+        raise Invalid(f"the metric {name!r:.60} cannot be recorded: {why}")
+    return scores
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import SupportsIndex
 
 from torch import UntypedStorage
 
@@ -15,7 +16,16 @@ from milepost.layouts.base import SaveInfo
 from milepost.repository.transaction import begin
 from milepost.torch.checkpoints import Saved, catalog_of, commit
 from milepost.torch.devices import devices, wait_for_trainer
-from milepost.torch.options import Optimizers, Options, StoreName, checked_name, checked_store
+from milepost.torch.options import (
+    Metrics,
+    Optimizers,
+    Options,
+    StoreName,
+    checked_metrics,
+    checked_name,
+    checked_step,
+    checked_store,
+)
 from milepost.torch.pickling import Pickled, named_storages, pickled
 from milepost.torch.save_lock import save_lock
 from milepost.torch.shards import check_whole
@@ -33,16 +43,34 @@ class SaveTarget:
     store: str
     name: str
     scores: SaveInfo | None = None
+    step: int | None = None
+    """The step, if it is not to be read from the name."""
     id: str = field(default_factory=new_token)
     """Random, and not derived from the contents, since no other process can be writing the same save."""
 
 
-def save(state: object, store: StoreName, name: str, *, threads: int | None = None, deltas: bool = False) -> Saved:
+def save(
+    state: object,
+    store: StoreName,
+    name: str | None = None,
+    *,
+    step: SupportsIndex | None = None,
+    metrics: Metrics = None,
+    threads: int | None = None,
+    deltas: bool = False,
+) -> Saved:
     """Save whatever `torch.save` takes as a new checkpoint, and return once it is durable.
 
-    The step is the number in the name, as in `step-1000.pt`. A state that is sharded over ranks needs `StorageWriter`.
+    Give a name such as `step-1000.pt`, a `step`, or both. `metrics` are for `keep.best` and `--best`. A state that is
+    sharded over ranks needs `StorageWriter`.
     """
-    return save_now(state, SaveTarget(checked_store(store), checked_name(name)), Options(threads, deltas=deltas))
+    return save_now(state, _target(store, name, step, metrics), Options(threads, deltas=deltas))
+
+
+def _target(store: StoreName, name: str | None, step: SupportsIndex | None, metrics: Metrics) -> SaveTarget:
+    if (number := checked_step(step)) is not None and name is None:
+        name = f"step-{number}.pt"
+    return SaveTarget(checked_store(store), checked_name(name), checked_metrics(metrics), number)
 
 
 def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
@@ -58,8 +86,10 @@ def save_now(state: object, target: SaveTarget, options: Options) -> Saved:
 def async_save(
     state: object,
     store: StoreName,
-    name: str,
+    name: str | None = None,
     *,
+    step: SupportsIndex | None = None,
+    metrics: Metrics = None,
     gpu_memory: int | None = None,
     optimizer: Optimizers = None,
     threads: int | None = None,
@@ -70,7 +100,7 @@ def async_save(
     `gpu_memory` limits the bytes taken on each GPU; what does not fit goes to pinned host memory. With `optimizer`, its
     parameters and state are copied during the next forward and backward pass, and its next step waits for that.
     """
-    target = SaveTarget(checked_store(store), checked_name(name))
+    target = _target(store, name, step, metrics)
     return save_in_background(state, target, Options(threads, gpu_memory, optimizer, deltas))
 
 
@@ -131,4 +161,4 @@ def _write(
     with begin(catalog, target.id) as transaction:
         file, coding = contents.as_file(spans), (backend.for_deltas() if deltas else backend).coding("auto")
         written = write_memory_part(transaction, file, mtime_ns, backend, coding, give_way=give_way, deltas=deltas)
-        return commit(transaction, target.name, [written], written.device, target.scores)
+        return commit(transaction, target.name, [written], written.device, target.scores, target.step)

@@ -16,6 +16,7 @@ from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
 from milepost.planner import history
 from milepost.planner.ownership import run_filter_for
+from milepost.policy.metrics import parse_best
 from milepost.repository.contents import Contents
 
 
@@ -24,18 +25,28 @@ from milepost.repository.contents import Contents
 @click.argument("before", required=False)
 @click.argument("after", required=False)
 @click.option("--tensors", "globs", multiple=True, metavar="GLOB", help="Only these tensors. Repeatable.")
+@click.option("--best", metavar="METRIC[=min|max]", help="In place of AFTER, the one with the best value of this.")
 @computing(device="auto")
 def diff(
-    output: Output, store: str, before: str | None, after: str | None, globs: tuple[str, ...], hardware: Hardware
+    output: Output,
+    store: str,
+    before: str | None,
+    after: str | None,
+    globs: tuple[str, ...],
+    best: str | None,
+    hardware: Hardware,
 ) -> None:
     """Compare two checkpoints, tensor by tensor.
 
     BEFORE and AFTER are each a step, a name or the start of an id. By default, AFTER is the latest, and BEFORE the one
     before it. The tensors that have changed most come first.
     """
+    if (rule := parse_best(best)) and after is not None:
+        raise Invalid("give either AFTER or --best")
     catalog, contents = scan_store(store)
-    second = _pick(contents, after, catalog.store.url)
-    first = _one_before(contents, second) if before is None else _pick(contents, before, catalog.store.url)
+    url = catalog.store.url
+    second = Selector(best=rule).pick_copy(contents, url).manifest if rule else _pick(contents, after, url)
+    first = _one_before(contents, second) if before is None else _pick(contents, before, url)
     transfer = hardware.transfer()
     with opened(catalog, first) as old, opened(catalog, second) as new:
         pairs = pair_tensors(old, new, lambda name: not globs or any(name == g or fnmatchcase(name, g) for g in globs))

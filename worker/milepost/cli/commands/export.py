@@ -13,7 +13,7 @@ from milepost.export import exporter
 from milepost.export.options import DTYPES, ExportOptions
 from milepost.export.selection import Stores, for_export, with_earlier
 from milepost.inventory.selection import Selector
-from milepost.restore.origins import find_in_tiers
+from milepost.restore.origins import Origin, find_in_tiers
 from milepost.stores import parse_location
 from milepost.units import format_bytes
 
@@ -74,27 +74,26 @@ def export(
         output.warn(*warnings)
         states = {name: state for name, state in tiers.scan().items() if tier in (None, name) and state.has_store}
         stores = {name: (tiers.catalogs[name], state.contents) for name, state in states.items()}
-        picked = origins[0].copy.checkpoint
     else:
         catalog, contents = scan_store(places[0])
         stores = {None: (catalog, contents)}
-        picked = for_export(selector).pick_copy(contents, catalog.store.url).checkpoint
-    checkpoints, warnings = with_earlier(stores, picked, average_last)
-    transfer = hardware.transfer()
+        origins = [Origin(None, catalog, for_export(selector).pick_copy(contents, catalog.store.url))]
+    checkpoints, warnings = with_earlier(stores, origins, average_last)
+    picked, transfer = origins[0].copy.checkpoint, hardware.transfer()
     try:
         result = exporter.export(checkpoints, destination, transfer, options)
     finally:
         output.tell_operator(damaged=len(transfer.damaged_copies))
     output.warn(*warnings, *result.warnings)
     where, size = str(destination) if isinstance(destination, Path) else destination.url, sum(result.files.values())
-    averaged = [origins[0].copy.checkpoint for origins in checkpoints]
+    averaged = [copies[0].copy.checkpoint for copies in checkpoints]
     what = "the mean of " + ", ".join(c.name for c in reversed(averaged)) if average_last > 1 else result.weights
     if result.is_new:
         contents_ = f"{result.tensors:,} tensors of {' and '.join(result.dtypes)}, {format_bytes(size)}"
         output.say(f"exported {what} to {where}: {contents_} in {views.speed(size, result.seconds)}")
     else:
         output.say(f"{where} already holds this export of {what}")
-    facts = {"tier": result.tier if result.is_new else None, "seconds": result.seconds}
+    facts = {"tier": result.tier if result.is_new else None, "seconds": result.seconds, "exact": result.exact}
     output.tell_operator(checkpoint=views.identity(picked), landed="", **facts)
     document = {**views.identity(picked), "path": where, "kind": result.kind, "weights": result.weights, **facts}
     document |= {"averaged": [*map(views.identity, averaged)], "files": [*result.files], "exportedBytes": size}

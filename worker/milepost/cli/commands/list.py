@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import click
 
+from milepost.archive.read.tensor_export import matches
 from milepost.cli import views
 from milepost.cli.options import PolicyFile, open_catalog, warn_of_no_store, with_policy
 from milepost.cli.output import Output, subcommand
@@ -42,8 +43,17 @@ _USAGE = ["SHARED", "FREES"]
 @click.option(
     "--best", metavar="METRIC[=min|max]", help="The metric to go by.  [default for runs: keep.best, or a guess]"
 )
+@click.option("--metric", "columns", multiple=True, metavar="GLOB", help="Show these metrics. Repeatable.")
+@click.option("--metrics", "all_metrics", is_flag=True, help="Show every metric.")
 def list_(
-    output: Output, store: str | None, file: PolicyFile | None, everything: bool, deleted: bool, best: str | None
+    output: Output,
+    store: str | None,
+    file: PolicyFile | None,
+    everything: bool,
+    deleted: bool,
+    best: str | None,
+    columns: tuple[str, ...],
+    all_metrics: bool,
 ) -> None:
     """List a run's checkpoints, or the runs in a bucket or a sweep.
 
@@ -69,7 +79,10 @@ def list_(
         _refuse_for_runs(deleted, "give the store of one")
         list_runs(output, runs, rule)
         return
-    (_list_deleted if deleted else _list_checkpoints)(output, stores, everything)
+    if deleted:
+        _list_deleted(output, stores, everything)
+    else:
+        _list_checkpoints(output, stores, everything, [*columns, *["*"] * all_metrics], rule)
     if rule and stores and not deleted:
         say_best(output, [contents for _, contents in stores.values()], rule)
 
@@ -108,7 +121,19 @@ def _runs_below(output: Output, store: str, url: str) -> dict[str, list[Location
     return {name: [location] for name, location in found.locations.items()}
 
 
-def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None:
+def _metric_columns(output: Output, reported: set[str], globs: list[str], rule: Best | None) -> list[str]:
+    """The metrics that match the globs, in their order, and then the one that `--best` goes by."""
+    columns: list[str] = []
+    for glob in globs:
+        columns += (found := sorted(name for name in reported if matches(name, [glob])))
+        if not found:
+            output.warn(
+                f"no checkpoint reports a metric like {glob!r} (reported: {', '.join(sorted(reported)) or 'nothing'})"
+            )
+    return [*dict.fromkeys(columns + ([rule.metric] if rule and rule.metric in reported else []))]
+
+
+def _list_checkpoints(output: Output, stores: _Stores, everything: bool, globs: list[str], rule: Best | None) -> None:
     contents, has_tiers = merged([held for _, held in stores.values()]), None not in stores
     output.warn(*map(str, contents.unreadable.values()))
     own = run_filter_for(contents.source_records).within(contents)
@@ -119,6 +144,7 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
     versions = Versions([c for c in own.checkpoints() if c.run_file], forks, None, verdicts)
     shown = [copy for copy in views.in_order(contents) if everything or not copy.checkpoint.is_a_small_file]
     has_deltas = any(copy.manifest.has_deltas for copy in shown)
+    columns = _metric_columns(output, {name for copy in shown for name in metrics[copy.checkpoint.id]}, globs, rule)
     for copy in shown:
         c, manifest = copy.checkpoint, copy.manifest
         usage = next(held.space.usage(c.id) for _, held in stores.values() if held.copies.get(c.id) is copy)
@@ -140,9 +166,10 @@ def _list_checkpoints(output: Output, stores: _Stores, everything: bool) -> None
         copies = {str(tier): held.copies[c.id] for tier, (_, held) in stores.items() if c.id in held.copies}
         documents[-1] |= {"tiers": [*copies]} if has_tiers else {}
         places = [",".join(tier + "(damaged)" * one.damaged for tier, one in copies.items())] * has_tiers
-        rows.append([*facts, *places, verdict.health if verdict else "-", ", ".join(notes)])
+        values = (f"{metrics[c.id][name]:.6g}" if name in metrics[c.id] else "-" for name in columns)
+        rows.append([*facts, *places, *values, verdict.health if verdict else "-", ", ".join(notes)])
     header = ["ID", "NAME", "STEP", "SAVED", "ORIGINAL", "STORED", "RATIO", *_USAGE * has_deltas, "ALGORITHM"]
-    output.table([*header, *["TIERS"] * has_tiers, "HEALTH", "STATE"], rows)
+    output.table([*header, *["TIERS"] * has_tiers, *columns, "HEALTH", "STATE"], rows)
     for tier, (_, held) in stores.items() if has_deltas else ():
         output.say(_describe_total(tier, held))
     for c in (copy.checkpoint for copy in shown):
