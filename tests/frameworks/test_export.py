@@ -9,11 +9,10 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from support import trainer_server
-from support.exports import bits, exported
+from support.exports import EMBEDDING, HEAD, bits, exported
 from support.optimizers import held, tier
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.filterwarnings("ignore")]
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 @pytest.fixture(scope="module")

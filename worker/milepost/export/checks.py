@@ -62,13 +62,12 @@ def check_fits(tensors: StateDict, config: Mapping[str, Any], supplied: set[str]
     if not supplied:
         return []
     # Transformers adds or drops the base model's prefix as it loads, and the head may be tied.
-    own, theirs = _with_and_without_prefix(set(tensors)), _with_and_without_prefix(supplied)
-    weights = (name for name in sorted(supplied - {HEAD}) if name.endswith(".weight"))
-    missing = [name for name in weights if name not in own and name.partition(".")[2] not in tensors]
-    unknown = [
-        name for name in tensors if name not in theirs and name.partition(".")[2] not in supplied and name != HEAD
-    ]
-    if missing and len(unknown) >= len(tensors) - (HEAD in tensors):
+    own, theirs = (
+        {_without_prefix(name, config): name for name in names if name != HEAD} for names in (tensors, supplied)
+    )
+    missing = sorted(name for key, name in theirs.items() if key not in own and name.endswith(".weight"))
+    unknown = [name for key, name in own.items() if key not in theirs]
+    if missing and unknown and len(unknown) == len(own):
         raise Unsupported(f"{what}: they have names such as {unknown[0]}, and its model {missing[0]}; use --rename")
     if missing and not unknown:
         raise Unsupported(f"{some_of(missing)} in the model of --config, and not in {checkpoint}; {_IF_UNCHANGED}")
@@ -76,5 +75,6 @@ def check_fits(tensors: StateDict, config: Mapping[str, Any], supplied: set[str]
     return [f"{some_of(missing)} in the model of --config, and not in {checkpoint} by that name"] if missing else []
 
 
-def _with_and_without_prefix(names: set[str]) -> set[str]:
-    return names | {name.partition(".")[2] for name in names}
+def _without_prefix(name: str, config: Mapping[str, Any]) -> str:
+    first, _, rest = name.partition(".")
+    return rest if rest and (first in ("model", "transformer") or first in str(config.get("model_type"))) else name

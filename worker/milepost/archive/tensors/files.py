@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from milepost.archive.read.memory_reader import MemoryReader
+from milepost.archive.read.memory_reader import MemoryReader, Wanted
 from milepost.archive.read.reader import Archive
 from milepost.archive.tensors.stored import StoredPiece, StoredTensor
 from milepost.codec.base import Backend
+from milepost.codec.memory import span_of
 from milepost.errors import Unsupported
+from milepost.lanes import run_lanes
 from milepost.tensorfiles import dcp, numpy_save, safetensors, tensor_views, torch_save, zips
 from milepost.tensorfiles.base import Budget, NotUnderstood, NotWhole, Window, is_shape
 from milepost.tensorfiles.tensor_views import Chunk, ChunkedTensor, NamedView, RankShare, Shape, views_of_extents
@@ -22,6 +24,7 @@ IsWanted = Callable[[str], bool]
 """Whether the tensor with this name is wanted. Finding an unwanted one's pieces would be wasted work."""
 # The budget for parsing DCP's `.metadata`. It exceeds archiving's, since an export cannot do without the result.
 MAX_METADATA_STEPS = 100_000_000
+_READ_AROUND = 64 << 10
 _TENSOR_FILES = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".safetensors")
 # The part of a file's name that numbers it among the files of one state dict, by rank or by size.
 _NUMBERING = re.compile(r"(?<=rank)[-_]?\d+(?=\.\w+$)|^shard-\d+-|-\d+-of-\d+(?=\.\w+$)")
@@ -39,6 +42,16 @@ class TensorSet(NamedTuple):
     """The directory, or the file's name with `*` for its number."""
     paths: list[str]
     kind: Literal["dcp", "files", "zero"]
+
+
+class ParsedTensorFile(NamedTuple):
+    """What one file holds."""
+
+    root: Any
+    """Its inert pickle, if it has one."""
+    views: list[NamedView]
+    unreadable: list[StoredTensor]
+    """The tensors of which only the name is known."""
 
 
 class ArchiveTensors:
@@ -67,8 +80,7 @@ class ArchiveTensors:
             return [*self._of_dcp(found.label, is_wanted)]
         by_name = defaultdict[str, list[tuple[str, NamedView]]](list)
         tensors = []
-        for path in found.paths:
-            _, views, unreadable = self.parse(path)
+        for path, (_, views, unreadable) in zip(found.paths, self.parse(found.paths), strict=True):
             tensors += [tensor for tensor in unreadable if is_wanted(tensor.name)]
             for view in views:
                 if is_wanted(name := view.name or "tensor"):
@@ -87,9 +99,20 @@ class ArchiveTensors:
     def read_file(self, path: str) -> bytes:
         return self.reader.read(self.backend, path, self.reader.files[path].size, 0)
 
-    def parse(self, path: str) -> tuple[Any, list[NamedView], list[StoredTensor]]:
-        """One file's inert pickle if it has one, its tensors, and those of which only the name is known."""
-        extents, label, window = self._extents[path], path or self.checkpoint.name, self._window(path)
+    def parse(self, paths: Sequence[str]) -> list[ParsedTensorFile]:
+        """Parses files in parallel, since each of a thousand ranks may have one. Only the first keeps `root`."""
+        parsed: dict[str, ParsedTensorFile] = {}
+
+        def work(lane: int, task: tuple[int, str]) -> None:
+            number, path = task
+            contents = self._parse(path, lane)
+            parsed[path] = contents._replace(root=None) if number else contents
+
+        run_lanes(min(self.backend.lane_count, len(paths)), enumerate(paths), work)
+        return [parsed[path] for path in paths]
+
+    def _parse(self, path: str, lane: int) -> ParsedTensorFile:
+        extents, label, window = self._extents[path], path or self.checkpoint.name, self._window(path, lane)
         may_be_torch = bool(extents) and not label.endswith(".safetensors")
         head = window.read_at(0, 32) if may_be_torch else b""
         try:
@@ -114,7 +137,7 @@ class ArchiveTensors:
         unreadable = (
             StoredTensor(n, "", (), label, [], problem=f"{why}; restore {label}") for n, why in problems.items()
         )
-        return root, views, [*unreadable]
+        return ParsedTensorFile(root, views, [*unreadable])
 
     def _joined(self, name: str, views: list[tuple[str, NamedView]], has_shares: bool) -> StoredTensor:
         """Makes one tensor of what the files of a set hold under one name."""
@@ -173,8 +196,20 @@ class ArchiveTensors:
             raise NotUnderstood
         return StoredPiece(path, views[0].view, chunk.corner)
 
-    def _window(self, path: str) -> Window:
-        return self.reader.window(self.backend, path)
+    def _window(self, path: str, lane: int = 0) -> Window:
+        """A window that keeps what is around each read, since parsers read a few bytes at a time at a file's ends."""
+        size, known = self.reader.files[path].size, list[tuple[int, bytearray]]()
+
+        def pread(count: int, offset: int) -> bytes:
+            start, data = next(((at, d) for at, d in known if at <= offset <= at + len(d) - count), (0, bytearray()))
+            if not data:
+                start = max(0, offset - _READ_AROUND)
+                data = bytearray(min(size, offset + count + _READ_AROUND) - start)
+                self.reader.fill(self.backend, [Wanted(path, start, span_of(data))], only_lane=lane)
+                known[:] = (start, data), *known[:2]
+            return bytes(memoryview(data)[offset - start : offset - start + count])
+
+        return Window(pread, 0, size)
 
 
 def holds_tensors(archive: Archive, path: str) -> bool:

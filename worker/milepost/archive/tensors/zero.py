@@ -87,16 +87,16 @@ class _ZeroDirectory:
         if not models:
             raise NotUnderstood
         self._is_stage_3 = bool(models[self._models[0]][1])
-        self._state, self._views = self._read(self._models[0])
+        self._state, [self._views] = self._read(self._models[:1])
         if any(getattr(value_of(self._state, key), "items", ()) for key in ("ds_autoep_layers", "autoep_layers")):
             self._refuse_parallelism()
 
     def weights(self) -> ZeroWeights:
         module = {name.removeprefix("module."): run for name, run in self._views.items() if name.startswith("module.")}
-        ranks = [self._read(path) for path in self._partitions]
-        optimizer = value_of(ranks[0][0], "optimizer_state_dict") if ranks else None
+        first, ranks = self._read(self._partitions)
+        optimizer = value_of(first, "optimizer_state_dict")
         key = "fp32_flat_groups" if self._is_stage_3 else "single_partition_of_fp32_groups"
-        groups = [_listed(views, f"optimizer_state_dict.{key}") for _, views in ranks]
+        groups = [_listed(views, f"optimizer_state_dict.{key}") for views in ranks]
         if not (self._is_stage_3 or (value_of(optimizer, "zero_stage") and groups[0])):
             return ZeroWeights([self._whole(name, run) for name, run in module.items()], has_masters=False)
         counts = value_of(optimizer, "partition_count")
@@ -147,7 +147,7 @@ class _ZeroDirectory:
         if shapes := self._frozen_shapes():
             if len(self._models) != len(self._partitions):
                 raise NotUnderstood
-            ranks = [self._views, *(self._read(path)[1] for path in self._models[1:])]
+            ranks = [self._views, *self._read(self._models[1:])[1]]
             for name, shape in shapes.items():
                 yield self._across(name, shape, [_FlatBuffer([self._fragment(views, name)]) for views in ranks], 0)
 
@@ -178,11 +178,13 @@ class _ZeroDirectory:
         pairs = node.pairs if isinstance(node, PickleNode) else ()
         return {name: shape_of(shape, self._budget) for name, shape in pairs if isinstance(name, str)}
 
-    def _read(self, path: str) -> tuple[Any, dict[str, _Run]]:
-        root, views, _ = self._archive.parse(path)
-        if root is None or any(view.share or view.subclass for view in views):
+    def _read(self, paths: Sequence[str]) -> tuple[Any, list[dict[str, _Run]]]:
+        """The first file's inert pickle, and the tensors of each file."""
+        files = self._archive.parse(paths)
+        if (files and files[0].root is None) or any(v.share or v.subclass for file in files for v in file.views):
             raise NotUnderstood
-        return root, {view.name: (path, view.view) for view in views}
+        tensors = [{v.name: (path, v.view) for v in file.views} for path, file in zip(paths, files, strict=True)]
+        return files[0].root if files else None, tensors
 
     def _refuse_parallelism(self) -> None:
         why = "uses tensor, pipeline or expert parallelism, whose pieces only the model's code can join"
