@@ -20,7 +20,7 @@ from milepost.stores.directory import DirectoryStore
 from milepost.tensorfiles.image import torch_zip
 from milepost.torch.options import Options
 from milepost.torch.pickling import pickled
-from support.files import flip_bit, packs, save_weights
+from support.files import flip_bit, packs
 from support.states import (
     assert_same,
     assert_still_shared,
@@ -196,7 +196,8 @@ def test_what_cannot_be_loaded_says_why(cli, tmp_path):
     with pytest.raises(Corrupt, match=r"step-1\.pt in .* is damaged"):
         mt.load(store)
     assert cli("list", store)[0]["damaged"]
-    cli("archive", save_weights(tmp_path / "step-5.safetensors"), store, "--device", "cpu")
+    (tmp_path / "step-5.txt").write_text("no tensors")
+    cli("archive", tmp_path / "step-5.txt", store, "--device", "cpu")
     with pytest.raises(Invalid, match=r"not written by torch\.save"):
         mt.load(store)
     torch.save(normal(5000), tmp_path / "cut.pt")

@@ -32,7 +32,7 @@ def delete(
 ) -> None:
     """Delete one checkpoint from a store or a policy's tiers. It must be picked, and not be pinned."""
     if selector.is_default:
-        raise Invalid("say which checkpoint to delete, with --name, --id, --step or --as-of")
+        raise Invalid("say which checkpoint to delete, with --name, --id, --step, --as-of or --best")
     check_tier(file, tier)
     catalogs = stores_of(store, file)
     stores = {name: catalog.scan() for name, catalog in catalogs.items()}
