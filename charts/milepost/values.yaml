@@ -20,7 +20,7 @@ rbac:
   # Lets those with the built-in view role read Milepost's resources, and those with edit or admin write them.
   aggregate: true
   # Refuses a policy or restore from someone who may not create and list pods there, or read a Secret that it names.
-  # Without it, whoever can write one can mount any claim and Secret of the namespace.
+  # Without it, whoever can write one can mount any claim and Secret of the namespace, and spec.onCheckpoint is not run.
   # It also narrows the operator's right to patch pods to the one annotation that it sets.
   checkAuthors: true
 

@@ -73,9 +73,13 @@ class Kube:
         resources = self._request("GET", f"/apis/{version}", tolerate=404).get("resources", ())
         return any(resource["name"] == plural for resource in resources)
 
-    def create(self, body: Object) -> None:
-        """Creates the object. If it exists already, that is a success, since a name says what its object is for."""
-        self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body, tolerate=409)
+    def create(self, body: Object, strict: bool = False) -> None:
+        """Creates the object. If it exists already, that is a success, since a name says what its object is for.
+
+        With `strict`, an unknown field is refused and not dropped. That is for objects that a user has written.
+        """
+        query = {"fieldValidation": "Strict"} if strict else None
+        self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body, query, tolerate=409)
 
     def dry_run(self, body: Object) -> Object:
         """The object as admission would leave it, if it were created."""

@@ -10,7 +10,7 @@ from milepost_operator.reasons import Reason
 from milepost_operator.resources.status import Problem
 
 HELD_BY_KUEUE = "it is suspended, as a queue such as Kueue does until there is quota"
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 # Release 0.1's workers send no `lineActions`. The first word of each of their lines stands for the action.
 _RELEASED_VERBS = {verb: verb for verb in ("archive", "strip", "copy", "verify", "prune")} | {"delete": "deleteRaw"}
 
@@ -122,7 +122,7 @@ def why_waiting(pod: Object) -> str | None:
             return str(condition.get("message") or condition.get("reason")).partition(" preemption:")[0]
     container = _container(pod)
     waiting = container.get("state", {}).get("waiting", {})
-    if not waiting or waiting.get("reason") in _ORDINARY_WAITS:
+    if not waiting or waiting.get("reason") in ORDINARY_WAITS:
         return None
     last = container.get("lastState", {}).get("terminated", {})
     detail = (last.get("message") or last.get("reason") or waiting.get("message") or "").strip().splitlines()

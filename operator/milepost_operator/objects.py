@@ -37,6 +37,8 @@ TRAINER_LABEL = f"{GROUP}/policy"
 """The label by which users name a training pod's policy."""
 ROLE, TRAINER_ROLE = f"{GROUP}/role", "trainer"
 """The operator watches the pods that have a role: its own, and the training pods that the webhook has admitted."""
+HOOK_COMPONENT = "hook"
+"""The component and the role of the Jobs of spec.onCheckpoint. They are their author's, and no workers."""
 POLICY_LABEL = f"{GROUP}/for-policy"
 OWNER_LABELS = {"CheckpointPolicy": POLICY_LABEL, "CheckpointRestore": f"{GROUP}/for-restore"}
 RUN_ANNOTATION = f"{GROUP}/run"

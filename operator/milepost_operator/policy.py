@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from milepost.policy.fields import KEEP_SECTIONS
 from milepost.policy.keep import Keep
 from milepost.policy.loading import validate
 from milepost.policy.models import Policy, PolicySpec
+from milepost.policy.tier import Tier
+from milepost.policy.workloads import HookJob
 from milepost_operator.classes.merging import SECTIONS, merge, uses_class
 from milepost_operator.objects import Object, annotation, digest
 from milepost_operator.resources.status import ApiModel, ClassCopy, WorkloadsReport
@@ -47,6 +49,7 @@ class ChartSettings(ApiModel):
     per_namespace: WorkerCaps = WorkerCaps()
     namespace_caps: dict[str, WorkerCaps] = {}
     urgent_queue: str = ""
+    checks_authors: bool = False
     namespaces: list[str] = []
 
     def caps_of(self, namespace: str) -> tuple[int, int]:
@@ -75,6 +78,10 @@ class EffectivePolicy:
     """What a worker is told of the runs' jobs. It decides with that whether a run has ended."""
     deleted_claim: str | None = None
     """The source's claim, if that is gone and all runs have ended. Pods then get an empty directory as the source."""
+    hook_jobs: Sequence[HookJob] = ()
+    """What a worker is told of the Jobs of spec.onCheckpoint. It writes their outcomes to the tiers."""
+    parent_tiers: Sequence[Tier] = ()
+    """The stores that restore.from names, for a pod that may have to start from there."""
 
     @property
     def spec(self) -> PolicySpec:
@@ -112,6 +119,10 @@ class EffectivePolicy:
         document["spec"] = self.spec.model_dump(by_alias=True, exclude_unset=True)
         document["metadata"] = self.model.metadata.model_dump()
         status = {"knownStores": self.resource.get("status", {}).get("knownStores", [])}
+        if self.hook_jobs:
+            status["hookJobs"] = [job.model_dump(by_alias=True, exclude_defaults=True) for job in self.hook_jobs]
+        if self.parent_tiers:
+            status["parentTiers"] = [tier.model_dump(by_alias=True, exclude_unset=True) for tier in self.parent_tiers]
         return document | {"status": status | ({"workloads": self.workloads.document()} if self.workloads else {})}
 
 

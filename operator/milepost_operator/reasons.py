@@ -45,6 +45,10 @@ class Reason(StrEnum):
     GPU_WAIT_TIMED_OUT = "GpuWaitTimedOut"
     QUEUE_WAIT_TIMED_OUT = "QueueWaitTimedOut"
     WORKER_WARNING = "WorkerWarning"
+    # Events of spec.onCheckpoint
+    HOOK_STARTED = "HookStarted"
+    HOOK_SUCCEEDED = "HookSucceeded"
+    HOOK_FAILED = "HookFailed"
     # Events of checkpoints
     ARCHIVED = "Archived"
     COMPACTED = "Compacted"
@@ -58,6 +62,7 @@ class Reason(StrEnum):
     POD_WARNING = "PodWarning"
     TRAINING_DISRUPTED = "TrainingDisrupted"
     RECOVERED = "Recovered"
+    FORKED = "Forked"
     ROLLED_BACK = "RolledBack"
     RESUME_WARNING = "ResumeWarning"
     RESUME_FAILED = "ResumeFailed"

@@ -37,6 +37,7 @@ maxGpus: {{ toJson .Values.worker.maxGpus }}
 perNamespace: {{ .Values.worker.perNamespace | default dict | toJson }}
 namespaceCaps: {{ .Values.worker.namespaces | default dict | toJson }}
 urgentQueue: {{ .Values.worker.urgentQueue | default "" | quote }}
+checksAuthors: {{ toJson .Values.rbac.checkAuthors }}
 namespaces: {{ toJson .Values.watchNamespaces }}
 {{- end -}}
 

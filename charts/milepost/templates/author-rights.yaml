@@ -21,7 +21,9 @@ spec:
       expression: oldObject == null || object.spec != oldObject.spec
     # The operator creates a policy for a pod that was admitted, and so for someone who may create pods.
     - name: not-made-for-a-pod
-      expression: "!(request.userInfo.username == '{{ $operator }}' && has(object.spec.className) && !has(object.spec.tiers))"
+      expression: >-
+        !(request.userInfo.username == '{{ $operator }}' && has(object.spec.className)
+        && !has(object.spec.tiers) && !has(object.spec.onCheckpoint) && !has(object.spec.restore))
   variables:
     - name: secrets
       expression: >-
@@ -29,6 +31,10 @@ spec:
         ? object.spec.tiers.filter(t, has(t.s3) && has(t.s3.secretName)).map(t, t.s3.secretName)
         + object.spec.tiers.filter(t, has(t.gcs) && has(t.gcs.secretName)).map(t, t.gcs.secretName)
         + object.spec.tiers.filter(t, has(t.azure) && has(t.azure.secretName)).map(t, t.azure.secretName) : []
+    - name: parentSecret
+      expression: >-
+        object.spec.?restore.from.s3.secretName.or(object.spec.?restore.from.gcs.secretName)
+        .or(object.spec.?restore.from.azure.secretName).orValue('')
   validations:
     - expression: authorizer.group('').resource('pods').{{ $here }}.check('create').allowed()
       message: Milepost runs pods for this resource, so its author must be allowed to create pods in the namespace
@@ -36,6 +42,15 @@ spec:
     # A watcher may be allowed to list pods, and whoever creates pods can use the watcher's ServiceAccount.
     - expression: authorizer.group('').resource('pods').{{ $here }}.check('list').allowed()
       message: the author of this resource must be allowed to list pods in the namespace
+      reason: Forbidden
+    - expression: >-
+        !has(object.spec.onCheckpoint) || authorizer.group('batch').resource('jobs').{{ $here }}.check('create').allowed()
+      message: spec.onCheckpoint runs Jobs, so the author of this policy must be allowed to create Jobs in the namespace
+      reason: Forbidden
+    - expression: >-
+        variables.parentSecret == ''
+        || authorizer.group('').resource('secrets').{{ $here }}.name(variables.parentSecret).check('get').allowed()
+      messageExpression: "'the author of this policy must be allowed to read the Secret ' + variables.parentSecret"
       reason: Forbidden
     {{- /* One for each possible tier, since an expression can afford only two checks. */}}
     {{- range until 8 }}

@@ -63,6 +63,13 @@ class JobBuilder:
         claims = spec.claims() if read_only or with_source else of_tiers
         return self._job(self.policy.resource, arguments[0], number, _Task(arguments, claims, read_only=read_only))
 
+    def fetch(self, id_: str, run: str | None, directory: str) -> Object:
+        """A Job that fetches a checkpoint for spec.onCheckpoint. Its container becomes part of the hook's own Job."""
+        gpus = int(self.policy.spec.compression.algorithm == "ans")
+        arguments = ["fetch", f"--id={id_}", f"--device={'auto' if gpus else 'cpu'}", *[f"--run={run}"] * bool(run)]
+        claims = sorted({tier.claim_name for tier in self.policy.spec.tiers if tier.claim_name})
+        return self._job(self.policy.resource, "fetch", 0, _Task([*arguments, directory], claims, gpus, read_only=True))
+
     def restore(self, restore: Object, request: RestoreSpec, number: int) -> Object:
         device = request.device or ("cuda" if self.policy.spec.compression.algorithm == "ans" else "cpu")
         wanted = request.checkpoint

@@ -17,7 +17,15 @@ from milepost_operator.builders.jobs import gpus_of
 from milepost_operator.builders.terms import LEAST_CPUS, cpu_limit, cpus, limit_cpus
 from milepost_operator.controllers.gpu_nodes import GpuNodes
 from milepost_operator.controllers.namespaces import Namespaces
-from milepost_operator.objects import COMPONENT, MANAGED_SELECTOR, OWNER_UID, Object, annotation, true_conditions
+from milepost_operator.objects import (
+    COMPONENT,
+    HOOK_COMPONENT,
+    MANAGED_SELECTOR,
+    OWNER_UID,
+    Object,
+    annotation,
+    true_conditions,
+)
 from milepost_operator.policy import ChartSettings
 
 ResourceKey = tuple[str, str, str]
@@ -158,7 +166,7 @@ class Capacity:
 
     def _count_running(self, now: float) -> None:
         # Set before the listing, so that a `recount` during it is not overwritten.
-        self._counted_at, selector = now, f"{MANAGED_SELECTOR},{COMPONENT}!=watcher"
+        self._counted_at, selector = now, f"{MANAGED_SELECTOR},{COMPONENT}!=watcher,{COMPONENT}!={HOOK_COMPONENT}"
         try:
             spaces = self._chart.namespaces or [""]
             jobs = [job for space in spaces for job in self._kube.list("Job", space, labelSelector=selector)]

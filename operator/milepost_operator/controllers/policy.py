@@ -18,6 +18,7 @@ from milepost_operator.controllers.stage import StageController
 from milepost_operator.controllers.watcher import STARTING, ensure_watcher, remove_watcher
 from milepost_operator.finishing.sleep import sleep_if_finished, without_a_deleted_source
 from milepost_operator.finishing.workloads import Workloads
+from milepost_operator.hooks.controller import HookController
 from milepost_operator.objects import MANAGED_SELECTOR, POLICY_LABEL
 from milepost_operator.policy import EffectivePolicy, class_copy, effective_policy
 from milepost_operator.reasons import Reason
@@ -93,9 +94,14 @@ def _run_watcher_and_jobs(ctx: ReconcileContext, status: PolicyStatus, policy: E
     *rights, workload = watcher_objects(policy, rwo)
     fit_watcher(workload, policy, ctx.capacity.namespaces.terms(policy))
     watcher = ensure_watcher(ctx, [*rights, workload], rwo)
-    builder, problems = JobBuilder(policy, watcher.placement, watcher.job), [watcher.problem]
+    problems = [watcher.problem]
     inventory = status.inventory if status.inventory and status.inventory.generation == ctx.generation else None
     problems += inventory.errors[:1] if inventory else [STARTING]
+    # A hook's Job mounts only the tiers, so a ReadWriteOnce source does not tie it to the trainer's node.
+    is_tied = any(tier.claim_name in rwo for tier in policy.spec.tiers)
+    hooks = HookController(ctx, status, JobBuilder(policy, *((watcher.placement, watcher.job) if is_tied else ())))
+    hook_warning = hooks.advance(inventory.hook if inventory else None, may_start=not watcher.problem)
+    builder = JobBuilder(replace(policy, hook_jobs=status.hook_jobs), watcher.placement, watcher.job)
     for stage in STAGES:
         worker = status.workers.setdefault(stage, WorkerStatus())
         if status.observed_generation != ctx.generation:
@@ -109,7 +115,9 @@ def _run_watcher_and_jobs(ctx: ReconcileContext, status: PolicyStatus, policy: E
         return
     synced, reason, message = sync_condition(status, policy.spec, inventory)
     ctx.condition("Synced", synced, reason, message)
-    warning = (status.class_copy and status.class_copy.warning) or next(iter(inventory.warnings), None)
+    warning = next(
+        filter(None, (status.class_copy and status.class_copy.warning, hook_warning, *inventory.warnings)), None
+    )
     if not warning:
         ctx.conclude("Ready", Reason.SUSPENDED if policy.spec.suspend else Reason.WATCHING, message)
     elif ctx.conclude("Ready", Reason.NEEDS_ATTENTION, warning):

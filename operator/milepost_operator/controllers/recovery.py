@@ -83,7 +83,7 @@ def record_starts(ctx: ReconcileContext, status: PolicyStatus) -> None:
         status.recoveries = [*status.recoveries, recovery][-KEPT_STARTS:]
         status.disruptions = [known for known in status.disruptions if known is not cause]
         if recovery.at >= ctx.resource["metadata"]["creationTimestamp"]:
-            reason = Reason.ROLLED_BACK if start.rollback else Reason.RECOVERED
+            reason = Reason.ROLLED_BACK if start.rollback else Reason.FORKED if start.parent else Reason.RECOVERED
             ctx.event(reason, with_run_name(start.run, _describe(recovery)))
             ctx.measure(metrics.RESTORES, "resume", "succeeded")
             ctx.measure(metrics.RESTORE_SECONDS, "resume", amount=recovery.seconds)
@@ -136,6 +136,9 @@ def _with_cause(deletion: PodDeletion, jobs: _FindJob) -> Disruption:
 
 
 def _describe(recovery: Recovery) -> str:
+    if parent := recovery.parent:
+        whose = f"the run {parent.run} of " * bool(parent.run) + (parent.policy or parent.store)
+        return f"training starts from {parent.name} of {whose}, after {recovery.seconds:.1f} s"
     place = f"restored from {recovery.tier}" if recovery.tier else "already in the source"
     origin = f"{recovery.checkpoint.name}, {place}" if recovery.checkpoint else "the beginning"
     cause = f"the rollback {recovery.rollback}" if recovery.rollback else recovery.cause and recovery.cause.reason

@@ -1,7 +1,7 @@
 """The Checkpoint resource. It only shows what is in storage, and changing it has no effect."""
 
 from milepost.format.annotations import Health
-from milepost_operator.resources.status import ApiModel, Identity, Time
+from milepost_operator.resources.status import ApiModel, Identity, ParentReport, Time
 
 
 class CheckpointSpec(Identity):
@@ -22,7 +22,9 @@ class CheckpointSpec(Identity):
     exact: bool = True
     """Whether it is as the trainer saved it. keepCompact has otherwise rounded its optimizer state."""
     metrics: dict[str, float] | None = None
-    """What the trainer logged at this step."""
+    """What the trainer logged at this step, and what spec.onCheckpoint or `milepost annotate` has added."""
+    parent: ParentReport | None = None
+    """The other run's checkpoint that its run was started from, by restore.from."""
 
 
 class CopyReport(ApiModel):
@@ -44,6 +46,19 @@ class CopyReport(ApiModel):
     """Why the tier keeps it, or is about to prune it."""
 
 
+class HookStatus(ApiModel):
+    """Where spec.onCheckpoint stands for a checkpoint."""
+
+    state: str
+    """Waiting, Running, Succeeded, Failed, TimedOut, or Skipped by newestOnly or within."""
+    job: str | None = None
+    """Its Job. Only the last few stay, for their logs."""
+    attempts: int | None = None
+    """How often it has been tried."""
+    message: str | None = None
+    """Why it is not running yet, or has failed."""
+
+
 class CheckpointStatus(ApiModel):
     """Where a checkpoint is kept, and why."""
 
@@ -61,6 +76,8 @@ class CheckpointStatus(ApiModel):
     """Whether its values are sound. It is absent until it is archived, and if Milepost finds no weights in it."""
     health_reason: str | None = None
     """Why it is suspect or has diverged, or that a user has set its health."""
+    on_checkpoint: HookStatus | None = None
+    """Where the policy's onCheckpoint stands for it. It is absent if that is not for this checkpoint."""
     places: str
     """Where it is, for people."""
     size: str

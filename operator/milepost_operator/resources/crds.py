@@ -56,6 +56,7 @@ _COLUMNS = {
         _column("Saved", ".spec.savedAt", "date"),
         _column("Health", ".status.health"),
         _column("Exact", ".spec.exact", "boolean"),
+        _column("Hook", ".status.onCheckpoint.state"),
         _column("ID", ".spec.id", wide=True),
         _column("Timeline", ".spec.timeline", "integer", wide=True),
         _column("Reason", ".status.healthReason", wide=True),

@@ -7,6 +7,8 @@ from pydantic.alias_generators import to_camel
 
 from milepost.errors import MilepostError
 from milepost.format.annotations import Health
+from milepost.format.manifest import Parent
+from milepost.policy.workloads import HookJob
 from milepost.units import format_time, printable
 from milepost_operator.objects import Object
 
@@ -78,6 +80,22 @@ class Identity(ApiModel):
     """Its training step."""
     exact: bool | None = None
     """False if it is compact, so that its optimizer state has been rounded."""
+
+
+class ParentReport(Identity):
+    """The checkpoint of another run that a run was started from."""
+
+    store: str
+    """The store that it was read from."""
+    policy: str | None = None
+    """The policy that owns that store."""
+    run: str | None = None
+    """That policy's run, if it has source.runs."""
+
+    @classmethod
+    def of(cls, parent: Parent) -> Self:
+        fields = parent.model_dump(include=set(cls.model_fields))
+        return cls(**{key: printable(value) if isinstance(value, str) else value for key, value in fields.items()})
 
 
 class ResourceStatus(ApiModel):
@@ -226,6 +244,8 @@ class Recovery(ApiModel):
     """How many steps had been trained since that checkpoint. It is known only with spec.trainer."""
     rollback: str | None = None
     """The id of the rollback that it carried out."""
+    parent: ParentReport | None = None
+    """The other run's checkpoint, if this start has taken it by restore.from."""
     moved_aside: list[str] | None = None
     """Saves that would have misled the trainer."""
     warnings: list[str] | None = None
@@ -304,6 +324,32 @@ class UnhealthyRun(ApiModel):
     """The newest checkpoint before the bad ones. It is absent if there is none."""
 
 
+class DueCheckpoint(ApiModel):
+    """A checkpoint that spec.onCheckpoint can be started for."""
+
+    id: str
+    """Its id."""
+    name: str
+    """Its name."""
+    step: int
+    """Its training step."""
+    entry: str
+    """Its first path in the source."""
+    run: str | None = None
+    """Its run, if the policy has source.runs."""
+
+
+class HookReport(ApiModel):
+    """What waits for spec.onCheckpoint."""
+
+    waiting: int = 0
+    """How many checkpoints wait for their turn."""
+    next: list[DueCheckpoint] = []
+    """Internal, and may change: the oldest of them that have an archive."""
+    recorded: list[str] = []
+    """Internal, and may change: the Jobs in hookJobs whose outcome the tiers have."""
+
+
 class InventoryReport(ApiModel):
     """What the watcher has found in a policy's source and tiers."""
 
@@ -357,6 +403,8 @@ class InventoryReport(ApiModel):
     """Set while all runs have ended and no work is left. The policy needs no watcher until then."""
     inputs: str | None = None
     """Internal, and may change: a digest of the policy from which `nextLookAt` follows."""
+    hook: HookReport | None = None
+    """Set while checkpoints await spec.onCheckpoint."""
     pending: dict[str, PendingWork] = {}
     """The work to be done, by stage: `compress`, which wants a GPU, `tier`, and `flush` in case of a disruption."""
     starts: list[Recovery] = []
@@ -406,6 +454,8 @@ class PolicyStatus(ResourceStatus):
     """The tiers that have held a store. If one is found empty, it counts as unavailable."""
     workers: dict[str, WorkerStatus] = {}
     """The Jobs of each stage."""
+    hook_jobs: list[HookJob] = []
+    """The Jobs of spec.onCheckpoint that are under way, or whose outcome is not in the tiers yet."""
     workloads: WorkloadsReport | None = None
     """The state of the runs' jobs, if the policy has afterFinish or a class, or a run has ended."""
     disruptions: list[Disruption] = []

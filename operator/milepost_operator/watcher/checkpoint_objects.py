@@ -6,8 +6,10 @@ from milepost.format.manifest import Checkpoint
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.units import format_bytes, format_time, printable
+from milepost_operator.hooks.report import hook_status
 from milepost_operator.objects import Object, child, child_name, digest
 from milepost_operator.resources.checkpoint import CheckpointSpec, CheckpointStatus, CopyReport
+from milepost_operator.resources.status import ParentReport
 from milepost_operator.watcher.report import RunView, health_fields
 
 # etcd is no place for a bucket's whole history. `milepost list` shows the rest.
@@ -44,11 +46,13 @@ def _newest(policy: Object, view: RunView, count: int) -> Iterator[Object]:
             resumable=checkpoint.resumable,
             exact=checkpoint.exact,
             metrics=dict(sorted(checkpoint.metrics.items())[:_MAX_METRICS]) or None,
+            parent=checkpoint.parent and ParentReport.of(checkpoint.parent),
         )
         # Padded, so that kubectl's order by name is the order of the steps.
         name = child_name(policy, f"{run}{checkpoint.step or 0:07}-{checkpoint.id[:6]}")
         status = _status(checkpoint, view.inventory, reasons)
         status.abandoned = history.is_abandoned(checkpoint, forks)
+        status.on_checkpoint = hook_status(view, checkpoint)
         yield child(policy, "Checkpoint", name, "checkpoint", spec=spec.document(), status=status.document())
 
 

@@ -35,7 +35,8 @@ def add_ends(
     if len(ends) < len(views):
         return
     report.ended_at, report.inputs = format_time(max(end.at for end in ends)), inputs_of(policy, status)
-    if not (report.settling or report.unprotected or any(report.pending[stage].actions for stage in ROUTINE_STAGES)):
+    has_work = report.hook or any(report.pending[stage].actions for stage in ROUTINE_STAGES)
+    if not (report.settling or report.unprotected or has_work):
         # The earlier time is kept while it lasts, or the status would change with every scan.
         earlier = parse_time(before.next_look_at) if before and before.next_look_at else 0
         times = earlier if earlier > now else math.inf, due, now + _wait(policy.spec, now - parse_time(report.ended_at))

@@ -22,6 +22,7 @@ from milepost.workspace.journal import Start
 from milepost.workspace.trainer_reports import TrainerReports
 from milepost_operator.api import ApiError, Kube
 from milepost_operator.builders.pods import SECRETS, VOLUMES
+from milepost_operator.hooks.report import hook_report
 from milepost_operator.objects import POLICY_LABEL, RESCAN, Object, annotation, digest
 from milepost_operator.policy import awaits_class, effective_policy
 from milepost_operator.resources.status import InventoryReport, PolicyStatus, Problem
@@ -57,7 +58,7 @@ class _RunWatcher:
         self.missed: list[Checkpoint] = []
         """The missed saves that are not in the policy's status yet."""
         self.due_records: list[str] = []
-        """The tokens of the records about the run's end that a Job has to write."""
+        """The tokens of the records about the run's end and its hook that a Job has to write."""
 
     def scan(self, jobs_ended: dict[str, int], notices: object) -> tuple[Inventory, Plan]:
         """Lists the tiers at once if `notices` has changed, or if a Job has ended that had work for this run."""
@@ -152,7 +153,8 @@ class Watcher:
         report = inventory_report(generation, views, errors, jobs_ended, runs.left_out(), gaps)
         due = {run: tokens for run, scanner in scanners.items() if (tokens := self._watchers[scanner].due_records)}
         if due and not report.pending["tier"].actions:
-            work = {"actions": len(due), "next": "record that a run has ended or gone on", "digest": digest(repr(due))}
+            what = "how onCheckpoint has ended" if status.hook_jobs else "that a run has ended or gone on"
+            work = {"actions": len(due), "next": f"record {what}", "digest": digest(repr(due))}
             report.pending["tier"] = report.pending["tier"].model_copy(update=work)
         if with_garbage and not report.pending["tier"].actions:  # Any tier Job also collects its runs' garbage.
             report.pending["tier"] = report.pending["tier"].model_copy(update=_GC_WORK)
@@ -163,6 +165,7 @@ class Watcher:
         count_missed(report, views, status.inventory)
         add_health(report, views, status.inventory, has_every_run=not errors)
         keep_durability_lag(report, views, status.inventory, time.time())
+        report.hook = hook_report(views, status.hook_jobs, has_every_run=not errors)
         add_ends(report, views, effective_policy(resource), status, time.time())
         try:
             self._publish_objects(checkpoint_objects(resource, views))

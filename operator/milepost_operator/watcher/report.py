@@ -227,6 +227,7 @@ def _recovery(start: Start, run: Run) -> status.Recovery:
         run=run,
         at=format_time(start.at),
         checkpoint=identity_of(start.checkpoint),
+        parent=start.parent and status.ParentReport.of(start.parent),
         moved_aside=start.moved_aside[:_MAX_MESSAGES] or None,
         warnings=[printable(warning)[:600] for warning in start.warnings[:3]] or None,
     )

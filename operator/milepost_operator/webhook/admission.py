@@ -16,6 +16,7 @@ from milepost_operator.policy import ChartSettings, effective_policy
 from milepost_operator.volumes import check_access, look_up_claims
 from milepost_operator.webhook.gangs import count_nodes, mpi_warnings
 from milepost_operator.webhook.injection import RESUME_CONTAINER, Injection
+from milepost_operator.webhook.parent_lookup import with_its_parent
 from milepost_operator.webhook.policy_lookup import PolicyLookup
 from milepost_operator.webhook.validation import check_class, check_policy
 from milepost_operator.webhook.workloads import check_workload
@@ -58,6 +59,8 @@ def _admit(kube: Kube, chart: ChartSettings, namespace: str, pod: Object) -> Obj
     check_run(policy.spec, objects.annotation(pod, RUN_ANNOTATION), f"the annotation {RUN_ANNOTATION}")
     labels[objects.ROLE] = objects.TRAINER_ROLE
     if policy.spec.source:  # Without a source, the trainer resumes by itself, and the label only enables flushes.
+        policy = with_its_parent(kube, policy, warnings)
+        claims |= look_up_claims(kube, namespace, filter(None, (tier.claim_name for tier in policy.parent_tiers)))
         injection = Injection(pod, policy, count_nodes(kube, namespace, pod) if policy.spec.pod_volume else None)
         pod = injection.apply([name for name, claim in claims.items() if claim.is_bound])
         warnings += injection.warnings + mpi_warnings(kube, namespace, labels, policy.spec)

@@ -43,7 +43,7 @@ class Injection:
         self._annotations = self._pod["metadata"].setdefault("annotations", {})
         self._volumes: list[Object] = self._pod["spec"].setdefault("volumes", [])
         self._source, self._nodes = str(self._spec.source and self._spec.source.volume), nodes
-        self._trainer = self._find_trainer()
+        self._tiers, self._trainer = [*self._spec.tiers, *policy.parent_tiers], self._find_trainer()
         self.warnings: list[str] = []
 
     def apply(self, bound_claims: Collection[str]) -> Object:
@@ -51,6 +51,8 @@ class Injection:
         self._annotations |= pods.policy_annotation(self._policy)
         self._volumes += [pods.policy_volume("milepost-policy"), {"name": _SCRATCH["name"], "emptyDir": {}}]
         claims = {claim: self._mount_claim(claim, claim in bound_claims) for claim in self._spec.claims()}
+        for claim in sorted({tier.claim_name for tier in self._tiers if tier.claim_name} - claims.keys()):
+            claims[claim] = self._mount_claim(claim, claim in bound_claims) | {"readOnly": True}  # the parent's
         if self._nodes:
             self._check_can_drain(wants_exec)
             claims[self._source] = self._mount(self._source, self._source)
@@ -92,7 +94,7 @@ class Injection:
         elif spec.get("restartPolicy", "Always") != "Never":
             fix = f'set restartPolicy: Never, or the annotation {EXEC_ANNOTATION}: "true"'
             self.warnings.append(f"a trainer that restarts in place does not resume through Milepost; {fix}")
-        if any(tier.bucket for tier in self._spec.tiers):
+        if any(tier.bucket for tier in self._tiers):
             start_the_proxy_first(spec)
         # The pod's own init containers run first, since they may prepare the volume.
         spec["initContainers"] = [*spec.get("initContainers", ()), *added]
@@ -178,7 +180,8 @@ class Injection:
         options = [f"--file={_ROOT / 'policy' / pods.POLICY_FILE}"]
         options += [f"--run={self._annotations[RUN_ANNOTATION]}"] if self._spec.runs else []
         options += [f"--mount={claim}={mount['mountPath']}" for claim, mount in claims.items()]
-        for number, secret in enumerate(self._spec.secrets()):
+        secrets = {tier.bucket.secret_name for tier in self._tiers if tier.bucket and tier.bucket.secret_name}
+        for number, secret in enumerate(sorted(secrets)):
             name, path = f"milepost-secret-{number}", str(_ROOT / "secrets" / secret)
             self._volumes.append(pods.secret_volume(name, secret))
             mounts.append({"name": name, "mountPath": path, "readOnly": True})
@@ -196,7 +199,7 @@ class Injection:
 
     def _workload_identity(self) -> tuple[list[Object], list[Object]]:
         """The trainer's variables and tokens for workload identity, if it got them before this webhook ran."""
-        if all(tier.bucket is None or tier.bucket.secret_name for tier in self._spec.tiers):
+        if all(tier.bucket is None or tier.bucket.secret_name for tier in self._tiers):
             return [], []
         variables = [found for found in self._trainer.get("env", ()) if found["name"] in runtime.IDENTITY_VARIABLES]
         files = [PurePosixPath(found.get("value", "")) for found in variables if found["name"].endswith("_TOKEN_FILE")]
@@ -242,7 +245,7 @@ class Injection:
             options.append(f"--grace-seconds={seconds}")
             self.warnings += filter(None, [doubt])
         command = ["python", "-m", runtime.__name__, str(_RUNTIME)]
-        command += [runtime.OTHER_CLOUDS] * any(tier.gcs or tier.azure for tier in self._spec.tiers)
+        command += [runtime.OTHER_CLOUDS] * any(tier.gcs or tier.azure for tier in self._tiers)
         containers: list[Object] = [{"name": "milepost-runtime", "command": command}]
         if trainer.get("command"):
             trainer["command"] = [*pods.escaped([*_MILEPOST, "exec", *options, "--"]), *trainer["command"]]

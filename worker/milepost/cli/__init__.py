@@ -22,6 +22,7 @@ from milepost.cli.commands.deletions import deletions
 from milepost.cli.commands.demo import demo
 from milepost.cli.commands.diff import diff
 from milepost.cli.commands.export import export
+from milepost.cli.commands.fetch import fetch
 from milepost.cli.commands.finish import finish
 from milepost.cli.commands.inspect import inspect
 from milepost.cli.commands.list import list_
@@ -31,7 +32,7 @@ from milepost.cli.commands.report import report
 from milepost.cli.commands.resume_exec_rollback import drain, enter, exec_, resume, rollback
 
 _STORE_COMMANDS = [archive, restore, export, verify, list_, inspect, diff, delete, undelete, deletions, pin, unpin]
-_RUN_COMMANDS = [annotate, adopt, plan, sync, finish, resume, exec_, rollback, drain, enter]
+_RUN_COMMANDS = [annotate, adopt, plan, sync, finish, resume, exec_, rollback, drain, enter, fetch]
 _COMMANDS = [*_STORE_COMMANDS, *_RUN_COMMANDS, cost, report, demo]
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from milepost.format.annotations import annotated
-from milepost.format.manifest import Checkpoint, Manifest
+from milepost.format.manifest import Checkpoint, Manifest, Parent
 from milepost.planner.health.verdicts import Verdict
 from milepost.planner.history import oldest_first
 from milepost.repository.contents import Contents, Copy
@@ -43,11 +43,16 @@ def archive_json(manifest: Manifest) -> dict[str, Any]:
         "runFile": checkpoint.run_file is not None,
         "lacks": checkpoint.lacks,
         "restOf": checkpoint.rest_of,
+        "parent": parent_json(checkpoint.parent),
     }
 
 
 def usage_json(usage: Usage) -> dict[str, int]:
     return {"freedBytes": usage.freed, "sharedBytes": usage.shared}
+
+
+def parent_json(parent: Parent | None) -> dict[str, Any] | None:
+    return parent.model_dump(include=set(Parent.model_fields)) if parent else None
 
 
 def label_with_id(checkpoint: Checkpoint) -> str:

@@ -262,6 +262,10 @@ class Parent(Record):
     """The owner of that store."""
     run: str | None = None
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} of {f'the run {self.run} of ' * bool(self.run)}{self.policy or self.store}"
+
 
 class Checkpoint(Record):
     """What is known of a checkpoint when it is archived. It is stored in the manifest, and never changes there."""

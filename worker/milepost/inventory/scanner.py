@@ -1,6 +1,7 @@
 """Takes the inventory of one run: its source, its tiers and who owns them. The watcher does so on read-only mounts."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.format.identities import UsedStore
-from milepost.format.manifest import Rollback
+from milepost.format.manifest import Checkpoint, Parent, Rollback
 from milepost.inventory.node_volume import NodeVolume
 from milepost.inventory.ownership import own_contents, ownership_by_uid, ownership_of_directory, with_source_id
 from milepost.inventory.source import SourceScanner
@@ -41,7 +42,7 @@ class InventoryScanner:
         self.tiers = Tiers(resolved.policy, resolved.tiers, resolved.source)
         path, source = resolved.source, self.spec.source
         self.source = SourceDirectory(path, source) if path and source else None
-        self.workload = workload_of(resolved.policy.status, None)
+        self.workload, self.parent_tiers = workload_of(resolved.policy.status, None), resolved.parent_tiers
 
     def require_source(self) -> SourceDirectory:
         if self.source is None:
@@ -105,7 +106,18 @@ class InventoryScanner:
             [raw if raw.checkpoint.id in stored else with_source_id(raw, ownership, taken, stored) for raw in found]
             for found in (source.raws, source.run_files)
         )
+        if parent := self._parent(stored.values()):
+            new = (raw for raw in raws if raw.checkpoint.id not in stored)
+            marked = {raw.checkpoint.id: replace(raw, checkpoint=raw.checkpoint.replace(parent=parent)) for raw in new}
+            raws = [marked.get(raw.checkpoint.id, raw) for raw in raws]
         return replace(source, raws=raws, run_files=run_files, rollbacks=rollbacks)
+
+    def _parent(self, stored: Collection[Checkpoint]) -> Parent | None:
+        """The run's parent: from its archives, or from the journal until it has one."""
+        with suppress(MilepostError):  # `scan` reports a journal that cannot be read.
+            found = next((c for c in stored if c.parent), None) or self.require_source().journal.forked_from()
+            return found.parent if found else None
+        return None
 
     def _inventory(
         self, source: SourceState, tiers: dict[str, TierState], ownership: OwnershipStatus, used: list[UsedStore]

@@ -175,7 +175,7 @@ def _rules(desired: DesiredState) -> Iterator[str]:
         places = f"{tier} or the source" if tier else "the source"
         yield f"nothing is deleted from {places}, since {field} has no value; give it one, or remove it"
     hook = desired.hook
-    if len(hook.ready) > _LONGEST_QUIET_LINE:
+    if len(hook.waiting) > _LONGEST_QUIET_LINE:
         fix = "raise maxConcurrent, or set everySteps, within or newestOnly"
         yield f"over {_LONGEST_QUIET_LINE} checkpoints wait for onCheckpoint, and are kept meanwhile; {fix}"
     if (last := max(hook.outcomes, default=None)) and not (outcome := hook.outcomes[last]).has_succeeded:

@@ -240,8 +240,8 @@ class Policy(Model):
 
     def parent_tiers(self) -> list[Tier]:
         """The stores that `restore.from` names. The webhook puts those of another policy in a pod's copy of this."""
-        looked_up = [Tier.model_validate(tier) for tier in (self.status or {}).get("parentTiers") or ()]
-        return self.spec.restore.parent.tiers(looked_up) if self.spec.restore.parent else []
+        asked, looked_up = self.spec.restore.parent, (self.status or {}).get("parentTiers") or ()
+        return [Tier.model_validate(tier) for tier in looked_up] or (asked.tiers([]) if asked else [])
 
     @property
     def known_stores(self) -> frozenset[str]:

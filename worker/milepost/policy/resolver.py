@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Generic, Self, TypeVar
 
@@ -79,6 +80,8 @@ class ResolvedPolicy:
     policy: Policy
     source: Path | None
     tiers: tuple[ResolvedTier, ...]
+    parent_tiers: Callable[[], list[ResolvedTier]] = list
+    """Finds the stores that `restore.from` names. Only the first start of a run needs them to be mounted."""
 
 
 def resolve(policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path]) -> ResolvedPolicy:
@@ -87,27 +90,34 @@ def resolve(policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Map
     # Outside the training pods, a policy with a pod volume has only its tiers.
     is_here = spec and (not spec.pod_volume or spec.pod_volume in mounts)
     source = _directory("source", spec, base, mounts) if spec and is_here else None
-    return ResolvedPolicy(policy, source, resolve_tiers(policy, base, mounts, secrets, apart_from=source))
+    tiers = resolve_tiers(policy, base, mounts, secrets, apart_from=source)
+    return ResolvedPolicy(policy, source, tiers, partial(_parent_tiers, policy, base, mounts, secrets))
+
+
+def _parent_tiers(
+    policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path]
+) -> list[ResolvedTier]:
+    return [_tier("restore.from", tier, base, mounts, secrets) for tier in policy.parent_tiers()]
+
+
+def _tier(field: str, tier: Tier, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path]) -> ResolvedTier:
+    if tier.bucket:
+        return ResolvedTier(tier, Bucket(tier.bucket, secrets.get(tier.bucket.secret_name or "")))
+    return ResolvedTier(tier, _directory(field, tier, base, mounts))
 
 
 def resolve_tiers(
     policy: Policy, base: Path, mounts: Mapping[str, Path], secrets: Mapping[str, Path], apart_from: Path | None = None
 ) -> tuple[ResolvedTier, ...]:
     directories: dict[str, PurePosixPath] = {"source": PurePosixPath(apart_from)} if apart_from else {}
-    tiers = []
-    for position, tier in enumerate(policy.spec.tiers):
-        field = f"tiers[{position}]"
-        if tier.bucket:
-            tiers.append(ResolvedTier(tier, Bucket(tier.bucket, secrets.get(tier.bucket.secret_name or ""))))
-        else:
-            directory = _directory(field, tier, base, mounts)
-            directories[field] = PurePosixPath(directory)
-            tiers.append(ResolvedTier(tier, directory))
+    fields = {f"tiers[{position}]": tier for position, tier in enumerate(policy.spec.tiers)}
+    tiers = {field: _tier(field, tier, base, mounts, secrets) for field, tier in fields.items()}
+    directories |= {field: PurePosixPath(t.location) for field, t in tiers.items() if isinstance(t.location, Path)}
     try:
         check_apart(directories)
     except FieldError as error:
         raise Invalid(f"spec.{error.field}: {error}") from None
-    return tuple(tiers)
+    return tuple(tiers.values())
 
 
 def _directory(field: str, place: Source | Tier, base: Path, mounts: Mapping[str, Path]) -> Path:

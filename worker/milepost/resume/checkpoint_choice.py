@@ -94,6 +94,10 @@ class Resume:
         self._check_is_new(damage, self._journal.starts())
         if not beside_a_trainer:
             self._preparation.clear_for_a_new_run()
+            self._journal.record_fork(None)
+        if self._scanner.spec.restore.parent:
+            why = "its pods are running" if beside_a_trainer else "it has saved a model"
+            self._result.warnings.append(f"spec.restore.from is not applied to this run, since {why}")
         return self._result
 
     def newest_in_source(self) -> str | None:
@@ -282,6 +286,12 @@ class Resume:
         self._preparation.point_at(chosen, candidates[1::-1], beside_a_trainer)
 
     def _check_is_new(self, damage: list[str], starts: list[Start]) -> None:
+        """Fails unless the run may start from zero."""
+        self._check_has_no_history(damage, starts)
+        if self._scanner.spec.restore.required:
+            raise NotFound("there is no checkpoint to resume from, and spec.restore.required is true")
+
+    def _check_has_no_history(self, damage: list[str], starts: list[Start]) -> None:
         """Fails if anything shows that this run has a history, since it must then not start from zero."""
         inventory = self._inventory
         source, tiers, unfinished = inventory.source, inventory.tiers, inventory.source.unfinished
@@ -308,8 +318,6 @@ class Resume:
             signs_of_history.append(f"it was resumed from {resumed[-1]} before; {fix}")
         if signs_of_history:
             raise Corrupt(f"no checkpoint can be used, and this is not a new run: {signs_of_history[0]}")
-        if self._scanner.spec.restore.required:
-            raise NotFound("there is no checkpoint to resume from, and spec.restore.required is true")
 
     def _where_starts_are(self) -> str:
         return str(self._workspace.path / "starts")

@@ -19,6 +19,7 @@ from milepost.layouts.roles import may_be_saved_to
 from milepost.planner.inventory import Inventory
 from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, scan_for_resume
+from milepost.resume.forking import start_from_parent
 from milepost.resume.membership import Admission, Member, MemberList
 from milepost.resume.result import ResumeResult
 from milepost.stores.files import make_directories, names_in
@@ -138,6 +139,8 @@ class GangStart:
             is_news = not (parent := members.parent()) or parent.checkpoint != result.checkpoint
             return self._record(result) if own_job and is_news else result
         members.clear()
+        if not other and (forked := start_from_parent(self._scanner, self._transfer, inventory)):
+            return self._record(forked)
         if other or not (rollback := rollback or resume.automatic_rollback()):
             return self._record(resume.latest(promised=newest if other else None))
         return self._record(resume.roll_back(resume.target_of(rollback), rollback.id))

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.format.manifest import new_token
+from milepost.format.manifest import Parent, new_token
 from milepost.restore.origins import Origin
 from milepost.workspace.journal import ChosenCheckpoint, Start
 
@@ -31,6 +31,8 @@ class ResumeResult:
     """The id of a newer save that cannot be resumed from."""
     run_files: list[str] = field(default_factory=list)
     """The paths of the run's own files that were restored."""
+    parent: Parent | None = None
+    """Set if this start has taken the checkpoint from another run."""
 
     def as_start(self, seconds: float, pod: str | None, member: str | None = None) -> Start:
         return Start(
@@ -46,4 +48,5 @@ class ResumeResult:
             moved_aside=[path.name for path in self.moved_aside],
             warnings=self.warnings,
             passed_over=self.passed_over,
+            parent=self.parent,
         )

@@ -88,7 +88,7 @@ class SyncResult:
     """Those of `warnings` that are about a bad verdict."""
     has_more: bool = False
     """Whether work is left, and the pass ended only to let other runs have the worker."""
-    hooks: dict[Run, tuple[InventoryScanner, HookSchedule]] = field(default_factory=dict)
+    hooks: dict[Run, HookSchedule] = field(default_factory=dict)
     """Where spec.onCheckpoint stands in each run that could be read."""
 
 
@@ -181,7 +181,7 @@ class Sync:
         outcome.errors += self._state.backoff.errors()
         outcome.warnings += [*_new_timelines(timelines, outcome.done), *plan.warnings]
         outcome.health_warnings = [*filter(None, [plan.health_warning])]
-        outcome.hooks = {} if inventory.errors() else {self._run: (self._scanner, plan.hook)}
+        outcome.hooks = {} if inventory.errors() else {self._run: plan.hook}
         outcome.waiting = [(self._run, one) for one in waiting_in(spec, inventory.source)]
         outcome.left_out = [(self._run, one) for one in inventory.source.left_out]
         outcome.errors = list({str(error): error for error in (*inventory.errors(), *outcome.errors)}.values())

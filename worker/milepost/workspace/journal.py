@@ -9,7 +9,7 @@ from typing import Self
 from milepost.errors import Corrupt, SourceChanged, os_errors
 from milepost.format.file_tree import Tree
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import Checkpoint, Fork, Rollback, Time
+from milepost.format.manifest import Checkpoint, Fork, Parent, Rollback, Time
 from milepost.format.records import R, Record, read_record
 from milepost.planner.inventory import Raw
 from milepost.stores.files import if_there, is_there, names_in
@@ -60,6 +60,8 @@ class Start(Record):
     """The id of a newer save that was skipped because training cannot resume from it."""
     steps_lost: int | None = None
     """How many steps the trainer had made since the checkpoint, if it reported them."""
+    parent: Parent | None = None
+    """Set if this start has taken the checkpoint from another run."""
 
 
 class Journal:
@@ -134,6 +136,17 @@ class Journal:
 
     def record_rollback(self, rollback: Rollback) -> None:
         self._workspace.write("rollbacks", f"{rollback.token}.json", rollback.sealed())
+
+    def forked_from(self) -> Checkpoint | None:
+        """The other run's checkpoint that this run was started from. Its `parent` says where it came from."""
+        return next(iter(_read_all(Checkpoint, self._files("parent"))), None)
+
+    def record_fork(self, checkpoint: Checkpoint | None) -> None:
+        """None says that the run starts from zero."""
+        if checkpoint:
+            self._workspace.write("parent", "checkpoint.json", checkpoint.sealed())
+        else:
+            (self._workspace.path / "parent" / "checkpoint.json").unlink(missing_ok=True)
 
     def starts(self, count: int = KEPT_STARTS) -> list[Start]:
         """The last `count` starts, oldest first."""

@@ -2194,6 +2194,46 @@ spec:
                   inputs:
                     description: 'Internal, and may change: a digest of the policy from which `nextLookAt` follows.'
                     type: string
+                  hook:
+                    description: Set while checkpoints await spec.onCheckpoint.
+                    type: object
+                    properties:
+                      waiting:
+                        description: How many checkpoints wait for their turn.
+                        type: integer
+                        format: int64
+                      next:
+                        description: 'Internal, and may change: the oldest of them that have an archive.'
+                        items:
+                          required:
+                          - id
+                          - name
+                          - step
+                          - entry
+                          type: object
+                          properties:
+                            id:
+                              description: Its id.
+                              type: string
+                            name:
+                              description: Its name.
+                              type: string
+                            step:
+                              description: Its training step.
+                              type: integer
+                              format: int64
+                            entry:
+                              description: Its first path in the source.
+                              type: string
+                            run:
+                              description: Its run, if the policy has source.runs.
+                              type: string
+                        type: array
+                      recorded:
+                        description: 'Internal, and may change: the Jobs in hookJobs whose outcome the tiers have.'
+                        items:
+                          type: string
+                        type: array
                   pending:
                     description: 'The work to be done, by stage: `compress`, which wants a GPU, `tier`, and `flush` in case
                       of a disruption.'
@@ -2328,6 +2368,36 @@ spec:
                         rollback:
                           description: The id of the rollback that it carried out.
                           type: string
+                        parent:
+                          description: The other run's checkpoint, if this start has taken it by restore.from.
+                          required:
+                          - id
+                          - name
+                          - store
+                          type: object
+                          properties:
+                            id:
+                              description: The checkpoint's immutable id.
+                              type: string
+                            name:
+                              description: The name of its file or directory.
+                              type: string
+                            step:
+                              description: Its training step.
+                              type: integer
+                              format: int64
+                            exact:
+                              description: False if it is compact, so that its optimizer state has been rounded.
+                              type: boolean
+                            store:
+                              description: The store that it was read from.
+                              type: string
+                            policy:
+                              description: The policy that owns that store.
+                              type: string
+                            run:
+                              description: That policy's run, if it has source.runs.
+                              type: string
                         movedAside:
                           description: Saves that would have misled the trainer.
                           items:
@@ -2439,6 +2509,57 @@ spec:
                         for.'
                       type: string
                 type: object
+              hookJobs:
+                description: The Jobs of spec.onCheckpoint that are under way, or whose outcome is not in the tiers yet.
+                items:
+                  description: One run of spec.onCheckpoint, from its start until the tiers have its outcome.
+                  required:
+                  - id
+                  - name
+                  - revision
+                  type: object
+                  properties:
+                    id:
+                      description: The id of its checkpoint.
+                      type: string
+                    name:
+                      description: That checkpoint's name.
+                      type: string
+                    run:
+                      description: That checkpoint's run, if the policy has source.runs.
+                      type: string
+                    job:
+                      description: The Job's name.
+                      type: string
+                    revision:
+                      description: Identifies the edit of spec.onCheckpoint that it was started with.
+                      type: string
+                    state:
+                      description: How it has ended, if it has.
+                      enum:
+                      - Running
+                      - Succeeded
+                      - Failed
+                      - TimedOut
+                      type: string
+                    attempts:
+                      description: How often it has been tried.
+                      type: integer
+                      format: int64
+                    message:
+                      description: Why it is not running yet, or has failed.
+                      type: string
+                    metrics:
+                      description: What it wrote to its metrics file.
+                      additionalProperties:
+                        type: number
+                      type: object
+                    nonFiniteMetrics:
+                      description: The names of the metrics there that were NaN or infinite.
+                      items:
+                        type: string
+                      type: array
+                type: array
               workloads:
                 description: The state of the runs' jobs, if the policy has afterFinish or a class, or a run has ended.
                 type: object
@@ -2570,6 +2691,36 @@ spec:
                     rollback:
                       description: The id of the rollback that it carried out.
                       type: string
+                    parent:
+                      description: The other run's checkpoint, if this start has taken it by restore.from.
+                      required:
+                      - id
+                      - name
+                      - store
+                      type: object
+                      properties:
+                        id:
+                          description: The checkpoint's immutable id.
+                          type: string
+                        name:
+                          description: The name of its file or directory.
+                          type: string
+                        step:
+                          description: Its training step.
+                          type: integer
+                          format: int64
+                        exact:
+                          description: False if it is compact, so that its optimizer state has been rounded.
+                          type: boolean
+                        store:
+                          description: The store that it was read from.
+                          type: string
+                        policy:
+                          description: The policy that owns that store.
+                          type: string
+                        run:
+                          description: That policy's run, if it has source.runs.
+                          type: string
                     movedAside:
                       description: Saves that would have misled the trainer.
                       items:

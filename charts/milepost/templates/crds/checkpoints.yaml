@@ -58,6 +58,9 @@ spec:
     - name: Exact
       type: boolean
       jsonPath: .spec.exact
+    - name: Hook
+      type: string
+      jsonPath: .status.onCheckpoint.state
     - name: ID
       type: string
       jsonPath: .spec.id
@@ -133,10 +136,40 @@ spec:
                 default: true
                 type: boolean
               metrics:
-                description: What the trainer logged at this step.
+                description: What the trainer logged at this step, and what spec.onCheckpoint or `milepost annotate` has added.
                 additionalProperties:
                   type: number
                 type: object
+              parent:
+                description: The other run's checkpoint that its run was started from, by restore.from.
+                required:
+                - id
+                - name
+                - store
+                type: object
+                properties:
+                  id:
+                    description: The checkpoint's immutable id.
+                    type: string
+                  name:
+                    description: The name of its file or directory.
+                    type: string
+                  step:
+                    description: Its training step.
+                    type: integer
+                    format: int64
+                  exact:
+                    description: False if it is compact, so that its optimizer state has been rounded.
+                    type: boolean
+                  store:
+                    description: The store that it was read from.
+                    type: string
+                  policy:
+                    description: The policy that owns that store.
+                    type: string
+                  run:
+                    description: That policy's run, if it has source.runs.
+                    type: string
             description: Facts that never change.
           status:
             required:
@@ -210,6 +243,25 @@ spec:
               healthReason:
                 description: Why it is suspect or has diverged, or that a user has set its health.
                 type: string
+              onCheckpoint:
+                description: Where the policy's onCheckpoint stands for it. It is absent if that is not for this checkpoint.
+                required:
+                - state
+                type: object
+                properties:
+                  state:
+                    description: Waiting, Running, Succeeded, Failed, TimedOut, or Skipped by newestOnly or within.
+                    type: string
+                  job:
+                    description: Its Job. Only the last few stay, for their logs.
+                    type: string
+                  attempts:
+                    description: How often it has been tried.
+                    type: integer
+                    format: int64
+                  message:
+                    description: Why it is not running yet, or has failed.
+                    type: string
               places:
                 description: Where it is, for people.
                 type: string

@@ -46,6 +46,8 @@ def inspect(output: Output, store: str, selector: Selector, tensors: bool) -> No
             output.say(f"It has the optimizer's {checkpoint.precision}.")
         if manifest.has_deltas:
             output.say(_describe_usage(usage, sharing))
+        if checkpoint.parent:
+            output.say(f"Its run is forked from {checkpoint.parent.label}.")
         if verdict and verdict.reason:
             output.say(describe_verdict(checkpoint, verdict))
         tables = _show_tensors(output, archive) if tensors else _show_bytes(output, archive)

@@ -3,6 +3,8 @@
 import re
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -13,6 +15,7 @@ from milepost.cli.commands.finish import describe_end
 from milepost.cli.options import Hardware, PolicyFile, computing, sharing, with_policy
 from milepost.cli.output import Output, error_json, subcommand
 from milepost.cli.policy_watch import WatchedPolicy
+from milepost.cli.sync_hooks import SyncHooks
 from milepost.errors import Invalid
 from milepost.format.manifest import TOKEN, Fork
 from milepost.inventory.runs import Run, in_run, is_not_a_run, with_run_name
@@ -30,7 +33,11 @@ from milepost.sync.settling import until_settled
 from milepost.units import format_bytes, format_time
 
 WATCH_INTERVAL_SECONDS = 10  # between two passes of `sync --watch`
-_WATCH_HELP = "Go on until stopped, and follow edits of POLICY. With --json, each pass that acts prints one line."
+_WATCH_HELP = (
+    "Go on until stopped, follow edits of POLICY, and run its onCheckpoint."
+    " With --json, each pass that acts prints one line."
+)
+_WAIT_HELP = "Also wait for saves to settle, archive them, and run onCheckpoint. For the end of a job."
 _STAGE_HELP = "Only the work for a GPU (compress), the rest (tier), or the newest save to the last tier (flush)."
 
 
@@ -135,7 +142,7 @@ def _checkpoint_json(inventory: Inventory, forks: list[Fork], decisions: list[De
 @subcommand()
 @with_policy()
 @click.option("--watch", is_flag=True, help=_WATCH_HELP)
-@click.option("--wait", is_flag=True, help="Also wait for saves to settle, and archive them. For the end of a job.")
+@click.option("--wait", is_flag=True, help=_WAIT_HELP)
 @click.option("--stage", type=click.Choice(STAGES), help=_STAGE_HELP)
 @click.option("--only", metavar="ID", help="Write and read back no checkpoint but this one. Pruning goes on.")
 @click.option("--first-run", multiple=True, hidden=True)  # The operator names the runs that have work.
@@ -158,8 +165,14 @@ def sync(
     if wait and watch:
         raise Invalid("give either --wait, which ends, or --watch, which does not")
     syncer, watched = PolicySync(file.runs(), hardware.transfer(file)), WatchedPolicy(file)
+    is_our_job = (stage is None or (stage == "tier" and (watch or wait))) and not share.number
+    hooks = SyncHooks(output, hardware, watch or wait, is_our_job)
+    click.get_current_context().call_on_close(hooks.commands.close)
 
     def one_pass() -> SyncResult:
+        return hooks.around(file, sync_once)
+
+    def sync_once(has_news: bool) -> SyncResult:
         deletions = []
 
         def say(done: DoneAction) -> None:
@@ -171,7 +184,8 @@ def sync(
 
         try:
             stages = [stage] if stage else ROUTINE_STAGES
-            scope = SyncScope(stages, only, share, lambda: watch and watched.has_changed(), watch, first_run)
+            is_polling = watch and not has_news
+            scope = SyncScope(stages, only, share, lambda: watch and watched.has_changed(), is_polling, first_run)
             return syncer.one_pass(scope, say)
         except BaseException:
             output.deletions.extend(deletions)  # The pass has no result whose actions would name these deletions.
@@ -181,14 +195,15 @@ def sync(
 
     if not watch:
         outcome = until_settled(one_pass, file.policy.spec, output.say) if wait else one_pass()
+        outcome = _until_hooks_have_ended(outcome, hooks, one_pass)
         settling = [(run, one) for run, one in outcome.waiting if one.is_settling]
         if settling and not stage:
             names = first_few([with_run_name(run, f"{one.name} ({format_bytes(one.size)})") for run, one in settling])
             fix = "" if wait else "; `milepost sync --wait` waits for that"
             outcome.warnings.append(f"not archived yet, since changed within spec.source.settle: {names}{fix}")
-        if not (outcome.done or outcome.errors or settling):
+        if not (outcome.done or outcome.errors or settling or hooks.ended):
             output.say("Nothing to do.")
-        _report(output, outcome, one_line=False)
+        _report(output, outcome, hooks, one_line=False)
         if any(done.action.kind in ("archive", "compact", "strip") for done in outcome.done):
             output.tell_operator(device=syncer.transfer.backend.device)
         return
@@ -202,14 +217,23 @@ def sync(
             outcome = one_pass()
             outcome.errors += filter(None, [watched.error])
             complaints = {*outcome.warnings, *map(str, outcome.errors)}
-            if outcome.done or output.deletions or complaints != reported:
-                _report(output, outcome, one_line=True)
+            if outcome.done or output.deletions or hooks.ended or complaints != reported:
+                _report(output, outcome, hooks, one_line=True)
                 output.errors.clear()
             reported = complaints
-            time.sleep(WATCH_INTERVAL_SECONDS)
+            hooks.commands.wait(WATCH_INTERVAL_SECONDS)
     except KeyboardInterrupt:
         if output.deletions:
-            _report(output, SyncResult(), one_line=True)
+            _report(output, SyncResult(), hooks, one_line=True)
+
+
+def _until_hooks_have_ended(outcome: SyncResult, hooks: SyncHooks, one_pass: Callable[[], SyncResult]) -> SyncResult:
+    """Makes further passes while commands run."""
+    while hooks.commands.is_busy:
+        hooks.commands.wait(WATCH_INTERVAL_SECONDS)
+        later = one_pass()
+        outcome = replace(later, done=[*outcome.done, *later.done])
+    return outcome
 
 
 def describe_done(done: DoneAction) -> str:
@@ -224,7 +248,7 @@ def describe_done(done: DoneAction) -> str:
     return f"{action.describe()}: {action.reason}; {views.compression(done.manifest)} in {how}"
 
 
-def _report(output: Output, outcome: SyncResult, one_line: bool) -> None:
+def _report(output: Output, outcome: SyncResult, hooks: SyncHooks, one_line: bool) -> None:
     output.warn(*outcome.warnings, known_to_operator=outcome.health_warnings)
     output.fail(*outcome.errors)
     actions = [
@@ -248,4 +272,5 @@ def _report(output: Output, outcome: SyncResult, one_line: bool) -> None:
         "waiting": [_waiting_json(run, one) for run, one in outcome.waiting],
         "leftOut": [_left_out_json(run, one) for run, one in outcome.left_out],
     }
-    output.result({"actions": actions, **unarchived, "warnings": outcome.warnings, "errors": errors}, one_line)
+    document = {"actions": actions, **unarchived, **hooks.report(), "warnings": outcome.warnings, "errors": errors}
+    output.result(document, one_line)

@@ -106,6 +106,8 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
     else:
         joining = " (joining the others)" if result.joined else ""
         output.say(f"{chosen.under(directory)} is ready{joining} after {seconds:.1f} s")
+    if result.parent:
+        output.say(f"this run is forked from {result.parent.label}")
     if chosen and result.rollback:
         output.say(f"rolled back to step {chosen.step}")
     return {
@@ -117,6 +119,7 @@ def _report(output: Output, result: ResumeResult, directory: Path, seconds: floa
         "joined": result.joined,
         "rolledBack": result.rollback is not None,
         "rollbacks": chosen.rollbacks if chosen else 0,
+        "parent": views.parent_json(result.parent),
         "movedAside": [*map(str, result.moved_aside)],
         "runFiles": result.run_files,
         "warnings": result.warnings,

@@ -26,15 +26,12 @@ class HookSchedule:
     """Those of them that it can run for now, since they have an archive."""
     running: list[Checkpoint] = field(default_factory=list)
     """The checkpoints that have a Job whose outcome is not on record yet."""
+    skipped: list[Checkpoint] = field(default_factory=list)
+    """The checkpoints that `newestOnly` or `within` passes over."""
+    held: list[Checkpoint] = field(default_factory=list)
+    """The checkpoints that must have an archive, and keep those that they have."""
     outcomes: dict[_Position, HookOutcome] = field(default_factory=dict)
     """The outcome that counts for each save that has one."""
-
-    @property
-    def held(self) -> list[Checkpoint]:
-        return [*self.running, *self.waiting]
-
-    def outcome_of(self, checkpoint: Checkpoint) -> HookOutcome | None:
-        return self.outcomes.get(history.position(checkpoint)) if history.in_history(checkpoint) else None
 
 
 def schedule_hook(
@@ -51,13 +48,20 @@ def schedule_hook(
     selected = _one_of_each(saves, inventory)
     if hook.every_steps:
         selected = _first_after_each_multiple(hook.every_steps, selected)
+    without_a_turn = due = [c for c in selected if history.position(c) not in has_had_its_turn]
     if hook.newest_only:
-        # The newest may have no archive yet. The one before it then still counts, or a fast trainer would get no run.
-        usable = (c for c in selected if history.position(c) in has_had_its_turn or inventory.sound_copies(c.id))
-        selected = list({c.id: c for c in (*[*usable][-1:], *selected[-1:])}.values())
+        turns = [position for position in map(history.position, selected) if position in has_had_its_turn]
+        due = [c for c in due if not turns or history.position(c) > turns[-1]]
     oldest = now - seconds(hook.within) if hook.within else float("-inf")
-    waiting = [c for c in selected if history.position(c) not in has_had_its_turn and c.saved_at >= oldest]
-    return HookSchedule(waiting, [c for c in waiting if inventory.sound_copies(c.id)], running, outcomes)
+    archived = [c for c in due if inventory.sound_copies(c.id)]
+    waiting, ready = ([c for c in among if c.saved_at >= oldest] for among in (due, archived))
+    if hook.newest_only:  # The newest may have no archive yet. Waiting for that, a fast trainer would get no run.
+        waiting, ready = list({c.id: c for c in (*ready[-1:], *waiting[-1:])}.values()), ready[-1:]
+    # A worker knows only of the Jobs that are older than itself. So an archive stays while a younger one may have it.
+    may_be_running = (c for c in archived if c.saved_at >= oldest - seconds(hook.timeout))
+    held, waiting_ids = {c.id: c for c in (*running, *waiting, *may_be_running)}, {c.id for c in waiting}
+    skipped = [c for c in without_a_turn if c.id not in waiting_ids]
+    return HookSchedule(waiting, ready, running, skipped, [*held.values()], outcomes)
 
 
 def _outcomes(hook: OnCheckpoint, inventory: Inventory, checkpoints: list[Checkpoint]) -> dict[_Position, HookOutcome]:

@@ -1,0 +1,169 @@
+"""`restore.from`: a new run starts from another run's checkpoint."""
+
+import os
+import shutil
+
+import pytest
+
+from milepost.resume.source_preparation import SourcePreparation
+from support.files import snapshot
+from support.policies import Run, place_of
+from support.saves import FRAMEWORKS
+from support.saving import save
+
+LAST = {"last": 1}
+
+
+@pytest.fixture
+def child(run, cli):
+    (run.root / "child").mkdir()
+    return Run(run.root / "child", cli)
+
+
+def fork(child, source=None, required=False, **fields):
+    parent = fields if fields.keys() & {"s3", "policyName", "path"} else {"path": "../far", **fields}
+    child.policy(source=source, name="child", spec={"restore": {"from": parent, "required": required}}, far=LAST)
+
+
+def state_of(directory):
+    """Also shows a file that has come and gone, such as a lease."""
+    return {path: path.lstat().st_mtime_ns for path in (directory, *directory.rglob("*"))}
+
+
+def test_a_fork_records_its_parent_changes_nothing_there_and_needs_it_once(run, child, cli):
+    run.policy(far=None)
+    run.save(1, 2, 3)
+    (run.source / "wandb-id.txt").write_text("the parent's")
+    run.sync()
+    before = state_of(run.root / "far")
+    fork(child, step=2, required=True)
+    assert child.sync()["actions"] == []
+    resumed = child("resume")
+    parent = {"id": run.id_of("far", 2), "name": "step-2.safetensors", "step": 2, "policy": "run", "run": None}
+    assert resumed["parent"] == (parent := parent | {"store": str(run.root / "far")}) and resumed["warnings"] == []
+    assert os.listdir(child.source) == [parent["name"]] and snapshot(child.path(2)) == snapshot(run.path(2))
+    assert state_of(run.root / "far") == before
+
+    shutil.rmtree(run.root / "far")
+    assert (again := child("resume"))["step"] == 2 and again["parent"] is None
+    child.sync()
+    child.save(3, seed=1)
+    child.sync()
+    for lost in (child.source, child.root / ".run.milepost"):
+        shutil.rmtree(lost)
+    assert child("resume")["step"] == 3
+    child.save(4, seed=1)
+    child.sync()
+    assert [(a["step"], a["timeline"], a["parent"]) for a in cli("list", child.root / "far")] == [(4, 1, parent)]
+
+
+def test_a_run_with_a_history_is_never_forked(run, child):
+    run.policy(far=None)
+    run.save(9)
+    run.sync()
+    fork(child)
+    child.save(1)
+    assert (resumed := child("resume"))["step"] == 1 and resumed["parent"] is None
+    child.sync()
+    shutil.rmtree(child.source)
+    child.damage("far", 1)
+    assert "this is not a new run" in child.attempt("resume").err
+    shutil.rmtree(child.root / "far")
+    assert child.attempt("resume").code == 1 and child.raw_steps() == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"step": 7}, "holds no checkpoint of step 7; its newest are step-1"),
+        ({"path": "../typo"}, "there is no Milepost store at"),
+        ({"policyName": "run"}, "the policy run was not found"),
+        ({"step": 1}, "damaged"),
+    ],
+)
+def test_a_parent_that_cannot_be_used_is_an_error_and_not_a_start_from_zero(run, child, fields, phrase):
+    run.policy(far=None)
+    run.save(1)
+    run.sync()
+    run.damage("far", 1)
+    before = state_of(run.root / "far")
+    fork(child, **fields)
+    result = child.attempt("resume")
+    assert result.code and "spec.restore.from: " in result.err and phrase in result.err
+    assert os.listdir(child.source) == [] and state_of(run.root / "far") == before
+
+    child.policy(name="child", far=LAST)
+    assert child("resume")["step"] is None
+    child.save(1)
+    assert child.sync()["actions"][0]["parent"] is None
+
+
+@pytest.mark.slow
+def test_weights_alone_are_refused(run, child):
+    from support.optimizers import save_steps
+
+    run.policy(far={"path": "far", "keep": LAST, "keepWeights": {"last": 2}})
+    save_steps(run, 1, 2)
+    run.sync()
+    fork(child, step=1)
+    assert "only its weights are left" in child.attempt("resume").err
+
+
+def test_each_run_of_a_sweep_starts_from_one_run_of_another(run, child):
+    run.policy(source={"runs": "*"}, far=None)
+    (run.source / "base").mkdir()
+    run.save(5).rename(run.source / "base/step-5.safetensors")
+    run.sync()
+    fork(child, source={"runs": "*"}, run="base")
+    for name in "ab":
+        assert child("resume", f"--run={name}")["parent"]["run"] == "base"
+        assert os.listdir(child.source / name) == ["step-5.safetensors"]
+
+
+@pytest.mark.slow
+def test_the_parent_may_be_in_a_bucket(run, child, bucket):
+    run.policy(far=place_of(f"s3://{bucket}/run"))
+    run.save(1, 2)
+    run.sync()
+    fork(child, **place_of(f"s3://{bucket}/run"))
+    assert child("resume")["step"] == 2 and snapshot(child.path(2)) == snapshot(run.path(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("trainer", "lightning", "megatron") else pytest.mark.long)
+        for name, framework in FRAMEWORKS.items()
+        if framework.layout != "custom"
+    ],
+)
+def test_each_framework_resumes_from_a_fork_even_one_that_was_interrupted(run, child, name, monkeypatch):
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    framework = FRAMEWORKS[name]
+    run.policy(far=None)
+    for step in (100, 200):
+        save(run, framework.save(step))
+        run.sync()
+    fork(child, step=100)
+    with monkeypatch.context() as patch:
+        patch.setattr(SourcePreparation, "point_at", killed)
+        assert child.attempt("resume").code
+    shutil.rmtree(run.root / "far")
+    assert child("resume")["parent"]["step"] == 100 == framework.resumes_from(child.source)
+    save(child, framework.save(200))
+    assert child.sync()["warnings"] == [] and child("resume")["step"] == 200 == framework.resumes_from(child.source)
+
+
+def test_a_checkpoint_that_the_new_policy_would_not_recognise_is_an_error(run, child):
+    custom = {"layout": "custom", "custom": {"pattern": "modèle [a=1] {step} *", "marker": "state/DONE"}}
+    run.policy(source=custom, far=None)
+    save(run, next(found for found in FRAMEWORKS.values() if found.layout == "custom").save(100))
+    run.sync()
+    fork(child, source={"layout": "custom", "custom": {"pattern": "other-{step}"}})
+    for _ in range(2):
+        assert "give spec.source the other policy's layout" in child.attempt("resume").err
+    fork(child, source=custom)
+    assert child("resume")["step"] == 100

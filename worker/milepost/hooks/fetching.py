@@ -1,0 +1,50 @@
+"""Gives a hook its own copy of a checkpoint. The trainer's rotation may delete the one in the source at any time."""
+
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from milepost.archive.transfer import Transfer
+from milepost.errors import Unavailable, os_errors
+from milepost.inventory.selection import Selector
+from milepost.inventory.tiers import Tiers
+from milepost.planner.hooks.environment import landing
+from milepost.policy.models import Restore
+from milepost.policy.on_checkpoint import OnCheckpoint
+from milepost.restore import restorer
+from milepost.restore.origins import Origin, find_in_tiers, rest_of
+
+RETRY_SECONDS = 15
+
+
+def fetch(
+    hook: OnCheckpoint, tiers: Tiers, id_: str, directory: Path, transfer: Transfer, pause: Callable[[str], None]
+) -> list[str]:
+    """Restores or exports the checkpoint below `directory`, and returns warnings. It can be repeated.
+
+    While storage is unavailable it calls `pause` with the reason and tries again, until the hook's timeout ends it. An
+    outage would otherwise use up the retries of one checkpoint after another, and none would get its score.
+    """
+    while True:
+        try:
+            origins, warnings = find_in_tiers(tiers, Restore(), Selector(id=id_), None)
+            return warnings + _write(hook, origins, Path(landing(hook, directory)), transfer)
+        except Unavailable as error:
+            pause(str(error))
+
+
+def _write(hook: OnCheckpoint, origins: list[Origin], target: Path, transfer: Transfer) -> list[str]:
+    archives = filter(None, (origins, rest_of(origins)))
+    return [warning for copies in archives for warning in restorer.restore(copies, target, transfer).warnings]
+
+
+def make_readable(directory: Path) -> None:
+    """Lets every user read the copy. A Job's image may have another user, and safetensors files are private."""
+    with os_errors(f"make {directory} readable"):
+        for parent, _, names in os.walk(directory):
+            for path in (Path(parent), *(Path(parent, name) for name in names)):
+                mode = path.lstat().st_mode
+                wanted = 0o555 if stat.S_ISDIR(mode) else 0o444 * stat.S_ISREG(mode)
+                if mode & wanted != wanted:
+                    path.chmod(stat.S_IMODE(mode) | wanted)

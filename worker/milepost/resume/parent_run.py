@@ -1,0 +1,88 @@
+"""Finds the checkpoint that `restore.from` names in the stores of another run, which it only reads."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
+from milepost.format.manifest import Checkpoint, Parent
+from milepost.inventory.selection import Selector
+from milepost.inventory.tiers import in_tier
+from milepost.planner import history
+from milepost.planner.inventory import verdicts_in
+from milepost.planner.ownership import run_filter_for
+from milepost.planner.run_files import SHARED, Versions, file_of
+from milepost.policy.fork import RestoreFrom
+from milepost.policy.resolver import ResolvedTier
+from milepost.repository.catalog import Catalog
+from milepost.repository.contents import Contents, merged
+from milepost.restore.origins import Origin
+from milepost.stores import open_store
+from milepost.stores.base import Store
+
+
+class ParentRun:
+    """The parent's stores, and the `checkpoint` that was picked from them."""
+
+    def __init__(self, asked: RestoreFrom, tiers: Sequence[ResolvedTier]) -> None:
+        self._asked, self._stores = asked, dict[str, tuple[Catalog, Contents]]()
+        errors = self._scan(tiers)
+        selector, self._contents = Selector(id=asked.id, step=asked.step), merged([c for _, c in self._stores.values()])
+        if errors and selector.is_default:  # The store that cannot be read may have the latest.
+            raise errors[0]
+        try:
+            self.checkpoint = checkpoint = selector.pick_copy(self._contents, "the other run").checkpoint
+        except NotFound as missing:
+            raise (errors[0] if errors else missing) from None
+        if not (checkpoint.resumable and history.in_history(checkpoint)):
+            why = checkpoint.lacks or checkpoint.flaw or "it is not a whole, numbered checkpoint"
+            why = "only its weights are left" if checkpoint.weights_of else why
+            raise NotFound(f"training cannot go on from {checkpoint.name}: {why}; pick another, or load its weights")
+        verdict = verdicts_in(self._contents).get(checkpoint.id)
+        self.warnings = [*map(str, errors)]
+        if verdict and verdict.health != "ok":
+            self.warnings.append(f"the other run's {checkpoint.name} is {verdict.health}: {verdict.reason}")
+
+    def _scan(self, tiers: Sequence[ResolvedTier]) -> list[MilepostError]:
+        if not tiers:
+            fix = "correct that, or name its store with path, s3, gcs or azure, which also works without a cluster"
+            raise Invalid(f"the policy {self._asked.policy_name} was not found for this start; {fix}")
+        errors = []
+        for tier in tiers:
+            catalog = Catalog(_read_only(open_store(tier.location)))
+            try:
+                catalog.require()
+                self._stores[tier.name] = catalog, catalog.scan()
+            except MilepostError as error:
+                errors.append(in_tier(tier.name, error) if self._asked.policy_name else error)
+        return errors
+
+    def record(self) -> Parent:
+        catalog, checkpoint = self.origins(self.checkpoint)[0].catalog, self.checkpoint
+        where = {"store": catalog.store.url, "policy": catalog.require().owner, "run": self._asked.run}
+        return Parent(id=checkpoint.id, name=checkpoint.name, step=checkpoint.step, **where)
+
+    def origins(self, archive: Checkpoint) -> list[Origin]:
+        held = ((name, catalog, contents.copies.get(archive.id)) for name, (catalog, contents) in self._stores.items())
+        return [Origin(name, catalog, copy) for name, catalog, copy in held if copy]
+
+    def companions(self) -> list[Checkpoint]:
+        """The other archives that a resume from the checkpoint reads: its remaining entries, and shared files.
+
+        The parent's other files, such as its final model and its experiment tracker's id, are not the new run's.
+        """
+        archives = run_filter_for(self._contents.source_records).within(self._contents).checkpoints()
+        rests = history.oldest_first(archive for archive in archives if archive.rest_of == self.checkpoint.id)
+        versions = Versions([archive for archive in archives if archive.run_file], [], self.checkpoint, {})
+        saved = filter(None, (versions.saved_with(slot, self.checkpoint) for slot in versions.slots))
+        return [*(version for version in saved if file_of(version).role in SHARED), *rests[-1:]]
+
+
+def _read_only(store: Store) -> Store:
+    """Makes the store fail each write, as a read-only mount does. Readers then go on without a lease or a receipt."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise Unavailable(f"{store.url} belongs to another run, and is only read")
+
+    for method in ("prepare", "put", "create", "writing", "delete"):
+        setattr(store, method, refuse)
+    return store
