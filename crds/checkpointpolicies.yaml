@@ -1568,7 +1568,46 @@ spec:
                     description: 'Give it a Hugging Face model directory in place of the checkpoint. `export: {}` uses the
                       defaults.'
                     type: object
-                    properties: {}
+                    properties:
+                      dtype:
+                        description: Cast floating-point tensors. Left out, they are as saved.
+                        enum:
+                        - bfloat16
+                        - float16
+                        - float32
+                        type: string
+                      config:
+                        description: A directory with a configuration or tokenizer that the checkpoint lacks. In a Job, a
+                          container must mount it.
+                        maxLength: 1024
+                        type: string
+                      rename:
+                        description: Replacements in the tensors' names, each written as REGEX=NEW.
+                        items:
+                          maxLength: 65536
+                          pattern: ^[^\x00]*$
+                          type: string
+                        maxItems: 256
+                        minItems: 1
+                        type: array
+                      include:
+                        description: Look for the model only in the files that match.
+                        items:
+                          maxLength: 65536
+                          pattern: ^[^\x00]*$
+                          type: string
+                        maxItems: 256
+                        minItems: 1
+                        type: array
+                      tensors:
+                        description: Look only at the tensors that match, under their saved names.
+                        items:
+                          maxLength: 65536
+                          pattern: ^[^\x00]*$
+                          type: string
+                        maxItems: 256
+                        minItems: 1
+                        type: array
                   everySteps:
                     description: Run it only for the first checkpoint at or after each multiple of this many steps.
                     maximum: 9007199254740992

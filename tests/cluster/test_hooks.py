@@ -1,12 +1,19 @@
 """`spec.onCheckpoint` runs its author's Jobs, and `restore.from` starts a labelled pod from another policy."""
 
 import json
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
+import yaml
 
 from support import rig
-from support.cluster import RESTRICTED, condition, labelled_pod, operator_down, save
+from support.cluster import RESTRICTED, TRAINER_UID, condition, labelled_pod, operator_down, save
 from support.policies import policy_document
+from support.training import PYTHON
 
 pytestmark = pytest.mark.cluster
 SOURCE, WORKER = {"claimName": "training", "settle": "0s"}, {"gpus": 0}
@@ -57,7 +64,7 @@ def test_a_checkpoint_is_kept_for_its_job_whose_score_feeds_keep_best(team):
         save(volume, step).chmod(0o600)
     team.secret()
     script = f'cat "$MILEPOST_CHECKPOINT_PATH" > /notes/copy; test ! -e /secrets; {NOTE}; {SCORE}'
-    hook = {"jobTemplate": template(f"until test -e /notes/go; do sleep 0.2; done; {script}"), "everySteps": 1}
+    hook = {"jobTemplate": template(f"until test -e /notes/go; do sleep 0.2; done; {script}")}
     tier = {"name": "far", "s3": team.bucket(), "keep": {"last": 1}}
     team.policy(source=SOURCE, tiers=[tier], worker=WORKER, onCheckpoint=hook)
     wait_for_states(team, {1: "Running", 2: "Waiting"})
@@ -221,3 +228,79 @@ def test_a_labelled_pod_starts_from_another_policys_checkpoint(team):
     assert checkpoint["spec"]["parent"] == team.status()["recoveries"][0]["parent"]
     assert checkpoint["spec"]["parent"]["store"] == f"s3://{team.name}/run"
     assert "scratch" not in start("second")
+
+
+@pytest.mark.long
+def test_a_finished_sweep_with_a_class_and_a_read_write_once_volume_sleeps_only_once_it_is_scored(team):
+    volume, notes = team.claim("training", mode="ReadWriteOnce"), notes_of(team)
+    for run, step in (("a", 1), ("b", 2)):
+        (volume / "runs" / run).mkdir(parents=True)
+        save(volume / "runs" / run, step)
+    for directory in (volume / "runs", *volume.glob("runs/*")):
+        os.chown(directory, TRAINER_UID, TRAINER_UID)
+    tiers = [{"name": "near", "claimName": "training", "path": "archives"}]
+    standard = policy_document({"tiers": tiers, "worker": WORKER}, team.name) | {"kind": "CheckpointClass"}
+    team.apply(standard)
+    script = f"until test -e /notes/go; do sleep 0.2; done; echo $MILEPOST_RUN >> /notes/calls; {SCORE}"
+    source, hook = SOURCE | {"path": "runs", "runs": "*"}, {"jobTemplate": template(script)}
+    team.policy(className=team.name, source=source, onCheckpoint=hook)
+    wait_for_states(team, {1: "Running", 2: "Waiting"})
+    team.plugin("finish", "--all")
+    rig.wait_for(lambda: "endedAt" in team.status()["inventory"], "the runs to have ended")
+    assert "nextLookAt" not in team.status()["inventory"]
+    (notes / "go").touch()
+    rig.wait_for(lambda: condition(team.get("checkpointpolicy/run"))["reason"] == "Finished", "it to sleep", 180)
+    assert (notes / "calls").read_text().split() == ["a", "b"]
+    assert {c["spec"]["run"]: c["spec"]["metrics"] for c in team.get("checkpoints")} == {
+        "a": {"wer": 1},
+        "b": {"wer": 2},
+    }
+    team.kubectl("delete", f"checkpointclass/{team.name}")
+
+
+def with_torch(pod, *arguments):
+    """Runs the pod's Python from this machine's, since no image here has torch."""
+    [container] = pod["containers"]
+    variables = {"PYTHONPATH": "/packages", "LD_LIBRARY_PATH": "/python/lib", "HF_HUB_OFFLINE": "1"}
+    container |= {"image": "localhost/python-base:dev", "command": [PYTHON, *arguments], "resources": {}}
+    container["env"] = [*container.get("env", ()), *({"name": k, "value": v} for k, v in variables.items())]
+    for claim in ("packages", "python"):
+        pod["volumes"].append({"name": claim, "persistentVolumeClaim": {"claimName": claim}})
+        container["volumeMounts"].append({"name": claim, "mountPath": f"/{claim}", "readOnly": True})
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_example_scores_each_checkpoint_of_a_trainer_job_and_the_best_three_stay(team):
+    volume, data = team.claim("training"), team.claim("data")
+    team.claim("packages", Path(sysconfig.get_path("purelib")), mode="ReadOnlyMany")
+    team.claim("python", Path(sys.base_prefix), mode="ReadOnlyMany")
+    team.secret()
+    policy, script = yaml.safe_load_all((rig.REPOSITORY / "examples/kubernetes-evaluation.yaml").read_text())
+    policy["metadata"]["name"], policy["spec"]["tiers"][0]["s3"] = "run", team.bucket()
+    evaluator = policy["spec"]["onCheckpoint"]["jobTemplate"]["spec"]["template"]["spec"]
+    with_torch(evaluator, *evaluator["containers"][0]["command"][1:])
+    team.apply(script, policy)
+
+    (data / "train.py").write_bytes((rig.REPOSITORY / "tests/support/train_and_get_worse.py").read_bytes())
+    pod = labelled_pod("", restartPolicy="Never")
+    [trainer] = pod["spec"]["containers"]
+    pod["spec"]["volumes"].append({"name": "texts", "persistentVolumeClaim": {"claimName": "data"}})
+    trainer["volumeMounts"].append({"name": "texts", "mountPath": "/data"})
+    trainer["env"] = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "trainer"}]
+    with_torch(pod["spec"], "/data/train.py", "/checkpoints/runs/fine-tune", "/data")
+    job = {"backoffLimit": 0, "template": {"metadata": {"labels": pod["metadata"]["labels"]}, "spec": pod["spec"]}}
+    team.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train"}, "spec": job})
+    team.kubectl("wait", "--for=condition=Complete", "job/train", "--timeout=280s")
+
+    truth = {int(step): value for step, value in json.loads((data / "truth.json").read_text()).items()}
+    best = sorted(truth, key=truth.get)[:3]
+    assert len(truth) == 8 and 80 not in best
+    rig.wait_for(lambda: len(team.events("HookSucceeded") + team.events("HookFailed")) >= 8, "eight scores", 600)
+    team.wait_for_places(dict.fromkeys(best, "durable") | {80: "source,durable"})
+    scores = [re.search(r"checkpoint-(\d+): perplexity=(\S+)", line).groups() for line in team.events("HookSucceeded")]
+    print(f"{truth=}\n{scores=}\n{best=}")
+    assert {int(step): float(value) for step, value in scores} == pytest.approx(truth, rel=1e-4)
+    assert len(team.events("HookStarted")) == 8 and os.listdir(volume / "runs/fine-tune") == ["checkpoint-80"]
+    assert {hook["state"] for hook in hooks_of(team).values()} == {"Succeeded"}
+    assert condition(team.get("checkpointpolicy/run"))["reason"] in ("Watching", "Finished")

@@ -31,7 +31,7 @@ def breaches(released, current):
                 found.append(f"gone: {subject}: {statement}")
         for statement in now.get(subject, set()) - statements:
             if _is_demand(statement) and not _is_looser(statement, statements):
-                names = re.findall(r"has\(self\.(\w+)\)", statement)
+                names = re.findall(r"has\(self\.([\w.]+)\)", statement)
                 # A validation rule that asks for the presence of a new field is taken to be about that field.
                 if all(f"{subject}.{name}" in before for name in names):
                     found.append(f"new demand: {subject}: {statement}")

@@ -50,6 +50,7 @@ def hook_job(builder: JobBuilder, hook: OnCheckpoint, due: DueCheckpoint, most_c
         name = objects.child_name(owner, f"hook-{due.step}-{key}", spec.get("completions") or 1)
         _prepare_containers(spec["template"]["spec"], variables | {METRICS_VARIABLE: _METRICS_FILE})
         _add_fetch(spec["template"], worker["spec"]["template"], builder)
+        _mount_the_config(spec["template"]["spec"], hook.export.config if hook.export else None)
         _add_retries(spec, hook)
     except (AttributeError, LookupError, TypeError):
         fix = "it needs template.spec.containers, as a CronJob's jobTemplate has"
@@ -89,6 +90,17 @@ def _prepare_containers(pod: Object, variables: dict[str, str]) -> None:
     volumes = pod.setdefault("volumes", [])
     if all(volume["name"] != CHECKPOINT_VOLUME for volume in volumes):
         volumes.append({"name": CHECKPOINT_VOLUME, "emptyDir": {}})
+
+
+def _mount_the_config(pod: Object, config: str | None) -> None:
+    """Gives the init container the mount through which one of the author's containers has `export.config`."""
+    if not config:
+        return
+    mounts = (mount for container in pod["containers"] for mount in container["volumeMounts"])
+    above = [mount for mount in mounts if PurePosixPath(config).is_relative_to(mount["mountPath"])]
+    if not above:
+        raise Invalid(f"spec.onCheckpoint.export.config: no container of the template mounts a volume at {config}")
+    pod["initContainers"][0]["volumeMounts"].append(max(above, key=lambda m: len(m["mountPath"])) | {"readOnly": True})
 
 
 def _checkpoint_mount() -> Object:

@@ -16,7 +16,8 @@ _CONTAINER_BYTES, _POD_BYTES = 4096, 12 * 1024
 
 def observed(entry: HookJob, job: Object, pods: list[Object]) -> HookJob | None:
     """The entry as it is now. None if the Job has succeeded but its pods are gone, and their metrics with them."""
-    conditions, failures = true_conditions(job), job.get("status", {}).get("failed", 0)
+    conditions, counts = true_conditions(job), job.get("status", {})
+    failures = counts.get("failed", 0) + len(counts.get("uncountedTerminatedPods", {}).get("failed", ()))
     pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
     last_error = next(filter(None, map(_error_of, reversed(pods))), None)
     if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:

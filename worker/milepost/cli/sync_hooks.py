@@ -37,7 +37,11 @@ class SyncHooks:
     def report(self) -> dict[str, Any]:
         """The key for a sync's JSON, if a command has ended."""
         ended, self.ended = self.ended, []
-        return {"onCheckpoint": [job.model_dump(by_alias=True, exclude={"job", "revision"}) for job in ended]} if ended else {}
+        return (
+            {"onCheckpoint": [job.model_dump(by_alias=True, exclude={"job", "revision"}) for job in ended]}
+            if ended
+            else {}
+        )
 
     def _start(self, file: PolicyFile, outcome: SyncResult) -> list[MilepostError]:
         if not (self._is_our_job and (hook := file.policy.spec.on_checkpoint)) or file.policy.spec.suspend:

@@ -19,7 +19,7 @@ from milepost.inventory.runs import Run
 from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import Tiers
 from milepost.lanes import Advance
-from milepost.planner.hooks.environment import METRICS_VARIABLE, hook_variables
+from milepost.planner.hooks.environment import METRICS_VARIABLE, hook_variables, landing
 from milepost.planner.hooks.results import hook_record, parse_metrics
 from milepost.policy.models import Restore
 from milepost.policy.on_checkpoint import OnCheckpoint
@@ -117,8 +117,9 @@ class CommandRun:
             with os_errors(f"prepare {self._directory}"):
                 remove(self._directory)
                 self._directory.mkdir()
+            target, options = Path(landing(hook, self._directory)), fetching.export_options(hook, cwd)
             transfer = open_transfer(self._progress)
-            for warning in fetching.fetch(hook, self._tiers, checkpoint.id, self._directory, transfer, self._wait_out):
+            for warning in fetching.fetch(self._tiers, checkpoint.id, target, options, transfer, self._wait_out):
                 self._warn(warning)
             with os_errors(f"run {command[0]}"):
                 code = self._call(command, cwd, os.environ | variables)

@@ -12,6 +12,7 @@ from pathlib import Path
 from milepost.errors import Conflict, Invalid, MilepostError, os_errors
 from milepost.format.manifest import checkpoint_id, new_token
 from milepost.hooks.command_run import CommandRun, CommandSetting
+from milepost.hooks.fetching import export_options
 from milepost.inventory.runs import Run, in_run
 from milepost.planner import history
 from milepost.planner.hooks.schedule import HookSchedule
@@ -43,7 +44,7 @@ class HookCommands:
             key = run, history.position(checkpoint)
             try:
                 if key not in self._runs and len(self._runs) < setting.hook.max_concurrent:
-                    _check_program(setting)
+                    _check_settings(setting)
                     directory = self._scratch_for(setting, run) / new_token()
                     self._runs[key] = CommandRun(setting, run, checkpoint, directory, self._warn)
                     self._say(run, f"started onCheckpoint for {checkpoint.name}")
@@ -113,8 +114,9 @@ def _take(directory: Path) -> int:
     return descriptor
 
 
-def _check_program(setting: CommandSetting) -> None:
+def _check_settings(setting: CommandSetting) -> None:
     """A typo must not fail one checkpoint after another, and so release them unscored."""
+    export_options(setting.hook, setting.cwd)
     program = (setting.hook.command or [""])[0]
     if not shutil.which(setting.cwd / program if "/" in program else program):
         raise Invalid(f"spec.onCheckpoint.command: {program} is not found, or is not executable")

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from milepost.archive.transfer import Transfer
-from milepost.errors import Unavailable, os_errors
+from milepost.errors import Invalid, Unavailable, os_errors
+from milepost.export import exporter
+from milepost.export.options import ExportOptions
 from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import Tiers
-from milepost.planner.hooks.environment import landing
 from milepost.policy.models import Restore
 from milepost.policy.on_checkpoint import OnCheckpoint
 from milepost.restore import restorer
@@ -18,10 +19,25 @@ from milepost.restore.origins import Origin, find_in_tiers, rest_of
 RETRY_SECONDS = 15
 
 
+def export_options(hook: OnCheckpoint, base: Path) -> ExportOptions | None:
+    """Raises Invalid for options that no export could use. `base` is the policy file's directory."""
+    if (asked := hook.export) is None:
+        return None
+    config = base / os.path.expanduser(asked.config) if asked.config else None
+    if config and not config.is_dir():
+        raise Invalid(f"spec.onCheckpoint.export.config: {config} is not a directory")
+    return ExportOptions(asked.dtype, config, asked.rename or (), asked.include or (), asked.tensors or ())
+
+
 def fetch(
-    hook: OnCheckpoint, tiers: Tiers, id_: str, directory: Path, transfer: Transfer, pause: Callable[[str], None]
+    tiers: Tiers,
+    id_: str,
+    target: Path,
+    options: ExportOptions | None,
+    transfer: Transfer,
+    pause: Callable[[str], None],
 ) -> list[str]:
-    """Restores or exports the checkpoint below `directory`, and returns warnings. It can be repeated.
+    """Restores the checkpoint into `target`, or with `options` exports it there. Returns warnings. It can be repeated.
 
     While storage is unavailable it calls `pause` with the reason and tries again, until the hook's timeout ends it. An
     outage would otherwise use up the retries of one checkpoint after another, and none would get its score.
@@ -29,12 +45,14 @@ def fetch(
     while True:
         try:
             origins, warnings = find_in_tiers(tiers, Restore(), Selector(id=id_), None)
-            return warnings + _write(hook, origins, Path(landing(hook, directory)), transfer)
+            return warnings + _write(origins, target, options, transfer)
         except Unavailable as error:
             pause(str(error))
 
 
-def _write(hook: OnCheckpoint, origins: list[Origin], target: Path, transfer: Transfer) -> list[str]:
+def _write(origins: list[Origin], target: Path, options: ExportOptions | None, transfer: Transfer) -> list[str]:
+    if options:
+        return exporter.export([origins], target, transfer, options).warnings
     archives = filter(None, (origins, rest_of(origins)))
     return [warning for copies in archives for warning in restorer.restore(copies, target, transfer).warnings]
 

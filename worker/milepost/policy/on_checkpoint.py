@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from milepost.policy.fields import Count, Duration, FieldError, Flag, Model, cel
+from milepost.policy.paths import PathText
 from milepost.units import seconds
 
 _NEEDS_A_TEMPLATE = "a cluster runs jobTemplate, so add one; command is only for `milepost sync --watch`"
 _NEEDS_TIME = "would end every run at once; give a time such as 2h"
-Argument = Annotated[str, Field(max_length=65536, pattern=r"^[^\x00]*$")]
+_Argument = Annotated[str, Field(max_length=65536, pattern=r"^[^\x00]*$")]
+Arguments = Annotated[list[_Argument], Field(min_length=1, max_length=256)]
 
 
 class JobMetadata(Model):
@@ -35,6 +37,17 @@ class JobTemplate(Model):
 class HookExport(Model):
     """The options of `milepost export` for a hook."""
 
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """Cast floating-point tensors. Left out, they are as saved."""
+    config: PathText | None = None
+    """A directory with a configuration or tokenizer that the checkpoint lacks. In a Job, a container must mount it."""
+    rename: Arguments | None = None
+    """Replacements in the tensors' names, each written as REGEX=NEW."""
+    include: Arguments | None = None
+    """Look for the model only in the files that match."""
+    tensors: Arguments | None = None
+    """Look only at the tensors that match, under their saved names."""
+
 
 class OnCheckpoint(Model):
     """What runs for each checkpoint, and for which ones."""
@@ -43,7 +56,7 @@ class OnCheckpoint(Model):
 
     job_template: JobTemplate | None = None
     """The Job that a cluster runs, as in a CronJob. MILEPOST_CHECKPOINT_PATH tells it where the checkpoint is."""
-    command: Annotated[list[Argument], Field(min_length=1, max_length=256)] | None = None
+    command: Arguments | None = None
     """The program and arguments that `milepost sync --watch` runs. A cluster ignores them."""
     export: HookExport | None = None
     """Give it a Hugging Face model directory in place of the checkpoint. `export: {}` uses the defaults."""

@@ -38,7 +38,7 @@ class ParentRun:
             why = "only its weights are left" if checkpoint.weights_of else why
             raise NotFound(f"training cannot go on from {checkpoint.name}: {why}; pick another, or load its weights")
         verdict = verdicts_in(self._contents).get(checkpoint.id)
-        self.warnings = [*map(str, errors)]
+        self.warnings = [*map(str, errors), *filter(None, [checkpoint.inexactness])]
         if verdict and verdict.health != "ok":
             self.warnings.append(f"the other run's {checkpoint.name} is {verdict.health}: {verdict.reason}")
 

@@ -9,6 +9,7 @@ from milepost.cli.options import Hardware, PolicyFile, computing, with_policy
 from milepost.cli.output import Output, subcommand
 from milepost.errors import Invalid
 from milepost.hooks import fetching
+from milepost.planner.hooks.environment import landing
 
 
 @subcommand(hidden=True)
@@ -25,6 +26,7 @@ def fetch(output: Output, directory: Path, id_: str, file: PolicyFile, hardware:
 
     if (hook := file.policy.spec.on_checkpoint) is None:
         raise Invalid("the policy has no spec.onCheckpoint")
-    output.warn(*fetching.fetch(hook, file.tiers(), id_, directory, hardware.transfer(file), pause))
+    target, options = Path(landing(hook, directory)), fetching.export_options(hook, file.path.parent)
+    output.warn(*fetching.fetch(file.tiers(), id_, target, options, hardware.transfer(file), pause))
     fetching.make_readable(directory)
-    output.say(f"the checkpoint {id_} is in {directory}")
+    output.say(f"the checkpoint {id_} is in {target}")
