@@ -1,6 +1,8 @@
 """What a long history and an idle run cost in requests to a real bucket, and how soon an idle run notices a change."""
 
 import os
+import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -80,6 +82,20 @@ def test_garbage_beside_any_archive_of_a_bucket_is_found_in_time(monkeypatch, tm
     assert not left and len(world.held("far")) == 12
 
 
+def test_only_a_store_with_deltas_pays_for_them(monkeypatch, tmp_path, bucket, proxy):
+    simulation, counts = Simulation(monkeypatch), {}
+    for deltas in (False, True):
+        keep = {"source": 1, "near": 1, "far": 2}
+        world = World(simulation, tmp_path / str(deltas), keep, bucket, in_bucket=["far"], deltas=deltas)
+        for step in (1, 2, 3):
+            world.save(step)
+            requests = requests_of(proxy, partial(world.do, world.sync()))
+        assert any(re.search("/(shared|references|damaged)/", key) for key in requests) == deltas
+        counts[deltas] = len(requests), len(requests_of(proxy, partial(world.do, world.sync())))
+    print(f"requests to copy and prune, and of an idle sync: {counts}")
+    assert counts[True][0] <= counts[False][0] + 60 and counts[True][1] <= counts[False][1] + 8
+
+
 class Watcher(PolicyServer):
     def __init__(self, world):
         super().__init__(world.policy)
@@ -106,10 +122,10 @@ class SyncWatch:
 class Idle:
     """A finished run whose last tier is a bucket, and something that has been watching it for an hour."""
 
-    def __init__(self, monkeypatch, root, bucket, kind):
+    def __init__(self, monkeypatch, root, bucket, kind, deltas=False):
         monkeypatch.setattr(loop, "VOLUMES", root)
         keep = {"source": 2, "near": 3, "far": 1}
-        self.world = world = World(Simulation(monkeypatch), root, keep, bucket, in_bucket=["far"])
+        self.world = world = World(Simulation(monkeypatch), root, keep, bucket, in_bucket=["far"], deltas=deltas)
         self.watching = kind(world)
         for step in (1, 2):
             world.save(step)
@@ -144,6 +160,13 @@ def test_an_idle_run_makes_at_most_60_requests_an_hour_and_notices_a_save_at_onc
     idle.wait_for_a_scan(proxy)
     idle.world.save(3)
     assert idle.notices_work(within=30)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [Watcher, SyncWatch])
+def test_an_idle_run_with_deltas_makes_at_most_60_requests_an_hour(monkeypatch, tmp_path, bucket, proxy, kind):
+    idle = Idle(monkeypatch, tmp_path, bucket, kind, deltas=True)
+    assert 0 < len(requests_of(proxy, lambda: idle.wait(4 * HOUR))) <= 4 * 60
 
 
 def test_an_idle_run_notices_changes_in_a_directory_in_a_minute_and_in_a_bucket_in_25(idle, proxy):

@@ -1,7 +1,7 @@
 """Saves, rollbacks, ends, two workers, pins, outages, full disks, crashes and people's mistakes, against a model.
 
 MILEPOST_OPERATIONS=1000000 is the long mode, and MILEPOST_SEED picks other sequences. MILEPOST_SHRINK=1
-shortens one that fails.
+shortens one that fails. About half of the runs have deltas, and with MILEPOST_DELTAS=1 all do.
 """
 
 import os
@@ -15,10 +15,11 @@ from hypothesis.errors import FlakyFailure
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import run_state_machine_as_test
 
+from milepost.errors import Corrupt
 from milepost.planner import ending, inventory
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.pruning import Pruning
-from milepost.repository import cache
+from milepost.repository import cache, references
 from milepost.repository.catalog import Catalog
 from milepost.resume.source_preparation import SourcePreparation
 from milepost.sync.deleter import Deleter
@@ -89,6 +90,23 @@ def test_a_broken_guard_is_found_out(monkeypatch, tmp_path, guards, complaint):
     # Hypothesis replays a failure, and wraps it if the replay goes another way.
     error = raised.value.exceptions[0] if raised.type is FlakyFailure else raised.value
     assert isinstance(error, AssertionError) and re.search(complaint, str(error)), error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("not_in", "complaint"),
+    [
+        (lambda _, packs: {*packs}, "has lost its data|without its data|is damaged"),
+        (lambda *_: set(), "garbage is left"),
+    ],
+    ids=["too soon", "never"],
+)
+def test_shared_packs_that_are_freed_wrongly_are_found_out(monkeypatch, tmp_path, not_in, complaint):
+    monkeypatch.setattr(references, "not_in", not_in)
+    with pytest.raises((AssertionError, Corrupt, FlakyFailure)) as raised:
+        explore(monkeypatch, tmp_path, 5000, first_seed=0)
+    error = raised.value.exceptions[0] if raised.type is FlakyFailure else raised.value
+    assert re.search(complaint, str(error)), error
 
 
 @pytest.mark.long

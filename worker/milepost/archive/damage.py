@@ -10,7 +10,7 @@ from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
 from milepost.format.deltas import SharedPack
 from milepost.format.manifest import Manifest
-from milepost.repository.catalog import Catalog
+from milepost.repository.catalog import Catalog, shared_objects
 from milepost.stores.base import Store
 
 OnDamage = Callable[[str], None] | None
@@ -49,7 +49,9 @@ def leased_for_reading(catalog: Catalog, manifest: Manifest, on_damage: OnDamage
 def _record(catalog: Catalog, manifest: Manifest, error: DamagedCopy) -> list[Manifest]:
     """Records the damage, and returns the other archives that it affects."""
     with suppress(Unavailable):
-        packs = [key for key, pack in error.suspects.items() if not is_sound(catalog.store, key, pack)]
+        packs = {key for key, pack in error.suspects.items() if not is_sound(catalog.store, key, pack)}
+        if packs:  # Packs are often lost together, and a listing finds them all.
+            packs |= keys.shared_packs(manifest.runs) - shared_objects(catalog.store, manifest.runs).keys()
         # Missing packs are no damage if the manifest has gone too.
         if packs and catalog.holds(manifest):
             affected = catalog.record_damaged_packs(packs, str(error), finder=manifest)

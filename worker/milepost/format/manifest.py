@@ -49,6 +49,7 @@ KNOWN_FEATURES = VERSION_2_FEATURES | {*FEATURE_OF_ALGORITHM.values(), REDUCTION
 OPTIMIZER_SAMPLE = "o"
 TOKEN = "[0-9a-f]{16}"
 MAX_PATH_BYTES = 4096
+MAX_SHARED_PACKS = 2_000_000
 
 
 def is_file_name(name: str) -> bool:
@@ -417,6 +418,13 @@ class PackRun(Record):
         return range(self.first, self.first + self.count)
 
 
+def within_limit(runs: list[PackRun]) -> list[PackRun]:
+    """Refuses runs whose packs are too many to list."""
+    if sum(run.count for run in runs) > MAX_SHARED_PACKS:
+        raise ValueError(f"names more than {MAX_SHARED_PACKS:,} shared packs")
+    return runs
+
+
 class Part(Record):
     """One index and its packs. A checkpoint that was written in shares, or by several nodes, has a part from each."""
 
@@ -443,6 +451,7 @@ class Part(Record):
 def _distinct(parts: list[Part]) -> list[Part]:
     if len({part.key for part in parts}) < len(parts):
         raise ValueError("names a part twice")
+    within_limit([run for part in parts for run in part.runs])
     return parts
 
 

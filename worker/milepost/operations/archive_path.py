@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from milepost.archive.deltas.repair import PackRepairer
 from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
@@ -75,7 +76,13 @@ def archive_path(
         checkpoint = _placed(checkpoint, tree, contents, catalog.require().owner, force)
     manifest = transfer.archive(catalog, checkpoint, FileSource(tree), algorithm, replacing, deltas=deltas)
     assert manifest
-    return ArchiveResult(manifest, True, watch.lap())
+    seconds = watch.lap()
+    if contents.damaged_packs:  # The new archive may have what the others lack.
+        with suppress(MilepostError):
+            repairer = PackRepairer(catalog, catalog.scan())
+            for key in repairer.users:
+                repairer.repair(key)
+    return ArchiveResult(manifest, True, seconds)
 
 
 def _placed(checkpoint: Checkpoint, tree: Tree, contents: Contents, owner: str | None, force: bool) -> Checkpoint:

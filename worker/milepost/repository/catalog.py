@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ from milepost.repository.leases import lease, leased
 from milepost.repository.nesting import check_not_nested
 from milepost.stores.base import Store, StoredObject
 
-_LISTERS = 16
+_THREADS = 16
 
 
 class MarkerMissing(Unavailable):
@@ -159,10 +159,10 @@ class Catalog:
             else:
                 unreadable[checkpoint] = manifest
         damaged_packs = self.damaged_packs() if any(copy.manifest.has_deltas for copy in copies.values()) else {}
-        for pack, at in damaged_packs.items():
-            for id_, copy in copies.items():
-                if names_pack(copy.manifest, pack):
-                    copies[id_] = replace(copy, damaged=True, damaged_at=max(at, copy.damaged_at or 0))
+        for pack, users in users_of((copy.manifest for copy in copies.values()), damaged_packs).items():
+            for copy in (copies[user.checkpoint.id] for user in users):
+                damaged_at = max(damaged_packs[pack], copy.damaged_at or 0)
+                copies[copy.checkpoint.id] = replace(copy, damaged=True, damaged_at=damaged_at)
         being_read = frozenset(leased(self.store, writing=False))
         damage: dict[str, Corrupt] = {}
         rollbacks = self._scan_records(keys.ROLLBACKS, Rollback, damage, bypass_cache)
@@ -308,11 +308,11 @@ class Catalog:
         loses its good receipt, since the rest of it has not been checked.
         """
         manifests = (manifest for manifest in self._read_manifests().values() if isinstance(manifest, Manifest))
-        affected = [manifest for manifest in manifests if any(names_pack(manifest, pack) for pack in packs)]
+        affected = [*{id(user): user for users in users_of(manifests, packs).values() for user in users}.values()]
         unverified = [finder] if finder else []
         try:
-            for pack in packs:
-                self.store.put(keys.damaged(pack), StatusRecord(at=time.time(), detail=damage).sealed())
+            record = StatusRecord(at=time.time(), detail=damage).sealed()
+            map_in_lanes(_THREADS, packs, lambda pack: self.store.put(keys.damaged(pack), record))
         except Unavailable:  # A full disk still allows a deletion.
             unverified += affected
         with suppress(Unavailable):
@@ -352,7 +352,7 @@ def shared_objects(store: Store, runs: Collection[PackRun]) -> dict[str, StoredO
         parts[run.id].add(run.part)
     # One rank of many needs the packs of one part, and must not list those of all the others.
     directories = [keys.shared(id_) + f"/{min(found)}" * (len(found) == 1) for id_, found in parts.items()]
-    listed = {found.key: found for listing in map_in_lanes(_LISTERS, directories, store.list) for found in listing}
+    listed = {found.key: found for listing in map_in_lanes(_THREADS, directories, store.list) for found in listing}
     return {key: listed[key] for key in keys.shared_packs(runs) if key in listed}
 
 
@@ -361,8 +361,14 @@ def is_whole(run: PackRun, listed: Mapping[str, StoredObject]) -> bool:
     return packs <= listed.keys() and sum(listed[key].size for key in packs) == run.bytes
 
 
-def names_pack(manifest: Manifest, pack: str) -> bool:
-    """Whether the archive needs the shared pack with this key."""
-    match = keys.SHARED_KEY.fullmatch(pack)
-    assert match
-    return any((r.id, r.part, r.origin) == match.group(1, 2, 3) and int(match[4]) in r.numbers for r in manifest.runs)
+def users_of(manifests: Iterable[Manifest], packs: Iterable[str]) -> dict[str, list[Manifest]]:
+    """The archives that need each of these shared packs, by its key. A pack that none needs is left out."""
+    places = defaultdict[tuple[str, ...], dict[int, str]](dict)
+    for match in filter(None, map(keys.SHARED_KEY.fullmatch, packs)):
+        places[match.group(1, 2, 3)][int(match[4])] = match[0]
+    users = defaultdict[str, list[Manifest]](list)
+    for manifest in manifests if places else ():
+        found = ((run, places.get((run.id, run.part, run.origin), {})) for run in manifest.runs)
+        for pack in {key for run, of_place in found for number, key in of_place.items() if number in run.numbers}:
+            users[pack].append(manifest)
+    return dict(users)

@@ -13,11 +13,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Manifest, PackRun, new_token
+from milepost.format.manifest import Manifest, PackRun, new_token, within_limit
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.repository.catalog import Catalog
@@ -29,7 +29,7 @@ _READERS, _ATTEMPTS = 16, 3
 class Reference(Record):
     """The packs that one part needs. It is read only if no manifest or undo record describes that part."""
 
-    runs: Annotated[list[PackRun], Field(fail_fast=True)]
+    runs: Annotated[list[PackRun], Field(fail_fast=True), AfterValidator(within_limit)]
 
 
 class _Census(NamedTuple):

@@ -1,6 +1,5 @@
 """Adds up the bytes that the archives of one store take. A pack that several of them need counts once."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -54,14 +53,14 @@ class Space:
 
 def _ranges(manifests: dict[str, Manifest]) -> Iterator[tuple[frozenset[str], int]]:
     """Cuts the shared packs wherever a run begins or ends, and yields the users and the size of each piece."""
-    places = defaultdict[tuple[str, str], dict[tuple[int, int], set[str]]](lambda: defaultdict(set))
+    changes = defaultdict[tuple[str, str], dict[int, Counter[str]]](lambda: defaultdict(Counter))
     for id_, manifest in manifests.items():
         for run in manifest.runs:
-            places[run.part, run.origin][run.start, run.start + run.bytes].add(id_)
-    for runs in places.values():
-        cuts = sorted({edge for edges in runs for edge in edges})
-        users: list[set[str]] = [set() for _ in cuts[1:]]
-        for (start, end), ids in runs.items():
-            for piece in users[bisect_left(cuts, start) : bisect_left(cuts, end)]:
-                piece |= ids
-        yield from ((frozenset(ids), b - a) for ids, (a, b) in zip(users, pairwise(cuts), strict=True) if ids)
+            changes[run.part, run.origin][run.start][id_] += 1
+            changes[run.part, run.origin][run.start + run.bytes][id_] -= 1
+    for of_origin in changes.values():
+        users = Counter[str]()
+        for start, end in pairwise(sorted(of_origin)):
+            users += of_origin[start]  # This drops those whose count falls to zero.
+            if users:
+                yield frozenset(users), end - start

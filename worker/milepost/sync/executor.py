@@ -219,9 +219,10 @@ class Sync:
             return False
         repairs = [*self._state.pack_repairs.carry_out(inventory)]
         for tier, ids, message in repairs:
-            self._outcome.warnings.append(message)
             self._damage.forget({(tier, id_) for id_ in ids})
-            self._tried = {key for key in self._tried if not any(id_ in key for id_ in ids)}
+            if message not in self._outcome.warnings:  # A pack that fails again and again must not keep the pass going.
+                self._outcome.warnings.append(message)
+                self._tried = {key for key in self._tried if {*ids}.isdisjoint(key)}
         return any(repair.ids for repair in repairs)
 
     def _carry_out(self, actions: list[Action], inventory: Inventory) -> None:

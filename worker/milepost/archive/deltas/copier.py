@@ -6,12 +6,12 @@ The indexes stay as they are, since they name packs by origin and number. Only t
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from isal.isal_zlib import crc32
 
 from milepost.archive.copier import copy_share, threads_for, write_pack
+from milepost.archive.deltas.repair import damaged_blocks
 from milepost.archive.read.reader import Archive, DamagedCopy
 from milepost.archive.shares import WHOLE, Share
 from milepost.codec.block import BLOCK_BYTES
@@ -25,7 +25,6 @@ from milepost.repository import lending
 from milepost.repository.catalog import is_whole, shared_objects
 from milepost.repository.transaction import Transaction
 from milepost.stores.base import as_target
-from milepost.stores.object_store import ObjectStore
 
 _INDEX_THREADS = 16
 
@@ -83,6 +82,18 @@ def _locations(archive: Archive, runs: Iterable[PackRun]) -> PackLocations:
     return locations
 
 
+def _checked_by_blocks(archive: Archive, key: str) -> bytes:
+    """Fetches a pack again that has failed its checksum. Raises DamagedCopy if a block that the archive needs is bad.
+
+    The network may be what damaged it, or the damage may be in a block that only a deleted archive used.
+    """
+    with archive.labelling_errors(suspects=[key]):
+        data = archive.store.get(key)
+        if len(data) != archive.shared_packs[key].size or damaged_blocks(archive, key, memoryview(data)):
+            raise Corrupt(f"{key} fails its checksum")
+    return data
+
+
 def _bring(
     archive: Archive, transaction: Transaction, packs: Collection[SharedPack], advance: Advance
 ) -> list[PackRun]:
@@ -107,13 +118,11 @@ def _bring(
 
     def copy_pack(lane: int, pack: SharedPack) -> None:
         key = keys.shared_pack(place["id"], place["part"], pack.origin, pack.number)
-        write = partial(write_pack, store, key, pack.size, pack.crc, partial(pieces, pack, buffers[lane]))
-        if isinstance(archive.store, ObjectStore):
-            with suppress(DamagedCopy):  # The network may be what damaged it, so it is fetched once more.
-                write()
-                return advance(pack.original_bytes)
-        write()
-        return advance(pack.original_bytes)
+        try:
+            write_pack(store, key, pack.size, pack.crc, partial(pieces, pack, buffers[lane]))
+        except DamagedCopy:
+            store.put(key, _checked_by_blocks(archive, sources[pack]))
+        advance(pack.original_bytes)
 
     run_lanes(min(len(packs), threads_for(archive.store, store)), packs, copy_pack, on_error=has_failed.set)
     singles = (PackRun(origin=pack.origin, first=pack.number, count=1, bytes=pack.size, **place) for pack in packs)
