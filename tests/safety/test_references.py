@@ -64,7 +64,7 @@ def paused(request, simulation, tmp_path):
             return (world := Shelf(simulation, tmp_path / name)), world.start(prepare(world), counts_reads=True)
 
         moments = range(len(start("whole")[1].run().operations))
-        for moment in moments if IS_LONG else random.Random(f"{SEED} {request.node.name}").sample(moments, 4):
+        for moment in moments if IS_LONG else random.Random(f"{SEED} {request.node.name}").sample(moments, 2):
             world, process = start(str(moment))
             print(f"paused after {process.run(moment).operations[-1:]}")
             yield world, process

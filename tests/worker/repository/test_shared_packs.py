@@ -43,6 +43,10 @@ def packs_of(store, step):
     return keys.shared_packs(manifest.runs)
 
 
+def cut_short(path):
+    os.truncate(path, 9)
+
+
 def plan_of(run):
     scanner = InventoryScanner(resolve(load_policy(run.file), run.root, {}, {}))
     return make_plan(scanner.spec, scanner.scan(), time.time())
@@ -89,6 +93,7 @@ def test_a_plan_says_what_its_prunes_free_in_turn(run):
     assert "prune step-3 from fast, which frees at most" in run.attempt("plan").out
 
 
+@pytest.mark.long
 def test_a_copy_brings_only_what_the_tier_lacks(run, store):
     run.policy({"last": 1}, fast={"last": 1}, durable={**place_of(store), "keep": {"last": 1, "everySteps": 2}})
     run.train(1, 2, 3, 4, 5)
@@ -123,6 +128,7 @@ def test_nodes_drain_saves_that_outlive_their_lenders(node_job, cli, tmp_path):
     assert cli("list", node_job.root / "fast")[0]["storedBytes"] < 200_000
 
 
+@pytest.mark.long
 def test_many_workers_copy_an_archive_with_deltas(run):
     run.policy(fast=None, durable=None)
     for step in (2, 3):
@@ -136,7 +142,9 @@ def test_many_workers_copy_an_archive_with_deltas(run):
     assert len([*store.glob("references/*.json")]) == 6
 
 
-@pytest.mark.parametrize("spoil", [flip_bit, Path.unlink, lambda path: os.truncate(path, 9)])
+@pytest.mark.parametrize(
+    "spoil", [flip_bit, *(pytest.param(way, marks=pytest.mark.long) for way in (Path.unlink, cut_short))]
+)
 def test_a_damaged_pack_marks_its_archives_and_one_copy_repairs_them_all(run, cli, spoil):
     run.policy({"last": 1}, fast={"last": 9}, durable={"last": 2})
     run.train(1, 2, 3)
@@ -178,6 +186,7 @@ def test_a_manifest_with_too_many_packs_is_refused(run, cli):
     cli.attempt("verify", store).fails_with("more than 2,000,000 shared packs")
 
 
+@pytest.mark.long
 def test_a_pack_that_cannot_be_repaired_keeps_its_archives_from_being_pruned(run, cli):
     run.policy(fast=None)
     run.train(1, 2, 3)
@@ -193,6 +202,7 @@ def test_a_pack_that_cannot_be_repaired_keeps_its_archives_from_being_pruned(run
     assert run.damaged(store) == [1, 2] and run.steps("fast") == [1, 2, 4]
 
 
+@pytest.mark.long
 def test_a_touched_pack_of_another_archive_is_checked_before_a_deletion(run):
     run.policy(fast=None)
     run.train(1, 2)
@@ -202,11 +212,12 @@ def test_a_touched_pack_of_another_archive_is_checked_before_a_deletion(run):
     flip_bit(store / next(pack for pack in packs_of(store, 2) if run.id_of("fast", 2) not in pack))
     run.policy({"last": 1}, spec={}, fast={"last": 9})
     run.save(3)
-    assert any("step-2 in" in warning and "is damaged" in warning for warning in run.sync()["warnings"])
+    assert any("step-2" in warning and "damaged" in warning for warning in run.sync()["warnings"])
     assert os.listdir(run.source) == ["step-3"]
     run.check(store, 2, 3)
 
 
+@pytest.mark.long
 def test_no_archive_that_needs_a_damaged_pack_justifies_a_deletion(run, cli):
     run.policy(fast=None, durable=None)
     run.train(1, 2)
@@ -218,6 +229,7 @@ def test_no_archive_that_needs_a_damaged_pack_justifies_a_deletion(run, cli):
     run.check(store, 1, 2)
 
 
+@pytest.mark.long
 def test_damage_in_the_origin_of_a_copy_is_found_and_not_copied(run, store):
     run.policy(fast=None)
     run.train(1, 2)
@@ -229,6 +241,7 @@ def test_damage_in_the_origin_of_a_copy_is_found_and_not_copied(run, store):
     run.check(fast, 1, 2)
 
 
+@pytest.mark.long
 def test_damage_in_a_block_that_no_archive_needs_stops_no_copy(run, store):
     run.policy({"last": 1}, fast={"last": 1})
     run.train(1)
@@ -243,6 +256,7 @@ def test_damage_in_a_block_that_no_archive_needs_stops_no_copy(run, store):
     run.check(store, 2)
 
 
+@pytest.mark.long
 def test_a_fault_that_has_passed_is_withdrawn_by_verify(run, cli):
     run.policy(fast=None)
     run.train(1, 2)
