@@ -90,6 +90,16 @@ def test_a_writer_whose_lease_expires_outlives_its_lender(paused):
         assert world.garbage() == []
 
 
+def test_a_writer_names_no_pack_that_a_deletion_has_found_unnamed(shelf):
+    """The packs are all still there when the writer commits."""
+    lender = shelf.add(1)
+    writer = shelf.start(shelf.archive(shelf.save(2), "near")).run(until=lambda step: "/references" in step)
+    shelf.simulation.now += 20 * 60
+    deleter = shelf.start(shelf.delete("near", lender)).run(until=lambda step: step.endswith(".pack"))
+    assert not borrows(writer.run().result.manifest)
+    assert not deleter.run().error and shelf.steps() == [2]
+
+
 def test_a_copy_whose_lease_expires_outlives_its_lender(paused):
     def prepare(world):
         world.save(1)

@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from milepost.archive.shares import WHOLE, Share
 from milepost.planner.actions import ROUTINE_STAGES
 from milepost.repository.leases import PAUSE_SECONDS
+from milepost.repository.space import Space
 from milepost.repository.transaction import Transaction
 from support.run_model import TIERS, RunModel
 from support.world import HOUR, World, keys_of
@@ -358,6 +359,10 @@ class Machine(RunModel, RuleBasedStateMachine):
         assert len(self.world.raws() - spared) <= self.world.keep["source"], "the source keeps too much"
         assert all(save in self.places[tier] for tier, save in self.pins), "a pinned save has not come back"
         assert all(map(self.copy_in_far, self.pins.values())), "a pin has not reached the last tier"
+        for tier in TIERS:
+            manifests = [copy.manifest for _, copy in self.world.copies(tier)]
+            files = {self.root / tier / key for manifest in manifests for key in keys_of(manifest)}
+            assert Space(manifests).total == sum(file.stat().st_size for file in files), "its space is miscounted"
         assert not (garbage := self.world.garbage()), f"garbage is left: {garbage}"
 
     # Running and judging.

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 
 from milepost.archive import chunking
@@ -17,10 +19,13 @@ from milepost.planner.plan import make_plan
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.repository.space import Space
-from support.files import flip_bit, save_weights
+from milepost.torch import StorageWriter
+from milepost_operator.watcher import loop
+from support.files import flip_bit, save_weights, weights
 from support.fine_tune import DELTAS, FROZEN_BYTES, FineTune
 from support.nodes import CUSTOM, eventually, save, shard
 from support.policies import place_of
+from support.policy_server import PolicyServer
 from support.runs import lose_volume
 
 pytestmark = pytest.mark.slow
@@ -79,6 +84,15 @@ def test_every_command_says_what_a_deletion_really_frees(run, cli, tmp_path):
     assert taken(store) == 0
 
 
+def test_the_status_counts_a_shared_pack_once(run, cli, monkeypatch):
+    monkeypatch.setattr(loop, "VOLUMES", run.root)
+    run.policy(fast=None)
+    run.train(1, 2)
+    cli("delete", run.root / "fast", "--step=1")
+    [tier] = PolicyServer(yaml.safe_load(run.file.read_text())).scan().tiers
+    assert tier.stored_bytes == taken(run.root / "fast") > FROZEN_BYTES / 2
+
+
 def test_a_plan_says_what_its_prunes_free_in_turn(run):
     run.policy(fast=None)
     run.train(1, 2, 3)
@@ -126,6 +140,28 @@ def test_nodes_drain_saves_that_outlive_their_lenders(node_job, cli, tmp_path):
     for tier in ("fast", "far"):
         cli("verify", node_job.root / tier)
     assert cli("list", node_job.root / "fast")[0]["storedBytes"] < 200_000
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_ranks_part_keeps_its_packs_until_the_coordinator_commits(run, cli):
+    store, state = run.root / "store", {"w": torch.from_numpy(weights(100_000))}
+
+    class Overtaken(StorageWriter):
+        def finish(self, metadata, results):
+            cli("delete", store, "--step=1")
+            super().finish(metadata, results)
+
+    dcp.save(state, storage_writer=StorageWriter(store, "step-1", deltas=True), no_dist=True)
+    dcp.save(state, storage_writer=Overtaken(store, "step-2", deltas=True), no_dist=True)
+    [archive] = cli("list", store)
+    assert archive["storedBytes"] < archive["freedBytes"] / 10
+    run.policy(fast={"path": "store"}, durable=None)
+    run.sync()
+    for place in (store, run.root / "durable"):
+        cli("verify", place)
+        cli("delete", place, "--step=2")
+        assert taken(place) == 0
 
 
 @pytest.mark.long
