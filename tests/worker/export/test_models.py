@@ -118,23 +118,19 @@ def test_casts_round_as_torch_does_and_leave_integers(export, tmp_path, target):
 
 
 def test_an_element_that_lies_in_two_blocks_is_cast_whole(export, tmp_path):
-    """Tensors this small are coded together, so blocks end wherever their size is reached."""
-    state = {
-        f"{kind}{n:03}": normal(16_001, seed=n) if kind == "w" else torch.ones(1, dtype=torch.int8)
-        for n in range(140)
-        for kind in "iw"
-    }
+    """Integers and tiny tensors are coded as plain bytes, so a block ends wherever it has 4 MiB."""
+    state = {"i": torch.ones((4 << 20) - 1024 - 401, dtype=torch.int8), "w": normal(200), "l": torch.arange(600_000)}
 
     def unaligned(path):
         header, offset = {}, 0
         for name, tensor in state.items():
-            dtype = "F32" if name[0] == "w" else "I8"
+            dtype = {"i": "I8", "w": "F32", "l": "I64"}[name]
             header[name] = {
                 "dtype": dtype,
                 "shape": [len(tensor)],
                 "data_offsets": [offset, offset := offset + tensor.nbytes],
             }
-        text = json.dumps(header).encode()
+        text = json.dumps(header).encode().ljust(1016)
         path.mkdir()
         data = b"".join(tensor.numpy().tobytes() for tensor in state.values())
         (path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)

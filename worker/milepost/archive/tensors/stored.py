@@ -33,7 +33,7 @@ class StoredTensor(NamedTuple):
     containers: tuple[str, ...] = ()
     """The dotted paths of the dicts around it, outermost first."""
     is_flat: bool = False
-    """Whether the pieces are runs of the flattened tensor, as ZeRO's are, and not boxes of the tensor itself."""
+    """Whether the pieces are runs of the flattened tensor in order, as ZeRO's are, and not boxes of the tensor."""
     subclass: str | None = None
     """The tensor subclass, such as a quantised weight, of which this is only an inner part."""
     problem: str | None = None
@@ -59,8 +59,8 @@ class StoredTensor(NamedTuple):
     @property
     def is_in_runs(self) -> bool:
         """Whether each piece is one range of bytes, both where it is stored and in the whole tensor."""
-        rest = self.tiled_shape[1:]
-        return all(is_contiguous(view) and view.shape[1:] == rest for _, view, _ in self.pieces)
+        rest = self.shape[1:]
+        return self.is_flat or all(is_contiguous(view) and view.shape[1:] == rest for _, view, _ in self.pieces)
 
     def check(self, checkpoint: str) -> None:
         """Raises Unsupported unless the tensor can be read, and is then certain to be right."""
@@ -69,11 +69,20 @@ class StoredTensor(NamedTuple):
             raise Unsupported(f"{what} {self.problem}")
         if not self.width:
             raise Unsupported(f"{what} is {self.dtype}, which safetensors cannot hold; leave it out")
-        if not (all(map(self._fits, self.pieces)) and self._is_covered()):
+        if not (self._has_whole_runs() if self.is_flat else all(map(self._fits, self.pieces)) and self._is_covered()):
             raise Unsupported(f"the pieces of {what} do not make up its shape {self.shape}; restore its files")
         stored = sum({(p.path, p.view.storage.offset): p.view.storage.length for p in self.pieces}.values())
         if self.size > stored + MAX_REPEATED_BYTES:
             raise Unsupported(f"{what} repeats its elements too often to be written out; restore its files")
+
+    def _has_whole_runs(self) -> bool:
+        """Whether the pieces of a flat tensor follow each other. It is quick, since there may be a million in all."""
+        end, width = 0, self.width
+        for _, (storage, dtype, (length,), start, _), corner in self.pieces:
+            if corner != (end,) or dtype != self.dtype or not 0 <= start <= storage.length // width - length:
+                return False
+            end += length
+        return end == self.elements
 
     def _fits(self, piece: StoredPiece) -> bool:
         (_, view, corner), whole = piece, self.tiled_shape

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from milepost.archive.chunking import grouped
 from milepost.archive.read.memory_reader import Wanted
-from milepost.archive.read.target import TargetFile, medium_of
+from milepost.archive.read.target import Medium, TargetFile, medium_of
 from milepost.archive.tensors.casting import bits_of, cast, values_of
 from milepost.archive.tensors.files import ArchiveTensors
 from milepost.archive.tensors.reading import Box, read_boxes, slabs
@@ -30,6 +30,7 @@ from milepost.tensorfiles.tensor_views import Shape, in_order
 
 # This many elements are joined or averaged at a time, which takes at most 20 bytes for each.
 SLAB_ELEMENTS = 32 << 20
+_LONG_RUN_BYTES = 256 << 10
 _CAST_ELEMENTS = 256 << 10  # so that the intermediate arrays stay in the processor's cache
 
 
@@ -89,7 +90,11 @@ class SafetensorsFile:
             is_direct = len(tensor.sources) == 1 and tensor.sources[0].is_in_runs
             (in_runs if is_direct else others).append(_Placed(tensor, offset))
             offset += tensor.size
-        file = TargetFile(root, entry._replace(size=self.size), medium_of(root.parent))
+        # On a disk each write is flushed at once, which for short ones would send the same pages many times.
+        has_long_runs = self.size >= _LONG_RUN_BYTES * sum(len(tensor.sources[0].pieces) for tensor, _ in in_runs)
+        file = TargetFile(
+            root, entry._replace(size=self.size), medium_of(root.parent) if has_long_runs else Medium.OTHER
+        )
         with opened(entry.under(root), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
             os.ftruncate(descriptor, self.size)
             file.write(descriptor, 0, [memoryview(self.header)])
