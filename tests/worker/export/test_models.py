@@ -48,6 +48,7 @@ FORMS = {
         "state_dict": prefixed("model.", WEIGHTS) | {"loss.weight": normal(3)},
         "optimizer_states": [MOMENTS],
     },
+    "hyperparameters": {"hyper_parameters": {"model": torch.nn.Linear(2, 2)}, "state_dict": WEIGHTS},
     "composer": {"state": {"model": prefixed("model.", WEIGHTS), "optimizers": MOMENTS}},
     "flat": prefixed("model.", WEIGHTS) | prefixed("exp_avg.", llama(1)) | prefixed("exp_avg_sq.", llama(2)),
     "dcp": lambda path: dcp.save({"app": {"model": WEIGHTS, "optim": MOMENTS}}, checkpoint_id=path),
@@ -64,7 +65,7 @@ def test_the_model_is_found_and_gets_transformers_names(export, tmp_path, form):
         *result.json["files"]
     }
     assert json.loads((tmp_path / "out/config.json").read_text()) == CONFIG
-    assert len(result.json["warnings"]) == (form in ("wrapped", "lightning"))
+    assert len(result.json["warnings"]) == (form in ("wrapped", "lightning", "hyperparameters"))
 
 
 def test_a_choice_among_models_is_the_users(export, tmp_path):
@@ -229,7 +230,7 @@ def test_what_would_not_be_right_is_refused_and_leaves_nothing(export, tmp_path,
 def test_the_weights_of_config_show_what_is_missing(export, tmp_path):
     save_file(WEIGHTS, tmp_path / "base/model.safetensors")
     export(without("layers.0.mlp")).fails_with("model.layers.0.mlp.up_proj.weight is in the model of --config")
-    export(prefixed("backbone.", without(HEAD) | {"x.weight": normal(2)}) | {"a.weight": normal(2)}).fails_with(
+    export(prefixed("backbone.", without(HEAD) | {"x.weight": normal(2)}) | {"a.weight": normal(2, 2)}).fails_with(
         "--rename"
     )
     quantised = WEIGHTS | {HEAD: WEIGHTS[HEAD].to(torch.float8_e4m3fn)}

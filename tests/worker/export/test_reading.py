@@ -157,3 +157,14 @@ def test_a_wrong_step_or_metric_saves_nothing(tmp_path, options):
     with pytest.raises(Invalid):
         mt.save({}, tmp_path / "store", **options)
     assert not (tmp_path / "store").exists()
+
+
+def test_an_archive_of_deltas_is_exported_and_read_like_any_other(cli, tmp_path):
+    first = {"frozen.weight": normal(700, 800, seed=1), "trained.weight": normal(700, 800).bfloat16()}
+    second = first | {"trained.weight": first["trained.weight"] + normal(700, 800, seed=2).bfloat16() / 1000}
+    saved = [mt.save(state, tmp_path / "store", step=n, deltas=True) for n, state in enumerate((first, second))]
+    cli("delete", tmp_path / "store", "--step=0")
+    cli("export", tmp_path / "store", tmp_path / "out")
+    assert bits(exported(tmp_path / "out")) == bits(second) and saved[0].id != saved[1].id
+    with mn.open(tmp_path / "store") as checkpoint:
+        assert np.array_equal(checkpoint["frozen.weight"][600:], first["frozen.weight"][600:].numpy())

@@ -61,9 +61,10 @@ def check_fits(tensors: StateDict, config: Mapping[str, Any], supplied: set[str]
         raise Unsupported(f"{what}: they have no embedding for its {words:,} tokens")
     if not supplied:
         return []
-    # Transformers adds or drops the base model's prefix as it loads, and the head may be tied.
+    # Transformers adds or drops the base model's prefix as it loads, and the head may be tied or renamed.
     own, theirs = (
-        {_without_prefix(name, config): name for name in names if name != HEAD} for names in (tensors, supplied)
+        {_without_prefix(name, config): name for name in names if name not in (HEAD, "embed_out.weight")}
+        for names in (tensors, supplied)
     )
     missing = sorted(name for key, name in theirs.items() if key not in own and name.endswith(".weight"))
     unknown = [name for key, name in own.items() if key not in theirs]

@@ -31,6 +31,8 @@ class ModelFiles:
         self._supplied = supplied
         self.files: dict[str, bytes] = {}
         sizes = {path: entry.size for path, entry in archive.reader.files.items()}
+        self.has_own_config = posixpath.join(directory, CONFIG) in sizes
+        """Whether a configuration was saved beside the weights."""
         while True:
             for place in (directory, posixpath.join(directory, "huggingface")):  # The second is verl's.
                 prefix = f"{place}/".lstrip("/")

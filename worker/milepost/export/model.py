@@ -53,7 +53,10 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
     kind = _kind_of(found[0], states[0], files, checkpoint, warnings)
     if kind == "model":
         _untie_or_drop_head(archives, states, files, warnings)
-        warnings += checks.check_fits(states[0], files.settings(CONFIG), files.supplied_tensors(), checkpoint)
+        # What `save_pretrained` wrote fits the configuration beside it, however unusual the architecture.
+        is_as_saved = found[0].is_saved_model and files.has_own_config and not (options.rename or options.tensors)
+        if not is_as_saved:
+            warnings += checks.check_fits(states[0], files.settings(CONFIG), files.supplied_tensors(), checkpoint)
         if not files.has_tokenizer and "vocab_size" in files.settings(CONFIG):
             warnings.append(f"{checkpoint} has no tokenizer; --config DIR supplies one")
     if kind == "adapter" and len(archives) > 1:

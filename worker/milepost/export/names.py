@@ -32,32 +32,40 @@ def without_wrappers(found: FoundWeights, config: Mapping[str, Any], warnings: l
     tensors = _mapped(found.tensors, lambda name: _WRAPPER.sub("", name))
     while all(name.startswith("module.") for name in tensors):  # DistributedDataParallel and its like
         tensors = _below("module.", tensors)
+    holder = _holder_of_model(tensors, found.container, config)
+    if outside := [name for name in tensors if not name.startswith(holder)]:
+        warnings.append(f"{some_of(outside)} left out, being outside the model under {holder[:-1]}")
+    return _below(holder, tensors)
+
+
+def _holder_of_model(tensors: StateDict, container: str, config: Mapping[str, Any]) -> str:
+    """The prefix of the model's own names. Only vectors and scalars can be outside it, such as a loss's weights.
+
+    In `net.model.layers.0...` and `net.lm_head.weight` it is `net.`, since a head and a base model lie right below it.
+    """
     if any(re.match(_TOP, name) for name in tensors):
-        return tensors
-    bases = rf"(model|transformer|gpt_neox|base_model|{re.escape(str(config.get('model_type')))})\."
+        return ""
+    own = f"{config.get('model_type')}."
 
     def holds_a_base_model(prefix: str) -> bool:
-        return any(re.match(re.escape(prefix) + bases, name) for name in tensors)
+        bases = (own,) if prefix == own else ("model.", "transformer.", "gpt_neox.", "base_model.", "roberta.", own)
+        return any(name.startswith(prefix + base) for name in tensors for base in bases)
 
-    heads = {match[1] for name in tensors if (match := re.match(rf"(.+?\.){_TOP}", name))}
+    matrices = [name for name, tensor in tensors.items() if sum(length > 1 for length in tensor.shape) > 1]
+    with_heads = {match[1] for name in tensors if (match := re.match(rf"(.+?\.){_TOP}", name))}
     # A composite model, such as one with a vision tower, holds a language model under an attribute of its own.
     is_composite = any(isinstance(part, dict) and "model_type" in part for part in config.values())
-    if (holders := sorted(filter(holds_a_base_model, heads))) and not is_composite:
-        outside = [name for name in tensors if not name.startswith(holders[0])]
-        matrix = next((name for name in outside if sum(length > 1 for length in tensors[name].shape) > 1), None)
-        if not matrix:
-            warnings += [f"{some_of(outside)} left out, being outside the model"] if outside else []
-            return _below(holders[0], tensors)
+    if not is_composite and (holder := min(filter(holds_a_base_model, with_heads), default=None)):
+        if not (other := next((name for name in matrices if not name.startswith(holder)), None)):
+            return holder
         if config:
-            glob = f"{found.container}.{holders[0]}*".lstrip(".")
-            fix = f"say which model config.json describes, as with --tensors '{glob}'"
-            raise Invalid(f"there is a model under {holders[0][:-1]}, and {matrix} beside it; {fix}")
-    first = next(iter(tensors)).partition(".")[0] + "."
-    if all(name.startswith(first) and name.count(".") > 1 for name in tensors):
-        is_lightning = found.container == "state_dict" and first[:-1] not in (config.get("model_type"), "transformer")
-        if is_lightning or holds_a_base_model(first):
-            return _below(first, tensors)
-    return tensors
+            fix = f"say which model config.json describes, as with --tensors '{f'{container}.{holder}'.lstrip('.')}*'"
+            raise Invalid(f"there is a model under {holder[:-1]}, and {other} beside it; {fix}")
+    first = (matrices or [*tensors])[0].partition(".")[0] + "."
+    if all(name.startswith(first) for name in matrices) and (first in with_heads or holds_a_base_model(first)):
+        return first
+    is_lightning = container == "state_dict" and first not in (own, "transformer.")
+    return first if is_lightning and all(name.startswith(first) and name.count(".") > 1 for name in tensors) else ""
 
 
 def renamed(tensors: StateDict, options: ExportOptions) -> StateDict:

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from milepost.archive.read.partial import included
@@ -47,39 +48,38 @@ class FoundWeights(NamedTuple):
 
 def find_weights(archive: ArchiveTensors, options: ExportOptions) -> FoundWeights:
     """Raises Invalid if the checkpoint has several models and nothing says which is meant."""
-    name, names = archive.checkpoint.name, set[str]()
-    sets = with_zero(archive.sets())
+    name, names, paths = archive.checkpoint.name, set[str](), archive.paths
     if options.include:
         chosen = {entry.path for entry in included(archive.reader.archive.entries, options.include, name)}
-        sets = with_zero(archive.sets([path for path in archive.paths if path in chosen]))
-    ranked = defaultdict[tuple[bool, int], list[TensorSet]](list)
-    for files in sets:
-        if files.kind == "zero" or not (is_optimizer_file(files.label) or _NOT_A_MODEL.search(files.label)):
-            ranked[bool(_SECONDARY.search(files.label)), _rank(files, options)].append(files)
-    placeholders = None
-    for rank in sorted(ranked):
-        found = [weights for files in ranked[rank] if (weights := _weights_in(archive, files, options, names))]
-        if any(_OF_ONE_MEGATRON_RANK.search(weights.files.label) for weights in found):
-            why = "is in Megatron's legacy format, which does not say how the pieces of its ranks fit"
-            raise Unsupported(f"{name} {why}; restore it, and convert it to torch_dist with Megatron")
+        paths = [path for path in paths if path in chosen]
+    sets = [files for files in with_zero(archive.sets(paths)) if files.kind == "zero" or _may_be_a_model(files.label)]
+    ranks = {id(files): (bool(_SECONDARY.search(files.label)), _rank(files, options)) for files in sets}
+    refusal = None
+    for (is_secondary, _), alike in groupby(sorted(sets, key=lambda f: ranks[id(f)]), lambda f: ranks[id(f)]):
+        if refusal and is_secondary:
+            break
+        try:
+            found = [weights for files in alike if (weights := _weights_in(archive, files, options, names))]
+        except _Placeholders as error:
+            refusal = error
+            continue
         if len(found) > 1:
             labels = ", ".join(weights.files.label for weights in found[:5])
             raise Invalid(f"{name} has weights in several places: {labels}; choose one with --include")
-        # Without gathering, ZeRO-3 makes Trainer and PEFT save tensors that are empty. The partitions come next.
-        if (
-            found
-            and found[0].files.kind != "zero"
-            and any(t.shape == (0,) and t.problem for t in found[0].tensors.values())
-        ):
-            placeholders = found[0]
-        elif found:
+        if found and (not refusal or found[0].files.kind == "zero"):
             check_globs(options.tensors, names, name)
-            return _with_warnings(found[0], [files for of_rank in ranked.values() for files in of_rank], options)
-    if placeholders:
-        why = "holds ZeRO-3's empty placeholders, and the partitions with the weights are not there"
-        raise Unsupported(f"{archive.label_of(placeholders.files.label)} {why}")
-    check_globs(options.tensors, names, name)
-    raise Unsupported(f"no weights were found in {name}; `milepost inspect --tensors` shows what it holds")
+            return _with_warnings(found[0], sets)
+    if not refusal:
+        check_globs(options.tensors, names, name)
+    raise refusal or Unsupported(f"no weights were found in {name}; `milepost inspect --tensors` shows what it holds")
+
+
+class _Placeholders(Unsupported):
+    """Without gathering, ZeRO-3 makes Trainer and PEFT save empty tensors. Only its partitions can stand in."""
+
+
+def _may_be_a_model(label: str) -> bool:
+    return not (is_optimizer_file(label) or _NOT_A_MODEL.search(label))
 
 
 def _rank(files: TensorSet, options: ExportOptions) -> int:
@@ -97,7 +97,7 @@ def _is_saved_model(files: TensorSet) -> bool:
     return bool(_SAVED_MODEL.fullmatch(posixpath.basename(files.label)))
 
 
-def _with_warnings(found: FoundWeights, sets: Sequence[TensorSet], options: ExportOptions) -> FoundWeights:
+def _with_warnings(found: FoundWeights, sets: Sequence[TensorSet]) -> FoundWeights:
     """Names the other models that have been passed over, such as a critic, or Accelerate's second model."""
     others = (
         f.label for f in sets if _SECONDARY.search(f.label) or re.fullmatch(r"(.*/)?model_\d+\.safetensors", f.label)
@@ -120,6 +120,12 @@ def _weights_in(
     if not any("float" in tensor.dtype or tensor.problem for tensor in tensors):
         return None
     archive.check_is_complete(files)
+    if _OF_ONE_MEGATRON_RANK.search(files.label):
+        why = "is in Megatron's legacy format, which does not say how the pieces of its ranks fit"
+        raise Unsupported(f"{archive.checkpoint.name} {why}; restore it, and convert it to torch_dist with Megatron")
+    if any(tensor.shape == (0,) and tensor.problem for tensor in tensors):
+        why = "holds ZeRO-3's empty placeholders, and the partitions with the weights are not there"
+        raise _Placeholders(f"{archive.label_of(files.label)} {why}")
     if any(tensor.name.startswith("exp_avg.") for tensor in tensors):  # A flat dict, with model.X beside exp_avg.X.
         weights = (tensor for tensor in tensors if not tensor.name.startswith(_FLAT_OPTIMIZER_STATE))
         tensors = [t._replace(containers=("model",)) if t.name.startswith("model.") else t for t in weights]
@@ -160,7 +166,9 @@ def _choose(dicts: dict[str, dict[str, StoredTensor]], where: str) -> tuple[str,
     if not models:
         return max(dicts, key=lambda path: sum(tensor.size for tensor in dicts[path].values())), []
     main = [path for path in models if not _SECONDARY.search(path)] or models
-    main = [path for path in main if path.rpartition(".")[2] in ("model", "state_dict", "model_state_dict")] or main
+    if named := [path for path in main if path.rpartition(".")[2] in ("model", "state_dict", "model_state_dict")]:
+        # Lightning's hyperparameters may hold a copy of the model, further down.
+        main = [path for path in named if path.count(".") == min(other.count(".") for other in named)]
     if len(main) > 1:
         listed = ", ".join(path or "its top level" for path in main[:5])
         raise Invalid(f"{where} has several state dicts: {listed}; choose one, as with --tensors '{max(main)}.*'")

@@ -140,7 +140,9 @@ def _share_of(kind: str, whole: Shape, nodes: list[Any], budget: Budget) -> Rank
     spec = next(filter(None, (value_of(node, "_spec") for node in nodes)), None)
     placements, coordinate = field(spec, "placements"), field(field(spec, "mesh"), "_coordinate_on_dim")
     axes = []
-    for placement in placements.items if isinstance(placements, PickleNode) else placements or ():
+    for placement in (
+        placements.items if isinstance(placements, PickleNode) else placements if type(placements) is tuple else ()
+    ):
         name = placement.called if isinstance(placement, PickleNode) else None
         if name not in ("Shard", "Replicate") or (name == "Shard" and not is_size(field(placement, "dim"))):
             return RankShare(whole)

@@ -27,7 +27,8 @@ def file_of_tensors(
             tensor.check(checkpoint)
             if twin := tensors.get(tensor.name):
                 what = f"the tensor {tensor.name} of {checkpoint}"
-                raise Invalid(f"{what} is in both {twin.origin} and {tensor.origin}; choose its file with --include")
+                fix = "choose its file with --include, or get the model with `milepost export`"
+                raise Invalid(f"{what} is in both {twin.origin} and {tensor.origin}; {fix}")
             tensors[tensor.name] = tensor
     check_globs(globs, names, checkpoint)
     return SafetensorsFile([source], [OutputTensor(name, tensor.dtype, [tensor]) for name, tensor in tensors.items()])
