@@ -1,15 +1,18 @@
 """Restarts in place, rollbacks, a new cluster, and volumes that only one node can have."""
 
+import json
 import os
 import shutil
 import sys
 
+import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from support import rig
 from support.cluster import TRAINER_UID, Team, condition, inside, labelled_pod, save
 from support.files import snapshot
+from support.policies import policy_document
 
 pytestmark = pytest.mark.cluster
 SOURCE, WORKER = {"claimName": "training", "settle": "0s"}, {"gpus": 0}
@@ -208,3 +211,36 @@ def test_one_watcher_looks_after_forty_runs_of_which_one_is_broken(team):
     save(owned(volume / "ft-40"), 1, count=1000)
     reason = team.wait_until_not_protected()
     assert "run ft-4O: misled has saved nothing to ft-4O" in reason and "saved to ft-40" in reason
+
+
+@pytest.mark.long
+def test_a_compact_checkpoint_is_made_shown_restored_and_rolled_back_to(team):
+    volume, scratch = team.claim("training"), team.claim("scratch")
+    tier = {"name": "fast", "claimName": "scratch", "path": "fast", "keep": {"last": 1}, "keepCompact": {"last": 2}}
+    spec = {"source": SOURCE | {"keep": {"last": 1}}, "worker": WORKER}
+    unkept = {field: value for field, value in tier.items() if field != "keep"}
+    for bad, why in ((unkept, "keepCompact does nothing"), (tier | {"compact": {"momentBits": 23}}, "rounds nothing")):
+        document = json.dumps(policy_document(spec | {"tiers": [bad]}))
+        assert why in team.kubectl("apply", "-f", "-", input=document, check=False).stderr
+    team.policy(**spec, tiers=[tier | {"compact": {"momentBits": 3}}])
+    for step in (1, 2):
+        tensors = dict.fromkeys(("model.w", "exp_avg.w"), np.full(20_000, step + 0.01, np.float32))
+        save_file(tensors, volume / f"step-{step}.safetensors")
+        (volume / f"step-{step}.safetensors").chmod(0o644)
+        team.wait_for_places({1: "source,fast"} if step == 1 else {1: "fast", 2: "source,fast"})
+    team.event("Compacted", "compact step-1.safetensors by rounding its optimizer state, for fast")
+    rig.wait_for(lambda: [c["spec"]["exact"] for c in team.get("checkpoints")] == [False, True], "the whole one to go")
+    assert "step-1.safetensors (compact, not exact)" in team.plugin("status", "run").stdout
+
+    team.restore("back", checkpoint={"step": 1}, target={"claimName": "scratch", "path": "back"})
+    team.wait("checkpointrestore/back")
+    status = team.get("checkpointrestore/back")["status"]
+    assert (status["resumable"], status["exact"], status["checkpoint"]["exact"]) == (True, False, False)
+    restored = load_file(scratch / "back/step-1.safetensors")
+    assert (restored["model.w"][0], restored["exp_avg.w"][0]) == (np.float32(1.01), 1)
+
+    assert "step 1 is compact, not exact" in team.plugin("rollback", "run", "--step=1").stdout
+    rig.wait_for(lambda: "is compact, not exact" in condition(team.get(POLICY))["message"], "the rollback to show")
+    assert run_to_its_end(team, "first") == ["step-1.safetensors"]
+    team.event("ResumeWarning", "step-1.safetensors is compact, not exact")
+    assert team.status()["recoveries"][-1]["checkpoint"]["exact"] is False

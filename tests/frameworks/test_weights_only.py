@@ -1,6 +1,8 @@
-"""keepWeights on what the real frameworks write: all optimizer state goes, and all else comes back exactly."""
+"""keepWeights and keepCompact on what the real frameworks write. Only optimizer state goes, or is rounded."""
 
 import importlib.util
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from support import trainer_server
-from support.optimizers import held, tier
+from support.optimizers import check_crcs, compact_tier, forms, held, mantissa_bits, tier
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 # The ranks, and the part of each name that marks what must go.
@@ -99,3 +101,51 @@ def test_only_the_optimizers_state_goes(cli, run, trainers, name):
             return dict(leaves(gather(path, None) if "trainer" in name else gather(path.parent, path.name), ""))
 
         assert gathered(weights) == gathered(whole) != {}
+
+
+# Where the masters are beside bf16 weights. ZeRO-3's are its only weights, unless it has gathered those.
+ROUNDS_MASTERS = re.compile(r".*_zero_([012]|3_gathered)|megatron_.*")
+MOMENT = re.compile(r"exp_avg(_sq)?\.")
+MASTER = re.compile(r"fp32_(groups|flat_groups|param|from_fp16_params)|partition_of_fp32_groups")
+
+
+@pytest.mark.parametrize("name", [name for name, (_, mark) in CASES.items() if mark])
+def test_the_framework_resumes_from_a_compact_checkpoint(cli, run, trainers, name):
+    (source := run.root / "checkpoints").mkdir()
+
+    def train(steps):
+        request = {"directory": str(source), "policy": str(run.file), "report": str(run.root / "report")}
+        trainer_server.train(trainers, name, CASES[name][0], request | {"steps": steps})
+        run.sync()
+        facts = [json.loads(line) for line in (run.root / "report").read_text().splitlines()]
+        return [fact["started"] for fact in facts if "started" in fact][-1]
+
+    def tensors(store, step):
+        archives = (archive for archive in cli("list", run.root / store) if archive["step"] == step)
+        id_ = [archive["id"] for archive in archives if archive["name"] != "last.ckpt"][-1]
+        path = Path(cli("restore", run.root / store, run.root / id_, "--id", id_)["path"])
+        assert check_crcs(path)
+        return contents_of(path)
+
+    run.policy(source={"path": source.name}, whole=None)
+    train(12)
+    far = compact_tier("far", {"last": 1}, {"everySteps": 2}, momentBits=3, masterBits=15)
+    run.policy({"last": 2}, source={"path": source.name}, whole=None, far=far)
+    assert run.sync()["warnings"] == [] and 6 in forms(run, "far")[1]
+    exact, compact = tensors("whole", 6), tensors("far", 6)
+    moments, masters = ({key for key in exact if kind.search(key) and "mesh" not in key} for kind in (MOMENT, MASTER))
+    rounded = dict.fromkeys(moments, 3) | dict.fromkeys(masters if ROUNDS_MASTERS.fullmatch(name) else (), 15)
+    assert {key for key in exact if compact[key] != exact[key]} == rounded.keys() != set()
+    assert all(mantissa_bits(torch.tensor(compact[key][2])) <= bits for key, bits in rounded.items())
+    for key in masters:
+        assert torch.equal(*(torch.tensor(state[key][2]).bfloat16() for state in (exact, compact)))
+
+    run.policy({"last": 2}, source={"path": source.name}, far=far)
+    assert run("rollback", "--step=6")["exact"] is False
+    assert train(8) == 6
+    # A second moment is a slow average, so it shows that the optimizer has gone on from the rounded state.
+    exact, resumed = tensors("whole", 8), tensors("far", 8)
+    squares = [key for key in exact if "exp_avg_sq" in key and "mesh" not in key]
+    for key in squares:
+        torch.testing.assert_close(torch.tensor(resumed[key][2]), torch.tensor(exact[key][2]), rtol=0.07, atol=0)
+    assert any(resumed[key] != exact[key] for key in squares)

@@ -1,7 +1,7 @@
 """write.py DIR: write golden archives of the current format, with every algorithm, on a machine with a GPU.
 
-With --weights-only it writes one of what `keepWeights` leaves, and with --two-sources a store that a second
-cluster has taken over. Those need no GPU.
+With --weights-only or --compact it writes one of what `keepWeights` or `keepCompact` leaves, and with --two-sources
+a store that a second cluster has taken over. Those need no GPU.
 Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 
@@ -89,14 +89,29 @@ def write_two_sources(target, scratch):
 
 
 def write_weights_only(target, checkpoint):
-    """The latest checkpoint always stays whole, so another comes after it for a while."""
-    store, later, policy = target / "cpu-zstd", checkpoint.with_name("step-51.pt"), checkpoint.with_name("policy.json")
     shutil.rmtree(checkpoint / "dcp")
     (checkpoint / "mixed.pt").unlink()
+    write_reduced(target, checkpoint, {"keepWeights": {"last": 2}})
+
+
+def write_compact(target, checkpoint):
+    moments = torch.load(checkpoint / "optimizer.pt")
+    master = torch.load(checkpoint / "mixed.pt")["master"]
+    shutil.rmtree(checkpoint)
+    checkpoint.mkdir()
+    save_file({"w": master.bfloat16()}, checkpoint / "model.safetensors")
+    torch.save({"fp32_from_fp16_params": [master], "state": moments}, checkpoint / "optimizer.pt")
+    dcp.save({"optimizer": moments}, checkpoint_id=checkpoint / "dcp")
+    write_reduced(target, checkpoint, {"keepCompact": {"last": 2}, "compact": {"momentBits": 3, "masterBits": 15}})
+
+
+def write_reduced(target, checkpoint, rules):
+    """The latest checkpoint always stays whole, so another comes after it for a while."""
+    store, later, policy = target / "cpu-zstd", checkpoint.with_name("step-51.pt"), checkpoint.with_name("policy.json")
     torch.save({}, later)
     for path in (checkpoint, later):
         milepost("archive", path, store, "--device=cpu")
-    tier = {"name": "golden", "path": str(store), "keep": {"last": 1}, "keepWeights": {"last": 2}}
+    tier = {"name": "golden", "path": str(store), "keep": {"last": 1}, **rules}
     policy.write_text(json.dumps(policy_document({"tiers": [tier]})))
     milepost("sync", "--file", policy, "--device=cpu")
     milepost("delete", store, "--step=51")
@@ -112,4 +127,5 @@ if __name__ == "__main__":
         else:
             write_checkpoint(Path(scratch, "step-50"))
             write = write_weights_only if "--weights-only" in sys.argv else write_whole
+            write = write_compact if "--compact" in sys.argv else write
             write(Path(sys.argv[1]).absolute(), Path(scratch, "step-50"))

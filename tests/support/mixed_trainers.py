@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, OptimizerConfig
+from megatron.core.optimizer.optimizer import param_group_identifier_keys
 from torch.distributed.fsdp import fully_shard
 
 
@@ -32,7 +33,9 @@ def _deepspeed(stage):
         config = _config(stage) | {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}}
         model = trainers.Model()
         engine, *_ = deepspeed.initialize(model=model, optimizer=trainers.adam(model), config=config)
-        for step in range(1, job.steps + 1):
+        engine.load_checkpoint(job.directory)
+        job.started(engine.global_steps)
+        for step in range(engine.global_steps + 1, job.steps + 1):
             engine.backward(engine(trainers.ROWS.bfloat16())["loss"])
             engine.step()
             if step % 2 == 0:
@@ -49,26 +52,49 @@ def _megatron(is_legacy):
         model = trainers.Model().bfloat16()
         torch.Tensor.type, real = (lambda tensor: "torch.cuda.BFloat16Tensor"), torch.Tensor.type
         torch.tensor, make = (lambda data, device=None, **options: make(data, **options)), torch.tensor
-        optimizer = Float16OptimizerWithFloat16Params(trainers.adam(model), OptimizerConfig(bf16=True), None, None)
+        adam = trainers.adam(model)
+        adam.param_groups[0] |= dict.fromkeys(param_group_identifier_keys, 1)  # by which it matches groups on loading
+        optimizer = Float16OptimizerWithFloat16Params(adam, OptimizerConfig(bf16=True), None, None)
         torch.Tensor.type, torch.tensor = real, make
-        for step in range(2, job.steps + 1, 2):
+        tracker, file = (
+            job.directory / "latest_checkpointed_iteration.txt",
+            f"mp_rank_{dist.get_rank():02}/model_optim_rng.pt",
+        )
+
+        def update(step):
+            torch.manual_seed(step)
             for master in optimizer.fp32_from_float16_groups[0]:
                 master.grad = torch.rand_like(master)
             optimizer.optimizer.step()
             optimizer._copy_main_params_to_model_params()
+
+        def sharded(step):
+            shard = dist_checkpointing.ShardedTensor.from_rank_offsets
+            weights = {name: shard(name, p, (0, dist.get_rank(), 2)) for name, p in model.named_parameters()}
+            return {"model": weights, "optimizer": optimizer.sharded_state_dict(weights), "iteration": step}
+
+        if start := int(tracker.read_text()) if tracker.exists() else 0:
+            update(0)  # The optimizer has no state to load into before its first step.
+            directory = job.directory / f"iter_{start:07}"
+            with torch.no_grad():
+                state = (
+                    torch.load(directory / file) if is_legacy else dist_checkpointing.load(sharded(0), str(directory))
+                )
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+        job.started(start)
+        for step in range(start + 2, job.steps + 1, 2):
+            update(step)
             (directory := job.directory / f"iter_{step:07}").mkdir(exist_ok=True)
             if is_legacy:
-                (rank := directory / f"mp_rank_{dist.get_rank():02}").mkdir()
+                (directory / file).parent.mkdir()
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "iteration": step}
-                torch.save(state, rank / "model_optim_rng.pt")
+                torch.save(state, directory / file)
             else:
-                shard = dist_checkpointing.ShardedTensor.from_rank_offsets
-                weights = {name: shard(name, p, (0, dist.get_rank(), 2)) for name, p in model.named_parameters()}
-                state = {"model": weights, "optimizer": optimizer.sharded_state_dict(weights), "iteration": step}
-                dist_checkpointing.save(state, str(directory))
+                dist_checkpointing.save(sharded(step), str(directory))
             dist.barrier()
             if dist.get_rank() == 0:
-                (job.directory / "latest_checkpointed_iteration.txt").write_text(str(step))
+                tracker.write_text(str(step))
 
     return train
 
@@ -77,7 +103,14 @@ def like_verl(job):
     """Each rank saves its DTensors with torch.save, under verl's names."""
     model = fully_shard(trainers.Model(), mesh=dist.init_device_mesh("cpu", (2,)))
     optimizer, rank = trainers.adam(model), dist.get_rank()
-    for step in range(2, job.steps + 1, 2):
+    tracker = job.directory / "latest_checkpointed_iteration.txt"
+    if start := int(tracker.read_text()) if tracker.exists() else 0:
+        for name, part in {"model": model, "optim": optimizer}.items():
+            part.load_state_dict(
+                torch.load(job.directory / f"global_step_{start}/actor/{name}_world_size_2_rank_{rank}.pt")
+            )
+    job.started(start)
+    for step in range(start + 2, job.steps + 1, 2):
         trainers.update(model, optimizer)
         (actor := job.directory / f"global_step_{step}/actor").mkdir(parents=True, exist_ok=True)
         torch.save(model.state_dict(), actor / f"model_world_size_2_rank_{rank}.pt")
@@ -86,7 +119,7 @@ def like_verl(job):
         dist.barrier()
         if rank == 0:
             torch.save({"step": step}, actor.with_name("data.pt"))
-            (job.directory / "latest_checkpointed_iteration.txt").write_text(str(step))
+            tracker.write_text(str(step))
 
 
 if __name__ == "__main__":

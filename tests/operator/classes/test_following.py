@@ -126,6 +126,25 @@ def test_any_other_change_is_taken_up_at_once(change):
     assert status["effective"] != before and "warning" not in status["class"]
 
 
+@pytest.mark.parametrize(
+    ("change", "is_a_loss"),
+    [
+        ({"keepCompact": {"last": 8}}, True),
+        ({"keepCompact": {"last": 1}, "keepWeights": {"last": 9}}, True),
+        ({"keep": {"last": 1}}, True),
+        ({"compact": {"momentBits": 6}}, True),
+        ({"compact": {"masterBits": 15}}, True),
+        ({"compact": {"momentBits": 8}}, False),
+        ({"keep": {"last": 9}, "keepCompact": {"last": 1}, "compact": {"momentBits": 3}}, False),
+        ({"keepWeights": {"last": 1}}, False),
+    ],
+)
+def test_a_lesser_form_or_fewer_bits_are_a_loss(change, is_a_loss):
+    tier = DURABLE | {"keep": {"last": 2}, "keepCompact": {"last": 9}, "keepWeights": {"last": 5}}
+    operator, _ = at_work(tiers=[tier])
+    assert ("warning" in operator.follow(class_document(tiers=[tier | change]))["class"]) == is_a_loss
+
+
 def test_abandoned_weights_that_fall_back_to_the_tiers_shorter_time_are_a_loss():
     tier = DURABLE | {"keep": {"last": 1, "abandoned": "1d"}}
     operator, _ = at_work(tiers=[tier | {"keepWeights": {"last": 5, "abandoned": "9d"}}])

@@ -96,6 +96,11 @@ def test_a_floor_raises_rules_also_after_a_run_has_ended():
     assert durable({"afterFinish": later}, floor={"afterFinish": "7d"})["afterFinish"] == later
 
 
+def test_compact_checkpoints_do_not_meet_a_floor_and_have_the_classes_bits():
+    tier = durable({"keep": {"last": 1}, "keepCompact": {"last": 9}}, floor={"last": 3}, compact={"momentBits": 5})
+    assert (tier["keep"], tier["keepCompact"], tier["compact"]["momentBits"]) == ({"last": 3}, {"last": 9}, 5)
+
+
 def test_a_rule_without_a_value_still_stops_pruning_under_a_floor_and_in_a_class():
     assert durable({"keep": {"last": 1, "daily": None}}, floor={"daily": 3})["keep"] == {"last": 1, "daily": None}
     tier = DURABLE | {"afterFinish": {"keep": {"last": 1}}}
@@ -113,6 +118,8 @@ def test_a_rule_without_a_value_still_stops_pruning_under_a_floor_and_in_a_class
         ({"keep": {"within": "1s"}}, "does not allow that rule"),
         ({"keep": {"best": {"metric": "loss", "mode": "min", "count": 3}}}, "keep.best"),
         ({"keepWeights": {"last": 11}}, "keepWeights.last"),
+        ({"keepCompact": {"last": 11}}, "keepCompact.last"),
+        ({"afterFinish": {"after": "1d", "keepCompact": {"last": 11}}}, "afterFinish.keepCompact.last"),
         ({"afterFinish": {"after": "1d", "keep": {"last": 11}}}, "afterFinish.keep.last"),
         ({"afterFinish": {"after": "91d", "keep": {"last": 1}}}, "afterFinish.after"),
         ({"undo": "2d"}, "undo"),

@@ -602,3 +602,114 @@ an empty rule in afterFinish deletes nothing:
     - keep 1 in a (everySteps has no value, so everything stays)
     - keep 2 in a (everySteps has no value, so everything stays, latest)
     - warn that nothing is deleted from a or the source, since spec.tiers[0].afterFinish.keep.everySteps has no value; give it one, or remove it
+
+a compact archive is safe before the whole goes:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 2}, keepWeights: {last: 3}, has: [1c, 2, 3]}}
+  plan:
+    - 'keep 1 weights in a (keepWeights: last 3)'
+    - 'keep 2 compact in a (keepCompact: last 2)'
+    - keep 3 in a (last 1, latest)
+    - compact step-2 by rounding its optimizer state, for a
+    - strip step-1 of its optimizer state, for a
+    - prune step-1 (compact) from a later
+    - prune step-2 from a later
+
+the latest and a pinned one are not rounded for a tier that lacks them:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 3}, has: [1 pinned, 2, 3]}, b: {keep: {everySteps: 100}, keepCompact: {last: 3}}}
+  plan:
+    - keep 1 in a (last 3, pinned)
+    - keep 1 in b (pinned)
+    - 'keep 2 compact in b (keepCompact: last 3)'
+    - keep 2 in a (last 3)
+    - keep 3 in a (last 3, latest)
+    - 'keep 3 in b (keepCompact: last 3 (whole: latest), latest)'
+    - copy step-3 from a to b
+    - compact step-2 by rounding its optimizer state, for b
+    - copy step-1 from a to b
+
+the newest that any tier wants is not rounded:
+  saves: [2, 4, 5]
+  source: {has: [5]}
+  tiers: {a: {keep: {everySteps: 100}, keepCompact: {everySteps: 2}, has: [2, 4]}}
+  plan:
+    - 'keep 2 compact in a (keepCompact: every 2 steps)'
+    - 'keep 4 in a (keepCompact: every 2 steps (whole: no tier has a newer one to resume from))'
+    - keep 5 in source (no keep rules, so everything stays)
+    - compact step-2 by rounding its optimizer state, for a
+    - prune step-2 from a later
+
+a tier without rules gets a compact archive only if nothing better is left:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 3}, has: [1c, 2c, 3]}, b: {has: [2, 3]}}
+  plan:
+    - 'keep 1 compact in a (keepCompact: last 3)'
+    - keep 1 compact in b (no keep rules, so everything stays)
+    - 'keep 2 compact in a (keepCompact: last 3)'
+    - keep 2 in b (no keep rules, so everything stays)
+    - keep 3 in a (last 1, latest)
+    - keep 3 in b (no keep rules, so everything stays)
+    - copy step-1 (compact) from a to b
+
+a compact archive stands in for a whole one that is damaged:
+  saves: [1, 2]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 3}, has: [1c, 2]}, b: {has: [1 damaged, 2]}}
+  plan:
+    - 'keep 1 compact in a (keepCompact: last 3)'
+    - keep 1 compact in b (no keep rules, so everything stays)
+    - keep 1 in b (no keep rules, so everything stays)
+    - keep 2 in a (last 1, latest)
+    - keep 2 in b (no keep rules, so everything stays)
+    - copy step-1 (compact) from a to b
+    - warn that step-1 (6b86b273ff34fce1) is damaged, and there is no other copy to repair it from
+
+a compact archive stays until what replaces it is verified:
+  saves: [1, 2, 3]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 2}, has: [1c, 2c unread, 3 unread]}}
+  plan:
+    - 'keep 2 compact in a (keepCompact: last 2)'
+    - keep 3 in a (last 1, latest)
+    - verify step-3 in a
+    - verify step-2 (compact) in a
+    - prune step-1 (compact) from a later
+
+a save in two archives is not rounded:
+  saves: [1, {step: 1, key: 1r, restOf: 6b86b273ff34fce1}, 2]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 2}, has: [1, 1r, 2]}}
+  plan:
+    - 'keep 1r in a (keepCompact: last 2 (whole: its files are in more than one archive))'
+    - 'keep 1 in a (keepCompact: last 2 (whole: its files are in more than one archive))'
+    - keep 2 in a (last 1, latest)
+    - 'warn that keepCompact keeps all of step-1: its files are in more than one archive'
+
+abandoned compact archives have a time of their own:
+  saves: [1, 2, 3, {step: 2, key: 2b, forks: {2: 2}}, {step: 3, key: 3b, forks: {2: 2}}]
+  tiers: {a: {keep: {last: 3}, keepCompact: {last: 9, abandoned: 1h}, has: [1, 2c, 3, 2b, 3b]}}
+  plan:
+    - keep 1 in a (last 3)
+    - keep 3 in a (abandoned, and keep.abandoned is not set)
+    - keep 2b in a (last 3)
+    - keep 3b in a (last 3, latest)
+    - prune step-2 (compact) from a
+
+afterFinish never rounds the latest, nor lets it go while keepCompact selects it:
+  ended: {hours: 1}
+  saves: [1, 2, 3]
+  tiers: {a: {afterFinish: {after: 1s, keepCompact: {last: 2}, keepWeights: {last: 3}}, has: [1, 2, 3]}}
+  plan:
+    - 'keep 1 weights in a (keepWeights: last 3)'
+    - 'keep 2 compact in a (keepCompact: last 2)'
+    - keep 3 in a (latest)
+    - compact step-2 by rounding its optimizer state, for a
+    - strip step-1 of its optimizer state, for a
+    - prune step-1 from a later
+    - prune step-2 from a later
+
+afterFinish takes the place of keepCompact too:
+  ended: {hours: 1}
+  saves: [1, 2]
+  tiers: {a: {keep: {last: 1}, keepCompact: {last: 9}, afterFinish: {after: 1s, keep: {last: 1}}, has: [1c, 2]}}
+  plan:
+    - keep 2 in a (last 1, latest)
+    - prune step-1 (compact) from a

@@ -3,7 +3,8 @@
 A case in planner_cases.yaml has the `saves` that exist, each place's `keep` rules and what it `has`, and the plan.
 A save is its step, or a mapping with its `step`, its age in `hours`, and facts of its manifest. Without an age, saves
 are an hour apart and the last is an hour old. A place names a save by its step or `key`, and may add `unread`,
-`damaged`, `ans`, `pinned` or `leased` for its copy. `3w` is the weights of save 3. `ended` has how many `hours` ago the
+`damaged`, `ans`, `pinned` or `leased` for its copy. `3w` is the weights of save 3, and `3c` is it compact.
+ `ended` has how many `hours` ago the
 run ended, and may have the save that it ended `with`, the id of its last `start`, and `reopened`.
 """
 
@@ -41,6 +42,7 @@ def checkpoints_of(case):
         id_ = hashlib.sha256(key.encode()).hexdigest()[:16]
         plain = {"name": f"step-{facts['step']}", "originalBytes": 1, "fingerprints": [], "witness": "", "sample": id_}
         found[key] = Checkpoint.model_validate({"id": id_, "savedAt": at, **plain, **facts})
+        found[f"{key}c"] = found[key].as_compact(7, 23)
         found[f"{key}w"] = found[key].as_weights()
     return found
 
@@ -48,7 +50,7 @@ def checkpoints_of(case):
 def end_records(case, checkpoints):
     if not (ended := case.get("ended")):
         return []
-    last = checkpoints[str(ended["with"])] if "with" in ended else [*checkpoints.values()][-2]
+    last = checkpoints[str(ended["with"])] if "with" in ended else [*checkpoints.values()][-3]
     reached = {"timeline": last.timeline, "step": last.step, "saved_at": last.saved_at, "start": ended.get("start")}
     facts = Ending(reason="it did", best=[*filter(None, [last.best])], **reached)
     end = Annotation(token="e" * 16, checkpoint=last.id, at=NOW - 3600 * ended["hours"], metrics={}, ending=facts)
@@ -74,9 +76,7 @@ def tier_of(name, place, checkpoints, annotations):
 
 def plan_of(case):
     def rules(place):
-        return {
-            name: value for name, value in place.items() if name in ("keep", "keepWeights", "afterFinish", "verify")
-        }
+        return {name: value for name, value in place.items() if name.startswith(("keep", "afterFinish", "verify"))}
 
     checkpoints, source = checkpoints_of(case), case.get("source", {})
     tiers = [{"name": name, "path": name, **rules(place)} for name, place in case["tiers"].items()]
@@ -95,8 +95,8 @@ def plan_of(case):
     keys = {checkpoint.id: key for key, checkpoint in checkpoints.items()}
     return [
         *(
-            f"keep {keys[d.checkpoint.whole_id]}{' weights' * bool(d.checkpoint.weights_of)} in {d.tier or 'source'}"
-            f" ({', '.join(d.reasons)})"
+            f"keep {keys[d.checkpoint.whole_id]}{(' weights', ' compact', '')[d.checkpoint.form]}"
+            f" in {d.tier or 'source'} ({', '.join(d.reasons)})"
             for d in plan.decisions
             if d.keep
         ),

@@ -101,7 +101,7 @@ def _kept_whole(desired: DesiredState) -> Iterator[str]:
     for (form, id_), reason in desired.kept_whole.items():
         names_by_reason.setdefault((form, reason), []).append(desired.checkpoints[id_].name)
     for (form, reason), names in list(names_by_reason.items())[-_MOST_LISTED:]:
-        yield f"{form.rule} keeps all of {first_few(names)}: {reason}"
+        yield f"{form.rule} keeps all of {first_few([*dict.fromkeys(names)])}: {reason}"
 
 
 def _unfinished(desired: DesiredState) -> Iterator[str]:
