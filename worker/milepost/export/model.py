@@ -70,6 +70,9 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
         warnings.append(f"{checkpoint} has no fp32 masters left, so these are the weights that the model computed with")
     rounded = [a.checkpoint for a, weights in zip(archives, found, strict=True) if _is_rounded(a.checkpoint, weights)]
     warnings += [f"{c.inexactness}, and the weights come from those masters" for c in rounded]
+    for saved in (archive.checkpoint for archive in archives if found[0].has_masters):
+        if saved.precision and saved.precision.master_bits < 23:
+            warnings.append(f"{saved.inexactness}, and these weights are made from those masters")
     dtype = options.dtype or ("float32" if found[0].has_masters else None)
     tensors = _output_tensors(archives, states, dtype, is_quantised="quantization_config" in files.settings(CONFIG))
     if options.dtype:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 from queue import LifoQueue
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from milepost.codec.base import Backend
 from milepost.codec.memory import span_of
 from milepost.format.file_tree import Entry
 from milepost.tensorfiles.base import Extent, Window
+
+_SMALL_READ_BYTES, _PAGE_BYTES, _CACHED_PAGES = 64 << 10, 1 << 20, 32
 
 
 class Read(NamedTuple):
@@ -71,8 +74,23 @@ class ArchiveRangeReader(RangeReader):
         self._reader, self._backend, self._idle_lanes = MemoryReader(archive), backend, LifoQueue[int]()
         for number in reversed(range(backend.lane_count)):
             self._idle_lanes.put(number)
+        self._page = lru_cache(_CACHED_PAGES)(self._read_page)
 
     def fill(self, reads: Sequence[Read]) -> None:
+        """A small read goes through a cache, since parsers and the search for repeats make many, close together."""
+        if len(reads) == 1 and len((read := reads[0]).target) <= _SMALL_READ_BYTES:
+            page, start = divmod(read.offset, _PAGE_BYTES)
+            if start + len(read.target) <= min(_PAGE_BYTES, self._reader.files[read.path].size - page * _PAGE_BYTES):
+                read.target[:] = self._page(read.path, page * _PAGE_BYTES)[start : start + len(read.target)]
+                return
+        self._decode(reads)
+
+    def _read_page(self, path: str, offset: int) -> memoryview:
+        page = memoryview(bytearray(min(_PAGE_BYTES, self._reader.files[path].size - offset)))
+        self._decode([Read(path, offset, page)])
+        return page
+
+    def _decode(self, reads: Sequence[Read]) -> None:
         lane = self._idle_lanes.get()
         try:
             self._reader.fill(self._backend, [Wanted(path, at, span_of(target)) for path, at, target in reads], lane)
