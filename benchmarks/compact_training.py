@@ -303,7 +303,10 @@ def main() -> None:
     size = Size(*size[:4], *arguments.steps or size[4:])
     arguments.out.mkdir(parents=True, exist_ok=True)
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    facts, results = {"device": device, "torch": torch.__version__, "size": size._asdict()}, []
+    facts, results = (
+        {"device": device, "coder": arguments.device, "torch": torch.__version__, "size": size._asdict()},
+        [],
+    )
     jobs = [(kind, seed, size, arguments.device) for kind in MODELS for seed in range(seeds)]
     with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
         for done in as_completed([pool.submit(experiment, *job) for job in jobs]):

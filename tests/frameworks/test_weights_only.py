@@ -140,6 +140,10 @@ def test_the_framework_resumes_from_a_compact_checkpoint(cli, run, trainers, nam
     for key in masters:
         assert torch.equal(*(torch.tensor(state[key][2]).bfloat16() for state in (exact, compact)))
 
+    if name == "deepspeed_zero_2":
+        warnings = cli("export", run.root / "far", run.root / "model", "--step=6")["warnings"]
+        assert any("these weights are made from those masters" in warning for warning in warnings)
+
     run.policy({"last": 2}, source={"path": source.name}, far=far)
     assert run("rollback", "--step=6")["exact"] is False
     assert train(8) == 6

@@ -109,6 +109,18 @@ def test_weights_alone_are_refused(run, child):
     assert "only its weights are left" in child.attempt("resume").err
 
 
+@pytest.mark.slow
+def test_a_compact_checkpoint_is_not_exact_in_the_new_run_either(run, child):
+    from support.optimizers import save_steps
+
+    run.policy(far={"path": "far", "keep": LAST, "keepCompact": {"last": 2}})
+    save_steps(run, 1, 2)
+    run.sync()
+    fork(child, step=1)
+    assert child("resume")["exact"] is False
+    assert [action["exact"] for action in child.sync()["actions"]] == [False]
+
+
 def test_each_run_of_a_sweep_starts_from_one_run_of_another(run, child):
     run.policy(source={"runs": "*"}, far=None)
     (run.source / "base").mkdir()

@@ -114,6 +114,7 @@ def test_the_exact_one_is_used_while_any_place_has_it(run, cli):
     run.damage("far", 2)
     result = run("resume")
     assert (result["step"], result["exact"]) == (2, False) and "falling back" in result["warnings"][0]
+    assert run("rollback", "--step=2")["exact"] is False
 
 
 def test_the_latest_and_the_protected_are_never_rounded_even_for_a_tier_that_lacks_them(run, cli):

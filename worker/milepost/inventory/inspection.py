@@ -50,8 +50,8 @@ def describe(name: str, step: int | None, layout: Layout, tree: Tree, facts: Sav
     )
 
 
-def as_rounded(save: Checkpoint, tree: Tree, archived: Iterable[Checkpoint]) -> Checkpoint:
-    """Marks a save that was restored from a compact archive, and has been touched, copied or added to since.
+def as_rounded(save: Checkpoint, tree: Tree, of_its_step: Iterable[Checkpoint]) -> Checkpoint:
+    """Marks a save that was restored from one of these compact archives, and touched, copied or added to since.
 
     It would otherwise pass for exact, and for a step that training has gone back to and saved with other values.
     """
@@ -62,8 +62,8 @@ def as_rounded(save: Checkpoint, tree: Tree, archived: Iterable[Checkpoint]) -> 
         with reading(tree.root), tree.open(path) as descriptor:
             return os.pread(descriptor, len(expected) // 2, offset).hex() == expected
 
-    for compact in (c for c in archived if c.rounded and (c.name, c.step) == (save.name, save.step)):
-        if all(has(*sample) for sample in compact.rounded):
+    for compact in of_its_step:
+        if compact.compact_of != save.id and all(has(*sample) for sample in compact.rounded):
             known = {name: getattr(compact, name) for name in ("sample", "file_samples", "precision", "rounded")}
             # It is a variant with files of its own, so it is no form of the archived checkpoint.
             return save.replace(compact_of=checkpoint_id("exact", save.id), **known)

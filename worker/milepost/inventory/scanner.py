@@ -10,11 +10,12 @@ from pathlib import Path
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.format.identities import UsedStore
 from milepost.format.manifest import Checkpoint, Parent, Rollback
+from milepost.inventory.inspection import as_rounded
 from milepost.inventory.node_volume import NodeVolume
 from milepost.inventory.ownership import own_contents, ownership_by_uid, ownership_of_directory, with_source_id
 from milepost.inventory.source import SourceScanner
 from milepost.inventory.tiers import Tiers
-from milepost.planner.inventory import Inventory, SourceState, TierState, archived, rollbacks_in
+from milepost.planner.inventory import Inventory, Raw, SourceState, TierState, archived, rollbacks_in
 from milepost.planner.ownership import OwnershipStatus
 from milepost.policy.resolver import ResolvedPolicy
 from milepost.policy.source import Source
@@ -108,9 +109,18 @@ class InventoryScanner:
         )
         if parent := self._parent(stored.values()):
             new = (raw for raw in raws if raw.checkpoint.id not in stored)
-            marked = {raw.checkpoint.id: replace(raw, checkpoint=raw.checkpoint.replace(parent=parent)) for raw in new}
+            marked = {raw.checkpoint.id: replace(raw, checkpoint=self._with_parent(raw, parent)) for raw in new}
             raws = [marked.get(raw.checkpoint.id, raw) for raw in raws]
         return replace(source, raws=raws, run_files=run_files, rollbacks=rollbacks)
+
+    def _with_parent(self, raw: Raw, parent: Parent) -> Checkpoint:
+        """A run's first checkpoint is not exact if it is its parent's compact one."""
+        checkpoint = raw.checkpoint.replace(parent=parent)
+        if checkpoint.step == parent.step and checkpoint.exact:
+            with suppress(MilepostError):
+                if (forked := self.require_source().journal.forked_from()) and forked.rounded:
+                    return as_rounded(checkpoint, raw.tree, [forked])
+        return checkpoint
 
     def _parent(self, stored: Collection[Checkpoint]) -> Parent | None:
         """The run's parent: from its archives, or from the journal until it has one."""

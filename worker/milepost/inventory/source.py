@@ -77,6 +77,9 @@ class _Scan:
         self._found = discover(scanner.directory, scanner.spec, [c for c in self._history if not c.rest_of])
         self._last = next((checkpoint for checkpoint in reversed(self._history) if checkpoint.resumable), None)
         self._known = {(c.name, mark): c for c in self._archived if not (c.flaw or c.lacks) for mark in c.fingerprints}
+        self._compact: dict[tuple[str, int | None], list[Checkpoint]] = {}
+        for compact in (checkpoint for checkpoint in self._archived if checkpoint.rounded):
+            self._compact.setdefault((compact.name, compact.step), []).append(compact)
         self._layout: Layout = self._found.layout or NUMBERED
         self._doubt: str | None = None
         self._old: list[tuple[InspectedSave, Raw]] = []
@@ -265,7 +268,7 @@ class _Scan:
             is_overwritten=found.is_overwritten,
             file_samples=inspected.file_samples,
         )
-        own = as_rounded(own, inspected.tree, self._archived)
+        own = as_rounded(own, inspected.tree, self._compact.get((name, step), ()))
         if completeness.lacks:  # A different id, since these files may later prove complete.
             own = own.replace(lacks=completeness.lacks, id=checkpoint_id(own.id, "lacks"))
         has_marker = facts.was_finished or name in found.pointers.latest.values()

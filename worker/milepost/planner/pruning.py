@@ -74,19 +74,19 @@ class Pruning:
         return Decision(checkpoint, tier, False, [f"{rule} keeps it{form} here{elsewhere}"])
 
     def _protections(self, checkpoint: Checkpoint, tier: str | None) -> list[str]:
-        desired, id_ = self._desired, checkpoint.id
+        desired, id_, position = self._desired, checkpoint.id, history.position(checkpoint)
         others = {
             "being read": any(id_ in tier.contents.being_read for tier in desired.inventory.tiers.values()),
             "not a complete, numbered checkpoint": not (history.in_history(checkpoint) or checkpoint.run_file),
             "damaged, with no other copy": id_ in desired.lost,
             # Without its archive, the restored files would be taken for an exact save.
-            "it has been restored into the source": tier and not checkpoint.exact and self._is_restored(checkpoint),
+            "it has been restored into the source": tier and checkpoint.compact_of and position in self._rounded_raws,
         }
         return [*desired.protections_in(tier, checkpoint), *(reason for reason, applies in others.items() if applies)]
 
-    def _is_restored(self, compact: Checkpoint) -> bool:
-        raws = (raw.checkpoint for raw in self._desired.inventory.source.raws)
-        return any(not raw.exact and history.position(raw) == history.position(compact) for raw in raws)
+    @cached_property
+    def _rounded_raws(self) -> set[tuple[int, int]]:
+        return {history.position(r.checkpoint) for r in self._desired.inventory.source.raws if not r.checkpoint.exact}
 
     def _why_abandoned_stays(self, checkpoint: Checkpoint, keep: Keep) -> str | None:
         if checkpoint.run_file:

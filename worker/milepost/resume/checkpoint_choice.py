@@ -111,6 +111,10 @@ class Resume:
             return self._health.last_good()
         # `--as-of` means the last resumable checkpoint by then. A step or a name means exactly that one.
         usable = [c for c in self._checkpoints if history.in_history(c) and (c.resumable or selector.as_of is None)]
+        if not selector.id:  # A compact archive takes the place of a whole one whose copies are all damaged.
+            raws = {raw.checkpoint.id for raw in self._inventory.source.raws}
+            lost = {c.compact_of for c in usable if c.compact_of and not self._inventory.sound_copies(c.compact_of)}
+            usable = [c for c in usable if c.id in raws or c.id not in lost]
         annotations = annotations_in(self._inventory.tiers)
         picked = selector.pick(usable, self._inventory.rollbacks(), {}, "the policy", annotations)
         if picked.weights_of:
