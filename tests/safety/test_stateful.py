@@ -16,6 +16,7 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import run_state_machine_as_test
 
 from milepost.errors import Corrupt
+from milepost.format.manifest import Form
 from milepost.planner import ending, inventory
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.pruning import Pruning
@@ -72,9 +73,6 @@ def nothing(*_):
         ),
         pytest.param([(Pruning, "has_scan_errors")], "has left", id="aliased or lost tiers", marks=pytest.mark.long),
         pytest.param([(SourcePreparation, "move_later_saves_aside")], "a later step misleads", id="later steps"),
-        pytest.param(
-            [(DesiredState, "add_reduced")], "before its weights were safe|far,? .*(wants|had) it", id="forms"
-        ),
         pytest.param([(ending, "standing_ends")], "keeps too much|too many weights", id="ends", marks=pytest.mark.long),
         # Other guards make up for this one unless a copy fails, so it takes longer.
         pytest.param(
@@ -104,6 +102,22 @@ def test_a_broken_guard_is_found_out(monkeypatch, tmp_path, guards, complaint):
 def test_shared_packs_that_are_freed_wrongly_are_found_out(monkeypatch, tmp_path, not_in, complaint):
     monkeypatch.setattr(references, "not_in", not_in)
     with pytest.raises((AssertionError, Corrupt, FlakyFailure)) as raised:
+        explore(monkeypatch, tmp_path, 5000, first_seed=0)
+    error = raised.value.exceptions[0] if raised.type is FlakyFailure else raised.value
+    assert re.search(complaint, str(error)), error
+
+
+@pytest.mark.parametrize(
+    ("ignored", "complaint"),
+    [
+        (Form.WEIGHTS, "before its weights were safe"),
+        pytest.param(Form.COMPACT, "which wants it|before far had it|lacks what it wants", marks=pytest.mark.long),
+    ],
+)
+def test_rules_that_are_ignored_are_found_out(monkeypatch, tmp_path, ignored, complaint):
+    add = DesiredState.add_reduced
+    monkeypatch.setattr(DesiredState, "add_reduced", lambda self, form: form == ignored or add(self, form))
+    with pytest.raises((AssertionError, FlakyFailure)) as raised:
         explore(monkeypatch, tmp_path, 5000, first_seed=0)
     error = raised.value.exceptions[0] if raised.type is FlakyFailure else raised.value
     assert re.search(complaint, str(error)), error
