@@ -31,10 +31,10 @@ from milepost.sync.baseline import measure_baseline
 from milepost.sync.damage_report import DamageReport
 from milepost.sync.deleter import CopyNotConfirmed, Deleter
 from milepost.sync.gc_schedule import GcSchedule, update_caches
+from milepost.sync.lesser_forms import Reducer
 from milepost.sync.pack_repair import PackRepairs
 from milepost.sync.record_replication import record_end, record_ownership, write_records
 from milepost.sync.scrub_schedule import scrub_tiers
-from milepost.sync.stripping import Reducer
 from milepost.units import bytes_per_second
 from milepost.workspace import raw_deletion
 

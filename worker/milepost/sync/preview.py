@@ -17,7 +17,7 @@ from milepost.layouts.weights import NamedExtents, check_names
 from milepost.planner.actions import Action, Plan
 from milepost.planner.inventory import Inventory
 from milepost.planner.plan import make_plan
-from milepost.sync.stripping import inseparable_annotation
+from milepost.sync.lesser_forms import inseparable_annotation
 from milepost.units import format_bytes
 
 
