@@ -350,10 +350,11 @@ class Machine(RunModel, RuleBasedStateMachine):
         assert not process.error and not process.result.errors
         assert self.world.do(self.world.plan()).actions == []
         spared = self.abandoned | {save for _, save in self.pins}
+        restored = self.world.raws(forms=["rounded"])  # A compact archive stays while the source has its files.
         for tier in (*TIERS, "exact"):
             verified = {save for save, copy in self.places[tier].items() if copy.is_verified}
             assert self.wanted(tier) <= verified, f"{tier} lacks what it wants"
-            assert self.places[tier].keys() <= self.wanted(tier) | spared, f"{tier} keeps too much"
+            assert self.places[tier].keys() <= self.wanted(tier) | spared | restored, f"{tier} keeps too much"
         assert all(self.has_weights(save, self.places) for save in self.wanted("weights")), "weights are lacking"
         assert self.places["weights"].keys() <= self.wanted("weights") | spared, "too many weights are kept"
         assert len(self.world.raws() - spared) <= self.world.keep["source"], "the source keeps too much"
