@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from corpus.player import TOOLS, Player
+from support.policies import Run
 from support.runs import LAST, lose_volume
 
 pytestmark = pytest.mark.slow
@@ -122,3 +123,26 @@ def test_a_kill_in_the_first_save_does_not_keep_the_job_from_starting(player, ru
         player.do(*(player.cut(*operations[count]) or operations[count]))
         print("killed in", *operations[count][:2])
         run("resume")
+
+
+@pytest.mark.long
+def test_a_fork_from_an_earlier_save_gets_all_that_the_tool_reads(player, run):
+    expected, plain = {}, {"compression": {"algorithm": "none", "device": "cpu"}}
+    run.policy(spec=plain, parent=None)
+    train(player, run, range(2), expected)
+    step = run("resume")["step"]
+    train(player, run, [2], expected)
+    lose_volume(run)  # The new run has the same path, since some tools write that into their files.
+    run.policy(name="fork", spec=plain | {"restore": {"from": {"path": "parent", "step": step}}}, own=None)
+    if "wandb_id.txt" in expected[1]:
+        expected[1]["wandb_id.txt"] = None
+    assert resumed_save(player, run, expected) == 1
+
+
+def test_a_pointer_with_an_absolute_path_leads_into_the_fork(run):
+    run.policy(parent=None)
+    train(Player(TOOLS["mmengine"], run.source), run, range(3), {})
+    (run.root / "fork").mkdir()
+    fork = Run(run.root / "fork", run.cli)
+    fork.policy(name="fork", spec={"restore": {"from": {"path": "../parent", "step": 2}}}, own=None)
+    assert fork("resume")["path"] == (fork.source / "last_checkpoint").read_text() == str(fork.source / "epoch_2.pth")

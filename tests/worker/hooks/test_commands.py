@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from milepost.errors import Invalid
+from milepost.errors import Invalid, Unavailable
 from milepost.hooks import command_run, fetching
 from milepost.planner.hooks.results import parse_metrics
 from support import rig
@@ -71,6 +71,44 @@ def test_a_checkpoint_that_no_rule_keeps_is_archived_for_its_turn_whatever_is_sc
     run.path(2).unlink()  # as the trainer's rotation does
     run("sync", "--wait")
     assert calls(run) == [2, 3, 4, 5] and run.steps("far") == [2, 4, 5]
+
+
+def test_a_value_that_the_hook_will_replace_displaces_no_scored_checkpoint(run):
+    run.policy(keep=LAST, spec=hook(SCORE), far={"best": BEST["best"] | {"count": 1}})
+    run.save(2)
+    run("sync", "--wait")
+    run.save(3)
+    run.sync()
+    run("annotate", "--step=3", "--metric=wer=0")
+    run.sync()
+    run("sync", "--wait")
+    assert run.reasons(2, "far") == ["best wer (0.2)"]
+
+
+def test_an_outage_uses_up_no_retries_and_a_timeout_ends_a_slow_restore(run, monkeypatch):
+    def away_once(*_):
+        monkeypatch.setattr(fetching, "find_in_tiers", find)
+        raise Unavailable("the tier is away")
+
+    find = fetching.find_in_tiers
+    monkeypatch.setattr(fetching, "find_in_tiers", away_once)
+    run.policy(spec=hook(NOTE, retries=0), far=None)
+    run.save(1)
+    assert outcomes(run("sync", "--wait")) == [("step-1", "Succeeded", 1)]
+    run.save(2, count=400_000)
+    run.sync()
+    run.policy(spec=hook(NOTE, timeout="1s"), far={"path": "far", "maxBandwidth": "800kB/s"})
+    assert outcomes(run("sync", "--wait")) == [("step-2", "TimedOut", 1)] and calls(run) == [1]
+
+
+@pytest.mark.slow
+def test_the_command_can_get_an_export(run):
+    script = "cd $MILEPOST_CHECKPOINT_PATH; head -c 400 model.safetensors > $OLDPWD/header"
+    run.policy(spec=hook(script, export={"dtype": "float16", "rename": ["^=renamed."]}), far=None)
+    run.save(1)
+    assert outcomes(run("sync", "--wait")) == [("step-1", "Succeeded", 1)]
+    header = (run.root / "header").read_bytes()
+    assert b'"renamed.' in header and b'"F16"' in header
 
 
 def test_a_save_does_not_inherit_the_turn_of_a_pruned_one(run):
@@ -153,7 +191,7 @@ def test_a_watch_that_is_stopped_repeats_only_what_it_had_not_finished(run, scra
     watch = subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, stdout=subprocess.PIPE, text=True)
     try:
         pid = rig.wait_for(lambda: (run.root / "pid").exists() and (run.root / "pid").read_text(), "step 2's command")
-        assert "another sync on this machine" in run.attempt("sync", "--wait").err
+        assert "another sync on this machine" in run("sync", "--wait")["warnings"][0]
         watch.terminate()
         lines = [*map(json.loads, watch.communicate()[0].splitlines())]
         assert watch.wait() == 0 and not os.path.exists(f"/proc/{int(pid)}")

@@ -33,15 +33,19 @@ def state_of(directory):
 def test_a_fork_records_its_parent_changes_nothing_there_and_needs_it_once(run, child, cli):
     run.policy(far=None)
     run.save(1, 2, 3)
-    (run.source / "wandb-id.txt").write_text("the parent's")
+    for name in ("wandb-id.txt", "config.yaml", "labels.txt"):
+        (run.source / name).write_text("the parent's")
     run.sync()
     before = state_of(run.root / "far")
     fork(child, step=2, required=True)
     assert child.sync()["actions"] == []
+    (child.source / "config.yaml").write_text("its own")
     resumed = child("resume")
     parent = {"id": run.id_of("far", 2), "name": "step-2.safetensors", "step": 2, "policy": "run", "run": None}
-    assert resumed["parent"] == (parent := parent | {"store": str(run.root / "far")}) and resumed["warnings"] == []
-    assert os.listdir(child.source) == [parent["name"]] and snapshot(child.path(2)) == snapshot(run.path(2))
+    assert resumed["parent"] == (parent := parent | {"store": str(run.root / "far")})
+    assert resumed["runFiles"] == ["labels.txt"] and "wandb-id.txt is not copied" in resumed["warnings"][0]
+    assert sorted(os.listdir(child.source)) == ["config.yaml", "labels.txt", parent["name"]]
+    assert (child.source / "config.yaml").read_text() == "its own" and snapshot(child.path(2)) == snapshot(run.path(2))
     assert state_of(run.root / "far") == before
 
     shutil.rmtree(run.root / "far")

@@ -5,7 +5,6 @@ from typing import Any
 
 from milepost.cli.options import Hardware, PolicyFile
 from milepost.cli.output import Output
-from milepost.errors import MilepostError
 from milepost.hooks.command_run import CommandSetting
 from milepost.hooks.commands import HookCommands
 from milepost.inventory.runs import Run
@@ -31,7 +30,8 @@ class SyncHooks:
             self._say(job.run, job.describe())
         self.ended += ended
         outcome = one_pass(bool(ended))
-        outcome.errors += errors + self._start(file, outcome)
+        outcome.errors += errors
+        self._start(file, outcome)
         return outcome
 
     def report(self) -> dict[str, Any]:
@@ -43,21 +43,21 @@ class SyncHooks:
             else {}
         )
 
-    def _start(self, file: PolicyFile, outcome: SyncResult) -> list[MilepostError]:
+    def _start(self, file: PolicyFile, outcome: SyncResult) -> None:
         if not (self._is_our_job and (hook := file.policy.spec.on_checkpoint)) or file.policy.spec.suspend:
-            return []
+            return
         if not (hook.command and self._stays):
             runner = "`sync --watch` or `sync --wait`" if hook.command else "a cluster, since it has no command"
             if names := [c.name for schedule in outcome.hooks.values() for c in schedule.ready]:
                 outcome.warnings.append(f"kept until onCheckpoint is run by {runner}: {first_few(names)}")
-            return []
+            return
         setting = CommandSetting(
             hook,
             file.path.parent,
             lambda run: file._replace(run_names=(run,) if run else ()).tiers(),
             lambda progress: self._hardware._replace(progress=progress).transfer(file),
         )
-        return self.commands.start(setting, outcome.hooks)
+        self.commands.start(setting, outcome)
 
     def _say(self, run: Run, line: str) -> None:
         self._output.say(line + f" (run {run})" * (run is not None))

@@ -6,7 +6,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from milepost.errors import Conflict, Invalid, MilepostError, os_errors
@@ -15,11 +15,15 @@ from milepost.hooks.command_run import CommandRun, CommandSetting
 from milepost.hooks.fetching import export_options
 from milepost.inventory.runs import Run, in_run
 from milepost.planner import history
-from milepost.planner.hooks.schedule import HookSchedule
 from milepost.policy.workloads import HookJob
+from milepost.sync.executor import SyncResult
 from milepost.workspace.directory import remove
 
 _POLL_SECONDS = 0.1
+
+
+class _RunsElsewhere(Exception):
+    """Another sync on this machine runs the policy's commands."""
 
 
 class HookCommands:
@@ -36,10 +40,9 @@ class HookCommands:
         """Whether a command runs or has just ended. One whose outcome storage has refused does not count."""
         return len(self._runs) > len(self._unrecorded)
 
-    def start(self, setting: CommandSetting, schedules: Mapping[Run, HookSchedule]) -> list[MilepostError]:
-        """Starts those that there is room for, oldest first. A checkpoint that meets an error here goes on waiting."""
-        ready = [(run, c) for run, one in schedules.items() for c in one.ready]
-        errors = []
+    def start(self, setting: CommandSetting, outcome: SyncResult) -> None:
+        """Starts those that a pass has found due, oldest first, and adds any errors to it. They cost no turn."""
+        ready = [(run, c) for run, one in outcome.hooks.items() for c in one.ready]
         for run, checkpoint in sorted(ready, key=lambda found: found[1].saved_at):
             key = run, history.position(checkpoint)
             try:
@@ -48,9 +51,14 @@ class HookCommands:
                     directory = self._scratch_for(setting, run) / new_token()
                     self._runs[key] = CommandRun(setting, run, checkpoint, directory, self._warn)
                     self._say(run, f"started onCheckpoint for {checkpoint.name}")
+            except _RunsElsewhere:
+                outcome.warnings.append("onCheckpoint is left to another sync on this machine")
+                return
+            except (Invalid, Conflict) as error:  # It would be the same for every checkpoint.
+                outcome.errors.append(error)
+                return
             except MilepostError as error:
-                errors.append(error if isinstance(error, Invalid) else in_run(run, error))
-        return list({str(error): error for error in errors}.values())
+                outcome.errors.append(in_run(run, error))
 
     def collect(self) -> tuple[list[HookJob], list[MilepostError]]:
         """Records the outcomes of those that have ended. Call it between passes, so that no plan sees half of that."""
@@ -105,7 +113,7 @@ def _take(directory: Path) -> int:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Conflict("another sync on this machine runs this policy's onCheckpoint") from None
+            raise _RunsElsewhere from None
         for left in directory.iterdir():
             remove(left)
     except BaseException:

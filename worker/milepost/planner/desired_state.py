@@ -74,11 +74,11 @@ class DesiredState:
         self.protections = Protections(
             inventory, self.checkpoints.values(), self.lineage, doubted, step, linked, self.way_back, self._best, final
         )
+        self.hook = schedule_hook(spec.on_checkpoint, inventory, saves, now)
         self.source: Reasons = {}
         for series in (saves, [c for c in saves if not c.lacks], self._certain):
             self.source |= self.select(spec.raw_keep, [c for c in series if c.id in self.raw_ids])
         self.tiers = {tier.name: self._select(tier.keep) for tier in spec.tiers}
-        self.hook = schedule_hook(spec.on_checkpoint, inventory, saves, now)
         self._add_held_for_the_hook()
         self._not_made = why_not_made(annotations_in(inventory.tiers))
         self.kept_whole: dict[tuple[Form, str], str] = {}
@@ -95,7 +95,12 @@ class DesiredState:
         self.newest_first = history.oldest_first(to_transfer)[::-1]
 
     def select(self, keep: Keep | None, lineage: Sequence[Checkpoint]) -> Reasons:
-        return select(keep, lineage, self.now, self.inventory.verdicts)
+        selected = select(keep, lineage, self.now, self.inventory.verdicts)
+        if keep and keep.best and (awaited := {*map(history.position, (*self.hook.waiting, *self.hook.running))}):
+            # The hook may replace a metric that the trainer has logged, so that value displaces no other checkpoint.
+            final = [c for c in lineage if keep.best.metric in c.metrics and history.position(c) not in awaited]
+            return select(Keep.model_construct(best=keep.best), final, self.now, self.inventory.verdicts) | selected
+        return selected
 
     def protections_in(self, tier: str | None, checkpoint: Checkpoint) -> list[str]:
         return self.protections.of(checkpoint, as_latest=tier not in self._without_latest)
@@ -148,10 +153,11 @@ class DesiredState:
 
     def _add_held_for_the_hook(self) -> None:
         """Keeps each copy of the checkpoints that await onCheckpoint, and has the first tier archive those without."""
+        rests = [c for c in self.lineage if c.rest_of] if self.hook.held else []
         for checkpoint in self.hook.held:
             wanting = (name for name, wanted in self.tiers.items() if checkpoint.id in wanted)
             for name in self.inventory.sound_copies(checkpoint.id) or [next(wanting, self.spec.tiers[0].name)]:
-                for held in (checkpoint, *(c for c in self.lineage if c.rest_of == checkpoint.id)):
+                for held in (checkpoint, *(c for c in rests if c.rest_of == checkpoint.id)):
                     self.tiers[name][held.id] = [*self.tiers[name].get(held.id, ()), AWAITS_HOOK]
 
     def _add_protected(self, linked: dict[str, str]) -> None:

@@ -1,6 +1,6 @@
 """The policy's `restore.from`: the checkpoint of another run, the parent, from which a new run starts."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -41,6 +41,15 @@ class RestoreFrom(Model):
     """The checkpoint's step. Without it or id, it is the latest at the time of the new run's first start."""
     id: Annotated[str, Field(pattern="^[0-9a-f]{1,16}$")] | None = None
     """The checkpoint's id, or the start of it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_an_empty_choice(cls, data: Any) -> Any:
+        """An unset template variable must not turn a step into the latest."""
+        for field in ("step", "id"):
+            if isinstance(data, dict) and data.get(field, ...) is None:
+                raise FieldError(field, "has no value; give it one, or remove it to start from the latest")
+        return data
 
     @model_validator(mode="after")
     def _has_one_parent(self) -> Self:

@@ -88,6 +88,13 @@ class Restore(Model):
     parent: Annotated[RestoreFrom | None, Field(alias="from")] = None
     """Start from another run's checkpoint, while this run has none of its own. Nothing is written to that run."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_an_empty_parent(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("from", ...) is None:
+            raise FieldError("from", "has no value; name the other run, or remove it to start from zero")
+        return data
+
 
 class TrainerOptions(Model):
     """The policy's `trainer` section: what Milepost does inside an unchanged training process."""

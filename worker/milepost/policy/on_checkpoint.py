@@ -76,7 +76,7 @@ class OnCheckpoint(Model):
     @model_validator(mode="before")
     @classmethod
     def _refuse_an_empty_export(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("export", ...) in (None, True):
+        if isinstance(data, dict) and isinstance(data.get("export", {}), bool | None):
             raise FieldError("export", "write 'export: {}' for the defaults, or remove it for the checkpoint itself")
         return data
 

@@ -17,8 +17,10 @@ from milepost.restore.origins import Origin
 from milepost.restore.staging import publish_into, stage
 from milepost.resume.checkpoint_choice import Resume, scan_for_resume
 from milepost.resume.parent_run import ParentRun
+from milepost.resume.pointers import relocate, retarget
 from milepost.resume.result import ResumeResult
 from milepost.stores.files import is_there
+from milepost.workspace.directory import remove
 
 
 def start_from_parent(scanner: InventoryScanner, transfer: Transfer, inventory: Inventory) -> ResumeResult | None:
@@ -33,7 +35,7 @@ def start_from_parent(scanner: InventoryScanner, transfer: Transfer, inventory: 
         raise Conflict(f"spec.restore.from: what was restored does not count as a checkpoint here, since {why}; {fix}")
     result = Resume(scanner, transfer, inventory).latest()
     moved, warnings = [*forked.moved_aside, *result.moved_aside], [*forked.warnings, *result.warnings]
-    return replace(result, origin=forked.origin, parent=forked.parent, moved_aside=moved, warnings=warnings)
+    return replace(forked, checkpoint=result.checkpoint, moved_aside=moved, warnings=warnings)
 
 
 class _ForkResume(Resume):
@@ -56,8 +58,8 @@ class _ForkResume(Resume):
     def _unfinished_fork(self) -> Checkpoint | None:
         """The checkpoint that an earlier start began to restore, if no trainer has been started from it."""
         begun = self._journal.forked_from()
-        has_started = any(start.checkpoint for start in self._journal.starts())
-        return begun if begun and not has_started and all(c.step == begun.step for c in self._checkpoints) else None
+        has_started, step = any(start.checkpoint for start in self._journal.starts()), (begun and begun.step) or 0
+        return begun if begun and not has_started and all((c.step or 0) <= step for c in self._checkpoints) else None
 
     def _is_without_history(self) -> bool:
         """Raises, as any resume does, if the run has a history but no checkpoint that can be used."""
@@ -73,10 +75,26 @@ class _ForkResume(Resume):
         self._preparation.clear_for_a_new_run()
         checkpoint = parent.checkpoint.replace(parent=parent.record(), forks=[], observed=[], statistics=None)
         self._journal.record_fork(checkpoint)
-        for archive in (*parent.companions(), checkpoint):  # The checkpoint is last, so that it shows the end.
-            self._result.origin = self._put(parent.origins(archive), archive)
+        for archive in parent.companions():
+            # A file that the new run has been given, such as its own configuration, stays.
+            is_plain = archive.run_file and archive.run_file.role == "file"
+            if not (is_plain and is_there(self._workspace.directory / archive.paths[0])):
+                self._put(parent.origins(archive), archive)
+                self._result.run_files += archive.paths[:1] if archive.run_file else []
+            if archive.run_file and (archive.run_file.role == "pointer" or archive.run_file.targets):
+                self._repoint(archive, checkpoint)
+        self._result.origin = self._put(parent.origins(checkpoint), checkpoint)  # Last, so that it shows the end.
         self._result.warnings += parent.warnings
         return checkpoint
+
+    def _repoint(self, version: Checkpoint, checkpoint: Checkpoint) -> None:
+        """A later resume would not recognise a pointer that names a save which this source has never had."""
+        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
+        remove(staged)
+        for path in (directory / path for path in version.paths):
+            if file_of(version).role == "pointer":
+                retarget(path, checkpoint.paths, checkpoint.step or 0, staged)
+            relocate(path, [*checkpoint.paths, *file_of(version).targets], directory, staged)
 
     def _put(self, origins: list[Origin], archive: Checkpoint) -> Origin:
         staged = stage(origins, self._workspace, self._transfer, self._result.warnings)

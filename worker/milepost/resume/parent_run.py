@@ -1,5 +1,6 @@
 """Finds the checkpoint that `restore.from` names in the stores of another run, which it only reads."""
 
+import re
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -7,10 +8,11 @@ from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
 from milepost.format.manifest import Checkpoint, Parent
 from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import in_tier
+from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.planner import history
 from milepost.planner.inventory import verdicts_in
 from milepost.planner.ownership import run_filter_for
-from milepost.planner.run_files import SHARED, Versions, file_of
+from milepost.planner.run_files import SHARED, Versions, file_of, is_numbered
 from milepost.policy.fork import RestoreFrom
 from milepost.policy.resolver import ResolvedTier
 from milepost.repository.catalog import Catalog
@@ -18,6 +20,8 @@ from milepost.repository.contents import Contents, merged
 from milepost.restore.origins import Origin
 from milepost.stores import open_store
 from milepost.stores.base import Store
+
+_TRACKER = re.compile(r"wandb|mlflow|comet|neptune|run[-_]?id", re.IGNORECASE)
 
 
 class ParentRun:
@@ -66,15 +70,35 @@ class ParentRun:
         return [Origin(name, catalog, copy) for name, catalog, copy in held if copy]
 
     def companions(self) -> list[Checkpoint]:
-        """The other archives that a resume from the checkpoint reads: its remaining entries, and shared files.
+        """The other archives that a resume from the checkpoint may read.
 
-        The parent's other files, such as its final model and its experiment tracker's id, are not the new run's.
+        They are run files, the earlier checkpoints that one of those lists, and the checkpoint's remaining entries.
         """
         archives = run_filter_for(self._contents.source_records).within(self._contents).checkpoints()
         rests = history.oldest_first(archive for archive in archives if archive.rest_of == self.checkpoint.id)
         versions = Versions([archive for archive in archives if archive.run_file], [], self.checkpoint, {})
-        saved = filter(None, (versions.saved_with(slot, self.checkpoint) for slot in versions.slots))
-        return [*(version for version in saved if file_of(version).role in SHARED), *rests[-1:]]
+        wanted, own = [], history.position(self.checkpoint)
+        for version in filter(None, (self._version_for_a_fork(versions, newest) for newest in versions.current())):
+            if _TRACKER.search(version.paths[0]):
+                self.warnings.append(f"{version.paths[0]} is not copied, or this run would log to the other's tracker")
+            else:
+                wanted.append(version)
+        names = {name for version in wanted if file_of(version).role == "index" for name in file_of(version).targets}
+        earlier = (c for c in history.lineage(archives, self.checkpoint.forks) if history.position(c) < own)
+        return [*wanted, *{c.name: c for c in earlier if c.name in names}.values(), *rests[-1:]]
+
+    def _version_for_a_fork(self, versions: Versions, newest: Checkpoint) -> Checkpoint | None:
+        """A run file as it was at the checkpoint. The parent's models, and what it wrote later, stay its own."""
+        file = file_of(newest)
+        if file.role == "pointer":  # The resume makes it name the checkpoint.
+            return newest
+        if file.role in SHARED or is_numbered(newest):
+            return versions.saved_with(file.slot, self.checkpoint)
+        if file.targets:
+            return next((v for v in versions.slots[file.slot] if file_of(v).targets == [self.checkpoint.name]), None)
+        until = self.checkpoint.changed_at + ONE_SAVE_SECONDS
+        earlier = (v for v in reversed(versions.slots[file.slot]) if v.is_a_small_file and v.saved_at <= until)
+        return next(earlier, None)
 
 
 def _read_only(store: Store) -> Store:

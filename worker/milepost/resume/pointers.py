@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 from collections.abc import Collection, Sequence
@@ -50,6 +51,13 @@ def retarget(pointer: Path, paths: Sequence[str], step: int, staged: Path) -> No
     """Points a file that holds more than a name, such as a path or JSON, at a checkpoint. Its other text stays."""
     if (text := _text_of(pointer)) and (new := retargeted(text, paths, step)) not in (None, text):
         _replace(pointer, pointer.is_symlink(), str(new), staged)
+
+
+def relocate(pointer: Path, paths: Sequence[str], directory: Path, staged: Path) -> None:
+    """Makes each absolute path to one of these entries lead into `directory`, for a pointer from another run."""
+    pattern = rf"""(?<![^\s"'=])/[^\s"']*?/({"|".join(map(re.escape, paths))})(?![^\s"'/])"""
+    if (text := _text_of(pointer)) and (new := re.sub(pattern, lambda m: str(directory / m[1]), text)) != text:
+        _replace(pointer, pointer.is_symlink(), new, staged)
 
 
 def points_at_any(pointer: Path, names: Collection[str]) -> str | None:

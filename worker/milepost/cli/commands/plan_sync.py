@@ -229,11 +229,12 @@ def sync(
 
 def _until_hooks_have_ended(outcome: SyncResult, hooks: SyncHooks, one_pass: Callable[[], SyncResult]) -> SyncResult:
     """Makes further passes while commands run."""
+    first_warnings = outcome.warnings
     while hooks.commands.is_busy:
         hooks.commands.wait(WATCH_INTERVAL_SECONDS)
         later = one_pass()
         outcome = replace(later, done=[*outcome.done, *later.done])
-    return outcome
+    return replace(outcome, warnings=[*dict.fromkeys((*first_warnings, *outcome.warnings))])
 
 
 def describe_done(done: DoneAction) -> str:
