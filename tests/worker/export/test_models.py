@@ -212,6 +212,7 @@ REFUSED = {
     "no embedding for its 40 tokens": {"layer.weight": normal(8, 8)},
     "no weights were found": {"optimizer": MOMENTS},
     "adapter_config.json, which it lacks": {"q.lora_A.default.weight": normal(2, 2)},
+    "whose adapter is not LoRA": {"base_model.model.q.ia3_l.default": normal(2, 1)},
     "an FSDP module": {"_flat_param": normal(9)},
     "empty placeholders": with_placeholders,
     "is 2 files, and only 1": with_one_shard_of_two,
@@ -225,6 +226,10 @@ REFUSED = {
 def test_what_would_not_be_right_is_refused_and_leaves_nothing(export, tmp_path, phrase):
     export(REFUSED[phrase]).fails_with(phrase)
     assert not [*tmp_path.glob("*out*")]
+
+
+def test_one_ranks_copy_can_be_chosen(export, tmp_path):
+    assert written(export(with_plain_tensors_by_rank, options=["--include=*rank_1.pt"]), tmp_path) == bits(llama(1))
 
 
 def test_the_weights_of_config_show_what_is_missing(export, tmp_path):

@@ -165,6 +165,6 @@ def test_an_archive_of_deltas_is_exported_and_read_like_any_other(cli, tmp_path)
     saved = [mt.save(state, tmp_path / "store", step=n, deltas=True) for n, state in enumerate((first, second))]
     cli("delete", tmp_path / "store", "--step=0")
     cli("export", tmp_path / "store", tmp_path / "out")
-    assert bits(exported(tmp_path / "out")) == bits(second) and saved[0].id != saved[1].id
+    assert bits(exported(tmp_path / "out")) == bits(second) and saved[1].stored_bytes < saved[0].stored_bytes / 3
     with mn.open(tmp_path / "store") as checkpoint:
         assert np.array_equal(checkpoint["frozen.weight"][600:], first["frozen.weight"][600:].numpy())

@@ -44,7 +44,7 @@ class ModelPlan:
 
 
 def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard_bytes: int) -> ModelPlan:
-    """Plans the export of the first archive's weights, or of the mean of all. It reads next to nothing."""
+    """Plans the export of the first archive's weights, or of the mean of all. It reads no tensor but a tied one."""
     checkpoint, found = archives[0].checkpoint.name, [find_weights(archive, options) for archive in archives]
     files, warnings = ModelFiles(archives[0], found[0].directory, options.config), [*found[0].warnings]
     states = [_state_dict(weights, files, options, [] if n else warnings) for n, weights in enumerate(found)]
@@ -61,10 +61,9 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
             warnings.append(f"{checkpoint} has no tokenizer; --config DIR supplies one")
     if kind == "adapter" and len(archives) > 1:
         warnings.append("the mean of an adapter's matrices is not the mean of what they add to the model")
-    if kind == "adapter" and options.config and not files.settings(ADAPTER_CONFIG).get("base_model_name_or_path"):
-        files.update(
-            ADAPTER_CONFIG, base_model_name_or_path=str(options.config.absolute()) if files.supplied_tensors() else None
-        )
+    has_no_base = kind == "adapter" and not files.settings(ADAPTER_CONFIG).get("base_model_name_or_path")
+    if has_no_base and options.config and files.supplied_tensors():
+        files.update(ADAPTER_CONFIG, base_model_name_or_path=str(options.config.absolute()))
     files.remove(*{"model": [ADAPTER_CONFIG], "adapter": [CONFIG, _GENERATION]}.get(kind, [CONFIG, ADAPTER_CONFIG]))
     if found[0].files.kind == "zero" and not found[0].has_masters and archives[0].checkpoint.weights_of:
         warnings.append(f"{checkpoint} has no fp32 masters left, so these are the weights that the model computed with")
@@ -113,6 +112,8 @@ def _kind_of(found: FoundWeights, state: StateDict, files: ModelFiles, checkpoin
             why = f"its scale is only in {ADAPTER_CONFIG}, which it lacks; give --config a directory with that"
             raise Unsupported(f"{checkpoint} holds an adapter, but {why}")
         return "adapter"
+    if any(name.startswith("base_model.model.") for name in state):
+        raise Unsupported(f"{checkpoint} holds a PEFT model whose adapter is not LoRA; save the adapter with PEFT")
     if framework := names.framework_of(state):
         fix = f"so no {CONFIG} is written; map them with --rename, or use {framework}'s converter"
         warnings.append(

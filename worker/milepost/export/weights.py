@@ -53,9 +53,12 @@ def find_weights(archive: ArchiveTensors, options: ExportOptions) -> FoundWeight
         chosen = {entry.path for entry in included(archive.reader.archive.entries, options.include, name)}
         paths = [path for path in paths if path in chosen]
     sets = [files for files in with_zero(archive.sets(paths)) if files.kind == "zero" or _may_be_a_model(files.label)]
-    ranks = {id(files): (bool(_SECONDARY.search(files.label)), _rank(files, options)) for files in sets}
+
+    def preference(files: TensorSet) -> tuple[bool, int]:
+        return bool(_SECONDARY.search(files.label)), _preference(files, options)
+
     refusal = None
-    for (is_secondary, _), alike in groupby(sorted(sets, key=lambda f: ranks[id(f)]), lambda f: ranks[id(f)]):
+    for (is_secondary, _), alike in groupby(sorted(sets, key=preference), preference):
         if refusal and is_secondary:
             break
         try:
@@ -82,7 +85,7 @@ def _may_be_a_model(label: str) -> bool:
     return not (is_optimizer_file(label) or _NOT_A_MODEL.search(label))
 
 
-def _rank(files: TensorSet, options: ExportOptions) -> int:
+def _preference(files: TensorSet, options: ExportOptions) -> int:
     """Lower is better. What the trainer saved as its model comes first, unless only ZeRO's masters have the dtype."""
     name = posixpath.basename(files.label)
     if files.kind == "zero":
@@ -119,7 +122,8 @@ def _weights_in(
     tensors, has_masters = _tensors_of(archive, files, is_wanted)
     if not any("float" in tensor.dtype or tensor.problem for tensor in tensors):
         return None
-    archive.check_is_complete(files)
+    if not (options.include and "rank" in files.label):  # A user may choose one of several ranks' copies.
+        archive.check_is_complete(files)
     if _OF_ONE_MEGATRON_RANK.search(files.label):
         why = "is in Megatron's legacy format, which does not say how the pieces of its ranks fit"
         raise Unsupported(f"{archive.checkpoint.name} {why}; restore it, and convert it to torch_dist with Megatron")
