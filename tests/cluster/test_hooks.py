@@ -132,7 +132,7 @@ def test_retries_a_timeout_an_eviction_and_bad_metrics(team):
     team.policy(**spec, onCheckpoint=hook | {"jobTemplate": template(NOTE)})
     wait_for_states(team, dict.fromkeys(cases, "Succeeded"))
     assert sorted(calls(notes)[before:]) == [1, 3, 4]
-    rig.wait_for(lambda: len(team.get("jobs", "--selector=app.kubernetes.io/component=hook")) == 6, "old Jobs to go")
+    rig.wait_for(lambda: len(team.get("jobs", "--selector=app.kubernetes.io/component=hook")) == 5, "old Jobs to go")
 
 
 @pytest.mark.long
