@@ -14,7 +14,7 @@ from benchmarks import report
 from benchmarks.bench import Bench, clear
 from benchmarks.measure import gpu_name
 from benchmarks.ratios import Ratios, RatiosSuite, Shape
-from benchmarks.suites import ON_GPU, SUITES
+from benchmarks.suites import ON_GPU, SUITES, later_state
 from benchmarks.tensors import size_of
 from milepost.codec import usable_cpus
 
@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
         default=[*(name for name in runnable if name != "s3"), "ratios"],
         help="default: all that the machine can run, except s3",
     )
-    parser.add_argument("--dir", type=Path, default="/dev/shm", help="needs room for four times the state")
+    parser.add_argument("--dir", type=Path, default="/dev/shm", help="needs room for five times the state")
     parser.add_argument("--out", type=Path, default="build/benchmarks", help="for the table, the chart and the figures")
     parser.add_argument("--state", type=Path, help="a directory that keeps the trained state from run to run")
     parser.add_argument("--layers", type=int, default=24 if gpu_name() else 8)
@@ -82,7 +82,8 @@ def main() -> None:
             return
         if not state.exists():
             shape = map(str, (options.layers, options.width, options.steps))
-            subprocess.run([sys.executable, "-m", "benchmarks.state", state, *shape], check=True)
+            later = [f"--later={later_state(state)}"] * ("deltas" in options.suites)
+            subprocess.run([sys.executable, "-m", "benchmarks.state", state, *shape, *later], check=True)
         SUITES[suite](bench, state)
 
     try:

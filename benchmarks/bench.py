@@ -114,11 +114,17 @@ class Bench:
         self.add_time(label, size, run.wall).wall_seconds.append(run.wall)
 
     def plain(
-        self, label: str, source: Path, device: str, threads: int | None = None, store: str | None = None
+        self,
+        label: str,
+        source: Path,
+        device: str,
+        threads: int | None = None,
+        store: str | None = None,
+        deltas: bool = False,
     ) -> None:
         """Measures the CPU time of `archive` and of `restore`."""
         options = [store or self._store, f"--device={device}", f"--threads={threads or self.threads}"]
-        run = run_module("milepost", "archive", source, *options, "--json")
+        run = run_module("milepost", "archive", source, *options, *["--deltas"] * deltas, "--json")
         self.add_command(f"{label}: archive", size_of(source), run, run.result)
         self._restore(label, source, *options)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import gc
 import itertools
 import os
@@ -55,6 +56,19 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 def bytes_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the tensor's bytes. NumPy asks for huge pages, from which a write is fastest."""
     return torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).copy_(tensor.view(-1).view(torch.uint8))
+
+
+class IdleWriter(mt.StorageWriter):
+    """Copies and writes nothing. What training loses with it is DCP's own work, which no storage writer can avoid."""
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return state_dict
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        return super().write_data(dataclasses.replace(plan, items=[]), planner)
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        pass
 
 
 class Contest:
@@ -186,22 +200,27 @@ class Contest:
         optimizer.register_step_pre_hook(before_step)
         cached = dcp.FileSystemWriter(self.out, thread_count=self.threads, cache_staged_state_dict=True)
         slow_peers = {
+            "`async_save`": self.ours(),
+            "`async_save` with `optimizer`, 1 GiB": self.ours(optimizer=optimizer, gpu_memory=SMALL_BUDGET),
             "DCP, overlapped staging, a thread": lambda: overlapped_dcp(AsyncCheckpointerType.THREAD),
             "DCP, cached pinned staging": lambda: dcp.async_save(self.state, storage_writer=cached),
         }
         return {
             "`async_save` with `optimizer`": self.ours(optimizer=optimizer),
             "DCP, overlapped staging, a process": lambda: overlapped_dcp(AsyncCheckpointerType.PROCESS),
-            "`async_save`": self.ours(),
             "`StorageWriter` with `optimizer`": self.ours_through_dcp(optimizer=optimizer),
-            "`async_save` with `optimizer`, 1 GiB": self.ours(optimizer=optimizer, gpu_memory=SMALL_BUDGET),
+            "DCP, a writer that does nothing": lambda: dcp.async_save(
+                self.state, storage_writer=IdleWriter(self.out, "idle")
+            ),
         } | (slow_peers if with_slow_peers else {})
 
     def training(self, with_slow_peers: bool) -> None:
         self.trainer.step()
         alone = [self.train(None).seconds / LEAST_STEPS]
         contenders = self.contenders(with_slow_peers)
-        frozen = [(f"{label}, after `gc.freeze()`", start) for label, start in contenders.items() if label in FROZEN]
+        frozen = [
+            (f"{label}, after `gc.freeze()`", start) for label, start in contenders.items() if label in FROZEN
+        ] * with_slow_peers
         for number, (label, start) in enumerate([*contenders.items(), *frozen]):
             if number == len(contenders):
                 gc.freeze()
@@ -230,11 +249,11 @@ def forget_peak() -> None:
     torch.cuda.reset_peak_memory_stats()
 
 
-def main(state: Path, directory: Path, with_slow_peers: bool) -> None:
+def main(state: Path, directory: Path, with_slow_peers: bool, repetitions: int) -> None:
     warnings.simplefilter("ignore")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")  # DCP's process makes a group of its own.
     dist.init_process_group("gloo", f"file://{directory}/rendezvous", rank=0, world_size=1)
-    contest = Contest(Trainer.resumed(state), directory)
+    contest = Contest(Trainer.resumed(state), directory, repetitions)
     contest.saving_and_loading()
     if with_slow_peers:
         contest.slow_peers(files_in(state)[0])
@@ -247,6 +266,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("state", type=Path)
     parser.add_argument("directory", type=Path)
-    parser.add_argument("--quick", action="store_true", help="leave out the slow peers")
+    parser.add_argument("--quick", action="store_true", help="leave out all but the closest contenders")
+    parser.add_argument("--repetitions", type=int, default=3)
     arguments = parser.parse_args()
-    main(arguments.state, arguments.directory.absolute(), not arguments.quick)
+    main(arguments.state, arguments.directory.absolute(), not arguments.quick, arguments.repetitions)

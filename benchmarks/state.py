@@ -5,6 +5,7 @@
 """
 
 import argparse
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from benchmarks.experts import mixtral
 from benchmarks.training import BATCH, DEVICE, LENGTH
 
 FILES = 16
+LATER_STEPS, LATER_RATE = 10, 5e-5
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def train(kind: str, layers: int, width: int, steps: int) -> dict[str, dict[str, torch.Tensor]]:
-    """Trains a model, and returns the tensors to save, by parameter."""
+def train(kind: str, layers: int, width: int, steps: int) -> Iterator[dict[str, dict[str, torch.Tensor]]]:
+    """Trains a model, and yields the tensors to save, by parameter. If asked again, it trains a little more."""
     text = training.python_source().to(DEVICE)
     torch.manual_seed(0)
     with torch.device(DEVICE):
@@ -33,7 +35,9 @@ def train(kind: str, layers: int, width: int, steps: int) -> dict[str, dict[str,
         masters.values(), training.LEARNING_RATE, training.BETAS, weight_decay=training.WEIGHT_DECAY, fused=True
     )
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=training.warm_up_steps(steps))
-    for step in range(1, steps + 1):
+    for step in range(1, steps + LATER_STEPS + 1):
+        if step > steps:
+            optimizer.param_groups[0]["lr"] = LATER_RATE
         for name in quantised:
             parameters[name].data = fp8.dequantise(*fp8.quantise(masters[name]))
         starts = torch.randint(len(text) - LENGTH, (BATCH, 1), device=DEVICE)
@@ -53,14 +57,15 @@ def train(kind: str, layers: int, width: int, steps: int) -> dict[str, dict[str,
         if step in (1, steps):
             size = f"{model.num_parameters() / 1e6:.0f}M parameters"
             print(f"{kind}, step {step}: loss {loss.item():.2f}, {size}", flush=True)
-    return {
-        name: {
-            **_weights(f"model.{name}", master.detach(), name in quantised),
-            f"master.{name}": master.detach(),
-            **{f"{key}.{name}": optimizer.state[master][key].to(moment_type) for key in _MOMENTS},
-        }
-        for name, master in masters.items()
-    }
+        if step in (steps, steps + LATER_STEPS):
+            yield {
+                name: {
+                    **_weights(f"model.{name}", master.detach(), name in quantised),
+                    f"master.{name}": master.detach(),
+                    **{f"{key}.{name}": optimizer.state[master][key].to(moment_type) for key in _MOMENTS},
+                }
+                for name, master in masters.items()
+            }
 
 
 def _weights(name: str, master: torch.Tensor, in_fp8: bool) -> dict[str, torch.Tensor]:
@@ -86,5 +91,8 @@ if __name__ == "__main__":
     for option in ("layers", "width", "steps"):
         parser.add_argument(option, type=int)
     parser.add_argument("--kind", choices=("mixed", "experts", "fp8"), default="mixed")
+    parser.add_argument("--later", type=Path, help="where to save the state again, ten steps later")
     arguments = parser.parse_args()
-    save(train(arguments.kind, arguments.layers, arguments.width, arguments.steps), arguments.directory)
+    states = train(arguments.kind, arguments.layers, arguments.width, arguments.steps)
+    for directory in filter(None, (arguments.directory, arguments.later)):
+        save(next(states), directory)

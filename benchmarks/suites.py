@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -172,6 +173,33 @@ def statistics(bench: Bench, state: Path) -> None:
             bench.in_turns(f"{name}, statistics", "statistics", part, device, 8 * bench.repetitions)
 
 
+def later_state(state: Path) -> Path:
+    return state.parent.with_name(f"{state.parent.name}-later") / "step-2"
+
+
+def deltas(bench: Bench, state: Path) -> None:
+    """What deltas cost: for the whole state ten steps later, for its bf16 weights alone, and for those unchanged."""
+    root, later = bench.directory / "other", later_state(state)
+    for number, checkpoint in enumerate((state, later, state), 1):
+        files = [[tensor for tensor in file if tensor.dtype == "bfloat16"] for file in some_files(checkpoint, 16)]
+        write_files({root / f"step-{number}/{n}.safetensors": tensors for n, tensors in enumerate(files)})
+    for checkpoint in (state, later, root):
+        warm(checkpoint, bench.threads)
+    cases = [("mixed precision", state, later)]
+    cases += [
+        ("bf16 weights", root / "step-1", root / "step-2"),
+        ("unchanged weights", root / "step-1", root / "step-3"),
+    ]
+    for (label, base, source), (name, device) in product(
+        cases, [("GPU", "cuda")] * bool(gpu_name()) + [("CPU", "cpu")]
+    ):
+        bench.plain(f"{name}, {label}, without deltas", source, device)
+        run_module("milepost", "archive", base, store := root / "store", "--deltas", f"--device={device}", "--json")
+        bench.plain(f"{name}, {label}, with deltas", source, device, store=str(store), deltas=True)
+        clear(store)
+    clear(root)
+
+
 def moments(bench: Bench, state: Path) -> None:
     bench.tables.append(table_of_gains(state))
 
@@ -231,5 +259,5 @@ def torch(bench: Bench, state: Path) -> None:
 
 
 ON_GPU = [gpu, algorithms, limited, shapes, torch, bucket]
-_ON_ANY = [cpu, one_file, peers, redundancy, statistics, moments, resume, bucket_cpu, s3]
+_ON_ANY = [cpu, one_file, peers, redundancy, statistics, deltas, moments, resume, bucket_cpu, s3]
 SUITES: dict[str, Callable[[Bench, Path], None]] = {suite.__name__: suite for suite in (*ON_GPU, *_ON_ANY)}

@@ -26,7 +26,7 @@ static int64_t no_library(int request, const u8 *in, size_t size, u8 *out, size_
   return request == DECOMPRESS ? -1 : 0;
 }
 
-static uint32_t decode_block(struct coder coder, const u8 *stored, size_t size) {
+static uint32_t decode_stored(struct coder coder, const u8 *stored, size_t size) {
   // The index agrees with the block's header, and a plain block comes first to be the base of a residual.
   size_t length = 0;
   for (size_t n = 0; size >= 4 && n < *(const u32 *)stored && 8 + 8 * n <= size; n++)
@@ -88,7 +88,7 @@ static uint32_t run(const u8 *input, size_t size) {
   uint32_t word = *(const u32 *)(input + 3), first = 0;
   u8 *data = copy_of(input + PREFIX_BYTES, size -= PREFIX_BYTES);
   for (int level = BASELINE; milepost_limit_instruction_set(level) == level; level++) {
-    uint32_t digest = input[0] % TARGETS == DECODE_BLOCK   ? decode_block(coder, data, size)
+    uint32_t digest = input[0] % TARGETS == DECODE_BLOCK   ? decode_stored(coder, data, size)
                       : input[0] % TARGETS == DECODE_FRAME ? decode_frame(coder, data, size, word % MAX_DECODED_BYTES)
                                                            : round_trip(coder, data, size, word);
     assert(level == BASELINE || digest == first);

@@ -11,6 +11,7 @@ import pytest
 from milepost.archive.write.block_source import FileCursor
 from milepost.layouts import run_files
 from support import saves
+from support.files import transfer_in_python
 from support.runs import LAST, archives, contents, lose_volume, pt, st
 from support.saves import Link
 
@@ -55,6 +56,7 @@ def test_a_save_that_has_overwritten_only_some_files_is_not_resumed_from(run, wr
 def test_a_version_that_changes_while_it_is_read_is_not_committed(run, write, monkeypatch):
     run.policy(fast=None)
     write({"ckpt.pt": pt(1, step=1)})
+    transfer_in_python(monkeypatch)
     read = FileCursor.read
 
     def overtaken(*arguments):

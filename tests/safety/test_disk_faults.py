@@ -14,7 +14,7 @@ from milepost.stores import directory, files
 from milepost.sync import executor
 from support.disks import mounted_disk, remount
 from support.failing_paths import failing_paths
-from support.files import flip_bit, packs, save_weights, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot, transfer_in_python
 
 
 @pytest.fixture
@@ -162,6 +162,7 @@ class FailingOs:
 @contextmanager
 def failing(number, fails):
     with pytest.MonkeyPatch.context() as patch:
+        transfer_in_python(patch)
         for module in (directory, files):
             patch.setattr(module, "os", FailingOs(number, fails))
         yield

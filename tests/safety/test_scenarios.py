@@ -11,7 +11,7 @@ from milepost.archive.write.block_source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
 from milepost.inventory.source import SourceScanner
-from support.files import flip_bit, packs, save_weights, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot, transfer_in_python
 from support.simulation import Simulation
 from support.world import HOUR, World
 
@@ -86,6 +86,7 @@ def test_of_two_that_delete_one_checkpoint_both_succeed(world, until):
 def test_a_save_that_is_rotated_away_while_it_is_read_is_reported_as_missed(run, monkeypatch):
     run.policy(fast=None)
     run.save(1, 2)
+    transfer_in_python(monkeypatch)
     read = FileCursor.read
 
     def rotating(cursor, *arguments):

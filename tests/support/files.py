@@ -59,3 +59,8 @@ def flip_bit(path, offset=None, keep_times=False):
 
 def packs(store, checkpoint_id="*"):
     return sorted(Path(store).glob(f"data/{checkpoint_id}/*/*.pack"))
+
+
+def transfer_in_python(monkeypatch):
+    """Keeps the compiled core from reading and writing files itself, so that faults injected in Python are met."""
+    monkeypatch.setattr("milepost.stores.directory.DirectoryStore.allows_direct_access", False)

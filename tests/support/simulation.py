@@ -35,6 +35,7 @@ from milepost.layouts.series import Series
 from milepost.repository import cache, catalog, leases
 from milepost.stores.s3.direct import DirectClient
 from milepost.workspace import directory, journal
+from support.files import transfer_in_python
 
 _CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir", "mkdir", "chmod", "ftruncate", "sendfile")
 _LOOKS = ("scandir", "listdir")
@@ -173,6 +174,7 @@ class Simulation:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
         self.reset()
+        transfer_in_python(monkeypatch)
         for name in (*_CHANGES, *_LOOKS):
             self._intercept(os, name, self._plain(name))
         for owner, name in ((os, "open"), (os, "pwritev"), (os, "utime"), (fcntl, "flock")):

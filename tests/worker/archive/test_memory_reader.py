@@ -67,11 +67,12 @@ def test_blocks_that_lie_apart_share_a_batch_and_damage_between_them_is_not_fetc
     data = save_weights(path := tmp_path / "step-1.safetensors", 3 * BLOCK_BYTES // 2).read_bytes()
     reader, backend = reader_of(path), HostAsGpu()
     [pack] = packs(tmp_path / "store")
-    flip_bit(pack, next(reader.archive.packs()).blocks()[1].position + 1000)
+    between = next(block for block in next(reader.archive.packs()).blocks() if block.offset >= BLOCK_BYTES)
+    flip_bit(pack, between.position + 1000)
     offsets = [5, 2 * BLOCK_BYTES + 5]
     assert read(reader, backend, gpu, [("", at, 99) for at in offsets]) == [data[at : at + 99] for at in offsets]
     assert backend.batches == (gpu is not None)
     with pytest.raises(DamagedCopy, match="fails its checksum"):
-        read(reader, backend, gpu, [("", BLOCK_BYTES + 5, 99)])
+        read(reader, backend, gpu, [("", between.offset + 5, 99)])
     with pytest.raises(Corrupt, match="cut short"):
         read(reader, backend, gpu, [("", len(data) - 1, 2)])

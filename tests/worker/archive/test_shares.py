@@ -83,8 +83,8 @@ def test_shares_that_end_together_commit_once(run, cli, checkpoint, monkeypatch)
 def test_only_the_share_that_failed_is_done_again(run, checkpoint, monkeypatch):
     written, write_part = [], transfer.write_part
 
-    def fail_once(*arguments):
-        part = write_part(*arguments)
+    def fail_once(*arguments, **options):
+        part = write_part(*arguments, **options)
         written.append(arguments[-1].number)
         if written == [0, 1]:
             raise Unavailable("the node is lost")

@@ -14,7 +14,7 @@ from milepost.archive.write.block_source import FileCursor
 from milepost.cli.options import open_catalog
 from milepost.repository import gc
 from support import forged, rig
-from support.files import flip_bit, packs, save_weights, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot, transfer_in_python
 
 
 @pytest.fixture
@@ -146,10 +146,15 @@ def test_an_archive_from_a_later_release_is_refused_by_name_and_left_alone(cli, 
     assert all(path.exists() for path in before) and len(list(archived.glob("manifests/*"))) == 2
 
 
-@pytest.mark.parametrize("change", [flip_bit, lambda path: flip_bit(path, keep_times=True), os.unlink])
-def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_path, monkeypatch, change):
-    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), FileCursor.read
-    monkeypatch.setattr(FileCursor, "read", lambda *arguments: (read(*arguments), change(path))[0])
+@pytest.mark.parametrize(
+    "change", [flip_bit, lambda path: flip_bit(path, keep_times=True), os.unlink, lambda path: os.truncate(path, 999)]
+)
+@pytest.mark.parametrize("method", ["read", "places_of"], ids=["in Python", "in the core"])
+def test_a_checkpoint_that_changes_while_it_is_read_is_not_committed(cli, tmp_path, monkeypatch, change, method):
+    path, read = save_weights(tmp_path / "step-1.safetensors", mtime=1000), getattr(FileCursor, method)
+    if method == "read":
+        transfer_in_python(monkeypatch)
+    monkeypatch.setattr(FileCursor, method, lambda *arguments: (read(*arguments), change(path))[0])
     cli.attempt("archive", path, tmp_path / "store").fails_with("was changed or removed while it was being read")
     assert cli("list", tmp_path / "store") == packs(tmp_path / "store") == []
 

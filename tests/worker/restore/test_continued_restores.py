@@ -8,7 +8,7 @@ import pytest
 from milepost.archive.read import target
 from milepost.stores.base import Unreadable
 from milepost.stores.directory import DirectoryStore
-from support.files import flip_bit, packs, save_weights, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot, transfer_in_python
 
 FILES = 4
 
@@ -99,6 +99,7 @@ def test_a_write_error_keeps_what_is_staged_unless_it_comes_again(run, original,
             raise OSError(errno.EIO, "Input/output error")
         real(descriptor, data, offset)
 
+    transfer_in_python(monkeypatch)
     monkeypatch.setattr(target, "write_at", write_at)
     for fetched, is_kept in (([0, 1, 2, 3], True), ([0], False)):
         run.attempt("restore", run.source).fails_with("Input/output error")

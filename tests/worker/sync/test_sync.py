@@ -12,7 +12,7 @@ from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
 from milepost.workspace import raw_deletion
 from support import rig
-from support.files import flip_bit, packs, save_weights, snapshot
+from support.files import flip_bit, packs, save_weights, snapshot, transfer_in_python
 
 
 def test_tiers_hold_what_their_rules_select(cli, run, bucket):
@@ -206,6 +206,7 @@ def test_damage_that_cannot_be_repaired_is_not_copied_and_pushes_nothing_out(run
 def test_a_checkpoint_that_the_trainer_rotates_away_in_mid_read_is_missed_and_the_rest_go_on(run, monkeypatch):
     run.policy(fast=None)
     run.save(1, 2, 3)
+    transfer_in_python(monkeypatch)
     read = FileCursor.read
 
     def rotating(self, *arguments):

@@ -18,6 +18,8 @@ T = TypeVar("T")
 PACK_BYTES = 64 << 20
 # With a bucket, each lane holds a pack's worth of memory. This many keep a worker within 2 GiB.
 MOST_BUCKET_LANES = 20
+# While the compiled core reads and writes files itself, blocks of this size stay in a core's own cache.
+SMALL_BLOCK_BYTES, _PREDICTED_ROWS = 1 << 20, 128
 _TRANSFORMS = {
     "bfloat16": Transform.FLOAT16,
     "float16": Transform.FLOAT16,
@@ -101,20 +103,16 @@ def segments_of(size: int, extents: Iterable[Extent], columns: Callable[[Extent]
     return segments + [Segment(size - end, Transform.BYTES)] * (size > end)
 
 
-def blocks_of(entry: int, segments: Iterable[Segment], offset: int = 0) -> Iterator[BlockPlan]:
+def blocks_of(entry: int, segments: Iterable[Segment], offset: int = 0, most: int = BLOCK_BYTES) -> Iterator[BlockPlan]:
     length, held = 0, list[Segment]()
     for whole in segments:
         remaining, transform, columns = whole
-        if (
-            0 < remaining <= BLOCK_BYTES - length
-            and len(held) < MAX_SEGMENTS
-            and not (columns or remaining % transform)
-        ):
+        if 0 < remaining <= most - length and len(held) < MAX_SEGMENTS and not (columns or remaining % transform):
             held.append(whole)  # A checkpoint may have hundreds of thousands of small segments.
             length += remaining
             continue
         while remaining:
-            room = BLOCK_BYTES - length
+            room = most - length
             taken = min(remaining, room - room % (transform * (columns or 1))) if len(held) < MAX_SEGMENTS else 0
             if taken:
                 segment = Segment(taken, transform, columns)
@@ -144,15 +142,31 @@ def _clipped(extent: Extent, start: int, end: int) -> Extent:
     return extent._replace(offset=first - start, length=last - first)
 
 
-def pair_of(rounded: tuple[int, int], master: tuple[int, int], count: int) -> Iterator[BlockGroup]:
+def pair_of(
+    rounded: tuple[int, int],
+    master: tuple[int, int],
+    count: int,
+    most: int = BLOCK_BYTES,
+    of_weights: int = Transform.FLOAT16,
+) -> Iterator[BlockGroup]:
     """Plans `count` bf16 weights with their fp32 masters as residuals. Each of the two starts at an (entry, offset)."""
-    for done in range(0, 2 * count, BLOCK_BYTES // 2):
-        length = min(2 * count - done, BLOCK_BYTES // 2)
+    for done in range(0, 2 * count, most // 2):
+        length = min(2 * count - done, most // 2)
         residual = [Segment(2 * length, Transform.RESIDUAL)]
         yield [
-            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, Transform.FLOAT16)]),
+            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, of_weights)]),
             BlockPlan(master[0], master[1] + 2 * done, 2 * length, residual, Kind.RESIDUAL),
         ]
+
+
+def in_small_blocks(group: BlockGroup) -> Iterable[BlockGroup]:
+    """Cuts a group without duplicates into ones that fit into a core's own cache while they are coded."""
+    first = group[0]
+    if len(group) > 1:
+        return pair_of(first[:2], group[1][:2], first.length // 2, SMALL_BLOCK_BYTES, first.segments[0].transform)
+    # A prediction stores a number for each column, so a wide matrix needs larger blocks to gain from it.
+    most = max(SMALL_BLOCK_BYTES, 4 * _PREDICTED_ROWS * max(segment.columns for segment in first.segments))
+    return ([block] for block in blocks_of(first.entry, first.segments, first.offset, most))
 
 
 def size_of(group: BlockGroup) -> int:

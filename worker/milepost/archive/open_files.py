@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
-_MAX_OPEN = 8
+MAX_OPEN = 8
 
 
 class OpenFiles(Generic[K]):
@@ -18,7 +18,7 @@ class OpenFiles(Generic[K]):
 
     def __getitem__(self, file: K) -> int:
         if file not in self._descriptors:
-            if len(self._descriptors) == _MAX_OPEN:
+            if len(self._descriptors) == MAX_OPEN:
                 self._close(next(iter(self._descriptors)))
             self._descriptors[file] = self._open_file(file)
         return self._descriptors[file]

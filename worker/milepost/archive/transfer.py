@@ -68,7 +68,13 @@ class Transfer:
         def write(transaction: Transaction) -> list[Part]:
             with self.progress(f"{verb} {checkpoint.name}", source.tree.size // share.of) as advance:
                 part = write_part(
-                    transaction, source, self.backend, coding, advance, share, DeltasFor(checkpoint) if deltas else None
+                    transaction,
+                    source,
+                    self.backend,
+                    coding,
+                    advance,
+                    share,
+                    deltas=DeltasFor(checkpoint) if deltas else None,
                 )
             source.check_unchanged()
             return [part]

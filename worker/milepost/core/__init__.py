@@ -12,6 +12,8 @@ _SIGNATURES = {
     "milepost_scratch_bytes": (c_size_t,),
     "milepost_encode": (c_int, c_void_p, c_void_p, c_size_t, c_void_p),
     "milepost_decode": (c_int, c_void_p, c_void_p, c_size_t),
+    "milepost_encode_files": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, c_int, c_void_p),
+    "milepost_decode_files": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_int, c_int64, c_void_p),
     "milepost_compare": (None, c_void_p, c_size_t, c_void_p),
     "milepost_measure": (None, c_void_p, c_size_t, c_void_p, c_size_t, c_size_t),
     "milepost_read_to_gpu": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_int64),

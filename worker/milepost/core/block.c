@@ -190,30 +190,34 @@ static enum status encode_segment(const struct coder *coder, struct segment segm
   return SUCCESS;
 }
 
+enum status encode_block(const struct coder *coder, struct block *blocks, size_t number, const u32 **headers,
+                         struct measurement *measurement, u8 *out) {
+  struct block *block = blocks + number;
+  struct header header;
+  struct progress at = {block, number, 0, measurement};
+  block->crc = 0;
+  if ((*headers)[2] == UNCHANGED) {
+    check_and_measure_tiles(&at, block->length = (*headers)[1]);
+    block->stored_length = block->stored_crc = 0, *headers += 3;
+    return SUCCESS;
+  }
+  TRY(parse_segments(*headers, SIZE_MAX, coder->frame_bytes, &header));
+  block->length = header.original_bytes;
+  if (lacks_base(&header, blocks, number)) return BAD_BASE;
+  if (header.length + header.planes_bytes > coder->room - (out - coder->out)) return NO_ROOM;
+  memcpy(out, *headers, header.segments_end);
+  *headers += header.segments_end / 4;
+  struct cursor to = {(u32 *)(out + header.segments_end), out + header.length};
+  for (size_t n = 0; n < header.count; n++) TRY(encode_segment(coder, header.segments[n], &at, &to));
+  block->stored_length = to.data - out, block->stored_crc = update_crc32(0, out, to.data - out);
+  return SUCCESS;
+}
+
 EXPORT int milepost_encode(const struct coder *coder, struct block *blocks, size_t count, const u32 *headers) {
   u8 *out = coder->out;
   struct measurement measurement = coder->measurement;
-  for (size_t number = 0; number < count; number++) {
-    struct block *block = blocks + number;
-    struct header header;
-    struct progress at = {block, number, 0, &measurement};
-    block->crc = 0;
-    if (headers[2] == UNCHANGED) {
-      check_and_measure_tiles(&at, block->length = headers[1]);
-      block->stored_length = block->stored_crc = 0, headers += 3;
-      continue;
-    }
-    TRY(parse_segments(headers, SIZE_MAX, coder->frame_bytes, &header));
-    block->length = header.original_bytes;
-    if (lacks_base(&header, blocks, number)) return BAD_BASE;
-    if (header.length + header.planes_bytes > coder->room - (out - coder->out)) return NO_ROOM;
-    memcpy(out, headers, header.segments_end);
-    headers += header.segments_end / 4;
-    struct cursor to = {(u32 *)(out + header.segments_end), out + header.length};
-    for (size_t n = 0; n < header.count; n++) TRY(encode_segment(coder, header.segments[n], &at, &to));
-    block->stored_length = to.data - out, block->stored_crc = update_crc32(0, out, to.data - out);
-    out = to.data;
-  }
+  for (size_t number = 0; number < count; out += blocks[number++].stored_length)
+    TRY(encode_block(coder, blocks, number, &headers, &measurement, out));
   return SUCCESS;
 }
 
@@ -301,32 +305,32 @@ static enum status decode_segment(const struct coder *coder, struct segment segm
   return SUCCESS;
 }
 
+enum status decode_block(const struct coder *coder, const struct block *blocks, size_t number, u8 *out) {
+  const struct block *block = blocks + number;
+  u8 *stored = (u8 *)block->input;
+  struct header header;
+  uint32_t crc = 0;
+  if (block->length > coder->room - (out - coder->out)) return NO_ROOM;
+  if (block->base && !block->stored_length) {
+    crc = update_crc32(0, memcpy(out, block->base, block->length), block->length);
+    return crc == block->crc ? SUCCESS : BAD_ORIGINAL_CRC;
+  }
+  if (update_crc32(0, stored, block->stored_length) != block->stored_crc) return BAD_STORED_CRC;
+  TRY(parse_segments((const u32 *)stored, block->stored_length, coder->frame_bytes, &header));
+  if (header.original_bytes != block->length || header.length > block->stored_length) return BAD_SEGMENT_SUM;
+  struct cursor from = {(u32 *)(stored + header.segments_end), stored + header.length};
+  size_t total = header.length;
+  for (size_t n = 0; n < header.frames; n++) total += stored_size(coder, from.word[n]);
+  if (total != block->stored_length) return BAD_FRAME_SUM;
+  if (lacks_base(&header, blocks, number)) return BAD_BASE;
+  const u8 *base = block->base || header.segments[0].transform != RESIDUAL ? block->base : out - block[-1].length;
+  for (size_t n = 0; n < header.count; out += header.segments[n++].length)
+    TRY(decode_segment(coder, header.segments[n], &from, out, base, &crc));
+  return crc == block->crc ? SUCCESS : BAD_ORIGINAL_CRC;
+}
+
 EXPORT int milepost_decode(const struct coder *coder, const struct block *blocks, size_t count) {
   u8 *out = coder->out;
-  for (size_t number = 0; number < count; number++) {
-    const struct block *block = blocks + number;
-    u8 *stored = (u8 *)block->input;
-    struct header header;
-    if (block->length > coder->room - (out - coder->out)) return NO_ROOM;
-    if (block->base && !block->stored_length) {
-      if (update_crc32(0, memcpy(out, block->base, block->length), block->length) != block->crc)
-        return BAD_ORIGINAL_CRC;
-      out += block->length;
-      continue;
-    }
-    if (update_crc32(0, stored, block->stored_length) != block->stored_crc) return BAD_STORED_CRC;
-    TRY(parse_segments((const u32 *)stored, block->stored_length, coder->frame_bytes, &header));
-    if (header.original_bytes != block->length || header.length > block->stored_length) return BAD_SEGMENT_SUM;
-    struct cursor from = {(u32 *)(stored + header.segments_end), stored + header.length};
-    size_t total = header.length;
-    for (size_t n = 0; n < header.frames; n++) total += stored_size(coder, from.word[n]);
-    if (total != block->stored_length) return BAD_FRAME_SUM;
-    if (lacks_base(&header, blocks, number)) return BAD_BASE;
-    const u8 *base = block->base || !number ? block->base : out - block[-1].length;
-    uint32_t crc = 0;
-    for (size_t n = 0; n < header.count; out += header.segments[n++].length)
-      TRY(decode_segment(coder, header.segments[n], &from, out, base, &crc));
-    if (crc != block->crc) return BAD_ORIGINAL_CRC;
-  }
+  for (size_t number = 0; number < count; out += blocks[number++].length) TRY(decode_block(coder, blocks, number, out));
   return SUCCESS;
 }

@@ -52,3 +52,8 @@ EXPORT int milepost_encode(const struct coder *coder, struct block *blocks, size
 // Writes the original bytes end to end. It checks each block's stored bytes before it decodes them, and the result
 // after.
 EXPORT int milepost_decode(const struct coder *coder, const struct block *blocks, size_t count);
+
+// The same for one of the blocks, to a place in the coder's output. The encoder moves `headers` on to the next block's.
+enum status encode_block(const struct coder *coder, struct block *blocks, size_t number, const u32 **headers,
+                         struct measurement *measurement, u8 *out);
+enum status decode_block(const struct coder *coder, const struct block *blocks, size_t number, u8 *out);

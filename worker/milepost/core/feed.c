@@ -2,15 +2,12 @@
 //
 // Through a buffer as large as a batch, each byte would cross main memory twice more. Python cannot use small pieces,
 // since it would need the GIL several times for each.
-#include <errno.h>
-#include <unistd.h>
-
-#include "common.h"
+#include "files.h"
 
 enum { PIECES = 2 };
 
 // A function returns 0, a negated errno, END_OF_FILE, or CUDA_ERRORS plus the driver's own error.
-enum { END_OF_FILE = 1, CUDA_ERRORS = 1000 };
+enum { CUDA_ERRORS = 1000 };
 
 // One lane's way to its buffer on a GPU. codec/cuda/file_lane.py fills it in, so the core needs no CUDA headers or
 // libraries.
@@ -39,16 +36,6 @@ struct range {
   } while (0)
 
 static u8 *piece_of(const struct feed *feed, uint64_t turn) { return feed->pieces + turn % PIECES * feed->piece_bytes; }
-
-static int transfer(bool writes, int descriptor, u8 *data, size_t length, int64_t offset) {
-  while (length) {
-    ssize_t count = writes ? pwrite(descriptor, data, length, offset) : pread(descriptor, data, length, offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return count ? -errno : writes ? -EIO : END_OF_FILE;
-    data += count, length -= count, offset += count;
-  }
-  return 0;
-}
 
 // The last copies may still be under way on return. Later calls come after them on the stream.
 EXPORT int milepost_read_to_gpu(struct feed *feed, const struct range *ranges, size_t count, int descriptor,

@@ -43,6 +43,14 @@ DISPATCHED(size_t, add_unsampled, (const u8 *data, size_t length, uint32_t count
   return added;
 }
 
+// The same for only the bytes that do occur. It is slower, and spends no codes on others.
+static void add_present(const u8 *data, size_t length, uint32_t counts[256]) {
+  u8 is_present[256] = {0};
+#pragma GCC unroll 8
+  for (size_t n = 0; n < length; n++) is_present[data[n]] = 1;
+  for (int byte = 0; byte < 256; byte++) counts[byte] = max(counts[byte], is_present[byte]);
+}
+
 static int ascending(const void *a, const void *b) { return *(const uint32_t *)a < *(const uint32_t *)b ? -1 : 1; }
 
 // The package-merge algorithm, which finds the best lengths that do not exceed TABLE_BITS.
@@ -76,11 +84,14 @@ static void best_lengths(const uint32_t counts[256], u8 lengths[256]) {
 }
 
 size_t choose_lengths(const u8 *data, size_t length, u8 lengths[256]) {
-  // Counting every byte takes as long as coding it. A sample does as well, unless too many codes would go to waste.
-  uint32_t counts[256];
+  // Counting every byte takes as long as coding it. A sample does as well, if the bytes that it missed get a code too.
+  uint32_t counts[256], guessed[256];
   uint64_t total = count_bytes(data, length, SAMPLED_RUNS, counts), bits = 0;
-  if (total < length && add_unsampled(data, length, counts) > MAX_GUESSED_SYMBOLS)
-    total = count_bytes(data, length, SIZE_MAX, counts);
+  memcpy(guessed, counts, sizeof counts);
+  if (total < length && add_unsampled(data, length, guessed) > MAX_GUESSED_SYMBOLS)
+    add_present(data, length, counts);
+  else
+    memcpy(counts, guessed, sizeof counts);
   best_lengths(counts, lengths);
   for (int byte = 0; byte < 256; byte++) bits += (uint64_t)counts[byte] * lengths[byte];
   return bits * length / total / 8;

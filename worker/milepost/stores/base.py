@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from milepost.errors import Corrupt, Unavailable
@@ -20,6 +21,17 @@ class Append(Protocol):
     """Adds bytes to the end of the object that is being written."""
 
     def __call__(self, *pieces: Buffer) -> None: ...
+
+
+@dataclass(frozen=True)
+class OnFile:
+    """An `Append` or a `Fill` of a plain file. If the store allows it, the caller may use the descriptor instead."""
+
+    transfer: Callable[..., None]
+    descriptor: int
+
+    def __call__(self, *pieces: Buffer) -> None:
+        self.transfer(*pieces)
 
 
 class Unreadable(Unavailable):
@@ -75,6 +87,11 @@ class Store(ABC):
     """Whether requests cost money, as a bucket's do."""
     requests = 0
     """How many requests for records and listings a metered store has sent. Polling paces itself by it."""
+
+    @property
+    def allows_direct_access(self) -> bool:
+        """Whether `reading` and `writing` give an `OnFile` whose descriptor may be used."""
+        return False
 
     @abstractmethod
     def prepare(self) -> None:

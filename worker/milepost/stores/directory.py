@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from milepost.errors import Corrupt, NotFound, Unavailable, describe_os_error, os_errors
-from milepost.stores.base import Append, Fill, Store, StoredObject, Unreadable, as_unreadable, check_small
+from milepost.stores.base import Append, Fill, OnFile, Store, StoredObject, Unreadable, as_unreadable, check_small
 from milepost.stores.buffers import Buffer
 from milepost.stores.files import drop_from_page_cache, make_directories, opened, read_at, sync_directory, write_at
 
@@ -25,6 +25,10 @@ class DirectoryStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
+
+    @property
+    def allows_direct_access(self) -> bool:
+        return not self.throttle.rate
 
     def prepare(self) -> None:
         with os_errors(f"create {self.root}"):
@@ -83,7 +87,7 @@ class DirectoryStore(Store):
         with os_errors(doing):
             descriptor = self._in_its_directory(path, lambda: os.open(path, _NEW_FILE, 0o666))
         try:
-            yield append
+            yield OnFile(append, descriptor)
             with os_errors(doing):
                 os.fsync(descriptor)
                 drop_from_page_cache(descriptor)  # This also makes verification read the disk, not the cache.
@@ -109,7 +113,7 @@ class DirectoryStore(Store):
             offset += len(buffer)
 
         with self._open(key) as descriptor:
-            yield fill
+            yield OnFile(fill, descriptor)
             with suppress(OSError):
                 drop_from_page_cache(descriptor)
 

@@ -15,7 +15,7 @@ from milepost.archive.write.pack_writer import OpenPack
 from milepost.codec.block import BLOCK_BYTES, Segment, Transform
 from milepost.codec.deltas import NO_BASE, Comparison, DeltaLane, Likeness, delta_lane
 from milepost.errors import Corrupt, NotFound
-from milepost.format.deltas import BaseLink, PackLocations
+from milepost.format.deltas import PackLocations
 
 Recut = Callable[[int, int, int], Iterable[BlockPlan]]
 """Cuts a range of a file into plain blocks, given the entry, the start and the end."""
@@ -47,7 +47,7 @@ class DeltaEncoder:
         self.retries: list[DeltaPiece] = []
         """The pieces that differ from their bases and have a fallback. They have not been written."""
 
-    def write(self, lane_number: int, pieces: list[DeltaPiece]) -> None:
+    def write(self, pieces: list[DeltaPiece], lane_number: int) -> None:
         plain = self._plain
         lane, store = delta_lane(plain.backend, lane_number), plain.writer.store
         batches = [*batches_with_bases(pieces, lambda piece: (piece.length, 1, piece.link), plain.backend.batch_bytes)]
@@ -105,7 +105,7 @@ class DeltaEncoder:
         comparisons = {
             number: Comparison(start, batch.base_of(piece.link), piece.length, piece.transform & 0xF)
             for number, (piece, start) in enumerate(zip(pieces, starts, strict=True))
-            if piece.link and piece.transform != Transform.RESIDUAL
+            if piece.link
         }
         results = dict(zip(comparisons, lane.compare([*comparisons.values()]), strict=True)) if comparisons else {}
         for number, (piece, start) in enumerate(zip(pieces, starts, strict=True)):
@@ -150,6 +150,4 @@ def _continues(first: _Choice, second: _Choice) -> bool:
     a, b = first.piece, second.piece
     if (a.place, a.end, a.transform, first.start + a.length) != (b.place, b.offset, b.transform, second.start):
         return False
-    in_base = a.length // 2 if a.transform == Transform.RESIDUAL else a.length
-    expected: BaseLink | None = a.link and a.link.after(in_base)
-    return expected == b.link and a.length + b.length <= BLOCK_BYTES
+    return (a.link and a.link.after(a.length)) == b.link and a.length + b.length <= BLOCK_BYTES

@@ -52,8 +52,13 @@ class BaseLimits:
 
     def __init__(self, total_bytes: int, is_orphaned: Callable[[SharedPack], bool]) -> None:
         self._is_orphaned, self._used = is_orphaned, Counter[SharedPack]()
-        self.allowance = total_bytes
+        self._allowance = total_bytes
         """What bases may yet add to a restore. It then reads at most twice the part's original size."""
+
+    def spend(self, written: Sequence[DeltaPiece]) -> None:
+        """Accounts for the pieces that a round has stored with their bases."""
+        self._allowance -= stored_bytes(bases_of(piece.link for piece in written))
+        self._allowance += sum(piece.length for piece in written if piece.transform == Transform.UNCHANGED)
 
     def split(self, clusters: list[Cluster]) -> tuple[list[Cluster], list[Cluster]]:
         """Returns the clusters that may use their bases, and the others."""
@@ -70,7 +75,7 @@ class BaseLimits:
             n for n, pieces in enumerate(borrowing) if pieces and any(b.pack in wasteful for b in clusters[n].bases)
         }
         costs = {number: cluster.cost for number, cluster in enumerate(clusters) if number not in refused}
-        excess = sum(costs.values()) - self.allowance
+        excess = sum(costs.values()) - self._allowance
         for number in sorted(costs, key=lambda number: -costs[number] / clusters[number].length):
             if excess > 0 and costs[number] > 0:
                 refused.add(number)

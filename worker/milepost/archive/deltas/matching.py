@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
@@ -61,6 +62,7 @@ class Matcher:
         self._tensors = [tensors_of(entry, of_entry) for entry, of_entry in zip(entries, extents, strict=True)]
         self._keys: dict[int, list[tuple[object, object]]] = {}
         self._samples: dict[tuple[int, int], str] = {}
+        self._match = lru_cache(16)(self._find_match)
 
     def within(self, entry: int, start: int, end: int) -> Iterator[tuple[Extent, TensorMatch]]:
         """The tensors that overlap a range and that the earlier archive has."""
@@ -68,10 +70,15 @@ class Matcher:
         for number in range(_first_ending_after(tensors, start), len(tensors)):
             if (tensor := tensors[number]).offset >= end:
                 return
-            if entry not in self._keys:
-                self._keys[entry] = [*_keys_of(self._entries[entry].path, tensors)]
-            if match := self._earlier.match(self._keys[entry][number], tensor.length, self._sample(entry, number)):
+            if match := self._match(entry, number):
                 yield tensor, match
+
+    def _find_match(self, entry: int, number: int) -> TensorMatch | None:
+        if entry not in self._keys:
+            self._keys[entry] = [*_keys_of(self._entries[entry].path, self._tensors[entry])]
+        return self._earlier.match(
+            self._keys[entry][number], self._tensors[entry][number].length, self._sample(entry, number)
+        )
 
     def is_weights(self, entry: int, tensor: Extent) -> bool:
         """Whether a tensor may stay near its earlier values. Moments do not, and gain nothing from differences."""

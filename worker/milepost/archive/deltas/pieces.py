@@ -6,7 +6,7 @@ from typing import NamedTuple
 from milepost.archive.chunking import BlockGroup, BlockPlan, segment_of
 from milepost.archive.deltas.matching import Matcher
 from milepost.archive.deltas.stored_ranges import StoredRanges
-from milepost.codec.block import Transform
+from milepost.codec.block import Segment, Transform
 from milepost.codec.deltas import MAX_CHAIN
 from milepost.format.deltas import BaseLink
 from milepost.format.file_tree import Entry
@@ -125,3 +125,14 @@ def against_own_weights(masters: DeltaPiece, entries: Sequence[Entry], own: Stor
         is_usable = link and len(link.base.chain()) < MAX_CHAIN and not (position - masters.offset | 2 * length) % 4
         yield piece._replace(link=link, transform=Transform.RESIDUAL) if is_usable else piece
         position += piece.length
+
+
+def with_its_weights(residual: DeltaPiece) -> BlockGroup:
+    """A residual's group. Its weights are read again, which is faster than decoding them, and are not stored again."""
+    assert residual.place.rounded
+    (entry, shift), length = residual.place.rounded, residual.length
+    weights = BlockPlan(entry, (residual.offset + shift) // 2, length // 2, [Segment(length // 2, Transform.UNCHANGED)])
+    masters = BlockPlan(
+        residual.place.entry, residual.offset, length, [Segment(length, Transform.RESIDUAL)], Kind.RESIDUAL
+    )
+    return [weights, *residual.place.with_copies(masters)]

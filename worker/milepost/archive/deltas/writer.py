@@ -3,26 +3,33 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, groupby
+from functools import partial
+from itertools import groupby
 from typing import TypeVar
 
 from milepost.archive import chunking
 from milepost.archive.chunking import BlockGroup, grouped
 from milepost.archive.damage import opened
 from milepost.archive.deltas.encoder import BadBase, DeltaEncoder, Recut
-from milepost.archive.deltas.limits import BaseLimits, Cluster, bases_of, clusters_of, stored_bytes
+from milepost.archive.deltas.limits import BaseLimits, Cluster, bases_of, clusters_of
 from milepost.archive.deltas.matching import EarlierTensors, Matcher
-from milepost.archive.deltas.pieces import DeltaPiece, against_earlier, against_own_weights, split_group
+from milepost.archive.deltas.pieces import (
+    DeltaPiece,
+    against_earlier,
+    against_own_weights,
+    split_group,
+    with_its_weights,
+)
 from milepost.archive.deltas.stored_ranges import StoredRanges
 from milepost.archive.read.bases import bytes_of
-from milepost.archive.write.file_encoder import FileEncoder
+from milepost.archive.write.file_encoder import FileEncoder, LaneTask
 from milepost.archive.write.pack_writer import crc_of_pack
 from milepost.codec.base import MAX_BATCH_SEGMENTS, Backend, Coding
 from milepost.codec.block import Transform
 from milepost.errors import Corrupt, NotFound
-from milepost.format.deltas import Deltas, PackLocations, SharedPack
+from milepost.format.deltas import BaseLink, Deltas, PackLocations, Position, SharedPack
 from milepost.format.file_tree import Entry
-from milepost.format.index import Index, Kind, fetch_index
+from milepost.format.index import Blocks, Index, fetch_index
 from milepost.format.manifest import PackRun, Part
 from milepost.lanes import map_in_lanes, run_lanes
 from milepost.repository.lending import Lender
@@ -69,34 +76,28 @@ class DeltaWriter:
         self._encoder = DeltaEncoder(plain, self._locations, recut)
         self._limits, self._samples = BaseLimits(total_bytes, self._is_orphaned), dict[str, str]()
 
-    def write(self, groups: Callable[[], Iterable[BlockGroup]], also_listed: Collection[int] = ()) -> None:
+    def write(self, groups: Iterable[BlockGroup], also_listed: Collection[int] = ()) -> None:
         """Weights come first and get packs of their own, so that a later archive keeps no optimizer state by them.
 
         The index will list the tensors of each file that begins in these groups, and those of the `also_listed`.
         """
         parts = self._lenders_parts()
         earlier, tensors = StoredRanges(parts), EarlierTensors([index for _, index in parts])
-        listed, with_masters = {*also_listed}, set[tuple[int, int]]()
-        for group in groups():
-            listed.update(block.entry for block in group if not block.offset)
-            if any(block.kind == Kind.RESIDUAL for block in group):
-                with_masters.add(group[0][:2])
+        listed, has_masters = {*also_listed}, False
+        weights: list[tuple[DeltaPiece, BlockGroup]] = []
+        rest: list[tuple[DeltaPiece, BlockGroup]] = []
         with self._plain.open_cursor() as cursor:
             matcher = Matcher(self._entries, self._extents, cursor, tensors)
-
-            def is_weights(piece: DeltaPiece) -> bool:
-                entry, middle = piece.place.entry, piece.offset + piece.length // 2
-                return (entry, piece.offset) in with_masters or (
-                    not piece.place.rounded and matcher.has_weights_at(entry, middle)
-                )
-
-            def among(are_weights: bool) -> Iterator[tuple[DeltaPiece, BlockGroup]]:
-                split = chain.from_iterable(map(split_group, groups()))
-                return ((whole, group) for whole, group in split if is_weights(whole) == are_weights)
-
-            self._write_rounds(among(are_weights=True), matcher, earlier, own=None)
-            own = StoredRanges([(self._plain.writer.key, self.index())] if with_masters else [])
-            self._write_rounds(among(are_weights=False), matcher, earlier, own)
+            for group in groups:
+                listed.update(block.entry for block in group if not block.offset)
+                first, *masters = split_group(group)
+                is_weights = masters or matcher.has_weights_at(group[0].entry, group[0].offset + group[0].length // 2)
+                (weights if is_weights else rest).append(first)
+                rest += masters
+                has_masters |= bool(masters)
+            self._write_rounds(weights, matcher, earlier, own=None)
+            own = StoredRanges([(self._plain.writer.key, self.index())] if has_masters else [])
+            self._write_rounds(rest, matcher, earlier, own)
             self._samples = {self._entries[entry].path: matcher.samples_of(entry) for entry in sorted(listed)}
         self._plain.write_false_duplicates()
 
@@ -137,20 +138,25 @@ class DeltaWriter:
                     else:
                         yield from self._as_plain(stretch)
 
-        self._plain.write_all(without_bases(), self._total_bytes)
-        if not based:
-            return
-        clusters, refused = self._limits.split([*clusters_of(based)])
-        dropped = sorted((piece for cluster in refused for piece in cluster.pieces), key=_position)
-        self._encoder.retries += [piece.without_base() for piece in dropped if piece.has_fallback]
-        self._plain.write_all(self._as_plain([p for p in dropped if not p.has_fallback]), self._total_bytes)
-        done = len(self._encoder.linked)
-        run_lanes(self._plain.lanes, self._tasks(clusters), self._encoder.write)
-        linked = self._encoder.linked[done:]
-        self._limits.allowance -= stored_bytes(bases_of(piece.link for piece in linked))
-        self._limits.allowance += sum(piece.length for piece in linked if piece.transform == Transform.UNCHANGED)
+        def tasks() -> Iterator[LaneTask]:
+            yield from self._plain.tasks(without_bases(), self._total_bytes)
+            if not based:
+                return
+            clusters, refused = self._limits.split([*clusters_of(based)])
+            dropped = sorted((piece for cluster in refused for piece in cluster.pieces), key=_position)
+            self._encoder.retries += [piece.without_base() for piece in dropped if piece.has_fallback]
+            yield from self._plain.tasks(self._as_plain([p for p in dropped if not p.has_fallback]), self._total_bytes)
+            residuals = [p for cluster in clusters for p in cluster.pieces if p.transform == Transform.RESIDUAL]
+            self._encoder.linked += residuals
+            yield from self._plain.tasks(map(with_its_weights, residuals), self._total_bytes)
+            others = ([p for p in cluster.pieces if p.transform != Transform.RESIDUAL] for cluster in clusters)
+            yield from self._tasks(map(Cluster.of, filter(None, others)))
 
-    def _tasks(self, clusters: list[Cluster]) -> Iterator[list[DeltaPiece]]:
+        done = len(self._encoder.linked)
+        run_lanes(self._plain.lanes, tasks(), lambda lane, task: task(lane))
+        self._limits.spend(self._encoder.linked[done:])
+
+    def _tasks(self, clusters: Iterable[Cluster]) -> Iterator[LaneTask]:
         store, backend = self._plain.writer.store, self._plain.backend
         limit = chunking.pack_limit(self._total_bytes, self._plain.lanes)
         if isinstance(store, ObjectStore) and not chunking.moves_in_place(store, backend):
@@ -160,7 +166,7 @@ class DeltaWriter:
             return max(cluster.length, bytes_of(cluster.bases)), len(cluster.pieces)
 
         for task in grouped(clusters, load, limit, MAX_BATCH_SEGMENTS * (1 if isinstance(store, ObjectStore) else 4)):
-            yield [piece for cluster in task for piece in cluster.pieces]
+            yield partial(self._encoder.write, [piece for cluster in task for piece in cluster.pieces])
 
     def _as_plain(self, pieces: Sequence[DeltaPiece]) -> Iterator[BlockGroup]:
         start = 0
@@ -206,9 +212,18 @@ class DeltaWriter:
             here = {"id": writer.checkpoint, "part": writer.key}
             self._locations.add(runs := [PackRun(origin=writer.key, first=0, count=len(own), bytes=0, **here)])
             self._locations.measure(runs, own)
-        links = {(self._entries[p.place.entry].path, p.offset): p.link for p in self._encoder.linked if p.link}
+        links = dict(self._links(index.blocks))
         borrowed = sorted({block.pack for block in bases_of(links.values())} - {*own})
         return replace(index, deltas=Deltas([*own, *borrowed], links, self._samples))
+
+    def _links(self, rows: Blocks) -> Iterator[tuple[Position, BaseLink]]:
+        """The base of each block that has one. Residuals may have been cut into smaller blocks than were planned."""
+        lengths = {(entry, offset): length for offset, entry, length in rows[["offset", "entry", "length"]].tolist()}
+        for piece in self._encoder.linked:
+            entry, offset = _position(piece)
+            while piece.link and offset < piece.end:
+                yield (self._entries[entry].path, offset), piece.link.after((offset - piece.offset) // 2)
+                offset += lengths[entry, offset]
 
     def described(self, transaction: Transaction, part: Part, index: Index) -> Part:
         """Adds to the finished part where its packs are, and writes the reference that keeps them there."""

@@ -7,18 +7,20 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from milepost.archive.chunking import lanes_with
 from milepost.archive.io_runs import io_runs_of
-from milepost.archive.open_files import OpenFiles
+from milepost.archive.open_files import MAX_OPEN, OpenFiles
 from milepost.archive.read.block_map import BlockMap
 from milepost.archive.read.reader import Archive, Batch, Block, Pack
 from milepost.archive.read.target import TargetFile, medium_of, set_attributes
 from milepost.archive.shares import Share
 from milepost.codec.base import Backend
 from milepost.format.file_tree import Entry
+from milepost.format.index import Blocks, Kind
 from milepost.lanes import Advance, map_in_lanes, run_lanes
 from milepost.stores.buffers import Buffer
 from milepost.stores.files import is_there, sync_directory
@@ -28,6 +30,8 @@ Ranges = Mapping[str, Sequence[tuple[int, int]]]
 # NFS writes whole pages back, so two nodes must never write into the same page.
 _LARGEST_PAGE = 64 << 10
 _FLUSHING_THREADS = 16
+# A file takes one write at a time. More lanes than this must take turns or use a mapping, as `TargetFile` has them do.
+_MOST_WRITERS = 2
 
 
 def extract(archive: Archive, root: Path, backend: Backend, advance: Advance, only: list[Entry] | None = None) -> None:
@@ -90,11 +94,30 @@ def _write(
                     target.write(files[target], offset, pieces)
             advance(batch.length)
 
+        def write_in_core() -> list[Batch]:
+            """Returns the batches that are left."""
+            paths = {entry: pack.index.entries[entry].path for entry in set(pack.table["entry"].tolist())}
+            whole = {
+                entry: targets[path] for entry, path in paths.items() if path in targets and targets[path].is_whole
+            }
+            done = 0
+            if len(whole) == len(paths) <= MAX_OPEN and queue.lanes_at(first_file) <= _MOST_WRITERS:
+                places = [(files[whole[entry]], offset) for offset, entry in pack.table[["offset", "entry"]].tolist()]
+                done = archive.decode_in_core(backend, lane, pack, places)
+            # A residual needs its base, so a group that is half done is done again.
+            while done < len(pack.table) and pack.table["kind"][done] != Kind.PLAIN:
+                done -= 1
+            for entry, start, end in _ranges_of(pack.table[:done]):
+                whole[entry].note_written(files[whole[entry]], start, end - start)
+                advance(end - start)
+            rest = replace(pack, table=pack.table[done:], positions=pack.positions[done:])
+            return archive.batches(backend, rest) if len(rest.table) else []
+
         if continuing and pack.matches(root, [*filter(is_wanted, pack.blocks())]):
             advance(pack.original_bytes)
         else:
             with closing(OpenFiles(TargetFile.open)) as files:
-                archive.decode(backend, lane, pack, archive.batches(backend, pack), write, want_data=True)
+                archive.decode(backend, lane, pack, write_in_core(), write, want_data=True)
         queue.finished(first_file)
 
     try:
@@ -104,6 +127,14 @@ def _write(
             target.unmap()
     unfinished = [target for target in targets.values() if not target.is_finished]
     map_in_lanes(_FLUSHING_THREADS, unfinished, TargetFile.finish)
+
+
+def _ranges_of(blocks: Blocks) -> list[tuple[int, int, int]]:
+    """The entry, the start and the end of each run of these blocks in the files."""
+    starts: dict[tuple[int, int], int] = {}
+    for offset, entry, length in blocks[["offset", "entry", "length"]].tolist():
+        starts[entry, offset + length] = starts.pop((entry, offset), offset)
+    return [(entry, start, end) for (entry, end), start in starts.items()]
 
 
 def ranges_of(share: Share, entries: Sequence[Entry]) -> Ranges:
@@ -197,6 +228,9 @@ class _PackQueue:
             if not started[path]:
                 del started[path]
             yield path, pack
+
+    def lanes_at(self, path: str) -> int:
+        return self._busy[path]
 
     def finished(self, path: str) -> None:
         with self._lock:

@@ -22,6 +22,7 @@ from milepost.archive.read.fetching import filling, joined, streaming
 from milepost.codec import verbatim
 from milepost.codec.base import Backend, Coding, DeviceLane, FileLane, Move, Stored, check_stored
 from milepost.codec.block import BLOCK_BYTES
+from milepost.codec.core.lane import CoreLane, Places
 from milepost.codec.deltas import Bases, delta_lane
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format import keys
@@ -29,7 +30,7 @@ from milepost.format.deltas import BaseLink, PackLocations, SharedPack
 from milepost.format.index import Blocks, Index, Kind, fetch_index, merge_entries
 from milepost.format.manifest import Manifest, Part
 from milepost.lanes import Advance, map_in_lanes, run_lanes
-from milepost.stores.base import Store
+from milepost.stores.base import OnFile, Store
 from milepost.stores.buffers import Buffer, fill_from_mirror, mirror_of
 from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
 from milepost.stores.object_store import ObjectStore, Range
@@ -260,6 +261,32 @@ class Archive:
         with backend.cpu_slot if only_copies else nullcontext():
             list(self._use_each(pack, steps, lane.buffer, decode_and_deliver))
 
+    def decode_in_core(self, backend: Backend, lane_number: int, pack: Pack, places: Places) -> int:
+        """Has the compiled core read and decode a pack and write each block to its place, if the pack is a file.
+
+        Returns how many of the blocks it has finished. `decode` must do the rest, and reports any damage.
+        """
+        lane, table, start = backend.file_lane(lane_number), pack.table, int(pack.positions[0])
+        if (
+            not isinstance(lane, CoreLane)
+            or not self.store.allows_direct_access
+            or pack.has_bases
+            or pack.gained_nothing
+        ):
+            return 0
+        size = int(table["stored_length"].sum())
+        is_one_range = (
+            table["pack"][-1] == pack.number and pack.positions[-1] + table["stored_length"][-1] == start + size
+        )
+        if not (is_one_range and table["stored_length"].all()):
+            return 0
+        blocks = [*map(Stored._make, table[[*Stored._fields]].tolist())]
+        with suppress(Corrupt, NotFound), self.store.reading(self.key_of(pack), start, size) as fill:
+            if isinstance(fill, OnFile):
+                with self._turn_to_decode(backend.lane_count):
+                    return lane.decode_files(pack.index.coding, blocks, places, fill.descriptor, start)
+        return 0
+
     def decode_on_gpu(self, lane: DeviceLane, pack: Pack, batch: Batch, moves: Sequence[Move]) -> None:
         """Like `decode`, but the original bytes stay in the GPU's memory, and go where the moves say."""
 
@@ -284,7 +311,11 @@ class Archive:
                     examine(pack, batch, data)
                 advance(batch.length)
 
-            self.decode(backend, lane, pack, self.batches(backend, pack), deliver, want_data=examine is not None)
+            nowhere = [(-1, 0)] * len(pack.table)
+            if not examine and self.decode_in_core(backend, lane, pack, nowhere) == len(nowhere):
+                advance(pack.original_bytes)
+            else:
+                self.decode(backend, lane, pack, self.batches(backend, pack), deliver, want_data=examine is not None)
 
         run_lanes(lanes_with(self.store, backend), self.tasks(backend, self.packs() if packs is None else packs), check)
 

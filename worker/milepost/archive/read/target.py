@@ -47,8 +47,8 @@ class TargetFile:
     ) -> None:
         """With `ranges`, only those bytes are written, and the mode and time are left for `finish_ranges` to set."""
         self._path, self._entry, self._size, self._medium = entry.under(root), entry, entry.size, medium
-        self._is_whole, self.ranges = ranges is None, [(0, entry.size)] if ranges is None else ranges
-        self._writing = threading.Lock() if self._is_whole else nullcontext()
+        self.is_whole, self.ranges = ranges is None, [(0, entry.size)] if ranges is None else ranges
+        self._writing = threading.Lock() if self.is_whole else nullcontext()
         self._setting_up, self._queue = threading.Lock(), list[None]()
         self._unwritten = sum(end - start for start, end in self.ranges)
         self._has_its_size = self.is_finished = False
@@ -76,7 +76,7 @@ class TargetFile:
 
     def write(self, descriptor: int, offset: int, data: Pieces) -> None:
         """Writes those of the bytes that are wanted. The descriptor must be open for reading too, as from `open`."""
-        if self._is_whole:
+        if self.is_whole:
             self._write_sparse(descriptor, offset, data)
             return
         offsets = [*accumulate(map(len, data), initial=offset)]
@@ -95,6 +95,10 @@ class TargetFile:
         if has_holes or not ((mapped := self._mapping(descriptor)) and mapped.write(offset, data)):
             for start, pieces in writes:
                 self._write(descriptor, start, pieces)
+        self.note_written(descriptor, offset, length)
+
+    def note_written(self, descriptor: int, offset: int, length: int) -> None:
+        """Is called once for each wanted byte, also by whoever has written to the descriptor directly."""
         if self._medium == Medium.LOCAL_DISK:
             _LIBC.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
         with self._setting_up:
@@ -126,7 +130,7 @@ class TargetFile:
 
     def _finish(self, descriptor: int) -> None:
         self.unmap()
-        if self._is_whole:
+        if self.is_whole:
             if self._medium == Medium.OTHER:  # Writes that are flushed later would move the mtime again.
                 os.fdatasync(descriptor)
             set_attributes(descriptor, self._entry)

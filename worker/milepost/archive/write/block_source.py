@@ -8,7 +8,7 @@ from typing import Protocol
 
 from milepost.archive.chunking import BlockPlan
 from milepost.archive.io_runs import io_runs_of
-from milepost.archive.open_files import OpenFiles
+from milepost.archive.open_files import MAX_OPEN, OpenFiles
 from milepost.format.file_tree import Tree, changed, reading
 from milepost.stores.buffers import Buffer
 from milepost.stores.files import READ_PLAIN_FILE, drop_from_page_cache, read_at
@@ -68,10 +68,21 @@ class FileCursor:
             self._throttle.admit(length := sum(map(len, pieces)))
             if not read_at(self._files[entry], pieces, offset):
                 raise changed(self.tree.root)
-            starts = self._starts_by_end[entry]
-            starts[offset + length] = starts.pop(offset, offset)
+            self._note_read(entry, offset, length)
             filled += length
         return filled
+
+    def places_of(self, blocks: Sequence[BlockPlan]) -> list[tuple[int, int]] | None:
+        """The descriptor and the offset of each block, for a caller that reads them itself, if a new cursor may."""
+        if self._throttle.rate or len({block.entry for block in blocks}) > MAX_OPEN:
+            return None
+        for block in blocks:
+            self._note_read(block.entry, block.offset, block.length)
+        return [(self._files[block.entry], block.offset) for block in blocks]
+
+    def _note_read(self, entry: int, offset: int, length: int) -> None:
+        starts = self._starts_by_end[entry]
+        starts[offset + length] = starts.pop(offset, offset)
 
     def peek(self, entry: int, offset: int, length: int) -> memoryview:
         self._throttle.admit(length)

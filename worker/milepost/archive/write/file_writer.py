@@ -36,6 +36,7 @@ def write_part(
     coding: Coding,
     advance: Advance,
     share: Share = WHOLE,
+    *,
     deltas: DeltasFor | None = None,
 ) -> Part:
     """Writes the packs and the index of one share of the files, as a new part."""
@@ -53,7 +54,7 @@ def write_part(
         )
         if deltas:
             delta_writer = DeltaWriter(encoder, tree.entries, extents, planner.plain_blocks, total_bytes, lender)
-            delta_writer.write(groups)
+            delta_writer.write(groups())
             index = delta_writer.index()
         else:
             encoder.write_all(groups(), total_bytes)

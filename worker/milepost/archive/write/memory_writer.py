@@ -23,7 +23,7 @@ from milepost.archive.dedup.in_memory import masters_among
 from milepost.archive.deltas.writer import DeltaWriter, with_or_without
 from milepost.archive.statistics.collector import StatisticsCollector, table_of
 from milepost.archive.statistics.summary import summary_of
-from milepost.archive.write.file_encoder import FileEncoder
+from milepost.archive.write.file_encoder import FileEncoder, LaneTask
 from milepost.archive.write.memory_cursor import MemoryCursor
 from milepost.archive.write.pack_writer import PackPlan, PackWriter, finish_part
 from milepost.codec.base import Backend, BatchInMemory, Coding, Encoded
@@ -38,9 +38,6 @@ from milepost.repository.lending import Lender, choose_lender
 from milepost.repository.transaction import Transaction
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.image import Image
-
-_Task = Callable[[int], None]
-"""Work for a lane, which passes its number."""
 
 
 class MemoryFile(NamedTuple):
@@ -109,7 +106,7 @@ def write_memory_part(
                 return chunking.plain_blocks(entry, file.path, file.extents, start, end, coding.reduces)
 
             delta_writer = DeltaWriter(plain, entries, extents, recut, file.image.size, lender)
-            delta_writer.write(of_tensors.groups_in_file().__iter__, also_listed=[0])
+            delta_writer.write(of_tensors.groups_in_file(), also_listed=[0])
             file.image.seal(_checksums(tensors, writer.rows()))
             plain.write_all(of_headers.groups_in_file(), len(file.image.known))
             index = delta_writer.index()
@@ -219,10 +216,10 @@ class _MemoryEncoder:
 
         return chain.from_iterable(groups_of(number) for number in aliases if number not in residuals)
 
-    def _tasks(self, gpu: int | None, plans: Iterable[PackPlan], share_of_lane: int) -> Iterator[_Task]:
+    def _tasks(self, gpu: int | None, plans: Iterable[PackPlan], share_of_lane: int) -> Iterator[LaneTask]:
         """A task for each pack of this memory. A GPU codes several packs at once, in a task that comes well before."""
         limit = 0 if gpu is None else min(self._backend.shared_bytes, share_of_lane)
-        waiting = deque[list[_Task]]()
+        waiting = deque[list[LaneTask]]()
         for together in grouped(plans, lambda plan: load_of(_blocks_in(plan.groups)), limit):
             if gpu is None or len(together) == 1:
                 waiting.append([partial(self._write_pack, together[0], None)])

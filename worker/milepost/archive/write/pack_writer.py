@@ -19,7 +19,7 @@ from milepost.format import keys
 from milepost.format.index import BLOCK, Blocks, Index, Kind
 from milepost.format.manifest import Part
 from milepost.repository.transaction import Transaction
-from milepost.stores.base import Append
+from milepost.stores.base import Append, OnFile
 from milepost.stores.buffers import Buffer, on_host
 from milepost.stores.object_store import ObjectStore, Upload
 
@@ -44,6 +44,8 @@ class OpenPack(NamedTuple):
     blocks: list[BlockPlan]
     stored: list[Stored]
     """The sizes and checksums of all the `blocks` but the duplicates."""
+    descriptor: int | None = None
+    """That of the pack, if it is a file that may be written directly, in place of any appending."""
 
 
 class PackWriter:
@@ -86,6 +88,11 @@ class PackWriter:
             rows = _rows_of(pack, number or 0)
             if count:
                 self.store.upload([*self._split(rows, count, held)])
+        elif number is not None:
+            with self.store.writing(self._key_of(number)) as add:
+                descriptor = add.descriptor if self.store.allows_direct_access and isinstance(add, OnFile) else None
+                yield (pack := OpenPack(add, add, [], [], descriptor))
+            rows = _rows_of(pack, number)
         else:
             with ExitStack() as file:
                 appends: list[Append] = []

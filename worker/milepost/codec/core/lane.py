@@ -1,8 +1,10 @@
 """Codes blocks on one CPU core, with the compiled core."""
 
 import ctypes
+import os
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 
 from milepost.codec.base import BatchSegments, Coding, Encoded, Stored
 from milepost.codec.block import Fault, segment_words
@@ -11,13 +13,15 @@ from milepost.codec.deltas import NO_BASE, Bases, Comparison, HostLane, Likeness
 from milepost.codec.frames import FrameCoder
 from milepost.codec.memory import allocate, span_of, view_at
 from milepost.codec.statistics import Measurement
-from milepost.errors import Corrupt
+from milepost.errors import Corrupt, MilepostError
 
 # The enums and `struct block` of block.h.
 _ALGORITHMS = ["none", "zstd", "deflate", "ans"]
 _COMPRESS_UNTYPED, _DECOMPRESS = 1, 2
 _FAULTS = dict(enumerate(Fault, 2))
 _BLOCK_FIELDS = 6
+Places = Sequence[tuple[int, int]]
+"""For each block, the descriptor of the file for its original bytes, or -1, and their offset."""
 
 
 class CoreLane(HostLane):
@@ -59,8 +63,44 @@ class CoreLane(HostLane):
             MeasurementCursor.of(measurement),
         )
         self._check(self._core.milepost_encode(settings, rows.buffer_info()[0], len(blocks), headers.buffer_info()[0]))
-        stored = [Stored(*rows[row + 1 : row + 5]) for row in range(0, len(rows), _BLOCK_FIELDS)]
+        stored = _stored_in(rows)
         return Encoded(self._output[: sum(block.stored_length for block in stored)], stored)
+
+    def encode_files(
+        self, coding: Coding, blocks: BatchSegments, places: Places, pack: int, measurement: Measurement
+    ) -> list[Stored] | None:
+        """Reads and encodes any number of blocks, and writes them as the file `pack`.
+
+        Raises OSError if that write fails. After any other failure it returns None, and the usual way will show why.
+        """
+        rows = array("Q", [field for of_block in blocks for field in (0, sum(s.length for s in of_block), 0, 0, 0, 0)])
+        headers, table = array("I", chain.from_iterable(map(segment_words, blocks))), array("q", chain(*places))
+        settings, self._settings.measurement = (
+            self._settings_for(coding, self._own_output),
+            MeasurementCursor.of(measurement),
+        )
+        tables = len(blocks), headers.buffer_info()[0], table.buffer_info()[0]
+        status = self._core.milepost_encode_files(settings, rows.buffer_info()[0], *tables, pack, self._address)
+        return None if self._unless_write_failed(status) else _stored_in(rows)
+
+    def decode_files(self, coding: Coding, blocks: Sequence[Stored], places: Places, pack: int, offset: int) -> int:
+        """Decodes the blocks that lie in the file `pack` from this offset on, and writes them to their places.
+
+        Returns how many it has finished, and leaves the others to the usual way. Raises OSError if a write fails.
+        """
+        rows, table = array("Q", [field for block in blocks for field in (0, *block, 0)]), array("q", chain(*places))
+        tables = rows.buffer_info()[0], len(blocks), table.buffer_info()[0]
+        settings = self._settings_for(coding, self._own_output)
+        return self._unless_write_failed(
+            self._core.milepost_decode_files(settings, *tables, pack, offset, self._address)
+        )
+
+    def _unless_write_failed(self, result: int) -> int:
+        if self._frames.errors and not isinstance(error := self._frames.errors.pop(), MilepostError):
+            raise error
+        if result < 0:
+            raise OSError(-result, os.strerror(-result))
+        return result
 
     def compare(self, comparisons: Sequence[Comparison]) -> list[Likeness]:
         rows, results = array("Q"), array("f", bytes(12 * len(comparisons)))
@@ -102,6 +142,10 @@ class CoreLane(HostLane):
     def _check(self, status: int) -> None:
         if status:
             raise Corrupt(_FAULTS[status]) if status in _FAULTS else self._frames.errors.pop()
+
+
+def _stored_in(rows: "array[int]") -> list[Stored]:
+    return [Stored(*rows[row + 1 : row + 5]) for row in range(0, len(rows), _BLOCK_FIELDS)]
 
 
 class _LibraryFrames:

@@ -80,8 +80,9 @@ class Geometry:
         return table
 
     def sums_by_block(self, of_frames: Ints) -> Ints:
-        before: Ints = np.append(0, of_frames.cumsum())
-        return before[self.first_frames + self.frame_counts] - before[self.first_frames]
+        before = np.append(0, of_frames.cumsum())
+        sums: Ints = before[self.first_frames + self.frame_counts] - before[self.first_frames]
+        return sums
 
     def stored_offsets(self, stored_sizes: Ints) -> Ints:
         """The offset of each frame in the stored batch, which has each block's header before its frames."""
