@@ -2,6 +2,7 @@
 
 With --weights-only or --compact it writes one of what `keepWeights` or `keepCompact` leaves, and with --two-sources
 a store that a second cluster has taken over. Those need no GPU.
+With --deltas it writes archives that borrow from deleted ones.
 Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 
@@ -25,11 +26,11 @@ WRITERS = [("cuda", algorithm) for algorithm in ("deflate", "zstd", "ans", "none
 WRITERS += [("cpu", algorithm) for algorithm in ("deflate", "zstd")]
 
 
-def write_checkpoint(root):
+def write_checkpoint(root, steps=50):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(260, 260), torch.nn.Tanh(), torch.nn.Linear(260, 12))
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(50):
+    for _ in range(steps):
         inputs = torch.randn(32, 260)
         optimizer.zero_grad()
         (model(inputs) - inputs[:, :12].sin()).square().mean().backward()
@@ -63,6 +64,24 @@ def write_whole(target, checkpoint):
     for device, algorithm in WRITERS:
         store = target / f"{device}-{algorithm}"
         milepost("archive", checkpoint, store, "--device", device, "--algorithm", algorithm)
+        milepost("pin", store)
+    expect(target, checkpoint)
+
+
+def write_deltas(target, checkpoint):
+    """The last archive has differences of its own, and tensors that are unchanged since a difference or a residual."""
+    series = [checkpoint.with_name("step-48"), checkpoint.with_name("step-49"), checkpoint]
+    for path, steps in zip(series, (49, 50), strict=False):
+        write_checkpoint(path, steps)
+    shutil.copy(series[0] / "model.safetensors", series[1])
+    for number, path in enumerate(series):
+        torch.save({"weight": torch.linspace(1, 2, 20_001) + number * 1e-5}, path / "full.pt")
+    for device, algorithm in [("cuda", "deflate"), ("cpu", "zstd")]:
+        store = target / f"{device}-{algorithm}"
+        for path in series:
+            milepost("archive", path, store, "--deltas", "--device", device, "--algorithm", algorithm)
+        for step in (48, 49):
+            milepost("delete", store, f"--step={step}")
         milepost("pin", store)
     expect(target, checkpoint)
 
@@ -128,4 +147,5 @@ if __name__ == "__main__":
             write_checkpoint(Path(scratch, "step-50"))
             write = write_weights_only if "--weights-only" in sys.argv else write_whole
             write = write_compact if "--compact" in sys.argv else write
+            write = write_deltas if "--deltas" in sys.argv else write
             write(Path(sys.argv[1]).absolute(), Path(scratch, "step-50"))
