@@ -71,7 +71,8 @@ def write_whole(target, checkpoint):
 def write_deltas(target, checkpoint):
     """The last archive has differences of its own, and tensors that are unchanged since a difference or a residual."""
     series = [checkpoint.with_name("step-48"), checkpoint.with_name("step-49"), checkpoint]
-    for path, steps in zip(series, (49, 50), strict=False):
+    shutil.rmtree(checkpoint)  # It must be the last to be saved.
+    for path, steps in zip(series, (49, 50, 50), strict=True):
         write_checkpoint(path, steps)
     shutil.copy(series[0] / "model.safetensors", series[1])
     for number, path in enumerate(series):
