@@ -1,5 +1,7 @@
 """`milepost export` finishes or leaves nothing, in a directory and in a bucket, and takes the first good copy."""
 
+import errno
+import fcntl
 import json
 import os
 import subprocess
@@ -9,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
+from milepost.archive.read.target import Medium, medium_of
 from milepost.errors import Unavailable
 from milepost.stores import open_store, parse_location
 from support.clouds import on_servers
@@ -80,6 +83,27 @@ def test_a_bucket_gets_all_or_nothing_with_the_configuration_last(cli, archived,
     sent.clear()
     cli("export", "store", url, SHARDED, "--step=1")
     assert sent == lost
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_long_tensors_are_written_past_the_page_cache_if_the_disk_allows(cli, tmp_path, monkeypatch, is_refused):
+    if medium_of(tmp_path) != Medium.LOCAL_DISK:
+        pytest.skip("needs ext4 or XFS")
+    state = {"a.weight": normal(1_300_001), "b.weight": normal(3), "c.weight": normal(1100, 1001).t()}
+    torch.save(state, tmp_path / "step-1.pt")
+    cli("archive", tmp_path / "step-1.pt", tmp_path / "store")
+    direct, pwritev = [], os.pwritev
+
+    def write(descriptor, pieces, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            direct.append(len(pieces[0]))
+            if is_refused:
+                raise OSError(errno.EINVAL, "Invalid argument")
+        return pwritev(descriptor, pieces, offset)
+
+    monkeypatch.setattr(os, "pwritev", write)
+    size = cli("export", tmp_path / "store", tmp_path / "out")["exportedBytes"]
+    assert bits(exported(tmp_path / "out")) == bits(state) and sum(direct) > 0.99 * size
 
 
 def test_a_full_disk_is_left_as_it_was(cli, tmp_path, small_disk):

@@ -1,7 +1,6 @@
 """Streams stored tensors into a safetensors file, casting or averaging them on the way."""
 
 import math
-import os
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 
 from milepost.archive.chunking import grouped
 from milepost.archive.read.memory_reader import Wanted
-from milepost.archive.read.target import Medium, TargetFile, medium_of
 from milepost.archive.tensors.casting import bits_of, cast, values_of
 from milepost.archive.tensors.files import ArchiveTensors
+from milepost.archive.tensors.output import new_file
 from milepost.archive.tensors.reading import Box, read_boxes, slabs
 from milepost.archive.tensors.stored import StoredTensor
 from milepost.codec.base import Move
@@ -24,13 +23,11 @@ from milepost.codec.memory import Span
 from milepost.errors import Unsupported
 from milepost.format.file_tree import Entry
 from milepost.lanes import Advance
-from milepost.stores.files import opened
 from milepost.tensorfiles import safetensors
 from milepost.tensorfiles.tensor_views import Shape, in_order
 
 # This many elements are joined or averaged at a time, which takes at most 20 bytes for each.
 SLAB_ELEMENTS = 32 << 20
-_LONG_RUN_BYTES = 256 << 10
 _CAST_ELEMENTS = 256 << 10  # so that the intermediate arrays stay in the processor's cache
 
 
@@ -82,7 +79,7 @@ class SafetensorsFile:
         def write(placed: _Placed, index: int, elements: NDArray[Any]) -> None:
             tensor = placed.tensor
             data = _converted(tensor, elements).view(np.uint8).data
-            file.write(descriptor, placed.offset + index * tensor.width, [data])
+            write_bytes(placed.offset + index * tensor.width, data)
             advance(len(data))
 
         offset, in_runs, others = len(self.header), list[_Placed](), list[_Placed]()
@@ -90,14 +87,9 @@ class SafetensorsFile:
             is_direct = len(tensor.sources) == 1 and tensor.sources[0].is_in_runs
             (in_runs if is_direct else others).append(_Placed(tensor, offset))
             offset += tensor.size
-        # On a disk each write is flushed at once, which for short ones would send the same pages many times.
-        has_long_runs = self.size >= _LONG_RUN_BYTES * sum(len(tensor.sources[0].pieces) for tensor, _ in in_runs)
-        file = TargetFile(
-            root, entry._replace(size=self.size), medium_of(root.parent) if has_long_runs else Medium.OTHER
-        )
-        with opened(entry.under(root), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
-            os.ftruncate(descriptor, self.size)
-            file.write(descriptor, 0, [memoryview(self.header)])
+        writes = 1 + len(others) + sum(len(tensor.sources[0].pieces) for tensor, _ in in_runs)
+        with new_file(root, entry._replace(size=self.size), writes) as write_bytes:
+            write_bytes(0, memoryview(self.header))
             _RunCopier(in_runs, write).copy(self._archives[0])
             for window in grouped(_slabs_of(others), lambda slab: (math.prod(map(len, slab[2][0])), 0), SLAB_ELEMENTS):
                 self._write_slabs(window, write)
