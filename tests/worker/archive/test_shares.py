@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from milepost.archive import shares, transfer
 from milepost.archive.read.extraction import finish_tree
+from milepost.archive.shares import Share
 from milepost.archive.transfer import Transfer
 from milepost.cli.options import open_catalog
 from milepost.errors import Unavailable
@@ -85,7 +86,7 @@ def test_only_the_share_that_failed_is_done_again(run, checkpoint, monkeypatch):
 
     def fail_once(*arguments, **options):
         part = write_part(*arguments, **options)
-        written.append(arguments[-1].number)
+        written.append(next(one.number for one in arguments if isinstance(one, Share)))
         if written == [0, 1]:
             raise Unavailable("the node is lost")
         return part
