@@ -8,6 +8,7 @@ import click
 from milepost.cli import views
 from milepost.cli.options import Hardware, PolicyFile, computing, scan_store, selecting, with_policy
 from milepost.cli.output import Output, subcommand
+from milepost.codec import default_threads
 from milepost.errors import Invalid
 from milepost.export import exporter
 from milepost.export.options import DTYPES, ExportOptions
@@ -17,6 +18,7 @@ from milepost.restore.origins import Origin, find_in_tiers
 from milepost.stores import parse_location
 from milepost.units import format_bytes
 
+_MIN_THREADS = 4  # Each waits for its reads and writes, so on few cores more of them keep the cores busy.
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
@@ -79,7 +81,8 @@ def export(
         stores = {None: (catalog, contents)}
         origins = [Origin(None, catalog, for_export(selector).pick_copy(contents, catalog.store.url))]
     checkpoints, warnings = with_earlier(stores, origins, average_last)
-    picked, transfer = origins[0].copy.checkpoint, hardware.transfer()
+    threads = hardware.threads or max(default_threads(), _MIN_THREADS)
+    picked, transfer = origins[0].copy.checkpoint, hardware._replace(threads=threads).transfer()
     try:
         result = exporter.export(checkpoints, destination, transfer, options)
     finally:
