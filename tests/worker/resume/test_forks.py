@@ -1,10 +1,12 @@
 """`restore.from`: a new run starts from another run's checkpoint."""
 
+import json
 import os
 import shutil
 
 import pytest
 
+from milepost.layouts.lightning import read_state
 from milepost.resume.source_preparation import SourcePreparation
 from support.files import snapshot
 from support.policies import Run, place_of
@@ -49,16 +51,27 @@ def test_a_fork_records_its_parent_changes_nothing_there_and_needs_it_once(run, 
     assert state_of(run.root / "far") == before
 
     shutil.rmtree(run.root / "far")
-    assert (again := child("resume"))["step"] == 2 and again["parent"] is None
+    assert (again := child("resume"))["step"] == 2 and again["parent"] is None and again["warnings"] == []
     child.sync()
     child.save(3, seed=1)
     child.sync()
     for lost in (child.source, child.root / ".run.milepost"):
         shutil.rmtree(lost)
-    assert child("resume")["step"] == 3
+    assert (again := child("resume"))["step"] == 3 and again["warnings"] == []
     child.save(4, seed=1)
     child.sync()
     assert [(a["step"], a["timeline"], a["parent"]) for a in cli("list", child.root / "far")] == [(4, 1, parent)]
+    fork(child, step=1)
+    assert "since it was forked from step-2" in child("resume")["warnings"][0]
+
+
+def test_a_rollback_that_was_copied_from_the_parents_policy_does_not_wait_for_the_second_start(run, child):
+    run.policy(far=None)
+    run.save(1)
+    run.sync()
+    restore = {"from": {"path": "../far"}, "rollback": {"id": "spike-1", "step": 1}}
+    child.policy(name="child", spec={"restore": restore}, far=LAST)
+    assert "nothing to go back to; remove spike-1" in child.attempt("resume").err and child.raw_steps() == []
 
 
 def test_a_run_with_a_history_is_never_forked(run, child):
@@ -68,6 +81,7 @@ def test_a_run_with_a_history_is_never_forked(run, child):
     fork(child)
     child.save(1)
     assert (resumed := child("resume"))["step"] == 1 and resumed["parent"] is None
+    assert "not applied to this run, since it has its own step-1" in resumed["warnings"][0]
     child.sync()
     shutil.rmtree(child.source)
     child.damage("far", 1)
@@ -76,11 +90,25 @@ def test_a_run_with_a_history_is_never_forked(run, child):
     assert child.attempt("resume").code == 1 and child.raw_steps() == []
 
 
+def test_a_model_that_was_there_before_the_first_start_is_an_error_and_not_a_start_from_zero(run, child):
+    run.policy(far=None)
+    run.save(9)
+    run.sync()
+    fork(child)
+    child.save(1).rename(child.source / "model.safetensors")
+    for _ in range(2):
+        assert "may not be new, since it has model.safetensors" in child.attempt("resume").err
+    child.policy(name="child", far=LAST)
+    child("resume")
+    fork(child)
+    assert "it has saved a model" in child("resume")["warnings"][0]
+
+
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
         ({"step": 7}, "holds no checkpoint of step 7; its newest are step-1"),
-        ({"path": "../typo"}, "there is no Milepost store at"),
+        ({"path": "../typo"}, "/typo; name one of the other run's tiers"),
         ({"policyName": "run"}, "the policy run was not found"),
         ({"step": 1}, "damaged"),
     ],
@@ -183,3 +211,32 @@ def test_a_checkpoint_that_the_new_policy_would_not_recognise_is_an_error(run, c
         assert "give spec.source the other policy's layout" in child.attempt("resume").err
     fork(child, source=custom)
     assert child("resume")["step"] == 100
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_the_trainers_best_checkpoint_comes_along(run, child, is_lost):
+    run.policy(far=None)
+    for step in (100, 200, 300):
+        save(run, FRAMEWORKS["trainer"].save(step))
+        state = run.source / f"checkpoint-{step}/trainer_state.json"
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"best_model_checkpoint": "/pod/checkpoint-100"}))
+    run.sync()
+    if is_lost:
+        run.damage("far", 100)
+    fork(child)
+    resumed = child("resume")
+    assert resumed["step"] == 300 and any("best checkpoint was not" in line for line in resumed["warnings"]) == is_lost
+    assert sorted(os.listdir(child.source)) == ["checkpoint-100", "checkpoint-300"][is_lost:]
+
+
+@pytest.mark.slow
+def test_lightnings_last_ckpt_does_not_stay_at_the_forks_first_step(run, child):
+    run.policy(far=None)
+    save(run, FRAMEWORKS["lightning"].save(100))
+    run.sync()
+    fork(child)
+    child("resume")
+    for step in (200, 300):
+        save(child, [(path.replace("last.", "last-v1."), data) for path, data in FRAMEWORKS["lightning"].save(step)])
+        assert child("resume")["step"] == step == read_state(child.source / "last.ckpt")["global_step"]
+        assert child("resume")["movedAside"] == [] and child.sync()["errors"] == []

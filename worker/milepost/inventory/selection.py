@@ -76,7 +76,8 @@ class Selector:
         if self.is_default:
             names = ", ".join(sorted({checkpoint.name for checkpoint in checkpoints})[:5])
             raise NotFound(f"{where} holds no checkpoint, only the run's own files; pick one with --name: {names}")
-        names = ", ".join(list(dict.fromkeys(c.name for c in history.oldest_first(checkpoints)))[-5:])
+        saves = [c for c in checkpoints if self.name or not c.run_file] or checkpoints
+        names = ", ".join(list(dict.fromkeys(c.name for c in history.oldest_first(saves)))[-5:])
         raise NotFound(f"{where} holds no checkpoint {self._wanted()}; its newest are {names}")
 
     def pick_preferring(

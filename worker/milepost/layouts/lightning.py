@@ -96,7 +96,13 @@ class Lightning(Layout):
         aside = [name for name in lasts if name not in harmless]
         if by_link:
             return ResumeChanges(aside, pointers=pointers | dict.fromkeys([*links, last], "link"))
-        return ResumeChanges(aside, {} if same_saves else {last: chosen.name}, pointers)
+        copies = {} if same_saves else {last: chosen.name}
+        # In a fork, Lightning takes last.ckpt for another run's and writes last-v1.ckpt. A script that names last.ckpt
+        # would then go back to the fork's first step at every start.
+        if chosen.parent and (plain := f"last{SUFFIX}") not in same_saves:
+            aside += [plain] * (plain in harmless)
+            copies[plain] = chosen.name
+        return ResumeChanges(aside, copies, pointers)
 
 
 def ema_path(path: str) -> str:

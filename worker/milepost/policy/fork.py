@@ -44,8 +44,10 @@ class RestoreFrom(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_an_empty_choice(cls, data: Any) -> Any:
+    def _refuse_an_unclear_choice(cls, data: Any) -> Any:
         """An unset template variable must not turn a step into the latest."""
+        if isinstance(data, dict) and "name" in data:
+            raise FieldError("name", "unknown field; name the other run with policyName, and its checkpoint with step")
         for field in ("step", "id"):
             if isinstance(data, dict) and data.get(field, ...) is None:
                 raise FieldError(field, "has no value; give it one, or remove it to start from the latest")
@@ -59,6 +61,10 @@ class RestoreFrom(Model):
         if self.claim_name and self.path:
             check_inside_claim(self.path)
         return self
+
+    def picks(self, id_: str, step: int | None) -> bool:
+        """Whether `step` and `id` allow that checkpoint of the parent."""
+        return self.step in (None, step) and id_.startswith(self.id or "")
 
     def tiers(self, of_the_policy: list[Tier]) -> list[Tier]:
         """The parent's stores. `of_the_policy` are the tiers of the policy that `policyName` names, if it is known."""

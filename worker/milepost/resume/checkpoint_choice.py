@@ -90,6 +90,11 @@ class Resume:
                 self._preparation.move_later_saves_aside(checkpoint)
             if not beside_a_trainer or self._result.origin:
                 self._finish(checkpoint, beside_a_trainer)
+            asked, parent = self._scanner.spec.restore.parent, checkpoint.parent
+            if asked and not (parent and asked.picks(parent.id, parent.step)):
+                why = f"it was forked from {parent.name}" if parent else f"it has its own {checkpoint.name}"
+                fix = "a new fork needs a source and tiers of its own"
+                self._result.warnings.append(f"spec.restore.from is not applied to this run, since {why}; {fix}")
             return self._result
         self._check_is_new(damage, self._journal.starts())
         if not beside_a_trainer:

@@ -7,7 +7,7 @@ ordinary resume finds and a sync archives. So the new run needs the parent only 
 from dataclasses import replace
 
 from milepost.archive.transfer import Transfer
-from milepost.errors import Conflict, MilepostError
+from milepost.errors import Conflict, Invalid, MilepostError
 from milepost.format.manifest import Checkpoint
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.inventory import Inventory
@@ -45,7 +45,9 @@ class _ForkResume(Resume):
         begun = self._unfinished_fork()
         if not (begun or self._is_without_history()):
             return None
-        is_as_asked = begun and asked.step in (None, begun.step) and begun.id.startswith(asked.id or "")
+        if rollback := self.pending_rollback():  # Copied with the parent's policy, it would undo all at the next start.
+            raise Invalid(f"spec.restore.rollback: a new fork has nothing to go back to; remove {rollback.id}")
+        is_as_asked = begun and asked.picks(begun.id, begun.step)
         if not (begun and is_as_asked and all(is_there(self._workspace.directory / path) for path in begun.paths)):
             try:
                 begun = self._restore_from(ParentRun(asked, self._scanner.parent_tiers()))
@@ -66,8 +68,11 @@ class _ForkResume(Resume):
         if self._candidates():
             return False
         run_files = (*self._inventory.run_files().values(), *(r.checkpoint for r in self._inventory.source.run_files))
-        if any(file_of(version).has_tensors for version in run_files):  # The trainer may resume from one by itself.
-            return False
+        if models := [version.name for version in run_files if file_of(version).has_tensors]:
+            if self._journal.starts():  # The trainer has saved it, and may resume from it by itself.
+                return False
+            fix = "remove restore.from to go on without the fork, or give the fork a source and tiers without that file"
+            raise Conflict(f"spec.restore.from: this run may not be new, since it has {models[0]}; {fix}")
         self._check_has_no_history([], self._journal.starts())
         return True
 
@@ -83,6 +88,11 @@ class _ForkResume(Resume):
                 self._result.run_files += archive.paths[:1] if archive.run_file else []
             if archive.run_file and (archive.run_file.role == "pointer" or archive.run_file.targets):
                 self._repoint(archive, checkpoint)
+        try:
+            if (best := parent.trainers_best()) and best.paths[0] not in self._preparation.restored:
+                self._put(parent.origins(best), best)
+        except MilepostError as error:
+            self._result.warnings.append(f"the trainer's best checkpoint was not restored: {error}")
         self._result.origin = self._put(parent.origins(checkpoint), checkpoint)  # Last, so that it shows the end.
         self._result.warnings += parent.warnings
         return checkpoint

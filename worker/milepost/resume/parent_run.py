@@ -22,6 +22,7 @@ from milepost.stores import open_store
 from milepost.stores.base import Store
 
 _TRACKER = re.compile(r"wandb|mlflow|comet|neptune|run[-_]?id", re.IGNORECASE)
+_WHICH_STORE = "name one of the other run's tiers, not its source or a checkpoint, and add `run` if it has source.runs"
 
 
 class ParentRun:
@@ -57,6 +58,8 @@ class ParentRun:
                 catalog.require()
                 self._stores[tier.name] = catalog, catalog.scan()
             except MilepostError as error:
+                if isinstance(error, NotFound) and not self._asked.policy_name:
+                    error = NotFound(f"{error}; {_WHICH_STORE}")
                 errors.append(in_tier(tier.name, error) if self._asked.policy_name else error)
         return errors
 
@@ -74,18 +77,33 @@ class ParentRun:
 
         They are run files, the earlier checkpoints that one of those lists, and the checkpoint's remaining entries.
         """
-        archives = run_filter_for(self._contents.source_records).within(self._contents).checkpoints()
+        archives = self._archives()
         rests = history.oldest_first(archive for archive in archives if archive.rest_of == self.checkpoint.id)
         versions = Versions([archive for archive in archives if archive.run_file], [], self.checkpoint, {})
-        wanted, own = [], history.position(self.checkpoint)
+        wanted = []
         for version in filter(None, (self._version_for_a_fork(versions, newest) for newest in versions.current())):
             if _TRACKER.search(version.paths[0]):
                 self.warnings.append(f"{version.paths[0]} is not copied, or this run would log to the other's tracker")
             else:
                 wanted.append(version)
         names = {name for version in wanted if file_of(version).role == "index" for name in file_of(version).targets}
-        earlier = (c for c in history.lineage(archives, self.checkpoint.forks) if history.position(c) < own)
-        return [*wanted, *{c.name: c for c in earlier if c.name in names}.values(), *rests[-1:]]
+        return [*wanted, *(c for name, c in self._earlier().items() if name in names), *rests[-1:]]
+
+    def trainers_best(self) -> Checkpoint | None:
+        """The earlier checkpoint that the trainer has recorded as its best, and may load at its end."""
+        name = self.checkpoint.best
+        if name is None or any(c.name == name and c.step == self.checkpoint.step for c in self._archives()):
+            return None
+        if name not in (earlier := self._earlier()):
+            raise NotFound(f"the other run no longer has {name}")
+        return earlier[name]
+
+    def _archives(self) -> list[Checkpoint]:
+        return [*run_filter_for(self._contents.source_records).within(self._contents).checkpoints()]
+
+    def _earlier(self) -> dict[str, Checkpoint]:
+        lineage, own = history.lineage(self._archives(), self.checkpoint.forks), history.position(self.checkpoint)
+        return {c.name: c for c in lineage if history.position(c) < own}
 
     def _version_for_a_fork(self, versions: Versions, newest: Checkpoint) -> Checkpoint | None:
         """A run file as it was at the checkpoint. The parent's models, and what it wrote later, stay its own."""
