@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import PurePosixPath
 
 from milepost.errors import Invalid
-from milepost.planner.hooks.environment import METRICS_VARIABLE, hook_variables
+from milepost.planner.hooks.environment import METRICS_VARIABLE, check_variables, hook_variables
 from milepost.policy.fields import GROUP
 from milepost.policy.on_checkpoint import OnCheckpoint
 from milepost.policy.workloads import HookJob
@@ -84,6 +84,8 @@ def _prepare_containers(pod: Object, variables: dict[str, str]) -> None:
     ours = pods.variables(dict(zip(variables, pods.escaped([*variables.values()]), strict=True)))
     for container in (*pod.get("initContainers", ()), *pod["containers"]):
         container["env"] = [*ours, *container.get("env", ())]
+        words, defined = [*container.get("command", ()), *container.get("args", ())], container["env"]
+        check_variables("spec.onCheckpoint.jobTemplate", [*map(str, words)], [one["name"] for one in defined])
         container["volumeMounts"] = [*container.get("volumeMounts", ()), _checkpoint_mount()]
     for container in pod["containers"]:
         container |= {"terminationMessagePath": _METRICS_FILE, "terminationMessagePolicy": "FallbackToLogsOnError"}

@@ -86,6 +86,29 @@ def test_a_job_whose_metrics_went_with_its_pod_is_run_again():
     assert hooks.created == 2 and [job.state for job in hooks.status.hook_jobs] == ["Running"]
 
 
+def test_a_new_rerun_gets_a_job_beside_the_one_that_has_succeeded():
+    hooks = Hooks()
+    hooks.advance(due(1))
+    hooks.complete('{"wer": 2}')
+    hooks.advance(due(1))
+    [old] = hooks.status.hook_jobs
+    hooks.policy = Hooks(rerun="2").policy
+    for _ in range(2):
+        hooks.advance(due(1), recorded=[old.job])
+    assert len(hooks.jobs) == 2 and [job.state for job in hooks.status.hook_jobs] == ["Running"]
+
+
+def test_a_variable_that_nothing_would_expand_gets_no_job():
+    def advance(**container):
+        hooks = Hooks(jobTemplate={"spec": {"template": {"spec": {"containers": [CONTAINER | container]}}}})
+        return hooks.advance(due(1)) or hooks.created
+
+    assert "write $(MILEPOST_RUN)" in advance(args=["--run=$MILEPOST_RUN"])
+    assert "no variable MILEPOST_OWN" in advance(args=["$(MILEPOST_OWN)"])
+    assert advance(args=["$(MILEPOST_OWN)"], env=[{"name": "MILEPOST_OWN", "value": "1"}]) == 1
+    assert advance(command=["/bin/bash", "-c"], args=["$MILEPOST_CHECKPOINT_PATH/score"]) == 1
+
+
 def test_runs_that_share_a_checkpoints_id_each_get_a_job_under_one_cap():
     hooks = Hooks(maxConcurrent=2)
     hooks.advance(due(1, "a"), due(1, "b"), due(1, "c"))

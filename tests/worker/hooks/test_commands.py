@@ -106,7 +106,7 @@ def test_the_command_can_get_an_export(run):
     script = "cd $MILEPOST_CHECKPOINT_PATH; head -c 400 model.safetensors > $OLDPWD/header"
     run.policy(spec=hook(script, export={"dtype": "float16", "rename": ["^=renamed."]}), far=None)
     run.save(1)
-    assert outcomes(run("sync", "--wait")) == [("step-1", "Succeeded", 1)]
+    assert "onCheckpoint.export.config supplies it" in run.attempt("sync", "--wait").err
     header = (run.root / "header").read_bytes()
     assert b'"renamed.' in header and b'"F16"' in header
 
@@ -165,11 +165,35 @@ def test_a_timeout_ends_the_command_with_its_children_and_releases_the_checkpoin
     assert not os.path.exists(stat) or ") Z " in open(stat).read()  # noqa: SIM115
 
 
-def test_a_mistyped_program_costs_no_checkpoint_its_turn(run):
-    run.policy(spec={"onCheckpoint": {"command": ["./evalute.py"]}}, far=LAST)
+def test_a_new_rerun_scores_what_is_left_again_and_loses_none_meanwhile(run):
+    spec = hook(f'{NOTE}; echo "{{\\"wer\\": $(cat sign)$MILEPOST_CHECKPOINT_STEP}}" > $MILEPOST_METRICS_FILE')
+    (run.root / "sign").touch()
+    run.policy(keep=LAST, spec=spec, far=BEST)
+    run.save(1, 2, 3, 4)
+    run("sync", "--wait")
+    (run.root / "sign").write_text("-")
+    run.policy(keep=LAST, spec={"onCheckpoint": spec["onCheckpoint"] | {"rerun": "2"}}, far=BEST)
+    for _ in range(2):
+        run("sync", "--wait")
+    assert calls(run) == [1, 2, 3, 4, 1, 2, 4] and run.steps("far") == [2, 4]
+    run.policy(keep=LAST, spec=spec, far=BEST)
+    assert outcomes(run("sync", "--wait")) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "phrase"),
+    [
+        (["./evalute.py"], "./evalute.py is not found"),
+        (["python evaluate.py"], "write each word by itself"),
+        (["touch", "${MILEPOST_METRICS_FILE}"], "write $(MILEPOST_METRICS_FILE)"),
+        (["sh", "-c", "touch $(MILEPOST_METRIC_FILE)"], "there is no variable MILEPOST_METRIC_FILE"),
+    ],
+)
+def test_a_mistyped_command_costs_no_checkpoint_its_turn(run, command, phrase):
+    run.policy(spec={"onCheckpoint": {"command": command}}, far=LAST)
     run.save(1, 2)
     result = run.attempt("sync", "--wait")
-    assert result.code == 2 and "./evalute.py is not found" in result.err and run.steps("far") == [1, 2]
+    assert result.code == 2 and phrase in result.err and run.steps("far") == [1, 2]
 
 
 def test_the_cap_holds_for_all_runs_together(run):
@@ -202,6 +226,20 @@ def test_a_watch_that_is_stopped_repeats_only_what_it_had_not_finished(run, scra
     (run.root / "go").touch()
     run("sync", "--wait")
     assert calls(run) == [1, 2, 2, 3] and run.steps("far") == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trap", ["", pytest.param("trap '' TERM;", marks=pytest.mark.long)])
+def test_the_command_does_not_outlive_a_sync_that_is_killed(run, scratch, trap):
+    run.policy(spec=hook(f"{trap} sleep 60 & sleep 0.5; echo $! > pid; wait"), far=LAST)
+    run.save(1)
+    command = [sys.executable, "-m", "milepost", "sync", "--wait", "-f", run.file]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE) as sync:
+        try:
+            rig.wait_for(lambda: (run.root / "pid").exists(), "the command")
+        finally:
+            sync.kill()
+        sync.communicate(timeout=30)  # The command and its child have this pipe too.
 
 
 @pytest.mark.parametrize(

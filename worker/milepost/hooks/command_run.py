@@ -14,7 +14,7 @@ from typing import NamedTuple
 from milepost.archive.transfer import Progress, Transfer
 from milepost.errors import Invalid, MilepostError, Unavailable, os_errors
 from milepost.format.manifest import Checkpoint
-from milepost.hooks import fetching
+from milepost.hooks import fetching, watchdog
 from milepost.inventory.runs import Run
 from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import Tiers
@@ -30,7 +30,7 @@ from milepost.workspace.directory import remove
 
 # The pause before a retry doubles, as that of a Job's pods does.
 FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 10, 360
-_GRACE_SECONDS, _POLL_SECONDS = 10, 0.1
+_POLL_SECONDS = 0.1
 _MAX_METRICS_BYTES = 16 << 20
 
 
@@ -133,20 +133,24 @@ class CommandRun:
         process = subprocess.Popen(
             command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
         )
-        try:
-            while process.poll() is None:
-                self._pause(_POLL_SECONDS)
-            return process.returncode
-        finally:
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, signal.SIGTERM)
-                process.wait(_GRACE_SECONDS)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        with ExitStack() as cleanup:
+            try:
+                cleanup.enter_context(watchdog.guarding(process.pid))
+                while process.poll() is None:
+                    self._pause(_POLL_SECONDS)
+                return process.returncode
+            finally:
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, signal.SIGTERM)
+                    process.wait(watchdog.GRACE_SECONDS)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
 
     def _read_metrics(self) -> dict[str, float | None]:
         path = self._directory / "metrics.json"
+        if path.is_dir():
+            raise Invalid(f"it made a directory of {METRICS_VARIABLE}, which names the file to write")
         if path.is_file() and path.stat().st_size > _MAX_METRICS_BYTES:
             raise Invalid(f"its metrics file has more than {_MAX_METRICS_BYTES >> 20} MiB")
         return parse_metrics(path.read_bytes() if path.exists() else b"")

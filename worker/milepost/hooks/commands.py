@@ -15,6 +15,8 @@ from milepost.hooks.command_run import CommandRun, CommandSetting
 from milepost.hooks.fetching import export_options
 from milepost.inventory.runs import Run, in_run
 from milepost.planner import history
+from milepost.planner.hooks.environment import check_variables
+from milepost.policy.on_checkpoint import COMMAND_FORM
 from milepost.policy.workloads import HookJob
 from milepost.sync.executor import SyncResult
 from milepost.workspace.directory import remove
@@ -125,6 +127,8 @@ def _take(directory: Path) -> int:
 def _check_settings(setting: CommandSetting) -> None:
     """A typo must not fail one checkpoint after another, and so release them unscored."""
     export_options(setting.hook, setting.cwd)
-    program = (setting.hook.command or [""])[0]
+    check_variables("spec.onCheckpoint.command", words := setting.hook.command or [""])
+    program = words[0]
     if not shutil.which(setting.cwd / program if "/" in program else program):
-        raise Invalid(f"spec.onCheckpoint.command: {program} is not found, or is not executable")
+        fix = f"; {COMMAND_FORM}" * (" " in program)
+        raise Invalid(f"spec.onCheckpoint.command: {program} is not found, or is not executable{fix}")

@@ -1,12 +1,13 @@
 """Gives a hook its own copy of a checkpoint. The trainer's rotation may delete the one in the source at any time."""
 
 import os
+import re
 import stat
 from collections.abc import Callable
 from pathlib import Path
 
 from milepost.archive.transfer import Transfer
-from milepost.errors import Invalid, Unavailable, os_errors
+from milepost.errors import Invalid, Unavailable, Unsupported, os_errors
 from milepost.export import exporter
 from milepost.export.options import ExportOptions
 from milepost.inventory.selection import Selector
@@ -52,9 +53,17 @@ def fetch(
 
 def _write(origins: list[Origin], target: Path, options: ExportOptions | None, transfer: Transfer) -> list[str]:
     if options:
-        return exporter.export([origins], target, transfer, options).warnings
+        try:
+            return [*map(_with_fields, exporter.export([origins], target, transfer, options).warnings)]
+        except (Invalid, Unsupported) as error:
+            raise type(error)(_with_fields(str(error))) from None
     archives = filter(None, (origins, rest_of(origins)))
     return [warning for copies in archives for warning in restorer.restore(copies, target, transfer).warnings]
+
+
+def _with_fields(advice: str) -> str:
+    """An export's advice names the command's options, where a hook's author needs the policy's fields."""
+    return re.sub(r"(?<!inspect )--(config|dtype|rename|include|tensors)\b(?: DIR)?", r"onCheckpoint.export.\1", advice)
 
 
 def make_readable(directory: Path) -> None:

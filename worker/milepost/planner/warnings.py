@@ -179,7 +179,8 @@ def _rules(desired: DesiredState) -> Iterator[str]:
         fix = "raise maxConcurrent, or set everySteps, within or newestOnly"
         yield f"over {_LONGEST_QUIET_LINE} checkpoints wait for onCheckpoint, and are kept meanwhile; {fix}"
     if (last := max(hook.outcomes, default=None)) and not (outcome := hook.outcomes[last]).has_succeeded:
-        yield f"onCheckpoint did not succeed for step {last[1]}: {outcome.message}; after an edit of it, it runs again"
+        fix = "to try the failed ones again, change its retries, timeout, command or jobTemplate"
+        yield f"onCheckpoint did not succeed for step {last[1]}: {outcome.message}; {fix}"
     if desired.spec.on_checkpoint and not hook.outcomes:  # The metric of a `best` rule may be about to come from there.
         return
     yield from _unreported("keep", [place.keep for _, place in desired.spec.places()], desired.lineage)

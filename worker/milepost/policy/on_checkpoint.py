@@ -12,6 +12,7 @@ from milepost.units import seconds
 
 _NEEDS_A_TEMPLATE = "a cluster runs jobTemplate, so add one; command is only for `milepost sync --watch`"
 _NEEDS_TIME = "would end every run at once; give a time such as 2h"
+COMMAND_FORM = "write each word by itself, as in [python, evaluate.py], or use [sh, -c, 'the whole line']"
 _Argument = Annotated[str, Field(max_length=65536, pattern=r"^[^\x00]*$")]
 Arguments = Annotated[list[_Argument], Field(min_length=1, max_length=256)]
 
@@ -72,10 +73,14 @@ class OnCheckpoint(Model):
     """How often it is tried again after a failure. A preemption does not count."""
     timeout: Duration = "6h"
     """How long it may take for one checkpoint, with the restore or export and all retries."""
+    rerun: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """Any text. A new value runs it again for the checkpoints that are still there, even where it had succeeded."""
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_an_empty_export(cls, data: Any) -> Any:
+    def _explain_common_mistakes(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("command"), str):
+            raise FieldError("command", f"should be a list; {COMMAND_FORM}")
         if isinstance(data, dict) and isinstance(data.get("export", {}), bool | None):
             raise FieldError("export", "write 'export: {}' for the defaults, or remove it for the checkpoint itself")
         return data
@@ -92,4 +97,16 @@ class OnCheckpoint(Model):
     def revision(self) -> str:
         """Changes with any edit that might cure a failure, so that the hook is then tried again."""
         fields = self.model_dump(include={"job_template", "command", "export", "retries", "timeout"}, exclude_none=True)
-        return hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()[:8]
+        return _digest(json.dumps(fields, sort_keys=True, default=str)) + self._rerun_suffix
+
+    def accepts(self, revision: str, has_succeeded: bool) -> bool:
+        """Whether an outcome still counts. A success does until `rerun` gets a new value, a failure until any edit."""
+        return revision.endswith(self._rerun_suffix) if has_succeeded else revision == self.revision
+
+    @property
+    def _rerun_suffix(self) -> str:
+        return f"-{_digest(self.rerun)}" if self.rerun else ""
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

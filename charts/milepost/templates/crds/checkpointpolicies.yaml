@@ -1649,6 +1649,12 @@ spec:
                     x-kubernetes-validations:
                     - message: write a duration with its unit, such as 90s, 1h30m or 7d
                       rule: self.matches(r'^([0-9]{1,9}[wdhms]){1,5}$')
+                  rerun:
+                    description: Any text. A new value runs it again for the checkpoints that are still there, even where
+                      it had succeeded.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
                 x-kubernetes-validations:
                 - message: a cluster runs jobTemplate, so add one; command is only for `milepost sync --watch`
                   rule: has(self.jobTemplate)

@@ -65,11 +65,11 @@ def schedule_hook(
 
 
 def _outcomes(hook: OnCheckpoint, inventory: Inventory, checkpoints: list[Checkpoint]) -> dict[_Position, HookOutcome]:
-    """A success is final. A failure counts only until the hook is edited, since the edit may be the fix."""
-    positions, revision = {c.whole_id: history.position(c) for c in checkpoints}, hook.revision
+    """Of the outcomes that still count for a save, a success comes before a failure."""
+    positions = {c.whole_id: history.position(c) for c in checkpoints}
     records = [(r.hook, r.checkpoint) for r in annotations_in(inventory.tiers) if r.hook and r.checkpoint in positions]
     records.sort(key=lambda record: record[0].has_succeeded)
-    return {positions[id_]: one for one, id_ in records if one.has_succeeded or one.revision == revision}
+    return {positions[id_]: one for one, id_ in records if hook.accepts(one.revision, one.has_succeeded)}
 
 
 def _one_of_each(saves: Sequence[Checkpoint], inventory: Inventory) -> list[Checkpoint]:
