@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.compact_training import DEVICE, Run, Size
 from benchmarks.report import markdown
+from benchmarks.small_model import DEVICE, Run, Size
 from benchmarks.tensors import size_of, tensors_in
 from milepost.archive.transfer import Transfer
 from milepost.cli.options import open_catalog

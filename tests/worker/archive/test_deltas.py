@@ -1,6 +1,7 @@
 """With deltas, an archive stores what has changed since an earlier one, and everything comes back exactly."""
 
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -183,7 +184,12 @@ EDITS = ["move", "poke", "replace", "shuffle", "rename", "drop", "copy", "master
 _DIRECTORIES = itertools.count()
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
+@settings(
+    max_examples=60 if os.environ.get("MILEPOST_LONG") else 4,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[*HealthCheck],
+)
 @given(st.integers(0, 2**32), st.lists(st.lists(st.sampled_from(EDITS), max_size=6), min_size=3, max_size=6))
 @pytest.mark.slow
 def test_any_series_of_edits_comes_back(cli, tmp_path, seed, saves):
