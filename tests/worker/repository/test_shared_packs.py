@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import yaml
+from safetensors.numpy import save_file
 
 from milepost.archive import chunking
 from milepost.archive.read.reader import Archive
@@ -318,3 +319,18 @@ def test_only_an_archive_of_version_2_moves_a_store_up_and_nothing_moves_it_back
     (run.root / "fast" / keys.MARKER).write_text("damaged")
     cli("adopt", run.root / "fast")
     assert stores[0].require().format == 2
+
+
+def test_series_that_share_a_store_each_borrow_from_their_own(run, cli):
+    def share_stored(name, frozen, trained):
+        tensors = {"frozen": weights(50_000, frozen), "trained": weights(10_000, trained)}
+        save_file(tensors, path := run.root / f"{name}.safetensors")
+        cli("archive", path, store := run.root / "store", "--deltas")
+        [archive] = (archive for archive in cli("list", store) if archive["name"] == path.name)
+        return archive["storedBytes"] / archive["originalBytes"]
+
+    names = "actor-step-{}-rank0", "actor-step-{}-rank1", "critic-step-{}-rank0"
+    assert all(share_stored(name.format(1), number, 10 + number) > 0.5 for number, name in enumerate(names))
+    assert all(share_stored(name.format(2), number, 20 + number) < 0.2 for number, name in enumerate(names))
+    # The same save under the name of another series, as last.ckpt is, still borrows everything.
+    assert share_stored(names[0].format(3), 2, 22) < 0.02

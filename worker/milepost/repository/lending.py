@@ -1,5 +1,6 @@
 """Chooses the archives whose packs a new one borrows. `references` says why that is safe."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from milepost.repository.transaction import Transaction
 
 PackName = tuple[str, int]
 """A shared pack's origin and number."""
+# A number in a name. It is in group 1 if it tells apart what is saved side by side, and so is the same at every step.
+_NUMBER = re.compile(r"((?:rank|shard|node|worker|gpu|seed|fold|(?<![a-z])[tpdm]p)[-_=]?\d+)|\d+(\.\d+)?", re.I)
 
 
 class Lender(NamedTuple):
@@ -23,8 +26,13 @@ class Lender(NamedTuple):
     """The ids of all archives in the store. A pack that none of them wrote is kept for its borrowers alone."""
 
 
-def choose_lender(transaction: Transaction, saved_at: float, algorithm: str, slot: str | None = None) -> Lender | None:
-    """Picks the sound archive that was saved nearest in time, and holds it until the transaction ends.
+def choose_lenders(
+    transaction: Transaction, name: str, saved_at: float, algorithm: str, slot: str | None = None
+) -> list[Lender]:
+    """Picks one or two sound archives for a writer to choose from, and holds them until the transaction ends.
+
+    The first is the nearest in time among those named like `name`, as `actor-100.pt` is like `actor-200.pt`. The
+    second is the nearest of all, if that is another: it may be the same save under another name, or another model.
 
     `slot` is that of the run file that is being written, if it is one. Other run files never lend.
     """
@@ -37,11 +45,20 @@ def choose_lender(transaction: Transaction, saved_at: float, algorithm: str, slo
         if algorithm == "ans" or not copy.manifest.needs_gpu
     ]
     candidates.sort(key=lambda m: (abs(m.checkpoint.saved_at - saved_at), -m.checkpoint.original_bytes, -m.archived_at))
+    lenders, series = list[Lender](), _series_of(name)
     for manifest in candidates:
-        with suppress(NotFound, Corrupt):
-            transaction.borrow_from(manifest)
-            return Lender(manifest, manifest.parts, copies.keys())
-    return None
+        is_alike = _series_of(manifest.checkpoint.name) == series
+        if is_alike or not lenders:
+            with suppress(NotFound, Corrupt):
+                transaction.borrow_from(manifest)
+                lenders.insert(0, Lender(manifest, manifest.parts, copies.keys()))
+                if is_alike:
+                    break
+    return lenders
+
+
+def _series_of(name: str) -> str:
+    return _NUMBER.sub(lambda number: number[1] or "#", name)
 
 
 def lenders_of(catalog: Catalog, original: Manifest, wanted: set[PackName]) -> Iterator[Manifest]:

@@ -148,7 +148,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):  # type: ignore[name-define
             wait_for_trainer(gpus & usable_gpus)
             coding = (backend.for_deltas() if (deltas := self._options.deltas) else backend).coding("auto")
             written = write_memory_part(
-                transaction, shard.file, ticket.mtime_ns, backend, coding, (), self._give_way, deltas
+                transaction, shard.file, ticket.mtime_ns, backend, coding, (), self._give_way, deltas, self._name
             )
             transaction.hand_over()
         # DCP takes the results to the coordinator, so the first one also carries what this rank has written.

@@ -73,6 +73,17 @@ class Matcher:
             if match := self._match(entry, number):
                 yield tensor, match
 
+    def saving(self, is_related: bool) -> int:
+        """Estimates the bytes that need not be stored. If `is_related`, weights that have changed count for half."""
+        total = 0
+        for entry, file in enumerate(self._entries):
+            for tensor, match in self.within(entry, 0, file.size):
+                if match.seems_unchanged:
+                    total += tensor.length
+                elif is_related and self.is_weights(entry, tensor):
+                    total += tensor.length // 2
+        return total
+
     def _find_match(self, entry: int, number: int) -> TensorMatch | None:
         if entry not in self._keys:
             self._keys[entry] = [*_keys_of(self._entries[entry].path, self._tensors[entry])]

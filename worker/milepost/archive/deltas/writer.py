@@ -22,6 +22,7 @@ from milepost.archive.deltas.pieces import (
 )
 from milepost.archive.deltas.stored_ranges import StoredRanges
 from milepost.archive.read.bases import bytes_of
+from milepost.archive.write.block_source import Cursor
 from milepost.archive.write.file_encoder import FileEncoder, LaneTask
 from milepost.archive.write.pack_writer import crc_of_pack
 from milepost.codec.base import MAX_BATCH_SEGMENTS, Backend, Coding
@@ -44,18 +45,19 @@ _SHORT_BYTES = 64 << 10
 
 
 def with_or_without(
-    lender: Lender | None, transaction: Transaction, backend: Backend, write: Callable[[Lender | None], T]
+    lenders: list[Lender], transaction: Transaction, backend: Backend, write: Callable[[list[Lender]], T]
 ) -> T:
-    """Writes against the lender. If that turns out to be damaged or gone, it writes again without it."""
-    if lender:
+    """Writes against one of the lenders. If any turns out to be damaged or gone, it writes again without them."""
+    if lenders:
         try:
-            return write(lender)
+            return write(lenders)
         except (BadBase, CannotBorrow):
             transaction.stop_borrowing()
             transaction.discard_uncommitted()
+    for lender in lenders:
         with suppress(Corrupt, NotFound), opened(transaction.catalog, lender.manifest) as archive:
             archive.verify(backend, lambda _: None)
-    return write(None)
+    return write([])
 
 
 class DeltaWriter:
@@ -68,11 +70,11 @@ class DeltaWriter:
         extents: list[list[Extent]],
         recut: Recut,
         total_bytes: int,
-        lender: Lender | None,
+        lenders: Sequence[Lender],
     ) -> None:
         self._plain, self._entries, self._extents = plain, entries, extents
-        self._recut, self._total_bytes, self._lender = recut, total_bytes, lender
-        self._locations = PackLocations(lender.manifest.parts if lender else [])
+        self._recut, self._total_bytes, self._lenders = recut, total_bytes, lenders
+        self._locations = PackLocations([])
         self._encoder = DeltaEncoder(plain, self._locations, recut)
         self._limits, self._samples = BaseLimits(total_bytes, self._is_orphaned), dict[str, str]()
 
@@ -81,13 +83,11 @@ class DeltaWriter:
 
         The index will list the tensors of each file that begins in these groups, and those of the `also_listed`.
         """
-        parts = self._lenders_parts()
-        earlier, tensors = StoredRanges(parts), EarlierTensors([index for _, index in parts])
         listed, has_masters = {*also_listed}, False
         weights: list[tuple[DeltaPiece, BlockGroup]] = []
         rest: list[tuple[DeltaPiece, BlockGroup]] = []
         with self._plain.open_cursor() as cursor:
-            matcher = Matcher(self._entries, self._extents, cursor, tensors)
+            matcher, earlier = self._choose_lender(cursor)
             for group in groups:
                 listed.update(block.entry for block in group if not block.offset)
                 first, *masters = split_group(group)
@@ -175,22 +175,30 @@ class DeltaWriter:
                 yield from map(piece.place.with_copies, self._recut(piece.place.entry, pieces[start].offset, piece.end))
                 start = end
 
-    def _lenders_parts(self) -> list[tuple[str, Index]]:
-        if not (lender := self._lender):
-            return []
+    def _choose_lender(self, cursor: Cursor) -> tuple[Matcher, StoredRanges]:
+        """Takes the lender that promises to save most, and returns where it has this checkpoint's tensors."""
+        indexes = [self._indexes_of(lender) for lender in self._lenders]
+        matchers = [Matcher(self._entries, self._extents, cursor, EarlierTensors(found)) for found in indexes or [[]]]
+        if not self._lenders:
+            return matchers[0], StoredRanges([])
+        # Only the first is named like this checkpoint. Where the other's weights differ, they may be another model's.
+        best = int(len(matchers) > 1 and matchers[1].saving(is_related=False) > matchers[0].saving(is_related=True))
+        lender = self._lenders[best]
+        self._locations.add(lender.manifest.runs)
+        parts = [*zip(lender.parts, indexes[best], strict=True)]
+        for part, index in parts:
+            self._locations.measure(part.runs, index.deltas.packs if index.deltas else ())
+        return matchers[best], StoredRanges([(part.origin, index) for part, index in parts if part.origin])
+
+    def _indexes_of(self, lender: Lender) -> list[Index]:
         store = self._plain.writer.store
         try:
-            indexes = map_in_lanes(
-                _INDEX_THREADS, lender.parts, lambda part: fetch_index(store, lender.manifest, part)[1]
-            )
+            return map_in_lanes(_INDEX_THREADS, lender.parts, lambda part: fetch_index(store, lender.manifest, part)[1])
         except Corrupt as error:
             raise BadBase(str(error)) from error
-        for part, index in zip(lender.parts, indexes, strict=True):
-            self._locations.measure(part.runs, index.deltas.packs if index.deltas else ())
-        return [(part.origin, index) for part, index in zip(lender.parts, indexes, strict=True) if part.origin]
 
     def _is_orphaned(self, pack: SharedPack) -> bool:
-        return bool(self._lender and self._locations.run_of(pack.origin, pack.number).id not in self._lender.archives)
+        return any(self._locations.run_of(pack.origin, pack.number).id not in one.archives for one in self._lenders)
 
     def index(self) -> Index:
         """The index of what has been written, with all entries and no statistics."""

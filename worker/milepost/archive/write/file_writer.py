@@ -18,7 +18,7 @@ from milepost.codec.base import Backend, Coding
 from milepost.format.index import Index
 from milepost.format.manifest import Checkpoint, Part
 from milepost.lanes import Advance
-from milepost.repository.lending import Lender, choose_lender
+from milepost.repository.lending import Lender, choose_lenders
 from milepost.repository.transaction import Transaction
 
 
@@ -47,13 +47,13 @@ def write_part(
     def groups() -> Iterator[BlockGroup]:
         return share.take(planner.groups(), size_of, tree.size)
 
-    def write(lender: Lender | None) -> Part:
+    def write(lenders: list[Lender]) -> Part:
         writer, collector = PackWriter(transaction, is_shared=bool(deltas)), StatisticsCollector(extents)
         encoder = FileEncoder(
             writer, source.cursor, backend.for_deltas() if deltas else backend, coding, advance, collector
         )
         if deltas:
-            delta_writer = DeltaWriter(encoder, tree.entries, extents, planner.plain_blocks, total_bytes, lender)
+            delta_writer = DeltaWriter(encoder, tree.entries, extents, planner.plain_blocks, total_bytes, lenders)
             delta_writer.write(groups())
             index = delta_writer.index()
         else:
@@ -65,12 +65,13 @@ def write_part(
         part = finish_part(transaction, writer.key, index).replace(statistics=summary_of(tensors, tree.root.name))
         return delta_writer.described(transaction, part, index) if deltas else part
 
-    return with_or_without(deltas and _lender(transaction, deltas, coding), transaction, backend, write)
+    return with_or_without(_lenders(transaction, deltas, coding) if deltas else [], transaction, backend, write)
 
 
-def _lender(transaction: Transaction, deltas: DeltasFor, coding: Coding) -> Lender | None:
-    slot = deltas.checkpoint.run_file.slot if deltas.checkpoint.run_file else None
-    lender = choose_lender(transaction, deltas.checkpoint.saved_at, coding.algorithm, slot)
-    if lender and (of_node := [part for part in lender.parts if deltas.node and part.node == deltas.node]):
-        return lender._replace(parts=of_node)
-    return lender
+def _lenders(transaction: Transaction, deltas: DeltasFor, coding: Coding) -> list[Lender]:
+    checkpoint, node = deltas
+    slot = checkpoint.run_file.slot if checkpoint.run_file else None
+    return [
+        lender._replace(parts=[part for part in lender.parts if node and part.node == node] or lender.parts)
+        for lender in choose_lenders(transaction, checkpoint.name, checkpoint.saved_at, coding.algorithm, slot)
+    ]

@@ -34,7 +34,7 @@ from milepost.format.file_tree import Entry
 from milepost.format.index import Blocks, Index, Kind, fetch_index
 from milepost.format.manifest import Part
 from milepost.lanes import run_lanes
-from milepost.repository.lending import Lender, choose_lender
+from milepost.repository.lending import Lender, choose_lenders
 from milepost.repository.transaction import Transaction
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.image import Image
@@ -77,10 +77,12 @@ def write_memory_part(
     others: Sequence[Entry] = (),
     give_way: Callable[[], None] = lambda: None,
     deltas: bool = False,
+    name: str | None = None,
 ) -> Written:
     """Writes the file as a new part. `others` are entries without bytes, such as directories, for the part to list.
 
-    `give_way` is called between stretches of Python work, and may wait for a better time for the next.
+    `give_way` is called between stretches of Python work, and may wait for a better time for the next. `name` is the
+    checkpoint's, if the file is only a part of it.
     """
     entries = [Entry(file.path, "file", 0o644, mtime_ns, file.image.size), *others]
     extents = [file.extents, *([] for _ in others)]
@@ -89,7 +91,7 @@ def write_memory_part(
     tensors = [_Region(hole.offset, span, by_offset[hole.offset]) for hole, span in holes]
     headers = [_Region(offset, Span(None, known + at, length)) for offset, at, length in file.image.known_ranges()]
 
-    def write(lender: Lender | None) -> Written:
+    def write(lenders: list[Lender]) -> Written:
         give_way()
         writer, collector = PackWriter(transaction, is_shared=deltas), StatisticsCollector([file.extents])
         of_tensors, of_headers = (
@@ -105,7 +107,7 @@ def write_memory_part(
             def recut(entry: int, start: int, end: int) -> Iterable[BlockPlan]:
                 return chunking.plain_blocks(entry, file.path, file.extents, start, end, coding.reduces)
 
-            delta_writer = DeltaWriter(plain, entries, extents, recut, file.image.size, lender)
+            delta_writer = DeltaWriter(plain, entries, extents, recut, file.image.size, lenders)
             delta_writer.write(of_tensors.groups_in_file(), also_listed=[0])
             file.image.seal(_checksums(tensors, writer.rows()))
             plain.write_all(of_headers.groups_in_file(), len(file.image.known))
@@ -122,14 +124,15 @@ def write_memory_part(
         part = delta_writer.described(transaction, part, index) if deltas else part
         return Written(part, entries[0], digest, device)
 
-    lender = _lender(transaction, file.path, mtime_ns, coding) if deltas else None
-    return with_or_without(lender, transaction, backend.for_deltas(), write)
+    lenders = choose_lenders(transaction, name or file.path, mtime_ns / 1e9, coding.algorithm) if deltas else []
+    lenders = [_for_this_rank(transaction, lender, file.path) for lender in lenders]
+    return with_or_without(lenders, transaction, backend.for_deltas(), write)
 
 
-def _lender(transaction: Transaction, path: str, mtime_ns: int, coding: Coding) -> Lender | None:
+def _for_this_rank(transaction: Transaction, lender: Lender, path: str) -> Lender:
     """The lender, with only the part that has this rank's file if that is where DCP's writer usually puts it."""
-    lender, rank = choose_lender(transaction, mtime_ns / 1e9, coding.algorithm), re.fullmatch(r"__(\d+)_0\.\w+", path)
-    if lender and rank and (usual := lender.parts[int(rank[1]) + 1 :][:1]):
+    rank = re.fullmatch(r"__(\d+)_0\.\w+", path)
+    if rank and (usual := lender.parts[int(rank[1]) + 1 :][:1]):
         with suppress(Corrupt):
             if any(
                 entry.path == path
