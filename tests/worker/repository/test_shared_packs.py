@@ -188,6 +188,9 @@ def test_a_damaged_pack_marks_its_archives_and_one_copy_repairs_them_all(run, cl
     spoil(pack := (store := run.root / "fast") / replaced_at_step_3(store))
     cli.attempt("verify", store, "--step=2").fails_with("step-2 in", "is damaged", "step-1 needs the same pack")
     assert run.damaged(store) == [1, 2]
+    assert pack.name in cli.attempt("verify", store, "--step=1").err
+    [warning] = run("plan")["warnings"]
+    assert warning.startswith("step-1 ") and warning.endswith("tries to repair it from the same packs in durable")
     [warning] = run.sync()["warnings"]
     assert pack.name in warning and "step-1, step-2" in warning and "it has been repaired" in warning
     assert run.damaged(store) == [] and all(archive["verified"] for archive in cli("list", store))
@@ -334,3 +337,20 @@ def test_series_that_share_a_store_each_borrow_from_their_own(run, cli):
     assert all(share_stored(name.format(2), number, 20 + number) < 0.2 for number, name in enumerate(names))
     # The same save under the name of another series, as last.ckpt is, still borrows everything.
     assert share_stored(names[0].format(3), 2, 22) < 0.02
+
+
+@pytest.mark.parametrize("count", [100_000, 1000])
+def test_weights_alone_keep_no_pack_of_the_optimizer_state_that_shared_their_file(tmp_path, cli, count):
+    """Large tensors get packs of their own. Small ones lie among the state, and are stored again."""
+    run, layers = FineTune(tmp_path, cli), range(200_000 // count)
+    run.policy({"last": 1}, fast={"path": "fast", "keep": {"last": 1}, "keepWeights": {"last": 9}})
+    for step in (1, 2):
+        names = [f"{n}.{key}" for n in layers for key in ("model.w", "optimizer.exp_avg", "optimizer.exp_avg_sq")]
+        tensors = {name: weights(count, 1000 * step + seed) for seed, name in enumerate(names)}
+        (path := run.source / f"step-{step}").mkdir(parents=True)
+        save_file(tensors, path / "state.safetensors")
+        (path / "DONE").touch()
+        run.sync()
+    alone = cli("list", run.root / "fast")[0]
+    assert not alone["resumable"] and alone["freedBytes"] < 900_000
+    assert (alone["storedBytes"] < 50_000) == (count == 100_000)

@@ -50,6 +50,8 @@ def _record(catalog: Catalog, manifest: Manifest, error: DamagedCopy) -> list[Ma
     """Records the damage, and returns the other archives that it affects."""
     with suppress(Unavailable):
         packs = {key for key, pack in error.suspects.items() if not is_sound(catalog.store, key, pack)}
+        if packs and not any(key in error.problem for key in packs):
+            error.args = (f"{error.problem}, in {min(packs)}",)
         if packs:  # Packs are often lost together, and a listing finds them all.
             packs |= keys.shared_packs(manifest.runs) - shared_objects(catalog.store, manifest.runs).keys()
         # Missing packs are no damage if the manifest has gone too.

@@ -25,6 +25,7 @@ from milepost.planner.run_files import Versions, file_of
 from milepost.policy.keep import Compact, Keep
 from milepost.policy.models import PolicySpec
 from milepost.policy.tier import Tier
+from milepost.repository.damaged_packs import DamagedPacks
 
 
 class DesiredState:
@@ -188,6 +189,10 @@ class DesiredState:
             for rest in (c for c in self.lineage if c.rest_of in copies):
                 if reasons := self.protections_in(tier.name, rest):
                     wanted.setdefault(rest.id, reasons)
+
+    @cached_property
+    def damaged_packs(self) -> DamagedPacks:
+        return DamagedPacks({name: tier.whole.contents for name, tier in self.inventory.tiers.items()})
 
     def copies_wanted(self, checkpoint: Checkpoint) -> list[tuple[str, str]]:
         """The (tier, id) of each wanted copy of the checkpoint, in any form. A deletion waits for all of them."""

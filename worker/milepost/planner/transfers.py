@@ -74,9 +74,13 @@ class TransferPlanner:
                     yield Action("copy", checkpoint, _DAMAGED, name, origin, stage=_stage(needs_gpu))
                 elif id_ in desired.raw_ids:
                     yield Action("archive", checkpoint, _DAMAGED, name, stage="compress")
-                elif copy and _is_recheck_due(tier, copy, desired.now):
-                    why = "it failed its last check, and there is nothing to repair it from"
-                    yield Action("verify", checkpoint, why, name, stage=_stage(copy.manifest.needs_gpu))
+                elif copy:
+                    # A worker repairs packs before it plans, so this action also has the operator start one.
+                    others = desired.damaged_packs.tiers_to_repair_from(id_)
+                    hope = f"{others[0]} has the same packs" if others else "there is nothing to repair it from"
+                    if _is_recheck_due(tier, copy, desired.now, may_be_repaired=bool(others)):
+                        why = f"it failed its last check, and {hope}"
+                        yield Action("verify", checkpoint, why, name, stage=_stage(copy.manifest.needs_gpu))
 
     def _for_checkpoint(self, checkpoint: Checkpoint) -> Iterator[Action]:
         desired, id_ = self._desired, checkpoint.id
@@ -153,13 +157,14 @@ def _is_check_due(tier: Tier, copy: Copy, now: float) -> bool:
     return tier.verify is not None and now - (copy.verified_at or 0) >= seconds(tier.verify.every)
 
 
-def _is_recheck_due(tier: Tier, copy: Copy, now: float) -> bool:
+def _is_recheck_due(tier: Tier, copy: Copy, now: float, may_be_repaired: bool) -> bool:
     """Whether to read a damaged copy again, in case the fault was in a reader, a proxy or a file server.
 
     The wait is the copy's age at its last failure. So it doubles with each failure, and is shortest for new copies.
     """
     failed_at = copy.damaged_at or now
-    wait = min(max(failed_at - copy.committed_at, _SOONEST_RECHECK_SECONDS), _LATEST_RECHECK_SECONDS)
+    age = 0 if may_be_repaired else failed_at - copy.committed_at
+    wait = min(max(age, _SOONEST_RECHECK_SECONDS), _LATEST_RECHECK_SECONDS)
     return now - failed_at >= (min(wait, seconds(tier.verify.every)) if tier.verify else wait)
 
 

@@ -91,7 +91,13 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
 
 def _damage(desired: DesiredState) -> Iterator[str]:
     for id_ in sorted(desired.lost):
-        yield f"{desired.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
+        what = f"{desired.checkpoints[id_].name} ({id_}) is damaged"
+        if others := desired.damaged_packs.tiers_to_repair_from(id_):
+            yield f"{what}; sync tries to repair it from the same packs in {', '.join(others)}"
+        else:
+            may_be_in_source = desired.raw_ids and id_ in desired.damaged_packs
+            hope = ", unless a checkpoint in the source has the same tensors" * bool(may_be_in_source)
+            yield f"{what}, and there is no other copy to repair it from{hope}"
     for tier in desired.inventory.tiers.values():
         yield from map(str, (*tier.contents.unreadable.values(), *tier.contents.damaged_records.values()))
 

@@ -22,8 +22,8 @@ class Lender(NamedTuple):
     manifest: Manifest
     parts: list[Part]
     """The parts worth reading. A writer of one rank's or one node's files may leave out those of the others."""
-    archives: Collection[str]
-    """The ids of all archives in the store. A pack that none of them wrote is kept for its borrowers alone."""
+    staying: Collection[str]
+    """The ids of the archives that stay in the store. A pack that none of them wrote is for its borrowers alone."""
 
 
 def choose_lenders(

@@ -95,11 +95,17 @@ class Matcher:
         """Whether a tensor may stay near its earlier values. Moments do not, and gain nothing from differences."""
         return component_of(self._entries[entry].path, tensor.name or "") not in _CHANGE_ENTIRELY
 
-    def has_weights_at(self, entry: int, offset: int) -> bool:
-        tensors = self._tensors[entry]
-        return not tensors or self.is_weights(
-            entry, tensors[min(_first_ending_after(tensors, offset), len(tensors) - 1)]
-        )
+    def optimizer_state_within(self, entry: int, start: int, end: int) -> list[tuple[int, int]]:
+        """The start and end of each stretch of a range that is not weights. Headers go with the tensor after them."""
+        tensors, stretches = self._tensors[entry], list[tuple[int, int]]()
+        for number in range(min(_first_ending_after(tensors, start), max(len(tensors) - 1, 0)), len(tensors)):
+            tensor = tensors[number]
+            stop = end if number == len(tensors) - 1 else min(tensor.offset + tensor.length, end)
+            if not self.is_weights(entry, tensor):
+                stretches.append((stretches.pop()[0] if stretches and stretches[-1][1] == start else start, stop))
+            if (start := stop) == end:
+                break
+        return stretches
 
     def samples_of(self, entry: int) -> str:
         return "".join(self._sample(entry, number) for number in range(len(self._tensors[entry])))

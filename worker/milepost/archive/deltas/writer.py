@@ -40,8 +40,10 @@ from milepost.tensorfiles.base import Extent
 
 T = TypeVar("T")
 _INDEX_THREADS = 16
-# Shorter stretches without a base stay beside their neighbours, with which they may become one plain block again.
+# A shorter stretch without a base, or of optimizer state among weights, is not worth a block of its own.
 _SHORT_BYTES = 64 << 10
+_Range = tuple[DeltaPiece, BlockGroup | None]
+"""A range that is to be written, with its blocks unless they must be cut anew."""
 
 
 def with_or_without(
@@ -84,15 +86,15 @@ class DeltaWriter:
         The index will list the tensors of each file that begins in these groups, and those of the `also_listed`.
         """
         listed, has_masters = {*also_listed}, False
-        weights: list[tuple[DeltaPiece, BlockGroup]] = []
-        rest: list[tuple[DeltaPiece, BlockGroup]] = []
+        weights: list[_Range] = []
+        rest: list[_Range] = []
         with self._plain.open_cursor() as cursor:
             matcher, earlier = self._choose_lender(cursor)
             for group in groups:
                 listed.update(block.entry for block in group if not block.offset)
                 first, *masters = split_group(group)
-                is_weights = masters or matcher.has_weights_at(group[0].entry, group[0].offset + group[0].length // 2)
-                (weights if is_weights else rest).append(first)
+                for part, is_weights in [(first, True)] if masters else _weights_apart(first, matcher):
+                    (weights if is_weights else rest).append(part)
                 rest += masters
                 has_masters |= bool(masters)
             self._write_rounds(weights, matcher, earlier, own=None)
@@ -103,7 +105,7 @@ class DeltaWriter:
 
     def _write_rounds(
         self,
-        wholes: Iterable[tuple[DeltaPiece, BlockGroup]],
+        wholes: Iterable[_Range],
         matcher: Matcher,
         earlier: StoredRanges,
         own: StoredRanges | None,
@@ -198,7 +200,7 @@ class DeltaWriter:
             raise BadBase(str(error)) from error
 
     def _is_orphaned(self, pack: SharedPack) -> bool:
-        return any(self._locations.run_of(pack.origin, pack.number).id not in one.archives for one in self._lenders)
+        return any(self._locations.run_of(pack.origin, pack.number).id not in one.staying for one in self._lenders)
 
     def index(self) -> Index:
         """The index of what has been written, with all entries and no statistics."""
@@ -240,6 +242,20 @@ class DeltaWriter:
         own = sum(pack.origin == part.key for pack in index.deltas.packs)
         transaction.refer_to_packs({part.key: runs})
         return part.replace(origin=part.key, packs=own, runs=runs)
+
+
+def _weights_apart(whole: _Range, matcher: Matcher) -> Iterator[tuple[_Range, bool]]:
+    """Cuts a block that has both weights and optimizer state, and says of each part whether it has weights."""
+    place, position, end = whole[0].place, whole[0].offset, whole[0].end
+    state = matcher.optimizer_state_within(place.entry, position, end)
+    if state == [(position, end)] or not (long := [(a, b) for a, b in state if b - a >= _SHORT_BYTES]):
+        yield whole, state != [(position, end)]
+        return
+    for start, stop in (*long, (end, end)):
+        for a, b, is_weights in ((position, start, True), (start, stop, False)):
+            if a < b:
+                yield (DeltaPiece(place, a, b - a), None), is_weights
+        position = stop
 
 
 def _position(piece: DeltaPiece) -> tuple[int, int]:

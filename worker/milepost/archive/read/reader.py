@@ -45,6 +45,8 @@ class DamagedCopy(Corrupt):
 
     reason = "Corrupt"
     copy_id = ""
+    problem = ""
+    """The message, without the pack that was being decoded. That may have failed for a base in another pack."""
     suspects: Mapping[str, SharedPack] = MappingProxyType({})
     """The shared packs that were being read, by key."""
 
@@ -337,9 +339,9 @@ class Archive:
         try:
             yield
         except (Corrupt, NotFound) as error:
-            cause = str(error).replace(f"{self.store.url}/", "") + (f", in {pack.name}" if pack else "")
-            damage = DamagedCopy(f"{what} is damaged: {cause}")
-            damage.copy_id = self.manifest.copy_id
+            problem = f"{what} is damaged: {str(error).replace(f'{self.store.url}/', '')}"
+            damage = DamagedCopy(problem + (f", in {pack.name}" if pack else ""))
+            damage.copy_id, damage.problem = self.manifest.copy_id, problem
             damage.suspects = {key: self.shared_packs[key] for key in suspects}
             raise damage from error
         except Unsupported as error:

@@ -71,7 +71,12 @@ def write_part(
 def _lenders(transaction: Transaction, deltas: DeltasFor, coding: Coding) -> list[Lender]:
     checkpoint, node = deltas
     slot = checkpoint.run_file.slot if checkpoint.run_file else None
+    # A compact or weights-only archive replaces the whole one, so it must not keep that one's packs for little.
+    replaced = {checkpoint.whole_id} - {checkpoint.id}
     return [
-        lender._replace(parts=[part for part in lender.parts if node and part.node == node] or lender.parts)
+        lender._replace(
+            parts=[part for part in lender.parts if node and part.node == node] or lender.parts,
+            staying={*lender.staying} - replaced,
+        )
         for lender in choose_lenders(transaction, checkpoint.name, checkpoint.saved_at, coding.algorithm, slot)
     ]
