@@ -31,3 +31,13 @@ def test_the_restored_file_is_a_sound_zip(cli, tmp_path):
 def test_deltas_must_be_true_or_false(tmp_path):
     with pytest.raises(Invalid, match="True or False"):
         mt.save({}, tmp_path, "step-1", deltas="no")
+
+
+def test_each_rank_borrows_from_its_own_saves(tmp_path):
+    shards = [{"weight": torch.randn(50_000)} for _ in range(2)]
+    sizes = [
+        mt.save(shard, tmp_path, f"step-{step}-rank{rank}.pt", deltas=True).stored_bytes
+        for step in (1, 2)
+        for rank, shard in enumerate(shards)
+    ]
+    assert [size < 10_000 for size in sizes] == [False, False, True, True]

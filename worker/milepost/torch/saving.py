@@ -160,5 +160,5 @@ def _write(
     catalog.initialise()
     with begin(catalog, target.id) as transaction:
         file, coding = contents.as_file(spans), (backend.for_deltas() if deltas else backend).coding("auto")
-        written = write_memory_part(transaction, file, mtime_ns, backend, coding, give_way=give_way, deltas=deltas)
+        written = write_memory_part(transaction, file, mtime_ns, backend, coding, (), give_way, deltas, target.name)
         return commit(transaction, target.name, [written], written.device, target.scores, target.step)

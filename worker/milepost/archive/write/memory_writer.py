@@ -82,7 +82,7 @@ def write_memory_part(
     """Writes the file as a new part. `others` are entries without bytes, such as directories, for the part to list.
 
     `give_way` is called between stretches of Python work, and may wait for a better time for the next. `name` is the
-    checkpoint's, if the file is only a part of it.
+    checkpoint's, by which deltas find the earlier saves of its series.
     """
     entries = [Entry(file.path, "file", 0o644, mtime_ns, file.image.size), *others]
     extents = [file.extents, *([] for _ in others)]
@@ -124,7 +124,7 @@ def write_memory_part(
         part = delta_writer.described(transaction, part, index) if deltas else part
         return Written(part, entries[0], digest, device)
 
-    lenders = choose_lenders(transaction, name or file.path, mtime_ns / 1e9, coding.algorithm) if deltas else []
+    lenders = choose_lenders(transaction, name or "", mtime_ns / 1e9, coding.algorithm) if deltas else []
     lenders = [_for_this_rank(transaction, lender, file.path) for lender in lenders]
     return with_or_without(lenders, transaction, backend.for_deltas(), write)
 
