@@ -304,3 +304,62 @@ def test_the_example_scores_each_checkpoint_of_a_trainer_job_and_the_best_three_
     assert len(team.events("HookStarted")) == 8 and os.listdir(volume / "runs/fine-tune") == ["checkpoint-80"]
     assert {hook["state"] for hook in hooks_of(team).values()} == {"Succeeded"}
     assert condition(team.get("checkpointpolicy/run"))["reason"] in ("Watching", "Finished")
+
+
+@pytest.mark.long
+def test_a_job_of_several_pods_and_containers_gets_an_export_with_a_config_map_and_can_be_rerun(team):
+    volume, notes, _ = team.claim("training"), notes_of(team), team.claim("scratch")
+    save(volume, 1)
+    team.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "base"},
+            "data": {"config.json": '{"model_type": "mine"}'},
+        }
+    )
+    shard = 'echo "{\\"shard$JOB_COMPLETION_INDEX\\": $(cat /notes/score)}" > $MILEPOST_METRICS_FILE'
+    job = template(f"test -f $MILEPOST_CHECKPOINT_PATH/config.json; {NOTE}; {shard}")
+    pod = job["spec"]["template"]["spec"]
+    [first] = pod["containers"]
+    second = first | {"name": "second", "command": ["cp", "/notes/other", "$MILEPOST_METRICS_FILE"]}
+    pod["containers"] = [
+        first | {"volumeMounts": [*first["volumeMounts"], {"name": "base", "mountPath": "/base"}]},
+        second,
+    ]
+    pod["initContainers"] = [first | {"name": "server", "command": ["sleep", "600"], "restartPolicy": "Always"}]
+    pod["volumes"].append({"name": "base", "configMap": {"name": "base"}})
+    job["spec"] |= {"completions": 2, "parallelism": 2, "completionMode": "Indexed"}
+    spec = {"source": SOURCE, "tiers": [{"name": "far", "claimName": "scratch", "path": "far"}], "worker": WORKER}
+    hook = {"jobTemplate": job, "export": {"config": "/base"}, "retries": 0}
+    team.policy(**spec, onCheckpoint=hook)
+    wait_for_warning(team, "write $(MILEPOST_METRICS_FILE)")
+
+    second["command"] = ["sh", "-c", "cat /notes/other > $(MILEPOST_METRICS_FILE)"]
+    (notes / "other").write_text('{"other": 7}')
+    for score, fields in ((1, {}), (2, {"rerun": "new questions"})):
+        (notes / "score").write_text(str(score))
+        team.policy(**spec, onCheckpoint=hook | fields)
+        expected = [{"shard0": score, "shard1": score, "other": 7}]
+        rig.wait_for(lambda: [c["spec"].get("metrics") for c in team.get("checkpoints")] == expected, "scores", 150)  # noqa: B023
+    wait_for_states(team, {1: "Succeeded"})
+    assert calls(notes) == [1] * 4
+
+
+@pytest.mark.long
+def test_a_labelled_pod_starts_from_a_bucket_whose_policy_is_gone_and_its_hook_scores_that(team):
+    volume, base, _, _ = team.claim("training"), team.claim("base"), team.claim("own"), notes_of(team)
+    team.secret()
+    save(base, 1)
+    spec = {"source": SOURCE | {"claimName": "base"}, "tiers": [{"name": "far", "s3": (bucket := team.bucket())}]}
+    team.apply(policy_document(spec | {"worker": WORKER}, "base"))
+    rig.wait_for(lambda: team.places() == {1: "source,far"}, "the parent's archive", 180)
+    team.kubectl("delete", "checkpointpolicy/base")
+    rig.wait_for(lambda: not team.get("checkpoints"), "the parent's objects to go")
+    spec = {"source": SOURCE | {"path": "run"}, "tiers": [{"name": "own", "claimName": "own", "path": "run"}]}
+    spec |= {"restore": {"from": {"s3": bucket}}, "onCheckpoint": {"jobTemplate": template(SCORE)}}
+    team.policy(**spec, worker=WORKER)
+    team.apply(labelled_pod("first", "ls", "/checkpoints/run", restartPolicy="Never"))
+    team.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/first", "--timeout=120s")
+    assert (volume / "run/step-1.safetensors").read_bytes() == (base / "step-1.safetensors").read_bytes()
+    wait_for_states(team, {1: "Succeeded"})
