@@ -125,11 +125,21 @@ class LazyTensor:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if not self.shape or isinstance(first, bool) or not isinstance(first, slice | int | np.integer):
             return self._rows(range(self.shape[0] if self.shape else 1))[index]
+        if not isinstance(first, slice) and not -len(self) <= first < len(self):
+            raise IndexError(f"{self.name} has {len(self)} rows, so it has no row {first}")
         rows = range(self.shape[0])[first if isinstance(first, slice) else as_index(first)]
         if isinstance(rows, int):
             return self._rows(range(rows, rows + 1))[(0, *rest)]
         low, high = sorted((rows[0], rows[-1])) if rows else (0, -1)
         return self._rows(range(low, high + 1))[(slice(None, None, rows.step), *rest)]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name} is a scalar, which has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # As for any handle. Otherwise `if checkpoint.get(name)` would ask for the length.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[...], dtype)

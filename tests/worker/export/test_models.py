@@ -194,6 +194,13 @@ def without_a_partition(path):
     next(path.glob("*/bf16_zero_pp_rank_1_*")).unlink()
 
 
+def with_a_parameter_that_zero_3_did_not_save(path):
+    save_zero_3(path, WEIGHTS, ranks=1)
+    state = torch.load(file := next(path.glob("*/*_model_states.pt")))
+    state["module"]["model.layers.0.mlp.down_proj.weight"] = torch.empty(0)
+    torch.save(state, file)
+
+
 def with_tensor_parallelism(path):
     save_zero_3(path, WEIGHTS, ranks=1)
     torch.save({}, path / "global_step1/zero_pp_rank_0_mp_rank_01_model_states.pt")
@@ -206,6 +213,11 @@ def with_plain_tensors_by_rank(path):
 
 
 REFUSED = {
+    "2 layers, and they have 3": WEIGHTS | {"model.layers.2.mlp.up_proj.weight": normal(5, 8)},
+    "have no embedding": without(EMBEDDING),
+    "only the training code": WEIGHTS | {"model.layers.0.mlp.down_proj.weight_orig": normal(8, 5)},
+    "a sparse tensor": WEIGHTS | {HEAD: WEIGHTS[HEAD].to_sparse()},
+    "neither frozen nor given": with_a_parameter_that_zero_3_did_not_save,
     "lack layer 1": without("layers.1"),
     f"lack {HEAD}": without(HEAD),
     "the embedding is (9, 8)": WEIGHTS | {EMBEDDING: normal(9, 8)},
@@ -238,6 +250,7 @@ def test_the_weights_of_config_show_what_is_missing(export, tmp_path):
     export(prefixed("backbone.", without(HEAD) | {"x.weight": normal(2)}) | {"a.weight": normal(2, 2)}).fails_with(
         "--rename"
     )
+    export(without("norm.weight") | {"model.norm.qweight": normal(8)}).fails_with("model.norm.weight", "another form")
     quantised = WEIGHTS | {HEAD: WEIGHTS[HEAD].to(torch.float8_e4m3fn)}
     export(quantised, options=["--dtype=bf16"]).fails_with("quantised")
     assert written(export(), tmp_path) == bits(quantised)
@@ -270,6 +283,32 @@ def test_an_adapter_is_taken_out_of_its_model(export, tmp_path):
     assert export(state).json["files"] == ["adapter_model.safetensors", "tokenizer.json", "adapter_config.json"]
     names = {name.removeprefix(layer) for name in load_file(tmp_path / "out/adapter_model.safetensors")}
     assert names == {".base_layer.bias", ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"}
+
+
+@pytest.mark.parametrize("how", ["unfrozen", "frozen", "resized", "no optimizer", "zero"])
+def test_an_adapter_gets_what_else_has_changed(export, tmp_path, how):
+    (tmp_path / "base/adapter_config.json").write_text("{}")
+    lora = {"model.q.lora_A.default.weight": normal(2, 8), "model.q.lora_B.default.weight": normal(8, 2)}
+    changed = {"frozen": {}, "no optimizer": {}, "resized": {EMBEDDING: normal(41, 8)}}.get(how, {"n.bias": normal(7)})
+    trained = lora if how == "resized" else lora | changed
+    moments = {"state": {number: {"exp_avg": tensor} for number, tensor in enumerate(trained.values())}}
+    state = {"model": WEIGHTS | lora | changed} | ({} if how == "no optimizer" else {"optimizer": moments})
+    result = export((lambda path: save_zero_3(path, trained, ranks=2)) if how == "zero" else state)
+    expected = {name.replace(".default", ""): tensor for name, tensor in (lora | changed).items()}
+    assert bits(load_file(tmp_path / "out/adapter_model.safetensors")) == bits(prefixed("base_model.model.", expected))
+    assert len(result.json["warnings"]) == (how not in ("frozen", "resized"))
+
+
+def test_a_model_without_a_head_is_found_under_any_attribute(export, tmp_path):
+    bare = {name.removeprefix("model."): tensor for name, tensor in without(HEAD).items()}
+    state = {"state_dict": prefixed("encoder.", bare) | {"fc.weight": normal(2, 8)}}
+    export(state, architectures=None).fails_with("fc.weight beside it", "--tensors 'state_dict.encoder.*'", code=2)
+    assert written(export(prefixed("encoder.", bare), architectures=None), tmp_path) == bits(bare)
+
+
+def test_a_classifier_gets_its_number_of_labels(export, tmp_path):
+    assert "had 2 labels" in export(without(HEAD) | {"score.weight": normal(1, 8)}).err
+    assert json.loads((tmp_path / "out/config.json").read_text())["id2label"] == {"0": "LABEL_0"}
 
 
 def test_without_a_configuration_it_says_so(export, cli, tmp_path):

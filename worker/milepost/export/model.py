@@ -4,20 +4,22 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from milepost.archive.chunking import grouped
 from milepost.archive.tensors.casting import FLOATS
 from milepost.archive.tensors.files import ArchiveTensors
 from milepost.archive.tensors.writing import OutputTensor, SafetensorsFile
 from milepost.errors import Unsupported
-from milepost.export import checks, names
+from milepost.export import adapters, checks, names
 from milepost.export.configuration import ADAPTER_CONFIG, CONFIG, INDEX, ModelFiles
 from milepost.export.names import StateDict
 from milepost.export.options import ExportOptions
-from milepost.export.weights import FoundWeights, find_weights
+from milepost.export.weights import FoundWeights, find_weights, trained_shapes
 from milepost.format.manifest import Checkpoint
 
 _GENERATION, _FP32_MANTISSA_BITS = "generation_config.json", 23
+_CLASSIFIERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,15 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
     """Plans the export of the first archive's weights, or of the mean of all. It reads no tensor but a tied one."""
     checkpoint, found = archives[0].checkpoint.name, [find_weights(archive, options) for archive in archives]
     files, warnings = ModelFiles(archives[0], found[0].directory, options.config), [*found[0].warnings]
-    states = [_state_dict(weights, files, options, [] if n else warnings) for n, weights in enumerate(found)]
+    trained = cache(lambda: trained_shapes(archives[0], found[0]))
+
+    def state_dict(weights: FoundWeights, warnings: list[str]) -> StateDict:
+        state = names.without_wrappers(weights, files.settings(CONFIG), warnings)
+        if adapters.has_adapter(state):
+            state = adapters.adapter_of(state, files, trained, warnings)
+        return names.renamed(state, options)
+
+    states = [state_dict(weights, [] if number else warnings) for number, weights in enumerate(found)]
     for archive, state in zip(archives, states, strict=True):
         _check_readable(state, archive.checkpoint.name)
     kind = _kind_of(found[0], states[0], files, checkpoint, warnings)
@@ -56,7 +66,12 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
         # What `save_pretrained` wrote fits the configuration beside it, however unusual the architecture.
         is_as_saved = found[0].is_saved_model and files.has_own_config and not (options.rename or options.tensors)
         if not is_as_saved:
-            warnings += checks.check_fits(states[0], files.settings(CONFIG), files.supplied_tensors(), checkpoint)
+            supplied = files.supplied_tensors()
+            warnings += checks.check_fits(states[0], files.settings(CONFIG), supplied, checkpoint)
+            if found[0].zero and found[0].zero.may_lack_frozen and not supplied:
+                fix = "give --config a directory with the base model's weights, which shows whether any are missing"
+                warnings.append(f"{checkpoint} was saved with exclude_frozen_parameters; {fix}")
+            _count_labels(states[0], files, warnings)
         if not files.has_tokenizer and "vocab_size" in files.settings(CONFIG):
             warnings.append(f"{checkpoint} has no tokenizer; --config DIR supplies one")
     if kind == "adapter" and len(archives) > 1:
@@ -68,10 +83,7 @@ def plan_model(archives: Sequence[ArchiveTensors], options: ExportOptions, shard
     if found[0].files.kind == "zero" and not found[0].has_masters and archives[0].checkpoint.weights_of:
         warnings.append(f"{checkpoint} has no fp32 masters left, so these are the weights that the model computed with")
     rounded = [a.checkpoint for a, weights in zip(archives, found, strict=True) if _is_rounded(a.checkpoint, weights)]
-    warnings += [f"{c.inexactness}, and the weights come from those masters" for c in rounded]
-    for saved in (archive.checkpoint for archive in archives if found[0].has_masters):
-        if saved.precision and saved.precision.master_bits < 23:
-            warnings.append(f"{saved.inexactness}, and these weights are made from those masters")
+    warnings += [f"{c.inexactness}, and these weights are made from those masters" for c in rounded]
     dtype = options.dtype or ("float32" if found[0].has_masters else None)
     tensors = _output_tensors(archives, states, dtype, is_quantised="quantization_config" in files.settings(CONFIG))
     if options.dtype:
@@ -91,13 +103,6 @@ def _is_rounded(checkpoint: Checkpoint, found: FoundWeights) -> bool:
     )
 
 
-def _state_dict(found: FoundWeights, files: ModelFiles, options: ExportOptions, warnings: list[str]) -> StateDict:
-    state = names.without_wrappers(found, files.settings(CONFIG), warnings)
-    if names.has_adapter(state):
-        state = names.adapter_of(state, files.settings(ADAPTER_CONFIG))
-    return names.renamed(state, options)
-
-
 def _check_readable(state: StateDict, checkpoint: str) -> None:
     for name, tensor in state.items():
         tensor.check(checkpoint)
@@ -107,7 +112,7 @@ def _check_readable(state: StateDict, checkpoint: str) -> None:
 
 
 def _kind_of(found: FoundWeights, state: StateDict, files: ModelFiles, checkpoint: str, warnings: list[str]) -> str:
-    if names.has_adapter(state) or found.files.label.rpartition("/")[2].startswith("adapter_model"):
+    if adapters.has_adapter(state) or found.files.label.rpartition("/")[2].startswith("adapter_model"):
         if ADAPTER_CONFIG not in files.files:
             why = f"its scale is only in {ADAPTER_CONFIG}, which it lacks; give --config a directory with that"
             raise Unsupported(f"{checkpoint} holds an adapter, but {why}")
@@ -138,6 +143,18 @@ def _untie_or_drop_head(
     else:
         files.update(CONFIG, tie_word_embeddings=False)
         warnings.append(f"{checks.HEAD} differs from the embedding, so tie_word_embeddings has been turned off")
+
+
+def _count_labels(state: StateDict, files: ModelFiles, warnings: list[str]) -> None:
+    """Gives a classifier its number of labels, which the configuration of its base model does not have."""
+    head = next((state[name] for name in _CLASSIFIERS if name in state and len(state[name].shape) == 2), None)
+    config = files.settings(CONFIG)
+    known = len(labels) if isinstance(labels := config.get("id2label"), dict) else config.get("num_labels", 2)
+    if head and (count := head.shape[0]) != known and "ForMultipleChoice" not in str(config.get("architectures")):
+        names_by_id = {str(number): f"LABEL_{number}" for number in range(count)}
+        files.update(CONFIG, id2label=names_by_id, label2id={name: int(key) for key, name in names_by_id.items()})
+        files.update(CONFIG, **{"num_labels": count} if "num_labels" in config else {})
+        warnings.append(f"{CONFIG} had {known} labels and {head.name} has {count}, so they are now named by number")
 
 
 def _output_tensors(

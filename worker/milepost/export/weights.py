@@ -2,19 +2,21 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
 from milepost.archive.read.partial import included
 from milepost.archive.read.tensor_export import check_globs, matches
-from milepost.archive.tensors.files import ArchiveTensors, IsWanted, TensorSet
+from milepost.archive.tensors.files import ArchiveTensors, TensorSet
 from milepost.archive.tensors.stored import StoredTensor
-from milepost.archive.tensors.zero import with_zero, zero_weights
+from milepost.archive.tensors.zero import ZeroWeights, with_zero, zero_weights
 from milepost.errors import Invalid, Unsupported
 from milepost.export.options import ExportOptions
 from milepost.layouts.optimizer_state import is_optimizer_file, optimizer_holding
+from milepost.tensorfiles.tensor_views import Shape
 
 _SAVED_MODEL = re.compile(r"\*?(adapter_model|model|pytorch_model)\*?\.(safetensors|bin)")
 _NOT_A_MODEL = re.compile(
@@ -24,6 +26,8 @@ _MODEL = re.compile(r"(.*[-_])?(model|module|net|network|weights|state_dict)s?\d
 _SECONDARY = re.compile(r"(^|[-_./])(ema|swa|critic|ref|reference|reward|teacher)($|[-_./])", re.IGNORECASE)
 _OF_ONE_MEGATRON_RANK = re.compile(r"mp_rank_(\d+_\d+.*|(?!00/)\d+)/")
 _FLAT_OPTIMIZER_STATE = ("master.", "exp_avg.", "exp_avg_sq.")
+# The state of which Adam, SGD, RMSprop and bitsandbytes keep one for each parameter, in its shape.
+_FIRST_MOMENT = re.compile(r"^exp_avg\.|\.(exp_avg|momentum_buffer|square_avg|state1)$")
 
 
 class FoundWeights(NamedTuple):
@@ -35,6 +39,7 @@ class FoundWeights(NamedTuple):
     """The dotted path of the state dict in the files."""
     has_masters: bool
     warnings: list[str]
+    zero: ZeroWeights | None = None
 
     @property
     def directory(self) -> str:
@@ -75,6 +80,18 @@ def find_weights(archive: ArchiveTensors, options: ExportOptions) -> FoundWeight
     if not refusal:
         check_globs(options.tensors, names, name)
     raise refusal or Unsupported(f"no weights were found in {name}; `milepost inspect --tensors` shows what it holds")
+
+
+def trained_shapes(archive: ArchiveTensors, found: FoundWeights) -> Counter[Shape]:
+    """How many parameters of each shape the optimizer trains. Most optimizers do not save their names."""
+    if found.zero:
+        return Counter(found.zero.trained)
+    shapes = Counter[Shape]()
+    for files in archive.sets():
+        if files == found.files or (is_optimizer_file(files.label) and not _SECONDARY.search(files.label)):
+            with suppress(Unsupported):
+                shapes.update(t.shape for t in archive.tensors(files, lambda name: bool(_FIRST_MOMENT.search(name))))
+    return shapes
 
 
 class _Placeholders(Unsupported):
@@ -119,7 +136,8 @@ def _weights_in(
             return matches(name, options.tensors)
         return _is_saved_model(files) or optimizer_holding("", name) is None
 
-    tensors, has_masters = _tensors_of(archive, files, is_wanted)
+    zero = zero_weights(archive, files) if files.kind == "zero" else None
+    tensors = [t for t in zero.tensors if is_wanted(t.name)] if zero else archive.tensors(files, is_wanted)
     if not any("float" in tensor.dtype or tensor.problem for tensor in tensors):
         return None
     if not (options.include and "rank" in files.label):  # A user may choose one of several ranks' copies.
@@ -127,7 +145,7 @@ def _weights_in(
     if _OF_ONE_MEGATRON_RANK.search(files.label):
         why = "is in Megatron's legacy format, which does not say how the pieces of its ranks fit"
         raise Unsupported(f"{archive.checkpoint.name} {why}; restore it, and convert it to torch_dist with Megatron")
-    if any(tensor.shape == (0,) and tensor.problem for tensor in tensors):
+    if not zero and any(tensor.shape == (0,) and tensor.problem for tensor in tensors):
         why = "holds ZeRO-3's empty placeholders, and the partitions with the weights are not there"
         raise _Placeholders(f"{archive.label_of(files.label)} {why}")
     if any(tensor.name.startswith("exp_avg.") for tensor in tensors):  # A flat dict, with model.X beside exp_avg.X.
@@ -143,14 +161,7 @@ def _weights_in(
     warnings = [
         f"{other} holds other weights, which are not exported; --tensors '{other}.*' chooses them" for other in others
     ]
-    return FoundWeights(dicts[container], files, container, has_masters, warnings[:3])
-
-
-def _tensors_of(archive: ArchiveTensors, files: TensorSet, is_wanted: IsWanted) -> tuple[list[StoredTensor], bool]:
-    if files.kind != "zero":
-        return archive.tensors(files, is_wanted), False
-    tensors, has_masters = zero_weights(archive, files)
-    return [tensor for tensor in tensors if is_wanted(tensor.name)], has_masters
+    return FoundWeights(dicts[container], files, container, bool(zero and zero.has_masters), warnings[:3], zero)
 
 
 def _state_dict_of(tensor: StoredTensor) -> str:

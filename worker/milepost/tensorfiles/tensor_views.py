@@ -111,12 +111,14 @@ def views_of_zip(window: Window, extents: Sequence[Extent]) -> tuple[Any, list[N
 def _named(name: str, view: TensorView, above: torch_save.Above, budget: Budget) -> list[NamedView]:
     """Names a view. One inside a DTensor or a ShardedTensor gets that one's name, unless it is only its device mesh."""
     budget.spend(len(above))
-    subclass, share = None, None
+    subclass, share, dicts = None, None, len(above)
     for depth, (outer, node, _) in enumerate(above):
         match node:
+            case PickleNode(called="_rebuild_sparse_tensor"):
+                subclass, dicts = "a sparse tensor", min(dicts, depth)
             case PickleNode(arguments=(Global(name="_rebuild_wrapper_subclass"), Global(name=kind), whole, _)):
                 if kind not in ("DTensor", "ShardedTensor"):
-                    subclass = kind
+                    subclass, dicts = kind, min(dicts, depth)
                     continue
                 if not (_OWN_SHARE.search(name[len(outer) :]) and type(whole) is tuple and len(whole) > 2):
                     return []
@@ -124,7 +126,8 @@ def _named(name: str, view: TensorView, above: torch_save.Above, budget: Budget)
                 subclass = subclass or (None if name.endswith(("_local_tensor", ".tensor")) else "a tensor subclass")
                 name, above = outer, above[:depth]
                 break
-    containers = tuple(dict.fromkeys(path for path, _, _ in above if path not in ("", name)))
+    # A subclass's parts belong to the state dict that it is in. As a dict of their own, they would be passed over.
+    containers = tuple(dict.fromkeys(path for path, _, _ in above[:dicts] if path not in ("", name)))
     return [NamedView(name, view, containers, share, subclass)]
 
 

@@ -22,6 +22,10 @@ from milepost.tensorfiles.tensor_views import Shape, TensorView, shape_of, value
 _MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
 _PARTITIONS = re.compile(r"(bf16_)?zero_pp_rank_\d+_mp_rank_\d+_?optim_states\.pt")
 _OF_DEEPSPEED = re.compile(r".*_(model|optim)_states\.pt")
+_NOT_SAVED = (
+    "has not been saved; ZeRO-3 leaves out a parameter that is neither frozen nor given to the optimizer, "
+    "and with exclude_frozen_parameters a frozen one"
+)
 _Run = tuple[str, TensorView]
 """A file, and a one-dimensional view in it."""
 
@@ -31,6 +35,10 @@ class ZeroWeights(NamedTuple):
 
     tensors: list[StoredTensor]
     has_masters: bool
+    trained: Sequence[Shape] = ()
+    """The shapes of the parameters that the optimizer has."""
+    may_lack_frozen: bool = False
+    """Whether it was saved with `exclude_frozen_parameters`. Only stages 2 and 3 record that."""
 
 
 def with_zero(sets: Iterable[TensorSet]) -> list[TensorSet]:
@@ -115,8 +123,18 @@ class _ZeroDirectory:
         for name, original in getattr(value_of(self._state, "shared_params"), "pairs", ()):
             if isinstance(name, str) and isinstance(original, str) and original in by_name:
                 by_name[name] = by_name[original]._replace(name=name)
+        for name, run in module.items():
+            if name not in by_name and run[1].shape == (0,):
+                by_name[name] = self._whole(name, run)._replace(problem=_NOT_SAVED)
+        stage = value_of(optimizer, "zero_stage")  # A number, or the call that makes an enum of it.
+        records_frozen = self._is_stage_3 or getattr(stage, "arguments", (stage,)) == (2,)
         order = {name: number for number, name in enumerate(module)}
-        return ZeroWeights(sorted(by_name.values(), key=lambda t: order.get(t.name, len(order))), has_masters=True)
+        return ZeroWeights(
+            sorted(by_name.values(), key=lambda tensor: order.get(tensor.name, len(order))),
+            has_masters=True,
+            trained=[shape for group in shapes for shape in group.values()],
+            may_lack_frozen=records_frozen and self._has_none("frozen_param_shapes"),
+        )
 
     def _of_stages_1_and_2(
         self, shapes: list[dict[str, Shape]], groups: list[list[_Run]], paddings: Sequence[Any]
@@ -168,6 +186,9 @@ class _ZeroDirectory:
 
     def _frozen_shapes(self) -> dict[str, Shape]:
         return self._shapes(value_of(self._state, "frozen_param_shapes"))
+
+    def _has_none(self, key: str) -> bool:
+        return any(name == key and value is None for name, value in getattr(self._state, "pairs", ()))
 
     def _fragment(self, views: dict[str, _Run], name: str) -> _Run:
         if (run := views.get(f"frozen_param_fragments.{name}")) is None:
