@@ -24,6 +24,9 @@ ARCHITECTURES = {
     "BloomForCausalLM": SMALL,
     "MambaForCausalLM": SMALL,
     "BertForMaskedLM": SMALL,
+    "DebertaV2ForSequenceClassification": SMALL | {"pooler_hidden_size": 16},
+    "BertModel": SMALL,
+    "CLIPModel": {"text_config": SMALL, "vision_config": VISION},
     "DistilBertForQuestionAnswering": SMALL,
     "XLMRobertaForSequenceClassification": SMALL,
     "T5ForConditionalGeneration": {"vocab_size": 50, "d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 1},
@@ -37,6 +40,8 @@ WRAPPERS = {
     "lightning": lambda state: {"state_dict": prefixed("model.", state), "pytorch-lightning_version": "2.6"},
     "lightning, another name": lambda state: {"state_dict": prefixed("net._orig_mod.", state)},
     "beside a loss": lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)}},
+    "in a module": lambda state: prefixed("net.", state),
+    "in a module, as model": lambda state: prefixed("model.", state),
     "under state_dict": lambda state: {"state_dict": state},
 }
 

@@ -306,6 +306,13 @@ def test_a_model_without_a_head_is_found_under_any_attribute(export, tmp_path):
     assert written(export(prefixed("encoder.", bare), architectures=None), tmp_path) == bits(bare)
 
 
+@pytest.mark.parametrize("holder", ["model.", "net."])
+def test_a_model_with_names_of_no_known_kind_loses_its_holder(export, tmp_path, holder):
+    state = {"logit_scale": normal(1), "text.fc.weight": normal(8, 8), "vision.fc.weight": normal(8, 8)}
+    saved = {"state_dict" if holder == "model." else "model": prefixed(holder, state)}
+    assert written(export(saved, architectures=None), tmp_path) == bits(state)
+
+
 def test_a_classifier_gets_its_number_of_labels(export, tmp_path):
     assert "had 2 labels" in export(without(HEAD) | {"score.weight": normal(1, 8)}).err
     assert json.loads((tmp_path / "out/config.json").read_text())["id2label"] == {"0": "LABEL_0"}

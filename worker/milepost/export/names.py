@@ -23,6 +23,10 @@ _OWN_NAMES = {
 # The attribute that an input embedding lies under. In Transformers that is the base model, or an encoder or a decoder.
 _HELD_EMBEDDING = re.compile(r"(\w+)\.(embeddings\.word_embeddings|embed_tokens|wte|shared)\.weight")
 _OF_A_PART = re.compile(r"(decoder|text_encoder)\.embed_tokens\.|encoder\.wte\.")
+# The attributes under which some of Transformers' own models have all their matrices.
+_OWN_SOLE_PART = re.compile(
+    r"(\w*(encoder|decoder|_tower)|(language|text|vision)_model|backbone|\w+\.\d+|model\.(\w+\.)?embed_tokens)\."
+)
 _BASES = ("model", "transformer", "bert", "roberta")
 
 
@@ -31,20 +35,20 @@ def without_wrappers(found: FoundWeights, config: Mapping[str, Any], warnings: l
     tensors = mapped(found.tensors, lambda name: _WRAPPER.sub("", name))
     while all(name.startswith("module.") for name in tensors):  # DistributedDataParallel and its like
         tensors = _below("module.", tensors)
-    holder = _holder_of_model(tensors, found.container, config)
+    holder = _holder_of_model(tensors, found, config)
     if outside := [name for name in tensors if not name.startswith(holder)]:
         warnings.append(f"{some_of(outside)} left out, being outside the model under {holder[:-1]}")
     return _below(holder, tensors)
 
 
-def _holder_of_model(tensors: StateDict, container: str, config: Mapping[str, Any]) -> str:
+def _holder_of_model(tensors: StateDict, found: FoundWeights, config: Mapping[str, Any]) -> str:
     """The prefix of the model's own names. Only vectors and scalars can be outside it, such as a loss's weights.
 
     In `net.model.layers.0...` and `net.lm_head.weight` it is `net.`, since a head and a base model lie right below it.
     """
     if any(re.match(_TOP, name) for name in tensors):
         return ""
-    own = f"{config.get('model_type')}."
+    own, container = f"{config.get('model_type')}.", found.container
 
     def holds_a_base_model(prefix: str) -> bool:
         bases = (own,) if prefix == own else ("model.", "transformer.", "gpt_neox.", "base_model.", "roberta.", own)
@@ -67,18 +71,33 @@ def _holder_of_model(tensors: StateDict, container: str, config: Mapping[str, An
         return first
     if config and not is_composite(config) and (holder := _holder_of_base_model(tensors, config)):
         return checked(holder)
-    is_lightning = container == "state_dict" and first not in (own, "transformer.")
-    return first if is_lightning and all(name.startswith(first) and name.count(".") > 1 for name in tensors) else ""
+    is_deep = any(name.count(".") > 1 for name in matrices)
+    is_sole = is_deep and all(name.startswith(first) for name in matrices) and first not in (own, "transformer.")
+    return first if is_sole and _is_a_holder(first, tensors, found, config) else ""
+
+
+def _is_a_holder(first: str, tensors: StateDict, found: FoundWeights, config: Mapping[str, Any]) -> bool:
+    """Whether the attribute that has all the matrices is the trainer's. Few of Transformers' models have such a one."""
+    if found.container == "state_dict" and (first == "model." or all(name.startswith(first) for name in tensors)):
+        return True  # Lightning's
+    # A saved model may have lost a tied head, and an adapter may be all that has been saved.
+    if found.is_saved_model or not config or any(".lora_" in name or _OWN_SOLE_PART.match(name) for name in tensors):
+        return False
+    return all(name.startswith(first) for name in tensors) if first == "model." else not _is_base(first[:-1], config)
 
 
 def _holder_of_base_model(tensors: StateDict, config: Mapping[str, Any]) -> str | None:
     """The attribute that holds a model without a head, as after `self.encoder = AutoModel.from_pretrained(...)`."""
     holders = [match[1] for name in tensors if (match := _HELD_EMBEDDING.fullmatch(name))]
-    own = str(config.get("model_type")).replace("-", "_")
-    is_in_place = any(holder in _BASES or holder in own for holder in holders)
+    is_in_place = any(_is_base(holder, config) for holder in holders)
     is_at_top = any(_HELD_EMBEDDING.fullmatch(f"model.{name}") or _OF_A_PART.match(name) for name in tensors)
     is_at_top |= "encoder.embed_tokens.weight" in tensors and bool(config.get("is_encoder_decoder"))
     return f"{holders[0]}." if holders and not (is_in_place or is_at_top) else None
+
+
+def _is_base(attribute: str, config: Mapping[str, Any]) -> bool:
+    """Whether Transformers may keep this architecture's base model under the attribute."""
+    return attribute in _BASES or f"_{attribute}_" in f"_{config.get('model_type')}_".replace("-", "_")
 
 
 def is_composite(config: Mapping[str, Any]) -> bool:
