@@ -77,7 +77,7 @@ def write_deltas(target, checkpoint):
     shutil.copy(series[0] / "model.safetensors", series[1])
     for number, path in enumerate(series):
         torch.save({"weight": torch.linspace(1, 2, 20_001) + number * 1e-5}, path / "full.pt")
-    for device, algorithm in [("cuda", "deflate"), ("cpu", "zstd")]:
+    for device, algorithm in [("cpu", "zstd"), ("cpu", "deflate")]:
         store = target / f"{device}-{algorithm}"
         for path in series:
             milepost("archive", path, store, "--deltas", "--device", device, "--algorithm", algorithm)

@@ -143,18 +143,14 @@ def _clipped(extent: Extent, start: int, end: int) -> Extent:
 
 
 def pair_of(
-    rounded: tuple[int, int],
-    master: tuple[int, int],
-    count: int,
-    most: int = BLOCK_BYTES,
-    of_weights: int = Transform.FLOAT16,
+    rounded: tuple[int, int], master: tuple[int, int], count: int, most: int = BLOCK_BYTES
 ) -> Iterator[BlockGroup]:
     """Plans `count` bf16 weights with their fp32 masters as residuals. Each of the two starts at an (entry, offset)."""
     for done in range(0, 2 * count, most // 2):
         length = min(2 * count - done, most // 2)
         residual = [Segment(2 * length, Transform.RESIDUAL)]
         yield [
-            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, of_weights)]),
+            BlockPlan(rounded[0], rounded[1] + done, length, [Segment(length, Transform.FLOAT16)]),
             BlockPlan(master[0], master[1] + 2 * done, 2 * length, residual, Kind.RESIDUAL),
         ]
 
@@ -163,7 +159,7 @@ def in_small_blocks(group: BlockGroup) -> Iterable[BlockGroup]:
     """Cuts a group without duplicates into ones that fit into a core's own cache while they are coded."""
     first = group[0]
     if len(group) > 1:
-        return pair_of(first[:2], group[1][:2], first.length // 2, SMALL_BLOCK_BYTES, first.segments[0].transform)
+        return pair_of(first[:2], group[1][:2], first.length // 2, SMALL_BLOCK_BYTES)
     # A prediction stores a number for each column, so a wide matrix needs larger blocks to gain from it.
     most = max(SMALL_BLOCK_BYTES, 4 * _PREDICTED_ROWS * max(segment.columns for segment in first.segments))
     return ([block] for block in blocks_of(first.entry, first.segments, first.offset, most))

@@ -28,9 +28,9 @@ from milepost.archive.write.pack_writer import crc_of_pack
 from milepost.codec.base import MAX_BATCH_SEGMENTS, Backend, Coding
 from milepost.codec.block import Transform
 from milepost.errors import Corrupt, NotFound
-from milepost.format.deltas import BaseLink, Deltas, PackLocations, Position, SharedPack
+from milepost.format.deltas import Deltas, PackLocations, SharedPack
 from milepost.format.file_tree import Entry
-from milepost.format.index import Blocks, Index, fetch_index
+from milepost.format.index import Index, fetch_index
 from milepost.format.manifest import PackRun, Part
 from milepost.lanes import map_in_lanes, run_lanes
 from milepost.repository.lending import Lender
@@ -222,18 +222,9 @@ class DeltaWriter:
             here = {"id": writer.checkpoint, "part": writer.key}
             self._locations.add(runs := [PackRun(origin=writer.key, first=0, count=len(own), bytes=0, **here)])
             self._locations.measure(runs, own)
-        links = dict(self._links(index.blocks))
+        links = {(self._entries[p.place.entry].path, p.offset): p.link for p in self._encoder.linked if p.link}
         borrowed = sorted({block.pack for block in bases_of(links.values())} - {*own})
         return replace(index, deltas=Deltas([*own, *borrowed], links, self._samples))
-
-    def _links(self, rows: Blocks) -> Iterator[tuple[Position, BaseLink]]:
-        """The base of each block that has one. Residuals may have been cut into smaller blocks than were planned."""
-        lengths = {(entry, offset): length for offset, entry, length in rows[["offset", "entry", "length"]].tolist()}
-        for piece in self._encoder.linked:
-            entry, offset = _position(piece)
-            while piece.link and offset < piece.end:
-                yield (self._entries[entry].path, offset), piece.link.after((offset - piece.offset) // 2)
-                offset += lengths[entry, offset]
 
     def described(self, transaction: Transaction, part: Part, index: Index) -> Part:
         """Adds to the finished part where its packs are, and writes the reference that keeps them there."""

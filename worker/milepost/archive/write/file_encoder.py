@@ -99,7 +99,9 @@ class FileEncoder:
             return False
         if any(b.kind == Kind.DUPLICATE or verbatim.is_candidate(b.segments) for group in groups for b in group):
             return False
-        blocks = [block for group in groups for small in chunking.in_small_blocks(group) for block in small]
+        if not self.writer.is_shared:  # Bases go through Python, which takes less time for large blocks.
+            groups = [small for group in groups for small in chunking.in_small_blocks(group)]
+        blocks = [block for group in groups for block in group]
         if (places := cursor.places_of(blocks)) is None:
             return False
         measurement, segments = self._plan_measurement(blocks), [block.segments for block in blocks]

@@ -58,7 +58,7 @@ class PackWriter:
             transaction.new_part(),
             transaction.catalog.store,
         )
-        self._is_shared, self._planned, self._lock = is_shared, 0, threading.Lock()
+        self.is_shared, self._planned, self._lock = is_shared, 0, threading.Lock()
         self._without_pack: list[Blocks] = []
         transaction.shares_packs |= is_shared
         self._splits: dict[int, int] = {}
@@ -117,7 +117,7 @@ class PackWriter:
             return self._planned - count
 
     def _key_of(self, number: int) -> str:
-        if self._is_shared:
+        if self.is_shared:
             return keys.shared_pack(self.checkpoint, self.key, self.key, number)
         return keys.pack(self.checkpoint, self.key, number)
 
