@@ -176,7 +176,7 @@ def test_failures_that_come_faster_than_a_save_still_get_an_interval(cost):
 
 
 def test_a_strategy_that_falls_behind_is_named(cost):
-    named = [warning.partition(" needs 4m44s")[0] for warning in cost("--size 782GB --interval 4m")["warnings"]]
+    named = [warning.partition(" needs 4m46s")[0] for warning in cost("--size 782GB --interval 4m")["warnings"]]
     assert named == ["worker Job", "fastSave", "fastSave and saveOnPreemption"]
 
 

@@ -2,10 +2,10 @@
 
 # docs/benchmarks.md
 RATIO = 1.245  # of a state without fp32 masters, since a size alone does not say whether it has them
-WORKER_START_SECONDS = 2.0
-ARCHIVE = 8.8e9
-READ_BACK = 17.7e9
-RESTORE = 8.9e9
+WORKER_START_SECONDS = 3.5
+ARCHIVE = 14.0e9
+READ_BACK = 23.6e9
+RESTORE = 15.2e9
 
 # docs/torch.md
 SAVE = 17.7e9
