@@ -113,7 +113,7 @@ class Job:
     def __init__(self, root, cli, count=2):
         self.root, self.cli, self.count, self.file, self.pods = root, cli, count, root / "policy.yaml", []
         self.store = root / "fast"
-        self.timing = Timing(poll=0.05, busy_poll=0.05, idle_poll=0.05, prune=0.05, first_retry=0.05)
+        self.timing = Timing(watch=0, poll=0.05, busy_poll=0.05, idle_poll=0.05, prune=0.05, first_retry=0.05)
         self.policy()
 
     def set_timing(self, **intervals):

@@ -28,7 +28,7 @@ from milepost.repository.contents import Copy
 from milepost.restore import restorer
 from milepost.restore.in_shares import restore_share
 from milepost.restore.origins import Origin
-from milepost.resume.gang_start import GangStart
+from milepost.resume.shared_start import SharedStart
 from milepost.stores import open_store
 from milepost.sync.executor import Sync, SyncScope, SyncState
 from milepost.sync.gc_schedule import GcSchedule
@@ -294,7 +294,7 @@ class World:
         return InventoryScanner(self.resolved).tiers.catalogs[tier]
 
     def _starter(self, policy=None):
-        return GangStart(InventoryScanner(policy or self.resolved), Transfer("cpu", 1), lambda _: None)
+        return SharedStart(InventoryScanner(policy or self.resolved), Transfer("cpu", 1), lambda _: None)
 
     # The observer, who trusts no record of Milepost's for what a checkpoint holds.
 

@@ -13,8 +13,8 @@ from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
 from milepost.policy.runs import policy_of_run
-from milepost.resume.gang_start import GangStart
 from milepost.resume.membership import Member
+from milepost.resume.shared_start import SharedStart
 from milepost_operator.controllers.policy import sync_condition
 from milepost_operator.resources.status import PolicyStatus, WorkerStatus
 from milepost_operator.watcher import loop
@@ -36,7 +36,7 @@ class Volume:
     def start_pod(self, name=None):
         policy = policy_of_run(self._policy, name) if name else self._policy
         scanner = InventoryScanner(resolve(policy, self._run.root, {}, {}))
-        GangStart(scanner, Transfer("cpu", threads=1), print, Member(pod_id=f"{time.time_ns()}"), "pod").resume()
+        SharedStart(scanner, Transfer("cpu", threads=1), print, Member(pod_id=f"{time.time_ns()}"), "pod").resume()
 
     def end_pods(self, name=None):
         shutil.rmtree(self._run.root / (f"run/.{name}.milepost" if name else ".run.milepost") / "members")

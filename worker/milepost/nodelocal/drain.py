@@ -61,7 +61,7 @@ class Drain:
         self._strays = StraySavesOnNode(node.source.workspace.directory, node.source.spec.path)
         self._leftover_warnings: list[str] = []
         self._last_ended, self._has_stopped = 0, False
-        self._next_poll = self._next_prune = 0.0
+        self._polled_at, self._next_prune, self._has_lacked_a_save = float("-inf"), 0.0, False
 
     def run(self, stopped: threading.Event, is_leaving: Callable[[], bool]) -> None:
         """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained."""
@@ -69,7 +69,7 @@ class Drain:
         with membership.heartbeat(is_leaving):
             while True:
                 if stopped.is_set() and not self._has_stopped:
-                    self._has_stopped, self._retries, self._next_poll = True, {}, 0
+                    self._has_stopped, self._retries = True, {}
                 try:
                     is_busy, problem = self._step(is_leaving()), ""
                 except MilepostError as error:
@@ -101,9 +101,10 @@ class Drain:
         ready = [name for name in ended_here if self.may_call(name, is_leaving)]
         # Requests to a bucket cost money, so a node with nothing new seldom reads the log.
         is_news = any(name not in self._retries and not self._is_stale(name) for name in undrained)
-        if not (ready or is_news or self._round or self._has_stopped or time.monotonic() >= self._next_poll):
+        is_due = time.monotonic() >= self._polled_at + self._pace(bool(undrained) or is_leaving)
+        if not (ready or is_news or self._round or self._has_stopped or is_due):
             return False
-        self._next_poll = time.monotonic() + self._timing.idle_poll
+        self._polled_at = time.monotonic()
         if not self._seen:
             self._follow_generation()
         rounds = self._node.log.rounds(self._generation)
@@ -122,6 +123,13 @@ class Drain:
             self._next_prune = time.monotonic() + self._timing.prune
             self._prune()
         return False
+
+    def _pace(self, has_work: bool) -> float:
+        """Sets the heartbeat's interval, and returns the one between reads of the log."""
+        is_quiet = self._node.catalog.store.is_metered and not (has_work or self._round or self._unreadable)
+        self._node.membership.idle_heartbeat = self._timing.idle_heartbeat if is_quiet else None
+        sees_every_save = self._seen and not self._has_lacked_a_save
+        return self._timing.quiet_poll if is_quiet and sees_every_save else self._timing.idle_poll
 
     def _open_round(self, name: str) -> None:
         save = self._saves[name]
@@ -230,6 +238,7 @@ class Drain:
         number, call, _, end = round_
         assert end
         save = self._saves.get(call.name)
+        self._has_lacked_a_save |= call.name not in self._seen
         delivered = save.piece if save and save.piece and save.piece.round == (self._generation, number) else None
         if end.compare:
             self._compare = end.compare

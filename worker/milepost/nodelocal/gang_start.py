@@ -1,6 +1,5 @@
-"""Makes all nodes of a start resume from one checkpoint, although they share no volume and therefore no lock."""
+"""A pod's part in a start on node-local volumes. The pods share no volume, so they meet in the first tier."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,6 +16,8 @@ from milepost.nodelocal.node import JobNode
 from milepost.restore.origins import Origin, origins_in
 from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, scan_for_resume
+from milepost.resume.election import Election, Leader
+from milepost.resume.gang_start import NotYet, Participant
 from milepost.resume.result import ResumeResult
 from milepost.stores.files import make_directories
 from milepost.workspace import raw_deletion
@@ -30,13 +31,16 @@ class Ticket(Record):
     checkpoint: ChosenCheckpoint | None
 
 
-class NodeStart:
-    """One pod's resume. The first pod of a generation chooses the checkpoint, and every pod then restores it."""
+class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
+    """One pod's resume. The leader chooses the checkpoint of a new generation, and every pod then restores it."""
 
     def __init__(self, node: JobNode, transfer: Transfer, say: Callable[[str], None]) -> None:
-        self._node, self._transfer, self._say = node, transfer, say
+        super().__init__(say, node.timing.poll)
+        self._node, self._transfer = node, transfer
         self._log, self._membership, self._workspace = node.log, node.membership, node.source.workspace
-        self._mentioned: set[Registration] = set()
+        self._names: dict[Registration, str] = {}
+        self._decided: tuple[StartDecision, _NodeResume] | None = None
+        self._warnings: list[str] = []
         self._watch = Stopwatch()
 
     def resume(self) -> tuple[ResumeResult, Ticket]:
@@ -44,13 +48,10 @@ class NodeStart:
             make_directories(self._workspace.directory)
             self._open_the_first_tier()
             try:
-                while not (outcome := self._try()):
-                    self._membership.deregister()
-                    time.sleep(self._node.timing.poll)
+                return self.start(Election(self._log.store, Leader(pod=self._node.pod, pod_id=self._membership.pod_id)))
             except BaseException:
                 self._membership.deregister()
                 raise
-        return outcome
 
     def _open_the_first_tier(self) -> None:
         tiers, name = self._node.scanner.tiers, self._node.tier
@@ -58,49 +59,63 @@ class NodeStart:
         if error := state.error or (None if state.has_store else tiers.initialise([name]).get(name)):
             raise type(error)(f"{error} (with source.podVolume, the nodes need the first tier to agree)")
 
-    def _try(self) -> tuple[ResumeResult, Ticket] | None:
-        # Read the decision before the members. A pod registers before it decides, so the members include that pod.
-        last, members = self._log.decision(), self._membership.members()
-        newest = last.generation if last else 0
-        if self._must_wait(members, newest):
+    def lead(self) -> None:
+        last, members = self._look()
+        if not _stands(last, members):
+            self._membership.register(generation := last.generation + 1 if last else 1)
+            with self._workspace.locked():
+                resume = self._scan()
+                proposal = resume.propose(generation)
+            if self._log.decide(proposal) is proposal:
+                self._decided = proposal, resume
+
+    def follow(self) -> tuple[ResumeResult, Ticket] | None:
+        decision, members = self._look()
+        if not (decision and _stands(decision, members)):
+            self._membership.deregister()
             return None
-        joins = any(member.generation == newest for member in members.live) and newest not in members.closed
-        self._membership.register(generation := newest + (not joins))
+        self._membership.register(generation := decision.generation)
+        self._check_count(decision, members)
+        own = self._decided[1] if self._decided and self._decided[0] == decision else None
+        self._decided = None
         with self._workspace.locked():
-            warnings = raw_deletion.recover(self._workspace)
-            resume = _NodeResume(self._node, self._transfer)
-            proposal = None if joins else resume.propose(generation)
-            decision = self._log.decide(proposal) if proposal else last
-            assert decision
-            self._check_count(decision, members)
-            if not resume.knows(decision):  # The chosen checkpoint was committed after this pod's scan.
-                resume = _NodeResume(self._node, self._transfer)
             try:
-                result = resume.follow(decision)
+                result = (own or self._scan()).follow(decision)
             except _Damaged as damage:
                 self._say(f"{damage}; the job must start again from an earlier checkpoint")
                 self._membership.close(generation)
-                return None
+                self._membership.deregister()
+                raise NotYet("a new decision") from None
             with suppress(OSError, Unavailable):  # Garbage must not keep a job from starting.
                 clear_staging(self._workspace)
-        result.joined, result.warnings = decision is not proposal, [*decision.warnings, *warnings, *result.warnings]
-        if self._log.decision() != decision or self._must_wait(self._membership.members(), generation):
-            return None
-        if not result.joined:
+        result.joined, result.warnings = own is None, [*decision.warnings, *self._warnings, *result.warnings]
+        if self._look()[0] != decision:
+            self._membership.deregister()
+            raise NotYet("a new decision")
+        if own:
             self._membership.delete_before(generation)
             self._log.record_start(generation, result.as_start(self._watch.lap(), self._node.pod))
         return result, Ticket(generation=generation, checkpoint=decision.checkpoint)
 
-    def _must_wait(self, members: Members, generation: int) -> bool:
-        """Whether a pod of an earlier start, or of this rank, is alive. Its sidecar may yet commit a later save."""
+    def _scan(self) -> "_NodeResume":
+        self._warnings += raw_deletion.recover(self._workspace)
+        return _NodeResume(self._node, self._transfer)
+
+    def _look(self) -> tuple[StartDecision | None, Members]:
+        """Reads the last decision and the members.
+
+        Raises NotYet while a pod of an earlier start, or of this rank, is alive, since it may yet commit a later save.
+        """
+        # Read the decision before the members. A pod registers before it decides, so the members include that pod.
+        last, members = self._log.decision(), self._membership.members()
         for member, flags in members.live.items():
-            is_earlier = member.generation < generation or member.generation in members.closed or flags != {"here"}
-            if member.pod_id != self._membership.pod_id and (is_earlier or member.rank == self._membership.rank):
-                if member not in self._mentioned:
-                    self._mentioned.add(member)
-                    self._say(f"waiting for {self._membership.name_of(member)} to stop")
-                return True
-        return False
+            is_earlier = member.generation < (last.generation if last else 0) or member.generation in members.closed
+            is_in_the_way = is_earlier or flags != {"here"} or member.rank == self._membership.rank
+            if member.pod_id != self._membership.pod_id and (is_in_the_way or member in members.doubtful):
+                self._membership.deregister()
+                name = self._names[member] = self._names.get(member) or self._membership.name_of(member)
+                raise NotYet(f"{name} to stop" if is_in_the_way else f"a heartbeat of {name}")
+        return last, members
 
     def _check_count(self, decision: StartDecision, members: Members) -> None:
         others = (member.rank for member in members.live if member.generation == decision.generation)
@@ -108,6 +123,12 @@ class NodeStart:
         if decision.nodes != self._node.count or len(ranks) > decision.nodes:
             found = f"others count {decision.nodes}" if decision.nodes != self._node.count else f"{len(ranks)} are up"
             raise Invalid(f"this pod is one of {self._node.count}, but {found}; correct milepost.dev/nodes")
+
+
+def _stands(decision: StartDecision | None, members: Members) -> bool:
+    """Whether pods may still join a decision: one that has joined it is alive, and none has begun to commit a save."""
+    generations = {member.generation for member in members.live} - members.closed
+    return decision is not None and decision.generation in generations
 
 
 class _Damaged(Exception):

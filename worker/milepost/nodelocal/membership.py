@@ -11,6 +11,7 @@ from milepost.errors import MilepostError
 from milepost.format.keys import GANG
 from milepost.format.records import Record, read_record
 from milepost.stores.base import Store, StoredObject
+from milepost.workspace import heartbeats
 
 _SILENT_SECONDS = 45  # A pod that has not renewed its registration for this long counts as lost.
 _CLOCK_SECONDS = 1.5  # GCS and Cloudflare R2 allow one write a second to a key.
@@ -47,12 +48,18 @@ class Members(NamedTuple):
     live: dict[Registration, set[str]]
     gone: list[Registration]
     closed: set[int]
+    doubtful: set[Registration]
+    """Those of `live` whose heartbeat looks old, but has not been watched for long enough."""
 
 
 class Membership:
     """Registers one pod, keeps its registration alive, and lists the others."""
 
-    def __init__(self, store: Store, rank: str, pod_id: str, pod: str, heartbeat: float) -> None:
+    def __init__(self, store: Store, rank: str, pod_id: str, pod: str, heartbeat: float, watch: float = 0) -> None:
+        """In a directory, a heartbeat that looks old is watched for `watch` seconds, since its clock may be behind."""
+        self._watch, self._heartbeats = watch, heartbeats.Heartbeats()
+        self.idle_heartbeat: float | None = None
+        """A longer interval, which the sidecar sets while nobody can be waiting for this pod."""
         self._store, self.rank, self.pod_id, self._pod, self._heartbeat = store, rank, pod_id, pod, heartbeat
         self.mine: Registration | None = None
         self._flags: set[Flag] = set()
@@ -65,14 +72,27 @@ class Membership:
         listing = self._store.list(_MEMBERS)
         oldest = _oldest_heartbeat(listing)
         flags: dict[Registration, set[str]] = {}
+        doubtful = set()
         for found in listing:
-            if (match := _KEY.fullmatch(found.key)) and (match[4] != "here" or found.modified > oldest):
-                flags.setdefault(Registration(int(match[1]), match[2], match[3]), set()).add(match[4])
+            if match := _KEY.fullmatch(found.key):
+                member = Registration(int(match[1]), match[2], match[3])
+                if (is_alive := match[4] != "here" or self._is_alive(found, oldest)) is not False:
+                    flags.setdefault(member, set()).add(match[4])
+                if is_alive is None:
+                    doubtful.add(member)
         return Members(
             {member: found for member, found in flags.items() if "here" in found and "gone" not in found},
             [member for member, found in flags.items() if "gone" in found],
             {member.generation for member, found in flags.items() if "closed" in found},
+            doubtful,
         )
+
+    def _is_alive(self, heartbeat: StoredObject, oldest: float) -> bool | None:
+        is_fresh, now = heartbeat.modified > oldest, oldest + _SILENT_SECONDS
+        if self._store.is_metered:  # A bucket dates every object by its own clock.
+            return is_fresh
+        is_alive = self._heartbeats.is_alive(heartbeat.key, heartbeat.modified, now, _SILENT_SECONDS, self._watch)
+        return is_fresh or None if is_alive is None else is_alive
 
     def record_of(self, member: Registration, flag: str) -> MemberRecord:
         return read_record(MemberRecord, self._store.get(member.key(flag)), f"{self._store.url}/{member.key(flag)}")
@@ -135,23 +155,19 @@ class Membership:
     @contextmanager
     def heartbeat(self, is_leaving: Callable[[], bool] = lambda: False) -> Iterator[None]:
         """Renews the registration during the block. It does so in a thread, since a transfer may take minutes."""
-        released = threading.Event()
+        beat = time.monotonic()
 
         def renew() -> None:
-            beat = time.monotonic()
-            while not released.wait(0.5):
-                with self._lock, suppress(MilepostError):
-                    if is_leaving():
-                        self.set_flag("leaving")
-                    if self.mine and time.monotonic() - beat >= self._heartbeat:
-                        self.register(self.mine.generation)
-                        beat = time.monotonic()
+            nonlocal beat
+            with self._lock:
+                if is_leaving():
+                    self.set_flag("leaving")
+                if self.mine and time.monotonic() - beat >= (self.idle_heartbeat or self._heartbeat):
+                    self.register(self.mine.generation)
+                    beat = time.monotonic()
 
-        threading.Thread(target=renew, daemon=True).start()
-        try:
+        with heartbeats.beating(renew, 0.5):
             yield
-        finally:
-            released.set()
 
     def _put(self, member: Registration, flag: str, saves: Sequence[str] = ()) -> None:
         self._store.put(member.key(flag), MemberRecord(pod=self._pod, saves=list(saves)).sealed())

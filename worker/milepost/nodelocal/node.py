@@ -13,9 +13,12 @@ class Timing(NamedTuple):
     """The intervals of a pod's resume and its sidecar, in seconds."""
 
     heartbeat: float = 10
+    idle_heartbeat: float = 35  # in a bucket, while the node has nothing to drain; a pod counts as lost after 45 s
+    watch: float = 12  # how long a heartbeat in a directory is watched before its age is believed
     poll: float = 1  # between scans of the volume, and between attempts to join a start
     busy_poll: float = 0.25  # between steps of the sidecar during a round
     idle_poll: float = 5  # between reads of the coordination log while the node has nothing new
+    quiet_poll: float = 300  # the same in a bucket, for a node that has had files of every save, and so sees the next
     prune: float = 30
     first_retry: float = 5  # before a failed round is opened again; it doubles with each failure
     patience: float = 60  # how long a round waits for a node's files to settle, beyond `source.settle`
@@ -30,4 +33,4 @@ class JobNode:
         self.pod, self.rank, self.count, self.timing = pod, member.rank or "only", count, timing
         self.tier, self.catalog = next(iter(scanner.tiers.catalogs.items()))
         self.log, self.volume = CoordinationLog(self.catalog.store), NodeVolume(self.source.workspace, self.source.spec)
-        self.membership = Membership(self.catalog.store, self.rank, member.pod_id, pod, timing.heartbeat)
+        self.membership = Membership(self.catalog.store, self.rank, member.pod_id, pod, timing.heartbeat, timing.watch)

@@ -20,7 +20,7 @@ from milepost.restore.origins import Origin, from_first_good
 from milepost.stores.files import is_there, make_directories, names_in
 from milepost.workspace.directory import Workspace, check_not_through_a_link, move, remove
 
-_STAGING, _PART = "staging", ".part-"
+STAGING, _PART = "staging", ".part-"
 
 
 class StagedRestore(NamedTuple):
@@ -46,7 +46,7 @@ def stage(
     """
     checkpoint = origins[0].copy.checkpoint
     path = staging_path(workspace, checkpoint, partial)
-    workspace.subdirectory(_STAGING)
+    workspace.subdirectory(STAGING)
     if not checkpoint.run_file:  # A resume restores run files first, and must not lose its staged checkpoint.
         clear_staging(workspace, but=checkpoint, partial=partial)
     was_there, has_written = is_there(path), False
@@ -62,6 +62,7 @@ def stage(
     try:
         archive, origin = from_first_good(origins, transfer, warnings, read)
     except Exception as error:
+        workspace.check_lock_is_held()  # What is staged may be another process's by now.
         # Keep what is staged for the next try, unless it fills the volume that the trainer needs, or an earlier try's
         # files may be the cause of this error.
         is_in_the_way = isinstance(error, OSError) and (error.errno in NO_ROOM or was_there)
@@ -92,7 +93,7 @@ def stage_partial(
 def staging_path(workspace: Workspace, checkpoint: Checkpoint, partial: PartialRestore | None = None) -> Path:
     """Where a restore is staged. For an archive of remaining entries, the name begins with its checkpoint's id."""
     part = _PART + digest_of(map(repr, astuple(partial)))[:16] if partial else ""
-    return workspace.path / _STAGING / (".".join(filter(None, (checkpoint.rest_of, checkpoint.id))) + part)
+    return workspace.path / STAGING / (".".join(filter(None, (checkpoint.rest_of, checkpoint.id))) + part)
 
 
 def clear_staging(workspace: Workspace, but: Checkpoint | None = None, partial: PartialRestore | None = None) -> None:
@@ -100,10 +101,10 @@ def clear_staging(workspace: Workspace, but: Checkpoint | None = None, partial: 
 
     What was staged for the checkpoint `but` stays, if it was for a whole restore or for this `partial` one.
     """
-    for name in names_in(workspace.path / _STAGING):
+    for name in names_in(workspace.path / STAGING):
         is_whole = but and name.startswith(but.rest_of or but.id) and _PART not in name
         if not (is_whole or (but and name == staging_path(workspace, but, partial).name)):
-            remove(workspace.path / _STAGING / name)
+            remove(workspace.path / STAGING / name)
 
 
 def publish(staged: StagedRestore, target: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 
+from milepost.archive.read.extraction import extract
 from milepost.archive.transfer import Transfer
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
 from milepost.format.file_tree import scan_paths
@@ -16,8 +17,9 @@ from milepost.planner.placement import observed
 from milepost.planner.warnings import doubt_about_order, further_elsewhere, removed_tiers
 from milepost.policy import models
 from milepost.repository import undo
+from milepost.restore.gang_shares import SharingLeader, withdraw_offers
 from milepost.restore.origins import Origin, has_archived_bytes, origins_in
-from milepost.restore.staging import publish_into, stage
+from milepost.restore.staging import publish_into, stage, staging_path
 from milepost.resume.after_end import go_on_after_end
 from milepost.resume.result import ResumeResult
 from milepost.resume.run_files import RunFileResume
@@ -46,7 +48,11 @@ def _stops_the_start(scanner: InventoryScanner, tier_error: MilepostError | None
 class Resume:
     """One resume or rollback of a source. The caller holds the workspace's lock. Methods raise OSError."""
 
-    def __init__(self, scanner: InventoryScanner, transfer: Transfer, inventory: Inventory) -> None:
+    def __init__(
+        self, scanner: InventoryScanner, transfer: Transfer, inventory: Inventory, gang: SharingLeader | None = None
+    ) -> None:
+        """With `gang`, the other pods of the start may restore shares."""
+        self._write = gang.write if gang else extract
         self._scanner, self._transfer, self._inventory = scanner, transfer, inventory
         self._workspace, self._journal = scanner.require_source().workspace, scanner.require_source().journal
         self._result = ResumeResult()
@@ -249,7 +255,8 @@ class Resume:
         raws = (found for found in inventory.source.raws if found.checkpoint.id == checkpoint.id)
         if any(self._is_sound(found, origins) for found in raws):
             return None
-        staged = stage(origins, self._workspace, self._transfer, self._result.warnings)
+        withdraw_offers(staging_path(self._workspace, checkpoint))
+        staged = stage(origins, self._workspace, self._transfer, self._result.warnings, self._write)
         self._preparation.make_room_for(checkpoint)
         publish_into(staged, self._workspace.directory)
         self._journal.record_verified(scan_paths(self._workspace.directory, checkpoint.paths))

@@ -1,6 +1,5 @@
 """Which pods are training in a source. It is kept in the workspace, so it needs no operator or API server."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,8 +8,9 @@ from typing import NamedTuple
 from milepost.errors import Corrupt
 from milepost.format.manifest import new_token
 from milepost.format.records import Record, read_record
-from milepost.stores.files import names_in, opened
-from milepost.workspace.directory import Workspace
+from milepost.stores.files import names_in
+from milepost.workspace import node_lock
+from milepost.workspace.directory import Workspace, is_flocked
 from milepost.workspace.heartbeats import SILENT_SECONDS, HeartbeatAwaited, Heartbeats
 from milepost.workspace.journal import ChosenCheckpoint
 from milepost.workspace.presence import DELEGATED, EXPECTED, LAUNCHER, LEAVING
@@ -63,18 +63,21 @@ class Admission(Record):
     """A digest of the source at that time, or None if a save was unfinished."""
     decided: bool
     """Whether this member, or the one that it runs under, made the decision."""
+    node: str = ""
+    """The `node_id` of its node, whose clock may have dated the file."""
 
 
 class MemberList:
-    """The other members, seen with the workspace locked. Files are opened lazily, since a gang may have thousands.
+    """The other members, as of one listing. Files are opened lazily, since a gang may have thousands.
 
     Methods raise HeartbeatAwaited if their answer depends on a member that may or may not be alive.
     """
 
-    def __init__(self, workspace: Workspace, me: Member | None, heartbeats: Heartbeats) -> None:
+    def __init__(self, workspace: Workspace, me: Member | None, heartbeats: Heartbeats, now: float) -> None:
+        """`now` is by the clock that dates this node's files."""
         self._heartbeats = heartbeats
         self._workspace, self._directory, self._me = workspace, workspace.path / "members", me
-        self._names, self._now = names_in(self._directory), workspace.now()
+        self._names, self._now = names_in(self._directory), now
         self._members = {Member.parse(name.partition(".")[0]) for name in self._names} - {me}
 
     def admissions(self, job: str | None = None) -> Iterator[Admission]:
@@ -104,10 +107,16 @@ class MemberList:
         going = (m for m in self._members if m.pod != me.pod and (f"{m.pod}{LEAVING}" in self._names or me.replaces(m)))
         return next(self._admissions(going), None)
 
+    def announce(self, admission: Admission) -> None:
+        """Registers us. We count as present until `presence` has had time to start, or until `withdraw`."""
+        self._workspace.write_unlocked("members", f"{self._me}{EXPECTED}", admission.sealed())
+
+    def withdraw(self) -> None:
+        (self._directory / f"{self._me}{EXPECTED}").unlink(missing_ok=True)
+
     def admit(self, admission: Admission) -> bytes:
-        """Registers us, and returns the ticket for `presence`. We count as present until that has had time to start."""
+        """Makes the announcement final, and returns the ticket for `presence`."""
         assert self._me
-        self._workspace.write("members", f"{self._me}{EXPECTED}", admission.sealed())
         if not self._me.process:
             for stale in (LEAVING, DELEGATED):  # Remove any marks from before the pod's node restarted.
                 (self._directory / f"{self._me}{stale}").unlink(missing_ok=True)
@@ -117,29 +126,33 @@ class MemberList:
 
     def clear(self) -> None:
         """Removes the files of killed members, if no member is alive."""
+        self._workspace.check_lock_is_held()
         for name in () if any(self.admissions()) else self._names:
             member = Member.parse(name.partition(".")[0])
-            if not _is_locked(f"{self._directory}/{member}"):
+            if not is_flocked(f"{self._directory}/{member}"):
                 (self._directory / name).unlink(missing_ok=True)
 
     def remove_the_killed_of_our_pod(self) -> None:
         """Only this pod can tell from a free lock that they are gone. Others would wait for their heartbeats."""
         ours = (m for m in self._members if self._me and m.pod_id and m.process and m.pod == self._me.pod)
         for member in (m for m in ours if f"{m}{EXPECTED}" not in self._names):
-            if not _is_locked(f"{self._directory}/{member}"):
+            if not is_flocked(f"{self._directory}/{member}"):
                 for suffix in ("", DELEGATED):
                     (self._directory / f"{member}{suffix}").unlink(missing_ok=True)
 
     def _admissions(self, members: Iterable[Member]) -> Iterator[Admission]:
-        return filter(None, map(self._admission_of, members))
-
-    def _admission_of(self, member: Member) -> Admission | None:
-        admission, is_certain = self._look_at(member)
-        if admission and not is_certain:
+        """Yields those that are certainly alive first, since the caller may need no more than one."""
+        doubtful = None
+        for admission, is_certain in map(self._look_at, sorted(members)):
+            if admission and is_certain:
+                yield admission
+            else:
+                doubtful = doubtful or admission
+        if doubtful:
             for other in self._members:  # Begin to watch all of them, so that one wait covers the whole gang.
-                self._look_at(other)
-            raise HeartbeatAwaited(admission.pod)
-        return admission
+                if not self._heartbeats.has_seen(str(other)):
+                    self._look_at(other)
+            raise HeartbeatAwaited(doubtful.pod)
 
     def _look_at(self, member: Member) -> tuple[Admission | None, bool]:
         """Returns a member's admission, or None if it has gone, and whether that answer is certain."""
@@ -147,25 +160,28 @@ class MemberList:
             return None, True
         # The sidecar creates the presence file and then removes the `.expected` one. Looking for `.expected` first
         # therefore finds at least one of them.
-        for suffix, lifetime in ((EXPECTED, _HANDOVER_SECONDS), ("", SILENT_SECONDS)):
+        for suffix in (EXPECTED, ""):
             path = f"{self._directory}/{member}{suffix}"
-            with suppress(FileNotFoundError, Corrupt), open(path, "rb") as file:
-                if self._now - (mtime := os.fstat(file.fileno()).st_mtime) < lifetime:
-                    is_alive = bool(suffix) or _is_locked(path) or self._is_alive_without_a_lock(member, mtime)
-                    if is_alive is not False:
-                        return read_record(Admission, file.read(), path), bool(is_alive)
+            with suppress(FileNotFoundError, Corrupt):
+                with open(path, "rb") as file:
+                    admission, mtime = read_record(Admission, file.read(), path), os.fstat(file.fileno()).st_mtime
+                if (is_alive := self._is_alive(member, suffix, admission, mtime)) is not False:
+                    return admission, bool(is_alive)
         return None, True
 
-    def _is_alive_without_a_lock(self, member: Member, mtime: float) -> bool | None:
-        if self._me and self._me.pod_id and member.pod == self._me.pod:
-            return False  # Locks work within one pod, so a trainer that restarts in place need not wait.
-        return self._heartbeats.is_alive(str(member), mtime, self._now)
-
-
-def _is_locked(path: str) -> bool:
-    try:
-        with suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+    def _is_alive(self, member: Member, suffix: str, admission: Admission, mtime: float) -> bool | None:
+        name, lifetime = f"{member}{suffix}", _HANDOVER_SECONDS if suffix else SILENT_SECONDS
+        # Watched under another name, since a heartbeat from before the lock became free shows nothing.
+        path, watched = self._directory / name, self._heartbeats.unchanged_for(f"any.{name}", mtime)
+        if max(self._now - mtime, watched) < lifetime:
+            if suffix or is_flocked(path):
+                return True
+            if self._me and self._me.pod_id and member.pod == self._me.pod:
+                return False  # Locks work within one pod, so a trainer that restarts in place need not wait.
+            return self._heartbeats.is_alive(name, mtime, self._now)
+        if admission.node == node_lock.node_id():  # Our own clock dated it, or the file server's.
+            return False
+        is_alive = self._heartbeats.is_alive(name, mtime, self._now, watch=lifetime if suffix else None)
+        if is_alive is False:  # Later pods need not watch it again. A sidecar that was only paused puts it back.
+            path.unlink(missing_ok=True)
+        return is_alive

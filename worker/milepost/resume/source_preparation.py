@@ -102,6 +102,7 @@ class SourcePreparation:
         home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
         simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
         rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]
+        self._workspace.check_lock_is_held()
         remove(staged)
         for path in dict.fromkeys([*simple, *self._run_files.pointers()]):
             if model := points_at_any(directory / path, later):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from milepost.errors import Unavailable
+from milepost.errors import Conflict, Unavailable
 from milepost.format.manifest import new_token
 from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
 from milepost.workspace.heartbeats import Heartbeats
@@ -20,6 +20,12 @@ from milepost.workspace.node_lock import NODE_LOCK_PREFIX, HeldByAnotherNode, no
 INSIDE = ".milepost"
 _FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.05, 4
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
+
+
+class LockLost(Conflict):
+    """This process was silent for so long that another node has taken the workspace's lock."""
+
+    reason = "Conflict"
 
 
 class Workspace:
@@ -31,6 +37,7 @@ class Workspace:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._beside, self._inside = directory.parent / f".{directory.name}{INSIDE}", directory / INSIDE
+        self._holds_lock: Callable[[], bool] = lambda: True
 
     @classmethod
     def of(cls, path: Path) -> "Workspace":
@@ -56,6 +63,7 @@ class Workspace:
 
     def write(self, subdirectory: str, name: str, data: bytes) -> None:
         """Writes a file atomically and durably. The caller holds the lock."""
+        self.check_lock_is_held()
         self._write(self.subdirectory() / "record", subdirectory, name, data)
 
     def write_unlocked(self, subdirectory: str, name: str, data: bytes) -> None:
@@ -78,18 +86,46 @@ class Workspace:
         os.utime(self.path / "lock")
         return (self.path / "lock").stat().st_mtime
 
+    def now_unlocked(self) -> float:
+        """Like `now`, but it needs no lock, and touches no file that another process does."""
+        probe = self.path / f"{new_token()}.clock"
+        try:
+            with opened(probe, os.O_WRONLY | os.O_CREAT) as descriptor:
+                return os.fstat(descriptor).st_mtime
+        finally:
+            probe.unlink(missing_ok=True)
+
+    def refuse_links(self) -> None:
+        """Fails if the workspace has a symbolic link, through which we would write or delete somewhere else.
+
+        Milepost makes none there, but a restored archive that has the workspace's name can.
+        """
+        for link in [self.path] if self.path.is_symlink() else _links_in(self.path):
+            raise OSError(errno.ELOOP, f"{link} is a link, which Milepost never makes there; remove it")
+
+    def is_locked(self) -> bool:
+        """Whether any process holds the lock, or was killed while it did."""
+        return is_flocked(self.path / "lock") or any(name.startswith(NODE_LOCK_PREFIX) for name in names_in(self.path))
+
+    def check_lock_is_held(self) -> None:
+        """Inside `locked`, fails if another node has taken the lock. Call it before a change to the source."""
+        if not self._holds_lock():
+            raise LockLost(f"this process was held up, and another node has taken the lock of {self.path}; try again")
+
     @contextmanager
     def locked(self, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Holds the lock that is needed to move checkpoints in or out of the source. It dies with its holder."""
-        _refuse_links(self.path)
+        self.refuse_links()
         heartbeats, pause = Heartbeats(), _FIRST_PAUSE_SECONDS
         while True:
             path = self.subdirectory() / "lock"
             try:
-                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats):
+                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats) as is_held:
+                    self._holds_lock = is_held
                     try:
                         yield
                     finally:
+                        self._holds_lock = lambda: True
                         _remove_empty_directories_in(path.parent)
                     return
             except HeldByAnotherNode:
@@ -104,6 +140,7 @@ class Workspace:
 
     def move_all_aside(self, paths: Iterable[str]) -> list[Path]:
         """Moves those of `paths` that exist into one new directory in `aside/`, keeping their structure."""
+        self.check_lock_is_held()
         there = [path for path in dict.fromkeys(paths) if is_there(self.directory / path)]
         aside = self._new_aside() if there else self.path
         for path in there:
@@ -122,6 +159,15 @@ def check_not_through_a_link(directory: Path, path: str) -> None:
     for depth in range(1, len(parents) + 1):
         if (parent := directory.joinpath(*parents[:depth])).is_symlink() or parent.name == INSIDE:
             raise OSError(errno.ELOOP, f"{parent} is a link or Milepost's own, so {path} cannot be put there")
+
+
+def is_flocked(path: Path | str) -> bool:
+    try:
+        with suppress(FileNotFoundError), opened(path, os.O_RDONLY) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 class _Stale(Exception):
@@ -152,16 +198,6 @@ def _remove_empty_directories_in(workspace: Path) -> None:
         for name in (name for name in names_in(workspace) if not name.startswith(NODE_LOCK_PREFIX)):
             with suppress(OSError):
                 (workspace / name).rmdir()
-
-
-def _refuse_links(workspace: Path) -> None:
-    """Fails if the workspace has a symbolic link, through which we would write or delete somewhere else.
-
-    Milepost makes none there, but a restored archive that has the workspace's name can.
-    """
-    links = [workspace] if workspace.is_symlink() else _links_in(workspace)
-    for link in links:
-        raise OSError(errno.ELOOP, f"{link} is a link, which Milepost never makes there; remove it")
 
 
 def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:

@@ -7,15 +7,14 @@ those of killed processes.
 
 import os
 import socket
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from milepost.errors import NO_ROOM
-from milepost.stores.files import names_in, opened
-from milepost.workspace.heartbeats import SILENT_SECONDS, Heartbeats
+from milepost.stores.files import is_there, names_in, opened
+from milepost.workspace import heartbeats
 from milepost.workspace.presence import HEARTBEAT_SECONDS
 
 NODE_LOCK_PREFIX = "lock."
@@ -26,25 +25,19 @@ class HeldByAnotherNode(Exception):
 
 
 @contextmanager
-def node_lock(lock: Path, heartbeats: Heartbeats) -> Iterator[None]:
-    """Holds the lock for the process that has the `flock` on `lock`. Pass the same `heartbeats` to each retry."""
-    mine, released = lock.with_name(NODE_LOCK_PREFIX + node_id()), threading.Event()
+def node_lock(lock: Path, watched: heartbeats.Heartbeats) -> Iterator[Callable[[], bool]]:
+    """Holds the lock for the process that has the `flock` on `lock`. Pass the same `watched` to each retry.
 
-    def beat() -> None:
-        while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                _announce(mine)
-
-    heart = threading.Thread(target=beat, daemon=True)
+    It yields a function that says whether the lock is still held. Another node takes it if we pause for long.
+    """
+    mine = lock.with_name(NODE_LOCK_PREFIX + node_id())
     try:
-        if not _try_to_take(mine, lock, heartbeats):
+        if not _try_to_take(mine, lock, watched):
             raise HeldByAnotherNode
-        heart.start()
-        yield
+        is_announced = is_there(mine)
+        with heartbeats.beating(partial(os.utime if is_announced else _announce, mine), HEARTBEAT_SECONDS):
+            yield lambda: not is_announced or is_there(mine)
     finally:
-        if heart.is_alive():
-            released.set()
-            heart.join()
         with suppress(OSError):
             mine.rmdir()
 
@@ -67,12 +60,12 @@ def _announce(mine: Path) -> None:
             raise
 
 
-def _try_to_take(mine: Path, lock: Path, heartbeats: Heartbeats) -> bool:
+def _try_to_take(mine: Path, lock: Path, watched: heartbeats.Heartbeats) -> bool:
     """Creates our lock directory and checks for others. Of two nodes that race, at least one sees the other."""
 
     def is_free() -> bool:
         others = {name for name in names_in(lock.parent) if name.startswith(NODE_LOCK_PREFIX)} - {mine.name}
-        return not [name for name in others if _is_held(lock.with_name(name), lock, heartbeats)]
+        return not [name for name in others if _is_held(lock.with_name(name), lock, watched)]
 
     if not is_free():  # Look first, or the directories of a large gang would keep blocking each other.
         return False
@@ -83,12 +76,12 @@ def _try_to_take(mine: Path, lock: Path, heartbeats: Heartbeats) -> bool:
     return is_free()
 
 
-def _is_held(other: Path, lock: Path, heartbeats: Heartbeats) -> bool:
+def _is_held(other: Path, lock: Path, watched: heartbeats.Heartbeats) -> bool:
     """Whether another node's lock directory is alive. A dead one is removed."""
     with suppress(FileNotFoundError), opened(other, os.O_RDONLY) as descriptor:  # NFS asks its server when opening.
         lock.touch()  # Its mtime gives us the file system's clock.
         mtime, now = os.fstat(descriptor).st_mtime, lock.stat().st_mtime
-        if now - mtime < SILENT_SECONDS and heartbeats.is_alive(other.name, mtime, now) is not False:
+        if watched.is_alive(other.name, mtime, now) is not False:
             return True
         other.rmdir()
     return False

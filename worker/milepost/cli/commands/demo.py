@@ -16,7 +16,7 @@ from milepost.errors import Conflict, Corrupt
 from milepost.inventory.scanner import InventoryScanner
 from milepost.policy.loading import load_policy
 from milepost.policy.resolver import resolve
-from milepost.resume.gang_start import GangStart
+from milepost.resume.shared_start import SharedStart
 from milepost.sync.executor import Sync, SyncScope
 from milepost.units import format_bytes
 
@@ -68,7 +68,7 @@ def _run(output: Output, root: Path) -> None:
     output.say()
     output.say("2. Lose the working directory, and run `milepost resume`:")
     shutil.rmtree(trainer.directory)
-    resumed, successor = GangStart(scanner, transfer, output.say).resume(), Trainer(root / "run")
+    resumed, successor = SharedStart(scanner, transfer, output.say).resume(), Trainer(root / "run")
     resumed_step = successor.step
     output.say(f"   the trainer finds step {resumed_step}, restored from {resumed.origin and resumed.origin.tier}")
     for each in (trainer, successor):

@@ -25,9 +25,9 @@ from milepost.nodelocal.drain import Drain
 from milepost.nodelocal.gang_start import NodeStart, Ticket
 from milepost.nodelocal.node import JobNode, Timing
 from milepost.resume.checkpoint_choice import Resume
-from milepost.resume.gang_start import GangStart, Occasion
 from milepost.resume.membership import Member
 from milepost.resume.result import ResumeResult
+from milepost.resume.shared_start import Occasion, SharedStart
 from milepost.trainer.settings import VARIABLE as SETTINGS_VARIABLE
 from milepost.trainer.settings import TrainerSettings
 from milepost.trainer.settings import settings as inherited_settings
@@ -84,7 +84,7 @@ def _resume(
 ) -> _Resumed:
     watch, scanner = Stopwatch(), _shared_source_scanner(file)
     pod = os.environ.get(POD_VARIABLE) or socket.gethostname()
-    starter = GangStart(scanner, hardware.transfer(file), output.say, member, pod, occasion)
+    starter = SharedStart(scanner, hardware.transfer(file), output.say, member, pod, occasion)
     result, workspace = starter.resume(), scanner.require_source().workspace
     output.result(_report(output, result, workspace.directory, watch.lap()))
     return _Resumed(result, workspace, starter.ticket)
@@ -236,7 +236,7 @@ def rollback(
         output.say(f"would roll back to {target.name} ({target.id})")
         output.warn(*filter(None, [target.inexactness]))
     else:
-        result, abandoned = GangStart(scanner, transfer, output.say).roll_back(wanted)
+        result, abandoned = SharedStart(scanner, transfer, output.say).roll_back(wanted)
         document = _report(output, result, scanner.require_source().workspace.directory, watch.lap())
     names = ", ".join(c.name + f" (step {c.step})" * c.is_overwritten for c in abandoned) or "nothing"
     output.say(f"{'would abandon' if dry_run else 'abandoned'} {names}")
