@@ -43,6 +43,10 @@ _local = threading.local()
 _utime = os.utime
 
 
+def current_process():
+    return getattr(_local, "process", None)
+
+
 class Killed(BaseException):
     pass
 

@@ -258,6 +258,7 @@ class SharedStart(Participant[ResumeResult]):
             with os_errors(f"prepare {self._workspace.directory}"):
                 make_directories(self._workspace.directory)
                 with self._workspace.locked(lambda: self._mention("another process, which may be restoring")):
+                    self._workspace.end_moves_aside()
                     self._warnings += raw_deletion.recover(self._workspace)
                     try:
                         yield

@@ -98,7 +98,7 @@ class SourcePreparation:
 
     def _write_pointers(self, pointers: dict[str, PointerKind], chosen: Checkpoint) -> None:
         """Points each pointer at `chosen`, except one that names a later model, such as a final one."""
-        directory, staged = self._workspace.directory, self._workspace.path / "pointer"
+        directory, staged = self._workspace.directory, self._workspace.fenced("pointer")
         home, later = self._home(chosen), self._run_files.models_since(chosen, self.forks)
         simple = {posixpath.join(home, name): kind for name, kind in pointers.items()}
         rests = [path for c in self._checkpoints if c.rest_of == chosen.id for path in c.paths]

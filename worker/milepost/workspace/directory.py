@@ -17,7 +17,7 @@ from milepost.stores.files import is_there, make_directories, names_in, opened, 
 from milepost.workspace.heartbeats import Heartbeats
 from milepost.workspace.node_lock import NODE_LOCK_PREFIX, HeldByAnotherNode, node_lock
 
-INSIDE = ".milepost"
+INSIDE, _MOVING = ".milepost", ".moving"
 _FIRST_PAUSE_SECONDS, LAST_PAUSE_SECONDS = 0.05, 4
 _HOLD_CHECKPOINTS = ("staging", "checking", "trash", "aside", "pointer")
 
@@ -37,7 +37,7 @@ class Workspace:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._beside, self._inside = directory.parent / f".{directory.name}{INSIDE}", directory / INSIDE
-        self._holds_lock: Callable[[], bool] = lambda: True
+        self._lock_directory: Path | None = None
 
     @classmethod
     def of(cls, path: Path) -> "Workspace":
@@ -63,8 +63,7 @@ class Workspace:
 
     def write(self, subdirectory: str, name: str, data: bytes) -> None:
         """Writes a file atomically and durably. The caller holds the lock."""
-        self.check_lock_is_held()
-        self._write(self.subdirectory() / "record", subdirectory, name, data)
+        self._write(self.fenced("record"), subdirectory, name, data)
 
     def write_unlocked(self, subdirectory: str, name: str, data: bytes) -> None:
         """Like `write`, but needs no lock, so that it does not wait for a restore to end."""
@@ -109,8 +108,12 @@ class Workspace:
 
     def check_lock_is_held(self) -> None:
         """Inside `locked`, fails if another node has taken the lock. Call it before a change to the source."""
-        if not self._holds_lock():
+        if self._lock_directory and not is_there(self._lock_directory):
             raise LockLost(f"this process was held up, and another node has taken the lock of {self.path}; try again")
+
+    def fenced(self, name: str) -> Path:
+        """Where the lock's holder stages a file. Once another node has taken the lock, no rename from there succeeds."""
+        return (self._lock_directory or self.subdirectory()) / name
 
     @contextmanager
     def locked(self, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -120,12 +123,12 @@ class Workspace:
         while True:
             path = self.subdirectory() / "lock"
             try:
-                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats) as is_held:
-                    self._holds_lock = is_held
+                with suppress(_Stale), _flocked(path, on_waiting), node_lock(path, heartbeats) as lock_directory:
+                    self._lock_directory = lock_directory
                     try:
                         yield
                     finally:
-                        self._holds_lock = lambda: True
+                        self._lock_directory = None
                         _remove_empty_directories_in(path.parent)
                     return
             except HeldByAnotherNode:
@@ -142,15 +145,26 @@ class Workspace:
         """Moves those of `paths` that exist into one new directory in `aside/`, keeping their structure."""
         self.check_lock_is_held()
         there = [path for path in dict.fromkeys(paths) if is_there(self.directory / path)]
-        aside = self._new_aside() if there else self.path
+        if not there:
+            return []
+        moving = self._new_aside(_MOVING)
         for path in there:
             check_not_through_a_link(self.directory, path)
-            make_directories((aside / path).parent)
-            move(self.directory / path, aside / path)
+            make_directories((moving / path).parent)
+            self.check_lock_is_held()
+            move(self.directory / path, moving / path)
+        move(moving, aside := moving.with_suffix(""))
         return [aside / path for path in there]
 
-    def _new_aside(self) -> Path:
-        return self.subdirectory("aside", f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{new_token()[:6]}")
+    def end_moves_aside(self) -> None:
+        """Renames the directories that an earlier holder of the lock was moving saves into. It may only be paused."""
+        for name in sorted(name for name in names_in(self.path / "aside") if name.endswith(_MOVING)):
+            if not is_there(target := self.path / "aside" / name.removesuffix(_MOVING)):
+                move(target.with_name(name), target)
+
+    def _new_aside(self, suffix: str = "") -> Path:
+        name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{new_token()[:6]}"
+        return self.subdirectory("aside", name + suffix)
 
 
 def check_not_through_a_link(directory: Path, path: str) -> None:
@@ -204,7 +218,8 @@ def _links_in(directory: Path, level: int = 0) -> Iterator[Path]:
     """Yields the links in the workspace, except those inside checkpoints, which are never followed."""
     with suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
-            if entry.is_symlink() and (level, entry.name) != (0, "pointer"):
+            is_staged = entry.name == "pointer" and (level == 0 or directory.name.startswith(NODE_LOCK_PREFIX))
+            if entry.is_symlink() and not is_staged:
                 yield directory / entry.name
             elif entry.is_dir(follow_symlinks=False) and level < 2 and (level or entry.name not in _HOLD_CHECKPOINTS):
                 yield from _links_in(directory / entry.name, level + 1)

@@ -7,7 +7,7 @@ those of killed processes.
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -25,10 +25,10 @@ class HeldByAnotherNode(Exception):
 
 
 @contextmanager
-def node_lock(lock: Path, watched: heartbeats.Heartbeats) -> Iterator[Callable[[], bool]]:
+def node_lock(lock: Path, watched: heartbeats.Heartbeats) -> Iterator[Path | None]:
     """Holds the lock for the process that has the `flock` on `lock`. Pass the same `watched` to each retry.
 
-    It yields a function that says whether the lock is still held. Another node takes it if we pause for long.
+    It yields our lock directory, or None on a full volume. Another node removes that directory if we pause for long.
     """
     mine = lock.with_name(NODE_LOCK_PREFIX + node_id())
     try:
@@ -36,10 +36,10 @@ def node_lock(lock: Path, watched: heartbeats.Heartbeats) -> Iterator[Callable[[
             raise HeldByAnotherNode
         is_announced = is_there(mine)
         with heartbeats.beating(partial(os.utime if is_announced else _announce, mine), HEARTBEAT_SECONDS):
-            yield lambda: not is_announced or is_there(mine)
+            yield mine if is_announced else None
     finally:
         with suppress(OSError):
-            mine.rmdir()
+            _remove(mine)
 
 
 @cache
@@ -83,5 +83,12 @@ def _is_held(other: Path, lock: Path, watched: heartbeats.Heartbeats) -> bool:
         mtime, now = os.fstat(descriptor).st_mtime, lock.stat().st_mtime
         if watched.is_alive(other.name, mtime, now) is not False:
             return True
-        other.rmdir()
+        _remove(other)
     return False
+
+
+def _remove(directory: Path) -> None:
+    """Removes a lock directory, with any file that its holder had staged there."""
+    for name in os.listdir(directory):
+        (directory / name).unlink(missing_ok=True)
+    directory.rmdir()

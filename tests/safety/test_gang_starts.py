@@ -1,0 +1,150 @@
+"""The gang protocol under a kill, a pause or a partition at every step, for each kind of source."""
+
+import os
+import shutil
+
+import pytest
+
+from milepost.restore import gang_shares
+from support.files import flip_bit, packs, save_weights, snapshot
+from support.gang_simulation import Gang, GangSimulation, copies_of
+from support.nodes import CUSTOM, Job, files_of, save
+from support.policies import Run
+
+pytestmark = pytest.mark.slow
+SIZE, SKEWS = 3, (0, -3600, 3600, 90)
+# Every step is tried in a long run. Otherwise it is a sample.
+STRIDE = int(os.environ.get("MILEPOST_GANG_STRIDE", 1 if os.environ.get("MILEPOST_LONG") else 97))
+
+
+def save_whole(directory, step):
+    for number, values in enumerate((70_000, 20_000, 20_000)):
+        save_weights(directory / f"step-{step}/rank-{number}.safetensors", values, seed=10 * step + number)
+    (directory / f"step-{step}/DONE").touch()
+    (directory / "latest").write_text(f"step-{step}")
+
+
+class SharedVolume:
+    """The source has step 1 and half of step 3. Step 2 is only in the tier."""
+
+    def __init__(self, root, cli):
+        self.run = run = Run(root, cli)
+        run.policy(source=CUSTOM, fast=None)
+        for step in (1, 2):
+            save_whole(run.source, step)
+            run("sync")
+        self.expected = files_of(run.source / "step-2")
+        shutil.rmtree(run.source / "step-2")
+        (run.source / "latest").write_text("step-1")
+        save_weights(run.source / "step-3/rank-0.safetensors", 100)
+
+    def train(self, gang):
+        """The source is ready for auto-resume. The trainer then saves, and writes over a file that was restored."""
+        assert sorted(os.listdir(source := self.run.source)) == ["latest", "step-1", "step-2"]
+        assert (source / "latest").read_text().strip() == "step-2"
+        save_whole(source, 3)
+        for path in (source / "step-2").glob("rank-*"):
+            with path.open("r+b") as file:
+                file.write(bytes(path.stat().st_size))
+
+
+class LocalVolumes:
+    """Steps 1 and 2 are in the tier. One disk is lost, and another has a part of step 3."""
+
+    def __init__(self, root, cli):
+        job = Job(root, cli, SIZE)
+        job.policy(CUSTOM)
+        pods = job.start()
+        self.expected = [save(pods, step) for step in (1, 2)][1]
+        job.end(*pods)
+        shutil.rmtree(root / "disk-2")
+        save_weights(root / "disk-1/run/step-3/rank-1.safetensors", 100)
+
+    def train(self, gang):
+        for pod in gang.current:
+            assert max(os.listdir(pod.directory)) == "step-2"
+            save_weights(pod.directory / f"step-3/rank-{pod.rank}.safetensors", 100)
+
+
+@pytest.fixture
+def simulate(tmp_path, cli, monkeypatch):
+    def prepare(kind):
+        monkeypatch.setattr(gang_shares, "SHARE_BYTES", 1 << 16)
+        (root := tmp_path / "root").mkdir()
+        source = (LocalVolumes if kind == "node-local" else SharedVolume)(root, cli)
+        simulation, roots = GangSimulation(monkeypatch, kind != "no flock"), copies_of(tmp_path / "template", root)
+
+        def new_gang(**options):
+            simulation.reset()
+            simulation.now = 4e9  # later than the saves
+            return Gang(simulation, next(roots), SIZE, skews=SKEWS, **options)
+
+        return source, new_gang
+
+    return prepare
+
+
+def check(source, gang):
+    """All ranks get step 2 with its own bytes, and a pod that wakes up later changes nothing that a trainer sees."""
+
+    def on_start(pod):
+        if not pod.is_replaced:
+            assert pod.started.checkpoint.step == 2 and files_of(pod.directory / "step-2") == source.expected
+
+    gang.on_start = on_start
+    try:
+        assert len({result.checkpoint.id for result in gang.run_until_all_have_started()}) == 1
+        source.train(gang)
+        before = [snapshot(pod.directory) for pod in gang.current]
+        gang.let_the_paused_pod_go_on()
+        assert [snapshot(pod.directory) for pod in gang.current] == before
+    finally:
+        gang.end()
+    return gang
+
+
+KINDS = ["shared", "no flock", "node-local"]
+
+
+@pytest.mark.parametrize("fault", ["kill", "pause", "partition"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_at_any_step_of_any_pod(simulate, kind, fault):
+    source, new_gang = simulate(kind)
+    seed = len(kind + fault)
+    changes = [pod.changes for pod in check(source, new_gang(seed=seed)).pods]
+    steps = [(victim, step) for victim in range(SIZE) for step in range(changes[victim])]
+    for victim, step in steps[seed % STRIDE :: STRIDE]:
+        gang = new_gang(seed=seed, fault=fault, victim=victim, step=step)
+        try:
+            assert check(source, gang).has_struck
+        except AssertionError as error:
+            error.add_note(f"before change {step} of pod-{victim}, after {gang.pods[victim].operations[-12:]}")
+            raise
+    print(f"{kind}, {fault}: {len(steps)} steps")
+
+
+def test_a_seed_repeats_a_run(simulate):
+    source, new_gang = simulate("shared")
+    first, second = ([pod.operations for pod in check(source, new_gang(seed=1)).pods] for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pods_that_start_one_by_one_wait_for_no_later_one(simulate, kind):
+    source, new_gang = simulate(kind)
+    gang = new_gang(seed=0, stagger=100)
+    gang.on_start = lambda pod: started.append(gang.simulation.now - 4e9 - 100 * pod.rank)
+    started = []
+    assert [result.checkpoint.step for result in gang.run_until_all_have_started()] == [2] * SIZE
+    gang.end()
+    assert max(started) < 30
+
+
+@pytest.mark.parametrize("kind", ["shared", "node-local"])
+def test_damage_takes_the_whole_gang_to_the_checkpoint_before_and_never_to_zero(simulate, cli, kind):
+    _, new_gang = simulate(kind)
+    gang = new_gang(seed=0)
+    for pack in packs(gang.root / "fast", cli("list", gang.root / "fast")[1]["id"]):
+        flip_bit(pack)
+    assert [result.checkpoint.step for result in gang.run_until_all_have_started()] == [1] * SIZE
+    gang.end()
