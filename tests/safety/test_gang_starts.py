@@ -40,7 +40,8 @@ class SharedVolume:
 
     def train(self, gang):
         """The source is ready for auto-resume. The trainer then saves, and writes over a file that was restored."""
-        assert sorted(os.listdir(source := self.run.source)) == ["latest", "step-1", "step-2"]
+        source = self.run.source
+        assert sorted(os.listdir(source)) == ["latest", "step-1", "step-2"]
         assert (source / "latest").read_text().strip() == "step-2"
         save_whole(source, 3)
         for path in (source / "step-2").glob("rank-*"):
@@ -131,7 +132,7 @@ def test_a_seed_repeats_a_run(simulate):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_pods_that_start_one_by_one_wait_for_no_later_one(simulate, kind):
-    source, new_gang = simulate(kind)
+    _, new_gang = simulate(kind)
     gang = new_gang(seed=0, stagger=100)
     gang.on_start = lambda pod: started.append(gang.simulation.now - 4e9 - 100 * pod.rank)
     started = []

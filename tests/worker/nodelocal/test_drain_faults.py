@@ -14,6 +14,7 @@ from milepost.format.file_tree import scan
 from milepost.inventory.node_volume import NodeSave
 from milepost.nodelocal import coordination_log, drain, drain_round
 from milepost.nodelocal.completeness import answer_for
+from milepost.workspace import node_lock
 from support.nodes import CUSTOM, Killed, eventually, files_of, save, shard
 
 pytestmark = pytest.mark.slow
@@ -113,11 +114,12 @@ def test_without_a_marker_a_job_with_fewer_nodes_may_write_fewer_files(job):
     assert job.steps() == [1, 2]
 
 
-def test_a_save_that_was_never_drained_is_kept_and_warned_of(job):
+def test_a_save_that_was_never_drained_is_kept_and_warned_of_after_a_reboot(job, monkeypatch):
     pods = job.start()
     for pod in pods:
         job.go_silent(pod)
     original = save(pods, 5000)
+    monkeypatch.setattr(node_lock, "node_id", lambda: "another-boot")
     kept = {}
     for pod in job.start():
         [path] = pod.result.moved_aside

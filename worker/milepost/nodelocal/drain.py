@@ -17,9 +17,8 @@ from milepost.layouts import Discovery
 from milepost.nodelocal.backlog import BacklogReporter
 from milepost.nodelocal.coordination_log import Call, CommitPlan, Round
 from milepost.nodelocal.drain_round import REMOVED, DrainRound
-from milepost.nodelocal.gang_start import Ticket
 from milepost.nodelocal.neighbours import Neighbours
-from milepost.nodelocal.node import JobNode
+from milepost.nodelocal.node import JobNode, Ticket
 from milepost.nodelocal.pruning import prune
 from milepost.units import seconds
 from milepost.workspace import raw_deletion
@@ -62,10 +61,17 @@ class Drain:
         self._leftover_warnings: list[str] = []
         self._last_ended, self._has_stopped = 0, False
         self._polled_at, self._next_prune, self._has_lacked_a_save = float("-inf"), 0.0, False
+        self._earlier_rounds: int | None = None  # in a recovery, the number of the last round before it
+
+    def recover(self, earlier_rounds: int) -> None:
+        """Drains the newest whole save of a job that has ended. It gives up if the tier keeps failing."""
+        self._earlier_rounds, stopped = earlier_rounds, threading.Event()
+        stopped.set()
+        self.run(stopped, lambda: False)
 
     def run(self, stopped: threading.Event, is_leaving: Callable[[], bool]) -> None:
         """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained."""
-        membership, said = self._node.membership, ""
+        membership, said, worked_at = self._node.membership, "", time.monotonic()
         with membership.heartbeat(is_leaving):
             while True:
                 if stopped.is_set() and not self._has_stopped:
@@ -79,7 +85,9 @@ class Drain:
                 said = problem
                 with suppress(MilepostError):
                     self._publish(problem)
-                if self._has_stopped and not is_busy:
+                worked_at = worked_at if problem else time.monotonic()
+                gives_up = self._earlier_rounds is not None and time.monotonic() - worked_at > self._timing.patience
+                if gives_up or (self._has_stopped and not is_busy):
                     break
                 # Every node polls the first tier, so in a large job each polls less often.
                 busy_poll = self._timing.busy_poll * (1 + self._node.count // 128)
@@ -255,7 +263,7 @@ class Drain:
         elif save and end.failure:
             if delivered:  # A record that matches no files makes the save undrained again.
                 self._node.volume.record(call.name, delivered.replace(inode_digest=""))
-            if call.caller == self._node.membership.pod_id:
+            if call.caller == self._node.membership.pod_id and number > (self._earlier_rounds or 0):
                 failures = self._retries[call.name].failures + 1 if call.name in self._retries else 0
                 pause = _backoff(self._timing.first_retry, failures, _LONGEST_RETRY_SECONDS)
                 at = float("inf") if self._has_stopped else time.monotonic() + pause
@@ -263,7 +271,8 @@ class Drain:
         self._last_ended, self._round = number, None
 
     def _undrained(self) -> dict[str, NodeSave]:
-        return {name: save for name, save in self._saves.items() if not save.is_recorded and save.own().files}
+        saves = self._saves if self._earlier_rounds is None else newer_than_drained(self._saves)
+        return {name: save for name, save in saves.items() if not save.is_recorded and save.own().files}
 
     def _obstacle(self, name: str) -> str | None:
         if self._is_suspended:
@@ -315,7 +324,7 @@ class Drain:
         """Joins a newer generation, which pods start if this pod's heartbeat paused before its sidecar began."""
         decision = self._node.log.decision()
         if decision and decision.generation > self._generation:
-            if decision.checkpoint != self._ticket.checkpoint or self._last_ended:
+            if decision.checkpoint != self._ticket.checkpoint or self._last_ended or self._earlier_rounds is not None:
                 raise Conflict("the job's other pods have started again without this one; delete it")
             self._generation = decision.generation
             self._node.membership.register(self._generation)
@@ -329,6 +338,13 @@ class Drain:
                 obstacles.setdefault(name, "no node has seen the save end")
         strays = None if self._seen or self._last_ended else self._strays.describe(self._has_stopped)
         self._backlog.publish(self._generation, problem, obstacles, self._found, strays)
+
+
+def newer_than_drained(saves: dict[str, NodeSave]) -> dict[str, NodeSave]:
+    """The saves with a higher step than any that the node knows to be archived."""
+    drained = (save.step for save in saves.values() if save.piece and save.is_recorded and save.piece.committed)
+    newest = max(drained, default=-1)
+    return {name: save for name, save in saves.items() if save.step > newest}
 
 
 def _backoff(first: float, failures: int, longest: float) -> float:

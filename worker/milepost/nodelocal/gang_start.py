@@ -7,12 +7,12 @@ from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import Conflict, Corrupt, Invalid, Unavailable, os_errors
 from milepost.format.keys import GANG
 from milepost.format.manifest import Checkpoint
-from milepost.format.records import Record
 from milepost.inventory.node_volume import Piece
 from milepost.nodelocal.coordination_log import StartDecision
 from milepost.nodelocal.fetch import Fetch
 from milepost.nodelocal.membership import Members, Registration
-from milepost.nodelocal.node import JobNode
+from milepost.nodelocal.node import JobNode, Ticket
+from milepost.nodelocal.recovery import Recovery
 from milepost.restore.origins import Origin, origins_in
 from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, scan_for_resume
@@ -22,13 +22,6 @@ from milepost.resume.result import ResumeResult
 from milepost.stores.files import make_directories
 from milepost.workspace import raw_deletion
 from milepost.workspace.journal import ChosenCheckpoint
-
-
-class Ticket(Record):
-    """What a pod's resume hands to its sidecar."""
-
-    generation: int
-    checkpoint: ChosenCheckpoint | None
 
 
 class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
@@ -41,7 +34,7 @@ class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
         self._names: dict[Registration, str] = {}
         self._decided: tuple[StartDecision, _NodeResume] | None = None
         self._warnings: list[str] = []
-        self._watch = Stopwatch()
+        self._watch, self._recovery = Stopwatch(), Recovery(node, transfer.threads, say)
 
     def resume(self) -> tuple[ResumeResult, Ticket]:
         with os_errors(f"prepare {self._workspace.directory}"), self._membership.heartbeat():
@@ -86,6 +79,8 @@ class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
                 self._membership.close(generation)
                 self._membership.deregister()
                 raise NotYet("a new decision") from None
+            with suppress(OSError):  # Without this record, the next start only cannot recover a save.
+                self._recovery.record_user(decision)
             with suppress(OSError, Unavailable):  # Garbage must not keep a job from starting.
                 clear_staging(self._workspace)
         result.joined, result.warnings = own is None, [*decision.warnings, *self._warnings, *result.warnings]
@@ -108,10 +103,13 @@ class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
         """
         # Read the decision before the members. A pod registers before it decides, so the members include that pod.
         last, members = self._log.decision(), self._membership.members()
+        if self._membership.mine is None and self._recovery.take_part(last, members):
+            last, members = self._log.decision(), self._membership.members()
         for member, flags in members.live.items():
             is_earlier = member.generation < (last.generation if last else 0) or member.generation in members.closed
             is_in_the_way = is_earlier or flags != {"here"} or member.rank == self._membership.rank
-            if member.pod_id != self._membership.pod_id and (is_in_the_way or member in members.doubtful):
+            is_ours = member.pod_id == self._membership.pod_id and "recovering" not in flags
+            if not is_ours and (is_in_the_way or member in members.doubtful):
                 self._membership.deregister()
                 name = self._names[member] = self._names.get(member) or self._membership.name_of(member)
                 raise NotYet(f"{name} to stop" if is_in_the_way else f"a heartbeat of {name}")

@@ -18,10 +18,13 @@ _CLOCK_SECONDS = 1.5  # GCS and Cloudflare R2 allow one write a second to a key.
 _MEMBERS = f"{GANG}/seats"
 _CLOCKS = f"{_MEMBERS}/clock."
 _KEY = re.compile(rf"{_MEMBERS}/(\d+)\.([\w-]*)\.([\w-]*)\.(\w+)\.json")
-Flag = Literal["here", "saved", "leaving", "idle", "gone"]
+Flag = Literal["here", "saved", "leaving", "idle", "recovering", "gone"]
 """`here` is the heartbeat. `saved`: the pod has had files of a save. `leaving`: it is being deleted.
 `idle`: its trainer has ended, and it will open no more rounds. `gone`: it has deregistered.
+`recovering`: it has gone, and a new pod that has its disk drains in its name.
 """
+Mark = Literal["closed", "gathered", "abandoned"]
+"""Of a generation. `closed`: no pod may join it. The others end the wait for its disks: all are back, or not."""
 
 
 class MemberRecord(Record):
@@ -43,13 +46,18 @@ class Registration(NamedTuple):
 
 
 class Members(NamedTuple):
-    """The live pods with their flags, the pods that have left, and the generations that no pod may join any more."""
+    """The live pods with their flags, the pods that have left, and the marks of each generation."""
 
     live: dict[Registration, set[str]]
     gone: list[Registration]
-    closed: set[int]
+    all: list[Registration]
+    marks: dict[int, set[str]]
     doubtful: set[Registration]
     """Those of `live` whose heartbeat looks old, but has not been watched for long enough."""
+
+    @property
+    def closed(self) -> set[int]:
+        return {generation for generation, marks in self.marks.items() if "closed" in marks}
 
 
 class Membership:
@@ -76,14 +84,16 @@ class Membership:
         for found in listing:
             if match := _KEY.fullmatch(found.key):
                 member = Registration(int(match[1]), match[2], match[3])
+                flags.setdefault(member, set())
                 if (is_alive := match[4] != "here" or self._is_alive(found, oldest)) is not False:
-                    flags.setdefault(member, set()).add(match[4])
+                    flags[member].add(match[4])
                 if is_alive is None:
                     doubtful.add(member)
         return Members(
             {member: found for member, found in flags.items() if "here" in found and "gone" not in found},
             [member for member, found in flags.items() if "gone" in found],
-            {member.generation for member, found in flags.items() if "closed" in found},
+            [*flags],
+            {member.generation: found for member, found in flags.items() if not member.pod_id},
             doubtful,
         )
 
@@ -109,13 +119,15 @@ class Membership:
             self.mine = Registration(generation, self.rank, self.pod_id)
             self._put(self.mine, "here")
 
-    def reregister(self, generation: int) -> tuple[Registration, list[str]]:
+    def reregister(self, generation: int, *flags: Flag) -> tuple[Registration, list[str]]:
         """Registers a sidecar, in its pod's newest generation. Also returns the saves recorded before a restart."""
         matches = (_KEY.fullmatch(found.key) for found in self._store.list(_MEMBERS))
         left = [(int(match[1]), match[4]) for match in matches if match and match[3] == self.pod_id]
         member, saves = Registration(max([generation, *(found for found, _ in left)]), self.rank, self.pod_id), []
-        for flag in ("saved", "gone"):
-            saves += self.record_of(member, flag).saves if (member.generation, flag) in left else []
+        for kind in ("saved", "gone"):
+            saves += self.record_of(member, kind).saves if (member.generation, kind) in left else []
+        for flag in flags:
+            self._put(member, flag)
         if saves:
             self._put(member, "saved", saves)
         self._put(member, "here")
@@ -143,7 +155,10 @@ class Membership:
                 self.mine, self._flags = None, set()
 
     def close(self, generation: int) -> None:
-        self._put(Registration(generation, "", ""), "closed")
+        self.mark(generation, "closed")
+
+    def mark(self, generation: int, mark: Mark) -> None:
+        self._store.create(Registration(generation, "", "").key(mark), MemberRecord(pod=self._pod).sealed())
 
     def delete_before(self, generation: int) -> None:
         """Deletes the flags of earlier generations, and the clocks that no pod writes any more."""

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from milepost.format.records import Record
 from milepost.inventory.node_volume import NodeVolume
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.coordination_log import CoordinationLog
 from milepost.nodelocal.membership import Membership
 from milepost.resume.membership import Member
+from milepost.workspace.journal import ChosenCheckpoint
 
 
 class Timing(NamedTuple):
@@ -22,7 +24,15 @@ class Timing(NamedTuple):
     prune: float = 30
     first_retry: float = 5  # before a failed round is opened again; it doubles with each failure
     patience: float = 60  # how long a round waits for a node's files to settle, beyond `source.settle`
+    gather: float = 60  # how long a new pod whose disk has an undrained save waits for the other disks
     stale: float = 600  # until a settled save that no node has seen end is reported
+
+
+class Ticket(Record):
+    """What a pod's resume hands to its sidecar."""
+
+    generation: int
+    checkpoint: ChosenCheckpoint | None
 
 
 class JobNode:

@@ -112,7 +112,7 @@ class Workspace:
             raise LockLost(f"this process was held up, and another node has taken the lock of {self.path}; try again")
 
     def fenced(self, name: str) -> Path:
-        """Where the lock's holder stages a file. Once another node has taken the lock, no rename from there succeeds."""
+        """Where the lock's holder stages a file. Once another node has taken the lock, a rename from there fails."""
         return (self._lock_directory or self.subdirectory()) / name
 
     @contextmanager

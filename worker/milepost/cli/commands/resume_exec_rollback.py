@@ -22,8 +22,8 @@ from milepost.format.records import read_record
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.nodelocal.drain import Drain
-from milepost.nodelocal.gang_start import NodeStart, Ticket
-from milepost.nodelocal.node import JobNode, Timing
+from milepost.nodelocal.gang_start import NodeStart
+from milepost.nodelocal.node import JobNode, Ticket, Timing
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.membership import Member
 from milepost.resume.result import ResumeResult

@@ -1,0 +1,190 @@
+"""Measures a gang's start against MinIO. Each pod is the real code in a thread, with a client of its own. Prints JSON.
+
+PYTHONPATH=tests python -m benchmarks.gangs shares DIRECTORY
+PYTHONPATH=tests python -m benchmarks.gangs shared DIRECTORY NODES
+PYTHONPATH=tests python -m benchmarks.gangs local DIRECTORY NODES FETCH [IDLE_SECONDS]
+"""
+
+import json
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from botocore.client import BaseClient
+
+from benchmarks.bench import write_policy
+from benchmarks.measure import run_module
+from milepost.archive.transfer import Transfer
+from milepost.format.manifest import new_token
+from milepost.inventory.scanner import InventoryScanner
+from milepost.nodelocal.drain import Drain
+from milepost.nodelocal.gang_start import NodeStart
+from milepost.nodelocal.node import JobNode, Timing
+from milepost.policy.loading import load_policy
+from milepost.policy.resolver import resolve
+from milepost.resume.membership import Member
+from milepost.resume.shared_start import SharedStart
+from milepost.stores.s3.direct import DirectClient
+from milepost.workspace import presence
+from support import minio
+from support.files import save_weights, snapshot
+from support.nodes import CUSTOM
+
+FILES, FILE_BYTES, BANDWIDTH = 60, 17 << 20, "6MB/s"
+REQUESTS: list[None] = []
+
+
+@contextmanager
+def counting_requests() -> Iterator[None]:
+    def counted(real: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            REQUESTS.append(None)
+            return real(*arguments, **options)
+
+        return call
+
+    with (
+        patch.object(BaseClient, "_make_api_call", counted(BaseClient._make_api_call)),
+        patch.object(DirectClient, "send", counted(DirectClient.send)),
+    ):
+        yield
+
+
+class BenchmarkPod:
+    """A pod's init container, and then its sidecar in a thread."""
+
+    def __init__(self, policy: Path, rank: int | None, count: int = 0) -> None:
+        disk = policy.with_name(f"disk-{rank}")
+        self.scanner = InventoryScanner(resolve(load_policy(policy), policy.parent, {"nvme": disk}, {}))
+        self.directory, self._stopped = self.scanner.require_source().workspace.directory, threading.Event()
+        self._member, self._count = Member("job", "", "" if rank is None else f"r{rank}", new_token()), count
+        self.step: int | None = None
+        if count:
+            disk.mkdir(exist_ok=True)
+        for catalog in self.scanner.tiers.catalogs.values():
+            catalog.marker()  # This makes the client, which belongs to a process's start-up.
+
+    def start(self) -> None:
+        transfer, name = Transfer("cpu", threads=1 if self._count else 2), self._member.pod_id
+        if self._count:
+            node = JobNode(self.scanner, self._member, name, self._count, Timing())
+            result, ticket = NodeStart(node, transfer, len).resume()
+            drain = Drain(node, transfer, ticket, len, len)
+            self._sidecar = threading.Thread(target=drain.run, args=(self._stopped, lambda: False), daemon=True)
+        else:
+            result = (start := SharedStart(self.scanner, transfer, len, self._member, name)).resume()
+            arguments = start.ticket, lambda: not self._stopped.wait(1), 0
+            self._sidecar = threading.Thread(target=presence.hold, args=arguments, daemon=True)
+        self.step = result.checkpoint and result.checkpoint.step
+        self._sidecar.start()
+
+    @staticmethod
+    def end(pods: Sequence["BenchmarkPod"]) -> None:
+        for pod in pods:
+            pod._stopped.set()
+        for pod in pods:
+            pod._sidecar.join()
+
+
+def started(pods: Sequence[BenchmarkPod], step: int | None) -> dict[str, float]:
+    """Starts these pods at once, and returns what that costs until the last one's trainer could begin."""
+    requests, began, cpu = len(REQUESTS), time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(len(pods)) as pool:
+        list(pool.map(BenchmarkPod.start, pods))
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    assert {pod.step for pod in pods} == {step}
+    return {"seconds": round(seconds, 2), "cpuSeconds": round(cpu, 2), "requests": len(REQUESTS) - requests}
+
+
+def restarts(new_pods: Callable[[], list[BenchmarkPod]]) -> dict[str, Any]:
+    """With the checkpoint in place: all pods at once, and then the last pod after the others."""
+    at_once = started(pods := new_pods(), 1)
+    BenchmarkPod.end(pods)
+    started((pods := new_pods())[:-1], 1)
+    last = started(pods[-1:], 1)
+    BenchmarkPod.end(pods)
+    return {"allAtOnce": at_once, "lastPod": last}
+
+
+def shared_run(home: Path, tier: dict[str, Any], files: int, size: int) -> Path:
+    for number in range(files):
+        save_weights(home / f"run/step-1/rank-{number}.safetensors", size // 4, seed=number)
+    (home / "run/step-1/DONE").touch()
+    policy = write_policy(home, {"source": {"path": "run", "settle": "0s", **CUSTOM}, "tiers": [tier]})
+    run_module("milepost", "sync", "-f", policy, "--json")
+    return policy
+
+
+def shares(home: Path, tier: dict[str, Any]) -> dict[str, Any]:
+    """A pod without a rank restores in one piece, and one with a rank in shares."""
+    shared_run(home, tier, FILES, FILE_BYTES)
+    original, results = snapshot(home / "run/step-1"), {}
+    cases: list[tuple[str, Sequence[int | None], str | None]] = [
+        *((f"one piece, unlimited, {n}", [None], None) for n in range(2)),
+        *((f"one pod in shares, unlimited, {n}", [0], None) for n in range(2)),
+        *((f"8 pods, {n}", range(8), BANDWIDTH) for n in range(3)),
+        ("one pod", [None], BANDWIDTH),
+    ]
+    for name, ranks, bandwidth in cases:
+        source = {"path": "run", "settle": "0s", **CUSTOM}
+        policy = write_policy(home, {"source": source, "tiers": [tier | {"maxBandwidth": bandwidth}]})
+        shutil.rmtree(home / "run/step-1")
+        results[name] = started(pods := [BenchmarkPod(policy, rank) for rank in ranks], 1)
+        BenchmarkPod.end(pods)
+        assert snapshot(home / "run/step-1") == original
+    return results
+
+
+def shared(home: Path, tier: dict[str, Any], count: int) -> dict[str, Any]:
+    policy = shared_run(home, tier, count, 1 << 14)
+    return restarts(lambda: [BenchmarkPod(policy, rank) for rank in range(count)])
+
+
+def local(home: Path, tier: dict[str, Any], count: int, fetch: str, idle: float) -> dict[str, Any]:
+    source = {"podVolume": "nvme", "path": "run", "settle": "0s", "fetch": fetch, **CUSTOM}
+    policy = write_policy(home, {"source": source, "tiers": [tier]})
+
+    def new_pods() -> list[BenchmarkPod]:
+        return [BenchmarkPod(policy, rank, count) for rank in range(count)]
+
+    results: dict[str, Any] = {"newRun": started(pods := new_pods(), None)}
+    for rank, pod in enumerate(pods):
+        staged = save_weights(pod.directory.with_name("staged") / f"rank-{rank}.safetensors", 1 << 12, seed=rank)
+        staged.parent.rename(pod.directory / "step-1")
+    (pods[0].directory / "step-1/DONE").touch()
+    if idle:
+        while not pods[0].scanner.tiers.catalogs["bucket"].manifests():
+            time.sleep(1)
+        time.sleep(10)
+        requests = len(REQUESTS)
+        time.sleep(idle)
+        results["idleSecondsPerRequestAndNode"] = round(idle * count / (len(REQUESTS) - requests), 1)
+    BenchmarkPod.end(pods)
+    results["firstResume"] = started(pods := new_pods(), 1)
+    BenchmarkPod.end(pods)
+    return results | restarts(new_pods)
+
+
+def main(what: str, directory: str, count: str = "0", fetch: str = "Own", idle: str = "0") -> dict[str, Any]:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with tempfile.TemporaryDirectory(dir=directory) as name, minio.running_minio(home := Path(name)) as url:
+        os.environ |= {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true", **minio.KEYS}
+        tier = {"name": "bucket", "s3": {"bucket": minio.new_bucket(url), "prefix": "run", "endpoint": url}}
+        with counting_requests(), patch.object(presence, "signal"), redirect_stdout(None):
+            if what == "local":
+                return local(home, tier, int(count), fetch, float(idle))
+            return shares(home, tier) if what == "shares" else shared(home, tier, int(count))
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:]) | {"load": os.getloadavg()[0]}, indent=1))
