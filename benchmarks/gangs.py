@@ -64,13 +64,11 @@ class BenchmarkPod:
     """A pod's init container, and then its sidecar in a thread."""
 
     def __init__(self, policy: Path, rank: int | None, count: int = 0) -> None:
-        disk = policy.with_name(f"disk-{rank}")
+        (disk := policy.with_name(f"disk-{rank}")).mkdir(exist_ok=True)
         self.scanner = InventoryScanner(resolve(load_policy(policy), policy.parent, {"nvme": disk}, {}))
         self.directory, self._stopped = self.scanner.require_source().workspace.directory, threading.Event()
         self._member, self._count = Member("job", "", "" if rank is None else f"r{rank}", new_token()), count
         self.step: int | None = None
-        if count:
-            disk.mkdir(exist_ok=True)
         for catalog in self.scanner.tiers.catalogs.values():
             catalog.marker()  # This makes the client, which belongs to a process's start-up.
 

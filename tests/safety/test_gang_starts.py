@@ -98,7 +98,8 @@ def check(source, gang):
         source.train(gang)
         before = [snapshot(pod.directory) for pod in gang.current]
         gang.let_the_paused_pod_go_on()
-        assert [snapshot(pod.directory) for pod in gang.current] == before
+        for pod, files in zip(gang.current, before, strict=True):
+            assert snapshot(pod.directory) == files
     finally:
         gang.end()
     return gang
@@ -114,14 +115,15 @@ def test_a_fault_at_any_step_of_any_pod(simulate, kind, fault):
     seed = len(kind + fault)
     changes = [pod.changes for pod in check(source, new_gang(seed=seed)).pods]
     steps = [(victim, step) for victim in range(SIZE) for step in range(changes[victim])]
+    failures = []
     for victim, step in steps[seed % STRIDE :: STRIDE]:
         gang = new_gang(seed=seed, fault=fault, victim=victim, step=step)
         try:
-            assert check(source, gang).has_struck
+            assert check(source, gang).struck_before
         except AssertionError as error:
-            error.add_note(f"before change {step} of pod-{victim}, after {gang.pods[victim].operations[-12:]}")
-            raise
+            failures.append(f"change {step} of pod-{victim}, {gang.struck_before}: {error}")
     print(f"{kind}, {fault}: {len(steps)} steps")
+    assert not failures, "\n".join(failures)
 
 
 def test_a_seed_repeats_a_run(simulate):

@@ -86,7 +86,7 @@ class SimulatedPod(Process):
 
     def before(self, operation, is_read=False):
         if not (is_read or self.is_dead or self.started):
-            self.gang.at_step(self)
+            self.gang.at_step(self, operation)
             self.changes += 1
         super().before(operation, is_read)
         if self.simulation.now < self.cut_off_until:
@@ -135,7 +135,7 @@ class Gang:
     def __init__(self, simulation, root, size, seed, fault=None, victim=0, step=0, skews=(0,), stagger=0):
         self.simulation, self.root, self.size, self._random = simulation, root, size, random.Random(seed)
         self._fault, self._victim, self._step, self._skews = fault, victim, step, skews
-        self.pods, self._zombie, self._zombie_ends_at, self.has_struck = [], None, None, False
+        self.pods, self._zombie, self._zombie_ends_at, self.struck_before = [], None, None, None
         self.on_start = lambda pod: None
         self.is_node_local = bool(load_policy(root / "policy.yaml").spec.pod_volume)
         self._began = simulation.now
@@ -168,10 +168,10 @@ class Gang:
         with suppress(OSError):  # A sidecar that is cut off ends, and its pod is replaced.
             presence.hold(start.ticket, lambda: True, presence.HEARTBEAT_SECONDS)
 
-    def at_step(self, pod):
-        if self.has_struck or not self._fault or pod is not self.pods[self._victim] or pod.changes != self._step:
+    def at_step(self, pod, operation):
+        if self.struck_before or not self._fault or pod is not self.pods[self._victim] or pod.changes != self._step:
             return
-        self.has_struck = True
+        self.struck_before = operation
         if self._fault == "kill":
             pod.is_dead = True
         elif self._fault == "partition":
@@ -214,7 +214,7 @@ class Gang:
             if pod.started and not had_started:
                 self.on_start(pod)
             if pod.has_ended and not pod.is_replaced:
-                assert pod is self.pods[self._victim] and self.has_struck, pod.error  # Only the victim may fail.
+                assert pod is self.pods[self._victim] and self.struck_before, pod.error  # Only the victim may fail.
                 pod.is_replaced = True
                 self.add(pod.rank)
 

@@ -27,7 +27,7 @@ from milepost.lanes import Advance, run_lanes
 from milepost.repository.catalog import Catalog
 from milepost.restore.staging import STAGING
 from milepost.stores.files import is_there, names_in, opened
-from milepost.workspace import heartbeats
+from milepost.workspace import heartbeats, node_lock
 from milepost.workspace.directory import Workspace, remove
 
 SHARE_BYTES = 32 << 20
@@ -37,8 +37,9 @@ _PAGE = 64 << 10  # NFS writes whole pages back, so two nodes must never write i
 _BATCH_SECONDS = 3
 _STALLED_SECONDS = 60  # A pod that gets no bytes for this long stops its heartbeat, and so gives up its claims.
 _POLL_SECONDS, _COPIERS = 0.1, 8
-_SUFFIX, _OFFER, _FILES, _MARKS, _CLOSED = ".shares-", "offer.json", "files", "marks", "closed"
-_MARK = re.compile(r"(\d+)\.(\d+)\.(claimed|leaders|done|lost)")
+_SUFFIX, _OFFER, _FILES, _MARKS = ".shares-", "offer.json", "files", "marks"
+_OPEN, _CLOSED = "open", "closed"
+_MARK = re.compile(r"(\d+)\.(\d+)\.(claimed|leaders|done|lost|stopped)")
 Claim = tuple[int, int]
 """The number of a share, and how many earlier claims of it were lost."""
 Span = tuple[str, int, int]
@@ -50,6 +51,8 @@ class Offer(Record):
 
     checkpoint: str
     copy_id: str
+    node: str
+    """The leader's `node_id`."""
     continuing: bool
     """Whether the files have bytes from an earlier try, which are kept if they are right."""
     shares: list[list[Span]]
@@ -60,13 +63,13 @@ class _Marks:
 
     def __init__(self, directory: Path) -> None:
         names = names_in(directory / _MARKS)
-        self.is_closed = _CLOSED in names or not names
-        marks: dict[str, set[Claim]] = {kind: set() for kind in ("claimed", "leaders", "done", "lost")}
+        self.is_closed = _CLOSED in names or _OPEN not in names
+        marks: dict[str, set[Claim]] = {kind: set() for kind in ("claimed", "leaders", "done", "lost", "stopped")}
         for match in filter(None, map(_MARK.fullmatch, names)):
             marks[match[3]].add((int(match[1]), int(match[2])))
         self.claimed, self.lost = marks["claimed"], marks["lost"]
         self.done = {share for share, _ in marks["done"]}
-        self.may_be_writing = self.claimed - marks["done"] - marks["leaders"]
+        self.may_be_writing, self.leaders = self.claimed - marks["done"] - marks["stopped"], marks["leaders"]
 
     def unclaimed(self, share: int) -> Claim | None:
         attempt = 0
@@ -88,8 +91,9 @@ class _Work:
             began = time.monotonic()
             try:
                 self._write(claims, archive, backend, advance)
-            except Exception:
+            except BaseException:  # Its lanes have ended, and have closed their files.
                 with suppress(OSError):
+                    _mark(self._directory, claims, "stopped")
                     _mark(self._directory, claims, "lost")
                 raise
             _mark(self._directory, claims, "done")
@@ -142,19 +146,22 @@ class SharingLeader:
 
     def write(self, archive: Archive, path: Path, backend: Backend, advance: Advance) -> None:
         self._workspace.check_lock_is_held()
-        if len(archive.entries) > _MOST_FILES or len(shares := shares_of(archive.entries)) < 2:
+        if len(shares := shares_of(archive.entries)) < 2:
+            remove(path)  # An earlier leader may only be paused, and little is lost.
+        if len(shares) < 2 or len(archive.entries) > _MOST_FILES:
             extract(archive, path, backend, advance)
             return
         manifest, continuing = archive.manifest, is_there(path)
-        offer = Offer(checkpoint=manifest.checkpoint.id, copy_id=manifest.copy_id, continuing=continuing, shares=shares)
+        copy = {"checkpoint": manifest.checkpoint.id, "copy_id": manifest.copy_id}
+        offer = Offer(**copy, node=node_lock.node_id(), continuing=continuing, shares=shares)
         (directory := path.with_name(f"{path.name}{_SUFFIX}{new_token()}")).mkdir()
         paths = [name for share in shares for name, _, _ in share]
         try:
             self._open(directory, offer, path)
             extract_ranges(archive, directory / _FILES, dict.fromkeys(paths, ()), backend, advance, False)
-            (directory / _MARKS / "open").mkdir()
+            (directory / _MARKS / _OPEN).mkdir()
             self._see_it_through(directory, offer, archive, backend, advance)
-            files = _collect(directory, offer, copies=True)
+            files = _collect(directory, offer)
             _check_still_there(files, paths)
             finish_ranges(files, archive.entries)
             self._workspace.check_lock_is_held()
@@ -265,33 +272,43 @@ def withdraw_offers(staged: Path) -> None:
 
 def _withdraw(directory: Path, staged: Path) -> None:
     with suppress(FileNotFoundError, Corrupt):
-        # The files that a pod may still be writing are fetched again, by all pods, which is quicker than a copy by one.
-        files = _collect(directory, _read_offer(directory), copies=False)
+        files = _collect(directory, _read_offer(directory))
         if not is_there(staged):
             _rename(files, staged)
     _discard(directory)
 
 
-def _collect(directory: Path, offer: Offer, copies: bool) -> Path:
+def _collect(directory: Path, offer: Offer) -> Path:
     """Closes the offer, and returns its files in a place where no other pod can write to them any more.
 
-    A file that a pod may still have open is copied, or else left out. The directories are new ones too, since an NFS
-    client goes on finding one that has been renamed.
+    A file that a pod may still have open is copied, or left out if no share of it is done. The directories are new ones
+    too, since an NFS client goes on finding one that has been renamed.
     """
+
+    def paths_of(shares: Iterable[int]) -> set[str]:
+        return {span[0] for share in shares for span in offer.shares[share]}
+
+    was_closed = _Marks(directory).is_closed
     (directory / _MARKS / _CLOSED).mkdir(exist_ok=True)
-    doubtful = {span[0] for share, _ in _Marks(directory).may_be_writing for span in offer.shares[share]}
+    marks = _Marks(directory)
+    if offer.node == node_lock.node_id():  # We have the `flock`, so a leader on this node writes no more.
+        doubtful = paths_of(share for share, _ in marks.may_be_writing - marks.leaders)
+    else:  # Before it opens its offer and after it has closed it, a leader works on every file.
+        doubtful = paths_of(range(len(offer.shares)) if was_closed else (share for share, _ in marks.may_be_writing))
+    worth_copying = paths_of(marks.done)
     files, collected = directory / _FILES, directory / f"collected-{new_token()}"
     if not doubtful:
         return files
     paths = [""] if files.is_file() else []
     for found, _, names in os.walk(files):
+        os.chmod(found, 0o700)
         (collected / (inside := Path(found).relative_to(files))).mkdir()
         paths += [str(inside / name) for name in names]
 
     def bring(_: int, path: str) -> None:
         if path not in doubtful:
             (files / path).rename(collected / path)
-        elif copies:
+        elif path in worth_copying:
             shutil.copyfile(files / path, collected / path, follow_symlinks=False)
             (files / path).unlink()
 
