@@ -44,5 +44,30 @@ def test_pods_that_could_not_be_drained_are_refused_with_the_reason(team):
     assert "give their number" in refusal()
     assert "no container can write to the volume nvme" in refusal(annotations=one)
     team.policy(source={"podVolume": "data"}, tiers=[{"name": "fast", "claimName": "training", "path": "fast"}])
-    assert "needs restartPolicy: Never" in refusal(annotations=one)
+    assert "needs restartPolicy: Never" in refusal(annotations=one | {"milepost.dev/exec": "false"})
     assert "is the claim of a tier" in refusal(annotations=one, restartPolicy="Never")
+
+
+@pytest.mark.long
+def test_trainers_with_local_volumes_restart_in_place_from_each_others_files(team):
+    script = """
+        if [ -n "$MILEPOST_RESUME_PATH" ]; then ls "$MILEPOST_RESUME_PATH"; exit; fi
+        mkdir -p /nvme/run/step-1 && cd /nvme/run/step-1 && echo weights > rank-$JOB_COMPLETION_INDEX.bin
+        touch /checkpoints/saved-$JOB_COMPLETION_INDEX
+        until [ -e /checkpoints/saved-0 -a -e /checkpoints/saved-1 ]; do sleep 0.2; done
+        [ $JOB_COMPLETION_INDEX = 1 ] || touch DONE
+        exit 1
+    """
+    team.claim("training")
+    source = {"podVolume": "nvme", "path": "run", "layout": "custom"}
+    source |= {"custom": {"pattern": "step-{step}", "marker": "DONE"}}
+    team.policy(source=source, tiers=[{"name": "fast", "claimName": "training", "path": "fast"}])
+    pod = labelled_pod("", "sh", "-c", script, restartPolicy="OnFailure")
+    pod["spec"]["volumes"].append({"name": "nvme", "emptyDir": {}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "nvme", "mountPath": "/nvme"})
+    template = {"metadata": {"labels": pod["metadata"]["labels"]}, "spec": pod["spec"]}
+    spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": template}
+    team.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train"}, "spec": spec})
+    team.wait("job/train", "Complete")
+    logs = team.kubectl("logs", "--selector=batch.kubernetes.io/job-name=train", "--container=trainer").stdout
+    assert logs.count("DONE\nrank-0.bin\nrank-1.bin\n") == 2

@@ -36,5 +36,8 @@ class Command:
         self._process.join()
         return self.poll()
 
+    def terminate(self):
+        self._process.terminate()
+
     def kill(self):
         self._process.kill()

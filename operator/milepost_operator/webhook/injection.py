@@ -26,6 +26,7 @@ EXEC_ANNOTATION = f"{GROUP}/exec"
 GPU_ANNOTATION = f"{GROUP}/resume-on-gpu"
 _ROOT = PurePosixPath("/milepost")
 _RUNTIME, _TICKET = _ROOT / "runtime", "/tmp/ticket"
+_HANDOVER = _ROOT / "scratch" / PurePosixPath(_TICKET).name
 _PYTHON = (f"{_RUNTIME}/{LOADER}", "--library-path", str(_RUNTIME), f"{_RUNTIME}/{runtime.PYTHON}")
 _MILEPOST = (*_PYTHON, f"{_RUNTIME}/{runtime.LAUNCHER}")
 _SCRATCH = {"name": "milepost-scratch", "mountPath": "/tmp"}
@@ -120,9 +121,9 @@ class Injection:
         return users[0]
 
     def _check_can_drain(self, wants_exec: bool) -> None:
-        if wants_exec or self._pod["spec"].get("restartPolicy", "Always") != "Never":
+        if not wants_exec and self._pod["spec"].get("restartPolicy", "Always") != "Never":
             why = "since a trainer that restarts in place would resume from its own node's piece of a save"
-            raise Invalid(f"source.podVolume needs restartPolicy: Never, and no {EXEC_ANNOTATION}, {why}")
+            raise Invalid(f"source.podVolume needs restartPolicy: Never, or `command` and {EXEC_ANNOTATION}, {why}")
         volume = next(volume for volume in self._volumes if volume["name"] == self._source)
         if claim_of(volume) in self._spec.claims():
             raise Invalid(f"the volume {self._source} is the claim of a tier; source.podVolume must be node-local")
@@ -138,7 +139,7 @@ class Injection:
         restarts = self._pod["spec"].get("restartPolicy") != "Never" and bool(self._trainer.get("command"))
         # With a class, the label alone must be enough, and most workloads restart in place by default.
         labels = self._pod["metadata"]["labels"]
-        relaunches = restarts and (is_mpi_launcher(labels) or CLASS_LABEL in labels)
+        relaunches = restarts and (is_mpi_launcher(labels) or CLASS_LABEL in labels or bool(self._nodes))
         if not (wanted := self._flag(EXEC_ANNOTATION, is_needed or relaunches)) and is_needed:
             self.warnings.append(f'spec.trainer has no effect on a pod with the annotation {EXEC_ANNOTATION}: "false"')
         if wanted and not is_needed and not self._trainer.get("command"):
@@ -239,6 +240,9 @@ class Injection:
         self._volumes.append({"name": shared["name"], "emptyDir": {}})
         taken = {mount["mountPath"] for mount in trainer["volumeMounts"]}
         trainer["volumeMounts"] += [mount for mount in (*mounts, shared) if mount["mountPath"] not in taken]
+        if self._nodes:  # The sidecar resumes for a trainer that restarts, and they talk through its scratch volume.
+            trainer["volumeMounts"].append(_SCRATCH | {"mountPath": str(_HANDOVER.parent)})
+            trainer["env"] += pods.variables({"MILEPOST_HANDOVER_FILE": str(_HANDOVER)})
         options = ["--device=cpu", *options]
         if self._spec.trainer.save_on_preemption:
             seconds, doubt = grace_seconds(self._pod["spec"], trainer)

@@ -94,3 +94,20 @@ def test_istios_proxy_is_ready_before_resume_and_outlives_the_sidecar():
     names = [found["name"] for found in (*spec["initContainers"], *spec["containers"])]
     assert names == ["own", "istio-init", "istio-proxy", "milepost-resume", "milepost-presence", "trainer"]
     assert proxy["restartPolicy"] == "Always" and proxy["startupProbe"]["httpGet"] == probe["httpGet"]
+
+
+def test_a_trainer_with_a_local_volume_that_restarts_in_place_can_reach_its_sidecars_ticket():
+    policy = policy_in_cluster(source={"podVolume": "nvme"})
+    pod = labelled_pod("pod", "train", restartPolicy="OnFailure")
+    pod["spec"]["volumes"].append({"name": "nvme", "emptyDir": {}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "nvme", "mountPath": "/nvme"})
+    spec = Injection(pod, policy, nodes=2).apply([])["spec"]
+
+    def place_of(container, variable):
+        path = next(found["value"] for found in container["env"] if found["name"] == variable)
+        directory, _, name = path.rpartition("/")
+        return next(mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == directory), name
+
+    [trainer], sidecar = spec["containers"], spec["initContainers"][-1]
+    assert "exec" in trainer["command"]
+    assert place_of(trainer, "MILEPOST_HANDOVER_FILE") == place_of(sidecar, "MILEPOST_TICKET_FILE")

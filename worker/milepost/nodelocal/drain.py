@@ -67,10 +67,15 @@ class Drain:
         """Drains the newest whole save of a job that has ended. It gives up if the tier keeps failing."""
         self._earlier_rounds, stopped = earlier_rounds, threading.Event()
         stopped.set()
-        self.run(stopped, lambda: False)
+        self.run(stopped, lambda: False, lambda: False)
 
-    def run(self, stopped: threading.Event, is_leaving: Callable[[], bool]) -> None:
-        """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained."""
+    def run(
+        self, stopped: threading.Event, is_leaving: Callable[[], bool], is_last: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained.
+
+        Unless `is_last`, a trainer waits to start again, so a tier that keeps failing is given up on.
+        """
         membership, said, worked_at = self._node.membership, "", time.monotonic()
         with membership.heartbeat(is_leaving):
             while True:
@@ -86,8 +91,8 @@ class Drain:
                 with suppress(MilepostError):
                     self._publish(problem)
                 worked_at = worked_at if problem else time.monotonic()
-                gives_up = self._earlier_rounds is not None and time.monotonic() - worked_at > self._timing.patience
-                if gives_up or (self._has_stopped and not is_busy):
+                gives_up = not is_last() and time.monotonic() - worked_at > self._timing.patience
+                if self._has_stopped and (gives_up or not is_busy):
                     break
                 # Every node polls the first tier, so in a large job each polls less often.
                 busy_poll = self._timing.busy_poll * (1 + self._node.count // 128)

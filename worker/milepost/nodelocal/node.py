@@ -33,6 +33,14 @@ class Ticket(Record):
 
     generation: int
     checkpoint: ChosenCheckpoint | None
+    launch: int = 1
+    """The launch of the pod's trainer that the volume is ready for."""
+    suffix: str = ""
+    """After a restart in place, the pod takes part under its id with this added."""
+    is_drained: bool = False
+    """Whether the pod has left that generation."""
+    failure: str | None = None
+    """Why the resume for that launch has failed."""
 
 
 class JobNode:

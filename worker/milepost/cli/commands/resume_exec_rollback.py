@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import sys
-import threading
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +18,11 @@ from milepost.cli.options import Hardware, PolicyFile, computing, selecting, wit
 from milepost.cli.output import Output, subcommand
 from milepost.errors import Invalid, os_errors
 from milepost.format.manifest import Checkpoint, new_token
-from milepost.format.records import read_record
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
-from milepost.nodelocal.drain import Drain
 from milepost.nodelocal.gang_start import NodeStart
-from milepost.nodelocal.node import JobNode, Ticket, Timing
+from milepost.nodelocal.node import JobNode, Timing
+from milepost.nodelocal.restarts import Handover, Sidecar
 from milepost.resume.checkpoint_choice import Resume
 from milepost.resume.membership import Member
 from milepost.resume.result import ResumeResult
@@ -33,11 +32,12 @@ from milepost.trainer.settings import TrainerSettings
 from milepost.trainer.settings import settings as inherited_settings
 from milepost.workspace import presence
 from milepost.workspace.directory import Workspace
+from milepost.workspace.journal import ChosenCheckpoint
 from milepost.workspace.trainer_reports import TrainerReports
 
 # The webhook sets these.
 MEMBER_VARIABLE, POD_VARIABLE, TICKET_VARIABLE = "MILEPOST_MEMBER", "MILEPOST_POD", "MILEPOST_TICKET_FILE"
-NODES_VARIABLE = "MILEPOST_NODES"
+NODES_VARIABLE, HANDOVER_VARIABLE = "MILEPOST_NODES", "MILEPOST_HANDOVER_FILE"
 
 
 def _shared_source_scanner(file: PolicyFile) -> InventoryScanner:
@@ -47,9 +47,15 @@ def _shared_source_scanner(file: PolicyFile) -> InventoryScanner:
     return InventoryScanner(file.resolved())
 
 
-def _node(file: PolicyFile) -> JobNode:
+def _node(file: PolicyFile, suffix: str = "") -> JobNode:
     member, count = Member.parse(os.environ[MEMBER_VARIABLE]), int(os.environ[NODES_VARIABLE])
+    member = member._replace(pod_id=member.pod_id + suffix)
     return JobNode(InventoryScanner(file.resolved()), member, os.environ[POD_VARIABLE], count, Timing())
+
+
+def _variables(chosen: ChosenCheckpoint | None, directory: Path) -> dict[str, str]:
+    path, rollbacks = (chosen.under(directory), chosen.rollbacks) if chosen else ("", 0)
+    return {"MILEPOST_RESUME_PATH": str(path), "MILEPOST_ROLLBACKS": str(rollbacks)}
 
 
 class _Resumed(NamedTuple):
@@ -61,9 +67,7 @@ class _Resumed(NamedTuple):
     """The ticket for the trainer's presence lock."""
 
     def variables(self, member: Member) -> dict[str, str]:
-        chosen = self.result.checkpoint
-        path, rollbacks = (chosen.under(self.workspace.directory), chosen.rollbacks) if chosen else ("", 0)
-        return {"MILEPOST_RESUME_PATH": str(path), "MILEPOST_ROLLBACKS": str(rollbacks), MEMBER_VARIABLE: str(member)}
+        return _variables(self.result.checkpoint, self.workspace.directory) | {MEMBER_VARIABLE: str(member)}
 
     def trainer_settings(self, file: PolicyFile, grace_seconds: int | None) -> TrainerSettings:
         """Without `grace_seconds`, it is that of an outer `milepost exec`, or else the default."""
@@ -134,9 +138,10 @@ def resume(output: Output, file: PolicyFile, hardware: Hardware) -> None:
     ticket_file = os.environ.get(TICKET_VARIABLE)
     if ticket_file and file.policy.spec.pod_volume:
         watch, node = Stopwatch(), _node(file)
-        result, handover = NodeStart(node, hardware.transfer(file), output.say).resume()
+        result, ticket = NodeStart(node, hardware.transfer(file), output.say).resume()
         output.result(_report(output, result, node.source.workspace.directory, watch.lap()))
-        Path(ticket_file).write_bytes(os.fsencode(ticket_file) + b"\n" + handover.sealed())
+        handover = Handover(Path(ticket_file))
+        handover.write_ticket(ticket.replace(launch=handover.launches() + 1))  # After a reboot, it is not the first.
         return
     member = Member.parse(os.environ.get(MEMBER_VARIABLE, "")) if ticket_file else None
     resumed = _resume(output, file, hardware, member)
@@ -148,12 +153,20 @@ def resume(output: Output, file: PolicyFile, hardware: Hardware) -> None:
 @with_policy()
 def drain(output: Output, file: PolicyFile) -> None:
     """Run the sidecar of a pod that saves to a local volume. The webhook starts it; it is not public."""
-    stopped, ticket_file = threading.Event(), os.environ[TICKET_VARIABLE]
-    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
-    ticket = read_record(Ticket, Path(ticket_file).read_bytes().partition(b"\n")[2], ticket_file)
-    sidecar = Drain(_node(file), Transfer("cpu"), ticket, output.say, output.warn)
+
+    def report(result: ResumeResult, seconds: float) -> None:
+        _report(output, result, Path(file.resolved().source or ""), seconds)
+
+    def stop(*_: object) -> None:
+        sidecar.stop()
+        if sidecar.is_resuming:
+            sys.exit()
+
+    handover = Handover(Path(os.environ[TICKET_VARIABLE]))
+    sidecar = Sidecar(handover, partial(_node, file), Transfer("cpu"), output.say, output.warn, report)
+    signal.signal(signal.SIGTERM, stop)
     output.say(f"draining {file.policy.spec.pod_volume} into {file.policy.spec.tiers[0].name}")
-    sidecar.run(stopped, lambda: os.path.exists(ticket_file + presence.LEAVING))
+    sidecar.run()
 
 
 _grace_option = click.option(
@@ -178,6 +191,12 @@ def exec_(
     the run has been rolled back, so that the trainer can skip data. Milepost's own output goes to standard error.
     """
     program = launching.find_program(command[0])
+    if file.policy.spec.pod_volume and (ticket_file := os.environ.get(HANDOVER_VARIABLE)):
+        with redirect_stdout(sys.stderr):
+            chosen = Handover(Path(ticket_file)).await_launch(output.say).checkpoint
+        # Without the variable, an `exec` inside this one is refused. Each worker's would count as a restart.
+        variables = _variables(chosen, Path(file.resolved().source or "")) | {HANDOVER_VARIABLE: ""}
+        launching.exec_trainer(program, command, variables, TrainerSettings())
     member = Member.parse(os.environ.get(MEMBER_VARIABLE, "")).child()
     with redirect_stdout(sys.stderr):
         resumed = _resume(output, file, hardware, member)
