@@ -1,6 +1,7 @@
-"""The last release's own code, run on stores in which this tree has written archives with deltas."""
+"""The last release's own code, on stores that have archives with deltas, and in one gang with this tree's."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -10,7 +11,10 @@ import pytest
 from milepost.cli.options import open_catalog
 from milepost.format import keys
 from support import rig
+from support.files import save_weights, snapshot
 from support.fine_tune import FineTune
+from support.nodes import CUSTOM, files_of, save
+from support.policies import Run
 from support.runs import contents
 
 pytestmark = pytest.mark.long
@@ -31,12 +35,18 @@ litter.sweep(catalog, time.time() + 86400)
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """Runs Python with the release's package in place of this tree's."""
+def root(tmp_path_factory):
+    """A directory with the release's `worker/`."""
     export = subprocess.run(["git", "-C", rig.REPOSITORY, "archive", RELEASE, "worker"], capture_output=True)
     if export.returncode:
         pytest.skip(f"needs the commit {RELEASE}, which a shallow clone lacks")
     subprocess.run(["tar", "-x", "-C", root := tmp_path_factory.mktemp("release")], input=export.stdout, check=True)
+    return root
+
+
+@pytest.fixture(scope="module")
+def release(root):
+    """Runs Python with the release's package in place of this tree's."""
 
     def python(*arguments):
         environment = os.environ | {"PYTHONPATH": str(root / "worker")}
@@ -90,3 +100,66 @@ def test_nor_does_one_that_has_written_the_old_marker_back(run, release):
     run.policy(fast=None)
     run.train(6)
     assert catalog.require().format == 2
+
+
+class EitherPod:
+    """A pod's init container, of the release or of this tree."""
+
+    def __init__(self, home, package, rank, *options, **variables):
+        self.name, self._home, self._options = f"pod-{time.time_ns()}", home, ["-f", home / "policy.yaml", *options]
+        self.ticket = home / f"{self.name}.ticket"
+        identity = {"MILEPOST_MEMBER": f"job++r{rank}+{self.name}", "MILEPOST_POD": self.name}
+        paths = {"PYTHONPATH": str(package / "worker"), "MILEPOST_TICKET_FILE": str(self.ticket)}
+        self._environment = os.environ | identity | paths | variables
+        self.init = self.run("milepost", "resume", *self._options)
+
+    def run(self, *arguments):
+        command = [sys.executable, "-m", *arguments]
+        return subprocess.Popen(command, env=self._environment, cwd=self._home, stdout=subprocess.PIPE, text=True)
+
+    def drain(self):
+        sidecar = self.run("milepost", "drain", *self._options)
+        assert "draining" in sidecar.stdout.readline()
+        return sidecar
+
+
+@pytest.mark.parametrize("first", ["release", "this tree", "this tree, which is killed"])
+def test_a_gang_of_both_restores_once_to_a_shared_volume(tmp_path, cli, root, first):
+    (run := Run(tmp_path, cli)).policy(source=CUSTOM, fast=None)
+    for number in range(4):
+        save_weights(run.source / f"step-1/{number}.safetensors", 8 << 20, seed=number)
+    (run.source / "step-1/DONE").touch()
+    run("sync")
+    original = snapshot(run.source / "step-1")
+    shutil.rmtree(run.source / "step-1")
+    run.policy(source=CUSTOM, fast={"path": "fast", "maxBandwidth": "8MB/s"})
+    pods = [EitherPod(tmp_path, root if first == "release" else rig.REPOSITORY, 0)]
+    rig.wait_for(lambda: list(tmp_path.glob(".run.milepost/staging/**/*.safetensors")), "the restore to begin")
+    pods += [EitherPod(tmp_path, package, rank) for rank, package in enumerate((root, rig.REPOSITORY), 1)]
+    if first.endswith("killed"):
+        (leader := pods.pop(0).init).kill()
+        leader.communicate()
+    logs = [pod.init.communicate()[0] for pod in pods]
+    assert [pod.init.returncode for pod in pods] == [0] * len(pods) and snapshot(run.source / "step-1") == original
+    assert sum("restored" in log for log in logs) == len(os.listdir(tmp_path / ".run.milepost/starts")) == 1
+
+
+def test_a_gang_of_both_drains_and_resumes_on_local_volumes(node_job, root):
+    def start(*packages):
+        pods = []
+        for rank, package in enumerate(packages):
+            (disk := node_job.root / f"disk-{rank}").mkdir(exist_ok=True)
+            pods.append(pod := EitherPod(node_job.root, package, rank, f"--mount=nvme={disk}", MILEPOST_NODES="2"))
+            pod.directory = disk / "run"
+            assert pod.init.communicate()[0] and pod.init.returncode == 0
+        return pods
+
+    node_job.policy(CUSTOM)
+    for step, packages in enumerate([(root, rig.REPOSITORY), (rig.REPOSITORY, root)], 1):
+        sidecars = [pod.drain() for pod in (pods := start(*packages))]
+        original = save(pods, step)
+        for sidecar in sidecars:
+            sidecar.terminate()
+        assert [(sidecar.communicate(), sidecar.returncode)[1] for sidecar in sidecars] == [0, 0]
+    assert [files_of(pod.directory / "step-2") for pod in start(root, rig.REPOSITORY)] == [original] * 2
+    assert node_job.steps() == [1, 2] and len(list(node_job.store.glob("gang/starts/*.decision.json"))) == 3

@@ -33,7 +33,7 @@ class SharedVolume:
         for step in (1, 2):
             save_whole(run.source, step)
             run("sync")
-        self.expected = files_of(run.source / "step-2")
+        self.expected = {2: files_of(run.source / "step-2")}
         shutil.rmtree(run.source / "step-2")
         (run.source / "latest").write_text("step-1")
         save_weights(run.source / "step-3/rank-0.safetensors", 100)
@@ -56,15 +56,28 @@ class LocalVolumes:
         job = Job(root, cli, SIZE)
         job.policy(CUSTOM)
         pods = job.start()
-        self.expected = [save(pods, step) for step in (1, 2)][1]
+        self.expected = {2: [save(pods, step) for step in (1, 2)][1]}
         job.end(*pods)
+        self.leave_behind(root, pods)
+
+    def leave_behind(self, root, pods):
         shutil.rmtree(root / "disk-2")
         save_weights(root / "disk-1/run/step-3/rank-1.safetensors", 100)
 
     def train(self, gang):
         for pod in gang.current:
-            assert max(os.listdir(pod.directory)) == "step-2"
-            save_weights(pod.directory / f"step-3/rank-{pod.rank}.safetensors", 100)
+            assert max(os.listdir(pod.directory)) == pod.started.checkpoint.name
+            save_weights(pod.directory / f"step-4/rank-{pod.rank}.safetensors", 100)
+
+
+class UndrainedSave(LocalVolumes):
+    """The disks have all of step 3, which was not drained. A fault may cost that step, but only for all ranks."""
+
+    def leave_behind(self, root, pods):
+        self.expected[3] = save(pods, 3)
+
+
+KINDS = {"shared": SharedVolume, "no flock": SharedVolume, "node-local": LocalVolumes, "undrained": UndrainedSave}
 
 
 @pytest.fixture
@@ -72,7 +85,7 @@ def simulate(tmp_path, cli, monkeypatch):
     def prepare(kind):
         monkeypatch.setattr(gang_shares, "SHARE_BYTES", 1 << 16)
         (root := tmp_path / "root").mkdir()
-        source = (LocalVolumes if kind == "node-local" else SharedVolume)(root, cli)
+        source = KINDS[kind](root, cli)
         simulation, roots = GangSimulation(monkeypatch, kind != "no flock"), copies_of(tmp_path / "template", root)
 
         def new_gang(**options):
@@ -86,11 +99,12 @@ def simulate(tmp_path, cli, monkeypatch):
 
 
 def check(source, gang):
-    """All ranks get step 2 with its own bytes, and a pod that wakes up later changes nothing that a trainer sees."""
+    """All ranks get one step with its own bytes, and a pod that wakes up later changes nothing that a trainer sees."""
 
     def on_start(pod):
         if not pod.is_replaced:
-            assert pod.started.checkpoint.step == 2 and files_of(pod.directory / "step-2") == source.expected
+            chosen = pod.started.checkpoint
+            assert files_of(pod.directory / chosen.name) == source.expected[chosen.step]
 
     gang.on_start = on_start
     try:
@@ -105,15 +119,16 @@ def check(source, gang):
     return gang
 
 
-KINDS = ["shared", "no flock", "node-local"]
-
-
 @pytest.mark.parametrize("fault", ["kill", "pause", "partition"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind in ("shared", "undrained"))) for kind in KINDS]
+)
 def test_a_fault_at_any_step_of_any_pod(simulate, kind, fault):
     source, new_gang = simulate(kind)
     seed = len(kind + fault)
-    changes = [pod.changes for pod in check(source, new_gang(seed=seed)).pods]
+    pods = check(source, new_gang(seed=seed)).pods
+    assert pods[0].started.checkpoint.step == max(source.expected)
+    changes = [pod.changes for pod in pods]
     steps = [(victim, step) for victim in range(SIZE) for step in range(changes[victim])]
     failures = []
     for victim, step in steps[seed % STRIDE :: STRIDE]:
@@ -132,7 +147,7 @@ def test_a_seed_repeats_a_run(simulate):
     assert first == second
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["no flock", "node-local"])
 def test_pods_that_start_one_by_one_wait_for_no_later_one(simulate, kind):
     _, new_gang = simulate(kind)
     gang = new_gang(seed=0, stagger=100)

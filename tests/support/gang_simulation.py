@@ -1,7 +1,7 @@
 """Runs the real start of a gang on a virtual clock, with one fault at a chosen step. A seed decides the interleaving.
 
-Each pod is a `Process` on a node of its own, whose clock may be wrong and dates the files that it writes. A pod that
-fails or is killed is replaced, as by a Job.
+Each pod is a `Process`, whose clock may be wrong and dates the files that it writes. A pod that fails or is killed is
+replaced, as by a Job.
 """
 
 import errno
@@ -10,13 +10,15 @@ import os
 import random
 import shutil
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from types import SimpleNamespace
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import MilepostError
 from milepost.inventory.scanner import InventoryScanner
+from milepost.nodelocal import drain
 from milepost.nodelocal.gang_start import NodeStart
 from milepost.nodelocal.node import JobNode, Timing
 from milepost.policy.loading import load_policy
@@ -29,15 +31,21 @@ from support.simulation import Killed, Process, Simulation, current_process
 SHORTEST_SLEEP, LONGEST_PAUSE, PARTITION, AFTERMATH, DEADLINE = 2, 150, 20, 20, 900
 
 
+def _at_once(work):
+    (future := Future()).set_result(work())
+    return future
+
+
 class GangSimulation(Simulation):
-    """Without `locks_work`, `flock` holds on one node only."""
+    """Without `locks_work`, each pod has a node of its own, and `flock` holds on one node only."""
 
     def __init__(self, monkeypatch, locks_work=True):
         self.locks_work = locks_work
         super().__init__(monkeypatch)
         self._intercept(time, "sleep", lambda process, _, seconds: process.sleep(seconds))
         self._intercept(heartbeats, "beating", lambda process, _, *arguments: process.beating(*arguments))
-        self._intercept(node_lock, "node_id", lambda process, _: process.name)
+        self._intercept(node_lock, "node_id", lambda process, real: real() if locks_work else process.name)
+        monkeypatch.setattr(drain, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(submit=_at_once)))
         monkeypatch.setattr(presence, "signal", SimpleNamespace(signal=lambda *_: None, SIGTERM=None))
 
     def date(self, path):

@@ -116,6 +116,7 @@ class Drain:
         is_news = any(name not in self._retries and not self._is_stale(name) for name in undrained)
         is_due = time.monotonic() >= self._polled_at + self._pace(bool(undrained) or is_leaving)
         if not (ready or is_news or self._round or self._has_stopped or is_due):
+            self._prune_if_due()
             return False
         self._polled_at = time.monotonic()
         if not self._seen:
@@ -132,9 +133,7 @@ class Drain:
             return True
         if self._has_stopped:
             return self._is_worth_waiting() and self._others_may_call()
-        if time.monotonic() >= self._next_prune:
-            self._next_prune = time.monotonic() + self._timing.prune
-            self._prune()
+        self._prune_if_due()
         return False
 
     def _pace(self, has_work: bool) -> float:
@@ -156,7 +155,10 @@ class Drain:
         )
         self._node.log.post(self._generation, self._last_ended + 1, call)
 
-    def _prune(self) -> None:
+    def _prune_if_due(self) -> None:
+        if time.monotonic() < self._next_prune:
+            return
+        self._next_prune = time.monotonic() + self._timing.prune
         workspace = self._node.source.workspace
         warnings = raw_deletion.clear_leftovers(workspace) if raw_deletion.has_leftovers(workspace) else []
         for warning in warnings:
