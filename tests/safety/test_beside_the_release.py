@@ -156,7 +156,8 @@ def test_a_gang_of_both_drains_and_resumes_on_local_volumes(node_job, root):
 
     node_job.policy(CUSTOM)
     for step, packages in enumerate([(root, rig.REPOSITORY), (rig.REPOSITORY, root)], 1):
-        sidecars = [pod.drain() for pod in (pods := start(*packages))]
+        pods = start(*packages)
+        sidecars = [pod.drain() for pod in pods]
         original = save(pods, step)
         for sidecar in sidecars:
             sidecar.terminate()

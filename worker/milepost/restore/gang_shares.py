@@ -290,14 +290,13 @@ def _collect(directory: Path, offer: Offer) -> Path:
 
     was_closed = _Marks(directory).is_closed
     (directory / _MARKS / _CLOSED).mkdir(exist_ok=True)
-    marks = _Marks(directory)
-    if offer.node == node_lock.node_id():  # We have the `flock`, so a leader on this node writes no more.
-        doubtful = paths_of(share for share, _ in marks.may_be_writing - marks.leaders)
-    else:  # Before it opens its offer and after it has closed it, a leader works on every file.
-        doubtful = paths_of(range(len(offer.shares)) if was_closed else (share for share, _ in marks.may_be_writing))
-    worth_copying = paths_of(marks.done)
+    # We have the `flock`, so a leader on this node writes no more. One elsewhere may, and before it opens its offer
+    # and after it has closed it, it works on every file.
+    marks, was_here = _Marks(directory), offer.node == node_lock.node_id()
+    doubtful = paths_of(share for share, _ in marks.may_be_writing - (marks.leaders if was_here else set()))
+    are_all_doubtful, worth_copying = was_closed and not was_here, paths_of(marks.done)
     files, collected = directory / _FILES, directory / f"collected-{new_token()}"
-    if not doubtful:
+    if not (doubtful or are_all_doubtful):
         return files
     paths = [""] if files.is_file() else []
     for found, _, names in os.walk(files):
@@ -306,7 +305,7 @@ def _collect(directory: Path, offer: Offer) -> Path:
         paths += [str(inside / name) for name in names]
 
     def bring(_: int, path: str) -> None:
-        if path not in doubtful:
+        if not (are_all_doubtful or path in doubtful):
             (files / path).rename(collected / path)
         elif path in worth_copying:
             shutil.copyfile(files / path, collected / path, follow_symlinks=False)
