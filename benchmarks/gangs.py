@@ -1,6 +1,6 @@
 """Measures a gang's start against MinIO. Each pod is the real code in a thread, with a client of its own. Prints JSON.
 
-PYTHONPATH=tests python -m benchmarks.gangs shares DIRECTORY
+PYTHONPATH=tests python -m benchmarks.gangs shares DIRECTORY FILES
 PYTHONPATH=tests python -m benchmarks.gangs shared DIRECTORY NODES
 PYTHONPATH=tests python -m benchmarks.gangs local DIRECTORY NODES FETCH [IDLE_SECONDS]
 """
@@ -40,7 +40,7 @@ from support import minio
 from support.files import save_weights, snapshot
 from support.nodes import CUSTOM
 
-FILES, FILE_BYTES, BANDWIDTH = 60, 17 << 20, "6MB/s"
+FILE_BYTES, BANDWIDTH = 17 << 20, "6MB/s"
 REQUESTS: list[None] = []
 
 
@@ -123,9 +123,9 @@ def shared_run(home: Path, tier: dict[str, Any], files: int, size: int) -> Path:
     return policy
 
 
-def shares(home: Path, tier: dict[str, Any]) -> dict[str, Any]:
+def shares(home: Path, tier: dict[str, Any], files: int) -> dict[str, Any]:
     """A pod without a rank restores in one piece, and one with a rank in shares."""
-    shared_run(home, tier, FILES, FILE_BYTES)
+    shared_run(home, tier, files, FILE_BYTES)
     original, results = snapshot(home / "run/step-1"), {}
     cases: list[tuple[str, Sequence[int | None], str | None]] = [
         *((f"one piece, unlimited, {n}", [None], None) for n in range(2)),
@@ -173,7 +173,7 @@ def local(home: Path, tier: dict[str, Any], count: int, fetch: str, idle: float)
     return results | restarts(new_pods)
 
 
-def main(what: str, directory: str, count: str = "0", fetch: str = "Own", idle: str = "0") -> dict[str, Any]:
+def main(what: str, directory: str, count: str, fetch: str = "Own", idle: str = "0") -> dict[str, Any]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory(dir=directory) as name, minio.running_minio(home := Path(name)) as url:
         os.environ |= {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true", **minio.KEYS}
@@ -181,7 +181,7 @@ def main(what: str, directory: str, count: str = "0", fetch: str = "Own", idle: 
         with counting_requests(), patch.object(presence, "signal"), redirect_stdout(None):
             if what == "local":
                 return local(home, tier, int(count), fetch, float(idle))
-            return shares(home, tier) if what == "shares" else shared(home, tier, int(count))
+            return (shares if what == "shares" else shared)(home, tier, int(count))
 
 
 if __name__ == "__main__":

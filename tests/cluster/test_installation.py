@@ -97,11 +97,12 @@ def test_the_operator_and_the_watcher_have_few_rights(team):
 
 
 def test_trainer_settings_are_refused_without_a_shared_source(team):
-    for source in ({}, {"source": {"podVolume": "data"}}):
+    for source, settings in ({}, {"fastSave": True}), ({"source": {"podVolume": "data"}}, {"saveOnPreemption": True}):
         spec = {"tiers": [TIER | {"claimName": "scratch"}], **source}
         assert team.apply(policy_document(spec | {"trainer": {}}), dry_run="server")
-        refused = team.apply(policy_document(spec | {"trainer": {"fastSave": True}}), dry_run="server", check=False)
+        refused = team.apply(policy_document(spec | {"trainer": settings}), dry_run="server", check=False)
         assert "spec.trainer needs a source that all pods share" in refused.stderr
+    assert team.apply(policy_document(spec | {"trainer": {"fastSave": True}}), dry_run="server")
 
 
 SLIM_IMAGE_CHECK = """

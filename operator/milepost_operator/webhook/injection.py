@@ -121,6 +121,10 @@ class Injection:
         return users[0]
 
     def _check_can_drain(self, wants_exec: bool) -> None:
+        if wants_exec and not self._trainer.get("command"):
+            raise Invalid(
+                f"with source.podVolume, spec.trainer needs `command` in the container {self._trainer['name']}"
+            )
         if not wants_exec and self._pod["spec"].get("restartPolicy", "Always") != "Never":
             why = "since a trainer that restarts in place would resume from its own node's piece of a save"
             raise Invalid(f"source.podVolume needs restartPolicy: Never, or `command` and {EXEC_ANNOTATION}, {why}")

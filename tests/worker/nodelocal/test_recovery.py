@@ -107,3 +107,9 @@ def test_a_tier_that_takes_no_data_does_not_keep_the_job_from_starting(job, kill
     monkeypatch.setattr(drain_round.DrainRound, "write_portion", full)
     job.set_timing(patience=0.3)
     job.start(step=1)
+
+
+def test_a_fast_save_that_one_rank_has_not_finished_is_refused(job, killed):
+    save(killed, 2)
+    (killed[1].directory / "step-2/rank-1.safetensors").rename(killed[1].directory / "step-2/.rank-1.0a1b2c3d.milepost")
+    assert "a fast save has not finished" in str([pod.said for pod in job.start(step=1)])

@@ -1,11 +1,13 @@
 """A trainer with a local volume that restarts in its old pod. The pod's containers are the real commands."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
+from support import rig
 from support.commands import Command
 from support.nodes import CUSTOM, save, shard
 
@@ -26,8 +28,9 @@ class Containers:
     def start_sidecar(self):
         self.sidecar = Command("drain", *self._options, env=self._ours, log=self._log)
 
-    def launch(self):
-        command = [sys.executable, "-m", "milepost", "exec", *self._options, "--", "printenv", "MILEPOST_RESUME_PATH"]
+    def launch(self, *trainer):
+        trainer = trainer or ("printenv", "MILEPOST_RESUME_PATH")
+        command = [sys.executable, "-m", "milepost", "exec", *self._options, "--", *map(str, trainer)]
         return subprocess.Popen(command, env=self._trainers, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -79,3 +82,26 @@ def test_a_resume_that_fails_fails_the_launch_and_is_tried_again_also_by_a_new_s
     pod.sidecar.wait()
     pod.start_sidecar()
     assert relaunch(pods) == ["step-1"] and (pod.directory / "step-1/rank-0.safetensors").exists()
+
+
+@pytest.mark.long
+def test_ranks_that_save_fast_to_their_own_disks_load_that_after_a_restart(node_job, start):
+    def train():
+        # As in a pod, each rank finds its own disk at the same path.
+        script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+        trainer = [sys.executable, "-P", rig.REPOSITORY / "tests/support/fast_on_nodes.py", node_job.root]
+        mounted = (["unshare", "-m", "sh", "-c", script, "sh", pod.directory, node_job.root / "run"] for pod in pods)
+        ranks = [
+            pod.launch(*prefix, *trainer, rank) for rank, (pod, prefix) in enumerate(zip(pods, mounted, strict=True))
+        ]
+        outputs = [rank.communicate() for rank in ranks]
+        assert [rank.returncode for rank in ranks] == [0, 0], outputs
+        return [out.strip() for out, _ in outputs]
+
+    rig.require_root()
+    (node_job.root / "run").mkdir()
+    node_job.policy({"settle": "1h"}, trainer={"fastSave": True})
+    pods = start(2)
+    assert train() == ["saved"] * 2
+    [report] = json.loads((pods[0].directory.with_name(".run.milepost") / "trainer/saves.json").read_text())
+    assert report["inBackground"] and train() == ["loaded"] * 2 and node_job.steps() == [1]

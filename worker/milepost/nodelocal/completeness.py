@@ -64,6 +64,8 @@ def plan_commit(
     own, (entries, holders) = save.own(), _merge(answers)
     if old := sorted(save.tree.files.keys() - entries.keys()):
         raise Incomplete(f"{old[0]} is from before the job's last start, so what has been added since is left out")
+    if staged := [path for path in holders if path.endswith(".milepost")]:
+        raise Incomplete(f"{staged[0]} is a file that a fast save has not finished")
     owners = {path: found[0] for path, found in holders.items()}
     parsed = {path: Parsed(flaw=owner.flaws.get(path)) for path, owner in owners.items()} | own.parsed
     ordered = sorted(entries.values(), key=lambda entry: entry.path.split("/"))

@@ -23,8 +23,8 @@ _OVERLAP = "are the same place, or one is inside the other: give each a director
 _UNIQUE_NAMES_RULE = ("self.all(a, self.exists_one(b, a.name == b.name))", "give each tier a name of its own")
 _TRAINER_RULE = (
     "!has(self.trainer) || !(self.trainer.fastSave || self.trainer.saveOnPreemption)"
-    " || (has(self.source) && !has(self.source.podVolume))",
-    "spec.trainer needs a source that all pods share: give one that is not a podVolume, or turn both settings off",
+    " || (has(self.source) && !(has(self.source.podVolume) && self.trainer.saveOnPreemption))",
+    "spec.trainer needs a source that all pods share, or a podVolume with fastSave alone",
 )
 _FORK_RULE = (
     "!has(self.restore) || !has(self.restore.from) || (has(self.source) && !has(self.source.podVolume))",
@@ -167,7 +167,7 @@ class PolicySpec(Model):
             raise FieldError("restore.onDiverged", "RollBack needs spec.source, since only a source is resumed")
         if self.restore.rollback and bool(self.restore.rollback.run) != bool(self.runs):
             raise FieldError("restore.rollback.run", "is needed with spec.source.runs, and only with it")
-        if self.trainer.is_on and (self.pod_volume or not self.source):
+        if (self.trainer.is_on and not self.source) or (self.trainer.save_on_preemption and self.pod_volume):
             raise FieldError("trainer", _TRAINER_RULE[1].removeprefix("spec.trainer "))
         if self.restore.parent and (self.pod_volume or not self.source):
             raise FieldError("restore.from", _FORK_RULE[1].removeprefix("spec.restore.from "))

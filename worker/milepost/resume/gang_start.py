@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from milepost.resume.election import Election
 
 T = TypeVar("T")
+_LONGEST_PAUSE_SECONDS = 3
 
 
 class NotYet(Exception):
@@ -42,15 +43,21 @@ class Participant(ABC, Generic[T]):
 
     def start(self, election: Election) -> T:
         while True:
+            began = time.monotonic()
             try:
                 if leader := election.leader():
                     self._mention(f"{leader.pod}, which decides for all")
                     if not self.assist():
-                        time.sleep(self._poll)
+                        self._pause(began)
                 elif outcome := self.follow() or self._bid(election):
                     return outcome
             except NotYet as reason:
-                self._wait(str(reason))
+                self._mention(str(reason))
+                self._pause(began)
+
+    def _pause(self, began: float) -> None:
+        """Sleeps for longer after a look that was slow, so that a large gang does not swamp the storage."""
+        time.sleep(max(self._poll, min(4 * (time.monotonic() - began), _LONGEST_PAUSE_SECONDS)))
 
     def _bid(self, election: Election) -> T | None:
         with election.term() as leads:

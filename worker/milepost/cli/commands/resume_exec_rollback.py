@@ -8,7 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import click
 
@@ -169,6 +169,25 @@ def drain(output: Output, file: PolicyFile) -> None:
     sidecar.run()
 
 
+def _exec_on_a_local_volume(
+    output: Output, file: PolicyFile, chosen: ChosenCheckpoint | None, program: str, command: tuple[str, ...]
+) -> NoReturn:
+    workspace = Workspace(Path(file.resolved().source or ""))
+    settings = TrainerSettings(
+        fast_save=file.policy.spec.trainer.fast_save,
+        source=str(workspace.directory),
+        reports=str(TrainerReports(workspace).directory),
+        launch=new_token(),
+    )
+    # Without this variable, an `exec` inside this one is refused. Each worker's would count as a restart.
+    variables = _variables(chosen, workspace.directory) | {HANDOVER_VARIABLE: ""}
+    if settings.fast_save:
+        variables |= trainer_environment.variables(settings)
+        if why := trainer_environment.why_python_keeps_us_out(command):
+            output.warn(f"spec.trainer has no effect on this command, since {why}")
+    launching.exec_trainer(program, command, variables, settings)
+
+
 _grace_option = click.option(
     "--grace-seconds",
     type=click.IntRange(0),
@@ -194,9 +213,7 @@ def exec_(
     if file.policy.spec.pod_volume and (ticket_file := os.environ.get(HANDOVER_VARIABLE)):
         with redirect_stdout(sys.stderr):
             chosen = Handover(Path(ticket_file)).await_launch(output.say).checkpoint
-        # Without the variable, an `exec` inside this one is refused. Each worker's would count as a restart.
-        variables = _variables(chosen, Path(file.resolved().source or "")) | {HANDOVER_VARIABLE: ""}
-        launching.exec_trainer(program, command, variables, TrainerSettings())
+        _exec_on_a_local_volume(output, file, chosen, program, command)
     member = Member.parse(os.environ.get(MEMBER_VARIABLE, "")).child()
     with redirect_stdout(sys.stderr):
         resumed = _resume(output, file, hardware, member)
