@@ -91,7 +91,13 @@ def _ownership(inventory: Inventory, decisions: Sequence[Decision]) -> Iterator[
 
 def _damage(desired: DesiredState) -> Iterator[str]:
     for id_ in sorted(desired.lost):
-        yield f"{desired.checkpoints[id_].name} ({id_}) is damaged, and there is no other copy to repair it from"
+        what = f"{desired.checkpoints[id_].name} ({id_}) is damaged"
+        if others := desired.damaged_packs.tiers_to_repair_from(id_):
+            yield f"{what}; sync tries to repair it from the same packs in {', '.join(others)}"
+        else:
+            may_be_in_source = desired.raw_ids and id_ in desired.damaged_packs
+            hope = ", unless a checkpoint in the source has the same tensors" * bool(may_be_in_source)
+            yield f"{what}, and there is no other copy to repair it from{hope}"
     for tier in desired.inventory.tiers.values():
         yield from map(str, (*tier.contents.unreadable.values(), *tier.contents.damaged_records.values()))
 
@@ -179,7 +185,8 @@ def _rules(desired: DesiredState) -> Iterator[str]:
         fix = "raise maxConcurrent, or set everySteps, within or newestOnly"
         yield f"over {_LONGEST_QUIET_LINE} checkpoints wait for onCheckpoint, and are kept meanwhile; {fix}"
     if (last := max(hook.outcomes, default=None)) and not (outcome := hook.outcomes[last]).has_succeeded:
-        yield f"onCheckpoint did not succeed for step {last[1]}: {outcome.message}; after an edit of it, it runs again"
+        fix = "to try the failed ones again, change its retries, timeout, command or jobTemplate"
+        yield f"onCheckpoint did not succeed for step {last[1]}: {outcome.message}; {fix}"
     if desired.spec.on_checkpoint and not hook.outcomes:  # The metric of a `best` rule may be about to come from there.
         return
     yield from _unreported("keep", [place.keep for _, place in desired.spec.places()], desired.lineage)
