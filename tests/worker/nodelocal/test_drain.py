@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from milepost.errors import Corrupt, Invalid, Unavailable
+from milepost.inventory.node_volume import NodeVolume
 from milepost.nodelocal import drain, drain_round
 from milepost.workspace import raw_deletion
 from support.files import flip_bit, packs, save_weights
@@ -346,3 +347,23 @@ def test_a_pod_that_was_taken_for_gone_before_its_sidecar_began_catches_up(job):
     )
     save([first, second], 1)
     job.wait_for(1)
+
+
+@pytest.mark.slow
+def test_between_saves_a_sidecar_leaves_a_bucket_alone_and_still_drains_and_prunes(job, cloud, monkeypatch):
+    def scan_often():
+        scans.clear()
+        eventually(lambda: len(scans) > 20)
+        return [pod.node.catalog.store.requests for pod in pods]
+
+    scans, list_saves = [], NodeVolume.list_saves
+    monkeypatch.setattr(NodeVolume, "list_saves", lambda *a: scans.append(None) or list_saves(*a))
+    job.store = cloud.url("run")
+    job.policy(CUSTOM | {"keep": {"last": 1}}, tiers=[{"name": "fast", **place_of(job.store)}])
+    job.set_timing(heartbeat=0, idle_heartbeat=3600, quiet_poll=3600)
+    pods = job.start()
+    for step in (1, 2):
+        save(pods, step)
+        eventually(lambda step=step: step in job.steps())
+    eventually(lambda: [os.listdir(pod.directory) for pod in pods] == [["step-2"]] * 2)
+    eventually(lambda: scan_often() == scan_often())
