@@ -2,7 +2,8 @@
 
 PYTHONPATH=tests python -m benchmarks.gangs shares DIRECTORY FILES
 PYTHONPATH=tests python -m benchmarks.gangs shared DIRECTORY NODES
-PYTHONPATH=tests python -m benchmarks.gangs local DIRECTORY NODES FETCH [IDLE_SECONDS]
+PYTHONPATH=tests python -m benchmarks.gangs local DIRECTORY NODES
+PYTHONPATH=tests python -m benchmarks.gangs drained DIRECTORY NODES FETCH [IDLE_SECONDS]
 """
 
 import json
@@ -107,6 +108,7 @@ def started(pods: Sequence[BenchmarkPod], step: int | None) -> dict[str, float]:
 def restarts(new_pods: Callable[[], list[BenchmarkPod]]) -> dict[str, Any]:
     """With the checkpoint in place: all pods at once, and then the last pod after the others."""
     at_once = started(pods := new_pods(), 1)
+    print("all at once:", at_once, file=sys.stderr)
     BenchmarkPod.end(pods)
     started((pods := new_pods())[:-1], 1)
     last = started(pods[-1:], 1)
@@ -148,7 +150,21 @@ def shared(home: Path, tier: dict[str, Any], count: int) -> dict[str, Any]:
     return restarts(lambda: [BenchmarkPod(policy, rank) for rank in range(count)])
 
 
-def local(home: Path, tier: dict[str, Any], count: int, fetch: str, idle: float) -> dict[str, Any]:
+def local(home: Path, tier: dict[str, Any], count: int) -> dict[str, Any]:
+    """Every node gets a small checkpoint of one part, so that only the protocol is measured."""
+
+    def new_pods() -> list[BenchmarkPod]:
+        return [BenchmarkPod(policy, rank, count) for rank in range(count)]
+
+    saved = save_weights(home / "saved/step-1/weights.safetensors").parent
+    run_module("milepost", "archive", saved, f"s3://{tier['s3']['bucket']}/run", "--json")
+    policy = write_policy(home, {"source": {"podVolume": "nvme", "path": "run"}, "tiers": [tier]})
+    for rank in range(count):
+        shutil.copytree(saved, home / f"disk-{rank}/run" / saved.name)
+    return restarts(new_pods)
+
+
+def drained(home: Path, tier: dict[str, Any], count: int, fetch: str, idle: float) -> dict[str, Any]:
     source = {"podVolume": "nvme", "path": "run", "settle": "0s", "fetch": fetch, **CUSTOM}
     policy = write_policy(home, {"source": source, "tiers": [tier]})
 
@@ -179,9 +195,9 @@ def main(what: str, directory: str, count: str, fetch: str = "Own", idle: str = 
         os.environ |= {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true", **minio.KEYS}
         tier = {"name": "bucket", "s3": {"bucket": minio.new_bucket(url), "prefix": "run", "endpoint": url}}
         with counting_requests(), patch.object(presence, "signal"), redirect_stdout(None):
-            if what == "local":
-                return local(home, tier, int(count), fetch, float(idle))
-            return (shares if what == "shares" else shared)(home, tier, int(count))
+            if what == "drained":
+                return drained(home, tier, int(count), fetch, float(idle))
+            return {"shares": shares, "shared": shared, "local": local}[what](home, tier, int(count))
 
 
 if __name__ == "__main__":
