@@ -108,7 +108,6 @@ def started(pods: Sequence[BenchmarkPod], step: int | None) -> dict[str, float]:
 def restarts(new_pods: Callable[[], list[BenchmarkPod]]) -> dict[str, Any]:
     """With the checkpoint in place: all pods at once, and then the last pod after the others."""
     at_once = started(pods := new_pods(), 1)
-    print("all at once:", at_once, file=sys.stderr)
     BenchmarkPod.end(pods)
     started((pods := new_pods())[:-1], 1)
     last = started(pods[-1:], 1)
