@@ -129,8 +129,8 @@ def shares(home: Path, tier: dict[str, Any], files: int) -> dict[str, Any]:
     shared_run(home, tier, files, FILE_BYTES)
     original, results = snapshot(home / "run/step-1"), {}
     cases: list[tuple[str, Sequence[int | None], str | None]] = [
-        *((f"one piece, unlimited, {n}", [None], None) for n in range(2)),
-        *((f"one pod in shares, unlimited, {n}", [0], None) for n in range(2)),
+        *((f"one piece, unlimited, {n}", [None], None) for n in range(5)),
+        *((f"one pod in shares, unlimited, {n}", [0], None) for n in range(5)),
         *((f"8 pods, {n}", range(8), BANDWIDTH) for n in range(3)),
         ("one pod", [None], BANDWIDTH),
     ]
