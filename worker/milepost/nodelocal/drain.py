@@ -129,7 +129,7 @@ class Drain:
         if rounds and not rounds[-1].end:
             return self._take_part(rounds[-1], bool(ready), is_leaving)
         if ready:
-            self._open_round(max(ready, key=lambda name: self._saves[name].tree.changed_at))
+            self._open_round(max(ready, key=lambda name: (self._saves[name].tree.changed_at, self._saves[name].step)))
             return True
         if self._has_stopped:
             return self._is_worth_waiting() and self._others_may_call()

@@ -12,7 +12,7 @@ from milepost.nodelocal.coordination_log import StartDecision
 from milepost.nodelocal.fetch import Fetch
 from milepost.nodelocal.membership import Members, Registration
 from milepost.nodelocal.node import JobNode, Ticket
-from milepost.nodelocal.recovery import Recovery
+from milepost.nodelocal.recovery import SaveRecovery
 from milepost.restore.origins import Origin, origins_in
 from milepost.restore.staging import clear_staging
 from milepost.resume.checkpoint_choice import Resume, scan_for_resume
@@ -34,7 +34,7 @@ class NodeStart(Participant[tuple[ResumeResult, Ticket]]):
         self._names: dict[Registration, str] = {}
         self._decided: tuple[StartDecision, _NodeResume] | None = None
         self._warnings: list[str] = []
-        self._watch, self._recovery = Stopwatch(), Recovery(node, transfer.threads, say)
+        self._watch, self._recovery = Stopwatch(), SaveRecovery(node, transfer.threads, say)
 
     def resume(self) -> tuple[ResumeResult, Ticket]:
         with os_errors(f"prepare {self._workspace.directory}"), self._membership.heartbeat():

@@ -31,7 +31,7 @@ class DiskUser(Record):
     """The `node_id`. After a reboot, a file that was never flushed may have its size but not its bytes."""
 
 
-class Recovery:
+class SaveRecovery:
     """One new pod's part in that. It takes part once at most."""
 
     def __init__(self, node: JobNode, threads: int, say: Callable[[str], None]) -> None:
@@ -76,7 +76,13 @@ class Recovery:
     def _has_a_later_save(self) -> bool:
         with suppress(MilepostError):  # The resume reports a volume that cannot be read.
             saves = newer_than_drained(self._node.volume.list_saves([]).saves).values()
-            return any(save.own().files for save in saves)
+            for save in sorted(saves, key=lambda save: -save.step):
+                # A sidecar that has delivered its files may end before it hears of the commit.
+                delivered = save.piece.checkpoint if save.piece and save.is_recorded else None
+                if delivered and self._node.catalog.manifest(delivered):
+                    return False
+                if save.own().files:
+                    return True
         return False
 
     def _recover(self, user: DiskUser) -> None:
