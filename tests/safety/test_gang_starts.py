@@ -155,7 +155,7 @@ def test_pods_that_start_one_by_one_wait_for_no_later_one(simulate, kind):
     started = []
     assert [result.checkpoint.step for result in gang.run_until_all_have_started()] == [2] * SIZE
     gang.end()
-    assert max(started) < 30
+    assert max(started) < 30 + 60 * (kind == "node-local")  # A disk with an undrained save waits for the others.
 
 
 @pytest.mark.parametrize("kind", ["shared", "node-local"])

@@ -113,3 +113,9 @@ def test_a_fast_save_that_one_rank_has_not_finished_is_refused(job, killed):
     save(killed, 2)
     (killed[1].directory / "step-2/rank-1.safetensors").rename(killed[1].directory / "step-2/.rank-1.0a1b2c3d.milepost")
     assert "a fast save has not finished" in str([pod.said for pod in job.start(step=1)])
+
+
+def test_a_node_that_did_not_hear_of_the_last_commit_waits_for_nobody(job, killed):
+    volume = killed[0].node.volume
+    volume.record("step-1", volume.piece("step-1").replace(committed=None))
+    assert job.pod(0).step == 1
