@@ -110,7 +110,7 @@ def test_shared_packs_that_are_freed_wrongly_are_found_out(monkeypatch, tmp_path
 @pytest.mark.parametrize(
     ("ignored", "complaint"),
     [
-        (Form.WEIGHTS, "before its weights were safe"),
+        (Form.WEIGHTS, "before its weights were safe|weights are lacking"),
         pytest.param(Form.COMPACT, "which wants it|before far had it|lacks what it wants", marks=pytest.mark.long),
     ],
 )
