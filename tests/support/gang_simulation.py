@@ -16,7 +16,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from milepost.archive.transfer import Transfer
-from milepost.errors import MilepostError
+from milepost.errors import MilepostError, os_errors
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal import drain
 from milepost.nodelocal.gang_start import NodeStart
@@ -37,14 +37,16 @@ def _at_once(work):
 
 
 class GangSimulation(Simulation):
-    """Without `locks_work`, each pod has a node of its own, and `flock` holds on one node only."""
+    """On a shared volume each pod has a node of its own. Without `locks_work`, `flock` holds on one node only."""
 
     def __init__(self, monkeypatch, locks_work=True):
         self.locks_work = locks_work
         super().__init__(monkeypatch)
         self._intercept(time, "sleep", lambda process, _, seconds: process.sleep(seconds))
         self._intercept(heartbeats, "beating", lambda process, _, *arguments: process.beating(*arguments))
-        self._intercept(node_lock, "node_id", lambda process, real: real() if locks_work else process.name)
+        self._intercept(
+            node_lock, "node_id", lambda process, real: real() if process.gang.is_node_local else process.name
+        )
         monkeypatch.setattr(drain, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(submit=_at_once)))
         monkeypatch.setattr(presence, "signal", SimpleNamespace(signal=lambda *_: None, SIGTERM=None))
 
@@ -159,7 +161,8 @@ class Gang:
         if not self.is_node_local:
             return self.root
         is_taken = self._zombie and self._zombie is not pod and self._zombie.rank == pod.rank
-        (path := self.root / f"disk-{pod.rank}{'-new' * bool(is_taken)}").mkdir(exist_ok=True)
+        with os_errors("mount the disk"):
+            (path := self.root / f"disk-{pod.rank}{'-new' * bool(is_taken)}").mkdir(exist_ok=True)
         return path
 
     def run_pod(self, pod):
