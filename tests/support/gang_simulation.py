@@ -43,6 +43,8 @@ class GangSimulation(Simulation):
         self.locks_work = locks_work
         super().__init__(monkeypatch)
         self._intercept(time, "sleep", lambda process, _, seconds: process.sleep(seconds))
+        self._intercept(time, "gmtime", lambda _, real, *moment: real(*moment or [self.now]))
+        self._intercept(random, "uniform", lambda _, __, low, high: high)
         self._intercept(heartbeats, "beating", lambda process, _, *arguments: process.beating(*arguments))
         self._intercept(
             node_lock, "node_id", lambda process, real: real() if process.gang.is_node_local else process.name
