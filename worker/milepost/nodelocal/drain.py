@@ -17,9 +17,8 @@ from milepost.layouts import Discovery
 from milepost.nodelocal.backlog import BacklogReporter
 from milepost.nodelocal.coordination_log import Call, CommitPlan, Round
 from milepost.nodelocal.drain_round import REMOVED, DrainRound
-from milepost.nodelocal.gang_start import Ticket
 from milepost.nodelocal.neighbours import Neighbours
-from milepost.nodelocal.node import JobNode
+from milepost.nodelocal.node import JobNode, Ticket
 from milepost.nodelocal.pruning import prune
 from milepost.units import seconds
 from milepost.workspace import raw_deletion
@@ -61,15 +60,27 @@ class Drain:
         self._strays = StraySavesOnNode(node.source.workspace.directory, node.source.spec.path)
         self._leftover_warnings: list[str] = []
         self._last_ended, self._has_stopped = 0, False
-        self._next_poll = self._next_prune = 0.0
+        self._polled_at, self._next_prune, self._has_lacked_a_save = float("-inf"), 0.0, False
+        self._earlier_rounds: int | None = None  # in a recovery, the number of the last round before it
 
-    def run(self, stopped: threading.Event, is_leaving: Callable[[], bool]) -> None:
-        """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained."""
-        membership, said = self._node.membership, ""
+    def recover(self, earlier_rounds: int) -> None:
+        """Drains the newest whole save of a job that has ended. It gives up if the tier keeps failing."""
+        self._earlier_rounds, stopped = earlier_rounds, threading.Event()
+        stopped.set()
+        self.run(stopped, lambda: False, lambda: False)
+
+    def run(
+        self, stopped: threading.Event, is_leaving: Callable[[], bool], is_last: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Drains until `stopped` shows that the trainer has ended, and nothing more can be drained.
+
+        Unless `is_last`, a trainer waits to start again, so a tier that keeps failing is given up on.
+        """
+        membership, said, worked_at = self._node.membership, "", time.monotonic()
         with membership.heartbeat(is_leaving):
             while True:
                 if stopped.is_set() and not self._has_stopped:
-                    self._has_stopped, self._retries, self._next_poll = True, {}, 0
+                    self._has_stopped, self._retries = True, {}
                 try:
                     is_busy, problem = self._step(is_leaving()), ""
                 except MilepostError as error:
@@ -79,7 +90,9 @@ class Drain:
                 said = problem
                 with suppress(MilepostError):
                     self._publish(problem)
-                if self._has_stopped and not is_busy:
+                worked_at = worked_at if problem else time.monotonic()
+                gives_up = not is_last() and time.monotonic() - worked_at > self._timing.patience
+                if self._has_stopped and (gives_up or not is_busy):
                     break
                 # Every node polls the first tier, so in a large job each polls less often.
                 busy_poll = self._timing.busy_poll * (1 + self._node.count // 128)
@@ -101,9 +114,11 @@ class Drain:
         ready = [name for name in ended_here if self.may_call(name, is_leaving)]
         # Requests to a bucket cost money, so a node with nothing new seldom reads the log.
         is_news = any(name not in self._retries and not self._is_stale(name) for name in undrained)
-        if not (ready or is_news or self._round or self._has_stopped or time.monotonic() >= self._next_poll):
+        is_due = time.monotonic() >= self._polled_at + self._pace(bool(undrained) or is_leaving)
+        if not (ready or is_news or self._round or self._has_stopped or is_due):
+            self._prune_if_due()
             return False
-        self._next_poll = time.monotonic() + self._timing.idle_poll
+        self._polled_at = time.monotonic()
         if not self._seen:
             self._follow_generation()
         rounds = self._node.log.rounds(self._generation)
@@ -114,14 +129,19 @@ class Drain:
         if rounds and not rounds[-1].end:
             return self._take_part(rounds[-1], bool(ready), is_leaving)
         if ready:
-            self._open_round(max(ready, key=lambda name: self._saves[name].tree.changed_at))
+            self._open_round(max(ready, key=lambda name: (self._saves[name].tree.changed_at, self._saves[name].step)))
             return True
         if self._has_stopped:
             return self._is_worth_waiting() and self._others_may_call()
-        if time.monotonic() >= self._next_prune:
-            self._next_prune = time.monotonic() + self._timing.prune
-            self._prune()
+        self._prune_if_due()
         return False
+
+    def _pace(self, has_work: bool) -> float:
+        """Sets the heartbeat's interval, and returns the one between reads of the log."""
+        is_quiet = self._node.catalog.store.is_metered and not (has_work or self._round or self._unreadable)
+        self._node.membership.idle_heartbeat = self._timing.idle_heartbeat if is_quiet else None
+        sees_every_save = self._seen and not self._has_lacked_a_save
+        return self._timing.quiet_poll if is_quiet and sees_every_save else self._timing.idle_poll
 
     def _open_round(self, name: str) -> None:
         save = self._saves[name]
@@ -135,7 +155,10 @@ class Drain:
         )
         self._node.log.post(self._generation, self._last_ended + 1, call)
 
-    def _prune(self) -> None:
+    def _prune_if_due(self) -> None:
+        if time.monotonic() < self._next_prune:
+            return
+        self._next_prune = time.monotonic() + self._timing.prune
         workspace = self._node.source.workspace
         warnings = raw_deletion.clear_leftovers(workspace) if raw_deletion.has_leftovers(workspace) else []
         for warning in warnings:
@@ -230,6 +253,7 @@ class Drain:
         number, call, _, end = round_
         assert end
         save = self._saves.get(call.name)
+        self._has_lacked_a_save |= call.name not in self._seen
         delivered = save.piece if save and save.piece and save.piece.round == (self._generation, number) else None
         if end.compare:
             self._compare = end.compare
@@ -246,7 +270,7 @@ class Drain:
         elif save and end.failure:
             if delivered:  # A record that matches no files makes the save undrained again.
                 self._node.volume.record(call.name, delivered.replace(inode_digest=""))
-            if call.caller == self._node.membership.pod_id:
+            if call.caller == self._node.membership.pod_id and number > (self._earlier_rounds or 0):
                 failures = self._retries[call.name].failures + 1 if call.name in self._retries else 0
                 pause = _backoff(self._timing.first_retry, failures, _LONGEST_RETRY_SECONDS)
                 at = float("inf") if self._has_stopped else time.monotonic() + pause
@@ -254,7 +278,8 @@ class Drain:
         self._last_ended, self._round = number, None
 
     def _undrained(self) -> dict[str, NodeSave]:
-        return {name: save for name, save in self._saves.items() if not save.is_recorded and save.own().files}
+        saves = self._saves if self._earlier_rounds is None else newer_than_drained(self._saves)
+        return {name: save for name, save in saves.items() if not save.is_recorded and save.own().files}
 
     def _obstacle(self, name: str) -> str | None:
         if self._is_suspended:
@@ -306,7 +331,7 @@ class Drain:
         """Joins a newer generation, which pods start if this pod's heartbeat paused before its sidecar began."""
         decision = self._node.log.decision()
         if decision and decision.generation > self._generation:
-            if decision.checkpoint != self._ticket.checkpoint or self._last_ended:
+            if decision.checkpoint != self._ticket.checkpoint or self._last_ended or self._earlier_rounds is not None:
                 raise Conflict("the job's other pods have started again without this one; delete it")
             self._generation = decision.generation
             self._node.membership.register(self._generation)
@@ -320,6 +345,13 @@ class Drain:
                 obstacles.setdefault(name, "no node has seen the save end")
         strays = None if self._seen or self._last_ended else self._strays.describe(self._has_stopped)
         self._backlog.publish(self._generation, problem, obstacles, self._found, strays)
+
+
+def newer_than_drained(saves: dict[str, NodeSave]) -> dict[str, NodeSave]:
+    """The saves with a higher step than any that the node knows to be archived."""
+    drained = (save.step for save in saves.values() if save.piece and save.is_recorded and save.piece.committed)
+    newest = max(drained, default=-1)
+    return {name: save for name, save in saves.items() if save.step > newest}
 
 
 def _backoff(first: float, failures: int, longest: float) -> float:
