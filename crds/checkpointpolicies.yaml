@@ -104,10 +104,11 @@ spec:
                     - message: use lower-case letters, digits and '-'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
                   fetch:
-                    description: 'With podVolume, what each node gets on resume: All, the default, or Own, without other ranks''
-                      shards.'
+                    description: 'With podVolume, what each node gets on resume: All, the default; Needed, what its ranks
+                      load; or Own.'
                     enum:
                     - All
+                    - Needed
                     - Own
                     type: string
                   path:

@@ -1,7 +1,7 @@
 """Restores a checkpoint to one node: fetches what its ranks will read, and reuses the files that it still has."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
@@ -15,6 +15,7 @@ from milepost.errors import MilepostError
 from milepost.format.file_tree import Entry, Tree, scan
 from milepost.inventory.node_volume import NodeVolume, Piece, pattern_of
 from milepost.lanes import Advance
+from milepost.nodelocal.placeholders import can_omit_items, mark_omitted
 from milepost.restore.origins import Origin
 from milepost.restore.staging import publish, stage
 from milepost.stores.files import is_there
@@ -22,13 +23,16 @@ from milepost.tensorfiles import dcp
 from milepost.tensorfiles.base import NotUnderstood, NotWhole, Window
 from milepost.workspace.directory import Workspace, move, remove
 
+ALL = "all"
+"""The value of `Piece.fetched` for a whole checkpoint."""
+
 
 class Fetch:
     """One restore to a node's volume. The caller holds the workspace's lock, and handles OSError."""
 
     def __init__(self, workspace: Workspace, volume: NodeVolume, transfer: Transfer, rank: str, only_own: bool) -> None:
         self._workspace, self._volume, self._transfer, self._rank = workspace, volume, transfer, rank
-        self._only_own, self._selection = only_own, f"{rank}'s" if only_own else "all"
+        self._only_own, self._selection = only_own, f"{rank}'s" if only_own else ALL
         self._own: set[str] = set()
         self._kept: set[str] = set()
         self._has_fetched = False
@@ -43,7 +47,7 @@ class Fetch:
             old = scan(path)
         is_unchanged = old and piece and (piece.inode_digest, piece.checkpoint) == (old.inode_digest, checkpoint.id)
         verified = piece if is_unchanged else None
-        if verified and verified.fetched == self._selection:
+        if verified and self._suffices(verified.fetched):
             return None
 
         def write(archive: Archive, staging: Path, _: Backend, advance: Advance) -> None:
@@ -62,40 +66,57 @@ class Fetch:
         self._volume.write_piece(checkpoint.name, piece)
         return staged.origin if self._has_fetched else None
 
+    def _suffices(self, fetched: str | None) -> bool:
+        return fetched == self._selection
+
     def _write(
         self, archive: Archive, staging: Path, advance: Advance, old: Tree | None, verified: Piece | None
     ) -> None:
         parts = zip(archive.manifest.parts, archive.indexes, strict=True)
         self._own = {entry.path for part, index in parts if part.node == self._rank for entry in index.entries}
-        ranges = _wanted(archive, self._own if self._only_own else set(), self._transfer.backend)
+        ranges, holes = _wanted(archive, self._own if self._only_own else set(), self._transfer.backend)
         self._kept = self._still_there(archive, old, verified) if old else set()
-        continuing = staging.exists()
-        for entry in scan(staging).files.values() if continuing else ():
-            # A staged file with several links is the trainer's own, from an interrupted restore. Never write to it.
-            if os.lstat(entry.under(staging)).st_nlink > 1 or entry.path not in ranges:
-                os.unlink(entry.under(staging))
+        continuing = self._tidy(staging, ranges)
         missing = {path: found for path, found in ranges.items() if path not in self._kept}
         self._has_fetched = bool(missing)
         extract_ranges(archive, staging, missing, self._transfer.backend, advance, continuing)
-        for path in self._kept if old else ():
-            (staging / path).unlink(missing_ok=True)
-            os.link(self._workspace.directory / archive.manifest.checkpoint.name / path, staging / path)
+        for path in holes.keys() & missing:
+            mark_omitted(f"{staging}/{path}", holes[path])
+        self._link_kept(staging, archive.manifest.checkpoint.name)
         finish_ranges(staging, [e for e in archive.entries if not e.size or e.path in ranges or e.path in self._kept])
 
+    def _tidy(self, staging: Path, wanted: Collection[str]) -> bool:
+        """Removes what an interrupted restore has staged and this one cannot use. Returns whether there was one."""
+        continuing = staging.exists()
+        for entry in scan(staging).files.values() if continuing else ():
+            # A staged file with several links is the trainer's own, from an interrupted restore. Never write to it.
+            if os.lstat(entry.under(staging)).st_nlink > 1 or entry.path not in wanted:
+                os.unlink(entry.under(staging))
+        return continuing
+
+    def _link_kept(self, staging: Path, name: str) -> None:
+        for path in self._kept:
+            (staging / path).unlink(missing_ok=True)
+            os.link(self._workspace.directory / name / path, staging / path)
+
     def _still_there(self, archive: Archive, old: Tree, verified: Piece | None) -> set[str]:
-        alike = [e for e in archive.entries if (found := old.files.get(e.path)) and _same_listing(found, e)]
+        alike = [e for e in archive.entries if (found := old.files.get(e.path)) and same_listing(found, e)]
         # Only the files that this rank drained itself skip the comparison. Fetched files may have holes.
         doubtful = [entry for entry in alike if not verified or verified.fetched or entry.path not in self._own]
         return {entry.path for entry in alike} - differing(archive, old.root, doubtful, self._transfer.threads)
 
 
-def _same_listing(found: Entry, archived: Entry) -> bool:
+def same_listing(found: Entry, archived: Entry) -> bool:
     return (found.kind, found.size, found.mtime_ns) == (archived.kind, archived.size, archived.mtime_ns)
 
 
-def _wanted(archive: Archive, own: set[str], backend: Backend) -> Ranges:
-    """The byte ranges to fetch: all but other nodes' files and DCP tensors that have a counterpart in `own`."""
+def _wanted(archive: Archive, own: set[str], backend: Backend) -> tuple[Ranges, dict[str, list[dcp.Item]]]:
+    """The byte ranges to fetch, and the DCP items between them.
+
+    That is all but other nodes' files and DCP tensors that have a counterpart in `own`.
+    """
     files = [entry for entry in archive.entries if entry.size]
+    sizes, holes = {file.path: file.size for file in files}, {}
     patterns = set(map(pattern_of, own))
     ranges: dict[str, list[tuple[int, int]]] = {
         file.path: [(0, file.size)]
@@ -109,10 +130,10 @@ def _wanted(archive: Archive, own: set[str], backend: Backend) -> Ranges:
             shards = _items(archive, file, backend)
             ours = {item.name for path, items in shards.items() if path in own for item in items}
             for path, items in shards.items():
-                # Tensors in one safetensors image share an offset, and so cannot be told apart.
-                if path in ranges and path not in own and len({item.offset for item in items}) == len(items):
+                if path in ranges and path not in own and can_omit_items(items, sizes[path]):
+                    holes[path] = [item for item in items if item.name in ours]
                     ranges[path] = sorted((i.offset, i.offset + i.length) for i in items if i.name not in ours)
-    return ranges
+    return ranges, holes
 
 
 def _items(archive: Archive, metadata: Entry, backend: Backend) -> dict[str, list[dcp.Item]]:

@@ -90,8 +90,8 @@ class Source(Model):
     """The PersistentVolumeClaim that the trainer saves to. Only the command line accepts a source without one."""
     pod_volume: ShortName | None = None
     """In place of a claim: the name of a node-local volume of the training pods, which a sidecar in each drains."""
-    fetch: Literal["All", "Own"] | None = None
-    """With podVolume, what each node gets on resume: All, the default, or Own, without other ranks' shards."""
+    fetch: Literal["All", "Needed", "Own"] | None = None
+    """With podVolume, what each node gets on resume: All, the default; Needed, what its ranks load; or Own."""
     path: PathText = "."
     """The directory that holds the checkpoints: relative to the volume's root, or else to the policy file."""
     layout: LayoutName = "auto"

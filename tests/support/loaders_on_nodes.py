@@ -1,0 +1,205 @@
+"""Real frameworks on CPU ranks, two to a node, with a directory for each node.
+
+Each line of input is [case, "save" or "load", the nodes' directories, the model's width]. The answer is a line with
+the digest of each rank's state and the sum of the distinct bytes that each node's ranks read, or with an error.
+"""
+
+# ruff: noqa: E402
+import builtins
+import hashlib
+import io
+import json
+import os
+import queue
+import sys
+import tempfile
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+RANKS_PER_NODE, LAYERS = 2, 8
+
+
+def model_of(width, layers=LAYERS):
+    return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+
+
+def with_dcp(directory, is_saving, width, replicas=1, stages=1, gather=False):
+    ranks = dist.get_world_size()
+    shape = (stages, replicas or ranks // stages, ranks // stages // replicas if replicas else 1)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("stage", "replica", "shard"))
+    model = torch.nn.ModuleDict({f"stage{mesh.get_coordinate()[0]}": (layers := model_of(width, LAYERS // stages))})
+    for layer in layers if replicas else ():
+        fully_shard(layer, mesh=mesh["replica", "shard"] if replicas > 1 else mesh["shard"])
+    optimizer = torch.optim.AdamW(model.parameters())
+    layers(torch.randn(16, width)).square().sum().backward()
+    optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": moments["state"]}
+    (dcp.save if is_saving else dcp.load)(state, checkpoint_id=directory / "step-1")
+    tensors = [*weights.values(), *(tensor for found in moments["state"].values() for tensor in found.values())]
+    plain = DTensor.full_tensor if gather else DTensor.to_local
+    return (plain(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+
+
+def with_zero(directory, is_saving, width, stage):
+    config = {
+        "train_micro_batch_size_per_gpu": 16,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": width**2, "allgather_bucket_size": width**2},
+        "bf16": {"enabled": True},
+        "checkpoint": {"use_node_local_storage": True},
+    }
+    model = model_of(width)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    if is_saving:
+        engine.backward(engine(torch.randn(16, width).bfloat16()).square().sum())
+        engine.step()
+        engine.save_checkpoint(directory, "global_step1")
+    else:
+        engine.load_checkpoint(directory)
+    inner = engine.optimizer.optimizer.state
+    return (tensor for master, state in inner.items() for tensor in (master, state["exp_avg"], state["exp_avg_sq"]))
+
+
+def with_megatron(directory, is_saving, width, stages):
+    """Its own writer and reader, with tensor parallelism of 2. Its model and optimizer need a GPU, so their sharded
+    tensors are built here with the same names and shapes: stacked layers, a tied embedding, and flat buckets.
+    """
+    torch.cuda.synchronize, torch.cuda.current_device = lambda: None, lambda: "cpu"
+    filesystem_async._results_queue = queue.Queue()
+    mesh = init_device_mesh("cpu", (stages, dist.get_world_size() // stages // 2, 2))
+    (stage, replica, column), replicas = mesh.get_coordinate(), mesh.shape[1]
+    sharded, seed = dist_checkpointing.ShardedTensor.from_rank_offsets, torch.initial_seed()
+
+    def values(name, *shape):
+        torch.manual_seed(seed + int(hashlib.sha256(name.encode()).hexdigest()[:8], 16))
+        return torch.randn(shape)
+
+    embedding = values(f"embedding {column}", width // 2, width).bfloat16()
+    state = {
+        "tied": sharded("embedding.word_embeddings.weight", embedding, (0, column, 2), replica_id=(stage, replica))
+    }
+    for layer in range(LAYERS // stages * stage, LAYERS // stages * (stage + 1)):
+        stacked = partial(sharded, prepend_axis_num=1)
+        weight, norm = values(f"{layer} {column}", width // 2, width).bfloat16(), values(f"{layer}", width).bfloat16()
+        place = (0, layer, LAYERS)
+        state[f"w{layer}"] = stacked("decoder.layers.mlp.weight", weight, place, (1, column, 2), replica_id=replica)
+        state[f"n{layer}"] = stacked("decoder.layers.norm.weight", norm, place, replica_id=(column, replica))
+    size = sum(tensor.data.numel() for tensor in state.values()) // replicas
+    bucket = f"optimizer.distributed.dp_group_idx_{2 * stage + column}.gbuf_idx_0.dtype_{torch.bfloat16, torch.float32}"
+    for key in ("param", "exp_avg", "exp_avg_sq"):
+        share = values(f"{key} {dist.get_rank()}", size)
+        state[key] = sharded(f"{bucket}.bucket_idx_0.{key}", share, (0, replica, replicas))
+    if not is_saving:
+        loaded = dist_checkpointing.load(state, str(directory / "iter_0000001"))
+        return [loaded[name] for name in sorted(loaded)]
+    tensors = [state[name].data.clone() for name in sorted(state)]
+    (directory / "iter_0000001").mkdir(exist_ok=True)
+    dist.barrier()
+    strategy = FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), mesh.get_group(1))
+    dist_checkpointing.save(state, str(directory / "iter_0000001"), strategy)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        (directory / "latest_checkpointed_iteration.txt").write_text("1")
+    return tensors
+
+
+CASES = {
+    "fsdp": with_dcp,
+    "fsdp-resized": partial(with_dcp, gather=True),
+    "hsdp": partial(with_dcp, replicas=2),
+    "ddp": partial(with_dcp, replicas=0),
+    "fsdp-pipeline": partial(with_dcp, stages=2),
+    "zero-2": partial(with_zero, stage=2),
+    "zero-3": partial(with_zero, stage=3),
+    "megatron": partial(with_megatron, stages=1),
+    "megatron-pipeline": partial(with_megatron, stages=2),
+}
+
+
+def trace_reads(directory):
+    """Returns a list that gets the path, start and end of every read under the directory."""
+    reads, real_open = [], builtins.open
+
+    class Traced(io.FileIO):
+        def readinto(self, buffer):
+            start, count = self.tell(), super().readinto(buffer)
+            reads.append((str(self.name), start, start + count))
+            return count
+
+        def readall(self):
+            start, data = self.tell(), super().readall()
+            reads.append((str(self.name), start, start + len(data)))
+            return data
+
+    def traced_open(file, mode="r", *arguments, **options):
+        if mode == "rb" and str(file).startswith(str(directory)):
+            return io.BufferedReader(Traced(file), 64)
+        return real_open(file, mode, *arguments, **options)
+
+    builtins.open = io.open = traced_open
+    return reads
+
+
+def as_rank(rank, scratch, case, verb, directories, width):
+    ranks, directory = RANKS_PER_NODE * len(directories), Path(directories[rank // RANKS_PER_NODE])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % RANKS_PER_NODE), WORLD_SIZE=str(ranks))
+    os.environ.update(LOCAL_WORLD_SIZE=str(RANKS_PER_NODE), MASTER_ADDR="127.0.0.1", MASTER_PORT="9")
+    dist.init_process_group("gloo", f"file://{scratch}/meeting", rank=rank, world_size=ranks)
+    torch.manual_seed(verb == "save")
+    reads, digest = trace_reads(directory), hashlib.sha256()
+    try:
+        for tensor in CASES[case](directory, verb == "save", width):
+            digest.update(tensor.detach().float().numpy())
+    except dcp.CheckpointException as error:  # It is no Exception, so the parent would not get its text.
+        raise RuntimeError(repr([failure for failure, _ in error.failures.values()])) from None
+    Path(f"{scratch}/{rank}.json").write_text(json.dumps([digest.hexdigest(), reads]))
+    dist.barrier()
+    os._exit(0)
+
+
+def distinct_bytes(reads):
+    total, ends = 0, defaultdict(int)
+    for path, start, end in sorted(reads):
+        total += max(0, end - max(start, ends[path]))
+        ends[path] = max(ends[path], end)
+    return total
+
+
+def serve():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    deepspeed.ops.__compatible_ops__.clear()  # or it would compile one
+    torch.optim.AdamW([torch.zeros(1)])  # Its first use imports a great deal.
+    for request in map(json.loads, sys.stdin):
+        ranks = RANKS_PER_NODE * len(request[2])
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                torch.multiprocessing.start_processes(as_rank, (scratch, *request), ranks, start_method="fork")
+            except torch.multiprocessing.ProcessRaisedException as error:
+                answer = {"error": str(error)}
+            else:
+                results = [json.loads(Path(f"{scratch}/{rank}.json").read_text()) for rank in range(ranks)]
+                digests, reads = zip(*results, strict=True)
+                answer = {"digests": digests, "loaded": distinct_bytes(read for found in reads for read in found)}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
+    os._exit(0)  # Unloading it all takes seconds.
