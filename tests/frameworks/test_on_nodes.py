@@ -6,7 +6,9 @@ from subprocess import PIPE, Popen
 
 import pytest
 
+from milepost.nodelocal.placeholders import PLACEHOLDER
 from support import rig
+from support.node_fetches import TIERS, leave_only_in_the_last_tier, loaders
 from support.saves import FRAMEWORKS, Link, write
 
 pytestmark = pytest.mark.slow
@@ -39,8 +41,9 @@ def test_a_save_commits_once_it_has_ended_and_resumes_on_other_nodes(node_job, n
     assert (200 in job.steps()) == is_whole, [pod.said for pod in pods]
 
 
-def test_with_fetch_own_real_dcp_ranks_get_their_shards_and_the_replicated_tensors(node_job, tmp_path):
-    node_job.policy({"fetch": "Own"})
+@pytest.mark.parametrize("fetch", ["Own", "Needed"])
+def test_real_dcp_ranks_get_their_shards_and_the_replicated_tensors(node_job, tmp_path, fetch):
+    node_job.policy({"fetch": fetch})
     pods, script = node_job.start(), rig.REPOSITORY / "tests/support/ranks_on_nodes.py"
     with Popen([sys.executable, "-P", script, tmp_path], stdin=PIPE, stdout=PIPE, text=True) as ranks:
         assert ranks.stdout.readline() == "save\n"
@@ -48,4 +51,45 @@ def test_with_fetch_own_real_dcp_ranks_get_their_shards_and_the_replicated_tenso
         for rank, pod in enumerate(node_job.start("new-0", "new-1", step=1)):
             other = (pod.directory / f"step-1/__{1 - rank}_0.distcp").stat()
             assert other.st_size > 12e6 and other.st_blocks * 512 < 1e6
+            assert PLACEHOLDER in (pod.directory / f"step-1/__{1 - rank}_0.distcp").read_bytes()
         assert ranks.communicate("\n")[0] == "load\n"
+
+
+@pytest.fixture(scope="module")
+def run():
+    with loaders(width=128) as run:
+        yield run
+
+
+def saved_by(run, case, job):
+    job.count = 4
+    job.policy({"fetch": "Needed"}, TIERS)
+    saved = run(case, "save", pods := job.start())
+    job.end(*pods)
+    return saved["digests"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case", ["fsdp", "hsdp", "ddp", "fsdp-pipeline", "zero-2", "zero-3", "megatron", "megatron-pipeline"]
+)
+def test_real_frameworks_load_what_they_saved_from_what_is_needed(node_job, run, case):
+    digests = saved_by(run, case, node_job)
+    leave_only_in_the_last_tier(node_job)
+    loaded = run(case, "load", node_job.start(*"abcd", step=1))
+    assert loaded.get("digests") == digests, loaded
+
+
+@pytest.mark.long
+def test_other_parallelism_on_the_same_nodes_fails_clearly_and_loads_at_the_next_start(node_job, run):
+    saved_by(run, "fsdp", node_job)
+    pods = node_job.start(*"abcd", step=1)
+    assert "milepost_did_not_fetch_this" in run("hsdp", "load", pods)["error"]
+    node_job.end(*pods)
+    assert "error" not in run("hsdp", "load", node_job.start(*"abcd", step=1))
+
+
+@pytest.mark.long
+def test_another_number_of_nodes_loads_at_once(node_job, run):
+    digests, node_job.count = saved_by(run, "fsdp-resized", node_job), 3
+    assert run("fsdp-resized", "load", node_job.start(*"abc", step=1))["digests"] == digests[:6]

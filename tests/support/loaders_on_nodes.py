@@ -4,7 +4,6 @@ Each line of input is [case, "save" or "load", the nodes' directories, the model
 the digest of each rank's state and the sum of the distinct bytes that each node's ranks read, or with an error.
 """
 
-# ruff: noqa: E402
 import builtins
 import hashlib
 import io

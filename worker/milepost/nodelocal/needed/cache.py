@@ -12,6 +12,7 @@ import zstandard
 
 from milepost.errors import Corrupt, MilepostError, NotFound, Unavailable
 from milepost.format.keys import GANG
+from milepost.format.manifest import Checkpoint
 from milepost.stores.base import Store
 
 _FETCH = f"{GANG}/fetch"
@@ -22,8 +23,9 @@ PATIENCE_SECONDS = 60.0
 class FetchCache:
     """One node's access to `gang/fetch/ID/`, where ID is the checkpoint's."""
 
-    def __init__(self, store: Store, checkpoint: str, rank: str, count: int) -> None:
-        self._store, self._directory, self._count = store, f"{_FETCH}/{checkpoint}", count
+    def __init__(self, store: Store, checkpoint: Checkpoint, rank: str, count: int) -> None:
+        self._store, self._directory, self._count = store, f"{_FETCH}/{checkpoint.id}", count
+        self._reserve = checkpoint.original_bytes  # The next save must still fit into the tier.
         self._node = f"{_digest(rank.encode()).hex()[:16]}-of-{count}"
         self._waits = self._writes = True
 
@@ -64,7 +66,10 @@ class FetchCache:
     def _write(self, key: str, data: bytes) -> bool:
         frame = zstandard.compress(data, 1)
         try:
-            self._store.put(key, _digest(key.encode(), frame) + frame)
+            if (free := self._store.free_bytes()) is not None and free < self._reserve + len(frame):
+                self._writes = False
+            else:
+                self._store.put(key, _digest(key.encode(), frame) + frame)
         except Unavailable:
             self._writes = False
         return self._writes
@@ -78,6 +83,11 @@ class FetchCache:
 
     def record_guess(self, pod_id: str) -> None:
         self._store.create(f"{self._directory}/guessed/{self._node}", pod_id.encode())
+
+    def enter(self) -> None:
+        """Takes back what `leave` recorded in an earlier resume that not every node finished."""
+        with suppress(MilepostError):
+            self._store.delete([f"{self._directory}/done/{self._node}"])
 
     def leave(self) -> None:
         """Records that this node has its files. The last node empties the cache, also of earlier resumes."""

@@ -74,12 +74,13 @@ class NeededFetch(Fetch):
 
     def __init__(self, node: JobNode, transfer: Transfer, checkpoint: Checkpoint) -> None:
         self._node, self._checkpoint = node, checkpoint
-        self._shared = FetchCache(node.catalog.store, checkpoint.id, node.rank, node.count)
+        self._shared = FetchCache(node.catalog.store, checkpoint, node.rank, node.count)
         self._listed, self._decoding = _ListingTransfer(transfer, self._shared), threading.Lock()
         super().__init__(node.source.workspace, node.volume, self._listed, node.rank, only_own=False)
 
     def put_in_place(self, origins: Sequence[Origin], warnings: list[str]) -> Origin | None:
         self._selection = f"what {self._rank} needs" if self._should_guess(warnings) else ALL
+        self._shared.enter()
         origin = super().put_in_place(origins, warnings)
         self._shared.leave()
         return origin
@@ -158,7 +159,7 @@ class NeededFetch(Fetch):
             with opened(entry.under(staging), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:
                 write_at(descriptor, memoryview(PLACEHOLDER), 0)
         bare = [entry for entry in archive.entries if not entry.size]
-        finish_ranges(staging, [*bare, *stand_ins, *(files[path] for path in fetched | self._kept)])
+        finish_ranges(staging, [*bare, *stand_ins, *(files[path] for path in files.keys() - omitted)])
         if holes or omitted:
             self._shared.record_guess(self._node.membership.pod_id)
         else:
