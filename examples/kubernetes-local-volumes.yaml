@@ -7,7 +7,7 @@ spec:
   source:
     podVolume: nvme
     path: llama-70b
-    fetch: Own # FSDP: each rank loads the shards that it saved
+    fetch: Own # FSDP: each rank loads the shards that it saved. With replicas or DeepSpeed, use Needed.
     keep: {last: 2}
   tiers:
     - name: durable

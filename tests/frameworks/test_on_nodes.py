@@ -49,9 +49,12 @@ def test_real_dcp_ranks_get_their_shards_and_the_replicated_tensors(node_job, tm
         assert ranks.stdout.readline() == "save\n"
         node_job.end(*pods)
         for rank, pod in enumerate(node_job.start("new-0", "new-1", step=1)):
-            other = (pod.directory / f"step-1/__{1 - rank}_0.distcp").stat()
-            assert other.st_size > 12e6 and other.st_blocks * 512 < 1e6
-            assert PLACEHOLDER in (pod.directory / f"step-1/__{1 - rank}_0.distcp").read_bytes()
+            other = pod.directory / f"step-1/__{1 - rank}_0.distcp"
+            if fetch == "Own" or rank == 0:  # Rank 1 has written all the replicated tensors.
+                assert other.stat().st_size > 12e6 and other.stat().st_blocks * 512 < 1e6
+                assert PLACEHOLDER in other.read_bytes()
+            else:
+                assert not other.exists()
         assert ranks.communicate("\n")[0] == "load\n"
 
 
@@ -90,6 +93,9 @@ def test_other_parallelism_on_the_same_nodes_fails_clearly_and_loads_at_the_next
 
 
 @pytest.mark.long
-def test_another_number_of_nodes_loads_at_once(node_job, run):
-    digests, node_job.count = saved_by(run, "fsdp-resized", node_job), 3
-    assert run("fsdp-resized", "load", node_job.start(*"abc", step=1))["digests"] == digests[:6]
+@pytest.mark.parametrize("count", [3, 5])
+def test_another_number_of_nodes_loads_at_once_from_a_part_of_the_shards(node_job, run, count):
+    digests, node_job.count = saved_by(run, "fsdp-resized", node_job), count
+    pods = node_job.start(*"abcde"[:count], step=1)
+    assert set(run("fsdp-resized", "load", pods)["digests"]) == set(digests)
+    assert all(any(PLACEHOLDER in shard.read_bytes() for shard in pod.directory.glob("*/*.distcp")) for pod in pods)

@@ -10,6 +10,7 @@ import pytest
 from milepost.errors import Unavailable
 from milepost.nodelocal.needed import cache, fetch
 from milepost.nodelocal.needed.readers import readers_of_chunks, readers_of_files
+from milepost.nodelocal.needed.resized import places_of_nodes, readers_after_resizing
 from milepost.nodelocal.placeholders import PLACEHOLDER, can_omit_items
 from milepost.stores.directory import DirectoryStore
 from milepost.tensorfiles.dcp import Item
@@ -85,7 +86,7 @@ def test_what_the_trainer_left_on_a_volume_stays_unless_it_is_wrong(node_job):
     inode = (node_job.root / "disk-1/run/step-1/rank-1.safetensors").stat().st_ino
     flip_bit(node_job.root / "disk-0/run/step-1/rank-0.safetensors", keep_times=True)
     pods = node_job.start("disk-1", "disk-0", step=1)
-    assert [right_files(pod, original) for pod in pods] == [set(original), needed_by(1)]
+    assert [right_files(pod, original) for pod in pods] == [set(original)] * 2
     assert (pods[0].directory / "step-1/rank-1.safetensors").stat().st_ino == inode
     assert [len(pod.result.moved_aside) for pod in pods] == [0, 1]
 
@@ -202,3 +203,38 @@ def test_a_megatron_rank_reads_its_own_optimizer_state_and_its_groups_weights():
     expected = {first: [*"01"], last: [*"23"], "layers": ["01", "01", "23", "23"], "embedding": ["0123"]}
     assert readers_of({first: [0, 1], last: [2, 3], **weights}, is_megatron=True) == expected
     assert readers_of(weights, is_megatron=True)["layers"] == ["0123"] * 4
+
+
+def test_after_resizing_a_node_reads_the_chunks_that_its_rows_overlap():
+    def tensor(offset, ranks):
+        chunks = [Chunk(f"__{rank}_0.distcp", offset, 1, (3 * n, 0)) for n, rank in enumerate(ranks)]
+        return ChunkedTensor((3 * len(ranks), 5), (), chunks)
+
+    tensors = {"fsdp": tensor(0, [0, 1, 2, 3]), "strided": tensor(1, [0, 2, 1, 3]), "hsdp": tensor(2, [0, 1])}
+    expected = {(f"__{rank}_0.distcp", 0): nodes for rank, nodes in enumerate([0b001, 0b011, 0b110, 0b100])}
+    assert readers_after_resizing(tensors, ranks=4, each=1, count=3) == expected
+    assert places_of_nodes({"__0_0.distcp": "b", "__1_0.distcp": "a"}) == {"b": 0, "a": 1}
+    assert places_of_nodes({"__0_0.distcp": "b", "__2_0.distcp": "a"}) == {}
+
+
+def test_a_node_gets_its_copy_of_a_file_that_was_drained_from_another(node_job):
+    node_job.policy(NEEDED | {"settle": "1h"})
+    pods = node_job.start()
+    for pod in pods:
+        save_weights(pod.directory / "step-1/rank-7.safetensors", seed=7)
+    save(pods, 1)
+    contents = (pods[0].directory / "step-1/rank-7.safetensors").read_bytes()
+    node_job.end(*pods)
+    for pod in node_job.start(step=1):
+        assert (pod.directory / "step-1/rank-7.safetensors").read_bytes() == contents
+
+
+@pytest.mark.slow
+def test_a_copy_that_was_made_in_shares_is_read_although_its_parts_split_files(node_job, cli):
+    original = saved(node_job, common=20_000_000, compression={"algorithm": "none"})
+    [archive] = cli("list", node_job.store)
+    for share in range(3):
+        cli("sync", "-f", node_job.file, "--share", f"{share}/3", "--only", archive["id"])
+    assert len({pack.parent for pack in packs(node_job.root / "last")}) > 2
+    leave_only_in_the_last_tier(node_job)
+    assert [right_files(pod, original) for pod in node_job.start("a", "b", step=1)] == [needed_by(0), needed_by(1)]

@@ -91,7 +91,7 @@ class Source(Model):
     pod_volume: ShortName | None = None
     """In place of a claim: the name of a node-local volume of the training pods, which a sidecar in each drains."""
     fetch: Literal["All", "Needed", "Own"] | None = None
-    """With podVolume, what each node gets on resume: All, the default; Needed, what its ranks load; or Own."""
+    """With podVolume, what each node gets on resume: All (default), Needed by its ranks, or its Own shards."""
     path: PathText = "."
     """The directory that holds the checkpoints: relative to the volume's root, or else to the policy file."""
     layout: LayoutName = "auto"

@@ -105,8 +105,8 @@ spec:
                     - message: use lower-case letters, digits and '-'
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
                   fetch:
-                    description: 'With podVolume, what each node gets on resume: All, the default; Needed, what its ranks
-                      load; or Own.'
+                    description: 'With podVolume, what each node gets on resume: All (default), Needed by its ranks, or its
+                      Own shards.'
                     enum:
                     - All
                     - Needed

@@ -4,7 +4,7 @@ import os
 import random
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -26,13 +26,13 @@ from milepost.lanes import Advance, run_lanes
 from milepost.nodelocal.fetch import ALL, Fetch, same_listing
 from milepost.nodelocal.needed.cache import FetchCache
 from milepost.nodelocal.needed.parts import PartListing, list_parts
-from milepost.nodelocal.needed.selection import FileRange, Selection
+from milepost.nodelocal.needed.selection import FileRange, NodeSelection
 from milepost.nodelocal.node import JobNode
 from milepost.nodelocal.placeholders import PLACEHOLDER, mark_omitted
 from milepost.repository.catalog import Catalog
 from milepost.restore.origins import Origin
 from milepost.stores.files import opened, write_at
-from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX
+from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX, Item
 
 _BUNDLE_LANES = 4
 
@@ -79,7 +79,7 @@ class NeededFetch(Fetch):
         super().__init__(node.source.workspace, node.volume, self._listed, node.rank, only_own=False)
 
     def put_in_place(self, origins: Sequence[Origin], warnings: list[str]) -> Origin | None:
-        self._selection = f"what {self._rank} needs" if self._should_guess(warnings) else ALL
+        self._selection = f"for {self._rank} of {self._node.count}" if self._should_guess(warnings) else ALL
         self._shared.enter()
         origin = super().put_in_place(origins, warnings)
         self._shared.leave()
@@ -88,8 +88,6 @@ class NeededFetch(Fetch):
     def _should_guess(self, warnings: list[str]) -> bool:
         """A second start from one checkpoint may follow a load that failed, so it gets everything if that fits."""
         node, checkpoint = self._node, self._checkpoint
-        if checkpoint.nodes != node.count:
-            return False
         if not self._shared.has_guessed_before(node.membership.pod_id):
             return True
         has_room = shutil.disk_usage(self._workspace.path).free > checkpoint.original_bytes
@@ -100,6 +98,14 @@ class NeededFetch(Fetch):
     def _suffices(self, fetched: str | None) -> bool:
         return fetched in (self._selection, ALL)
 
+    def _select(self, read_file: Callable[[str], bytes]) -> NodeSelection:
+        selection, count, saved_by = NodeSelection(self._listed.listing), self._node.count, self._checkpoint.nodes
+        if self._selection != ALL and saved_by == count:
+            selection.narrow(self._rank, count, read_file)
+        elif self._selection != ALL and saved_by:
+            selection.narrow_resized(self._rank, count, saved_by, read_file)
+        return selection
+
     def _write(
         self, archive: Archive, staging: Path, advance: Advance, old: Tree | None, verified: Piece | None
     ) -> None:
@@ -107,19 +113,21 @@ class NeededFetch(Fetch):
         directories = {entry.path or "." for entry in archive.entries if entry.kind == "directory"}
         if any(str(PurePosixPath(path).parent) not in directories for path in listing.files):
             raise Corrupt(f"the first tier's list of the files of {self._checkpoint.name} is not valid")
-        selection, read_file = Selection(listing), cache(self._read_file)
-        if self._selection != ALL:
-            selection.narrow(self._rank, self._node.count, read_file)
-        self._own = {path for path, rank in listing.writers.items() if rank == self._rank}
-        wanted = selection.ranges() | {path: [(0, listing.files[path].size)] for path in self._own}
+        read_file = cache(self._read_file)
+        selection, is_resized = self._select(read_file), self._checkpoint.nodes != self._node.count
+        self._own = {path for path, rank in listing.writers.items() if rank == self._rank and not is_resized}
+
+        # The node gets what its rank wrote and what the trainer left on its volume, whatever the guess says.
+        on_volume = old.files if old and not (verified and verified.fetched) else {}
+        left = [path for path, e in listing.files.items() if path in on_volume and on_volume[path].size == e.size]
+        whole = self._own | {path for path in left if not selection.has_all_of(path)}
+        wanted = selection.ranges() | {path: [(0, listing.files[path].size)] for path in whole}
         bundles = [*selection.bundles(only_small=is_near)]
-        bundled = {found for bundle in bundles for found in bundle if found.path not in self._own}
+        bundled = {found for bundle in bundles for found in bundle if found.path not in whole}
         starts = {(found.path, found.start) for found in bundled}
         direct = {path: [r for r in ranges if (path, r[0]) not in starts] for path, ranges in wanted.items()}
 
-        # What the trainer itself left on the volume stays, whatever the guess says.
-        on_volume = old.files if old and not (verified and verified.fetched) else {}
-        alike = [path for path, e in listing.files.items() if path in on_volume and same_listing(on_volume[path], e)]
+        alike = [path for path in left if same_listing(on_volume[path], listing.files[path])]
         archive = listing.open([*alike, *(path for path, ranges in direct.items() if ranges)])
         self._kept = self._still_there(archive, old, verified) if old else set()
         missing = wanted.keys() - self._kept
@@ -131,9 +139,9 @@ class NeededFetch(Fetch):
 
         def write_bundle(_: int, bundle: list[FileRange]) -> None:
             if any(found in bundled and found.path in missing for found in bundle):
-                is_file = bundle == [(bundle[0].path, 0, listing.files[bundle[0].path].size)]
-                is_metadata = is_file and bundle[0].path.endswith(METADATA)
-                data = memoryview(read_file(bundle[0].path) if is_metadata else self._read(bundle))
+                first = bundle[0].path
+                is_metadata = first.endswith(METADATA) and bundle == [(first, 0, listing.files[first].size)]
+                data = memoryview(read_file(first) if is_metadata else self._read(bundle))
                 for found, offset in zip(bundle, _offsets(bundle), strict=False):
                     if found in bundled and found.path in missing:
                         with opened(staging / found.path, os.O_WRONLY | os.O_NOFOLLOW) as descriptor:
@@ -145,15 +153,14 @@ class NeededFetch(Fetch):
         ranges = {path: direct[path] for path in missing if direct[path]}
         extract_ranges(archive, staging, ranges, self._transfer.backend, advance, continuing)
         self._link_kept(staging, self._checkpoint.name)
-        self._finish(archive, staging, selection, missing)
+        holes = {path: items for path in missing - whole if (items := selection.omitted_items.get(path))}
+        self._finish(archive, staging, holes, listing.files.keys() - wanted.keys() - self._kept)
 
-    def _finish(self, archive: Archive, staging: Path, selection: Selection, fetched: set[str]) -> None:
+    def _finish(self, archive: Archive, staging: Path, holes: dict[str, list[Item]], omitted: set[str]) -> None:
         """Puts placeholders where something was left out. DeepSpeed requires every rank's file to exist."""
         files = self._listed.listing.files
-        holes = {path: items for path in fetched - self._own if (items := selection.omitted_items.get(path))}
         for path, items in holes.items():
             mark_omitted(files[path].under(staging), items)
-        omitted = files.keys() - fetched - self._kept
         stand_ins = [files[path]._replace(size=len(PLACEHOLDER)) for path in omitted if not path.endswith(SHARD_SUFFIX)]
         for entry in stand_ins:
             with opened(entry.under(staging), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) as descriptor:

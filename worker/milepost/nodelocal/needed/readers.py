@@ -20,7 +20,7 @@ ChunkReaders = dict[tuple[str, int], int]
 _BY_RANK = re.compile(r"rank[-_]?\d")
 # DeepSpeed and Megatron's legacy format first open the file of model-parallel rank 0, on every rank.
 _MODEL_PARALLEL_RANK = re.compile(r"(?<=mp_rank_)[\d_]+(?=_model_states\.pt$|/model_optim_rng\.pt$)")
-_SHARD_RANK = re.compile(r"__(\d+)_\d+\.distcp")
+_SHARD_RANK = re.compile(r"__(\d{1,9})_\d+\.distcp")
 _OPTIMIZER_BUCKET = re.compile(r"(.*optimizer\.distributed\.dp_group_idx_\d+)\..*\.bucket_idx_\d+")
 
 
@@ -40,12 +40,15 @@ def readers_of_files(writers: Mapping[str, int], nodes: int) -> dict[str, int]:
     return readers
 
 
+def rank_of_shard(name: str) -> int | None:
+    return int(match[1]) if (match := _SHARD_RANK.fullmatch(name)) else None
+
+
 def readers_of_chunks(
     tensors: Mapping[str, ChunkedTensor], writers: Mapping[str, int], nodes: int, is_megatron: bool
 ) -> ChunkReaders:
     """The readers of a DCP checkpoint's chunks. `writers` has the node of each shard that is not empty."""
-    matches = {shard: _SHARD_RANK.fullmatch(shard) for shard in writers}
-    rank_of = {shard: int(match[1]) for shard, match in matches.items() if match}
+    rank_of = {shard: rank for shard in writers if (rank := rank_of_shard(shard)) is not None}
     chunks = {name: tensor.chunks for name, tensor in tensors.items() if tensor.chunks}
     if any(chunk.path not in rank_of for found in chunks.values() for chunk in found):
         return {}
