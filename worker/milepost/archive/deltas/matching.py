@@ -73,6 +73,17 @@ class Matcher:
             if match := self._match(entry, number):
                 yield tensor, match
 
+    def saving(self, is_related: bool) -> int:
+        """Estimates the bytes that need not be stored. If `is_related`, weights that have changed count for half."""
+        total = 0
+        for entry, file in enumerate(self._entries):
+            for tensor, match in self.within(entry, 0, file.size):
+                if match.seems_unchanged:
+                    total += tensor.length
+                elif is_related and self.is_weights(entry, tensor):
+                    total += tensor.length // 2
+        return total
+
     def _find_match(self, entry: int, number: int) -> TensorMatch | None:
         if entry not in self._keys:
             self._keys[entry] = [*_keys_of(self._entries[entry].path, self._tensors[entry])]
@@ -84,11 +95,17 @@ class Matcher:
         """Whether a tensor may stay near its earlier values. Moments do not, and gain nothing from differences."""
         return component_of(self._entries[entry].path, tensor.name or "") not in _CHANGE_ENTIRELY
 
-    def has_weights_at(self, entry: int, offset: int) -> bool:
-        tensors = self._tensors[entry]
-        return not tensors or self.is_weights(
-            entry, tensors[min(_first_ending_after(tensors, offset), len(tensors) - 1)]
-        )
+    def optimizer_state_within(self, entry: int, start: int, end: int) -> list[tuple[int, int]]:
+        """The start and end of each stretch of a range that is not weights. Headers go with the tensor after them."""
+        tensors, stretches = self._tensors[entry], list[tuple[int, int]]()
+        for number in range(min(_first_ending_after(tensors, start), max(len(tensors) - 1, 0)), len(tensors)):
+            tensor = tensors[number]
+            stop = end if number == len(tensors) - 1 else min(tensor.offset + tensor.length, end)
+            if not self.is_weights(entry, tensor):
+                stretches.append((stretches.pop()[0] if stretches and stretches[-1][1] == start else start, stop))
+            if (start := stop) == end:
+                break
+        return stretches
 
     def samples_of(self, entry: int) -> str:
         return "".join(self._sample(entry, number) for number in range(len(self._tensors[entry])))
