@@ -117,9 +117,8 @@ def test_differences_are_the_same_bytes_and_are_estimated_alike(case, frame_byte
     assert encode_against(CORE, coding, *case) == encode_against(REFERENCE, coding, *case)
     coded, stored = encode_against(CORE, coding := coding._replace(algorithm="zstd"), *case)
     assert all(decode_against(backend, coding, coded, stored, base) == data for backend in (CORE, REFERENCE))
-    assert compare(CORE, data, base, transform & 15) == pytest.approx(
-        compare(REFERENCE, data, base, transform & 15), abs=0.01
-    )
+    of_core, of_reference = (tuple(compare(backend, data, base, transform & 15)) for backend in (CORE, REFERENCE))
+    assert of_core == pytest.approx(of_reference, abs=0.01)
 
 
 def test_the_sample_blocks_give_the_same_bytes():

@@ -119,3 +119,22 @@ def test_a_node_that_did_not_hear_of_the_last_commit_waits_for_nobody(job, kille
     volume = killed[0].node.volume
     volume.record("step-1", volume.piece("step-1").replace(committed=None))
     assert job.pod(0).step == 1
+
+
+@pytest.mark.parametrize(("has_raw_files", "step"), [(False, 2), (True, 1)])
+def test_a_save_without_a_marker_counts_only_if_its_files_show_that_they_are_whole(job, has_raw_files, step):
+    def write(number):
+        for rank, pod in enumerate(pods):
+            path = shard(pod, number, rank)
+            if has_raw_files:
+                path.with_suffix(".state").write_bytes(b"of no known format" * (100 // number))
+
+    job.policy({"settle": "1s"})
+    pods = job.start()
+    write(1)
+    eventually(lambda: all((piece := pod.node.volume.piece("step-1")) and piece.committed for pod in pods))
+    for pod in pods:
+        job.go_silent(pod)
+    write(2)
+    job.start(step=step)
+    assert job.steps()[-1] == step

@@ -76,7 +76,7 @@ def plan_commit(
     except SourceChanged:
         own.check_unchanged()
         raise Incomplete("the files that describe it are on several nodes") from None
-    if flaw := flaw or missing(tree):
+    if flaw := flaw or missing(tree) or _unchecked_in_recovery(call, tree, owners):
         raise Incomplete(flaw)
     warnings = _compare(call, layout, holders)
     sample = digest_of(sorted(answer.sample for answer in answers))[:16]
@@ -89,6 +89,15 @@ def plan_commit(
     portions = [Portion(rank=a.rank, inode_digest=a.inode_digest, files=files[a.rank]) for a in givers]
     bare = [entry for entry in ordered if not entry.size]
     return CommitPlan(checkpoint=checkpoint.replace(nodes=len(answers)), portions=portions, bare=bare), warnings
+
+
+def _unchecked_in_recovery(call: Call, tree: Tree, owners: Mapping[str, Answer]) -> str | None:
+    """An interrupted save may end anywhere. So without a marker, each file's format must show that it is whole."""
+    if not call.is_recovery or (call.has_marker and "" not in tree.files):
+        return None
+    unchecked = (path for path, owner in owners.items() if not (path in owner.with_tensors or path.endswith(".json")))
+    path = next(unchecked, None)
+    return None if path is None else f"it has no marker, and nothing shows that {path or 'its file'} is whole"
 
 
 def _check_answers(layout: Layout, answers: Sequence[Answer]) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
@@ -63,8 +63,12 @@ class Drain:
         self._polled_at, self._next_prune, self._has_lacked_a_save = float("-inf"), 0.0, False
         self._earlier_rounds: int | None = None  # in a recovery, the number of the last round before it
 
-    def recover(self, earlier_rounds: int) -> None:
-        """Drains the newest whole save of a job that has ended. It gives up if the tier keeps failing."""
+    def recover(self, earlier_rounds: int, seen: Iterable[str]) -> None:
+        """Drains the newest whole save of a job that has ended. It gives up if the tier keeps failing.
+
+        `seen` has the saves that this disk had files of. One whose files are gone must not seem to have had none.
+        """
+        self._seen = dict.fromkeys(seen)
         self._earlier_rounds, stopped = earlier_rounds, threading.Event()
         stopped.set()
         self.run(stopped, lambda: False, lambda: False)
@@ -151,6 +155,7 @@ class Drain:
             caller=self._node.membership.pod_id,
             has_marker=self._sealed[name][1] or "" in save.tree.files,
             has_settled=time.time() - save.tree.changed_at >= self._settle,
+            is_recovery=self._earlier_rounds is not None,
             compare=self._compare,
         )
         self._node.log.post(self._generation, self._last_ended + 1, call)
@@ -225,7 +230,7 @@ class Drain:
         name, is_caller = mine.call.name, mine.call.caller == self._node.membership.pod_id
         self._last, save = plan.checkpoint, self._saves.get(name)
         self._scan_during(lambda: mine.deliver(plan, save))
-        if is_caller or wants_to_call or (self._has_stopped and self._undrained().keys() - {name}):
+        if is_caller or wants_to_call or (self._has_stopped and self._undrained()):
             mine.end_if_stuck(plan)
 
     def _answer_and_plan(self, mine: DrainRound, wants_to_call: bool, is_leaving: bool) -> None:

@@ -97,7 +97,7 @@ class SaveRecovery:
             if is_gathered:
                 ticket = Ticket(generation=decision.generation, checkpoint=decision.checkpoint)
                 drain = Drain(node, Transfer("cpu", self._threads), ticket, self._say, self._say)
-                drain.recover(rounds[-1].number if rounds else 0)
+                drain.recover(rounds[-1].number if rounds else 0, saves)
         finally:
             node.membership.deregister(saves)
 

@@ -19,7 +19,7 @@ from milepost.archive.read.extraction import extract, extract_ranges, finish_ran
 from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend
-from milepost.errors import Conflict, Corrupt, MilepostError
+from milepost.errors import NO_ROOM, Conflict, Corrupt, MilepostError
 from milepost.format.file_tree import Entry
 from milepost.format.manifest import new_token
 from milepost.format.records import Record, read_record
@@ -271,10 +271,14 @@ def withdraw_offers(staged: Path) -> None:
 
 
 def _withdraw(directory: Path, staged: Path) -> None:
-    with suppress(FileNotFoundError, Corrupt):
-        files = _collect(directory, _read_offer(directory))
-        if not is_there(staged):
-            _rename(files, staged)
+    try:
+        with suppress(FileNotFoundError, Corrupt):
+            files = _collect(directory, _read_offer(directory))
+            if not is_there(staged):
+                _rename(files, staged)
+    except OSError as error:  # Without room for the copies, the restore begins again.
+        if error.errno not in NO_ROOM:
+            raise
     _discard(directory)
 
 

@@ -39,13 +39,13 @@ def join(planes: Planes, base: Bytes, width: int, original: Bytes) -> None:
 
 def compare(original: Bytes, base: Bytes, width: int) -> Likeness:
     if (is_same := np.array_equal(original, base)) or not width:
-        return Likeness(not is_same, 0, 0)
+        return Likeness(float(not is_same), 0, 0)
     new, old = (data.view(f"<u{width}")[:: len(original) // width // _SAMPLES | 1] for data in (original, base))
     tops, differences = new >> 8 * width - 16, _zigzagged(new, old)[:, -1]
     changed = differences[differences != 0]
     plain = _coded_bits(tops << 1 | tops >> 15) + _coded_bits(tops >> 7)
     difference = _entropy(differences != 0) + _coded_bits(changed) + _coded_bits(changed >> 8)
-    return Likeness(True, plain / len(new), difference / len(new))
+    return Likeness(1, plain / len(new), difference / len(new))
 
 
 def _zigzagged(new: NDArray[Any], old: NDArray[Any]) -> NDArray[np.uint16]:
