@@ -45,7 +45,7 @@ def test_an_array_that_cannot_be_exported_is_not_left_out_in_silence(cli, tmp_pa
     write(tmp_path / "step-1.npz", a=np.ones(3, dtype), b=np.ones(3))
     cli("archive", tmp_path / "step-1.npz", tmp_path / "store")
     attempt = cli.attempt("restore", tmp_path / "store", tmp_path / "out", "--tensors=*")
-    attempt.fails_with("a in step-1.npz is compressed, big-endian")
+    attempt.fails_with("a of step-1.npz is compressed, big-endian")
 
 
 @pytest.mark.parametrize(("write", "name"), [(np.save, "a.npy"), (np.savez, "a.npz"), (np.savez_compressed, "a.npz")])

@@ -214,7 +214,8 @@ class ArchiveTensors:
 
 def holds_tensors(archive: Archive, path: str) -> bool:
     """Whether a file of the archive may hold tensors."""
-    return _is_dcp(path) or path.endswith(_TENSOR_FILES) or bool(archive.extents[path])
+    name = path or archive.manifest.checkpoint.name
+    return _is_dcp(path) or name.endswith(_TENSOR_FILES) or bool(archive.extents[path])
 
 
 def in_natural_order(path: str) -> list[str]:
