@@ -2,7 +2,7 @@
 
 With --weights-only or --compact it writes one of what `keepWeights` or `keepCompact` leaves, and with --two-sources
 a store that a second cluster has taken over. Those need no GPU.
-With --deltas it writes archives that borrow from deleted ones.
+With --deltas it writes archives that borrow from deleted ones, on CPUs.
 Run it once for a new format version or feature. Archives that are committed are never written again.
 """
 

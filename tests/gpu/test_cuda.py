@@ -7,7 +7,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from milepost.codec import open_backend
-from milepost.errors import Unavailable
 from support import float_checks, golden
 from support.blocks import comes_back, encode, sample_batches
 from support.codec_checks import MALFORMED, check_gains, check_refused
@@ -16,18 +15,8 @@ from support.mixed_precision import save_sharded
 from support.runs import contents, lose_volume, side_by_side, st
 from support.saves import Link
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 PORTABLE = ["deflate", "zstd", "none"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cuda():
-    try:
-        return open_backend("cuda", 2)
-    except Unavailable as error:
-        if os.environ.get("MILEPOST_REQUIRE_GPU"):
-            raise
-        pytest.skip(f"needs a GPU: {error}")
 
 
 @pytest.fixture(scope="module")

@@ -1,28 +1,15 @@
-import os
-
 import numpy as np
 import pytest
 
-from milepost.codec import open_backend
 from milepost.codec.base import Coding
 from milepost.codec.block import Transform
 from milepost.codec.cpu import CpuBackend
-from milepost.errors import Corrupt, Unavailable
+from milepost.errors import Corrupt
 from support import delta_checks
 from support.delta_checks import Series, compare, decode_against, encode_against, layers, mixed_precision, moved
 from support.files import rounded, weights
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cuda():
-    try:
-        return open_backend("cuda", 2)
-    except Unavailable as error:
-        if os.environ.get("MILEPOST_REQUIRE_GPU"):
-            raise
-        pytest.skip(f"needs a GPU: {error}")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 
 @pytest.fixture
