@@ -57,7 +57,12 @@ def answer_for(rank: str, save: NodeSave, layout: Layout | None, compare: Collec
 
 
 def plan_commit(
-    call: Call, layout: Layout, save: NodeSave, answers: Sequence[Answer], missing: Callable[[Tree], str | None]
+    call: Call,
+    layout: Layout,
+    save: NodeSave,
+    answers: Sequence[Answer],
+    missing: Callable[[Tree], str | None],
+    is_recovery: bool,
 ) -> tuple[CommitPlan, list[str]]:
     """Returns the commit plan, still without a timeline, and warnings. The first answer is the caller's, for `save`."""
     _check_answers(layout, answers)
@@ -76,7 +81,7 @@ def plan_commit(
     except SourceChanged:
         own.check_unchanged()
         raise Incomplete("the files that describe it are on several nodes") from None
-    if flaw := flaw or missing(tree) or _unchecked_in_recovery(call, tree, owners):
+    if flaw := flaw or missing(tree) or (_unchecked_in_recovery(call, tree, owners) if is_recovery else None):
         raise Incomplete(flaw)
     warnings = _compare(call, layout, holders)
     sample = digest_of(sorted(answer.sample for answer in answers))[:16]
@@ -93,7 +98,7 @@ def plan_commit(
 
 def _unchecked_in_recovery(call: Call, tree: Tree, owners: Mapping[str, Answer]) -> str | None:
     """An interrupted save may end anywhere. So without a marker, each file's format must show that it is whole."""
-    if not call.is_recovery or (call.has_marker and "" not in tree.files):
+    if call.has_marker and "" not in tree.files:
         return None
     unchecked = (path for path, owner in owners.items() if not (path in owner.with_tensors or path.endswith(".json")))
     path = next(unchecked, None)

@@ -47,8 +47,6 @@ class Call(Record):
     """Whether the caller's files show that no node has more to write: they have a marker, or the save is one file."""
     has_settled: bool
     """Whether the caller's files had been unchanged for all of `source.settle`."""
-    is_recovery: bool = False
-    """Whether the job had ended before, so that nobody saw whether its files were cut short."""
     compare: list[str] = []
     """The paths for which each answer is to have a digest."""
 

@@ -155,7 +155,6 @@ class Drain:
             caller=self._node.membership.pod_id,
             has_marker=self._sealed[name][1] or "" in save.tree.files,
             has_settled=time.time() - save.tree.changed_at >= self._settle,
-            is_recovery=self._earlier_rounds is not None,
             compare=self._compare,
         )
         self._node.log.post(self._generation, self._last_ended + 1, call)
@@ -248,7 +247,9 @@ class Drain:
         if mine.answered_for is None and (is_still or problem):
             mine.answer(self._found, save, self._has_stopped, problem)
         if call.caller == membership.pod_id:
-            for warning in mine.plan_commit(self._found, self._saves, self._neighbours):
+            for warning in mine.plan_commit(
+                self._found, self._saves, self._neighbours, self._earlier_rounds is not None
+            ):
                 self._warn(warning)
         elif (wants_to_call or self._has_stopped) and all(s.pod_id != call.caller for s in membership.members().live):
             mine.end("the node that has its marker was lost")

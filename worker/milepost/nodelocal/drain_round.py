@@ -53,7 +53,9 @@ class DrainRound:
         self._node.log.answer(self._generation, self.number, answer.replace(has_stopped=has_stopped))
         self.answered_for = answer.inode_digest
 
-    def plan_commit(self, found: Discovery, saves: dict[str, NodeSave], neighbours: Neighbours) -> list[str]:
+    def plan_commit(
+        self, found: Discovery, saves: dict[str, NodeSave], neighbours: Neighbours, is_recovery: bool
+    ) -> list[str]:
         """The caller's step. Once all live nodes have answered, posts a plan or ends the round. Returns warnings."""
         node, call, save, layout = self._node, self.call, saves.get(self.call.name), found.layout
         if (answered := self._ranks_that_answered()) is None:
@@ -67,7 +69,7 @@ class DrainRound:
             if not (save and layout and (answers[0].problem or save.tree.inode_digest == answers[0].inode_digest)):
                 raise changed(Path(call.name))
             missing = partial(neighbours.why_incomplete, inventory, call, layout, answers)
-            plan, warnings = plan_commit(call, layout, save, answers, missing)
+            plan, warnings = plan_commit(call, layout, save, answers, missing, is_recovery)
         except (Incomplete, SourceChanged) as error:
             self.end(failure=str(error))
             return []
