@@ -94,7 +94,7 @@ def _numbered(items: Iterable[Any]) -> dict[Any, int]:
 
 
 def tables_bytes(field: Mapping[str, Any]) -> int:
-    _require(all(type(field[name]) is int and field[name] >= 0 for name in _TABLES), "size of a table")
+    require_possible(all(type(field[name]) is int and field[name] >= 0 for name in _TABLES), "size of a table")
     return sum(int(field[name]) * row.itemsize for name, row in _TABLES.items())
 
 
@@ -105,29 +105,32 @@ def parse_deltas(field: Mapping[str, Any], data: memoryview, positions: Sequence
         tables[name], data = np.frombuffer(data, dtype, field[name]).tolist(), data[field[name] * dtype.itemsize :]
     origins = [(origin, Coding(algorithm, frame_bytes)) for origin, algorithm, frame_bytes in field["origins"]]
     for origin, (algorithm, frame_bytes, _) in origins:
-        _require(isinstance(origin, str) and algorithm in FEATURE_OF_ALGORITHM and is_frame_size(frame_bytes), "origin")
+        require_possible(
+            isinstance(origin, str) and algorithm in FEATURE_OF_ALGORITHM and is_frame_size(frame_bytes), "origin"
+        )
     packs = [SharedPack._make((origins[origin][0], *facts, origins[origin][1])) for origin, *facts in tables["packs"]]
     bases: list[BaseBlock] = []
 
     def link_to(base: int, offset: int, age: int) -> BaseLink:
-        _require(offset < bases[base].stored.length, "offset in a base")
+        require_possible(offset < bases[base].stored.length, "offset in a base")
         return BaseLink(bases[base], offset, age)
 
     of_bases = {row: link for row, *link in tables["baseLinks"]}
     for row, (pack, position, *sizes, segments) in enumerate(tables["bases"]):
         stored = Stored(*sizes)
-        _require(0 < stored.length <= BLOCK_BYTES and 0 < segments <= MAX_SEGMENTS, "size of a base")
-        _require(0 < stored.stored_length <= max_stored_size(stored.length), "stored size of a base")
-        _require(position + stored.stored_length <= packs[pack].size < 2**62, "place of a base")
+        require_possible(0 < stored.length <= BLOCK_BYTES and 0 < segments <= MAX_SEGMENTS, "size of a base")
+        require_possible(0 < stored.stored_length <= max_stored_size(stored.length), "stored size of a base")
+        require_possible(position + stored.stored_length <= packs[pack].size < 2**62, "place of a base")
         link = link_to(*of_bases[row]) if row in of_bases else None
         bases.append(BaseBlock(packs[pack], position, stored, segments, link))
-        _require(len(bases[-1].chain()) <= MAX_CHAIN, "chain of bases")
+        require_possible(len(bases[-1].chain()) <= MAX_CHAIN, "chain of bases")
     samples = field["samples"]
-    _require(isinstance(samples, dict) and all(isinstance(text, str) for text in samples.values()), "sample")
+    require_possible(isinstance(samples, dict) and all(isinstance(text, str) for text in samples.values()), "sample")
     return Deltas(packs, {positions[row]: link_to(*link) for row, *link in tables["blockLinks"]}, samples)
 
 
-def _require(condition: bool, what: str) -> None:
+def require_possible(condition: bool, what: str) -> None:
+    """Refuses a part of an index that no writer can have written."""
     if not condition:
         raise ValueError(f"impossible {what}")
 

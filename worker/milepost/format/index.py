@@ -17,7 +17,7 @@ from milepost.codec.base import Coding
 from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, is_frame_size, max_stored_size
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.format import keys
-from milepost.format.deltas import Deltas, Position, parse_deltas, tables_bytes
+from milepost.format.deltas import Deltas, Position, parse_deltas, require_possible, tables_bytes
 from milepost.format.file_tree import Entry
 from milepost.format.manifest import Manifest, Part, is_path
 from milepost.stores.base import Store
@@ -135,39 +135,43 @@ def fetch_index(store: Store, manifest: Manifest, part: Part) -> tuple[bytes, In
 
 
 def _parse(data: bytes, part: Part) -> Index:
-    _require(data.startswith(_MAGIC), "header")
+    require_possible(data.startswith(_MAGIC), "header")
     frame = memoryview(data)[len(_MAGIC) :]
-    _require(0 < zstandard.frame_content_size(frame) <= min(MAX_INDEX_BYTES, MAX_RATIO * len(frame)), "size")
+    require_possible(0 < zstandard.frame_content_size(frame) <= min(MAX_INDEX_BYTES, MAX_RATIO * len(frame)), "size")
     body = memoryview(zstandard.decompress(frame))
     table_start = 4 + int.from_bytes(body[:4], "little")
-    _require(table_start <= len(body) and is_within_limits(text := bytes(body[4:table_start])), "size of its JSON")
-    _require(text.isascii(), "text")  # One wide character would make Python store 4 bytes for every character.
+    require_possible(
+        table_start <= len(body) and is_within_limits(text := bytes(body[4:table_start])), "size of its JSON"
+    )
+    require_possible(text.isascii(), "text")  # One wide character would make Python store 4 bytes for every character.
     description = json.loads(text)
     frame_bytes = description["frameBytes"]
-    _require(is_frame_size(frame_bytes), "frame size")
+    require_possible(is_frame_size(frame_bytes), "frame size")
     entries = [_entry(fields) for fields in description["entries"]]
     listed = zip(entries, description["extents"], strict=True)
     extents = [[_extent(fields, entry) for fields in of_entry] for entry, of_entry in listed]
     table_end = len(body) - (tables_bytes(description["deltas"]) if part.origin else 0)
-    _require(table_start <= table_end, "size of its tables")
+    require_possible(table_start <= table_end, "size of its tables")
     blocks = np.frombuffer(bytes(body[table_start:table_end]), BLOCK)
-    _require(bool((blocks["entry"] < len(entries)).all()), "block's file")
-    _require(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
+    require_possible(bool((blocks["entry"] < len(entries)).all()), "block's file")
+    require_possible(bool(((blocks["length"] > 0) & (blocks["length"] <= BLOCK_BYTES)).all()), "block's size")
     stored = blocks[blocks["kind"] != Kind.DUPLICATE]
-    _require(bool((stored["stored_length"] <= max_stored_size(stored["length"])).all()), "block's stored size")
-    _require(bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count")
+    require_possible(bool((stored["stored_length"] <= max_stored_size(stored["length"])).all()), "block's stored size")
+    require_possible(
+        bool(((stored["segments"] > 0) & (stored["segments"] <= MAX_SEGMENTS)).all()), "block's segment count"
+    )
     numbers = blocks["pack"].astype(np.int64)
-    _require(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
+    require_possible(bool(np.isin(np.diff(numbers, prepend=0), (0, 1)).all()) and not numbers[:1].any(), "pack numbers")
     in_packs = numbers[blocks["stored_length"] > 0] if part.origin else numbers
-    _require(part.packs == (int(in_packs[-1]) + 1 if len(in_packs) else 0), "pack numbers")
-    _require(_has_whole_groups(blocks, stored), "block group")
+    require_possible(part.packs == (int(in_packs[-1]) + 1 if len(in_packs) else 0), "pack numbers")
+    require_possible(_has_whole_groups(blocks, stored), "block group")
     index = Index(Coding(part.algorithm, frame_bytes), entries, extents, blocks, description.get("statistics"))
     if not part.origin:
         return index
     deltas = parse_deltas(description["deltas"], body[table_end:], _positions(entries, blocks))
     own = [(pack.number, pack.size) for pack in deltas.packs if pack.origin == part.origin]
     sizes = [(number, int(rows["stored_length"].sum())) for number, rows in index.packs() if number < part.packs]
-    _require(own == sizes and not (blocks["kind"] == Kind.RESIDUAL).any(), "list of packs")
+    require_possible(own == sizes and not (blocks["kind"] == Kind.RESIDUAL).any(), "list of packs")
     return replace(index, deltas=deltas)
 
 
@@ -193,29 +197,28 @@ def origins(blocks: Blocks) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 def _entry(fields: list[Any]) -> Entry:
     entry = Entry(*fields)
-    _require(isinstance(entry.path, str), "path")
+    require_possible(isinstance(entry.path, str), "path")
     if entry.path and not (is_path(entry.path) and {"", ".", ".."}.isdisjoint(entry.path.split("/"))):
         raise ValueError(f"impossible path {entry.path!r:.200}, which leaves the checkpoint or can name no file")
-    _require(entry.path.count("/") < MAX_PATH_DEPTH, "depth of a path")
-    _require(all(type(n) is int for n in (entry.mode, entry.mtime_ns, entry.size)), "number")
+    require_possible(entry.path.count("/") < MAX_PATH_DEPTH, "depth of a path")
+    require_possible(all(type(n) is int for n in (entry.mode, entry.mtime_ns, entry.size)), "number")
     # Only the seconds must fit in 64 bits, as in the kernel. SMB dates a file in 1601, which overflows nanoseconds.
-    _require(all(-(2**63) <= n < 2**63 for n in (entry.mode, entry.mtime_ns // 10**9, entry.size)), "number")
-    _require(entry.kind == "file" or (entry.kind in ("directory", "link") and entry.size == 0), "kind")
+    require_possible(all(-(2**63) <= n < 2**63 for n in (entry.mode, entry.mtime_ns // 10**9, entry.size)), "number")
+    require_possible(entry.kind == "file" or (entry.kind in ("directory", "link") and entry.size == 0), "kind")
     is_link = entry.kind == "link"
-    _require(isinstance(entry.target, str) and is_path(entry.target) if is_link else entry.target is None, "link")
+    require_possible(
+        isinstance(entry.target, str) and is_path(entry.target) if is_link else entry.target is None, "link"
+    )
     return entry
 
 
 def _extent(fields: list[Any], entry: Entry) -> Extent:
     offset, length, dtype, name, shape = extent = Extent(*fields)
-    _require(is_size(offset) and is_size(length) and offset + length <= entry.size, "place of a tensor")
-    _require(isinstance(dtype, str) and isinstance(name, str | None) and (shape is None or is_shape(shape)), "tensor")
+    require_possible(is_size(offset) and is_size(length) and offset + length <= entry.size, "place of a tensor")
+    require_possible(
+        isinstance(dtype, str) and isinstance(name, str | None) and (shape is None or is_shape(shape)), "tensor"
+    )
     return extent
-
-
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise ValueError(f"impossible {what}")
 
 
 def merge_entries(indexes: list[Index]) -> list[Entry]:
