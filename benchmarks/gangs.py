@@ -26,7 +26,7 @@ from botocore.client import BaseClient
 from benchmarks.bench import write_policy
 from benchmarks.measure import run_module
 from milepost.archive.transfer import Transfer
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.inventory.scanner import InventoryScanner
 from milepost.nodelocal.drain import Drain
 from milepost.nodelocal.gang_start import NodeStart

@@ -27,8 +27,9 @@ from milepost.codec.block import BLOCK_BYTES, MIN_FRAME_BYTES, max_stored_size
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Corrupt, MilepostError
 from milepost.format.annotations import Annotation
+from milepost.format.checkpoint import Rollback
 from milepost.format.file_tree import scan
-from milepost.format.manifest import Rollback, read_manifest
+from milepost.format.manifest import read_manifest
 from milepost.format.records import read_record
 from milepost.inventory.source import describe
 from milepost.layouts.lightning import Lightning

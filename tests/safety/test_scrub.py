@@ -12,7 +12,7 @@ import pytest
 from milepost.archive import copier
 from milepost.cli.options import open_catalog
 from milepost.errors import Corrupt, Unavailable
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.sync.executor import Sync
 from support.files import flip_bit, packs, snapshot
 from support.policies import Run

@@ -16,7 +16,7 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import run_state_machine_as_test
 
 from milepost.errors import Corrupt
-from milepost.format.manifest import Form
+from milepost.format.checkpoint import Form
 from milepost.planner import ending, inventory
 from milepost.planner.desired_state import DesiredState
 from milepost.planner.pruning import Pruning

@@ -3,7 +3,7 @@
 import hashlib
 
 from milepost.format import keys
-from milepost.format.manifest import ObservedSave
+from milepost.format.checkpoint import ObservedSave
 from milepost.lanes import run_lanes
 from milepost.repository.catalog import StatusRecord
 

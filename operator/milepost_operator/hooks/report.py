@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner import history
 from milepost.planner.hooks.results import unrecorded_outcomes
 from milepost.policy.workloads import HookJob

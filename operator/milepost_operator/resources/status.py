@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from milepost.errors import MilepostError
 from milepost.format.annotations import Health
-from milepost.format.manifest import Parent
+from milepost.format.checkpoint import Parent
 from milepost.policy.workloads import HookJob
 from milepost.units import format_time, printable
 from milepost_operator.objects import Object

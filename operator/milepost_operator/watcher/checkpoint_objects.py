@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner import history
 from milepost.planner.inventory import Inventory
 from milepost.units import format_bytes, format_time, printable

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from milepost.errors import MilepostError
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.polling import Poller, RunSearchSchedule
 from milepost.inventory.runs import Run, Runs, is_not_a_run
 from milepost.inventory.scanner import InventoryScanner

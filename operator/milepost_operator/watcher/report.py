@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from milepost.errors import Corrupt, MilepostError, NotFound
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.runs import Run, in_run, with_run_name
 from milepost.layouts import run_files
 from milepost.nodelocal.coordination_log import SidecarReport

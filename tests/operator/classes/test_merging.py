@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.errors import Invalid
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner.retention import select
 from milepost.policy.loading import load_policy
 from milepost_operator.classes.following import with_class

@@ -2,7 +2,8 @@
 
 import pytest
 
-from milepost.format.manifest import Checkpoint, Fork, Outline, Part, new_manifest, read_manifest
+from milepost.format.checkpoint import Checkpoint, Fork, Outline
+from milepost.format.manifest import Part, new_manifest, read_manifest
 from milepost.format.records import unseal
 
 REQUIRED = {

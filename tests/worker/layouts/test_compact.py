@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 import milepost.torch as mt
 from milepost.archive.write.block_source import FileSource
 from milepost.archive.write.range_readers import DiskRangeReader
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import scan
-from milepost.format.manifest import Checkpoint
 from milepost.layouts.compact import with_rounded_state
 from milepost.layouts.optimizer_state import Inseparable
 from support.optimizers import changed, check_crcs, compact_tier, forms, mantissa_bits, mixed_precision, state_of

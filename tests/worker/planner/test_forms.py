@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from milepost.format.manifest import Checkpoint, Fork, Form, Part, Rollback, new_manifest
+from milepost.format.checkpoint import Checkpoint, Fork, Form, Rollback
+from milepost.format.manifest import Part, new_manifest
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, Raw, SourceState, TierState
 from milepost.planner.plan import make_plan

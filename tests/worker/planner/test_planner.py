@@ -2,7 +2,7 @@
 
 import pytest
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner import history, placement
 from milepost.planner.retention import select
 from milepost.policy.keep import Keep

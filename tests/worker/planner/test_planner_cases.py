@@ -17,7 +17,8 @@ import yaml
 
 from milepost.errors import Unavailable
 from milepost.format.annotations import Annotation, Ending, reopening
-from milepost.format.manifest import Checkpoint, Part, new_manifest
+from milepost.format.checkpoint import Checkpoint
+from milepost.format.manifest import Part, new_manifest
 from milepost.layouts.pointers import Pointers
 from milepost.planner.inventory import Inventory, Raw, SourceState, TierState
 from milepost.planner.ownership import OwnershipStatus

@@ -8,7 +8,7 @@ import zstandard
 
 from milepost.cli.options import open_catalog
 from milepost.format import keys
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.repository import cache
 from milepost.stores.directory import DirectoryStore
 from support.files import flip_bit, save_weights

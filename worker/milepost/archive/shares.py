@@ -8,8 +8,9 @@ from milepost.archive.read.reader import Archive
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import digest_of
-from milepost.format.manifest import Checkpoint, Manifest, PackRun, Part, new_manifest
+from milepost.format.manifest import Manifest, PackRun, Part, new_manifest
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.repository import references

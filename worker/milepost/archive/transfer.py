@@ -16,7 +16,8 @@ from milepost.archive.write.file_writer import DeltasFor, write_part
 from milepost.codec import default_threads, open_backend
 from milepost.codec.base import Backend
 from milepost.errors import Unavailable, Unsupported
-from milepost.format.manifest import DELTAS, Checkpoint, Manifest, PackRun, Part
+from milepost.format.checkpoint import Checkpoint
+from milepost.format.manifest import DELTAS, Manifest, PackRun, Part
 from milepost.lanes import Advance
 from milepost.policy.models import Algorithm, Device
 from milepost.repository.catalog import Catalog

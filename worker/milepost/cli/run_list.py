@@ -9,7 +9,7 @@ from typing import Any
 from milepost.cli import views
 from milepost.cli.output import Output
 from milepost.errors import MilepostError
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.runs import in_run
 from milepost.lanes import map_in_lanes
 from milepost.planner import history

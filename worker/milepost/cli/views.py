@@ -3,7 +3,8 @@
 from typing import Any
 
 from milepost.format.annotations import annotated
-from milepost.format.manifest import Checkpoint, Manifest, Parent
+from milepost.format.checkpoint import Checkpoint, Parent
+from milepost.format.manifest import Manifest
 from milepost.planner.health.verdicts import Verdict
 from milepost.planner.history import oldest_first
 from milepost.repository.contents import Contents, Copy

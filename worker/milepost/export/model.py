@@ -16,7 +16,7 @@ from milepost.export.configuration import ADAPTER_CONFIG, CONFIG, INDEX, ModelFi
 from milepost.export.names import StateDict
 from milepost.export.options import ExportOptions
 from milepost.export.weights import FoundWeights, find_weights, trained_shapes
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 
 _GENERATION, _FP32_MANTISSA_BITS = "generation_config.json", 23
 _CLASSIFIERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from milepost.format.manifest import Checkpoint, Step, Time, Token, checkpoint_id, weights_id
+from milepost.format.checkpoint import Checkpoint, Step, Time, Token, checkpoint_id, weights_id
 from milepost.format.records import Record
 from milepost.format.statistics import Statistics
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from milepost.format.manifest import Time, Token
+from milepost.format.checkpoint import Time, Token
 from milepost.format.records import Record
 
 FOR_EVER = 1e11

@@ -17,9 +17,10 @@ from milepost.codec.base import Coding
 from milepost.codec.block import BLOCK_BYTES, MAX_SEGMENTS, is_frame_size, max_stored_size
 from milepost.errors import Corrupt, NotFound, Unsupported
 from milepost.format import keys
+from milepost.format.checkpoint import is_path
 from milepost.format.deltas import Deltas, Position, parse_deltas, require_possible, tables_bytes
 from milepost.format.file_tree import Entry
-from milepost.format.manifest import Manifest, Part, is_path
+from milepost.format.manifest import Manifest, Part
 from milepost.stores.base import Store
 from milepost.tensorfiles.base import Extent, is_shape, is_size
 from milepost.tensorfiles.bounded_json import MAX_VALUES, is_within_limits

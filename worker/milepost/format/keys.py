@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from milepost.format.manifest import TOKEN, PackRun
+from milepost.format.checkpoint import TOKEN
+from milepost.format.manifest import PackRun
 
 MARKER, SCRUB = "milepost-store.json", "scrub.json"
 MANIFESTS, DATA, PINS, RECEIPTS, LEASES, KNOWN = "manifests", "data", "pins", "receipts", "leases", "known"

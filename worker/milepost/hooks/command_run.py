@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from milepost.archive.transfer import Progress, Transfer
 from milepost.errors import Invalid, MilepostError, Unavailable, os_errors
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.hooks import fetching, watchdog
 from milepost.inventory.runs import Run
 from milepost.inventory.selection import Selector

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from milepost.errors import Conflict, Invalid, MilepostError, os_errors
-from milepost.format.manifest import checkpoint_id, new_token
+from milepost.format.checkpoint import checkpoint_id, new_token
 from milepost.hooks.command_run import CommandRun, CommandSetting
 from milepost.hooks.fetching import export_options
 from milepost.inventory.runs import Run, in_run

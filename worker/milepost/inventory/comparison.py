@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from milepost.format.manifest import Checkpoint, Outline
+from milepost.format.checkpoint import Checkpoint, Outline
 from milepost.inventory.inspection import InspectedSave
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import (

@@ -8,8 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from milepost.archive.components import component_of
+from milepost.format.checkpoint import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
 from milepost.format.file_tree import EARLIEST_TIME, Tree, reading, scan
-from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Outline, checkpoint_id
 from milepost.layouts import roles
 from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import OPTIMIZER_STATE, step_inside

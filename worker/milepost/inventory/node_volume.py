@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pydantic import Field
 
 from milepost.errors import Corrupt, Invalid, MilepostError, SourceChanged, os_errors
+from milepost.format.checkpoint import Checkpoint, Rollback
 from milepost.format.file_tree import Entry, Inode, Tree, scan
-from milepost.format.manifest import Checkpoint, Rollback
 from milepost.format.records import Record, read_record
 from milepost.layouts import Discovery, discover
 from milepost.layouts.run_files import LeftOutEntry

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.errors import Conflict, MilepostError
+from milepost.format.checkpoint import Checkpoint, checkpoint_id
 from milepost.format.identities import SourceRecord
-from milepost.format.manifest import Checkpoint, checkpoint_id
 from milepost.inventory.tiers import Tiers, in_tier
 from milepost.planner.inventory import Raw, SourceState, TierState
 from milepost.planner.ownership import Ownership, OwnershipStatus, SourceAddress, run_filter_for

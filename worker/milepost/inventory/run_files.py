@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from milepost.errors import MilepostError, SourceChanged
+from milepost.format.checkpoint import Checkpoint, Fork, RunFile, checkpoint_id
 from milepost.format.file_tree import Tree, scan_paths
-from milepost.format.manifest import Checkpoint, Fork, RunFile, checkpoint_id
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, describe
 from milepost.layouts import NUMBERED, Discovery, roles
 from milepost.layouts.base import SaveInfo

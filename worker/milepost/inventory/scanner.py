@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
+from milepost.format.checkpoint import Checkpoint, Parent, Rollback
 from milepost.format.identities import UsedStore
-from milepost.format.manifest import Checkpoint, Parent, Rollback
 from milepost.inventory.inspection import as_rounded
 from milepost.inventory.node_volume import NodeVolume
 from milepost.inventory.ownership import own_contents, ownership_by_uid, ownership_of_directory, with_source_id

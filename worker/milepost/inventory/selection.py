@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from milepost.errors import Conflict, Invalid, MilepostError, NotFound
 from milepost.format.annotations import Annotation, annotated
-from milepost.format.manifest import Checkpoint, Rollback
+from milepost.format.checkpoint import Checkpoint, Rollback
 from milepost.layouts import roles
 from milepost.planner import history
 from milepost.planner.health.verdicts import verdicts_of

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.errors import Invalid, MilepostError, SourceChanged
+from milepost.format.checkpoint import Checkpoint, PointerKind, Rollback, checkpoint_id
 from milepost.format.file_tree import scan, scan_paths
-from milepost.format.manifest import Checkpoint, PointerKind, Rollback, checkpoint_id
 from milepost.inventory.comparison import ComparedSave, Completeness, compare, lagging_pointer
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, InspectedSave, as_rounded, describe, is_sealed
 from milepost.inventory.run_files import RunFileScanner, SaveTimes, missing_part, on_their_timelines

@@ -9,8 +9,8 @@ from itertools import combinations
 from pathlib import Path
 
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
+from milepost.format.checkpoint import new_token
 from milepost.format.identities import UsedStore
-from milepost.format.manifest import new_token
 from milepost.planner.inventory import TierState
 from milepost.planner.ownership import SourceAddress
 from milepost.policy.models import Policy

@@ -14,8 +14,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from milepost.format.checkpoint import Checkpoint, PointerKind
 from milepost.format.file_tree import Tree
-from milepost.format.manifest import Checkpoint, PointerKind
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from milepost.archive.write.range_readers import RangeReader, Read
 from milepost.archive.write.rounding import MANTISSA_BITS, RoundedReader, Rounding
 from milepost.archive.write.splicing import SplicedSource
+from milepost.format.checkpoint import Checkpoint, Precision
 from milepost.format.file_tree import Entry
-from milepost.format.manifest import Checkpoint, Precision
 from milepost.layouts import optimizer_state as state
 from milepost.layouts.optimizer_state import Inseparable
 from milepost.layouts.weights import NamedExtents

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from milepost.format.checkpoint import is_file_name
 from milepost.format.file_tree import Tree
-from milepost.format.manifest import is_file_name
 from milepost.layouts import trackers
 from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import files_in, saved_at, saved_values, whole_number

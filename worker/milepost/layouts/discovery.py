@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from milepost.errors import NotFound, os_errors
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.custom import Custom

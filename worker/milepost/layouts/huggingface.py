@@ -5,8 +5,8 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from milepost.format.checkpoint import is_file_name
 from milepost.format.file_tree import Tree, reading
-from milepost.format.manifest import is_file_name
 from milepost.layouts.base import Layout, SaveInfo
 from milepost.layouts.contents import finite, not_finite, parse_json, read_json, saved_at
 from milepost.layouts.deepspeed import LATEST, missing_shard_below, names_a_tag

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from milepost.format.checkpoint import Checkpoint, is_file_name
 from milepost.format.file_tree import Tree, reading
-from milepost.format.manifest import Checkpoint, is_file_name
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext, SaveInfo
 from milepost.layouts.contents import finite, not_finite, saved_at, saved_values, whole_number
 from milepost.layouts.deepspeed import LATEST, MODEL_STATES, missing_shard, names_a_tag

@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from milepost.format.checkpoint import Files, Outline
 from milepost.format.file_tree import Tree, reading
-from milepost.format.manifest import Files, Outline
 from milepost.layouts import roles
 from milepost.layouts.contents import has_optimizer, records_a_step
 from milepost.layouts.names import pattern_of, without_decimals

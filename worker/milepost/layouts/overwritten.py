@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.contents import holds_optimizer
 from milepost.layouts.listing import SourceEntry

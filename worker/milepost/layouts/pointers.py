@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from milepost.format.manifest import PointerKind
+from milepost.format.checkpoint import PointerKind
 from milepost.layouts import roles
 from milepost.layouts.listing import SourceEntry
 from milepost.layouts.names import find_step, pattern_of, ranks_in

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.layouts import roles
 from milepost.layouts.base import Layout
 from milepost.layouts.contents import holds_optimizer

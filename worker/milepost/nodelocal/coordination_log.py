@@ -11,9 +11,9 @@ from typing import NamedTuple
 from pydantic import Field
 
 from milepost.errors import Corrupt, NotFound
+from milepost.format.checkpoint import Checkpoint, FileName, Rollback
 from milepost.format.file_tree import Entry
 from milepost.format.keys import GANG
-from milepost.format.manifest import Checkpoint, FileName, Rollback
 from milepost.format.records import R, Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.stores.base import Store

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import Conflict, MilepostError, SourceChanged
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, is_sealed
 from milepost.inventory.node_volume import NodeSave, Piece
 from milepost.inventory.stray_saves import StraySavesOnNode

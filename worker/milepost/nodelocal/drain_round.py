@@ -13,8 +13,9 @@ from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.archive.write.file_writer import DeltasFor, write_part
 from milepost.errors import MilepostError, SourceChanged
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import changed
-from milepost.format.manifest import Checkpoint, Part
+from milepost.format.manifest import Part
 from milepost.inventory.node_volume import ListedTree, NodeSave, Piece
 from milepost.layouts import Discovery
 from milepost.nodelocal.completeness import DigestsNeeded, Incomplete, answer_for, plan_commit

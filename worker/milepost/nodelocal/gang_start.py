@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import Conflict, Corrupt, Invalid, Unavailable, os_errors
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.keys import GANG
-from milepost.format.manifest import Checkpoint
 from milepost.inventory.node_volume import Piece
 from milepost.nodelocal.coordination_log import StartDecision
 from milepost.nodelocal.fetch import Fetch

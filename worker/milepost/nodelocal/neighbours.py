@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from milepost.archive.read.reader import Archive
 from milepost.errors import Corrupt
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import Tree
-from milepost.format.manifest import Checkpoint
 from milepost.inventory.node_volume import ListedTree, pattern_of
 from milepost.layouts.base import Layout
 from milepost.layouts.outline import ReferenceSave, missing_files, outline_of

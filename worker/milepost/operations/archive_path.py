@@ -11,9 +11,10 @@ from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.errors import Conflict, Corrupt, Invalid, MilepostError, NotFound, os_errors
+from milepost.format.checkpoint import Checkpoint, checkpoint_id, is_good_name
 from milepost.format.file_tree import Tree, not_a_file, scan
 from milepost.format.identities import STRAY, SourceRecord
-from milepost.format.manifest import Checkpoint, Manifest, checkpoint_id, is_good_name
+from milepost.format.manifest import Manifest
 from milepost.inventory.inspection import MAX_CLOCK_SLACK, describe, file_samples
 from milepost.layouts import NUMBERED, identify
 from milepost.layouts.names import named_step

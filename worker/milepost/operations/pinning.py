@@ -4,7 +4,8 @@ import time
 from collections.abc import Collection, Sequence
 
 from milepost.format.annotations import Annotation
-from milepost.format.manifest import Checkpoint, Form, Manifest, new_token
+from milepost.format.checkpoint import Checkpoint, Form, new_token
+from milepost.format.manifest import Manifest
 from milepost.planner import history
 from milepost.planner.protections import save_of
 from milepost.repository.catalog import Catalog

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from milepost.errors import NotFound
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.selection import Selector
 from milepost.planner import history
 from milepost.planner.run_files import Versions

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner.ending import End
 from milepost.planner.health.verdicts import WayBack
 from milepost.planner.hooks.schedule import HookSchedule

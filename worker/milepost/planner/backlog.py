@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner.actions import Plan
 from milepost.planner.inventory import Inventory, SourceState
 from milepost.policy.models import PolicySpec

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from milepost.format.annotations import why_not_made
-from milepost.format.manifest import Checkpoint, Form, weights_id
+from milepost.format.checkpoint import Checkpoint, Form, weights_id
 from milepost.layouts.roles import is_state, is_text
 from milepost.planner import history
 from milepost.planner.ending import end_of, with_rules_after_finish

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from milepost.format.annotations import Annotation, Ending, reopening, standing_ends
+from milepost.format.checkpoint import Checkpoint, checkpoint_id
 from milepost.format.identities import FOR_EVER
-from milepost.format.manifest import Checkpoint, checkpoint_id
 from milepost.planner import history
 from milepost.planner.hooks.results import unrecorded_outcomes
 from milepost.planner.inventory import Inventory, annotations_in

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import filterfalse
 
 from milepost.format.annotations import Annotation
-from milepost.format.manifest import Checkpoint, Fork, ObservedSave, Rollback
+from milepost.format.checkpoint import Checkpoint, Fork, ObservedSave, Rollback
 
 _EXACT = (23, 23)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from milepost.errors import Conflict, MilepostError
 from milepost.format.annotations import Annotation, annotated, pins_in_force
+from milepost.format.checkpoint import Checkpoint, Fork, Rollback
 from milepost.format.file_tree import Tree
 from milepost.format.identities import UsedStore
-from milepost.format.manifest import Checkpoint, Fork, Rollback
 from milepost.format.statistics import Statistics
 from milepost.layouts.pointers import Pointers
 from milepost.layouts.run_files import LeftOutEntry

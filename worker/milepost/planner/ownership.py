@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from milepost.format.checkpoint import Checkpoint, ObservedSave, Rollback
 from milepost.format.identities import FOR_EVER, STRAY, SourceRecord
-from milepost.format.manifest import Checkpoint, ObservedSave, Rollback
 from milepost.planner.history import is_same_bytes
 from milepost.repository.contents import Contents
 from milepost.units import format_time

@@ -11,8 +11,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from milepost.format.checkpoint import OPTIMIZER_SAMPLE, Checkpoint, Fork, ObservedSave, Rollback, checkpoint_id
 from milepost.format.identities import FOR_EVER
-from milepost.format.manifest import OPTIMIZER_SAMPLE, Checkpoint, Fork, ObservedSave, Rollback, checkpoint_id
 from milepost.layouts import roles
 from milepost.layouts.names import ranks_in, series
 from milepost.planner import history

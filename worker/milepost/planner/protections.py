@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from milepost.format.manifest import Checkpoint, Form
+from milepost.format.checkpoint import Checkpoint, Form
 from milepost.layouts.pointers import is_pointer_name
 from milepost.layouts.roles import may_hold_tensors
 from milepost.planner import history

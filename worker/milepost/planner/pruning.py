@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from milepost.format.manifest import Checkpoint, Form
+from milepost.format.checkpoint import Checkpoint, Form
 from milepost.planner import history
 from milepost.planner.actions import Decision
 from milepost.planner.desired_state import DesiredState

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner.health.verdicts import Verdicts
 from milepost.planner.history import position
 from milepost.policy.keep import Best, Keep

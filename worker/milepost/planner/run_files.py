@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
-from milepost.format.manifest import Checkpoint, Fork, RunFile
+from milepost.format.checkpoint import Checkpoint, Fork, RunFile
 from milepost.planner import history
 from milepost.planner.health.verdicts import Verdicts
 from milepost.planner.protections import LAST_GOOD

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from milepost.format.manifest import Checkpoint, Form
+from milepost.format.checkpoint import Checkpoint, Form
 from milepost.planner import history
 from milepost.planner.actions import Action, Decision, Kind, Stage
 from milepost.planner.desired_state import DesiredState

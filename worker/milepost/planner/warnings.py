@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from milepost.format.checkpoint import Checkpoint, Fork, Form
 from milepost.format.identities import STRAY
-from milepost.format.manifest import Checkpoint, Fork, Form
 from milepost.layouts.names import pattern_of
 from milepost.layouts.run_files import LeftOutEntry
 from milepost.planner import history

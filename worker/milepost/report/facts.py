@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 
 from milepost.errors import MilepostError
 from milepost.format.annotations import Health
-from milepost.format.manifest import Checkpoint, Fork
+from milepost.format.checkpoint import Checkpoint, Fork
 from milepost.format.statistics import Statistics
 from milepost.inventory.runs import Run, Runs, in_run, is_not_a_run, with_run_name
 from milepost.planner import history

@@ -1,6 +1,6 @@
 """Phrases that several parts of the page share."""
 
-from milepost.format.manifest import Fork
+from milepost.format.checkpoint import Fork
 from milepost.units import format_duration, format_time
 
 

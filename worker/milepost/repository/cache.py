@@ -18,7 +18,8 @@ import zstandard
 
 from milepost.errors import Corrupt, MilepostError, NotFound, Unavailable, Unsupported
 from milepost.format import keys
-from milepost.format.manifest import Manifest, UnparsedSaves, new_token
+from milepost.format.checkpoint import UnparsedSaves, new_token
+from milepost.format.manifest import Manifest
 from milepost.format.records import MAX_RECORD_BYTES, MAX_VALUES, R, Record, too_large, unseal
 from milepost.lanes import map_in_lanes
 from milepost.stores.base import Store, StoredObject

@@ -12,16 +12,14 @@ from typing import Any
 from milepost.errors import Conflict, Corrupt, MilepostError, NotFound, Unavailable
 from milepost.format import keys
 from milepost.format.annotations import Annotation, pins_in_force
+from milepost.format.checkpoint import Rollback, Token, new_token
 from milepost.format.identities import SourceRecord, UsedStore
 from milepost.format.manifest import (
     FORMAT_VERSION,
     LATEST_FORMAT_VERSION,
     Manifest,
     PackRun,
-    Rollback,
-    Token,
     check_format,
-    new_token,
     parse_manifest,
 )
 from milepost.format.records import R, Record, parse, unseal

@@ -7,8 +7,9 @@ from functools import cached_property
 from milepost.errors import Corrupt, MilepostError
 from milepost.format import keys
 from milepost.format.annotations import Annotation
+from milepost.format.checkpoint import Checkpoint, Rollback
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import Checkpoint, Manifest, Rollback
+from milepost.format.manifest import Manifest
 from milepost.repository.space import Space
 from milepost.stores.base import StoredObject
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 from milepost.errors import Conflict, Corrupt, NotFound, SourceChanged, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Checkpoint, Manifest, Size, Step, Time, Token
+from milepost.format.checkpoint import Checkpoint, Size, Step, Time, Token
+from milepost.format.manifest import Manifest
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.stores.base import Store, StoredObject

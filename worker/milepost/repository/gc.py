@@ -14,7 +14,8 @@ from contextlib import suppress
 from milepost.errors import Corrupt, NotFound, Unavailable, Unsupported
 from milepost.format import keys
 from milepost.format.annotations import Annotation
-from milepost.format.manifest import TOKEN, Manifest, new_token, reduced_ids
+from milepost.format.checkpoint import TOKEN, new_token, reduced_ids
+from milepost.format.manifest import Manifest
 from milepost.format.records import read_record
 from milepost.repository import deletion, references, undo
 from milepost.repository.catalog import Catalog, Pin, stored_objects

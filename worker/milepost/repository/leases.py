@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from milepost.errors import Unavailable
 from milepost.format import keys
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.format.records import Record
 from milepost.stores.base import Store
 

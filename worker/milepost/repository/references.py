@@ -17,7 +17,8 @@ from pydantic import AfterValidator, Field
 
 from milepost.errors import Corrupt, NotFound, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Manifest, PackRun, new_token, within_limit
+from milepost.format.checkpoint import new_token
+from milepost.format.manifest import Manifest, PackRun, within_limit
 from milepost.format.records import Record, read_record
 from milepost.lanes import map_in_lanes
 from milepost.repository.catalog import Catalog

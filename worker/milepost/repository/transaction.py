@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from milepost.errors import Conflict, Corrupt, MilepostError, Unavailable
 from milepost.format import keys
-from milepost.format.manifest import Manifest, PackRun, Part, new_token
+from milepost.format.checkpoint import new_token
+from milepost.format.manifest import Manifest, PackRun, Part
 from milepost.repository import deletion, references
 from milepost.repository.catalog import Catalog, is_whole, shared_objects, stored_objects
 from milepost.repository.deletion import log_deletion

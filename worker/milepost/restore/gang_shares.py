@@ -20,8 +20,8 @@ from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend
 from milepost.errors import NO_ROOM, Conflict, Corrupt, MilepostError
+from milepost.format.checkpoint import new_token
 from milepost.format.file_tree import Entry
-from milepost.format.manifest import new_token
 from milepost.format.records import Record, read_record
 from milepost.lanes import Advance, run_lanes
 from milepost.repository.catalog import Catalog

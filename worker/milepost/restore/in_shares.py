@@ -12,8 +12,8 @@ from milepost.archive.read.reader import Archive
 from milepost.archive.shares import Share
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import NO_ROOM, Conflict, Corrupt, os_errors
+from milepost.format.checkpoint import Token, new_token
 from milepost.format.file_tree import digest_of
-from milepost.format.manifest import Token, new_token
 from milepost.format.records import Record, read_record
 from milepost.lanes import Advance
 from milepost.restore.origins import Origin, from_first_good

@@ -11,8 +11,8 @@ from milepost.archive.read.partial import PartialRestore
 from milepost.archive.read.reader import Archive
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import Conflict, MilepostError, os_errors
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import scan
-from milepost.format.manifest import Checkpoint
 from milepost.restore.origins import Origin, has_archived_bytes
 from milepost.restore.staging import clear_staging, publish, publish_into, stage, stage_partial, staging_path
 from milepost.stores.files import is_there, make_directories

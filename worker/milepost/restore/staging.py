@@ -13,8 +13,8 @@ from milepost.archive.read.target import set_attributes
 from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend
 from milepost.errors import NO_ROOM
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import Entry, digest_of
-from milepost.format.manifest import Checkpoint
 from milepost.lanes import Advance
 from milepost.restore.origins import Origin, from_first_good
 from milepost.stores.files import is_there, make_directories, names_in

@@ -1,7 +1,7 @@
 """What a start must do in a run that has ended, and that afterFinish may have thinned out."""
 
 from milepost.errors import Conflict
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.scanner import InventoryScanner
 from milepost.operations.finishing import reopen
 from milepost.planner import history

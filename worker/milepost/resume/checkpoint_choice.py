@@ -6,8 +6,8 @@ import time
 from milepost.archive.read.extraction import extract
 from milepost.archive.transfer import Transfer
 from milepost.errors import Corrupt, MilepostError, NotFound, Unsupported
+from milepost.format.checkpoint import Checkpoint, Fork, Rollback
 from milepost.format.file_tree import scan_paths
-from milepost.format.manifest import Checkpoint, Fork, Rollback
 from milepost.inventory.ownership import ForeignStore
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from milepost.archive.transfer import Transfer
 from milepost.errors import Conflict, Invalid, MilepostError
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.inventory import Inventory
 from milepost.planner.run_files import file_of

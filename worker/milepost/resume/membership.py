@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from milepost.errors import Corrupt
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.format.records import Record, read_record
 from milepost.stores.files import names_in
 from milepost.workspace import node_lock

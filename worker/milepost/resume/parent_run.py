@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from milepost.errors import Invalid, MilepostError, NotFound, Unavailable
-from milepost.format.manifest import Checkpoint, Parent
+from milepost.format.checkpoint import Checkpoint, Parent
 from milepost.inventory.selection import Selector
 from milepost.inventory.tiers import in_tier
 from milepost.layouts.outline import ONE_SAVE_SECONDS

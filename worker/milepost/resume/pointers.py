@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from milepost.format.manifest import PointerKind
+from milepost.format.checkpoint import PointerKind
 from milepost.layouts.pointers import MAX_POINTER_BYTES, read_pointer, retargeted, words_in
 from milepost.stores.files import opened, sync_directory
 

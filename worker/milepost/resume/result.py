@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.format.manifest import Parent, new_token
+from milepost.format.checkpoint import Parent, new_token
 from milepost.restore.origins import Origin
 from milepost.workspace.journal import ChosenCheckpoint, Start
 

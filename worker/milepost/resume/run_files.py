@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from milepost.errors import MilepostError
-from milepost.format.manifest import Checkpoint, Fork
+from milepost.format.checkpoint import Checkpoint, Fork
 from milepost.layouts.outline import ONE_SAVE_SECONDS
 from milepost.layouts.roles import BEST_OR_FINAL
 from milepost.planner.inventory import Inventory

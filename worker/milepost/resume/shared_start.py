@@ -14,7 +14,7 @@ from typing import Literal
 
 from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.errors import NO_ROOM, Conflict, MilepostError, Unavailable, os_errors
-from milepost.format.manifest import Checkpoint, new_token
+from milepost.format.checkpoint import Checkpoint, new_token
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.layouts.roles import may_be_saved_to

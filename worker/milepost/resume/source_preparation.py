@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Collection, Sequence
 
-from milepost.format.manifest import Checkpoint, Fork, PointerKind
+from milepost.format.checkpoint import Checkpoint, Fork, PointerKind
 from milepost.inventory.scanner import SourceDirectory
 from milepost.layouts import FRAMEWORKS, NUMBERED
 from milepost.layouts.base import Layout, ResumeChanges, ResumeContext

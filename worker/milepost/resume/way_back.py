@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from milepost.archive.statistics.raw import measure_files
 from milepost.errors import Diverged, NotFound
-from milepost.format.manifest import Checkpoint, Fork
+from milepost.format.checkpoint import Checkpoint, Fork
 from milepost.format.statistics import Statistics
 from milepost.planner.health.verdicts import WayBack, describe_verdict, name_with_step, way_back
 from milepost.planner.inventory import Inventory

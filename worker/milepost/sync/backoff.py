@@ -8,7 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from milepost.errors import Full, MilepostError
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner.actions import Action
 from milepost.planner.inventory import Inventory
 from milepost.sync.damage_report import CopyKey

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from milepost.archive.transfer import Transfer
 from milepost.errors import Conflict, Corrupt, SourceChanged
 from milepost.format.annotations import statistics_annotation
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.scanner import InventoryScanner
 from milepost.planner.actions import Action
 from milepost.planner.ending import end_of

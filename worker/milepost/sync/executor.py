@@ -9,7 +9,8 @@ from milepost.archive.transfer import Stopwatch, Transfer
 from milepost.archive.write.block_source import FileSource
 from milepost.codec.base import Backend
 from milepost.errors import Corrupt, MilepostError, NotFound, SourceChanged, Unavailable
-from milepost.format.manifest import Manifest, compact_id, weights_id
+from milepost.format.checkpoint import compact_id, weights_id
+from milepost.format.manifest import Manifest
 from milepost.inventory.polling import Poller
 from milepost.inventory.runs import Run, is_not_a_run
 from milepost.inventory.scanner import InventoryScanner

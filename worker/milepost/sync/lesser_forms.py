@@ -15,8 +15,9 @@ from milepost.archive.write.splicing import SplicedSource
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.format.annotations import Annotation
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import Tree, digest_of
-from milepost.format.manifest import Checkpoint, Manifest
+from milepost.format.manifest import Manifest
 from milepost.inventory.scanner import InventoryScanner
 from milepost.layouts.compact import following_zips, with_rounded_state
 from milepost.layouts.optimizer_state import Inseparable

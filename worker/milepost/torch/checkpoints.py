@@ -11,8 +11,9 @@ from pathlib import Path
 
 from milepost.archive.write.memory_writer import Written
 from milepost.errors import Conflict, MilepostError
+from milepost.format.checkpoint import Checkpoint, Outline
 from milepost.format.file_tree import Entry, Tree, digest_of
-from milepost.format.manifest import Checkpoint, Outline, new_manifest
+from milepost.format.manifest import new_manifest
 from milepost.layouts import NUMBERED
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.dcp import Dcp

@@ -18,7 +18,7 @@ from torch.futures import Future
 from milepost.archive.read.memory_reader import Wanted
 from milepost.codec.memory import Span
 from milepost.errors import Conflict, Invalid, Unsupported
-from milepost.format.manifest import is_good_name
+from milepost.format.checkpoint import is_good_name
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.dcp import METADATA
 from milepost.tensorfiles.tensor_views import in_order

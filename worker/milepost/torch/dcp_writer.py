@@ -25,7 +25,7 @@ from milepost.archive.write.memory_writer import MemoryFile, Written, write_memo
 from milepost.codec.base import Backend
 from milepost.codec.cpu import CpuBackend
 from milepost.errors import Invalid
-from milepost.format.manifest import is_good_name, new_token
+from milepost.format.checkpoint import is_good_name, new_token
 from milepost.repository.transaction import begin
 from milepost.tensorfiles.base import Extent
 from milepost.tensorfiles.dcp import METADATA, SHARD_SUFFIX

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from milepost.codec import MAX_DEFAULT_THREADS, usable_cpus
 from milepost.errors import Invalid
-from milepost.format.manifest import is_good_name
+from milepost.format.checkpoint import is_good_name
 from milepost.layouts.base import SaveInfo
 from milepost.layouts.contents import finite, not_finite
 from milepost.stores import STORE_FORMS, parse_location

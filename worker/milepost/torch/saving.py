@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from milepost.archive.write.memory_writer import write_memory_part
 from milepost.codec.base import Backend
 from milepost.codec.memory import Span
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.layouts.base import SaveInfo
 from milepost.repository.transaction import begin
 from milepost.torch.checkpoints import Saved, catalog_of, commit

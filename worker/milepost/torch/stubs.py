@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
 from milepost.errors import Corrupt
-from milepost.format.manifest import TOKEN, Token
+from milepost.format.checkpoint import TOKEN, Token
 from milepost.repository.leases import leased
 from milepost.torch.checkpoints import catalog_of
 from milepost.torch.loading import MapLocation, load_by_id

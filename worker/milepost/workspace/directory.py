@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from milepost.errors import Conflict, Unavailable
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.stores.files import is_there, make_directories, names_in, opened, sync_directory, write_at
 from milepost.workspace.heartbeats import Heartbeats
 from milepost.workspace.node_lock import NODE_LOCK_PREFIX, HeldByAnotherNode, node_lock

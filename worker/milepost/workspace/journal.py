@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from milepost.errors import Corrupt, SourceChanged, os_errors
+from milepost.format.checkpoint import Checkpoint, Fork, Parent, Rollback, Time
 from milepost.format.file_tree import Tree
 from milepost.format.identities import SourceRecord, UsedStore
-from milepost.format.manifest import Checkpoint, Fork, Parent, Rollback, Time
 from milepost.format.records import R, Record, read_record
 from milepost.planner.inventory import Raw
 from milepost.stores.files import if_there, is_there, names_in

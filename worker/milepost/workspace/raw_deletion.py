@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from milepost.errors import Conflict, SourceChanged, describe_os_error, os_errors
+from milepost.format.checkpoint import new_token
 from milepost.format.file_tree import Tree, scan
-from milepost.format.manifest import new_token
 from milepost.planner.inventory import Raw
 from milepost.repository.deletion import log_deletion
 from milepost.stores.files import is_there, names_in

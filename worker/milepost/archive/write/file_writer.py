@@ -15,8 +15,9 @@ from milepost.archive.write.block_source import BlockSource
 from milepost.archive.write.file_encoder import FileEncoder
 from milepost.archive.write.pack_writer import PackWriter, finish_part
 from milepost.codec.base import Backend, Coding
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.index import Index
-from milepost.format.manifest import Checkpoint, Part
+from milepost.format.manifest import Part
 from milepost.lanes import Advance
 from milepost.repository.lending import Lender, choose_lenders
 from milepost.repository.transaction import Transaction

@@ -13,7 +13,8 @@ from milepost.cli import views
 from milepost.cli.options import scan_store, selecting
 from milepost.cli.output import Output, subcommand
 from milepost.cli.tensor_output import shape_cell, statistics_cells, tensor_json
-from milepost.format.manifest import Checkpoint, Manifest
+from milepost.format.checkpoint import Checkpoint
+from milepost.format.manifest import Manifest
 from milepost.inventory.selection import Selector
 from milepost.planner.health.verdicts import describe_verdict
 from milepost.planner.inventory import verdicts_in

@@ -11,7 +11,7 @@ from milepost.cli.output import Output, subcommand
 from milepost.cli.run_list import list_runs, say_best
 from milepost.errors import Invalid, NotFound
 from milepost.format.annotations import pins_in_force, why_inseparable
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.inventory.store_search import MAX_DEPTH, MAX_DIRECTORIES, find_stores
 from milepost.inventory.tiers import in_tier
 from milepost.operations.undelete import undeletable

@@ -13,7 +13,7 @@ from milepost.cli.options import PolicyFile, check_tier, open_catalog, scan_stor
 from milepost.cli.output import Output, subcommand
 from milepost.errors import Corrupt, Invalid, MilepostError, NotFound
 from milepost.format.annotations import Annotation, Health
-from milepost.format.manifest import new_token
+from milepost.format.checkpoint import new_token
 from milepost.inventory.runs import in_run
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector

@@ -17,7 +17,7 @@ from milepost.cli.output import Output, error_json, subcommand
 from milepost.cli.policy_watch import WatchedPolicy
 from milepost.cli.sync_hooks import SyncHooks
 from milepost.errors import Invalid
-from milepost.format.manifest import TOKEN, Fork
+from milepost.format.checkpoint import TOKEN, Fork
 from milepost.inventory.runs import Run, in_run, is_not_a_run, with_run_name
 from milepost.inventory.scanner import InventoryScanner
 from milepost.layouts.run_files import LeftOutEntry

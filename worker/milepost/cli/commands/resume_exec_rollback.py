@@ -17,7 +17,7 @@ from milepost.cli import launching, trainer_environment, views
 from milepost.cli.options import Hardware, PolicyFile, computing, selecting, with_policy
 from milepost.cli.output import Output, subcommand
 from milepost.errors import Invalid, os_errors
-from milepost.format.manifest import Checkpoint, new_token
+from milepost.format.checkpoint import Checkpoint, new_token
 from milepost.inventory.scanner import InventoryScanner
 from milepost.inventory.selection import Selector
 from milepost.nodelocal.gang_start import NodeStart

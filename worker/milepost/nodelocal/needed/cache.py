@@ -11,8 +11,8 @@ from contextlib import suppress
 import zstandard
 
 from milepost.errors import Corrupt, MilepostError, NotFound, Unavailable
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.keys import GANG
-from milepost.format.manifest import Checkpoint
 from milepost.stores.base import Store
 
 _FETCH = f"{GANG}/fetch"

@@ -19,8 +19,9 @@ from milepost.archive.transfer import Transfer
 from milepost.codec.base import Backend
 from milepost.codec.memory import span_of
 from milepost.errors import Corrupt
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.file_tree import Tree, digest_of
-from milepost.format.manifest import Checkpoint, Manifest
+from milepost.format.manifest import Manifest
 from milepost.inventory.node_volume import Piece
 from milepost.lanes import Advance, run_lanes
 from milepost.nodelocal.fetch import ALL, Fetch, same_listing

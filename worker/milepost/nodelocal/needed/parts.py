@@ -10,9 +10,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from milepost.archive.read.reader import Archive, DamagedCopy, Pack
 from milepost.errors import Corrupt
+from milepost.format.checkpoint import RelativePath, Size
 from milepost.format.file_tree import Entry
 from milepost.format.index import Index
-from milepost.format.manifest import Manifest, Part, RelativePath, Size
+from milepost.format.manifest import Manifest, Part
 from milepost.stores.base import Store
 
 

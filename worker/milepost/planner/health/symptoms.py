@@ -7,7 +7,7 @@ from operator import sub
 from typing import NamedTuple
 
 from milepost.archive.components import Component
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.statistics import SCALE_OF_ONE, SCALES_PER_DOUBLING, NonFinite, Statistics, pattern_and_slot
 
 # How far each measure may rise from one checkpoint to the next. docs/health.md has the rules, and how they have fared.

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from milepost.format.annotations import Annotation, Health
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.format.statistics import Statistics
 from milepost.planner import history
 from milepost.planner.health.symptoms import MeasuredSave, why_diverged, why_suspect

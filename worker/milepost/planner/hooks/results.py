@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from milepost.errors import Invalid
 from milepost.format.annotations import Annotation, HookOutcome
-from milepost.format.manifest import Checkpoint, checkpoint_id
+from milepost.format.checkpoint import Checkpoint, checkpoint_id
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.policy.workloads import HookJob
 from milepost.units import is_printable

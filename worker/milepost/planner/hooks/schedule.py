@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from milepost.format.annotations import HookOutcome
-from milepost.format.manifest import Checkpoint
+from milepost.format.checkpoint import Checkpoint
 from milepost.planner import history
 from milepost.planner.inventory import Inventory, annotations_in
 from milepost.policy.on_checkpoint import OnCheckpoint
